@@ -1,0 +1,1 @@
+"""Who gets a connection, in what order, and who is refused."""

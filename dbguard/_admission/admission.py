@@ -1,0 +1,179 @@
+"""Waiting at a gate, from any thread or loop."""
+
+import contextlib
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from dbguard._admission.gate import Gate, OnChange
+from dbguard._admission.lane import LaneSpec, Permit, Waiter
+from dbguard._admission.silence import Silence
+from dbguard._breakers.breaker import State
+from dbguard._errors import Overloaded
+from dbguard._runtime import Parker
+
+logger = logging.getLogger("dbguard")
+
+
+class Admission:
+    """A `Gate` behind a lock.
+
+    The garbage collector returns connections on any thread, in the middle of any code, this
+    class's included. So whatever gives a permit back never waits for the lock: if that is taken,
+    the job is left for its holder, who looks for such jobs after letting go.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        capacity: int,
+        pool_timeout: float,
+        clock: Callable[[], float],
+        on_change: OnChange,
+    ) -> None:
+        self._clock = clock
+        self._on_change = on_change
+        self._new_gate = partial(Gate, name, capacity, pool_timeout)
+        self._start()
+
+    def _start(self) -> None:
+        self._lock = threading.Lock()
+        self._announcing = threading.Lock()
+        self._jobs: deque[Callable[[float], None]] = deque()
+        changes: deque[tuple[str, State, str]] = deque()
+        self._changes = changes
+        self.gate = self._new_gate(self._clock(), lambda *change: changes.append(change))
+        self._silence = Silence(self.gate)
+
+    def after_fork(self) -> None:
+        """Forget the parent's permits and waiters. Their threads do not exist in the child."""
+        shares = self.gate.shares
+        self._start()
+        self.divide(shares.capacity - shares.shared, shares.spare)
+
+    def divide(self, reserve: int, spare: int) -> None:
+        self._soon(partial(self.gate.divide, reserve, spare))
+
+    def take(self, spec: LaneSpec, owner: int, taker: int) -> Permit | None:
+        with self._lock:
+            permit = self.gate.take(spec, owner, taker, self._clock())
+        if self._jobs or self._changes:
+            self._settle()
+        return permit
+
+    async def wait(
+        self,
+        spec: LaneSpec,
+        owner: int,
+        taker: int,
+        parker: Parker | None,
+        *,
+        committed: bool = False,
+        waited: float = 0.0,
+        while_waiting: contextlib.AbstractContextManager[None] | None = None,
+    ) -> Permit:
+        """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
+        with self._locked() as now:
+            wake = None if parker is None else parker.wake
+            waiter = Waiter(self.gate.lane(spec), owner, taker, now, now - waited, wake, committed)
+            self.gate.ask(waiter, now)
+            nap = self.gate.review(waiter, now)
+        if nap is not None and parker is not None:
+            try:
+                with while_waiting or contextlib.nullcontext():
+                    await self._sleep(waiter, parker, nap)
+            except BaseException:
+                self._soon(partial(self.gate.withdraw, waiter))
+                raise
+        if waiter.permit is not None:
+            return waiter.permit
+        raise Overloaded(*waiter.refusal or ())
+
+    async def _sleep(self, waiter: Waiter, parker: Parker, nap: float | None) -> None:
+        while nap is not None:
+            due = self._clock() + nap
+            await parker.park(nap)
+            with self._locked() as now:
+                self.gate.patience.woke(now - due, now)
+                nap = self.gate.review(waiter, now)
+
+    def connected(self, permit: Permit) -> None:
+        permit.since = self._clock()
+        breaker = self.gate.breaker
+        if breaker.closed:
+            breaker.successes += 1
+        else:
+            self._soon(partial(breaker.succeeded, permit.granted))
+
+    def release(self, permit: Permit) -> None:
+        # `_soon`, spelt out: this runs on every checkin.
+        if self._lock.acquire(False):
+            try:
+                self.gate.release(permit, self._clock())
+            finally:
+                self._lock.release()
+        else:
+            self._jobs.append(partial(self.gate.release, permit))
+        if self._jobs or self._changes:
+            self._settle()
+
+    def unused(self, permit: Permit, failure: Overloaded | None) -> None:
+        self._soon(partial(self.gate.unused, permit, failure=failure))
+
+    def overran(self, permit: Permit, failure: Overloaded) -> None:
+        """The server stopped a statement on this permit's connection."""
+        self._soon(partial(self.gate.lane_failed, permit.lane, permit.granted, cause=str(failure)))
+
+    def tick(self) -> None:
+        self._soon(self.gate.tick)
+
+    def calm(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
+        """Whether work of this lane can be waited for. `late` is how late the caller's timer was.
+
+        `ping` starts a round trip under the permit that it is given, and then returns that.
+        """
+        permit = None
+        with self._locked() as now:
+            gate, silence = self.gate, self._silence
+            gate.patience.woke(late, now)
+            lane = gate.lanes.get(spec)
+            if lane is None:
+                return True
+            calm = gate.calm(lane, now)
+            if calm and silence.suspects(lane, now):
+                permit = silence.start_ping(now)
+                calm = not silence.confirmed(now)
+        if permit is not None:
+            ping(permit)
+        return calm
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[float]:
+        try:
+            with self._lock:
+                yield self._clock()
+        finally:
+            self._settle()
+
+    def _soon(self, job: Callable[[float], None]) -> None:
+        self._jobs.append(job)
+        self._settle()
+
+    def _settle(self) -> None:
+        while self._jobs and self._lock.acquire(False):
+            try:
+                while self._jobs:
+                    self._jobs.popleft()(self._clock())
+            finally:
+                self._lock.release()
+        # Listeners run outside the gate's lock, one at a time, so they see changes in order.
+        while self._changes and not self._lock.locked() and self._announcing.acquire(False):
+            try:
+                while self._changes:
+                    self._on_change(*self._changes.popleft())
+            except Exception:
+                logger.exception("Could not report a breaker's change of state")
+            finally:
+                self._announcing.release()

@@ -1,0 +1,86 @@
+"""Keeps a lane's crowd on the event loop, out of the thread pool."""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+from dbguard._admission.gate import LONGEST_QUEUE
+from dbguard._admission.lane import LaneSpec
+from dbguard._errors import Overloaded
+from dbguard._runtime import TaskParker
+
+BATCH = 12
+PAUSE = 0.025
+
+
+class Entrance:
+    """Lets only a batch of a lane's requests at a time be on their way to a sync engine.
+
+    A request is on its way until it has a connection or has ended. The rest queue here, where
+    they take no thread. Nobody times out here: those ahead are served or refused within the
+    lane's wait, and the time spent here counts towards that wait.
+
+    Requests that are slow to reach the database, or never do, must not hold the others up. So
+    while none of the lane's threads waits at a gate, a batch is written off after a short pause.
+    """
+
+    def __init__(self, lane: LaneSpec, clock: Callable[[], float]) -> None:
+        self.lane = lane
+        self.threaded = False
+        """Whether the lane's work runs in worker threads. Otherwise nobody comes in this way."""
+        self.blocked: set[int] = set()
+        """The lane's threads that wait at a gate."""
+        self.queue: OrderedDict[TaskParker, None] = OrderedDict()
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._inside: set[int] = set()
+        self._entered_at = -math.inf
+
+    def try_enter(self, owner: int) -> bool:
+        with self._lock:
+            return not self.queue and self._enter(owner)
+
+    async def enter(self, owner: int) -> float:
+        """Wait for a turn, and return the seconds that it took."""
+        parker, came = TaskParker(), self._clock()
+        with self._lock:
+            if len(self.queue) >= LONGEST_QUEUE:
+                raise Overloaded(f"{self.lane.name} found a full queue for a thread.", "full")
+            self.queue[parker] = None
+        try:
+            while True:
+                with self._lock:
+                    at_head = next(iter(self.queue)) is parker
+                    if at_head and self._enter(owner):
+                        return self._entered_at - came
+                await parker.park(PAUSE if at_head else None)
+        finally:
+            with self._lock:
+                self.queue.pop(parker, None)
+                self._wake_head()
+
+    def leave(self, owner: int) -> None:
+        with self._lock:
+            self._inside.discard(owner)
+            if self.queue:
+                self._wake_head()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        for left_behind in (self.blocked, self.queue, self._inside):
+            left_behind.clear()
+
+    def _enter(self, owner: int) -> bool:
+        now = self._clock()
+        if len(self._inside) >= BATCH:
+            if self.blocked or now - self._entered_at < PAUSE:
+                return False
+            self._inside.clear()
+        self._inside.add(owner)
+        self._entered_at = now
+        return True
+
+    def _wake_head(self) -> None:
+        while self.queue and not next(iter(self.queue)).wake():
+            self.queue.popitem(last=False)

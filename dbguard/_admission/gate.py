@@ -1,0 +1,244 @@
+"""The decisions of one engine's gate. Not thread-safe: `Admission` holds the lock."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from dbguard._admission.lane import PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
+from dbguard._admission.limits import PERIOD, Limits
+from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, Patience
+from dbguard._admission.shares import Shares
+from dbguard._breakers.breaker import FIRST_PAUSE, WINDOW, Breaker, State
+from dbguard._errors import Overloaded, Reason
+
+LONGEST_QUEUE = 10_000
+CONNECT_PROBE_DEADLINE = 1.0
+
+OnChange = Callable[[str, State, str], None]
+"""Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
+
+
+class Gate:
+    def __init__(
+        self, name: str, capacity: int, pool_timeout: float, now: float, on_change: OnChange
+    ) -> None:
+        self.name = name
+        self.lanes: dict[LaneSpec, Lane] = {}
+        self.shares = Shares(capacity)
+        self.limits = Limits(self.shares, now)
+        self.patience = Patience(pool_timeout)
+        self.breaker = Breaker(CONNECT_PROBE_DEADLINE, partial(on_change, ""))
+        self.returned_at = -math.inf
+        self._on_change = on_change
+        self._tripped: set[Lane] = set()
+
+    def divide(self, reserve: int, spare: int, now: float) -> None:
+        self.shares.shared = self.shares.capacity - reserve
+        self.shares.spare = spare
+        self._dispatch(now)
+
+    def lane(self, spec: LaneSpec) -> Lane:
+        if spec not in self.lanes:
+            capacity = self.shares.capacity
+            ceiling = min(spec.limit or capacity, capacity)
+            limit = ceiling if spec.tier is Tier.CRITICAL else self.limits.first(ceiling)
+            breaker = Breaker(LONGEST_WAIT[Tier.NORMAL], partial(self._on_change, spec.name))
+            self.lanes[spec] = Lane(spec, limit, ceiling, breaker)
+        return self.lanes[spec]
+
+    def take(self, spec: LaneSpec, owner: int, taker: int, now: float) -> Permit | None:
+        """A permit, if nothing at all stands in the way. Otherwise the caller must `ask`."""
+        lane = self.lanes.get(spec) or self.lane(spec)
+        breaker = lane.breaker
+        if breaker.closed and self.breaker.closed and self.shares.has_room(lane):
+            breaker.successes += 1
+            return self.shares.grant(lane, owner, taker, now, now)
+        return None
+
+    def ask(self, waiter: Waiter, now: float) -> None:
+        """Grant, refuse or queue `waiter`."""
+        self.tick(now)
+        lane, shares = waiter.lane, self.shares
+        unreachable = not self.breaker.closed and not self.breaker.start_probe(now)
+        if unreachable and waiter.sheddable:
+            self._refuse(waiter, "breaker", self._turned_away(lane, self.breaker), now)
+            return
+        probing = lane.breaker.start_probe(now)
+        if shares.has_room(lane):
+            # An open lane breaker stops queueing, not work: a free permit is always used. But a
+            # slow lane that turned work away a moment ago has not recovered, it is between turns.
+            if self.patience.moving(lane, now) or now - lane.refused_at > FIRST_PAUSE:
+                lane.breaker.succeeded(now, now)
+            self._grant(waiter, now)
+            return
+        self.limits.pressed[lane] = None
+        waiter.nested = any(permit.owner == waiter.owner for permit in shares.permits)
+        if waiter.wake is None:
+            self._grant_or_refuse(waiter, now)
+        elif not (lane.breaker.closed or probing or waiter.nested) and waiter.sheddable:
+            self._refuse(waiter, "breaker", self._turned_away(lane, lane.breaker), now)
+        elif lane.waiting >= LONGEST_QUEUE and not waiter.committed:
+            self._refuse(waiter, "full", self._explain(lane, "found a full queue", now), now)
+        else:
+            shares.enqueue(waiter)
+            self._dispatch(now)
+
+    def review(self, waiter: Waiter, now: float) -> float | None:
+        """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
+        self.tick(now)
+        lane = waiter.lane
+        deadline = self.patience.deadline(waiter, now)
+        if now >= min(deadline, waiter.asked + PROTECTED_WAIT):
+            self.limits.fit(lane, now)
+            self._dispatch(now)
+        if waiter.permit or waiter.refusal:
+            return None
+        if now < deadline:
+            return self.patience.nap(waiter, deadline, now)
+        message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
+        self.lane_failed(lane, waiter.asked, now, message)
+        self._refuse(waiter, "timeout", message, now)
+        self._dispatch(now)
+        return None
+
+    def withdraw(self, waiter: Waiter, now: float) -> None:
+        """`waiter` was cancelled, perhaps just after it was granted a permit."""
+        self._leave(waiter)
+        if waiter.permit is not None:
+            self.shares.take_back(waiter.permit)
+        self._dispatch(now)
+
+    def release(self, permit: Permit, now: float) -> None:
+        """The connection has come back."""
+        shares = self.shares
+        if not shares.take_back(permit):
+            return
+        lane = permit.lane
+        hold = now - permit.since
+        lane.holds.add(hold)
+        lane.waits.add(permit.since - permit.asked)
+        lane.usual = lane.usual + (hold - lane.usual) * 0.2 if lane.usual else hold
+        self.returned_at = now
+        if lane.critical:
+            self.limits.samples.append((lane, hold))
+        else:
+            self.patience.shared_returned_at = now
+        if hold < lane.quick:
+            lane.moved_at = now
+            if lane.waiting and hold < PROTECTED_WAIT:
+                self.limits.reward(lane, now)
+        if now >= self.limits.due:
+            self.tick(now)
+        if shares.queued:
+            self._dispatch(now)
+
+    def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
+        """No connection came of `permit`. Without a `failure` that counts as nothing."""
+        if not self.shares.take_back(permit):
+            return
+        if failure is not None and failure.reason == "timeout":
+            self.lane_failed(permit.lane, permit.granted, now, str(failure))
+        elif failure is not None:
+            self.breaker.failed(permit.granted, now, str(failure))
+            if self.breaker.state == "open":
+                for lane in list(self.shares.queued):
+                    self._flush(lane, self.breaker, now)
+        self.breaker.abandon_probe(permit.asked)
+        self._dispatch(now)
+
+    def lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
+        if not lane.sheddable:
+            return
+        lane.refused_at = now
+        was_closed = lane.breaker.closed
+        lane.breaker.failed(began, now, cause)
+        if was_closed and not lane.breaker.closed:
+            self._tripped.add(lane)
+            self._flush(lane, lane.breaker, now)
+
+    def calm(self, lane: Lane, now: float) -> bool:
+        """Whether `lane` is shedding nothing, and is not about to."""
+        if not (self.breaker.closed and lane.breaker.closed):
+            return False
+        if now - max(lane.refused_at, lane.cut_at) < SHEDDING_LASTS:
+            return False
+        beyond_reach = lane.waiting > max(0, self.shares.free() - self.shares.spare)
+        return not beyond_reach or self.patience.moving(lane, now)
+
+    def tick(self, now: float) -> None:
+        """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
+        if now < self.limits.due:
+            return
+        self.limits.review(now, lagging=now - self.patience.lagged_at < PERIOD)
+        for lane in list(self._tripped):
+            # A lane whose traffic has stopped sends no probe, and would look broken for ever.
+            if not lane.breaker.closed and now - lane.refused_at > WINDOW:
+                lane.breaker.close(now)
+            if lane.breaker.closed:
+                self._tripped.remove(lane)
+        self._dispatch(now)
+
+    def _dispatch(self, now: float) -> None:
+        while (waiter := self.shares.next_in_line()) is not None:
+            self.shares.dequeue(waiter)
+            if waiter.lane.breaker.closed:
+                waiter.lane.breaker.successes += 1
+            permit = self._grant(waiter, now)
+            if waiter.wake is not None and not waiter.wake():
+                self.shares.take_back(permit)
+
+    def _grant(self, waiter: Waiter, now: float) -> Permit:
+        waiter.lane.breaker.abandon_probe(waiter.asked)
+        waiter.permit = self.shares.grant(
+            waiter.lane, waiter.owner, waiter.taker, waiter.asked, now
+        )
+        return waiter.permit
+
+    def _grant_or_refuse(self, waiter: Waiter, now: float) -> None:
+        """A caller that cannot wait may pass the moving limit, but no other bound."""
+        lane, shares = waiter.lane, self.shares
+        spare = 0 if waiter.committed or waiter.nested else shares.spare
+        if shares.free() > spare and (lane.held < lane.ceiling or waiter.nested):
+            self._grant(waiter, now)
+            return
+        message = self._explain(lane, "cannot block the event loop to wait", now)
+        self.lane_failed(lane, waiter.asked, now, message)
+        self._refuse(waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now)
+
+    def _flush(self, lane: Lane, breaker: Breaker, now: float) -> None:
+        message = self._turned_away(lane, breaker)
+        if lane.sheddable:
+            for waiter in list(lane.queue):
+                self._refuse(waiter, "breaker", message, now)
+
+    def _refuse(self, waiter: Waiter, reason: Reason, message: str, now: float) -> None:
+        if waiter.refusal is not None:
+            return
+        waiter.refusal = (message, reason)
+        waiter.lane.refused_at = now
+        if self._leave(waiter) and waiter.wake is not None:
+            waiter.lane.waits.add(now - waiter.asked)
+            waiter.wake()
+
+    def _leave(self, waiter: Waiter) -> bool:
+        waiter.lane.breaker.abandon_probe(waiter.asked)
+        self.breaker.abandon_probe(waiter.asked)
+        return self.shares.dequeue(waiter)
+
+    def _turned_away(self, lane: Lane, breaker: Breaker) -> str:
+        return f"{lane.spec.name} met an open breaker. Last failure: {breaker.cause}"
+
+    def _explain(self, lane: Lane, event: str, now: float) -> str:
+        shares = self.shares
+        permits = [p for p in shares.permits if lane.critical or not p.lane.critical]
+        bound = f"{shares.capacity}" if lane.critical else f"{shares.shared} shared"
+        text = (
+            f'{lane.spec.name} {event} for a connection to "{self.name}": '
+            f"{len(permits)} of {bound} connections are held"
+        )
+        if shares.permits:
+            top, held = Counter(p.lane for p in shares.permits).most_common(1)[0]
+            oldest = now - min(p.since for p in shares.permits if p.lane is top)
+            text += f"; {top.spec.name} holds {held} (oldest {oldest:.1f} s, limit {top.limit})"
+        return f"{text}."

@@ -1,0 +1,143 @@
+"""The nouns of admission: tiers, lanes, permits and waiters."""
+
+import enum
+import math
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dbguard._breakers.breaker import Breaker
+from dbguard._errors import Reason
+
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+NORMAL_WAIT = 2.0
+PROTECTED_WAIT = 0.1
+
+
+class Tier(enum.Enum):
+    CRITICAL = "critical"
+    NORMAL = "normal"
+    PROTECTED = "protected"
+    BACKGROUND = "background"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LaneSpec:
+    """What was declared about a lane. Each gate keeps its own `Lane` for it."""
+
+    name: str
+    tier: Tier
+    limit: int | None = None
+    wait: float | None = None
+
+    @property
+    def patience(self) -> float:
+        """Seconds that a request waits in a queue that is not moving."""
+        if self.wait is not None:
+            return self.wait
+        return PROTECTED_WAIT if self.tier is Tier.PROTECTED else NORMAL_WAIT
+
+
+class Tally:
+    """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram."""
+
+    __slots__ = ("__weakref__", "counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BUCKETS) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKETS, seconds)] += 1
+        self.total += seconds
+
+
+class Lane:
+    """One lane's standing at one gate."""
+
+    __slots__ = (
+        "breaker",
+        "ceiling",
+        "critical",
+        "cut_at",
+        "first",
+        "held",
+        "holds",
+        "limit",
+        "moved_at",
+        "queue",
+        "quick",
+        "refused_at",
+        "sheddable",
+        "spec",
+        "usual",
+        "waiting",
+        "waits",
+    )
+
+    def __init__(self, spec: LaneSpec, limit: int, ceiling: int, breaker: Breaker) -> None:
+        self.spec = spec
+        self.critical = spec.tier is Tier.CRITICAL
+        self.sheddable = spec.tier in (Tier.NORMAL, Tier.PROTECTED)
+        self.breaker = breaker
+        self.limit = limit
+        self.ceiling = ceiling
+        self.held = 0
+        self.waiting = 0
+        self.queue: OrderedDict[Waiter, None] = OrderedDict()
+        self.first: OrderedDict[Waiter, None] = OrderedDict()
+        """Waiters that are part-way through their work. They go before `queue`."""
+        self.quick = max(spec.patience, PROTECTED_WAIT) / 2
+        """A hold shorter than this shows that the queue is moving."""
+        self.usual = 0.0
+        """The recent mean hold in seconds, or 0 before the first."""
+        self.moved_at = self.refused_at = self.cut_at = -math.inf
+        self.waits = Tally()
+        self.holds = Tally()
+
+    def head(self) -> "Waiter":
+        return next(iter(self.first or self.queue))
+
+
+class Permit:
+    """The right to hold one connection.
+
+    `owner` (the request) and `taker` (the task, or 0) are ids, not references. A reference could
+    reach a leaked session and keep the garbage collector from returning its connection.
+    """
+
+    __slots__ = ("asked", "granted", "lane", "owner", "since", "taker")
+
+    def __init__(self, lane: Lane, owner: int, taker: int, asked: float, granted: float) -> None:
+        self.lane = lane
+        self.owner = owner
+        self.taker = taker
+        self.asked = asked
+        self.granted = granted
+        self.since = granted
+        """When the connection was handed over, which is later if it had to be opened."""
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    """A request for a permit. It ends with a `permit` or a `refusal`, never both."""
+
+    lane: Lane
+    owner: int
+    taker: int
+    asked: float
+    """When it came to the gate."""
+    since: float
+    """When it began to wait, which may have been at its lane's entrance."""
+    wake: Callable[[], bool] | None
+    """None for a caller that must not wait."""
+    committed: bool = False
+    nested: bool = False
+    """Its owner already holds a connection."""
+    permit: Permit | None = None
+    refusal: tuple[str, Reason] | None = None
+
+    @property
+    def sheddable(self) -> bool:
+        return self.lane.sheddable and not self.committed

@@ -1,0 +1,102 @@
+"""How one pool's connections are shared out."""
+
+from dbguard._admission.lane import Lane, Permit, Tier, Waiter
+
+# Among lanes that hold equally many, a lower tier ranks as if it had come this much later.
+# So it goes after the higher tiers, but cannot be starved by them.
+_HANDICAP = {Tier.CRITICAL: 0.0, Tier.NORMAL: 0.0, Tier.PROTECTED: 0.5, Tier.BACKGROUND: 1.0}
+
+
+class Shares:
+    """Counts permits and keeps the queues.
+
+    The gate serves `next_in_line` after every change, so no waiter could use a free permit. That
+    makes it fair to give one to a newcomer without looking at other lanes.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.shared = capacity
+        """The capacity less the reserve."""
+        self.spare = 0
+        """Shared connections kept for lanes that hold none."""
+        self.permits: set[Permit] = set()
+        self.queued: dict[Lane, None] = {}
+        self._lent = 0
+
+    def free(self) -> int:
+        """Shared connections that nobody holds."""
+        unheld = self.capacity - len(self.permits)
+        unlent = self.shared - self._lent
+        return unheld if unheld < unlent else unlent
+
+    def has_room(self, lane: Lane) -> bool:
+        if lane.critical:
+            return len(self.permits) < self.capacity
+        return lane.held < lane.limit and self.free() > (self.spare if lane.held else 0)
+
+    def grant(self, lane: Lane, owner: int, taker: int, asked: float, now: float) -> Permit:
+        permit = Permit(lane, owner, taker, asked, now)
+        self.permits.add(permit)
+        lane.held += 1
+        if not lane.critical:
+            self._lent += 1
+        return permit
+
+    def take_back(self, permit: Permit) -> bool:
+        if permit not in self.permits:
+            return False
+        self.permits.remove(permit)
+        lane = permit.lane
+        lane.held -= 1
+        if not lane.critical:
+            self._lent -= 1
+        return True
+
+    def enqueue(self, waiter: Waiter) -> None:
+        lane = waiter.lane
+        (lane.first if waiter.nested or waiter.committed else lane.queue)[waiter] = None
+        lane.waiting += 1
+        self.queued[lane] = None
+
+    def dequeue(self, waiter: Waiter) -> bool:
+        lane = waiter.lane
+        queue = lane.first if waiter in lane.first else lane.queue
+        if waiter not in queue:
+            return False
+        del queue[waiter]
+        lane.waiting -= 1
+        if not lane.waiting:
+            del self.queued[lane]
+        return True
+
+    def next_in_line(self) -> Waiter | None:
+        """The waiter to which a free connection goes, if any may have one."""
+        if len(self.permits) >= self.capacity:
+            return None
+        best, best_rank = None, None
+        for lane in self.queued:
+            waiter = lane.head() if self.has_room(lane) else self._deadlocked(lane)
+            if waiter is None:
+                continue
+            rank = (not lane.critical, lane.held, waiter.since + _HANDICAP[lane.spec.tier])
+            if best_rank is None or rank < best_rank:
+                best, best_rank = waiter, rank
+        return best
+
+    def _deadlocked(self, lane: Lane) -> Waiter | None:
+        """A waiter that may pass its lane's limit, because every holder there waits for more.
+
+        An owner whose connections are spread over several tasks that are not waiting is a
+        fan-out. It will return some unaided, so it is held to the limit like anyone else.
+        """
+        if not lane.first or self.free() <= 0:
+            return None
+        permits = [permit for permit in self.permits if permit.lane is lane]
+        owners = {permit.owner for permit in permits}
+        blocked = [waiter for waiter in lane.first if waiter.owner in owners]
+        if not blocked or len({waiter.owner for waiter in blocked}) < len(owners):
+            return None
+        waiting = {waiter.taker for waiter in blocked} | {0}
+        running = {(p.owner, p.taker) for p in permits if p.taker not in waiting}
+        return blocked[0] if len(running) == len({owner for owner, _ in running}) else None

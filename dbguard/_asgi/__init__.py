@@ -1,0 +1,1 @@
+"""The ASGI adapter: routes, rules and responses."""

@@ -1,0 +1,147 @@
+"""One request's way through the app, and the replacement of its answer if it was refused."""
+
+from collections import deque
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dbguard._admission.work import Work, current
+from dbguard._asgi.answers import marked
+from dbguard._asgi.route import Route
+from dbguard._errors import Overloaded, caused_by_overload
+
+LARGEST_KEPT = 1 << 20
+"""Bytes of an error response, or of a request body, that are kept in memory."""
+_LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
+
+
+class Exchange(Work):
+    """Apps turn exceptions into 500s, 400s and empty 200s, so the gate's own record decides.
+
+    An error response that follows a refusal is held back until the app has returned. A
+    dependency may still commit on its way out, and then the app's answer must stand.
+    """
+
+    __slots__ = ("_held", "_held_size", "_send", "_status", "outcome")
+
+    async def run(
+        self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._send = send
+        self._status = 0
+        self._held: list[Message] | None = None
+        self.outcome = "served"
+        if self.unsafe and route.fallback is not None and route.fallback.reads_request:
+            receive = _Recorder(receive)
+        token = current.set(self)
+        try:
+            try:
+                if self.course.during.threaded:
+                    await self.enter()
+                await app(scope, receive, self.send)
+            except Exception as error:
+                if self._status or self.committed or not caused_by_overload(error):
+                    self.outcome = "failed"
+                    await self._release()
+                    raise
+                self.failure = self.failure or Overloaded()
+            else:
+                if self._held is None:
+                    return
+                if self.committed:
+                    await self._release()
+                    return
+            self.outcome = ""  # The route counts what it makes.
+            if isinstance(receive, _Recorder):
+                receive = receive.replay
+            await route.degrade(scope, receive, send, self.failure or Overloaded())
+        finally:
+            current.reset(token)
+            self.move(None)
+            if self.tasks is not None:
+                self.learn_tasks(succeeded=0 < self._status < 400)
+            if self.outcome:
+                route.count(self.outcome)
+
+    def send(self, message: Message) -> Awaitable[None]:
+        # Not a coroutine itself: most messages need only a look, and this saves a frame for each.
+        kind = message["type"]
+        if self._held is not None:
+            return self._hold(self._held, message)
+        if kind == "http.response.start":
+            if self.failure is not None and not self.committed:
+                if message["status"] >= 400:
+                    self._held, self._held_size = [], 0
+                    return self._hold(self._held, message)
+                self.outcome = "fallback"  # The app's own.
+                message = {**message, "headers": marked(message.get("headers", ()), "fallback")}
+            self._status = message["status"]
+        elif kind in _LAST_PARTS and not message.get("more_body") and self.entrance is not None:
+            self.move(after := self.course.after)
+            if after.threaded:
+                return self._send_and_queue(message)
+        return self._send(message)
+
+    async def _send_and_queue(self, message: Message) -> None:
+        """Background tasks start when this returns, so here is where they can wait off-thread."""
+        await self._send(message)
+        await self.enter()
+
+    async def _hold(self, held: list[Message], message: Message) -> None:
+        held.append(message)
+        self._held_size += 1 + len(message.get("body", b""))
+        if self._held_size > LARGEST_KEPT:
+            await self._release()
+
+    async def _release(self) -> None:
+        held, self._held = self._held, None
+        for message in held or ():
+            self._status = message.get("status", self._status)
+            await self._send(message)
+
+
+class SocketExchange(Work):
+    """A websocket that is refused a connection is closed with 1013, "try again later"."""
+
+    __slots__ = ()
+
+    async def run(
+        self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        token = current.set(self)
+        try:
+            if self.course.during.threaded:
+                await self.enter()
+            await app(scope, receive, send)
+        except Exception as error:
+            if not caused_by_overload(error):
+                route.count("failed")
+                raise
+            await route.close_socket(send)
+        else:
+            route.count("served")
+        finally:
+            current.reset(token)
+            self.move(None)
+            self.tasks = None
+
+
+class _Recorder:
+    """Keeps a request's body, so that a fallback can read it after the app has."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._messages: deque[Message] = deque()
+        self._size = 0
+
+    async def __call__(self) -> Message:
+        message = await self._receive()
+        self._size += 1 + len(message.get("body", b""))
+        if self._size <= LARGEST_KEPT:
+            self._messages.append(message)
+        return message
+
+    async def replay(self) -> Message:
+        if self._size > LARGEST_KEPT:
+            return {"type": "http.disconnect"}
+        return self._messages.popleft() if self._messages else await self._receive()

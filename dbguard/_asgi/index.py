@@ -1,0 +1,113 @@
+"""Finds a request's route in about the same time, however many routes there are."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+from starlette.routing import Match, compile_path
+from starlette.types import Scope
+
+from dbguard._asgi.discovery import Found
+
+T = TypeVar("T")
+
+# Any other convertor, `path` or a custom one, may match slashes.
+_ONE_SEGMENT = re.compile(r"(?:[^{]|\{\w+(?::(?:str|int|float|uuid))?\})*")
+_PARAMETER = re.compile(r"\{(\w+)(?=[:}])")
+
+Getter = Callable[[Sequence[str]], object]
+
+
+def route_path(scope: Scope) -> str:
+    """The path below `root_path`, which servers may or may not have left in front of it."""
+    path: str = scope["path"]
+    root = scope.get("root_path")
+    if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
+        return path[len(root) :]
+    return path
+
+
+class Matcher:
+    """One route's template, compiled."""
+
+    __slots__ = ("_convertors", "host", "regex", "template")
+
+    def __init__(self, found: Found) -> None:
+        rest = "" if found.methods and not found.opaque else "/{path:path}"
+        self.template = _unique_names(found.template + rest)
+        self.regex, _, self._convertors = compile_path(self.template)
+        self.host = found.host
+
+    def parameters(self, scope: Scope) -> dict[str, Any]:
+        match = self.regex.match(route_path(scope))
+        found = match.groupdict() if match else {}
+        return {name: self._convertors[name].convert(value) for name, value in found.items()}
+
+
+def _unique_names(template: str) -> str:
+    """A mount and a route below it may name a parameter alike. The route's keeps the name."""
+
+    def rename(match: re.Match[str]) -> str:
+        repeats = _PARAMETER.findall(template, match.end()).count(match[1])
+        return "{" + match[1] + "_" * repeats
+
+    return _PARAMETER.sub(rename, template)
+
+
+class Index(Generic[T]):
+    """Templates grouped by shape: their number of segments, and which of those are literal.
+
+    A path is looked up once per shape, by the segments that are literal in that shape, and the
+    few templates found are then tried in the app's order. Apps have few shapes.
+    """
+
+    def __init__(self, entries: Iterable[tuple[Matcher, dict[str, T] | None]]) -> None:
+        """Each entry has what its methods lead to, or None to end the search as a mount does."""
+        shapes: dict[tuple[int, bool, tuple[int, ...]], dict[object, list[int]]] = {}
+        self._entries = list(entries)
+        for order, (matcher, _) in enumerate(self._entries):
+            segments = matcher.template.split("/")
+            spans = [i for i, part in enumerate(segments) if not _ONE_SEGMENT.fullmatch(part)]
+            known = segments[: spans[0]] if spans else segments
+            literal = tuple(i for i, part in enumerate(known) if "{" not in part)
+            shape = shapes.setdefault((len(known), bool(spans), literal), {})
+            shape.setdefault(itemgetter(*literal)(segments), []).append(order)
+        self._by_length: list[list[tuple[Getter, dict[object, list[int]]]]] = [
+            [
+                (itemgetter(*literal), orders)
+                for (known, spans, literal), orders in shapes.items()
+                if (length > known if spans else length == known)
+            ]
+            for length in range(max((known for known, _, _ in shapes), default=0) + 2)
+        ]
+        self._literal: dict[tuple[str, str], T] = {}
+        if not any(matcher.host for matcher, _ in self._entries):
+            for matcher, methods in self._entries:
+                for method in methods or () if "{" not in matcher.template else ():
+                    if (value := self._search(method, matcher.template, {})) is not None:
+                        self._literal[method, matcher.template] = value
+
+    def find(self, method: str, scope: Scope) -> T | None:
+        path = route_path(scope) if scope.get("root_path") else scope["path"]
+        value = self._literal.get((method, path)) or self._search(method, path, scope)
+        if value is None and method == "HEAD":
+            return self._search("GET", path, scope)
+        return value
+
+    def _search(self, method: str, path: str, scope: Scope) -> T | None:
+        segments = path.split("/")
+        by_length = self._by_length
+        orders: list[int] | None = None
+        for getter, shape in by_length[len(segments) if len(segments) < len(by_length) else -1]:
+            if (found := shape.get(getter(segments))) is not None:
+                orders = found if orders is None else sorted(orders + found)
+        for order in orders or ():
+            matcher, methods = self._entries[order]
+            if (
+                (methods is None or method in methods)
+                and matcher.regex.match(path)
+                and (matcher.host is None or matcher.host.matches(scope)[0] is Match.FULL)
+            ):
+                return None if methods is None else methods[method]
+        return None

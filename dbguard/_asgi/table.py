@@ -1,0 +1,115 @@
+"""Joins an app's routes with the rules declared for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from starlette.middleware.cors import CORSMiddleware
+
+from dbguard._admission.lane import LaneSpec
+from dbguard._admission.work import Course
+from dbguard._asgi import dependencies
+from dbguard._asgi.answers import Answer
+from dbguard._asgi.discovery import Found, discover, without_convertors
+from dbguard._asgi.index import Index, Matcher
+from dbguard._asgi.policy import UNDECLARED, Policy, Public
+from dbguard._asgi.public import PublicRoute, Top
+from dbguard._asgi.route import Route
+from dbguard._asgi.rules import Rule, Rules, Target
+from dbguard._cache.loads import Cache, Source
+
+Entry = tuple[Route, PublicRoute | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What the middleware needs of its guard."""
+
+    rules: Rules
+    cache: Cache
+    course: Callable[[str, Policy], Course]
+    counter: Callable[[str], Callable[[str], None]]
+    calm: Callable[[LaneSpec, float], bool]
+    serving: Callable[[], None]
+    """Tells the guard that there are routes to keep connections for."""
+    publish: Callable[[], None]
+
+
+class Table:
+    def __init__(
+        self,
+        services: Services,
+        router: Any,
+        cors: tuple[CORSMiddleware, ...],
+        refusal: Answer,
+        *,
+        top: Top,
+        middleware: object,
+    ) -> None:
+        self._services = services
+        self._refusal = refusal
+        self._new_public = partial(PublicRoute, top=top, middleware=middleware)
+        self._routes = [] if router is None else router.routes
+        self._length = len(self._routes)
+        found = list(discover(self._routes, Found(cors=cors)))
+        targets = [_target(each, method) for each in found for method in _lanes(each)]
+        assigned = iter(zip(targets, services.rules.assign(targets), strict=True))
+        entries: list[tuple[Matcher, dict[str, Entry] | None]] = []
+        for each in found:
+            matcher = Matcher(each)
+            methods = {m: self._entry(each, matcher, *next(assigned)) for m in _lanes(each)}
+            if "HEAD" in each.methods and "GET" in methods:
+                methods["HEAD"] = methods["GET"]
+            entries.append((matcher, methods or None))
+        self.find = Index(entries).find
+        self.unmatched: Entry = (self._route("unmatched", UNDECLARED, cors=cors), None)
+
+    @property
+    def outdated(self) -> bool:
+        return len(self._routes) != self._length
+
+    def _entry(self, found: Found, matcher: Matcher, target: Target, rule: Rule | None) -> Entry:
+        policy = UNDECLARED if rule is None else rule.policy
+        method = target.method
+        answers = method in ("GET", "HEAD") or (rule is not None and rule.method == method)
+        route = self._route(
+            f"{method} {'' if found.host is None else found.host.host}{target.template}",
+            policy,
+            fallback=policy.fallback if answers else None,
+            matcher=matcher,
+            cors=found.cors,
+        )
+        if dependencies.uses_threads(found, method):
+            route.course.during.threaded = True
+        if policy.cache is None or method != "GET":
+            return route, None
+        return route, self._public(route, found, policy.cache)
+
+    def _route(self, name: str, policy: Policy, **details: Any) -> Route:
+        services = self._services
+        return Route(
+            services.course(name, policy), services.counter(name), self._refusal, **details
+        )
+
+    def _public(self, route: Route, found: Found, public: Public) -> PublicRoute:
+        if (credential := dependencies.credential(found)) is not None:
+            raise ValueError(
+                f"{route.name} cannot be Public: it uses {credential}, and a Public hit skips "
+                "authentication. Cache per-user data behind it, with guard.cached."
+            )
+        lane = route.course.lane
+        calm = partial(self._services.calm, lane)
+        source = Source(route.name, public.ttl, public.stale, lane.patience, calm)
+        headers = public.vary | dependencies.declared_headers(found)
+        return self._new_public(route, self._services.cache, source, headers)
+
+
+def _lanes(found: Found) -> list[str]:
+    """The methods that get a lane. HEAD shares that of GET."""
+    return [m for m in found.methods if m != "HEAD" or "GET" not in found.methods]
+
+
+def _target(found: Found, method: str) -> Target:
+    template = without_convertors(found.template) + ("/*" if found.opaque else "")
+    return Target(method, template, list(dependencies.handlers(found, method)))

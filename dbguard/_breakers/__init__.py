@@ -1,0 +1,1 @@
+"""Circuit breakers: when they change state, and who is told."""

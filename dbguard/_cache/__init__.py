@@ -1,0 +1,1 @@
+"""The cache engine: entries, their store and their loads."""

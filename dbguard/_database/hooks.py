@@ -1,0 +1,207 @@
+"""Puts a gate in front of one engine's pool."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from sqlalchemy import event, util
+from sqlalchemy.engine import Engine, ExceptionContext
+from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
+
+from dbguard._admission import threads
+from dbguard._admission.admission import Admission
+from dbguard._admission.entrance import Entrance
+from dbguard._admission.lane import LaneSpec, Permit, Tier
+from dbguard._admission.work import BACKGROUND, Work, current
+from dbguard._database import commits, pools
+from dbguard._database.failures import classify
+from dbguard._errors import Overloaded, mark
+from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
+
+_PERMIT = "dbguard.permit"
+_HOOKS = "_dbguard_hooks"
+
+_await = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
+_running_loop = asyncio._get_running_loop
+
+Connect = Callable[[], PoolProxiedConnection]
+
+
+def hooks_of(engine: Engine) -> "Hooks | None":
+    # The dialect is what an engine shares with its `execution_options()` copies for life.
+    hooks: Hooks | None = vars(engine.dialect).get(_HOOKS)
+    return hooks
+
+
+class Hooks:
+    """No event fires before a checkout blocks, so the gate wraps `pool.connect` itself.
+
+    The engine keeps its hooks alive, not the other way round.
+    """
+
+    def __init__(self, engine: Engine, name: str, admission: Admission) -> None:
+        self.name = name
+        self.admission = admission
+        self.blocking = not engine.dialect.is_async
+        self._dialect = engine.dialect
+        self._gated = pools.can_run_out(engine.pool)
+        self._undo = contextlib.ExitStack()
+        self._wrap(engine.pool)
+        for listener in (
+            (engine.pool, "checkin", self._returned),  # A recreated pool inherits its listeners.
+            (engine.pool, "detach", self._returned),
+            (engine.dialect, "handle_error", self._failed),
+        ):
+            event.listen(*listener)
+            self._undo.callback(event.remove, *listener)
+        commits.watch_commits(engine, self._undo)
+        vars(engine.dialect)[_HOOKS] = self
+        self._undo.callback(vars(engine.dialect).pop, _HOOKS)
+
+    def remove(self) -> None:
+        del self._pool.connect, self._pool.recreate
+        self._undo.close()
+
+    def calm(self, lane: LaneSpec, late: float) -> bool:
+        return self.admission.calm(lane, late, self._start_ping)
+
+    def _wrap(self, pool: Pool) -> None:
+        connect, recreate = pool.connect, pool.recreate
+
+        def recreate_gated() -> Pool:
+            new = recreate()
+            self._wrap(new)
+            return new
+
+        self._pool, self._ungated = pool, connect
+        vars(pool).update(connect=partial(self._connect, connect), recreate=recreate_gated)
+
+    def _connect(self, connect: Connect) -> PoolProxiedConnection:
+        if not self._gated:
+            return connect()
+        loop = _running_loop()
+        task = None if loop is None else asyncio.current_task(loop)
+        taker = 0 if task is None else id(task)
+        work = current.get()
+        entrance = None if work is None else work.entrance
+        if work is None or entrance is None or (task is not None and not work.includes(task)):
+            work, lane, owner = None, BACKGROUND, taker or threading.get_ident()
+        else:
+            lane, owner = entrance.lane, id(work)
+        admission = self.admission
+        permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
+        try:
+            connection = connect()
+        except BaseException as error:
+            admission.unused(permit, self._record(work, error, connecting=True))
+            raise
+        # Unlike `info`, this outlasts a reconnect.
+        connection.record_info[_PERMIT] = permit  # type: ignore[index]
+        admission.connected(permit)
+        if work is not None:
+            if work.inside:
+                work.leave()
+            if work.unsafe:
+                commits.watch_raw_commits(connection)
+        return connection
+
+    def _wait(self, work: Work | None, lane: LaneSpec, owner: int, taker: int) -> Permit:
+        committed = work is not None and work.committed
+        wait = partial(self.admission.wait, lane, owner, taker, committed=committed)
+        entrance = None if work is None else work.entrance
+        try:
+            if not self.blocking:
+                permit: Permit = _await(wait(TaskParker()))
+                return permit
+            if _running_loop() is not None:
+                return run_blocking(wait(None))
+            blocked = _blocked(entrance, lane, essential=committed or lane.tier is Tier.CRITICAL)
+            waited = 0.0 if work is None else work.waited
+            return run_blocking(wait(ThreadParker(), waited=waited, while_waiting=blocked))
+        except Overloaded as refusal:
+            if work is None:
+                raise
+            if work.entrance is not entrance:
+                # A task that has outlived its request is background work now, and is not shed.
+                lane = BACKGROUND if work.entrance is None else work.entrance.lane
+                return self._wait(work if work.entrance else None, lane, owner, taker)
+            work.failure = Overloaded(str(refusal), refusal.reason)  # A copy has no traceback.
+            raise
+
+    def _returned(self, connection: object, record: ConnectionPoolEntry) -> None:
+        permit = record.record_info.pop(_PERMIT, None)  # type: ignore[union-attr]
+        if permit is not None:
+            self.admission.release(permit)
+
+    def _failed(self, context: ExceptionContext) -> None:
+        connection = context.connection
+        # Without a connection it is a failed connect, seen already, or a pre-ping that recovers.
+        if connection is None or not isinstance(context.original_exception, Exception):
+            return
+        error = context.original_exception
+        failure = self._record(current.get(), error, disconnected=context.is_disconnect)
+        if failure is None or failure.reason != "deadline":
+            return
+        if not (connection.closed or connection.invalidated):
+            permit = (connection.connection.record_info or {}).get(_PERMIT)
+            if permit is not None:
+                self.admission.overran(permit, failure)
+
+    def _record(
+        self,
+        work: Work | None,
+        error: BaseException,
+        *,
+        connecting: bool = False,
+        disconnected: bool = False,
+    ) -> Overloaded | None:
+        """Note on the request an `error` that means overload. The app gets the error itself."""
+        verdict = classify(error, connecting=connecting)
+        if verdict is None and not disconnected:
+            return None
+        reason, what = verdict or ("unreachable", type(error).__name__)
+        event = "is unreachable" if reason == "unreachable" else "timed out"
+        failure = Overloaded(f'Database "{self.name}" {event} ({what}).', reason)
+        mark(error)
+        if work is not None:
+            work.failure = failure
+        return failure
+
+    def _start_ping(self, permit: Permit) -> None:
+        if self.blocking:
+            threading.Thread(
+                target=self._ping, args=(permit,), name="dbguard-ping", daemon=True
+            ).start()
+        else:
+            task = spawn(util.greenlet_spawn(self._ping, permit))
+            # A task that is cancelled before it starts runs no `finally`.
+            task.add_done_callback(lambda _: self.admission.release(permit))
+
+    def _ping(self, permit: Permit) -> None:
+        # Any answer will do, an error included: requests will meet that error themselves.
+        try:
+            with contextlib.suppress(Exception), contextlib.closing(self._ungated()) as connection:
+                try:
+                    self._dialect.do_ping(connection.dbapi_connection)  # type: ignore[arg-type]
+                except BaseException:
+                    connection.invalidate()
+                    raise
+        finally:
+            self.admission.release(permit)
+
+
+@contextlib.contextmanager
+def _blocked(entrance: Entrance | None, lane: LaneSpec, *, essential: bool) -> Iterator[None]:
+    """Brackets the time that a thread spends waiting at the gate."""
+    thread = threading.get_ident()
+    if entrance is not None:
+        entrance.threaded = True
+        entrance.blocked.add(thread)
+    try:
+        with threads.replaced(lane.name, essential=essential):
+            yield
+    finally:
+        if entrance is not None:
+            entrance.blocked.discard(thread)

@@ -1,0 +1,27 @@
+"""What a pool can give."""
+
+import math
+
+from sqlalchemy.pool import AssertionPool, Pool, QueuePool, SingletonThreadPool, StaticPool
+
+DEFAULT_TIMEOUT = 30.0
+
+
+def can_run_out(pool: Pool) -> bool:
+    """False for pools that hand the same connection to overlapping callers, or allow none."""
+    return not isinstance(pool, StaticPool | SingletonThreadPool | AssertionPool)
+
+
+def bound(pool: Pool) -> int | None:
+    """The most connections that the pool will have open, if it has such a bound."""
+    # SQLAlchemy offers no public way to read `max_overflow`.
+    if isinstance(pool, QueuePool) and pool._max_overflow >= 0:
+        return pool.size() + pool._max_overflow
+    return None
+
+
+def timeout(pool: Pool) -> float:
+    if not isinstance(pool, QueuePool):
+        return DEFAULT_TIMEOUT
+    seconds: float | None = pool.timeout()
+    return math.inf if seconds is None else seconds

@@ -1,0 +1,139 @@
+"""A guard's engines: their gates, and how each is divided."""
+
+import logging
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from sqlalchemy.engine import Engine
+
+from dbguard._admission.admission import Admission
+from dbguard._admission.gate import Gate
+from dbguard._admission.lane import LaneSpec
+from dbguard._breakers.breaker import State
+from dbguard._breakers.listeners import Listeners, Mirror
+from dbguard._database import pools
+from dbguard._database.hooks import Hooks, hooks_of
+from dbguard._observation.metrics import unique
+
+logger = logging.getLogger("dbguard")
+
+
+class Engines:
+    """Holds them weakly, since some apps make an engine per event loop or per tenant."""
+
+    def __init__(
+        self, clock: Callable[[], float], on_change: Callable[[str, str, State], None]
+    ) -> None:
+        self.listeners = Listeners()
+        self._clock = clock
+        self._on_change = on_change
+        self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
+        self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._any_critical = self._serving = False
+
+    def attach(
+        self, engine: Engine, capacity: int | None, reserve: int | None, name: str | None
+    ) -> None:
+        with self._lock:
+            if (hooks := hooks_of(engine)) is not None:
+                if hooks in self._reserves:
+                    return
+                raise ValueError(
+                    f'engine "{hooks.name}" already has another Guard; close() that one first'
+                )
+            name = unique(name or _name_of(engine), (hooks.name for hooks in self._all()))
+            capacity = _capacity(engine, name, capacity)
+            if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
+                raise ValueError(
+                    f'reserve must be less than the {capacity} connections of "{name}", '
+                    f"not {reserve}"
+                )
+            report = partial(self._report, name, Mirror(name, self.listeners))
+            admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
+            hooks = Hooks(engine, name, admission)
+            self._reserves[hooks] = reserve
+            self._divide(hooks)
+
+    def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
+        """Attach an engine in the middle of somebody's checkout, which must not fail for it."""
+        if engine.dialect in self._passed_over or hooks_of(engine) is not None:
+            return
+        bound = pools.bound(engine.pool)
+        try:
+            self.attach(
+                engine, min(capacity, bound) if capacity and bound else capacity, reserve, None
+            )
+        except ValueError as error:
+            self._passed_over.add(engine.dialect)
+            logger.warning("An engine is left unguarded: %s", error)
+
+    def divide(self, *, any_critical: bool = False, serving: bool = False) -> None:
+        with self._lock:
+            self._any_critical = any_critical
+            self._serving = self._serving or serving
+            for hooks in self._all():
+                self._divide(hooks)
+
+    def calm(self, lane: LaneSpec, late: float) -> bool:
+        return all(hooks.calm(lane, late) for hooks in self._all())
+
+    def gates(self) -> Iterator[Gate]:
+        for hooks in self._all():
+            hooks.admission.tick()
+            yield hooks.admission.gate
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for hooks in self._all():
+            hooks.admission.after_fork()
+
+    def close(self) -> None:
+        with self._lock:
+            for hooks in self._all():
+                hooks.remove()
+            self._reserves.clear()
+
+    def _all(self) -> list[Hooks]:
+        with self._lock:
+            return list(self._reserves)
+
+    def _divide(self, hooks: Hooks) -> None:
+        capacity = hooks.admission.gate.shares.capacity
+        reserve = self._reserves[hooks]
+        if reserve is None:
+            reserve = max(1, round(capacity / 5))
+        # A script with no routes has nobody to keep connections for, and a pool of one has none
+        # to keep.
+        reserve = min(reserve, capacity - 1) if self._any_critical else 0
+        hooks.admission.divide(reserve, spare=int(self._serving))
+
+    def _report(self, engine: str, mirror: Mirror, lane: str, state: State, cause: str) -> None:
+        self._on_change(engine, lane, state)
+        mirror.change(lane, state, cause)
+
+
+def _name_of(engine: Engine) -> str:
+    """The database's name or file name. The rest of the URL may hold credentials."""
+    name = re.split(r"[/\\]", engine.url.database or "")[-1]
+    return name if re.fullmatch(r"[\w.-]+", name) else engine.dialect.name
+
+
+def _capacity(engine: Engine, name: str, capacity: int | None) -> int:
+    if not pools.can_run_out(engine.pool):
+        return 1
+    bound = pools.bound(engine.pool)
+    if capacity is None and bound is None:
+        raise ValueError(
+            f'the {type(engine.pool).__name__} of "{name}" has no bound, so pass capacity=, '
+            "the most connections that this process should open"
+        )
+    if capacity is not None and bound is not None and capacity > bound:
+        raise ValueError(
+            f'capacity must be at most the {bound} connections that the pool of "{name}" allows, '
+            f"not {capacity}"
+        )
+    return capacity or bound or 1

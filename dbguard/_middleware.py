@@ -1,0 +1,137 @@
+"""The ASGI middleware."""
+
+import asyncio
+import gc
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dbguard._admission.work import current
+from dbguard._asgi.anonymous import AnonymousRequest
+from dbguard._asgi.answers import Answer
+from dbguard._asgi.discovery import WEBSOCKET, router_of
+from dbguard._asgi.exchange import Exchange, SocketExchange
+from dbguard._asgi.route import DEFAULT_REFUSAL
+from dbguard._asgi.table import Table
+from dbguard._guard import Guard
+
+_SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
+_LOADS_END_WITHIN = 5.0
+_BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
+
+
+class GuardMiddleware:
+    """Gives each request its route's lane, and answers for it when the database cannot.
+
+    Args:
+        app: The app, as passed by ``add_middleware``.
+        guard: The guard of the app's engines.
+        refusal: Replaces the body of the 503: a JSON value, a `Response`, or a sync or async
+            function of the request. The status stays 503.
+    """
+
+    def __init__(self, app: ASGIApp, guard: Guard, *, refusal: Any = None) -> None:
+        if not isinstance(guard, Guard):
+            raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
+        self.app = app
+        self._services = guard._services
+        self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
+        self._table: Table | None = None
+        self._state: dict[str, Any] = {}
+        self._outermost: dict[int, ASGIApp | None] = {}
+        self._router, self._cors = router_of(app)
+        self._wraps_app = isinstance(self._router, Starlette)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        kind = scope["type"]
+        if kind == "http":
+            method = scope["method"]
+        elif kind == "websocket":
+            method = WEBSOCKET
+        else:
+            await (self._lifespan if kind == "lifespan" else self.app)(scope, receive, send)
+            return
+        work = current.get()
+        if work is not None and scope.get("dbguard") is self._services:
+            await self.app(scope, receive, send)  # The same guard again, on a mounted app.
+            return
+        scope["dbguard"] = self._services
+        table = self._table or self._start(scope)
+        if self._wraps_app and self._router.__dict__.get("root_path"):
+            scope["root_path"] = self._router.root_path  # As FastAPI is about to.
+        entry = table.find(method, scope)
+        if entry is None and table.outdated:
+            entry = self._build().find(method, scope)
+        route, public = entry or table.unmatched
+        if work is not None and isinstance(work, AnonymousRequest) and work.expected_at is self:
+            key = None if public is None else public.key(scope)
+            await self.app(scope, receive, work.arrive(key, send))
+        elif kind == "websocket":
+            await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
+        elif public is None:
+            exchange = Exchange(route.course, method not in _SAFE)
+            await exchange.run(route, self.app, scope, receive, send)
+        elif not await public.serve(scope, receive, send):
+            exchange = Exchange(route.course, False)
+            await exchange.run(route, self.app, scope, receive, _bypassing(send))
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_event() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown":
+                # Before the app closes its engines under them.
+                if loads := self._services.cache.cancel_loads():
+                    await asyncio.wait(loads, timeout=_LOADS_END_WITHIN)
+                self._services.publish()
+            return message
+
+        async def send_event(message: Message) -> None:
+            # Only now, since the app's own start-up may add routes and rules. An exception
+            # unwinds that start-up, and the app reports it to the server as a failure.
+            if message["type"] == "lifespan.startup.complete":
+                self._state = scope.get("state", {})
+                self._start(scope)
+            await send(message)
+
+        await self.app(scope, receive_event, send_event)
+
+    def _start(self, scope: Scope) -> Table:
+        if self._router is None:  # Hidden behind middleware that is a closure.
+            self._router = getattr(scope.get("app"), "router", None)
+        first = self._table is None
+        table = self._build()
+        if first:
+            self._services.rules.watchers.append(self._build)
+            self._services.serving()
+        return table
+
+    def _build(self) -> Table:
+        self._table = Table(
+            self._services, self._router, self._cors, self._refusal, top=self._top, middleware=self
+        )
+        return self._table
+
+    def _top(self, scope: Scope) -> tuple[ASGIApp, dict[str, Any]] | None:
+        top = self._app_of(scope["router"]) if "router" in scope else scope.get("app", self)
+        return None if top is None else (top, self._state)
+
+    def _app_of(self, router: Any) -> ASGIApp | None:
+        """The outermost app, when this middleware is on a mounted one.
+
+        The mounted app has overwritten `scope["app"]`, and a router does not know its app.
+        """
+        if id(router) not in self._outermost:
+            apps = (each for each in gc.get_objects() if issubclass(type(each), Starlette))
+            owners = (app for app in apps if getattr(app, "router", None) is router)
+            self._outermost[id(router)] = next(owners, None)
+        return self._outermost[id(router)]
+
+
+def _bypassing(send: Send) -> Send:
+    async def send_marked(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), _BYPASS]}
+        await send(message)
+
+    return send_marked

@@ -1,0 +1,211 @@
+"""Prometheus metrics.
+
+Lanes keep their own plain counts, which are copied here at each scrape. In multi-process mode a
+scrape reaches only one worker, so there a thread copies them instead.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
+
+from dbguard._admission.gate import Gate
+from dbguard._admission.lane import BUCKETS, Lane, Tally
+from dbguard._breakers.breaker import State
+
+logger = logging.getLogger("dbguard")
+
+PUBLISH_EVERY = 0.25
+_STATES = {"closed": 0, "half-open": 1, "open": 2}
+_ENGINE = ("guard", "engine")
+_LANE = (*_ENGINE, "lane")
+
+
+class _Families(Collector):
+    """The metrics of one registry. Its guards share them, each under its own label."""
+
+    def __init__(self) -> None:
+        self.guards: weakref.WeakValueDictionary[str, Metrics] = weakref.WeakValueDictionary()
+        summed = partial(Gauge, registry=None, multiprocess_mode="livesum")
+        counter = partial(Counter, registry=None)
+        histogram = partial(Histogram, labelnames=_LANE, registry=None, buckets=BUCKETS)
+        self.state = Gauge(
+            "dbguard_breaker_state",
+            "0 closed, 1 half-open, 2 open. The engine's own breaker has an empty lane.",
+            _LANE,
+            registry=None,
+            multiprocess_mode="livemax",
+        )
+        self.transitions = counter(
+            "dbguard_breaker_transitions", "Changes of a breaker to a state.", (*_LANE, "state")
+        )
+        self.requests = counter(
+            "dbguard_requests", "Requests by how they were answered.", ("guard", "route", "outcome")
+        )
+        self.capacity = summed("dbguard_capacity", "Connections that the gate gives.", _ENGINE)
+        self.held = summed("dbguard_connections_held", "Connections that a lane holds.", _LANE)
+        self.waiting = summed("dbguard_connections_waiting", "Waiters in a lane's queue.", _LANE)
+        self.limit = summed("dbguard_lane_limit", "Connections that a lane may hold.", _LANE)
+        self.waits = histogram("dbguard_acquire_seconds", "Time to get or be refused a connection.")
+        self.holds = histogram("dbguard_hold_seconds", "Time for which a connection was held.")
+        self.cache = summed("dbguard_cache_bytes", "Memory of the in-process cache.", ("guard",))
+
+    def describe(self) -> Iterable[Metric]:
+        return [metric for family in self._all() for metric in family.describe()]
+
+    def collect(self) -> Iterable[Metric]:
+        self.publish()
+        return [metric for family in self._all() for metric in family.collect()]
+
+    def publish(self) -> None:
+        for metrics in list(self.guards.values()):
+            metrics.publish()
+
+    def _all(self) -> Iterator[Counter | Gauge | Histogram]:
+        return (v for v in vars(self).values() if isinstance(v, Counter | Gauge | Histogram))
+
+
+_registries: weakref.WeakKeyDictionary[CollectorRegistry, _Families] = weakref.WeakKeyDictionary()
+
+
+def unique(name: str, taken: Iterable[str]) -> str:
+    taken = set(taken)
+    numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
+    return next(each for each in (name, *numbered) if each not in taken)
+
+
+class Metrics:
+    """One guard's metrics. No failure in here reaches a request."""
+
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        name: str,
+        gates: Callable[[], Iterable[Gate]],
+        at_entrance: Callable[[Lane], int],
+        cache_size: Callable[[], int],
+    ) -> None:
+        if registry not in _registries:
+            families = _Families()
+            registry.register(families)
+            _registries[registry] = families
+        self._families = _registries[registry]
+        self._name = unique(name, self._families.guards)
+        self._gates = gates
+        self._at_entrance = at_entrance
+        self._cache_size = cache_size
+        self._complained = False
+        self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
+        self._reset()
+        self._families.guards[self._name] = self
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._published: weakref.WeakKeyDictionary[Tally, Tally] = weakref.WeakKeyDictionary()
+        self._gauges.clear()
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            _publish_in_background()
+
+    def after_fork(self) -> None:
+        self._reset()
+
+    def close(self) -> None:
+        self.publish()
+        self._families.guards.pop(self._name, None)
+
+    def counter(self, route: str) -> Callable[[str], None]:
+        """A function that counts one request to `route` under an outcome."""
+        bound: dict[str, Callable[[], None]] = {}
+
+        def count(outcome: str) -> None:
+            try:
+                if outcome not in bound:
+                    bound[outcome] = self._families.requests.labels(self._name, route, outcome).inc
+                bound[outcome]()
+            except Exception:
+                self._complain()
+
+        return count
+
+    def breaker_changed(self, engine: str, lane: str, state: State) -> None:
+        try:
+            self._families.state.labels(self._name, engine, lane).set(_STATES[state])
+            self._families.transitions.labels(self._name, engine, lane, state).inc()
+        except Exception:
+            self._complain()
+
+    def publish(self) -> None:
+        try:
+            gates = list(self._gates())
+            with self._lock:
+                self._publish(gates)
+        except Exception:
+            self._complain()
+
+    def _publish(self, gates: Iterable[Gate]) -> None:
+        families = self._families
+        # What has gone, such as an engine that was dropped, reads zero.
+        values = dict.fromkeys(self._gauges, 0.0)
+        values[families.cache, (self._name,)] = self._cache_size()
+        for gate in gates:
+            values[families.capacity, (self._name, gate.name)] = gate.shares.capacity
+            values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]
+            for lane in list(gate.lanes.values()):
+                labels = (self._name, gate.name, lane.spec.name)
+                for gauge, value in (
+                    (families.held, lane.held),
+                    (families.waiting, lane.waiting and lane.waiting + self._at_entrance(lane)),
+                ):
+                    values[gauge, labels] = values.get((gauge, labels), 0.0) + value
+                values[families.limit, labels] = lane.limit
+                values[families.state, labels] = _STATES[lane.breaker.state]
+                self._add(families.waits, labels, lane.waits)
+                self._add(families.holds, labels, lane.holds)
+        for (gauge, names), number in values.items():
+            if gauge is families.state or self._gauges.get((gauge, names)) != number:
+                gauge.labels(*names).set(number)
+        self._gauges = values
+
+    def _add(self, histogram: Histogram, labels: tuple[str, ...], tally: Tally) -> None:
+        before = self._published.get(tally) or self._published.setdefault(tally, Tally())
+        counts, total = list(tally.counts), tally.total
+        if counts == before.counts:
+            return
+        # The client has no public way to add many observations at once.
+        child = histogram.labels(*labels)
+        for bucket, now, then in zip(child._buckets, counts, before.counts, strict=True):
+            bucket.inc(now - then)  # type: ignore[no-untyped-call,unused-ignore]
+        child._sum.inc(total - before.total)
+        before.counts, before.total = counts, total
+
+    def _complain(self) -> None:
+        if not self._complained:
+            self._complained = True
+            logger.exception("Metrics could not be updated; requests are not affected")
+
+
+def _publish_all() -> None:
+    with contextlib.suppress(RuntimeError):  # A guard came or went meanwhile; next time.
+        for families in list(_registries.values()):
+            families.publish()
+
+
+def _publish_for_ever() -> None:
+    while True:
+        time.sleep(PUBLISH_EVERY)
+        _publish_all()
+
+
+def _publish_in_background() -> None:
+    name = "dbguard-metrics"
+    if not any(thread.name == name for thread in threading.enumerate()):
+        threading.Thread(target=_publish_for_ever, name=name, daemon=True).start()
+        atexit.register(_publish_all)

@@ -1,0 +1,115 @@
+"""Waiting, for tasks and for threads.
+
+A flow is one ``async def`` that waits only through a `Parker`. With a `ThreadParker` it never
+suspends, so `run_blocking` takes it to the end on the caller's thread.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Coroutine
+from typing import Any, Protocol, TypeVar, cast
+
+T = TypeVar("T")
+
+# The loop holds its tasks only weakly.
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+class Parker(Protocol):
+    """Where one caller sleeps. A wake-up that comes first ends the next sleep."""
+
+    async def park(self, seconds: float | None) -> None: ...
+
+    def wake(self) -> bool:
+        """Wake the caller from any thread, without blocking. False if it is gone for good."""
+
+
+class ThreadParker:
+    __slots__ = ("_asleep",)
+
+    def __init__(self) -> None:
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    async def park(self, seconds: float | None) -> None:
+        self._asleep.acquire(timeout=-1 if seconds is None else seconds)
+
+    def wake(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # Woken twice.
+            self._asleep.release()
+        return True
+
+
+class TaskParker:
+    __slots__ = ("_loop", "_woken")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._woken: asyncio.Future[None] = self._loop.create_future()
+
+    async def park(self, seconds: float | None) -> None:
+        timer = None if seconds is None else self._loop.call_later(seconds, self._resume)
+        try:
+            await self._woken
+        finally:
+            self._woken = self._loop.create_future()
+            if timer is not None:
+                timer.cancel()
+
+    def wake(self) -> bool:
+        if asyncio._get_running_loop() is self._loop:
+            self._resume()
+            return True
+        try:
+            self._loop.call_soon_threadsafe(self._resume)
+        except RuntimeError:  # The loop is closed.
+            return False
+        return True
+
+    def _resume(self) -> None:
+        if not self._woken.done():
+            self._woken.set_result(None)
+
+
+class Signal:
+    """An event that is set once, and that any thread or loop may wait for."""
+
+    __slots__ = ("_parked", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._parked: dict[Parker, None] = {}
+
+    def set(self) -> None:
+        self.is_set = True
+        for parker in self._parked.copy():
+            parker.wake()
+
+    async def wait(self, parker: Parker, seconds: float | None = None) -> bool:
+        # Joining before looking means that `set` either is seen here or sees this parker.
+        self._parked[parker] = None
+        try:
+            if not self.is_set:
+                await parker.park(seconds)
+        finally:
+            del self._parked[parker]
+        return self.is_set
+
+
+def run_blocking(flow: Coroutine[Any, Any, T]) -> T:
+    try:
+        flow.send(None)
+    except StopIteration as end:
+        return cast(T, end.value)
+    flow.close()
+    raise RuntimeError("a flow suspended outside its parker")
+
+
+def spawn(flow: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that shares no context variable, and no cancellation, with its caller."""
+    task = asyncio.get_running_loop().create_task(flow, context=contextvars.Context())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task

@@ -1,0 +1,35 @@
+"""Checks on what users pass in. Each error names the setting."""
+
+import math
+from datetime import timedelta
+
+Duration = float | timedelta
+
+
+def seconds(setting: str, value: object, *, zero: bool = False, infinite: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{setting} must be a number of seconds or a timedelta, not {value!r}")
+    if not (value >= 0 if zero else value > 0):
+        least = "0 seconds or more" if zero else "more than 0 seconds"
+        raise ValueError(f"{setting} must be {least}, not {value!r}")
+    if value == math.inf and not infinite:
+        raise ValueError(f"{setting} must be finite")
+    return float(value)
+
+
+def count(setting: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{setting} must be a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{setting} must be at least {least}, not {value}")
+    return value
+
+
+def label(setting: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{setting} must be a string, not {value!r}")
+    if not value.strip() or not value.isprintable():
+        raise ValueError(f"{setting} must be printable and not empty, not {value!r}")
+    return value.strip()
