@@ -1,0 +1,1 @@
+"""`dbguard demo`: an outage in a small shop, with and without the guard."""

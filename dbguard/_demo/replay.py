@@ -1,0 +1,111 @@
+"""Plays the outage twice and shows what the shop's customers saw."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from statistics import median
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+
+from dbguard._demo import database
+from dbguard._demo.server import DemoError, serve
+from dbguard._demo.traffic import IN_TIME, Result, Stream, Traffic
+
+__all__ = ["DemoError", "run"]
+
+OUTAGE_AT = 3.0
+SECONDS = 11.0
+GIVE_UP_AFTER = 2.0
+ORDERS, PRODUCTS, HOME = "Orders", "Product pages", "Home pages"
+STREAMS = (
+    Stream(ORDERS, 30, lambda _: "/orders", "POST"),
+    Stream(PRODUCTS, 30, lambda chance: f"/products/{chance.randint(1, 500)}"),
+    Stream(HOME, 120, lambda chance: f"/home/{chance.randrange(database.CITIES)}"),
+)
+
+
+def run(database_url: str | None) -> None:
+    console = Console(highlight=False)
+    with database.prepared(database_url) as (url, prefix):
+        console.print(
+            f"A shop has {database.POOL} database connections, and a job that keeps its home pages "
+            f"cached. After {OUTAGE_AT:.0f} s the job overruns, the pages expire together, and "
+            "every view runs a slow query.\n"
+        )
+        results = {}
+        for name, guarded in (("Unguarded", ""), ("With dbguard", "1")):
+            environment = {
+                "DBGUARD_DEMO_URL": url,
+                "DBGUARD_DEMO_PREFIX": prefix,
+                "DBGUARD_DEMO_GUARDED": guarded,
+            }
+            with serve("dbguard._demo.shop:create_app", environment) as (address, _):
+                results[name] = asyncio.run(_play(name, address, console))
+    console.print()
+    console.print(_table(results))
+
+
+async def _play(name: str, address: str, console: Console) -> list[Result]:
+    traffic = Traffic(address, GIVE_UP_AFTER)
+    columns = (
+        TextColumn("{task.description:<12}"),
+        BarColumn(20),
+        TextColumn("{task.fields[now]}"),
+    )
+    async with traffic.session:
+        for city in range(database.CITIES):  # The shop has been up for a while.
+            await traffic.send("", "GET", f"/home/{city}", 0)
+        with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+            bar = progress.add_task(name, total=SECONDS, now="")
+            playing = asyncio.create_task(traffic.run(STREAMS, SECONDS, seed=1))
+            await asyncio.sleep(0)
+            for second in range(1, int(SECONDS) + 1):
+                await traffic.until(second)
+                if second == OUTAGE_AT:
+                    await traffic.send("", "POST", "/outage/true", second)
+                now = _status(traffic, "outage" if second > OUTAGE_AT else "calm")
+                progress.update(bar, completed=second, now=now)
+                if not console.is_terminal:
+                    console.print(f"{name}, {second:2d} s: {now}")
+            await playing
+    return [result for result in traffic.results if result.due >= OUTAGE_AT]
+
+
+def _status(traffic: Traffic, phase: str) -> str:
+    since = monotonic() - traffic.began - 1
+    served = sum(
+        result.in_time and result.name == ORDERS and result.due + result.seconds > since
+        for result in traffic.results
+    )
+    return f"{phase}, {served} orders a second served in time"
+
+
+def _table(results: dict[str, list[Result]]) -> Table:
+    table = Table("During the outage")
+    for name in results:
+        table.add_column(name, justify="right")
+
+    def row(title: str, stream: str, measure: Callable[[Sequence[Result]], str]) -> None:
+        runs = ([result for result in run if result.name == stream] for run in results.values())
+        table.add_row(title, *map(measure, runs))
+
+    within = f"within {IN_TIME * 1000:.0f} ms"
+    row(f"{ORDERS} (critical) {within}", ORDERS, _share(lambda result: result.in_time))
+    row("  median time", ORDERS, _median)
+    row(f"{PRODUCTS} (undeclared) {within}", PRODUCTS, _share(lambda result: result.in_time))
+    row(f"{HOME} (protected) {within}", HOME, _share(lambda result: result.in_time))
+    row("  as a stale copy", HOME, _share(lambda result: result.degraded == "stale"))
+    row("  as the empty fallback", HOME, _share(lambda result: result.degraded == "fallback"))
+    return table
+
+
+def _share(counts: Callable[[Result], bool]) -> Callable[[Sequence[Result]], str]:
+    return lambda results: f"{math.floor(1000 * sum(map(counts, results)) / len(results)) / 10}%"
+
+
+def _median(results: Sequence[Result]) -> str:
+    seconds = median(result.seconds for result in results)
+    return f"over {GIVE_UP_AFTER:.0f} s" if seconds >= GIVE_UP_AFTER else f"{seconds * 1000:.0f} ms"

@@ -1,0 +1,78 @@
+"""Open-loop traffic: each request is sent when it is due, however the earlier ones are faring."""
+
+import asyncio
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import monotonic
+
+import aiohttp
+
+IN_TIME = 0.25
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Requests that arrive at random, `rate` a second on average, from `start` until `end`."""
+
+    name: str
+    rate: float
+    path: Callable[[random.Random], str]
+    method: str = "GET"
+    start: float = 0.0
+    end: float = math.inf
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    due: float
+    """Seconds since the traffic began."""
+    seconds: float
+    """From when the request was due, so a client that falls behind hides nothing."""
+    status: int
+    """0 if there was no answer."""
+    degraded: str
+
+    @property
+    def in_time(self) -> bool:
+        return 200 <= self.status < 300 and self.seconds <= IN_TIME
+
+
+class Traffic:
+    def __init__(self, address: str, timeout: float) -> None:
+        self.results: list[Result] = []
+        self.began = monotonic()
+        self.session = aiohttp.ClientSession(
+            address,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=timeout),
+        )
+
+    async def run(self, streams: Sequence[Stream], seconds: float, seed: int) -> None:
+        chance = random.Random(seed)
+        plan = []
+        for stream in streams:
+            due = stream.start
+            while (due := due + chance.expovariate(stream.rate)) < min(seconds, stream.end):
+                plan.append((due, stream, stream.path(chance)))
+        plan.sort(key=lambda request: request[0])
+        self.began = monotonic()
+        async with asyncio.TaskGroup() as requests:
+            for due, stream, path in plan:
+                await self.until(due)
+                requests.create_task(self.send(stream.name, stream.method, path, due))
+
+    async def until(self, due: float) -> None:
+        if (early := self.began + due - monotonic()) > 0:
+            await asyncio.sleep(early)
+
+    async def send(self, name: str, method: str, path: str, due: float) -> None:
+        try:
+            async with self.session.request(method, path) as response:
+                await response.read()
+            status, degraded = response.status, response.headers.get("x-dbguard", "")
+        except (aiohttp.ClientError, TimeoutError):
+            status, degraded = 0, ""
+        self.results.append(Result(name, due, monotonic() - self.began - due, status, degraded))

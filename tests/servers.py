@@ -1,0 +1,183 @@
+"""Throw-away database servers on free loopback ports.
+
+Run as a program, this installs the ones that are missing, or says how to.
+"""
+
+import contextlib
+import glob
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import sqlalchemy as sa
+
+from dbguard._demo.server import free_port
+
+ROOT = os.geteuid() == 0
+# Neither server runs as root.
+AS_USER = {"user": "nobody", "group": "nogroup", "extra_groups": []} if ROOT else {}
+
+
+def find(program):
+    debian = sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
+    return shutil.which(program, path=os.pathsep.join([*debian, os.environ["PATH"], "/usr/sbin"]))
+
+
+class Server:
+    """Use it as a context manager."""
+
+    package = programs = None
+
+    @classmethod
+    def missing(cls):
+        return not all(map(find, cls.programs))
+
+    def __enter__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="dbguard-"))
+        self.process = None
+        if ROOT:
+            shutil.chown(self.folder, "nobody")
+        try:
+            self.create()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+    def run(self, program, *arguments):
+        command = [find(program), *arguments]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **AS_USER)
+
+    def start(self):
+        with open(self.folder / "log", "a") as log:
+            self.process = subprocess.Popen(
+                self.command(), cwd=self.folder, stdout=log, stderr=log, **AS_USER
+            )
+        deadline = time.monotonic() + 60
+        while not self.answers():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError((self.folder / "log").read_text())
+            time.sleep(0.02)
+
+    def answers(self):
+        try:
+            self.execute("SELECT 1")
+        except sa.exc.OperationalError:
+            return False
+        return True
+
+    def execute(self, statement):
+        engine = sa.create_engine(self.url(), poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+        with engine.connect() as connection:
+            result = connection.exec_driver_sql(statement)
+            return result.all() if result.returns_rows else None
+
+    def processes(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def send(self, number):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)  # First, so that it starts no more children.
+        self.send(signal.SIGSTOP)
+
+    def thaw(self):
+        self.send(signal.SIGCONT)
+
+    def kill(self):
+        if self.process is not None and self.process.poll() is None:
+            self.freeze()
+            children = self.processes()[1:]
+            self.send(signal.SIGKILL)
+            self.process.wait()
+            while any(map(_alive, children)):
+                time.sleep(0.01)
+
+
+def _alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class PostgreSQL(Server):
+    package = "postgresql"
+    programs = ("initdb", "postgres")
+
+    def create(self):
+        self.run("initdb", "-D", "data", "-U", "shop", "-A", "trust", "-E", "UTF8", "--no-sync")
+
+    def command(self):
+        settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off"]
+        options = [part for setting in settings for part in ("-c", setting)]
+        return [find("postgres"), "-D", "data", "-p", str(self.port), *options]
+
+    def url(self, driver="psycopg"):
+        return f"postgresql+{driver}://shop@127.0.0.1:{self.port}/postgres"
+
+    def __exit__(self, *_):
+        # Unlike SIGKILL, this lets it remove its shared memory.
+        if self.process is not None and self.process.poll() is None:
+            self.thaw()
+            self.process.send_signal(signal.SIGQUIT)
+            self.process.wait()
+        super().__exit__()
+
+
+class MariaDB(Server):
+    package = "mariadb-server"
+    programs = ("mariadb-install-db", "mariadbd")
+
+    def options(self):
+        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=8M"]
+
+    def create(self):
+        self.run("mariadb-install-db", *self.options(), "--auth-root-authentication-method=normal")
+
+    def command(self):
+        network = [f"--port={self.port}", "--bind-address=127.0.0.1", f"--socket={self.folder}/s"]
+        return [find("mariadbd"), *self.options(), *network, "--skip-name-resolve"]
+
+    def url(self, driver="pymysql"):
+        return f"mysql+{driver}://root@127.0.0.1:{self.port}/test"
+
+
+SERVERS = (PostgreSQL, MariaDB)
+
+
+def install_missing():
+    packages = [server.package for server in SERVERS if server.missing()]
+    if not packages:
+        return
+    sudo = [] if ROOT else ["sudo", "-n"]
+    if shutil.which("apt-get") and (ROOT or shutil.which("sudo")):
+        print("Installing", *packages, flush=True)
+        apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        if subprocess.run([*apt, "update"]).returncode == 0:
+            subprocess.run([*apt, "install", "-y", "--no-install-recommends", *packages])
+    if packages := [server.package for server in SERVERS if server.missing()]:
+        names = " ".join(packages)
+        print(f"Missing: {names}. Tests that need these will be skipped.")
+        print(f"On Debian or Ubuntu, install them with: sudo apt-get install {names}")
+        sys.exit(1 if os.environ.get("CI") else 0)
+
+
+if __name__ == "__main__":
+    install_missing()
