@@ -72,12 +72,14 @@ class Admission:
         *,
         committed: bool = False,
         waited: float = 0.0,
+        behind: int = 0,
         while_waiting: contextlib.AbstractContextManager[None] | None = None,
     ) -> Permit:
         """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
         with self._locked() as now:
             wake = None if parker is None else parker.wake
-            waiter = Waiter(self.gate.lane(spec), owner, taker, now, now - waited, wake, committed)
+            lane = self.gate.lane(spec)
+            waiter = Waiter(lane, owner, taker, now, now - waited, wake, committed, behind)
             self.gate.ask(waiter, now)
             nap = self.gate.review(waiter, now)
         if nap is not None and parker is not None:
@@ -96,10 +98,13 @@ class Admission:
             due = self._clock() + nap
             await parker.park(nap)
             with self._locked() as now:
+                if waiter.permit is not None:
+                    due = min(due, waiter.permit.granted)
                 self.gate.patience.woke(now - due, now)
                 nap = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
+        permit.opening = False
         permit.since = self._clock()
         breaker = self.gate.breaker
         if breaker.closed:
@@ -124,7 +129,7 @@ class Admission:
 
     def overran(self, permit: Permit, failure: Overloaded) -> None:
         """The server stopped a statement on this permit's connection."""
-        self._soon(partial(self.gate.lane_failed, permit.lane, permit.granted, cause=str(failure)))
+        self._soon(partial(self.gate.overran, permit, cause=str(failure)))
 
     def tick(self) -> None:
         self._soon(self.gate.tick)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dbguard._admission.lane import PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
-from dbguard._admission.limits import PERIOD, Limits
+from dbguard._admission.limits import Limits
 from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, Patience
 from dbguard._admission.shares import Shares
 from dbguard._breakers.breaker import FIRST_PAUSE, WINDOW, Breaker, State
@@ -14,6 +14,8 @@ from dbguard._errors import Overloaded, Reason
 
 LONGEST_QUEUE = 10_000
 CONNECT_PROBE_DEADLINE = 1.0
+LAGGING = 0.01
+OPENS_WITHIN = 0.15
 
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
@@ -43,7 +45,7 @@ class Gate:
             capacity = self.shares.capacity
             ceiling = min(spec.limit or capacity, capacity)
             limit = ceiling if spec.tier is Tier.CRITICAL else self.limits.first(ceiling)
-            breaker = Breaker(LONGEST_WAIT[Tier.NORMAL], partial(self._on_change, spec.name))
+            breaker = Breaker(LONGEST_WAIT, partial(self._on_change, spec.name))
             self.lanes[spec] = Lane(spec, limit, ceiling, breaker)
         return self.lanes[spec]
 
@@ -81,6 +83,7 @@ class Gate:
         elif lane.waiting >= LONGEST_QUEUE and not waiter.committed:
             self._refuse(waiter, "full", self._explain(lane, "found a full queue", now), now)
         else:
+            self.patience.joining(waiter, now)
             shares.enqueue(waiter)
             self._dispatch(now)
 
@@ -88,6 +91,7 @@ class Gate:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
         self.tick(now)
         lane = waiter.lane
+        self._excuse_opening(lane, now)
         deadline = self.patience.deadline(waiter, now)
         if now >= min(deadline, waiter.asked + PROTECTED_WAIT):
             self.limits.fit(lane, now)
@@ -97,7 +101,7 @@ class Gate:
         if now < deadline:
             return self.patience.nap(waiter, deadline, now)
         message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
-        self.lane_failed(lane, waiter.asked, now, message)
+        self._lane_failed(lane, waiter.asked, now, message)
         self._refuse(waiter, "timeout", message, now)
         self._dispatch(now)
         return None
@@ -124,10 +128,12 @@ class Gate:
             self.limits.samples.append((lane, hold))
         else:
             self.patience.shared_returned_at = now
-        if hold < lane.quick:
-            lane.moved_at = now
-            if lane.waiting and hold < PROTECTED_WAIT:
-                self.limits.reward(lane, now)
+        if lane.waiting:
+            self.patience.returned(lane, hold, now)
+            if hold < PROTECTED_WAIT:
+                self.limits.reward(lane, hold, now)
+        elif hold < lane.quick and lane.moving_until < now + lane.quick:
+            lane.moving_until = now + lane.quick
         if now >= self.limits.due:
             self.tick(now)
         if shares.queued:
@@ -138,7 +144,7 @@ class Gate:
         if not self.shares.take_back(permit):
             return
         if failure is not None and failure.reason == "timeout":
-            self.lane_failed(permit.lane, permit.granted, now, str(failure))
+            self.overran(permit, now, str(failure))
         elif failure is not None:
             self.breaker.failed(permit.granted, now, str(failure))
             if self.breaker.state == "open":
@@ -147,10 +153,14 @@ class Gate:
         self.breaker.abandon_probe(permit.asked)
         self._dispatch(now)
 
-    def lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
+    def overran(self, permit: Permit, now: float, cause: str) -> None:
+        """The pool timed out, or the server stopped a statement."""
+        permit.lane.note_refusal(now)
+        self._lane_failed(permit.lane, permit.granted, now, cause)
+
+    def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
         if not lane.sheddable:
             return
-        lane.refused_at = now
         was_closed = lane.breaker.closed
         lane.breaker.failed(began, now, cause)
         if was_closed and not lane.breaker.closed:
@@ -163,6 +173,7 @@ class Gate:
             return False
         if now - max(lane.refused_at, lane.cut_at) < SHEDDING_LASTS:
             return False
+        self._excuse_opening(lane, now)
         beyond_reach = lane.waiting > max(0, self.shares.free() - self.shares.spare)
         return not beyond_reach or self.patience.moving(lane, now)
 
@@ -170,7 +181,7 @@ class Gate:
         """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
         if now < self.limits.due:
             return
-        self.limits.review(now, lagging=now - self.patience.lagged_at < PERIOD)
+        self.limits.review(now, lagging=self.patience.lag(now) > LAGGING)
         for lane in list(self._tripped):
             # A lane whose traffic has stopped sends no probe, and would look broken for ever.
             if not lane.breaker.closed and now - lane.refused_at > WINDOW:
@@ -178,6 +189,13 @@ class Gate:
             if lane.breaker.closed:
                 self._tripped.remove(lane)
         self._dispatch(now)
+
+    def _excuse_opening(self, lane: Lane, now: float) -> None:
+        """A queue that waits for new connections to be opened has not stopped."""
+        if lane.waiting and lane.moving_until <= now:
+            for permit in self.shares.permits:
+                if permit.lane is lane and permit.opening:
+                    lane.moving_until = max(lane.moving_until, permit.granted + OPENS_WITHIN)
 
     def _dispatch(self, now: float) -> None:
         while (waiter := self.shares.next_in_line()) is not None:
@@ -203,7 +221,7 @@ class Gate:
             self._grant(waiter, now)
             return
         message = self._explain(lane, "cannot block the event loop to wait", now)
-        self.lane_failed(lane, waiter.asked, now, message)
+        self._lane_failed(lane, waiter.asked, now, message)
         self._refuse(waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now)
 
     def _flush(self, lane: Lane, breaker: Breaker, now: float) -> None:
@@ -216,7 +234,7 @@ class Gate:
         if waiter.refusal is not None:
             return
         waiter.refusal = (message, reason)
-        waiter.lane.refused_at = now
+        waiter.lane.note_refusal(now)
         if self._leave(waiter) and waiter.wake is not None:
             waiter.lane.waits.add(now - waiter.asked)
             waiter.wake()

@@ -62,12 +62,15 @@ class Lane:
         "critical",
         "cut_at",
         "first",
+        "grew_at",
         "held",
         "holds",
         "limit",
-        "moved_at",
+        "moving_until",
+        "peak",
         "queue",
         "quick",
+        "refusal_rate",
         "refused_at",
         "sheddable",
         "spec",
@@ -92,12 +95,25 @@ class Lane:
         """A hold shorter than this shows that the queue is moving."""
         self.usual = 0.0
         """The recent mean hold in seconds, or 0 before the first."""
-        self.moved_at = self.refused_at = self.cut_at = -math.inf
+        self.peak = 0
+        """The greatest length of the present queue, reached at `grew_at`."""
+        self.refusal_rate = 0.0
+        """Refusals a second, as of `refused_at`."""
+        self.moving_until = self.grew_at = self.refused_at = self.cut_at = -math.inf
         self.waits = Tally()
         self.holds = Tally()
 
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
+
+    def note_refusal(self, now: float) -> None:
+        self.refusal_rate = self.refusal_rate * math.exp(self.refused_at - now) + 1
+        self.refused_at = now
+
+    def demand(self, now: float) -> float:
+        """The connections that the lane would hold if it were given all that it asks for."""
+        turned_away = self.refusal_rate * math.exp(self.refused_at - now) * self.usual
+        return self.held + self.waiting + turned_away
 
 
 class Permit:
@@ -107,7 +123,7 @@ class Permit:
     reach a leaked session and keep the garbage collector from returning its connection.
     """
 
-    __slots__ = ("asked", "granted", "lane", "owner", "since", "taker")
+    __slots__ = ("asked", "granted", "lane", "opening", "owner", "since", "taker")
 
     def __init__(self, lane: Lane, owner: int, taker: int, asked: float, granted: float) -> None:
         self.lane = lane
@@ -115,6 +131,7 @@ class Permit:
         self.taker = taker
         self.asked = asked
         self.granted = granted
+        self.opening = True
         self.since = granted
         """When the connection was handed over, which is later if it had to be opened."""
 
@@ -133,6 +150,8 @@ class Waiter:
     wake: Callable[[], bool] | None
     """None for a caller that must not wait."""
     committed: bool = False
+    behind: int = 0
+    """Requests that queue behind it at the entrance."""
     nested: bool = False
     """Its owner already holds a connection."""
     permit: Permit | None = None

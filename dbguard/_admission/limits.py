@@ -11,6 +11,10 @@ SLOWDOWN = 2.0
 """Critical work is slow at this multiple of its calm baseline..."""
 NOISE = 0.002
 """...if that is also this many seconds more, so that scheduling jitter does not count."""
+SEVERE = 0.02
+SEVERE_VERDICTS = 3
+"""Only critical work that is `SEVERE` seconds slow, this many times in a row, holds back a lane
+whose demand the pool could meet. Milder slowness is common in healthy apps."""
 LEAST_SAMPLES = 3
 VERDICT_LASTS = 1.0
 CUT_LASTS = 2.0
@@ -33,21 +37,23 @@ class Limits:
         self._shares = shares
         self._baselines: dict[Lane, float] = {}
         self._congested_until = -math.inf
+        self._slow_hold = 0.0
+        self._severe_verdicts = 0
 
     def first(self, ceiling: int) -> int:
         """A new lane's limit."""
         return min(ceiling, max(2, self._shares.capacity // 4))
 
-    def reward(self, lane: Lane, now: float) -> None:
+    def reward(self, lane: Lane, hold: float, now: float) -> None:
         """A lane with a queue has returned a connection quickly."""
-        if self._trusted(lane, now):
+        suspect = now < self._congested_until and hold > CULPRIT * self._slow_hold
+        if not (suspect or self._severe(now)) and now - lane.cut_at >= CUT_LASTS:
             self._raise(lane, lane.limit + 1)
 
     def fit(self, lane: Lane, now: float) -> None:
         """Lift the limit of a lane that the bare pool would have served at once."""
-        demand = lane.held + lane.waiting
-        if demand <= self._shares.capacity and self._trusted(lane, now):
-            self._raise(lane, demand)
+        if not self._excessive(lane, now) and now - lane.cut_at >= CUT_LASTS:
+            self._raise(lane, lane.held + lane.waiting)
 
     def review(self, now: float, *, lagging: bool) -> None:
         self.due = now + PERIOD
@@ -55,8 +61,8 @@ class Limits:
         self.pressed = {}
         if lagging:  # The holds measure this process, not the database.
             self.samples.clear()
-        elif (hold := self._judge(now, quiet=not pressed)) is not None:
-            self._cut(pressed, hold, now)
+        elif self._judge(now, quiet=not pressed):
+            self._cut(pressed, now)
         if now < self._congested_until:
             return
         for lane in pressed:
@@ -64,8 +70,8 @@ class Limits:
                 recovering = now - lane.cut_at < CUT_LASTS and lane.usual >= lane.quick
                 self._raise(lane, lane.limit + 1 if recovering else 2 * lane.limit)
 
-    def _judge(self, now: float, *, quiet: bool) -> float | None:
-        """The typical hold of critical work if it has slowed down, else None."""
+    def _judge(self, now: float, *, quiet: bool) -> bool:
+        """Whether fresh evidence shows that critical work has slowed down."""
         # Work that hangs yields no sample, so connections that are already late count too.
         late = [
             age
@@ -75,7 +81,7 @@ class Limits:
         samples = self.samples
         total = len(samples) + len(late)
         if total < LEAST_SAMPLES:
-            return None
+            return False
         self.samples = []
         slow = late + [hold for lane, hold in samples if self._slow(lane, hold)]
         congested = 2 * len(slow) > total
@@ -85,7 +91,9 @@ class Limits:
             holds.setdefault(lane, []).append(hold)
         for lane, own in holds.items():
             self._learn(lane, median(own), calm=quiet and not congested)
-        return median(slow) if congested else None
+        self._slow_hold = median(slow) if congested else 0.0
+        self._severe_verdicts = self._severe_verdicts + 1 if self._slow_hold > SEVERE else 0
+        return congested
 
     def _slow(self, lane: Lane, hold: float) -> bool:
         baseline = self._baselines.get(lane, math.inf)
@@ -101,20 +109,27 @@ class Limits:
             baseline = min(hold, baseline * 2 ** (PERIOD / DOUBLING))
         self._baselines[lane] = baseline
 
-    def _cut(self, pressed: dict[Lane, None], critical_hold: float, now: float) -> None:
+    def _cut(self, pressed: dict[Lane, None], now: float) -> None:
         """Halve the heaviest lane. A lane that gets all it asks for is not overloading anything."""
-        longest = {lane: lane.usual for lane in pressed if not lane.critical and lane.limit > 1}
+        longest = {
+            lane: lane.usual
+            for lane in pressed
+            if not lane.critical and lane.limit > 1 and self._excessive(lane, now)
+        }
         for permit in self._shares.permits:
             if permit.lane in longest:
                 longest[permit.lane] = max(longest[permit.lane], now - permit.since)
-        suspects = [lane for lane, hold in longest.items() if hold > CULPRIT * critical_hold]
+        suspects = [lane for lane, hold in longest.items() if hold > CULPRIT * self._slow_hold]
         if suspects:
             lane = max(suspects, key=lambda lane: (lane.held, longest[lane]))
             lane.limit = max(1, min(lane.limit, lane.held) // 2)
             lane.cut_at = now
 
-    def _trusted(self, lane: Lane, now: float) -> bool:
-        return now >= self._congested_until and now - lane.cut_at >= CUT_LASTS
+    def _severe(self, now: float) -> bool:
+        return self._severe_verdicts >= SEVERE_VERDICTS and now < self._congested_until
+
+    def _excessive(self, lane: Lane, now: float) -> bool:
+        return self._severe(now) or lane.demand(now) > self._shares.capacity
 
     def _raise(self, lane: Lane, limit: int) -> None:
         lane.limit = max(lane.limit, min(limit, lane.ceiling, self._shares.shared))

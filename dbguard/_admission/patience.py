@@ -2,15 +2,24 @@
 
 import math
 
-from dbguard._admission.lane import Lane, Tier, Waiter
+from dbguard._admission.lane import Lane, Waiter
 
-LONGEST_WAIT = {Tier.NORMAL: 5.0, Tier.PROTECTED: 2.0}
-"""Seconds that a request waits in a queue that keeps moving."""
+LONGEST_WAIT = 10.0
+"""Seconds that a request waits in a queue that keeps moving..."""
+ARRIVES_WITHIN = 2.0
+"""...unless the queue is still growing after this long, which no burst does."""
+GROWING = 0.5
+CREDIT = 0.025
+MOST_CREDIT = 0.5
+"""Each step that a queue takes earns it `CREDIT` seconds of standing still, up to this."""
 SHEDDING_LASTS = 1.0
 STANDSTILL = 30.0
 """Work that is never shed still gives up when nothing has moved for this long, as after a leak."""
-LATE = 0.02
-"""A timer that fires this late shows that the process, not the database, is behind."""
+SHORTEST_NAP = 0.05
+TIMER_STEP = 0.002
+LAG_FADES = 0.25
+TURNS_PER_HOLD = 5
+MOST_SLACK = 2.0
 
 
 class Patience:
@@ -18,18 +27,41 @@ class Patience:
 
     def __init__(self, pool_timeout: float) -> None:
         self.pool_timeout = pool_timeout
-        self.lagged_at = -math.inf
         self.shared_returned_at = -math.inf
+        self._lag = 0.0
+        self._lagged_at = -math.inf
 
     def woke(self, late: float, now: float) -> None:
-        if late > LATE:
-            self.lagged_at = now
+        """A sleeper got to run `late` seconds after it should have."""
+        if late - TIMER_STEP > self.lag(now):
+            self._lag, self._lagged_at = late - TIMER_STEP, now
+
+    def lag(self, now: float) -> float:
+        return self._lag * math.exp((self._lagged_at - now) / LAG_FADES)
+
+    def slack(self, now: float) -> float:
+        """The part of a hold that is this process being behind, and so not the database's fault.
+
+        Even the quickest query needs several turns of the loop, and each comes late.
+        """
+        return min(MOST_SLACK, TURNS_PER_HOLD * self.lag(now))
+
+    def joining(self, waiter: Waiter, now: float) -> None:
+        lane = waiter.lane
+        length = lane.waiting + waiter.behind + 1
+        if length == 1:
+            lane.moving_until = max(lane.moving_until, now)
+        if length == 1 or length > lane.peak:
+            lane.peak, lane.grew_at = length, now
+
+    def returned(self, lane: Lane, hold: float, now: float) -> None:
+        """A lane with a queue has returned a connection."""
+        if hold < lane.quick + self.slack(now):
+            earned = max(lane.moving_until + CREDIT, now + lane.quick)
+            lane.moving_until = min(earned, now + max(lane.quick, MOST_CREDIT))
 
     def moving(self, lane: Lane, now: float) -> bool:
-        return now - max(lane.moved_at, self.lagged_at) < lane.quick
-
-    def shedding(self, lane: Lane, now: float) -> bool:
-        return now - lane.refused_at < SHEDDING_LASTS
+        return now < lane.moving_until + self.slack(now)
 
     def deadline(self, waiter: Waiter, now: float) -> float:
         """When to refuse `waiter`, by what is known now."""
@@ -37,10 +69,14 @@ class Patience:
         if waiter.sheddable:
             if spec.wait is not None:
                 return waiter.since + spec.wait
-            wait = spec.patience
-            if self.moving(lane, now) and not self.shedding(lane, now):
-                wait = LONGEST_WAIT[spec.tier]
-            return waiter.since + min(wait, self.pool_timeout)
+            wait = min(spec.patience, self.pool_timeout)
+            if now - lane.refused_at < SHEDDING_LASTS:
+                return waiter.since + wait
+            if self.moving(lane, now):
+                longer = ARRIVES_WITHIN if now - lane.grew_at < GROWING else LONGEST_WAIT
+                wait = min(longer, self.pool_timeout)
+            # A lane's first refusal follows a sleep at the gate, which would show up any lag.
+            return max(waiter.since + wait, waiter.asked + min(wait, SHORTEST_NAP))
         if waiter.nested or (lane.critical and not waiter.committed):
             return waiter.asked + self.pool_timeout
         return max(waiter.asked, self.shared_returned_at) + max(self.pool_timeout, STANDSTILL)
@@ -48,4 +84,4 @@ class Patience:
     def nap(self, waiter: Waiter, deadline: float, now: float) -> float:
         """Seconds until the next look. They lengthen, so that a long queue costs little."""
         waited = now - waiter.since
-        return min(deadline - now, max(0.05, min(waited, 1.0)))
+        return min(deadline - now, max(SHORTEST_NAP, min(waited / 3, 1.0)))

@@ -119,7 +119,9 @@ class Hooks:
                 return run_blocking(wait(None))
             blocked = _blocked(entrance, lane, essential=committed or lane.tier is Tier.CRITICAL)
             waited = 0.0 if work is None else work.waited
-            return run_blocking(wait(ThreadParker(), waited=waited, while_waiting=blocked))
+            behind = 0 if entrance is None else len(entrance.queue)
+            flow = wait(ThreadParker(), waited=waited, behind=behind, while_waiting=blocked)
+            return run_blocking(flow)
         except Overloaded as refusal:
             if work is None:
                 raise

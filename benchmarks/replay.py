@@ -1,0 +1,210 @@
+"""Replays outages against `shop` on PostgreSQL under uvicorn, and checks the targets.
+
+python -m benchmarks.replay [--only NAME ...] [--style async|sync] [--unguarded] [--seed N]
+"""
+
+import argparse
+import asyncio
+import gc
+import math
+import os
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from time import monotonic
+
+import psutil
+import uvloop
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import shop
+from dbguard._demo.server import serve
+from dbguard._demo.traffic import IN_TIME, Stream, Traffic
+from tests.servers import PostgreSQL
+
+FAULT_AT, FAULT_ENDS, SECONDS = 3.0, 13.0, 17.0
+GIVE_UP_AFTER = 6.0
+CITIES = 200
+TARGET = 0.999
+RECOVERY = 2.0
+POOL = shop.POOL["pool_size"]
+
+ORDERS = Stream("orders", 50, lambda _: "/orders", "POST")
+CHEAP = Stream("cheap", 50, lambda _: "/product")
+PAGES = Stream("pages", 200, lambda chance: f"/feed/{chance.randrange(CITIES)}")
+UNCACHED = Stream("uncached", 50, lambda _: "/protected/0")
+USUAL = (ORDERS, CHEAP, PAGES)
+
+
+def culprit(rate, path, method="GET"):
+    return Stream("culprit", rate, lambda _: path, method, FAULT_AT, FAULT_ENDS)
+
+
+def during(results, name):
+    return [r for r in results if r.name == name and FAULT_AT <= r.due < FAULT_ENDS]
+
+
+def percent(share):
+    return f"{math.floor(share * 10_000) / 100:g}%"
+
+
+def answered_in_time(results):
+    shares = {}
+    for stream in USUAL:
+        own = during(results, stream.name)
+        shares[stream.name] = sum(result.in_time for result in own) / len(own)
+    text = ", ".join(f"{name} {percent(share)}" for name, share in shares.items())
+    text += f"; median order {median(r.seconds for r in during(results, 'orders')) * 1000:.1f} ms"
+    return min(shares.values()) >= TARGET, text
+
+
+def all_real(name):
+    def judge(results):
+        own = [result for result in results if result.name == name]
+        real = sum(result.status == 200 and not result.degraded for result in own)
+        slowest = max(result.seconds for result in own)
+        return real == len(own), f"{real} of {len(own)} real answers, slowest {slowest:.2f} s"
+
+    return judge
+
+
+def survives_outage(results):
+    protected = during(results, "pages") + during(results, "uncached")
+    late = sum(not result.in_time for result in protected)
+    bad = [r.due for r in results if r.name and (r.degraded or not r.in_time)]
+    back = next(result.due for result in results if result.name == "" and result.due > FAULT_AT)
+    recovery = max(0, max(bad) - back)
+    text = f"{late} of {len(protected)} protected late; normal {recovery:.2f} s after its return"
+    # The requests that are inside the database when it stops cannot outnumber the pool.
+    return late <= POOL and recovery <= RECOVERY, text
+
+
+def feed_cost(cost):
+    return lambda traffic, _: traffic.send("", "POST", f"/feed-cost/{cost}", 0)
+
+
+def database(action):
+    async def act(traffic, server):
+        await asyncio.to_thread(getattr(server, action))
+        now = monotonic() - traffic.began
+        if action in ("start", "thaw"):
+            await traffic.send("", "POST", "/feed-cost/cheap", now)
+
+    return act
+
+
+def burst(path):
+    async def act(traffic, _):
+        await asyncio.gather(*(traffic.send("burst", "GET", path, FAULT_AT) for _ in range(500)))
+
+    return act
+
+
+@dataclass
+class Scenario:
+    streams: tuple[Stream, ...] = USUAL
+    begin: Callable | None = None
+    end: Callable | None = None
+    judge: Callable = answered_in_time
+    seconds: float = FAULT_ENDS
+
+
+SCENARIOS = {
+    "calm": Scenario(),
+    "heavy-loads": Scenario(begin=feed_cost("heavy")),
+    "slow-loads": Scenario(begin=feed_cost("slow")),
+    "slow-sql": Scenario((*USUAL, culprit(40, "/report"))),
+    "idle-holding": Scenario((*USUAL, culprit(40, "/chat"))),
+    "background-tasks": Scenario((*USUAL, culprit(40, "/signup", "POST"))),
+    "spawned-tasks": Scenario((*USUAL, culprit(40, "/orders?spawn=true", "POST"))),
+    "burst": Scenario(begin=burst("/undeclared/0.005"), judge=all_real("burst"), seconds=6),
+    "protected-burst": Scenario(
+        begin=burst("/protected/0.005"), judge=all_real("burst"), seconds=6
+    ),
+    "one-second-route": Scenario(
+        (*USUAL, Stream("slow", 2, lambda _: "/protected/1")), judge=all_real("slow")
+    ),
+    "killed": Scenario(
+        (*USUAL, UNCACHED), database("kill"), database("start"), survives_outage, SECONDS
+    ),
+    "frozen": Scenario(
+        (*USUAL, UNCACHED), database("freeze"), database("thaw"), survives_outage, SECONDS
+    ),
+}
+
+
+async def play(scenario, address, server, seed):
+    traffic = Traffic(address, GIVE_UP_AFTER)
+    async with traffic.session, asyncio.TaskGroup() as tasks:
+        for city in range(CITIES):
+            await traffic.send("", "GET", f"/feed/{city}", 0)
+        tasks.create_task(traffic.run(scenario.streams, scenario.seconds, seed))
+        await asyncio.sleep(0)
+        for due, act in ((FAULT_AT, scenario.begin), (FAULT_ENDS, scenario.end)):
+            if act is not None:
+                await traffic.until(due)
+                await act(traffic, server)
+    return traffic.results
+
+
+class Pinned(PostgreSQL):
+    """Has one core to itself. The app and the clients share the others."""
+
+    def __init__(self, core):
+        self.core = core
+
+    def command(self):
+        return ["taskset", "--cpu-list", str(self.core), *super().command()]
+
+
+def replay(scenario, style, guarded, seed, core):
+    with Pinned(core) as server:
+        server.execute(shop.SCHEMA)
+        environment = {"SHOP_URL": server.url(), "SHOP_STYLE": style, "SHOP_GUARDED": "1" * guarded}
+        with serve("benchmarks.shop:create_app", environment) as (address, _):
+            gc.disable()  # The clients' pauses would be charged to the server.
+            results = uvloop.run(play(scenario, address, server, seed))
+            gc.enable()
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--style", nargs="+", choices=["async", "sync"], default=["async", "sync"])
+    parser.add_argument("--unguarded", action="store_true", help="also run without dbguard")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--late", action="store_true", help="list the first late requests")
+    options = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
+    *others, core = sorted(os.sched_getaffinity(0))
+    psutil.Process().cpu_affinity(others or [core])
+    console = Console(width=160, highlight=False)
+    table = Table("Scenario", "Endpoints", "Guard", "Result", "Target", box=box.MARKDOWN)
+    missed = False
+    for name in options.only:
+        for style in options.style:
+            for guarded in (True, False) if options.unguarded else (True,):
+                results = replay(SCENARIOS[name], style, guarded, options.seed, core)
+                met, text = SCENARIOS[name].judge(results)
+                missed |= guarded and not met
+                verdict = ("met" if met else "MISSED") if guarded else ""
+                row = (name, style, "dbguard" if guarded else "none", text, verdict)
+                table.add_row(*row)
+                print(*row, file=sys.stderr)
+                if options.late:
+                    late = [r for r in results if r.name not in ("", "culprit", "burst", "slow")]
+                    late = sorted((r for r in late if not r.in_time), key=lambda r: r.due)
+                    print(*late[:15], sep="\n", file=sys.stderr)
+    console.print(f"In time means a success within {IN_TIME * 1000:.0f} ms of when it was due.")
+    console.print(table)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

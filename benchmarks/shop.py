@@ -1,0 +1,169 @@
+"""The app that the replay overloads, with async or with sync endpoints."""
+
+import asyncio
+import os
+import time
+from typing import Annotated
+
+import sqlalchemy as sa
+from fastapi import BackgroundTasks, Depends, FastAPI
+from pydantic import BaseModel
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
+from starlette.concurrency import run_in_threadpool
+
+from dbguard import Guard, GuardMiddleware, Public
+
+POOL = {"pool_size": 10, "max_overflow": 0}
+SCHEMA = "CREATE TABLE IF NOT EXISTS orders (id serial PRIMARY KEY, product int)"
+ORDER = sa.text("INSERT INTO orders (product) VALUES (1)")
+CHEAP = sa.text("SELECT 1")
+# Takes the database's processor for a few tenths of a second, as a large join would.
+HEAVY = sa.text("SELECT count(*) FROM (SELECT generate_series(1, 4000000)) AS rows")
+IDLE = 3.0
+
+
+def nap(seconds):
+    return sa.text(f"SELECT pg_sleep({float(seconds)})")
+
+
+class Done(BaseModel):
+    done: bool = True
+
+
+def create_app():
+    app = FastAPI()
+    feed = {"query": CHEAP}
+    add_routes = sync_routes if os.environ["SHOP_STYLE"] == "sync" else async_routes
+    engine = add_routes(app, os.environ["SHOP_URL"], feed)
+
+    @app.post("/feed-cost/{cost}")
+    async def set_feed_cost(cost: str):
+        feed["query"] = {"cheap": CHEAP, "heavy": HEAVY, "slow": nap(1)}[cost]
+
+    if os.environ["SHOP_GUARDED"]:
+        guard = Guard(engine)
+        app.add_middleware(GuardMiddleware, guard=guard)
+        guard.critical("POST /orders")
+        guard.protect("GET /feed/{city}", cache=Public(ttl=2), fallback={"items": []})
+        guard.protect("GET /protected/{seconds}", fallback={"done": False})
+    return app
+
+
+def async_routes(app, url, feed):
+    engine = create_async_engine(url.replace("psycopg", "asyncpg"), **POOL)
+    tasks = set()
+
+    async def session():
+        async with AsyncSession(engine) as db:
+            yield db
+
+    Db = Annotated[AsyncSession, Depends(session)]
+
+    async def chore():
+        async with engine.connect() as connection:
+            await connection.execute(nap(1))
+
+    @app.post("/orders")
+    async def order(db: Db, spawn: bool = False) -> Done:
+        if spawn:
+            tasks.add(task := asyncio.create_task(chore()))
+            task.add_done_callback(tasks.discard)
+        await db.execute(ORDER)
+        await db.commit()
+        return Done()
+
+    @app.get("/product")
+    async def product(db: Db) -> Done:
+        await db.execute(CHEAP)
+        return Done()
+
+    @app.get("/feed/{city}")
+    async def city_feed(db: Db, city: int):
+        await db.execute(feed["query"])
+        return {"items": [city] * 100}
+
+    @app.get("/report")
+    async def report(db: Db) -> Done:
+        await db.execute(HEAVY)
+        return Done()
+
+    @app.get("/chat")
+    async def chat(db: Db) -> Done:
+        await db.execute(CHEAP)
+        await asyncio.sleep(IDLE)
+        return Done()
+
+    @app.post("/signup")
+    async def signup(background: BackgroundTasks) -> Done:
+        background.add_task(chore)
+        return Done()
+
+    @app.get("/protected/{seconds}")
+    @app.get("/undeclared/{seconds}")
+    async def timed(db: Db, seconds: float) -> Done:
+        await db.execute(nap(seconds))
+        return Done()
+
+    return engine
+
+
+def sync_routes(app, url, feed):
+    engine = sa.create_engine(url, **POOL)
+    tasks = set()
+
+    def session():
+        with Session(engine) as db:
+            yield db
+
+    Db = Annotated[Session, Depends(session)]
+
+    def chore():
+        with engine.connect() as connection:
+            connection.execute(nap(1))
+
+    async def spawner(spawn: bool = False):
+        yield
+        if spawn:
+            tasks.add(task := asyncio.create_task(run_in_threadpool(chore)))
+            task.add_done_callback(tasks.discard)
+
+    @app.post("/orders", dependencies=[Depends(spawner)])
+    def order(db: Db) -> Done:
+        db.execute(ORDER)
+        db.commit()
+        return Done()
+
+    @app.get("/product")
+    def product(db: Db) -> Done:
+        db.execute(CHEAP)
+        return Done()
+
+    @app.get("/feed/{city}")
+    def city_feed(db: Db, city: int):
+        db.execute(feed["query"])
+        return {"items": [city] * 100}
+
+    @app.get("/report")
+    def report(db: Db) -> Done:
+        db.execute(HEAVY)
+        return Done()
+
+    @app.get("/chat")
+    def chat(db: Db) -> Done:
+        db.execute(CHEAP)
+        time.sleep(IDLE)
+        return Done()
+
+    @app.post("/signup")
+    def signup(background: BackgroundTasks) -> Done:
+        background.add_task(chore)
+        return Done()
+
+    @app.get("/protected/{seconds}")
+    @app.get("/undeclared/{seconds}")
+    def timed(db: Db, seconds: float) -> Done:
+        db.execute(nap(seconds))
+        return Done()
+
+    return engine
