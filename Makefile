@@ -13,7 +13,7 @@ test: lint
 	$(RUN) python -m tests.servers
 	$(RUN) pytest $(ARGS)
 	$(RUN) --isolated --with 'fastapi==0.115.*' --with 'sqlalchemy==2.0.*' \
-		python -m pytest -m 'not server' $(ARGS)
+		python -m pytest --deselect tests/test_demo.py $(ARGS)
 
 lint: $(UV)
 	$(RUN) ruff check .

@@ -41,7 +41,8 @@ class GuardMiddleware:
         self._state: dict[str, Any] = {}
         self._outermost: dict[int, ASGIApp | None] = {}
         self._router, self._cors = router_of(app)
-        self._wraps_app = isinstance(self._router, Starlette)
+        # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
+        self._root_path: str = getattr(self._router, "root_path", "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
@@ -58,8 +59,8 @@ class GuardMiddleware:
             return
         scope["dbguard"] = self._services
         table = self._table or self._start(scope)
-        if self._wraps_app and self._router.__dict__.get("root_path"):
-            scope["root_path"] = self._router.root_path  # As FastAPI is about to.
+        if self._root_path:
+            scope["root_path"] = self._root_path
         entry = table.find(method, scope)
         if entry is None and table.outdated:
             entry = self._build().find(method, scope)

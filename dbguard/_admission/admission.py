@@ -104,7 +104,6 @@ class Admission:
                 nap = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
-        permit.opening = False
         permit.since = self._clock()
         breaker = self.gate.breaker
         if breaker.closed:

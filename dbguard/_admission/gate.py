@@ -62,11 +62,11 @@ class Gate:
         """Grant, refuse or queue `waiter`."""
         self.tick(now)
         lane, shares = waiter.lane, self.shares
-        unreachable = not self.breaker.closed and not self.breaker.start_probe(now)
+        unreachable = not self.breaker.closed and not self.breaker.start_probe(waiter.owner, now)
         if unreachable and waiter.sheddable:
             self._refuse(waiter, "breaker", self._turned_away(lane, self.breaker), now)
             return
-        probing = lane.breaker.start_probe(now)
+        probing = lane.breaker.start_probe(waiter.owner, now)
         if shares.has_room(lane):
             # An open lane breaker stops queueing, not work: a free permit is always used. But a
             # slow lane that turned work away a moment ago has not recovered, it is between turns.
@@ -128,16 +128,18 @@ class Gate:
             self.limits.samples.append((lane, hold))
         else:
             self.patience.shared_returned_at = now
-        if lane.waiting:
-            self.patience.returned(lane, hold, now)
-            if hold < PROTECTED_WAIT:
-                self.limits.reward(lane, hold, now)
-        elif hold < lane.quick and lane.moving_until < now + lane.quick:
-            lane.moving_until = now + lane.quick
         if now >= self.limits.due:
             self.tick(now)
         if shares.queued:
+            for other in shares.queued:
+                # A lane that holds nothing is next in line, so any lane's progress is its own.
+                if other is lane or not (other.held or lane.critical):
+                    self.patience.returned(other, hold, now)
+            if lane.waiting and hold < PROTECTED_WAIT:
+                self.limits.reward(lane, hold, now)
             self._dispatch(now)
+        if not (lane.breaker.closed or lane.waiting):
+            self.patience.returned(lane, hold, now)
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """No connection came of `permit`. Without a `failure` that counts as nothing."""
@@ -150,7 +152,7 @@ class Gate:
             if self.breaker.state == "open":
                 for lane in list(self.shares.queued):
                     self._flush(lane, self.breaker, now)
-        self.breaker.abandon_probe(permit.asked)
+        self.breaker.abandon_probe(permit.owner)
         self._dispatch(now)
 
     def overran(self, permit: Permit, now: float, cause: str) -> None:
@@ -194,7 +196,7 @@ class Gate:
         """A queue that waits for new connections to be opened has not stopped."""
         if lane.waiting and lane.moving_until <= now:
             for permit in self.shares.permits:
-                if permit.lane is lane and permit.opening:
+                if permit.lane is lane and permit.since == permit.granted:
                     lane.moving_until = max(lane.moving_until, permit.granted + OPENS_WITHIN)
 
     def _dispatch(self, now: float) -> None:
@@ -207,7 +209,7 @@ class Gate:
                 self.shares.take_back(permit)
 
     def _grant(self, waiter: Waiter, now: float) -> Permit:
-        waiter.lane.breaker.abandon_probe(waiter.asked)
+        waiter.lane.breaker.abandon_probe(waiter.owner)
         waiter.permit = self.shares.grant(
             waiter.lane, waiter.owner, waiter.taker, waiter.asked, now
         )
@@ -240,8 +242,8 @@ class Gate:
             waiter.wake()
 
     def _leave(self, waiter: Waiter) -> bool:
-        waiter.lane.breaker.abandon_probe(waiter.asked)
-        self.breaker.abandon_probe(waiter.asked)
+        waiter.lane.breaker.abandon_probe(waiter.owner)
+        self.breaker.abandon_probe(waiter.owner)
         return self.shares.dequeue(waiter)
 
     def _turned_away(self, lane: Lane, breaker: Breaker) -> str:

@@ -50,12 +50,12 @@ class Patience:
         lane = waiter.lane
         length = lane.waiting + waiter.behind + 1
         if length == 1:
-            lane.moving_until = max(lane.moving_until, now)
+            lane.moving_until = max(lane.moving_until, now + lane.quick)
         if length == 1 or length > lane.peak:
             lane.peak, lane.grew_at = length, now
 
     def returned(self, lane: Lane, hold: float, now: float) -> None:
-        """A lane with a queue has returned a connection."""
+        """A connection that `lane` could use has come back."""
         if hold < lane.quick + self.slack(now):
             earned = max(lane.moving_until + CREDIT, now + lane.quick)
             lane.moving_until = min(earned, now + max(lane.quick, MOST_CREDIT))

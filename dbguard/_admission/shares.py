@@ -26,14 +26,17 @@ class Shares:
 
     def free(self) -> int:
         """Shared connections that nobody holds."""
-        unheld = self.capacity - len(self.permits)
-        unlent = self.shared - self._lent
-        return unheld if unheld < unlent else unlent
+        return min(self.capacity - len(self.permits), self.shared - self._lent)
 
     def has_room(self, lane: Lane) -> bool:
         if lane.critical:
             return len(self.permits) < self.capacity
-        return lane.held < lane.limit and self.free() > (self.spare if lane.held else 0)
+        kept = self.spare if lane.held else 0
+        return (
+            lane.held < lane.limit
+            and self._lent + kept < self.shared
+            and len(self.permits) + kept < self.capacity
+        )
 
     def grant(self, lane: Lane, owner: int, taker: int, asked: float, now: float) -> Permit:
         permit = Permit(lane, owner, taker, asked, now)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import CodeType
 from typing import Any
 
 from dbguard._admission.entrance import Entrance
@@ -11,6 +10,8 @@ from dbguard._admission.lane import LaneSpec, Tier
 from dbguard._errors import Overloaded
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
+# The outer coroutine of every task in an anyio group, which therefore identifies none of them.
+_ANY_GROUP_TASK = "TaskHandle._run_coro"
 
 
 class Course:
@@ -22,8 +23,8 @@ class Course:
         # Background tasks and dependencies' exits run after the response. They get a background
         # lane of their own, so that one route's pile of tasks cannot delay another's commit.
         self.after = Entrance(LaneSpec(f"{lane.name} (after response)", Tier.BACKGROUND), clock)
-        self.outliving: set[CodeType] = set()
-        """Coroutines that this route starts as tasks and does not wait for."""
+        self.outliving: set[str] = set()
+        """Names of the coroutines that this route starts as tasks and does not wait for."""
 
 
 class Work:
@@ -51,24 +52,24 @@ class Work:
         self.inside = False
         self.waited = 0.0
         """Seconds spent at the entrance."""
-        self.tasks: dict[CodeType, asyncio.Task[Any]] | None = None
+        self.tasks: dict[str, asyncio.Task[Any]] | None = None
 
     def includes(self, task: asyncio.Task[Any]) -> bool:
         """Whether `task` works for the request, as opposed to being left to run on its own."""
-        code = getattr(task.get_coro(), "cr_code", None)
-        if code is None:
-            return True
+        name = getattr(task.get_coro(), "__qualname__", _ANY_GROUP_TASK)
         if self.tasks is None:
             self.tasks = {}
-        self.tasks[code] = task
-        return code not in self.course.outliving
+        self.tasks[name] = task
+        return name not in self.course.outliving
 
-    async def enter(self) -> None:
-        """Queue at the entrance of the present lane."""
-        entrance = self.entrance
-        if entrance is not None:
-            if not entrance.try_enter(id(self)):
-                self.waited = await entrance.enter(id(self))
+    def walk_in(self, entrance: Entrance) -> bool:
+        """Pass `entrance` if that takes no waiting."""
+        self.inside = not entrance.queue and entrance.try_enter(id(self))
+        return self.inside
+
+    async def enter(self, entrance: Entrance) -> None:
+        if entrance.threaded and not self.walk_in(entrance):
+            self.waited = await entrance.enter(id(self))
             self.inside = True
 
     def leave(self) -> None:
@@ -90,12 +91,11 @@ class Work:
         """
         tasks, self.tasks = self.tasks or {}, None
         own = asyncio.current_task()
-        for code, task in tasks.items():
-            # Every task of an anyio group has the same outer coroutine, so it identifies nothing.
-            if task.done() or task is own or code.co_qualname.startswith("TaskHandle."):
-                self.course.outliving.discard(code)
+        for name, task in tasks.items():
+            if task is own or task.done() or name == _ANY_GROUP_TASK:
+                self.course.outliving.discard(name)
             elif succeeded:
-                self.course.outliving.add(code)
+                self.course.outliving.add(name)
 
 
 current: ContextVar[Work | None] = ContextVar("dbguard.work", default=None)

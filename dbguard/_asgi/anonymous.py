@@ -132,8 +132,7 @@ class AnonymousRequest(Work):
     async def _run(self, top: ASGIApp, scope: Scope) -> None:
         current.set(self)
         try:
-            if self.course.during.threaded:
-                await self.enter()
+            await self.enter(self.course.during)
             await top(scope, self._receive, self._send_at_top)
             self._settle(self.failure or Broken("the app sent no response"))
         except Exception as error:
@@ -177,8 +176,7 @@ class AnonymousRequest(Work):
             self.move(self.course.after)
             if self._status:  # If not, this is an error page, and its exception is yet to come.
                 self._settle(self._verdict())
-            if self.course.after.threaded:
-                await self.enter()
+            await self.enter(self.course.after)
 
     def _verdict(self) -> Page | Exception:
         status = self._status

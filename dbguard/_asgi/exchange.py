@@ -36,8 +36,9 @@ class Exchange(Work):
         token = current.set(self)
         try:
             try:
-                if self.course.during.threaded:
-                    await self.enter()
+                entrance = self.course.during
+                if entrance.threaded and not self.walk_in(entrance):
+                    await self.enter(entrance)
                 await app(scope, receive, self.send)
             except Exception as error:
                 if self._status or self.committed or not caused_by_overload(error):
@@ -57,7 +58,9 @@ class Exchange(Work):
             await route.degrade(scope, receive, send, self.failure or Overloaded())
         finally:
             current.reset(token)
-            self.move(None)
+            if self.inside:
+                self.leave()
+            self.entrance = None
             if self.tasks is not None:
                 self.learn_tasks(succeeded=0 < self._status < 400)
             if self.outcome:
@@ -85,7 +88,7 @@ class Exchange(Work):
     async def _send_and_queue(self, message: Message) -> None:
         """Background tasks start when this returns, so here is where they can wait off-thread."""
         await self._send(message)
-        await self.enter()
+        await self.enter(self.course.after)
 
     async def _hold(self, held: list[Message], message: Message) -> None:
         held.append(message)
@@ -101,23 +104,30 @@ class Exchange(Work):
 
 
 class SocketExchange(Work):
-    """A websocket that is refused a connection is closed with 1013, "try again later"."""
+    """One websocket, from its handshake to its end."""
 
     __slots__ = ()
 
     async def run(
         self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        answered = False
+
+        async def watch(message: Message) -> None:
+            nonlocal answered
+            answered = True
+            await send(message)
+
         token = current.set(self)
         try:
-            if self.course.during.threaded:
-                await self.enter()
-            await app(scope, receive, send)
+            await self.enter(self.course.during)
+            await app(scope, receive, watch)
         except Exception as error:
             if not caused_by_overload(error):
                 route.count("failed")
                 raise
-            await route.close_socket(send)
+            failure = self.failure or Overloaded()
+            await route.turn_away(scope, receive, send, failure, accepted=answered)
         else:
             route.count("served")
         finally:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from dbguard._admission.work import Course
+from dbguard._admission.work import Course, Work, current
 from dbguard._asgi.answers import PROBLEM, Answer, Headers, marked, retry_after, through
 from dbguard._asgi.index import Matcher
 from dbguard._errors import Overloaded, caused_by_overload
@@ -63,10 +63,22 @@ class Route:
         self.count(how)
         await through(self.cors, response)(scope, receive, send)
 
-    async def close_socket(self, send: Send) -> None:
-        self.count("refused")
+    async def turn_away(
+        self, scope: Scope, receive: Receive, send: Send, failure: Overloaded, *, accepted: bool
+    ) -> None:
+        """Refuse a websocket: with a 503 if that is still possible, else with "try again later"."""
         with contextlib.suppress(RuntimeError, OSError):  # It is closed already.
-            await send({"type": "websocket.close", "code": 1013, "reason": "Try again later"})
+            if not accepted and "websocket.http.response" in scope.get("extensions", {}):
+
+                async def deny(message: Message) -> None:
+                    await send({**message, "type": f"websocket.{message['type']}"})
+
+                await self.degrade(
+                    {**scope, "type": "http", "method": "GET"}, receive, deny, failure
+                )
+            else:
+                self.count("refused")
+                await send({"type": "websocket.close", "code": 1013})
 
     def log_once(self, problem: str, error: BaseException | None = None) -> None:
         """Log a problem that would otherwise repeat with every request."""
@@ -77,12 +89,17 @@ class Route:
     async def _make(self, answer: Answer | None, request: Request, what: str) -> Response | None:
         if answer is None:
             return None
+        # A function that queries does so in this route's lane, and is refused as promptly.
+        token = current.set(work := Work(self.course, unsafe=False))
         try:
             return await answer.make(request)
         except Exception as error:
             if not caused_by_overload(error):
                 self.log_once(f"its {what} function failed", error)
             return None
+        finally:
+            current.reset(token)
+            work.move(None)
 
 
 def _origin(error: BaseException | None) -> str:

@@ -11,7 +11,7 @@ from dbguard._admission.lane import LaneSpec
 from dbguard._admission.work import Course
 from dbguard._asgi import dependencies
 from dbguard._asgi.answers import Answer
-from dbguard._asgi.discovery import Found, discover, without_convertors
+from dbguard._asgi.discovery import WEBSOCKET, Found, discover, without_convertors
 from dbguard._asgi.index import Index, Matcher
 from dbguard._asgi.policy import UNDECLARED, Policy, Public
 from dbguard._asgi.public import PublicRoute, Top
@@ -72,7 +72,9 @@ class Table:
     def _entry(self, found: Found, matcher: Matcher, target: Target, rule: Rule | None) -> Entry:
         policy = UNDECLARED if rule is None else rule.policy
         method = target.method
-        answers = method in ("GET", "HEAD") or (rule is not None and rule.method == method)
+        answers = method in ("GET", "HEAD") or (
+            rule is not None and rule.method == method != WEBSOCKET
+        )
         route = self._route(
             f"{method} {'' if found.host is None else found.host.host}{target.template}",
             policy,

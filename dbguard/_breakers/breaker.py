@@ -26,6 +26,7 @@ class Breaker:
         "_failures",
         "_on_change",
         "_pause",
+        "_probe",
         "_probe_at",
         "_probe_deadline",
         "_window_at",
@@ -46,10 +47,11 @@ class Breaker:
         self._probe_deadline = probe_deadline
         self._on_change = on_change
         self._pause = FIRST_PAUSE
+        self._probe = 0
         self._changed_at = self._window_at = self._probe_at = -math.inf
 
-    def start_probe(self, now: float) -> bool:
-        """Make the caller the probe, if one is due. A probe past its deadline loses its place."""
+    def start_probe(self, caller: int, now: float) -> bool:
+        """Make `caller` the probe, if one is due. A probe past its deadline loses its place."""
         if self.closed:
             return False
         if self.state == "open":
@@ -58,12 +60,12 @@ class Breaker:
             self._change("half-open", now)
         elif now < self._probe_at + self._probe_deadline:
             return False
-        self._probe_at = now
+        self._probe, self._probe_at = caller, now
         return True
 
-    def abandon_probe(self, began: float) -> None:
+    def abandon_probe(self, caller: int) -> None:
         """The probe ended without a verdict, so the next caller may probe at once."""
-        if began == self._probe_at:
+        if caller == self._probe:
             self._probe_at = -math.inf
 
     def succeeded(self, began: float, now: float) -> None:

@@ -25,6 +25,8 @@ _HOOKS = "_dbguard_hooks"
 
 _await = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
 _running_loop = asyncio._get_running_loop
+_current_task = asyncio.current_task
+_current_work = current.get
 
 Connect = Callable[[], PoolProxiedConnection]
 
@@ -42,6 +44,8 @@ class Hooks:
     """
 
     def __init__(self, engine: Engine, name: str, admission: Admission) -> None:
+        if _HOOKS in vars(engine.pool):
+            raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
         self.name = name
         self.admission = admission
         self.blocking = not engine.dialect.is_async
@@ -61,7 +65,8 @@ class Hooks:
         self._undo.callback(vars(engine.dialect).pop, _HOOKS)
 
     def remove(self) -> None:
-        del self._pool.connect, self._pool.recreate
+        for name in ("connect", "recreate", _HOOKS):
+            del vars(self._pool)[name]
         self._undo.close()
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
@@ -76,36 +81,41 @@ class Hooks:
             return new
 
         self._pool, self._ungated = pool, connect
-        vars(pool).update(connect=partial(self._connect, connect), recreate=recreate_gated)
+        vars(pool).update(
+            {"connect": self._gate(connect), "recreate": recreate_gated, _HOOKS: self}
+        )
 
-    def _connect(self, connect: Connect) -> PoolProxiedConnection:
-        if not self._gated:
-            return connect()
-        loop = _running_loop()
-        task = None if loop is None else asyncio.current_task(loop)
-        taker = 0 if task is None else id(task)
-        work = current.get()
-        entrance = None if work is None else work.entrance
-        if work is None or entrance is None or (task is not None and not work.includes(task)):
-            work, lane, owner = None, BACKGROUND, taker or threading.get_ident()
-        else:
-            lane, owner = entrance.lane, id(work)
+    def _gate(self, connect: Connect) -> Connect:
         admission = self.admission
-        permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
-        try:
-            connection = connect()
-        except BaseException as error:
-            admission.unused(permit, self._record(work, error, connecting=True))
-            raise
-        # Unlike `info`, this outlasts a reconnect.
-        connection.record_info[_PERMIT] = permit  # type: ignore[index]
-        admission.connected(permit)
-        if work is not None:
-            if work.inside:
-                work.leave()
-            if work.unsafe:
-                commits.watch_raw_commits(connection)
-        return connection
+
+        # A closure, since the interpreter calls that faster than a method or a partial.
+        def connect_gated() -> PoolProxiedConnection:
+            loop = _running_loop()
+            task = None if loop is None else _current_task(loop)
+            taker = 0 if task is None else id(task)
+            work = _current_work()
+            entrance = None if work is None else work.entrance
+            if work is None or entrance is None or (task is not None and not work.includes(task)):
+                work, lane, owner = None, BACKGROUND, taker or threading.get_ident()
+            else:
+                lane, owner = entrance.lane, id(work)
+            permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
+            try:
+                connection = connect()
+            except BaseException as error:
+                admission.unused(permit, self._record(work, error, connecting=True))
+                raise
+            # Unlike `info`, this outlasts a reconnect.
+            connection.record_info[_PERMIT] = permit  # type: ignore[index]
+            admission.connected(permit)
+            if work is not None:
+                if work.inside:
+                    work.leave()
+                if work.unsafe:
+                    commits.watch_raw_commits(connection)
+            return connection
+
+        return connect_gated if self._gated else connect
 
     def _wait(self, work: Work | None, lane: LaneSpec, owner: int, taker: int) -> Permit:
         committed = work is not None and work.committed

@@ -170,7 +170,7 @@ class Metrics:
                 self._add(families.waits, labels, lane.waits)
                 self._add(families.holds, labels, lane.holds)
         for (gauge, names), number in values.items():
-            if gauge is families.state or self._gauges.get((gauge, names)) != number:
+            if self._gauges.get((gauge, names)) != number:
                 gauge.labels(*names).set(number)
         self._gauges = values
 
@@ -192,8 +192,19 @@ class Metrics:
             logger.exception("Metrics could not be updated; requests are not affected")
 
 
+# Held across a fork, or the child could inherit the client's own lock in the taken state.
+_publishing = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_publishing.acquire,
+        after_in_parent=_publishing.release,
+        after_in_child=_publishing.release,
+    )
+
+
 def _publish_all() -> None:
-    with contextlib.suppress(RuntimeError):  # A guard came or went meanwhile; next time.
+    # A guard may come or go meanwhile, and is then published next time.
+    with _publishing, contextlib.suppress(RuntimeError):
         for families in list(_registries.values()):
             families.publish()
 

@@ -1,0 +1,61 @@
+"""`dbguard demo`, shortened."""
+
+import re
+import signal
+import sys
+
+import pytest
+import sqlalchemy as sa
+
+from dbguard._cli import main
+from dbguard._demo import replay
+from dbguard._demo.server import free_port
+
+pytestmark = pytest.mark.server
+
+
+@pytest.fixture(autouse=True)
+def own_signals(monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+
+@pytest.mark.parametrize("database", [None, "postgresql", "mariadb"])
+def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, capsys, monkeypatch):
+    monkeypatch.setattr(replay, "OUTAGE_AT", 1.0)
+    monkeypatch.setattr(replay, "SECONDS", 2.0)
+    arguments = ["demo"]
+    if database:
+        server = request.getfixturevalue(database)
+        server.execute("CREATE TABLE orders (n int)")
+        arguments += ["--database-url", re.sub(r"^[^:]+", database.upper(), server.url()) + "/ "]
+    assert main(arguments) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"Orders \(critical\) within 250 ms\W+[\d.]+%\W+[\d.]+%", output)
+    if database:
+        engine = sa.create_engine(server.url(), poolclass=sa.NullPool)
+        assert sa.inspect(engine).get_table_names() == ["orders"]
+        server.execute("DROP TABLE orders")
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("shop", "must look like"),
+        ("oracle://ann:hunter2@127.0.0.1/shop", "must look like"),
+        ("postgresql://ann:hunter2@127.0.0.1:{}/shop", "could not connect"),
+        ("mysql://ann:hunter2@127.0.0.1:{}/shop", "could not connect"),
+    ],
+)
+def test_a_bad_url_gets_a_plain_error(capsys, url, message):
+    assert main(["demo", "--database-url", url.format(free_port())]) == 1
+    error = capsys.readouterr().err
+    assert message in error
+    assert "hunter2" not in error
+
+
+def test_a_missing_extra_names_its_install_command(capsys, monkeypatch):
+    monkeypatch.delattr("dbguard._demo.replay")
+    monkeypatch.delitem(sys.modules, "dbguard._demo.replay")
+    monkeypatch.setitem(sys.modules, "rich.console", None)
+    assert main(["demo"]) == 1
+    assert 'pip install ".[demo]"' in capsys.readouterr().err
