@@ -10,6 +10,7 @@ import math
 import os
 import resource
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
@@ -172,35 +173,43 @@ def replay(scenario, style, guarded, seed, core):
     return results
 
 
+def late_by_moment(results):
+    late = (r for r in results if r.name not in ("", "culprit") and r.seconds > IN_TIME)
+    counts = Counter((int(r.due * 2) / 2, r.name, r.status, r.degraded) for r in late)
+    return [f"  {count} at {moment}" for moment, count in sorted(counts.items())]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--style", nargs="+", choices=["async", "sync"], default=["async", "sync"])
     parser.add_argument("--unguarded", action="store_true", help="also run without dbguard")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--late", action="store_true", help="list the first late requests")
+    parser.add_argument("--late", action="store_true", help="show when requests were late")
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
     *others, core = sorted(os.sched_getaffinity(0))
     psutil.Process().cpu_affinity(others or [core])
     console = Console(width=160, highlight=False)
-    table = Table("Scenario", "Endpoints", "Guard", "Result", "Target", box=box.MARKDOWN)
+    table = Table(
+        "Scenario", "Endpoints", "Guard", "Result", "Target", "CPU stolen", box=box.MARKDOWN
+    )
     missed = False
     for name in options.only:
         for style in options.style:
             for guarded in (True, False) if options.unguarded else (True,):
+                psutil.cpu_times_percent()
                 results = replay(SCENARIOS[name], style, guarded, options.seed, core)
+                stolen = f"{psutil.cpu_times_percent().steal:.0f}%"
                 met, text = SCENARIOS[name].judge(results)
                 missed |= guarded and not met
                 verdict = ("met" if met else "MISSED") if guarded else ""
-                row = (name, style, "dbguard" if guarded else "none", text, verdict)
+                row = (name, style, "dbguard" if guarded else "none", text, verdict, stolen)
                 table.add_row(*row)
                 print(*row, file=sys.stderr)
                 if options.late:
-                    late = [r for r in results if r.name not in ("", "culprit", "burst", "slow")]
-                    late = sorted((r for r in late if not r.in_time), key=lambda r: r.due)
-                    print(*late[:15], sep="\n", file=sys.stderr)
+                    print(*late_by_moment(results), sep="\n", file=sys.stderr)
     console.print(f"In time means a success within {IN_TIME * 1000:.0f} ms of when it was due.")
     console.print(table)
     return int(missed)

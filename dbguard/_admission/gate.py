@@ -158,6 +158,7 @@ class Gate:
     def overran(self, permit: Permit, now: float, cause: str) -> None:
         """The pool timed out, or the server stopped a statement."""
         permit.lane.note_refusal(now)
+        self.patience.refused_at = now
         self._lane_failed(permit.lane, permit.granted, now, cause)
 
     def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
@@ -173,7 +174,7 @@ class Gate:
         """Whether `lane` is shedding nothing, and is not about to."""
         if not (self.breaker.closed and lane.breaker.closed):
             return False
-        if now - max(lane.refused_at, lane.cut_at) < SHEDDING_LASTS:
+        if self.patience.shedding(lane, now) or now - lane.cut_at < SHEDDING_LASTS:
             return False
         self._excuse_opening(lane, now)
         beyond_reach = lane.waiting > max(0, self.shares.free() - self.shares.spare)
@@ -237,6 +238,7 @@ class Gate:
             return
         waiter.refusal = (message, reason)
         waiter.lane.note_refusal(now)
+        self.patience.refused_at = now
         if self._leave(waiter) and waiter.wake is not None:
             waiter.lane.waits.add(now - waiter.asked)
             waiter.wake()

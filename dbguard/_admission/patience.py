@@ -2,7 +2,7 @@
 
 import math
 
-from dbguard._admission.lane import Lane, Waiter
+from dbguard._admission.lane import Lane, Tier, Waiter
 
 LONGEST_WAIT = 10.0
 """Seconds that a request waits in a queue that keeps moving..."""
@@ -27,7 +27,7 @@ class Patience:
 
     def __init__(self, pool_timeout: float) -> None:
         self.pool_timeout = pool_timeout
-        self.shared_returned_at = -math.inf
+        self.shared_returned_at = self.refused_at = -math.inf
         self._lag = 0.0
         self._lagged_at = -math.inf
 
@@ -63,6 +63,11 @@ class Patience:
     def moving(self, lane: Lane, now: float) -> bool:
         return now < lane.moving_until + self.slack(now)
 
+    def shedding(self, lane: Lane, now: float) -> bool:
+        """Protected lanes degrade first, so they are on short notice when any lane is refused."""
+        latest = self.refused_at if lane.spec.tier is Tier.PROTECTED else lane.refused_at
+        return now - latest < SHEDDING_LASTS
+
     def deadline(self, waiter: Waiter, now: float) -> float:
         """When to refuse `waiter`, by what is known now."""
         lane, spec = waiter.lane, waiter.lane.spec
@@ -70,7 +75,7 @@ class Patience:
             if spec.wait is not None:
                 return waiter.since + spec.wait
             wait = min(spec.patience, self.pool_timeout)
-            if now - lane.refused_at < SHEDDING_LASTS:
+            if self.shedding(lane, now):
                 return waiter.since + wait
             if self.moving(lane, now):
                 longer = ARRIVES_WITHIN if now - lane.grew_at < GROWING else LONGEST_WAIT
