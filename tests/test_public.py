@@ -25,6 +25,9 @@ def feed(shop):
         def declare(self, cache=None, **options):
             shop.guard.protect("/feed/{city}", cache=cache or Public(ttl=60), **options)
 
+        async def settled(self):
+            await until(lambda: not any(shop.guard._cache._running.values()))
+
         async def get(self, city="a", **options):
             return await shop.get(f"/feed/{city}", **options)
 
@@ -120,7 +123,7 @@ async def test_overload_gives_stale_then_the_fallback(feed, clock, shop):
             response = await feed.get()
             assert (response.json(), response.headers["x-dbguard"]) == (body, how)
             assert response.headers["cache-control"] == "no-store"
-            await until(lambda: not any(feed_tasks()))
+            await feed.settled()
     assert (await feed.get()).json() == feed.loads
 
 
@@ -143,7 +146,7 @@ async def test_callers_leave_when_shedding_starts_and_the_load_finishes(feed, cl
         "fallback"
     ]
     feed.go.set()
-    await until(lambda: not any(feed_tasks()))
+    await feed.settled()
     response = await feed.get()
     assert (response.json(), response.headers["cache-status"][:12]) == (2, "dbguard; hit")
 
@@ -158,12 +161,8 @@ async def test_a_hung_load_lets_callers_go_and_the_key_recovers(feed, clock):
     assert (await request).headers["x-dbguard"] == "fallback"
     assert (await feed.get()).json() == 2
     hung.set()
-    await until(lambda: not any(feed_tasks()))
+    await feed.settled()
     assert (await feed.get()).json() == 2
-
-
-def feed_tasks():
-    return (task for task in asyncio.all_tasks() if "_fetch" in repr(task))
 
 
 async def test_a_hot_key_is_refreshed_before_it_expires(feed, clock):
@@ -172,7 +171,7 @@ async def test_a_hot_key_is_refreshed_before_it_expires(feed, clock):
         await feed.get(city)
     clock.skip(50)
     assert [(await feed.get(city)).json() for city in ("hot", "hot", "cold")] == [1, 1, 2]
-    await until(lambda: not any(feed_tasks()))
+    await feed.settled()
     clock.skip(15)
     assert (await feed.get("hot")).json() == feed.loads == 3
 
@@ -207,7 +206,7 @@ async def test_a_bug_gives_the_stale_copy_but_never_the_fallback(feed, clock, sh
 
 async def test_a_page_made_without_the_database_is_not_stored(shop):
     @shop.app.get("/")
-    @shop.guard.protect(cache=Public(60))
+    @shop.guard.protect(cache=Public(60), wait=0)
     async def page():
         try:
             return [await shop.query()]
