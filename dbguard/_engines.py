@@ -1,20 +1,20 @@
 """A guard's engines: their gates, and how each is divided."""
 
 import logging
+import math
 import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from sqlalchemy.engine import Engine
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.gate import Gate
-from dbguard._admission.lane import LaneSpec
+from dbguard._admission.gate import Gate, OnChange
+from dbguard._admission.lane import LaneSpec, Permit
 from dbguard._breakers.breaker import State
 from dbguard._breakers.listeners import Listeners, Mirror
-from dbguard._database import pools
+from dbguard._database import pools, sessions
 from dbguard._database.hooks import Hooks, hooks_of
 from dbguard._observation.metrics import unique
 
@@ -45,14 +45,14 @@ class Engines:
                 raise ValueError(
                     f'engine "{hooks.name}" already has another Guard; close() that one first'
                 )
-            name = unique(name or _name_of(engine), (hooks.name for hooks in self._all()))
+            name = unique(name or _name_of(engine), ["redis", *(h.name for h in self._all())])
             capacity = _capacity(engine, name, capacity)
             if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
                 raise ValueError(
                     f'reserve must be less than the {capacity} connections of "{name}", '
                     f"not {reserve}"
                 )
-            report = partial(self._report, name, Mirror(name, self.listeners))
+            report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
             hooks = Hooks(engine, name, admission)
             self._reserves[hooks] = reserve
@@ -80,6 +80,26 @@ class Engines:
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
         return all(hooks.calm(lane, late) for hooks in self._all())
+
+    def knows(self, lane: LaneSpec) -> bool:
+        return any(lane in hooks.admission.gate.lanes for hooks in self._all())
+
+    def shared(self) -> int:
+        return max((h.admission.gate.shares.shared for h in self._all() if h.gated), default=0)
+
+    def first(self) -> Engine | None:
+        return next(filter(None, (hooks.engine() for hooks in self._all())), None)
+
+    def began(self, owner: int) -> float:
+        return min((permit.granted for permit in self._permits(owner)), default=math.inf)
+
+    def uncommitted(self, owner: int, arguments: tuple[object, ...]) -> bool:
+        flushed = any(permit.wrote for permit in self._permits(owner))
+        return flushed or any(map(sessions.has_unflushed, arguments))
+
+    def _permits(self, owner: int) -> list[Permit]:
+        held = (hooks.admission.gate.shares.permits.copy() for hooks in self._all())
+        return [permit for permits in held for permit in permits if permit.owner == owner]
 
     def gates(self) -> Iterator[Gate]:
         for hooks in self._all():
@@ -111,9 +131,15 @@ class Engines:
         reserve = min(reserve, capacity - 1) if self._any_critical else 0
         hooks.admission.divide(reserve, spare=int(self._serving))
 
-    def _report(self, engine: str, mirror: Mirror, lane: str, state: State, cause: str) -> None:
-        self._on_change(engine, lane, state)
-        mirror.change(lane, state, cause)
+    def reporter(self, name: str) -> OnChange:
+        """What passes on the changes of the breakers of an engine, or of Redis."""
+        mirror = Mirror(name, self.listeners)
+
+        def report(lane: str, state: State, cause: str) -> None:
+            self._on_change(name, lane, state)
+            mirror.change(lane, state, cause)
+
+        return report
 
 
 def _name_of(engine: Engine) -> str:

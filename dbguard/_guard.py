@@ -1,14 +1,17 @@
 """`Guard`, which checks settings and wires the parts together."""
 
+import asyncio
+import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry
 from pybreaker import CircuitBreakerListener
+from sqlalchemy import Select
 from sqlalchemy.engine import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
@@ -19,15 +22,24 @@ from dbguard._asgi.answers import Answer
 from dbguard._asgi.policy import Policy, Public
 from dbguard._asgi.rules import Rule, Rules
 from dbguard._asgi.table import Services
-from dbguard._cache.loads import Cache
+from dbguard._cache.source import Source
+from dbguard._cache.tags import Templates, digests
+from dbguard._caching import Caching
+from dbguard._database import sessions
 from dbguard._database.everywhere import adopt_all
 from dbguard._engines import Engines
+from dbguard._filter.trickle import Filters
+from dbguard._functions.cached import NO_FALLBACK
+from dbguard._known_keys import KnownKeys
 from dbguard._observation.metrics import Metrics
+from dbguard._runtime import TaskParker, ThreadParker, run_blocking
 from dbguard._settings import Duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NOTHING: Any = object()  # None is a JSON value, so it cannot mean "no fallback".
+Exists = KnownKeys | Mapping[str, KnownKeys]
+
+_ACKNOWLEDGED_WITHIN = 2.0
 _guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
@@ -36,20 +48,24 @@ class Guard:
 
     Args:
         engines: `Engine` or `AsyncEngine` objects. Each gets its own gate and breakers.
-        name: The ``guard`` label of the metrics.
+        redis: A URL or a redis-py client, to share the cache between processes.
+        name: Separates apps that share a Redis, and labels the metrics.
         capacity: Connections per engine. By default, as many as its pool allows.
         reserve: Connections kept for critical routes. By default, a fifth of the capacity.
-        cache_bytes: The most memory that cached responses take.
+        cache_bytes: The most memory that entries take in this process.
+        redis_bytes: The most that they take in Redis.
         registry: Where the Prometheus metrics go.
     """
 
     def __init__(
         self,
         *engines: Engine | AsyncEngine,
+        redis: Any = None,
         name: str = "default",
         capacity: int | None = None,
         reserve: int | None = None,
         cache_bytes: int = 64 << 20,
+        redis_bytes: int = 256 << 20,
         registry: CollectorRegistry = REGISTRY,
     ) -> None:
         if not isinstance(registry, CollectorRegistry):
@@ -59,20 +75,27 @@ class Guard:
         self._clock = monotonic
         self._rules = Rules()
         self._courses: dict[tuple[object, ...], Course] = {}
-        self._cache = Cache(_settings.count("cache_bytes", cache_bytes), self._clock)
         self._stop_adopting: Callable[[], None] | None = None
         self._engines = Engines(self._clock, lambda *change: self._metrics.breaker_changed(*change))
+        self._caching = Caching(
+            self._engines,
+            self._clock,
+            name=name,
+            redis=redis,
+            cache_bytes=_settings.count("cache_bytes", cache_bytes),
+            redis_bytes=_settings.count("redis_bytes", redis_bytes),
+        )
+        self._cache = self._caching.cache
         self._metrics = Metrics(
-            registry, name, self._engines.gates, self._at_entrance, lambda: self._cache.store.size
+            registry, name, self._engines.gates, self._at_entrance, self._caching.sizes
         )
         self._services = Services(
             self._rules,
             self._cache,
             self._course,
             self._metrics.counter,
-            self._engines.calm,
             partial(self._divide, serving=True),
-            self._metrics.publish,
+            self._running,
         )
         self._rules.watchers.append(self._divide)
         try:
@@ -96,11 +119,9 @@ class Guard:
         `name` stands for it in metrics and logs, and defaults to its database's. `capacity` and
         `reserve` override the guard's.
         """
-        if not isinstance(engine, Engine | AsyncEngine):
-            raise TypeError(f"engine must be an Engine or AsyncEngine, not {type(engine).__name__}")
         capacity, reserve = _checked(capacity, reserve)
         self._engines.attach(
-            engine.sync_engine if isinstance(engine, AsyncEngine) else engine,
+            _sync(engine),
             self._capacity if capacity is None else capacity,
             self._reserve if reserve is None else reserve,
             None if name is None else _settings.label("name", name),
@@ -120,9 +141,10 @@ class Guard:
         self,
         *patterns: str,
         cache: Public | None = None,
-        fallback: Any = _NOTHING,
+        fallback: Any = NO_FALLBACK,
         limit: int | None = None,
         wait: Duration | None = None,
+        exists: Exists | None = None,
     ) -> Callable[[F], F]:
         """Declare routes that degrade first. Without a pattern, decorates an endpoint.
 
@@ -131,19 +153,106 @@ class Guard:
             cache: Serve one stored response to everyone.
             fallback: The answer when the database refused, timed out or was unreachable: a JSON
                 value, a `Response`, or a sync or async function of the request.
-            limit: The most connections that each of these routes may hold.
+            limit: The most connections that each of these routes may hold, and the most loads
+                that the whole fleet may run for it.
             wait: The longest that a request waits for a connection.
+            exists: The `known_keys` of the path parameter, or a dict of those by parameter.
         """
         if cache is not None and not isinstance(cache, Public):
             raise TypeError(f"cache must be a Public, such as Public(ttl=60), not {cache!r}")
         policy = Policy(
             Tier.PROTECTED,
             cache,
-            None if fallback is _NOTHING else Answer("fallback", fallback),
+            None if fallback is NO_FALLBACK else Answer("fallback", fallback),
             None if limit is None else _settings.count("limit", limit),
             None if wait is None else _settings.seconds("wait", wait, zero=True),
+            _filters(exists),
         )
         return self._declare("protect", patterns, policy)
+
+    def cached(
+        self,
+        ttl: Duration,
+        *,
+        key: str | None = None,
+        stale: Duration = 86_400,
+        tags: str | Iterable[str] = (),
+        fallback: Any = NO_FALLBACK,
+        exists: Exists | None = None,
+        limit: int | None = None,
+    ) -> Callable[[F], F]:
+        """Cache a sync or async function's results, as the type that it is annotated to return.
+
+        Args:
+            ttl: How long a result is fresh.
+            key: A template such as ``"cart:{user.id}"``. Needed if any argument is not a plain
+                value, as a session is not.
+            stale: How long after its creation a result may stand in for one that cannot be had.
+            tags: Templates over the arguments, for `invalidate`.
+            fallback: The result when the database refused and there is no stale copy: a value,
+                or a function of the same arguments.
+            exists: The `known_keys` of the argument, or a dict of those by parameter.
+            limit: The most loads that the whole fleet may run at once.
+        """
+        if callable(ttl):
+            raise TypeError("to cache a function, write @guard.cached(ttl=60) with a ttl")
+        fresh = _settings.seconds("ttl", ttl)
+        kept = _settings.seconds("stale", stale, zero=True, infinite=True)
+        limit = None if limit is None else _settings.count("limit", limit)
+
+        def source(name: str) -> tuple[Course, Source]:
+            course = self._course(name, Policy(Tier.PROTECTED, limit=limit))
+            return course, Source(course.lane, fresh, kept)
+
+        decorate = partial(
+            self._caching.function,
+            key=key,
+            tags=Templates(tags),
+            fallback=fallback,
+            exists=_filters(exists),
+            source=source,
+            counter=partial(self._metrics.counter, function=True),
+        )
+        return cast(Callable[[F], F], decorate)
+
+    def invalidate(self, *tags: str) -> None:
+        """Remove the entries with any of these tags, stale copies too, from every worker.
+
+        It waits briefly for Redis, unless it is called on an event loop. If Redis is away, the
+        invalidation is sent when it is back.
+        """
+        done = self._cache.invalidate(digests(tags))
+        if done is not None and asyncio._get_running_loop() is None:
+            run_blocking(done.wait(ThreadParker(), _ACKNOWLEDGED_WITHIN))
+
+    async def ainvalidate(self, *tags: str) -> None:
+        """`invalidate`, waiting for Redis without blocking the loop."""
+        if (done := self._cache.invalidate(digests(tags))) is not None:
+            await done.wait(TaskParker(), _ACKNOWLEDGED_WITHIN)
+
+    def invalidate_on_commit(self, session: Any, *tags: str) -> None:
+        """`invalidate` when the session's transaction commits, and not if it rolls back."""
+        sessions.on_commit(session, partial(self._cache.invalidate, digests(tags)))
+
+    def known_keys(
+        self,
+        name: str,
+        select: Select[Any],
+        *,
+        every: Duration = 3600,
+        engine: Engine | AsyncEngine | None = None,
+    ) -> KnownKeys:
+        """A Bloom filter of the values of a one-column `select`, for ``exists=``.
+
+        It is built in the background, from the guard's first engine unless `engine` names
+        another, and rebuilt `every` so often.
+        """
+        return self._caching.known_keys(
+            _settings.label("name", name),
+            select,
+            _settings.seconds("every", every),
+            None if engine is None else _sync(engine),
+        )
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:
         """Have a pybreaker listener's ``state_change`` called for every breaker."""
@@ -156,9 +265,16 @@ class Guard:
         if self._stop_adopting is not None:
             self._stop_adopting()
             self._stop_adopting = None
+        self._caching.close()
         self._metrics.publish()
         self._engines.close()
         self._metrics.close()
+
+    @contextlib.asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        async with self._caching.running():
+            yield
+        self._metrics.publish()
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:
         if any(callable(pattern) for pattern in patterns):
@@ -186,11 +302,29 @@ class Guard:
         return sum(len(entrance.queue) for entrance in entrances if entrance.lane is lane.spec)
 
     def _after_fork(self) -> None:
-        for part in (self._engines, self._cache, self._metrics):
+        for part in (self._engines, self._caching, self._metrics):
             part.after_fork()
         for course in self._courses.values():
             course.during.after_fork()
             course.after.after_fork()
+
+
+def _sync(engine: Engine | AsyncEngine) -> Engine:
+    if not isinstance(engine, Engine | AsyncEngine):
+        raise TypeError(f"engine must be an Engine or AsyncEngine, not {type(engine).__name__}")
+    return engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+
+
+def _filters(exists: Exists | None) -> Filters | None:
+    if exists is None:
+        return None
+    named: Mapping[Any, object] = exists if isinstance(exists, Mapping) else {None: exists}
+    filters = {name: each._kept for name, each in named.items() if isinstance(each, KnownKeys)}
+    if not filters or len(filters) < len(named):
+        raise TypeError(
+            "exists must be a result of guard.known_keys, or a dict of those by parameter"
+        )
+    return filters
 
 
 def _checked(capacity: int | None, reserve: int | None) -> tuple[int | None, int | None]:

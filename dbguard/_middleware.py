@@ -1,7 +1,9 @@
 """The ASGI middleware."""
 
-import asyncio
+import contextlib
 import gc
+from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -12,12 +14,13 @@ from dbguard._asgi.anonymous import AnonymousRequest
 from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import WEBSOCKET, router_of
 from dbguard._asgi.exchange import Exchange, SocketExchange
-from dbguard._asgi.route import DEFAULT_REFUSAL
+from dbguard._asgi.existence import look_up
+from dbguard._asgi.public import PublicRoute
+from dbguard._asgi.route import DEFAULT_REFUSAL, Route
 from dbguard._asgi.table import Table
 from dbguard._guard import Guard
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
-_LOADS_END_WITHIN = 5.0
 _BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
 
@@ -70,21 +73,34 @@ class GuardMiddleware:
             await self.app(scope, receive, work.arrive(key, send))
         elif kind == "websocket":
             await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
-        elif public is None:
-            exchange = Exchange(route.course, method not in _SAFE)
-            await exchange.run(route, self.app, scope, receive, send)
-        elif not await public.serve(scope, receive, send):
-            exchange = Exchange(route.course, False)
-            await exchange.run(route, self.app, scope, receive, _bypassing(send))
+        elif public is not None and (replay := public.replay(scope, receive, send)) is not None:
+            await replay
+        elif route.existence is not None and not (public is not None and public.knows(scope)):
+            await look_up(route, partial(self._serve, route, public), scope, receive, send)
+        else:
+            await self._serve(route, public, scope, receive, send)
+
+    def _serve(
+        self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        if public is not None:
+            return self._load(route, public, scope, receive, send)
+        exchange = Exchange(route.course, scope["method"] not in _SAFE)
+        return exchange.run(route, self.app, scope, receive, send)
+
+    async def _load(
+        self, route: Route, public: PublicRoute, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if not await public.load(scope, receive, send):
+            await self._serve(route, None, scope, receive, _bypassing(send))
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        running = contextlib.AsyncExitStack()
+
         async def receive_event() -> Message:
             message = await receive()
             if message["type"] == "lifespan.shutdown":
-                # Before the app closes its engines under them.
-                if loads := self._services.cache.cancel_loads():
-                    await asyncio.wait(loads, timeout=_LOADS_END_WITHIN)
-                self._services.publish()
+                await running.aclose()  # Before the app closes its engines.
             return message
 
         async def send_event(message: Message) -> None:
@@ -93,9 +109,11 @@ class GuardMiddleware:
             if message["type"] == "lifespan.startup.complete":
                 self._state = scope.get("state", {})
                 self._start(scope)
+                await running.enter_async_context(self._services.running())
             await send(message)
 
-        await self.app(scope, receive_event, send_event)
+        async with running:
+            await self.app(scope, receive_event, send_event)
 
     def _start(self, scope: Scope) -> Table:
         if self._router is None:  # Hidden behind middleware that is a closure.

@@ -8,7 +8,8 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Coroutine
+from collections import OrderedDict
+from collections.abc import Coroutine, Iterator
 from typing import Any, Protocol, TypeVar, cast
 
 T = TypeVar("T")
@@ -87,6 +88,12 @@ class Signal:
         for parker in self._parked.copy():
             parker.wake()
 
+    def nudge(self) -> None:
+        """Wake one waiter without setting the signal."""
+        for parker in self._parked.copy():
+            if parker.wake():
+                return
+
     async def wait(self, parker: Parker, seconds: float | None = None) -> bool:
         # Joining before looking means that `set` either is seen here or sees this parker.
         self._parked[parker] = None
@@ -98,6 +105,40 @@ class Signal:
         return self.is_set
 
 
+class Line:
+    """A queue in which only the first does anything. The rest sleep until they are first."""
+
+    __slots__ = ("_lock", "parked")
+
+    def __init__(self) -> None:
+        self.parked: OrderedDict[Parker, None] = OrderedDict()
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def joined(self, parker: Parker) -> Iterator[None]:
+        with self._lock:
+            self.parked[parker] = None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.parked.pop(parker, None)
+            self.wake_first()
+
+    async def until_first(self, parker: Parker) -> None:
+        while self._first() is not parker:
+            await parker.park(None)
+
+    def wake_first(self) -> None:
+        while (first := self._first()) is not None and not first.wake():
+            with self._lock:
+                self.parked.pop(first, None)
+
+    def _first(self) -> Parker | None:
+        with self._lock:
+            return next(iter(self.parked), None)
+
+
 def run_blocking(flow: Coroutine[Any, Any, T]) -> T:
     try:
         flow.send(None)
@@ -107,9 +148,17 @@ def run_blocking(flow: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a flow suspended outside its parker")
 
 
-def spawn(flow: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Start a task that shares no context variable, and no cancellation, with its caller."""
-    task = asyncio.get_running_loop().create_task(flow, context=contextvars.Context())
+def spawn(
+    flow: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+) -> asyncio.Task[T]:
+    """Start a task that its caller cannot cancel. By default it has no context variables."""
+    context = contextvars.Context() if context is None else context
+    task = asyncio.get_running_loop().create_task(flow, context=context)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
+
+
+def spawn_thread(flow: Coroutine[Any, Any, Any], name: str, context: contextvars.Context) -> None:
+    """The same, for a flow that parks threads. It does not keep the process from exiting."""
+    threading.Thread(target=context.run, args=(run_blocking, flow), name=name, daemon=True).start()

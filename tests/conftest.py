@@ -1,5 +1,6 @@
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -8,8 +9,8 @@ from prometheus_client import CollectorRegistry
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Guard
-from tests.servers import MariaDB, PostgreSQL
-from tests.support import Shop
+from tests.servers import MariaDB, PostgreSQL, Redis
+from tests.support import Shop, Style, age_entries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +27,9 @@ class Clock:
     skipped = 0.0
     stopped_at = None
 
+    def __init__(self):
+        self.listeners = []
+
     def __call__(self):
         return (self.stopped_at or time.monotonic()) + self.skipped
 
@@ -34,6 +38,8 @@ class Clock:
 
     def skip(self, seconds):
         self.skipped += seconds
+        for listener in self.listeners:
+            listener(seconds)
 
 
 @pytest.fixture
@@ -89,10 +95,15 @@ async def async_engine(tmp_path):
 
 
 @pytest.fixture
-async def shop(async_engine, new_guard, registry):
+def guard_options():
+    return {}
+
+
+@pytest.fixture
+async def shop(async_engine, new_guard, registry, guard_options):
     """A guarded FastAPI app on a pool of 5, to which each test adds its routes."""
     engine = async_engine(pool_timeout=0.3)
-    shop = Shop(engine, new_guard(engine), registry)
+    shop = Shop(engine, new_guard(engine, **guard_options), registry)
     yield shop
     await shop.close()
 
@@ -113,3 +124,36 @@ def postgresql():
 @pytest.fixture(scope="session")
 def mariadb():
     yield from running(MariaDB)
+
+
+@pytest.fixture(scope="session")
+def shared_redis():
+    yield from running(Redis)
+
+
+@pytest.fixture
+def redis_server():
+    """One that the test may break."""
+    yield from running(Redis)
+
+
+@pytest.fixture(params=["local", pytest.param("redis", marks=pytest.mark.server)])
+def store(request, monkeypatch):
+    """A guard's options for either store."""
+    if request.param == "local":
+        return {}
+    # On a busy test machine a slow answer is no outage.
+    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    server = request.getfixturevalue("shared_redis")
+    server.execute("FLUSHALL")
+    clock = request.getfixturevalue("clock")
+    clock.listeners.append(lambda seconds: age_entries(server, seconds))
+    return {"redis": server.url()}
+
+
+@pytest.fixture(params=["tasks", "threads"])
+async def style(request):
+    with ThreadPoolExecutor(300) as threads:
+        style = Style(threads if request.param == "threads" else None)
+        yield style
+        style.go.set()

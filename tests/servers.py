@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
+import redis
 import sqlalchemy as sa
 
 from dbguard._demo.server import free_port
@@ -159,7 +160,39 @@ class MariaDB(Server):
         return f"mysql+{driver}://root@127.0.0.1:{self.port}/test"
 
 
-SERVERS = (PostgreSQL, MariaDB)
+class Redis(Server):
+    package = "redis-server"
+    programs = ("redis-server",)
+
+    def __init__(self, *settings, arguments=()):
+        self.settings, self.arguments = settings, arguments
+
+    def create(self):
+        lines = ['save ""', "bind 127.0.0.1", f"port {self.port}", *self.settings]
+        (file := self.folder / "redis.conf").write_text("\n".join(lines))
+        file.chmod(0o666)
+
+    def command(self):
+        return [find("redis-server"), f"{self.folder}/redis.conf", *self.arguments]
+
+    def url(self):
+        return f"redis://127.0.0.1:{self.port}"
+
+    def execute(self, *command):
+        with redis.Redis.from_url(self.url(), protocol=2) as client:
+            return client.execute_command(*command)
+
+    def answers(self):
+        try:
+            self.execute("PING")
+        except redis.AuthenticationError:
+            pass
+        except redis.ConnectionError:
+            return False
+        return True
+
+
+SERVERS = (PostgreSQL, MariaDB, Redis)
 
 
 def install_missing():

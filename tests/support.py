@@ -1,5 +1,8 @@
 import asyncio
 import contextlib
+import contextvars
+import functools
+import threading
 import time
 
 import httpx
@@ -83,6 +86,64 @@ class Shop:
     async def close(self):
         await self.client.aclose()
         await until(lambda: held(self.engine) == 0)
+
+
+def age_entries(server, seconds):
+    """Makes the entries in Redis older, as its own clock cannot be moved."""
+    script = """
+    for _, key in ipairs(redis.call('KEYS', '*:entry:*')) do
+      local left = redis.call('PTTL', key)
+      local created, rest = redis.call('GET', key):match('^(%d+)(.*)')
+      redis.call('SET', key, string.format('%d', created - ARGV[1]) .. rest)
+      if left >= 0 then redis.call('PEXPIRE', key, left - ARGV[1]) end
+    end"""
+    server.execute("EVAL", script, 0, round(seconds * 1000))
+
+
+class Style:
+    """Runs a test's functions either as `async def` from tasks, or as `def` from threads."""
+
+    def __init__(self, threads):
+        self.threads = threads
+        self.loads = 0
+        self.go = threading.Event()
+        """Clear it to hold loads up, after they have made their result."""
+        self.go.set()
+
+    def cached(self, guard, body, ttl=60, **options):
+        """Returns an async function that calls the cached `body`."""
+
+        @functools.wraps(body)
+        def blocking(*args, **kwargs):
+            go, self.loads = self.go, self.loads + 1
+            result = body(*args, **kwargs)
+            assert go.wait(60)
+            return result
+
+        @functools.wraps(body)
+        async def waiting(*args, **kwargs):
+            go, self.loads = self.go, self.loads + 1
+            result = body(*args, **kwargs)
+            await until(go.is_set)
+            return result
+
+        if self.threads is None:
+            return guard.cached(ttl, **options)(waiting)
+        cached = guard.cached(ttl, **options)(blocking)
+
+        async def call(*args, **kwargs):
+            run = functools.partial(contextvars.copy_context().run, cached, *args, **kwargs)
+            return await asyncio.get_running_loop().run_in_executor(self.threads, run)
+
+        return call
+
+
+async def settled(*guards):
+    await until(lambda: not any(guard._cache._running for guard in guards))
+
+
+def waiters(guard):
+    return sum(len(load.answered._parked) for load in list(guard._cache._running))
 
 
 class Bench:

@@ -150,7 +150,7 @@ def test_a_lagging_process_is_not_taken_for_a_slow_database(bench):
     bench.fill(lane)
     waiter = bench.ask(lane)
     bench.now += 0.3
-    bench.gate.patience.woke(0.25, bench.now)
+    bench.gate.patience.lag.woke(0.25, bench.now)
     bench.advance(0.05)
     assert waiter.refusal is None
     bench.advance(0.5)

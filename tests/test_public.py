@@ -14,6 +14,11 @@ from tests.support import Shop, client, gate_of, held, lifespan, until
 
 
 @pytest.fixture
+def guard_options(store):
+    return store
+
+
+@pytest.fixture
 def feed(shop):
     """Declares /feed/{city}, whose loads count themselves and can be held up or made to fail."""
 
@@ -26,7 +31,7 @@ def feed(shop):
             shop.guard.protect("/feed/{city}", cache=cache or Public(ttl=60), **options)
 
         async def settled(self):
-            await until(lambda: not any(shop.guard._cache._running.values()))
+            await until(lambda: not shop.guard._cache._running)
 
         async def get(self, city="a", **options):
             return await shop.get(f"/feed/{city}", **options)

@@ -21,6 +21,11 @@ caller = contextvars.ContextVar("caller", default=None)
 
 
 @pytest.fixture
+def guard_options(store):
+    return store
+
+
+@pytest.fixture
 def public(shop):
     return lambda endpoint, **options: shop.app.get("/")(
         shop.guard.protect(cache=Public(60, **options))(endpoint)

@@ -80,4 +80,4 @@ def test_a_reserve_is_kept_once_a_critical_route_is_declared(sync_engine, new_gu
 
 def test_durations_may_be_timedeltas():
     public = Public(timedelta(minutes=1), stale=timedelta(hours=1), vary="B, a")
-    assert repr(public) == "Public(ttl=60.0, stale=3600.0, vary=['a', 'b'])"
+    assert repr(public) == "Public(ttl=60.0, stale=3600.0, vary=['a', 'b'], tags=[])"

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dbguard import Public
-from dbguard._cache.entry import Entry, Loaded
+from dbguard._cache.entry import OVERHEAD, Entry, Loaded, lifetime
 from dbguard._cache.store import Store
 from tests.support import Shop
 
 
 def entry(size=100, miss=False, luck=0.0):
-    return Entry.of(Loaded("value", size, miss), 60, 600, 0.0, luck)
+    return Entry(Loaded("value", size - OVERHEAD, miss), 0.0, lifetime(60, miss, luck), 600)
 
 
 @given(st.floats(0, 1))
@@ -28,21 +28,21 @@ def test_jitter_only_shortens(luck):
 def test_the_store_keeps_to_its_bound_and_its_books(puts):
     store = Store(1000)
     for key, size, miss in puts:
-        store.put(key, made := entry(size, miss))
+        store.put(key, made := entry(size, miss), 0)
         assert store.get(key, 1) in (made, None)
         assert store.size == sum(e.size for n in range(31) if (e := store.get(n, 1))) <= 1000
 
 
 def test_misses_cannot_evict_real_entries_and_used_ones_stay():
     store = Store(1000)
-    store.put("used", entry())
-    store.put("unused", entry())
+    store.put("used", entry(), 0)
+    store.put("unused", entry(), 0)
     for key in range(1000):
-        store.put(key, entry(10, miss=True))
+        store.put(key, entry(10, miss=True), 0)
     assert store.get("unused", 1)
     for key in range(1000):
         assert store.get("used", 1)
-        store.put(key, entry())
+        store.put(key, entry(), 0)
     assert not store.get("unused", 1)
 
 

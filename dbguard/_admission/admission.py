@@ -100,7 +100,7 @@ class Admission:
             with self._locked() as now:
                 if waiter.permit is not None:
                     due = min(due, waiter.permit.granted)
-                self.gate.patience.woke(now - due, now)
+                self.gate.patience.lag.woke(now - due, now)
                 nap = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
@@ -141,7 +141,7 @@ class Admission:
         permit = None
         with self._locked() as now:
             gate, silence = self.gate, self._silence
-            gate.patience.woke(late, now)
+            gate.patience.lag.woke(late, now)
             lane = gate.lanes.get(spec)
             if lane is None:
                 return True

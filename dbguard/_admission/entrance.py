@@ -1,14 +1,12 @@
 """Keeps a lane's crowd on the event loop, out of the thread pool."""
 
 import math
-import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
 from dbguard._admission.gate import LONGEST_QUEUE
 from dbguard._admission.lane import LaneSpec
 from dbguard._errors import Overloaded
-from dbguard._runtime import TaskParker
+from dbguard._runtime import Line, TaskParker
 
 BATCH = 12
 LARGEST_BATCH = 384
@@ -33,15 +31,15 @@ class Entrance:
         """Whether the lane's work runs in worker threads. Otherwise nobody comes in this way."""
         self.blocked: set[int] = set()
         """The lane's threads that wait at a gate."""
-        self.queue: OrderedDict[TaskParker, None] = OrderedDict()
+        self._line = Line()
+        self.queue = self._line.parked
         self._clock = clock
-        self._lock = threading.Lock()
         self._inside: set[int] = set()
         self._batch = BATCH
         self._entered_at = -math.inf
 
     def try_enter(self, owner: int) -> bool:
-        # The lock guards only the queue. A race between two loops lets one too many in, no more.
+        # No lock: a race between two loops lets one too many in, no more.
         if self.blocked:
             self._batch = BATCH
         now = self._clock()
@@ -57,33 +55,21 @@ class Entrance:
     async def enter(self, owner: int) -> float:
         """Wait for a turn, and return the seconds that it took."""
         parker, came = TaskParker(), self._clock()
-        with self._lock:
-            if len(self.queue) >= LONGEST_QUEUE:
-                raise Overloaded(f"{self.lane.name} found a full queue for a thread.", "full")
-            self.queue[parker] = None
-        try:
-            while True:
-                with self._lock:
-                    at_head = next(iter(self.queue)) is parker
-                    if at_head and self.try_enter(owner):
-                        return self._entered_at - came
-                await parker.park(PAUSE if at_head else None)
-        finally:
-            with self._lock:
-                self.queue.pop(parker, None)
-                self._wake_head()
+        if len(self.queue) >= LONGEST_QUEUE:
+            raise Overloaded(f"{self.lane.name} found a full queue for a thread.", "full")
+        with self._line.joined(parker):
+            await self._line.until_first(parker)
+            while not self.try_enter(owner):
+                await parker.park(PAUSE)
+        return self._entered_at - came
 
     def leave(self, owner: int) -> None:
         self._inside.discard(owner)
         if self.queue:
-            with self._lock:
-                self._wake_head()
+            self._line.wake_first()
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        for left_behind in (self.blocked, self.queue, self._inside):
-            left_behind.clear()
-
-    def _wake_head(self) -> None:
-        while self.queue and not next(iter(self.queue)).wake():
-            self.queue.popitem(last=False)
+        self._line = Line()
+        self.queue = self._line.parked
+        self.blocked.clear()
+        self._inside.clear()

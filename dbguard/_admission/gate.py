@@ -184,7 +184,7 @@ class Gate:
         """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
         if now < self.limits.due:
             return
-        self.limits.review(now, lagging=self.patience.lag(now) > LAGGING)
+        self.limits.review(now, lagging=self.patience.lag.seconds(now) > LAGGING)
         for lane in list(self._tripped):
             # A lane whose traffic has stopped sends no probe, and would look broken for ever.
             if not lane.breaker.closed and now - lane.refused_at > WINDOW:

@@ -123,7 +123,7 @@ class Permit:
     reach a leaked session and keep the garbage collector from returning its connection.
     """
 
-    __slots__ = ("asked", "granted", "lane", "owner", "since", "taker")
+    __slots__ = ("asked", "granted", "lane", "owner", "since", "taker", "wrote")
 
     def __init__(self, lane: Lane, owner: int, taker: int, asked: float, granted: float) -> None:
         self.lane = lane
@@ -131,6 +131,7 @@ class Permit:
         self.taker = taker
         self.asked = asked
         self.granted = granted
+        self.wrote = False
         self.since = granted
         """When the connection was handed over, which is later if it had to be opened."""
 

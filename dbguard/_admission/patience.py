@@ -3,6 +3,7 @@
 import math
 
 from dbguard._admission.lane import Lane, Tier, Waiter
+from dbguard._lag import Lag
 
 LONGEST_WAIT = 10.0
 """Seconds that a request waits in a queue that keeps moving..."""
@@ -16,10 +17,6 @@ SHEDDING_LASTS = 1.0
 STANDSTILL = 30.0
 """Work that is never shed still gives up when nothing has moved for this long, as after a leak."""
 SHORTEST_NAP = 0.05
-TIMER_STEP = 0.002
-LAG_FADES = 0.25
-TURNS_PER_HOLD = 5
-MOST_SLACK = 2.0
 
 
 class Patience:
@@ -28,23 +25,7 @@ class Patience:
     def __init__(self, pool_timeout: float) -> None:
         self.pool_timeout = pool_timeout
         self.shared_returned_at = self.refused_at = -math.inf
-        self._lag = 0.0
-        self._lagged_at = -math.inf
-
-    def woke(self, late: float, now: float) -> None:
-        """A sleeper got to run `late` seconds after it should have."""
-        if late - TIMER_STEP > self.lag(now):
-            self._lag, self._lagged_at = late - TIMER_STEP, now
-
-    def lag(self, now: float) -> float:
-        return self._lag * math.exp((self._lagged_at - now) / LAG_FADES)
-
-    def slack(self, now: float) -> float:
-        """The part of a hold that is this process being behind, and so not the database's fault.
-
-        Even the quickest query needs several turns of the loop, and each comes late.
-        """
-        return min(MOST_SLACK, TURNS_PER_HOLD * self.lag(now))
+        self.lag = Lag()
 
     def joining(self, waiter: Waiter, now: float) -> None:
         lane = waiter.lane
@@ -56,12 +37,12 @@ class Patience:
 
     def returned(self, lane: Lane, hold: float, now: float) -> None:
         """A connection that `lane` could use has come back."""
-        if hold < lane.quick + self.slack(now):
+        if hold < lane.quick + self.lag.slack(now):
             earned = max(lane.moving_until + CREDIT, now + lane.quick)
             lane.moving_until = min(earned, now + max(lane.quick, MOST_CREDIT))
 
     def moving(self, lane: Lane, now: float) -> bool:
-        return now < lane.moving_until + self.slack(now)
+        return now < lane.moving_until + self.lag.slack(now)
 
     def shedding(self, lane: Lane, now: float) -> bool:
         """Protected lanes degrade first, so they are on short notice when any lane is refused."""

@@ -43,4 +43,4 @@ class Silence:
             asked = sorted(permit.since for permit in permits)[LEAST_HUNG - 1]
         else:
             return False
-        return now - max(asked, gate.returned_at) > ANSWER_WITHIN + gate.patience.slack(now)
+        return now - max(asked, gate.returned_at) > ANSWER_WITHIN + gate.patience.lag.slack(now)

@@ -1,6 +1,7 @@
 """What the gate knows about the request on whose behalf code is running."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -33,9 +34,11 @@ class Work:
     __slots__ = (
         "committed",
         "course",
+        "degraded",
         "entrance",
         "failure",
         "inside",
+        "owner",
         "tasks",
         "unsafe",
         "waited",
@@ -49,6 +52,10 @@ class Work:
         """The way into its present lane, or None once it has ended."""
         self.committed = False
         self.failure: Overloaded | None = None
+        self.degraded = ""
+        """How a cached function that it called was answered, if not with a fresh value."""
+        self.owner = id(self)
+        """Who holds the connections that it takes."""
         self.inside = False
         self.waited = 0.0
         """Seconds spent at the entrance."""
@@ -96,6 +103,13 @@ class Work:
                 self.course.outliving.discard(name)
             elif succeeded:
                 self.course.outliving.add(name)
+
+
+def unattached_owner() -> int:
+    """Who holds a connection that is taken outside any request: the task, else the thread."""
+    loop = asyncio._get_running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return threading.get_ident() if task is None else id(task)
 
 
 current: ContextVar[Work | None] = ContextVar("dbguard.work", default=None)

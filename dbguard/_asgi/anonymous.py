@@ -9,7 +9,9 @@ from starlette.types import ASGIApp, Message, Scope, Send
 
 from dbguard._admission.work import Course, Work, current
 from dbguard._asgi.answers import Headers
-from dbguard._asgi.page import LARGEST_BODY, Page, listed, objection
+from dbguard._asgi.page import Page, listed, objection
+from dbguard._cache.entry import LARGEST_VALUE
+from dbguard._cache.source import Degraded
 from dbguard._errors import Overloaded, caused_by_overload
 from dbguard._runtime import spawn
 
@@ -35,14 +37,6 @@ class Unshareable(Exception):
 
 class Broken(Exception):
     """The app failed for reasons of its own."""
-
-
-class Swallowed(Overloaded):
-    """The app was refused a connection and made `page` without it."""
-
-    def __init__(self, failure: Overloaded, page: Page) -> None:
-        super().__init__(str(failure), failure.reason)
-        self.page = page
 
 
 def anonymous_scope(key: Key, caller: Scope, state: dict[str, Any]) -> Scope:
@@ -163,8 +157,8 @@ class AnonymousRequest(Work):
         elif message["type"] == "http.response.body":
             self._body += message.get("body", b"")
             self._whole = not message.get("more_body")
-            if len(self._body) > LARGEST_BODY:
-                self._settle(Unshareable(f"its body is over {LARGEST_BODY} bytes"))
+            if len(self._body) > LARGEST_VALUE:
+                self._settle(Unshareable(f"its body is over {LARGEST_VALUE} bytes"))
 
     async def _send_at_top(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -187,7 +181,9 @@ class AnonymousRequest(Work):
             reason = "it is streamed"
         page = Page.of(status, self._headers, bytes(self._body), self._vary)
         if self.failure is not None:
-            return Swallowed(self.failure, page) if not reason and status < 400 else self.failure
+            return Degraded(page, "fallback") if not reason and status < 400 else self.failure
+        if self.degraded and reason is None:
+            return Degraded(page, self.degraded)
         if status >= 500:
             return Broken(f"the app answered {status}")
         return page if reason is None else Unshareable(reason)

@@ -67,6 +67,14 @@ def declared_headers(found: Found) -> frozenset[bytes]:
     )
 
 
+def path_types(found: Found) -> dict[str, Any]:
+    return {
+        field.alias: field.field_info.annotation
+        for node in _walk(found.dependant)
+        for field in node.path_params
+    }
+
+
 def _names(name: str, info: Any) -> Iterator[str]:
     kinds = (info.annotation, *get_args(info.annotation))
     models = [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]

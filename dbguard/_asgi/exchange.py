@@ -76,8 +76,10 @@ class Exchange(Work):
                 if message["status"] >= 400:
                     self._held, self._held_size = [], 0
                     return self._hold(self._held, message)
-                self.outcome = "fallback"  # The app's own.
-                message = {**message, "headers": marked(message.get("headers", ()), "fallback")}
+                self.degraded = "fallback"  # The app's own.
+            if self.degraded:
+                self.outcome = self.degraded
+                message = {**message, "headers": marked(message.get("headers", ()), self.degraded)}
             self._status = message["status"]
         elif kind in _LAST_PARTS and not message.get("more_body") and self.entrance is not None:
             self.move(after := self.course.after)

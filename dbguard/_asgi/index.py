@@ -39,6 +39,10 @@ class Matcher:
         self.regex, _, self._convertors = compile_path(self.template)
         self.host = found.host
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._convertors)
+
     def parameters(self, scope: Scope) -> dict[str, Any]:
         match = self.regex.match(route_path(scope))
         found = match.groupdict() if match else {}

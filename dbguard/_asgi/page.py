@@ -1,16 +1,16 @@
 """A stored response, and which responses may become one."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dbguard._asgi.answers import Headers
 from dbguard._asgi.policy import CREDENTIALS
+from dbguard._cache.entry import MISSES
 
-LARGEST_BODY = 1 << 20
 MOST_VARY = 16
-MISSES = frozenset({404, 410})
 _SUCCESSES = frozenset({200, 203, 204})
 _FORBIDDING = frozenset({b"private", b"no-store", b"no-cache"})
 _PER_REQUEST = re.compile(
@@ -20,8 +20,6 @@ _PER_REQUEST = re.compile(
     rb"|x-(process|processing|response|request|elapsed|execution)(-(time|duration))?(-m?s)?"
 )
 _ON_304 = frozenset({b"etag", b"cache-control", b"content-location", b"expires", b"vary"})
-_OVERHEAD = 1000
-"""Bytes that the objects around an entry take, whatever its content."""
 _HEADER_OVERHEAD = 130
 
 
@@ -78,9 +76,29 @@ class Page:
             kept.append((b"etag", etag))
         return cls(status, kept, body, etag if status == 200 else None, vary)
 
+    @classmethod
+    def decode(cls, payload: bytes) -> "Page":
+        if not payload:
+            return PASS
+        head, _, body = payload.partition(b"\n")
+        status, pairs, names = json.loads(head)
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
+        vary = frozenset(name.encode("latin-1") for name in names)
+        length = dict(headers).get(b"content-length", b"0")
+        if objection(status, headers, vary) is not None or int(length) != len(body):
+            raise ValueError("not a page that could have been stored")
+        return cls.of(status, headers, body, vary)
+
+    def encode(self) -> bytes:
+        if self is PASS:
+            return b""
+        pairs = [[part.decode("latin-1") for part in header] for header in self.headers]
+        names = sorted(name.decode("latin-1") for name in self.vary)
+        return json.dumps([self.status, pairs, names]).encode() + b"\n" + self.body
+
     @property
     def size(self) -> int:
-        return _OVERHEAD + len(self.body) + size_of(self.headers)
+        return len(self.body) + size_of(self.headers)
 
     def known_to(self, if_none_match: bytes) -> bool:
         if self.etag is None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from dbguard import _settings
 from dbguard._admission.lane import Tier
 from dbguard._asgi.answers import Answer
+from dbguard._cache.tags import Templates
+from dbguard._filter.trickle import Filters
 from dbguard._settings import Duration
 
 CREDENTIALS = frozenset({b"authorization", b"proxy-authorization", b"cookie"})
@@ -21,20 +23,28 @@ class Public:
         stale: How long after its creation it may stand in when the database is overloaded.
             ``math.inf`` keeps it for ever, 0 never uses it.
         vary: Request headers that the response depends on.
+        tags: Templates over the path parameters, such as ``"city:{city}"``, for `invalidate`.
     """
 
-    __slots__ = ("stale", "ttl", "vary")
+    __slots__ = ("stale", "tags", "ttl", "vary")
 
     def __init__(
-        self, ttl: Duration, *, stale: Duration = 86_400, vary: str | Iterable[str] = ()
+        self,
+        ttl: Duration,
+        *,
+        stale: Duration = 86_400,
+        vary: str | Iterable[str] = (),
+        tags: str | Iterable[str] = (),
     ) -> None:
         self.ttl = _settings.seconds("ttl", ttl)
         self.stale = _settings.seconds("stale", stale, zero=True, infinite=True)
         self.vary = frozenset(map(_header_name, vary.split(",") if isinstance(vary, str) else vary))
+        self.tags = Templates(tags)
 
     def __repr__(self) -> str:
         vary = sorted(name.decode() for name in self.vary)
-        return f"Public(ttl={self.ttl}, stale={self.stale}, vary={vary})"
+        tags = list(self.tags.all)
+        return f"Public(ttl={self.ttl}, stale={self.stale}, vary={vary}, tags={tags})"
 
 
 def _header_name(name: object) -> bytes:
@@ -56,6 +66,7 @@ class Policy:
     fallback: Answer | None = None
     limit: int | None = None
     wait: float | None = None
+    exists: Filters | None = None
 
 
 UNDECLARED = Policy(Tier.NORMAL)

@@ -1,6 +1,7 @@
 """Serves a `Public` route from the cache."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextvars import Context
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -11,19 +12,18 @@ from dbguard._asgi.anonymous import (
     AnonymousRequest,
     Broken,
     Key,
-    Swallowed,
     Unshareable,
     anonymous_scope,
 )
 from dbguard._asgi.answers import Headers, marked, through
-from dbguard._asgi.page import MISSES, MOST_VARY, PASS, Page, size_of
+from dbguard._asgi.page import MOST_VARY, PASS, Page, size_of
 from dbguard._asgi.route import Route
-from dbguard._cache.entry import Entry, Loaded
-from dbguard._cache.loads import Cache, Load, Source
+from dbguard._cache.entry import LONGEST_KEY, MISSES, Entry, Loaded
+from dbguard._cache.loads import Cache, Load
+from dbguard._cache.source import Call, Degraded, Source
+from dbguard._cache.tags import Templates
 from dbguard._errors import Overloaded
-from dbguard._runtime import TaskParker
 
-LONGEST_KEY = 8192
 _ALWAYS_IN_KEY = frozenset({b"host", b"x-forwarded-host"})
 _name = itemgetter(0)
 
@@ -32,12 +32,15 @@ Top = Callable[[Scope], tuple[ASGIApp, dict[str, Any]] | None]
 
 
 class PublicRoute:
+    """Also the `Codec` of its pages."""
+
     def __init__(
         self,
         route: Route,
         cache: Cache,
         source: Source,
         headers: frozenset[bytes],
+        tags: Templates,
         *,
         top: Top,
         middleware: object,
@@ -45,6 +48,7 @@ class PublicRoute:
         self._route = route
         self._cache = cache
         self._source = source
+        self._tags = tags
         self._top = top
         self._middleware = middleware
         self._declared = self._names = headers | _ALWAYS_IN_KEY
@@ -64,52 +68,68 @@ class PublicRoute:
             tuple(headers),
         )
 
-    async def serve(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        """Answer the request, or return False to have it go through the app."""
+    def replay(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None] | None:
+        """What sends the fresh page, if there is one."""
         key = self.key(scope)
         now = self._cache.clock()
         entry = self._cache.store.get(key, now)
-        if entry is None or now >= entry.fresh_until:
-            return await self._serve_loaded(Key(*key), entry, scope, receive, send)
-        if entry.value is PASS:
-            return False
-        if entry.hit(now):
-            self._load(Key(*key), scope)
+        if entry is None or now >= entry.fresh_until or entry.value is PASS:
+            return None
+        if entry.hit(now) and (call := self._call(Key(*key), scope)) is not None:
+            call.refresh = True
+            self._cache.refresh(call)
         self._route.count("hit")
-        headers = _replayed(entry, now)
-        await self._send(entry.value, headers, scope, receive, send)
+        return self._send(entry.value, _replayed(entry, now), scope, receive, send)
+
+    def knows(self, scope: Scope) -> bool:
+        """Whether the request would start no load, or one for a page that has existed."""
+        key = self.key(scope)
+        entry = self._cache.store.get(key, self._cache.clock())
+        return self._cache.loading(key) or (entry is not None and entry.value is not PASS)
+
+    async def load(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Answer the request by a load, or return False to have it go through the app."""
+        key, route = Key(*self.key(scope)), self._route
+        before = self._cache.store.get(key, self._cache.clock())
+        call = None if before and before.value is PASS else self._call(key, scope)
+        if call is None:
+            return False
+        load = await self._cache.fetch(call)
+        now = self._cache.clock()
+        forward = b"dbguard; fwd=" + (b"uri-miss" if before is None else b"stale")
+        if load.entry is None:
+            return await self._instead(
+                load, key, [(b"cache-status", forward)], scope, receive, send
+            )
+        if self.key(scope) != key:  # The response varies by a header that this caller sent.
+            return await self.load(scope, receive, send)
+        if load.entry.value is PASS:
+            return False
+        status = forward + (b"; stored" if load.call is call else b"; collapsed")
+        route.count("loaded" if load.ran else "hit")
+        headers = [(b"cache-status", status)] if load.ran else _replayed(load.entry, now)
+        await self._send(load.entry.value, headers, scope, receive, send)
         return True
 
-    async def _serve_loaded(
-        self, key: Key, stale: Entry | None, scope: Scope, receive: Receive, send: Send
+    def encode(self, value: Page) -> bytes:
+        return value.encode()
+
+    def decode(self, payload: bytes, miss: bool) -> Loaded:
+        return self._loaded(Page.decode(payload))
+
+    async def _instead(
+        self, load: Load, key: Key, headers: Headers, scope: Scope, receive: Receive, send: Send
     ) -> bool:
-        started = self._load(key, scope)
-        if started is None:
-            return False
-        load, own = started
-        await load.answered.wait(TaskParker())
-        route = self._route
-        forward = b"dbguard; fwd=" + (b"uri-miss" if stale is None else b"stale")
-        if load.entry is not None:
-            if self.key(scope) != key:  # The response varies by a header that this caller sent.
-                return await self.serve(scope, receive, send)
-            if load.entry.value is PASS:
-                return False
-            route.count("loaded")
-            status = forward + (b"; stored" if own else b"; collapsed")
-            await self._send(load.entry.value, [(b"cache-status", status)], scope, receive, send)
-            return True
-        now = self._cache.clock()
+        now, route, error = self._cache.clock(), self._route, load.error
         if (stale := self._cache.store.get(self.key(scope), now)) and not stale.miss:
             route.count("stale")
             page = _degraded(stale.value, "stale")
             await self._send(page, _replayed(stale, now), scope, receive, send)
-        elif isinstance(load.error, Swallowed) and self._fits(load.error.page, key, scope):
-            route.count("fallback")
-            page = _degraded(load.error.page, "fallback")
-            await self._send(page, [(b"cache-status", forward)], scope, receive, send)
-        elif isinstance(load.error, Overloaded):
-            await route.degrade(scope, receive, send, load.error, [(b"cache-status", forward)])
+        elif isinstance(error, Degraded) and self._fits(error.value, key, scope):
+            route.count(error.how)
+            await self._send(_degraded(error.value, error.how), headers, scope, receive, send)
+        elif isinstance(error, Overloaded):
+            await route.degrade(scope, receive, send, error, headers)
         else:
             return False
         return True
@@ -119,42 +139,54 @@ class PublicRoute:
         sent = {name for name, _ in scope["headers"]}
         return page.vary & sent <= {name for name, _ in key.headers}
 
-    def _load(self, key: Key, scope: Scope) -> tuple[Load, bool] | None:
+    def _call(self, key: Key, scope: Scope) -> Call | None:
         size = len(key.path) + len(key.raw_path or b"") + len(key.query) + size_of(key.headers)
-        top = self._top(scope)
+        top, route = self._top(scope), self._route
         if size > LONGEST_KEY or top is None:
             return None
         app, state = top
-        fetch = partial(self._fetch, key, size, app, anonymous_scope(key, scope, state))
-        return self._cache.load(key, self._source, fetch)
+        values = route.parameters.typed(scope) if route.parameters and self._tags.all else {}
+        return Call(
+            self._source,
+            key,
+            f"{route.name}\n{tuple(key)!a}",
+            size,
+            self._tags.fill(values),
+            partial(self._fetch, key, app, anonymous_scope(key, scope, state)),
+            self,
+            Context(),
+        )
 
-    async def _fetch(self, key: Key, key_size: int, app: ASGIApp, scope: Scope) -> Loaded:
+    async def _fetch(self, key: Key, app: ASGIApp, scope: Scope) -> Loaded:
         route = self._route
         try:
-            page = await AnonymousRequest(route.course, key, self._middleware).fetch(app, scope)
-            names = self._names | page.vary
-            if len(names - self._declared) > MOST_VARY:
-                raise Unshareable("it varies by too many headers")
-            self._names = names
+            request = AnonymousRequest(route.course, key, self._middleware)
+            return self._loaded(await request.fetch(app, scope))
         except Unshareable as verdict:
-            route.log_once(f"a response was not cached because {verdict}")
-            page = PASS
+            route.log.problem(f"a response was not cached because {verdict}")
+            return self._loaded(PASS)
         except Broken as failure:
-            route.log_once(f"a load failed because {failure}", failure.__cause__)
+            route.log.problem(f"a load failed because {failure}", failure.__cause__)
             raise
-        return Loaded(page, key_size + page.size, miss=page is PASS or page.status in MISSES)
 
-    async def _send(
+    def _loaded(self, page: Page) -> Loaded:
+        """What the page varies by joins the key here, before anyone could be given the page."""
+        names = self._names | page.vary
+        if len(names - self._declared) > MOST_VARY:
+            raise Unshareable("it varies by too many headers")
+        self._names = names
+        return Loaded(page, page.size, miss=page is PASS or page.status in MISSES)
+
+    def _send(
         self, page: Page, extra: Headers, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    ) -> Awaitable[None]:
         for name, value in scope["headers"]:
             if name == b"if-none-match" and page.known_to(value):
                 page = page.not_modified()
         if self._route.cors and b"origin" not in self._names:
             # Older versions of the middleware do not say that their answer varies.
-            await through(self._route.cors, partial(_replay, page, extra))(scope, receive, send)
-        else:
-            await _replay(page, extra, scope, receive, send)
+            return through(self._route.cors, partial(_replay, page, extra))(scope, receive, send)
+        return _replay(page, extra, scope, receive, send)
 
 
 async def _replay(page: Page, extra: Headers, scope: Scope, receive: Receive, send: Send) -> None:

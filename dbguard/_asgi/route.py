@@ -1,22 +1,22 @@
 """One method of one route: its lanes, its policy and its degraded answers."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from dbguard._admission.work import Course, Work, current
 from dbguard._asgi.answers import PROBLEM, Answer, Headers, marked, retry_after, through
-from dbguard._asgi.index import Matcher
+from dbguard._asgi.parameters import Parameters
 from dbguard._errors import Overloaded, caused_by_overload
-
-logger = logging.getLogger("dbguard")
+from dbguard._filter.trickle import Existence
+from dbguard._log import Once
 
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
+_NOT_FOUND = Answer("filtered", JSONResponse({"detail": "Not Found"}, 404))
 
 
 class Route:
@@ -27,7 +27,8 @@ class Route:
         refusal: Answer,
         *,
         fallback: Answer | None = None,
-        matcher: Matcher | None = None,
+        parameters: Parameters | None = None,
+        existence: Existence | None = None,
         cors: Sequence[CORSMiddleware] = (),
     ) -> None:
         self.name = course.lane.name
@@ -37,8 +38,9 @@ class Route:
         self.cors = cors
         self.fallback = fallback
         self._refusal = refusal
-        self._matcher = matcher
-        self._logged: set[str] = set()
+        self.parameters = parameters
+        self.existence = existence
+        self.log = Once(self.name)
 
     async def degrade(
         self,
@@ -49,8 +51,8 @@ class Route:
         headers: Headers | None = None,
     ) -> None:
         """Send the fallback, else a refusal."""
-        if self._matcher is not None:
-            scope = {**scope, "path_params": self._matcher.parameters(scope)}
+        if self.parameters is not None:
+            scope = {**scope, "path_params": self.parameters.as_routed(scope)}
         request = Request(scope, receive)
         response = await self._make(self.fallback, request, "fallback")
         how = "refused" if response is None else "fallback"
@@ -61,6 +63,12 @@ class Route:
             response.headers.setdefault("retry-after", retry_after(failure))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
         self.count(how)
+        await through(self.cors, response)(scope, receive, send)
+
+    async def filter_out(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.count("filtered")
+        response = await _NOT_FOUND.make(Request(scope))
+        response.raw_headers = marked(response.raw_headers, "filtered")
         await through(self.cors, response)(scope, receive, send)
 
     async def turn_away(
@@ -80,12 +88,6 @@ class Route:
                 self.count("refused")
                 await send({"type": "websocket.close", "code": 1013})
 
-    def log_once(self, problem: str, error: BaseException | None = None) -> None:
-        """Log a problem that would otherwise repeat with every request."""
-        if problem not in self._logged:
-            self._logged.add(problem)
-            logger.warning("%s: %s%s", self.name, problem, _origin(error))
-
     async def _make(self, answer: Answer | None, request: Request, what: str) -> Response | None:
         if answer is None:
             return None
@@ -95,17 +97,8 @@ class Route:
             return await answer.make(request)
         except Exception as error:
             if not caused_by_overload(error):
-                self.log_once(f"its {what} function failed", error)
+                self.log.problem(f"its {what} function failed", error)
             return None
         finally:
             current.reset(token)
             work.move(None)
-
-
-def _origin(error: BaseException | None) -> str:
-    """An exception's type and place. Its text is left out: it may quote SQL parameters."""
-    if error is None or (link := error.__traceback__) is None:
-        return ""
-    while link.tb_next is not None:
-        link = link.tb_next
-    return f" ({type(error).__name__} at {link.tb_frame.f_code.co_filename}:{link.tb_lineno})"

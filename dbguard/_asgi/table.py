@@ -1,23 +1,26 @@
 """Joins an app's routes with the rules declared for them."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from starlette.middleware.cors import CORSMiddleware
 
-from dbguard._admission.lane import LaneSpec
 from dbguard._admission.work import Course
 from dbguard._asgi import dependencies
 from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import WEBSOCKET, Found, discover, without_convertors
 from dbguard._asgi.index import Index, Matcher
+from dbguard._asgi.parameters import Parameters
 from dbguard._asgi.policy import UNDECLARED, Policy, Public
 from dbguard._asgi.public import PublicRoute, Top
 from dbguard._asgi.route import Route
 from dbguard._asgi.rules import Rule, Rules, Target
-from dbguard._cache.loads import Cache, Source
+from dbguard._cache.loads import Cache
+from dbguard._cache.source import Source
+from dbguard._filter.trickle import Existence, by_parameter
 
 Entry = tuple[Route, PublicRoute | None]
 
@@ -30,10 +33,10 @@ class Services:
     cache: Cache
     course: Callable[[str, Policy], Course]
     counter: Callable[[str], Callable[[str], None]]
-    calm: Callable[[LaneSpec, float], bool]
     serving: Callable[[], None]
     """Tells the guard that there are routes to keep connections for."""
-    publish: Callable[[], None]
+    running: Callable[[], AbstractAsyncContextManager[None]]
+    """Brackets the app's lifespan."""
 
 
 class Table:
@@ -75,17 +78,24 @@ class Table:
         answers = method in ("GET", "HEAD") or (
             rule is not None and rule.method == method != WEBSOCKET
         )
+        name = f"{method} {'' if found.host is None else found.host.host}{target.template}"
+        existence = None
+        if policy.exists is not None and answers:
+            filters = by_parameter(policy.exists, matcher.names, name)
+            existence = Existence(name, filters, self._services.cache.clock)
         route = self._route(
-            f"{method} {'' if found.host is None else found.host.host}{target.template}",
+            name,
             policy,
             fallback=policy.fallback if answers else None,
-            matcher=matcher,
+            parameters=Parameters(matcher, found),
+            existence=existence,
             cors=found.cors,
         )
         if dependencies.uses_threads(found, method):
             route.course.during.threaded = True
         if policy.cache is None or method != "GET":
             return route, None
+        policy.cache.tags.check(matcher.names, name)
         return route, self._public(route, found, policy.cache)
 
     def _route(self, name: str, policy: Policy, **details: Any) -> Route:
@@ -100,11 +110,9 @@ class Table:
                 f"{route.name} cannot be Public: it uses {credential}, and a Public hit skips "
                 "authentication. Cache per-user data behind it, with guard.cached."
             )
-        lane = route.course.lane
-        calm = partial(self._services.calm, lane)
-        source = Source(route.name, public.ttl, public.stale, lane.patience, calm)
+        source = Source(route.course.lane, public.ttl, public.stale)
         headers = public.vary | dependencies.declared_headers(found)
-        return self._new_public(route, self._services.cache, source, headers)
+        return self._new_public(route, self._services.cache, source, headers, public.tags)
 
 
 def _lanes(found: Found) -> list[str]:

@@ -8,6 +8,12 @@ JITTER = 0.1
 """The largest share of `ttl` that is taken off, so that entries made together expire apart."""
 REFRESH_AFTER = 0.8
 MISS_TTL = 5.0
+MISSES = frozenset({404, 410})
+LARGEST_VALUE = 1 << 20
+LONGEST_KEY = 8192
+OVERHEAD = 1000
+"""Bytes that the objects around an entry take, whatever its content."""
+TAG_OVERHEAD = 450
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,26 +25,36 @@ class Loaded:
     miss: bool = False
 
 
-@dataclass(slots=True)
-class Entry:
-    value: Any
-    size: int
-    miss: bool
-    created: float
-    fresh_until: float
-    kept_until: float
-    refresh_at: float
-    hit_before: bool = False
+def lifetime(ttl: float, miss: bool, luck: float) -> float:
+    """Seconds of freshness. `luck` is a random number from 0 to 1."""
+    return (min(ttl, MISS_TTL) if miss else ttl) * (1 - JITTER * luck)
 
-    @classmethod
-    def of(cls, loaded: Loaded, ttl: float, stale: float, now: float, luck: float) -> "Entry":
-        """`luck` is a random number from 0 to 1."""
-        life = (min(ttl, MISS_TTL) if loaded.miss else ttl) * (1 - JITTER * luck)
-        kept = life if loaded.miss else max(life, stale)
-        refresh = math.inf if loaded.miss else life * REFRESH_AFTER
-        return cls(
-            loaded.value, loaded.size, loaded.miss, now, now + life, now + kept, now + refresh
-        )
+
+class Entry:
+    __slots__ = (
+        "created",
+        "fresh_until",
+        "hit_before",
+        "kept_until",
+        "miss",
+        "refresh_at",
+        "size",
+        "tags",
+        "value",
+    )
+
+    def __init__(
+        self, loaded: Loaded, created: float, life: float, stale: float, tags: tuple[str, ...] = ()
+    ) -> None:
+        self.value = loaded.value
+        self.miss = loaded.miss
+        self.size = OVERHEAD + loaded.size + TAG_OVERHEAD * len(tags)
+        self.tags = tags
+        self.created = created
+        self.fresh_until = created + life
+        self.kept_until = created + (life if self.miss else max(life, stale))
+        self.refresh_at = math.inf if self.miss else created + life * REFRESH_AFTER
+        self.hit_before = False
 
     def hit(self, now: float) -> bool:
         """Note a fresh hit. True if the entry is hot and should be refreshed ahead of time."""

@@ -3,141 +3,228 @@
 import asyncio
 import random
 import threading
-from collections.abc import Callable, Coroutine, Hashable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Hashable
 
-from dbguard._cache.entry import Entry, Loaded
+from dbguard._cache.entry import Entry, lifetime
+from dbguard._cache.remote import Remote
+from dbguard._cache.source import Call, Degraded, Gates, NotForOthers, Source
 from dbguard._cache.store import Store
+from dbguard._cache.tags import digest
+from dbguard._cache.turns import Fleet, Turn
 from dbguard._errors import Overloaded
-from dbguard._runtime import Signal, TaskParker, spawn
+from dbguard._runtime import Line, Parker, Signal, spawn, spawn_thread
 
+SHORT_WAIT = 0.005
 LOOK_EVERY = 0.025
 MOST_LOADS = 2000
 """Per source. More than this at once is a flood, whatever the gate thinks."""
-HUNG_AFTER = 5.0
-HUNG_FACTOR = 4.0
-"""A load has hung after `HUNG_AFTER`, or this many times its source's slowest if that is more..."""
-FIRST_HUNG_AFTER = 30.0
-"""...or after this many seconds while none of its source's loads has finished."""
 CANCEL_AFTER = 300.0
-
-Loader = Callable[[], Coroutine[Any, Any, Loaded]]
-
-
-@dataclass(eq=False, slots=True)
-class Source:
-    """Where entries come from: one cached route."""
-
-    name: str
-    ttl: float
-    stale: float
-    wait: float
-    calm: Callable[[float], bool]
-    """Whether its lane is calm. Takes the seconds by which the asker's timer was late."""
-    slowest: float | None = None
-
-    @property
-    def hung_after(self) -> float:
-        if self.slowest is None:
-            return FIRST_HUNG_AFTER
-        return max(HUNG_AFTER, HUNG_FACTOR * self.slowest)
 
 
 class Load:
     """Callers wait for `answered`. Then there is an `entry`, or else an `error` that says why."""
 
-    __slots__ = ("answered", "ended", "entry", "error", "started")
+    __slots__ = ("answered", "call", "entry", "error", "ran", "started", "watcher")
 
-    def __init__(self, started: float) -> None:
+    def __init__(self, call: Call, started: float) -> None:
+        self.call = call
         self.started = started
         self.answered = Signal()
-        self.ended = Signal()
+        self.watcher: Parker | None = None
         self.entry: Entry | None = None
-        self.error: BaseException | None = None
+        self.ran = False
+        """Whether the entry was made here, rather than found."""
+        self.error: Exception | None = None
 
-    def give_up(self, error: BaseException) -> None:
+    def give_up(self, error: Exception) -> None:
         self.error = error
         self.answered.set()
 
 
 class Cache:
-    def __init__(self, bound: int, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, bound: int, clock: Callable[[], float], gates: Gates, remote: Remote | None
+    ) -> None:
         self.store = Store(bound)
         self.clock = clock
+        self.shared = remote is not None
+        self._gates = gates
+        self._fleet = None if remote is None else Fleet(remote, gates, clock)
         self._lock = threading.Lock()
         self._loads: dict[Hashable, Load] = {}
-        self._running: dict[Source, set[asyncio.Task[Loaded]]] = {}
+        self._running: dict[Load, asyncio.Task[None] | None] = {}
 
-    def load(self, key: Hashable, source: Source, loader: Loader) -> tuple[Load, bool]:
-        """The key's load, and whether this call started it. No caller can cancel it."""
-        with self._lock:
-            if (load := self._loads.get(key)) is not None:
-                return load, False
-            load = Load(self.clock())
-            running = self._running.setdefault(source, set())
-            if len(running) >= MOST_LOADS:
-                load.give_up(Overloaded(f"{source.name} has {MOST_LOADS} loads running.", "full"))
-                return load, False
-            self._loads[key] = load
-            running.add(task := spawn(loader()))
-        task.add_done_callback(partial(self._end, key, source, load))
-        spawn(self._watch(key, source, load, task))
-        return load, True
+    async def fetch(self, call: Call) -> Load:
+        """Join the key's load or start it, and wait for as long as that makes sense."""
+        while True:
+            load = self._join(call)
+            if load.call is call and not load.answered.is_set:
+                if call.context is None:
+                    await self._run(load)
+                else:
+                    self._detach(load)
+            if not load.answered.is_set:
+                await self._wait(load, call)
+            if load.call is call or not isinstance(load.error, NotForOthers):
+                return load
 
-    def after_fork(self) -> None:
-        self.store.after_fork()
-        self._lock = threading.Lock()
-        self._loads = {}
-        self._running = {}
+    def refresh(self, call: Call) -> None:
+        """Start a load, unless there is one, and wait for nothing."""
+        load = self._join(call)
+        if load.call is call and not load.answered.is_set:
+            self._detach(load)
 
-    def cancel_loads(self) -> list[asyncio.Task[Loaded]]:
+    def loading(self, key: Hashable) -> bool:
+        return (key, False) in self._loads
+
+    def invalidate(self, tags: tuple[str, ...]) -> Signal | None:
+        """Takes effect here at once. The signal is set when Redis has it, or is found away."""
+        # Redis first: a load that starts in between then finds the old copy in neither tier.
+        done = None if self._fleet is None else self._fleet.remote.invalidate(tags)
+        self.store.invalidate(tags, self.clock())
+        return done
+
+    def cancel_loads(self) -> list[asyncio.Task[None]]:
         """Cancel the loads on the running loop, and return their tasks."""
         loop = asyncio.get_running_loop()
-        with self._lock:
-            tasks = [t for tasks in self._running.values() for t in tasks if t.get_loop() is loop]
+        tasks = [t for t in list(self._running.values()) if t and t.get_loop() is loop]
         for task in tasks:
             task.cancel()
         return tasks
 
-    def _end(self, key: Hashable, source: Source, load: Load, task: asyncio.Task[Loaded]) -> None:
+    def after_fork(self) -> None:
+        self.store.after_fork()
+        self._lock = threading.Lock()
+        for load in self._running:
+            source = load.call.source
+            source.loads, source.working, source.line = set(), set(), Line()
+        self._loads, self._running = {}, {}
+
+    def _join(self, call: Call) -> Load:
+        now, source, flight = self.clock(), call.source, (call.key, call.urgent)
+        with self._lock:
+            load = self._loads.get(flight)
+            if load is not None and not call.alone and self._worth_joining(load, now):
+                return load
+            load = Load(call, now)
+            entry = self.store.get(call.key, now)
+            if entry is not None and now < entry.fresh_until and not call.refresh:
+                load.entry = entry  # A load has ended since the caller looked.
+                load.answered.set()
+            elif len(source.loads) >= MOST_LOADS and not call.urgent:
+                message = f"{source.lane.name} has {MOST_LOADS} loads running."
+                load.give_up(Overloaded(message, "full"))
+            else:
+                self._loads[flight] = load
+                self._running[load] = None
+                source.loads.add(load)
+        return load
+
+    def _worth_joining(self, load: Load, now: float) -> bool:
+        began = min(load.started, load.call.reads_from)
+        hung = now - load.started >= load.call.source.hung_after
+        return not (hung or self.store.invalidated_since(load.call.tags, began))
+
+    def _detach(self, load: Load) -> None:
+        call = load.call
+        if call.threaded and call.context is not None:
+            try:
+                spawn_thread(self._run(load), "dbguard-load", call.context)
+            except RuntimeError:
+                load.error = Overloaded("No thread could be started for a load.", "full")
+                self._end(load)
+            return
+        task = self._running[load] = spawn(self._run(load), call.context)
+        timer = task.get_loop().call_later(CANCEL_AFTER, task.cancel)
+
+        def ended(_: object) -> None:  # A task that is cancelled before it starts runs no code.
+            timer.cancel()
+            self._end(load)
+
+        task.add_done_callback(ended)
+
+    async def _run(self, load: Load) -> None:
+        call, fleet, turn = load.call, self._fleet, None
+        try:
+            if fleet is not None:
+                turn = Turn(fleet, self.store, call, digest(call.name), load.started)
+                await turn.take()
+            if turn is not None and turn.fresh is not None:
+                load.entry = turn.fresh
+            else:
+                await self._work(load, turn)
+        except Exception as error:
+            load.error = error
+            if isinstance(error, Overloaded) and not isinstance(error, Degraded):
+                self._shed(call.source, own=turn is None or not turn.heeded_others)
+        finally:
+            if fleet is not None and turn is not None:
+                fleet.remote.release(turn.claim)
+            self._end(load)
+
+    async def _work(self, load: Load, turn: Turn | None) -> None:
+        call, source = load.call, load.call.source
+        source.working.add(load)
+        load.ran = True
+        began = self.clock()
+        loaded = await call.loader()
         now = self.clock()
-        load.error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        if load.error is None:
-            source.slowest = max(source.slowest or 0.0, now - load.started)
-            load.entry = Entry.of(task.result(), source.ttl, source.stale, now, random.random())
-            stored = self.store.get(key, now)
-            if stored is None or stored.created <= load.started or self._loads.get(key) is load:
-                self.store.put(key, load.entry)
+        source.slowest = max(source.slowest or 0.0, now - began)
+        life = lifetime(source.ttl, loaded.miss, random.random())
+        load.entry = entry = call.entry(loaded, now, life)
+        stored = self.store.get(call.key, now)
+        if stored is not None and stored.created > began:
+            return  # This load hung, and another has been there since.
+        wanted = self.store.put(call.key, entry, min(began, call.reads_from))
+        if wanted and turn is not None and self._fleet is not None:
+            await turn.hand_in(entry, now - began, self._fleet.finished(source, now - began, now))
+
+    def _end(self, load: Load) -> None:
+        call, flight = load.call, (load.call.key, load.call.urgent)
         with self._lock:
-            self._running.get(source, set()).discard(task)
-        self._free(key, load)
+            if self._loads.get(flight) is load:
+                del self._loads[flight]
+            self._running.pop(load, None)
+        call.source.loads.discard(load)
+        call.source.working.discard(load)
+        call.source.line.wake_first()
+        if load.entry is None and load.error is None:
+            load.error = NotForOthers()
         load.answered.set()
-        load.ended.set()
 
-    async def _watch(
-        self, key: Hashable, source: Source, load: Load, task: asyncio.Task[Loaded]
-    ) -> None:
-        """Let the callers go when waiting stops making sense. The load itself runs on."""
-        parker, clock = TaskParker(), self.clock
-        while True:
-            nap = 1.0 if load.answered.is_set else LOOK_EVERY
-            due = clock() + nap
-            if await load.ended.wait(parker, nap):
-                return
-            now = clock()
-            age = now - load.started
-            if age >= CANCEL_AFTER:
-                task.cancel()
-                return
-            if age >= source.hung_after:
-                self._free(key, load)
-                load.give_up(Overloaded(f"A load of {source.name} has hung.", "deadline"))
-            elif not load.answered.is_set and not source.calm(now - due) and age >= source.wait:
-                load.give_up(Overloaded(f"{source.name} is shedding load.", "timeout"))
+    async def _wait(self, load: Load, call: Call) -> None:
+        """One caller at a time watches the lane for all, and lets them go when it sheds."""
+        parker = call.parker()
+        if call.threaded and await load.answered.wait(parker, SHORT_WAIT):
+            return
+        try:
+            with call.waiting():
+                while not load.answered.is_set:
+                    load.watcher = load.watcher or parker
+                    nap = LOOK_EVERY if load.watcher is parker else 1.0
+                    due = self.clock() + nap
+                    if not await load.answered.wait(parker, nap) and nap == LOOK_EVERY:
+                        self._look(load, self.clock() - due)
+        finally:
+            if load.watcher is parker:
+                load.watcher = None
+                if not load.answered.is_set:
+                    load.answered.nudge()
 
-    def _free(self, key: Hashable, load: Load) -> None:
-        with self._lock:
-            if self._loads.get(key) is load:
-                del self._loads[key]
+    def _look(self, load: Load, late: float) -> None:
+        source, now = load.call.source, self.clock()
+        age, lane = now - load.started, source.lane
+        if self._fleet is not None:
+            self._fleet.lag.woke(late, now)
+        if age >= source.hung_after:
+            load.give_up(Overloaded(f"A load of {lane.name} has hung.", "deadline"))
+        elif not load.call.urgent:
+            calm = self._gates.calm(lane, late)
+            if age >= lane.patience and (not calm or now < source.shedding_until):
+                self._shed(source, own=not calm)
+                load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
+
+    def _shed(self, source: Source, *, own: bool) -> None:
+        """Only what this process has seen for itself is passed on, or rumour would feed rumour."""
+        if own and self._fleet is not None:
+            self._fleet.shed(source, self.clock())

@@ -1,13 +1,15 @@
 """The in-process tier."""
 
+import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from dbguard._cache.entry import Entry
 
 MISS_SHARE = 8
 """Misses have one part in this many of the memory, and can only evict each other."""
+REMEMBERED_INVALIDATIONS = 10_000
 
 
 class _Shelf:
@@ -16,18 +18,6 @@ class _Shelf:
         self.bound = bound
         self.size = 0
 
-    def add(self, key: Hashable, entry: Entry) -> None:
-        if entry.size > self.bound:
-            return
-        self.entries[key] = entry
-        self.size += entry.size
-        while self.size > self.bound:
-            self.size -= self.entries.popitem(last=False)[1].size
-
-    def remove(self, key: Hashable) -> None:
-        if (entry := self.entries.pop(key, None)) is not None:
-            self.size -= entry.size
-
 
 class Store:
     """Entries within a bound in bytes. The least recently used go first."""
@@ -35,6 +25,10 @@ class Store:
     def __init__(self, bound: int) -> None:
         self._misses = _Shelf(bound // MISS_SHARE)
         self._values = _Shelf(bound - self._misses.bound)
+        self._tagged: dict[str, set[Hashable]] = {}
+        self._invalidated: OrderedDict[str, float] = OrderedDict()
+        self._forgotten_at = -math.inf
+        """Any tag may have been invalidated up to this time."""
         self._lock = threading.Lock()
 
     @property
@@ -52,16 +46,64 @@ class Store:
                 if entry is None:
                     return None
             if now >= entry.kept_until:
-                shelf.remove(key)
+                self._remove(key)
                 return None
             shelf.entries.move_to_end(key)
             return entry
 
-    def put(self, key: Hashable, entry: Entry) -> None:
+    def put(self, key: Hashable, entry: Entry, began: float) -> bool:
+        """Store what was read from `began` on. False if an invalidation has overtaken it."""
         with self._lock:
-            self._values.remove(key)
-            self._misses.remove(key)
-            (self._misses if entry.miss else self._values).add(key, entry)
+            if self.invalidated_since(entry.tags, began):
+                return False
+            self._remove(key)
+            shelf = self._misses if entry.miss else self._values
+            if entry.size <= shelf.bound:
+                shelf.entries[key] = entry
+                shelf.size += entry.size
+                for tag in entry.tags:
+                    self._tagged.setdefault(tag, set()).add(key)
+                while shelf.size > shelf.bound:
+                    self._remove(next(iter(shelf.entries)))
+            return True
+
+    def invalidated_since(self, tags: Iterable[str], began: float) -> bool:
+        forgotten = self._forgotten_at
+        return any(max(self._invalidated.get(tag, forgotten), forgotten) >= began for tag in tags)
+
+    def invalidate(self, tags: Iterable[str], now: float) -> None:
+        with self._lock:
+            for tag in tags:
+                self._invalidated[tag] = now
+                self._invalidated.move_to_end(tag)
+                if len(self._invalidated) > REMEMBERED_INVALIDATIONS:
+                    oldest = next(iter(self._invalidated.values()))
+                    self._forgotten_at = max(self._forgotten_at, oldest)
+                    self._invalidated.popitem(last=False)
+                for key in list(self._tagged.get(tag, ())):
+                    self._remove(key)
+
+    def distrust(self, now: float) -> None:
+        """Invalidations may have been missed, so no tagged entry is fresh any more.
+
+        They are kept as stale copies, or a restart of Redis would take those from everyone.
+        """
+        with self._lock:
+            self._forgotten_at = now
+            for shelf in (self._values, self._misses):
+                for entry in shelf.entries.values():
+                    if entry.tags:
+                        entry.fresh_until = min(entry.fresh_until, now)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
+
+    def _remove(self, key: Hashable) -> None:
+        for shelf in (self._values, self._misses):
+            if (entry := shelf.entries.pop(key, None)) is not None:
+                shelf.size -= entry.size
+                for tag in entry.tags:
+                    keys = self._tagged[tag]
+                    keys.discard(key)
+                    if not keys:
+                        del self._tagged[tag]

@@ -1,4 +1,4 @@
-"""Notes on a request that it has committed, after which it is never refused."""
+"""Notes commits, after which a request is never refused, and writes that await one."""
 
 import contextlib
 import weakref
@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any
 
 from sqlalchemy import event
-from sqlalchemy.engine import Engine, ExecutionContext
+from sqlalchemy.engine import Engine
 from sqlalchemy.pool import PoolProxiedConnection
 
-from dbguard._admission.work import Work, current
+from dbguard._admission.work import current
 
+PERMIT = "dbguard.permit"
+"""Where a connection's `record_info` keeps its permit."""
+_WRITES = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE ", "REPLAC"})
 # Engine-level events would do, but any listener there slows every statement down.
 _COMMITS = ("do_commit", "do_prepare_twophase", "do_commit_twophase")
 _STATEMENTS = ("do_execute", "do_executemany", "do_execute_no_params")
@@ -50,19 +53,17 @@ def _raw_commit(connection: Any) -> None:
 
 def _on_statement(cursor: object, statement: str, *rest: Any) -> None:
     work = current.get()
+    verb = statement.lstrip()[:6].upper()
+    context = rest[-1]
+    if context is None or (verb == "SELECT" and (work is None or not work.unsafe)):
+        return
+    connection = context.root_connection.connection
+    if verb in _WRITES or context.is_crud:
+        permit = (connection.record_info or {}).get(PERMIT)
+        if permit is not None:
+            permit.wrote = True
     if work is not None and not work.committed:
-        verb = statement[:6].upper()
-        if verb != "SELECT" or work.unsafe:
-            _note_autocommit(work, verb, rest[-1])
-
-
-def _note_autocommit(work: Work, verb: str, context: ExecutionContext | None) -> None:
-    if verb == "COMMIT":
-        work.committed = True
-    elif context is not None and (driver := context.root_connection.connection.dbapi_connection):
-        try:
-            autocommit = context.dialect.detect_autocommit_setting(driver)
-        except NotImplementedError:
-            return
-        if autocommit:
-            work.committed = True
+        with contextlib.suppress(NotImplementedError):
+            driver = connection.dbapi_connection
+            if verb == "COMMIT" or context.dialect.detect_autocommit_setting(driver):
+                work.committed = True

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,16 +15,16 @@ from dbguard._admission import threads
 from dbguard._admission.admission import Admission
 from dbguard._admission.entrance import Entrance
 from dbguard._admission.lane import LaneSpec, Permit, Tier
-from dbguard._admission.work import BACKGROUND, Work, current
+from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools
+from dbguard._database.commits import PERMIT
 from dbguard._database.failures import classify
 from dbguard._errors import Overloaded, mark
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
 
-_PERMIT = "dbguard.permit"
 _HOOKS = "_dbguard_hooks"
 
-_await = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
+await_ = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
 _running_loop = asyncio._get_running_loop
 _current_task = asyncio.current_task
 _current_work = current.get
@@ -48,9 +49,10 @@ class Hooks:
             raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
         self.name = name
         self.admission = admission
+        self.engine = weakref.ref(engine)
         self.blocking = not engine.dialect.is_async
         self._dialect = engine.dialect
-        self._gated = pools.can_run_out(engine.pool)
+        self.gated = pools.can_run_out(engine.pool)
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
         for listener in (
@@ -96,9 +98,9 @@ class Hooks:
             work = _current_work()
             entrance = None if work is None else work.entrance
             if work is None or entrance is None or (task is not None and not work.includes(task)):
-                work, lane, owner = None, BACKGROUND, taker or threading.get_ident()
+                work, lane, owner = None, BACKGROUND, unattached_owner()
             else:
-                lane, owner = entrance.lane, id(work)
+                lane, owner = entrance.lane, work.owner
             permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
             try:
                 connection = connect()
@@ -106,7 +108,7 @@ class Hooks:
                 admission.unused(permit, self._record(work, error, connecting=True))
                 raise
             # Unlike `info`, this outlasts a reconnect.
-            connection.record_info[_PERMIT] = permit  # type: ignore[index]
+            connection.record_info[PERMIT] = permit  # type: ignore[index]
             admission.connected(permit)
             if work is not None:
                 if work.inside:
@@ -115,7 +117,7 @@ class Hooks:
                     commits.watch_raw_commits(connection)
             return connection
 
-        return connect_gated if self._gated else connect
+        return connect_gated if self.gated else connect
 
     def _wait(self, work: Work | None, lane: LaneSpec, owner: int, taker: int) -> Permit:
         committed = work is not None and work.committed
@@ -123,7 +125,7 @@ class Hooks:
         entrance = None if work is None else work.entrance
         try:
             if not self.blocking:
-                permit: Permit = _await(wait(TaskParker()))
+                permit: Permit = await_(wait(TaskParker()))
                 return permit
             if _running_loop() is not None:
                 return run_blocking(wait(None))
@@ -143,7 +145,7 @@ class Hooks:
             raise
 
     def _returned(self, connection: object, record: ConnectionPoolEntry) -> None:
-        permit = record.record_info.pop(_PERMIT, None)  # type: ignore[union-attr]
+        permit = record.record_info.pop(PERMIT, None)  # type: ignore[union-attr]
         if permit is not None:
             self.admission.release(permit)
 
@@ -157,7 +159,7 @@ class Hooks:
         if failure is None or failure.reason != "deadline":
             return
         if not (connection.closed or connection.invalidated):
-            permit = (connection.connection.record_info or {}).get(_PERMIT)
+            permit = (connection.connection.record_info or {}).get(PERMIT)
             if permit is not None:
                 self.admission.overran(permit, failure)
 

@@ -11,7 +11,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
@@ -49,6 +49,18 @@ class _Families(Collector):
         )
         self.requests = counter(
             "dbguard_requests", "Requests by how they were answered.", ("guard", "route", "outcome")
+        )
+        self.calls = counter(
+            "dbguard_calls",
+            "Cached calls by how they were answered.",
+            ("guard", "function", "outcome"),
+        )
+        self.redis = Gauge(
+            "dbguard_redis_bytes",
+            "Memory of the entries in Redis: expiring, forever or misses.",
+            ("guard", "kind"),
+            registry=None,
+            multiprocess_mode="livemax",
         )
         self.capacity = summed("dbguard_capacity", "Connections that the gate gives.", _ENGINE)
         self.held = summed("dbguard_connections_held", "Connections that a lane holds.", _LANE)
@@ -91,7 +103,7 @@ class Metrics:
         name: str,
         gates: Callable[[], Iterable[Gate]],
         at_entrance: Callable[[Lane], int],
-        cache_size: Callable[[], int],
+        sizes: Callable[[], tuple[int, Mapping[str, int]]],
     ) -> None:
         if registry not in _registries:
             families = _Families()
@@ -101,7 +113,7 @@ class Metrics:
         self._name = unique(name, self._families.guards)
         self._gates = gates
         self._at_entrance = at_entrance
-        self._cache_size = cache_size
+        self._sizes = sizes
         self._complained = False
         self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
         self._reset()
@@ -121,14 +133,15 @@ class Metrics:
         self.publish()
         self._families.guards.pop(self._name, None)
 
-    def counter(self, route: str) -> Callable[[str], None]:
-        """A function that counts one request to `route` under an outcome."""
+    def counter(self, name: str, *, function: bool = False) -> Callable[[str], None]:
+        """What counts one request to a route, or one call of a function, under an outcome."""
+        family = self._families.calls if function else self._families.requests
         bound: dict[str, Callable[[], None]] = {}
 
         def count(outcome: str) -> None:
             try:
                 if outcome not in bound:
-                    bound[outcome] = self._families.requests.labels(self._name, route, outcome).inc
+                    bound[outcome] = family.labels(self._name, name, outcome).inc
                 bound[outcome]()
             except Exception:
                 self._complain()
@@ -154,7 +167,9 @@ class Metrics:
         families = self._families
         # What has gone, such as an engine that was dropped, reads zero.
         values = dict.fromkeys(self._gauges, 0.0)
-        values[families.cache, (self._name,)] = self._cache_size()
+        values[families.cache, (self._name,)], in_redis = self._sizes()
+        for kind, size in in_redis.items():
+            values[families.redis, (self._name, kind)] = size
         for gate in gates:
             values[families.capacity, (self._name, gate.name)] = gate.shares.capacity
             values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]

@@ -1,0 +1,75 @@
+"""What the cache asks of the tier that the fleet shares."""
+
+import math
+import secrets
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from dbguard._runtime import Parker, Signal
+
+NO_CAP = -1
+LOOK_ONLY = 0
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """One load's claim to a key's lease, and to a place under its lane's cap."""
+
+    key: str
+    lane: str
+    tags: tuple[str, ...] = ()
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    stamp: str = ""
+    """The state of the tags when the claim was granted."""
+    lease_until: float = math.inf
+    """A load that hangs loses its lease, but keeps its place."""
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    payload: bytes
+    miss: bool
+    age: float
+    life: float
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    verdict: Literal["hit", "go", "busy", "full"]
+    """A fresh copy; the claim is granted; another holds the lease; or the cap is reached."""
+    copy: Copy | None
+    shedding_for: float
+    moving_for: float
+
+
+class Remote(Protocol):
+    """No method raises. While the tier is away, each returns at once."""
+
+    @property
+    def workers(self) -> int:
+        """How many processes were last known to share it."""
+
+    async def begin(
+        self,
+        claim: Claim,
+        parker: Parker,
+        *,
+        cap: int,
+        ttl: float,
+        fresh_share: float = 1.0,
+        with_stale: bool = False,
+    ) -> Reply | None:
+        """Look the key up, and claim it unless it is fresh for `fresh_share` of its life."""
+
+    async def finish(
+        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, took: float, quick: bool
+    ) -> None:
+        """Store `copy` unless its tags have changed or a newer one is there, and let go."""
+
+    def release(self, claim: Claim) -> None:
+        """Let go without storing. It does no harm after `finish`, or for a claim never granted."""
+
+    def announce_shedding(self, lane: str) -> None: ...
+
+    def invalidate(self, tags: tuple[str, ...]) -> Signal:
+        """Ordered before any later `begin`, even if it has to be retried."""

@@ -1,0 +1,111 @@
+"""Where entries come from, and one caller's wish for one."""
+
+import contextlib
+import math
+from collections.abc import Callable, Coroutine, Hashable
+from contextvars import Context
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from dbguard._admission.lane import LaneSpec
+from dbguard._cache.entry import Entry, Loaded
+from dbguard._errors import Overloaded
+from dbguard._runtime import Line, Parker, TaskParker, ThreadParker
+
+HUNG_AFTER = 5.0
+HUNG_FACTOR = 4.0
+"""A load has hung after `HUNG_AFTER`, or this many times its source's slowest if that is more..."""
+FIRST_HUNG_AFTER = 30.0
+"""...or after this many seconds while none of its source's loads has finished."""
+
+
+class Gates(Protocol):
+    """What the cache asks of a guard's gates."""
+
+    def calm(self, lane: LaneSpec, late: float) -> bool:
+        """`late` is the seconds by which the asker's timer was late."""
+
+    def knows(self, lane: LaneSpec) -> bool:
+        """Whether the lane has ever asked for a connection."""
+
+    def shared(self) -> int:
+        """The shared connections of the largest pool, or 0 if there is none."""
+
+
+class Codec(Protocol):
+    """Turns values into what Redis keeps, and back."""
+
+    def encode(self, value: Any) -> bytes: ...
+
+    def decode(self, payload: bytes, miss: bool) -> Loaded:
+        """Any exception makes the entry count as absent."""
+
+
+class Degraded(Overloaded):
+    """A load made `value`, but not from fresh data. Its callers may have it; the cache may not."""
+
+    def __init__(self, value: Any, how: str) -> None:
+        super().__init__("A load was answered without the database.")
+        self.value = value
+        self.how = how
+
+
+class NotForOthers(Exception):
+    """A load has nothing for the callers who joined it, so one of them must make another."""
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """One cached route or function."""
+
+    lane: LaneSpec
+    ttl: float
+    stale: float
+    slowest: float | None = None
+    loads: set[object] = field(default_factory=set)
+    working: set[object] = field(default_factory=set)
+    """The loads that have had their turn, and are in the app's code."""
+    line: Line = field(default_factory=Line)
+    """The loads that wait for a place under the fleet's cap."""
+    moving_until: float = -math.inf
+    shedding_until: float = -math.inf
+    announced_at: float = -math.inf
+
+    @property
+    def hung_after(self) -> float:
+        if self.slowest is None:
+            return FIRST_HUNG_AFTER
+        return max(HUNG_AFTER, HUNG_FACTOR * self.slowest)
+
+
+@dataclass(slots=True)
+class Call:
+    source: Source
+    key: Hashable
+    name: str
+    """The key as text, alike in every process."""
+    key_size: int
+    tags: tuple[str, ...]
+    loader: Callable[[], Coroutine[Any, Any, Loaded]]
+    codec: Codec
+    context: Context | None
+    """What the load runs in, apart from its caller. None to run it as part of the call."""
+    threaded: bool = False
+    urgent: bool = False
+    """For critical work, which is neither shed nor made to wait for work that may be."""
+    alone: bool = False
+    """The caller cannot wait for anybody, being sync code on the event loop."""
+    capped: bool = True
+    refresh: bool = False
+    reads_from: float = math.inf
+    """When the transaction that the load will use began, if it has."""
+    waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Brackets any long wait."""
+
+    def entry(self, loaded: Loaded, created: float, life: float) -> Entry:
+        entry = Entry(loaded, created, life, self.source.stale, self.tags)
+        entry.size += self.key_size
+        return entry
+
+    def parker(self) -> Parker:
+        return ThreadParker() if self.threaded else TaskParker()

@@ -1,0 +1,55 @@
+"""Tags, and the templates that make them."""
+
+import hashlib
+import re
+import string
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+
+def digest(text: str) -> str:
+    """What stands for a key or a tag in Redis. It has a fixed size, and gives no text away."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def digests(tags: Iterable[object]) -> tuple[str, ...]:
+    found: dict[str, None] = {}
+    for tag in tags:
+        if not isinstance(tag, str):
+            raise TypeError(f"a tag must be a string, not {tag!r}")
+        found[digest(tag.strip())] = None
+    return tuple(found)
+
+
+def fields(setting: str, template: object) -> list[str]:
+    """The replacement fields of a `str.format` template, such as `user.id` in "u:{user.id}"."""
+    if not isinstance(template, str) or not template.strip():
+        raise TypeError(f"{setting} takes templates such as 'user:{{user_id}}', not {template!r}")
+    try:
+        return [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
+    except ValueError as error:
+        raise ValueError(f"{setting} has a bad template {template!r}: {error}") from None
+
+
+def check_names(setting: str, template: str, names: Collection[str], where: str) -> None:
+    for field in fields(setting, template):
+        if re.split(r"[.\[]", field)[0] not in names:
+            known = ", ".join(names) or "none"
+            raise ValueError(
+                f"{setting} template {template!r} names {{{field}}}, which is no parameter of "
+                f"{where}; it has {known}"
+            )
+
+
+class Templates:
+    def __init__(self, templates: str | Iterable[str]) -> None:
+        self.all = (templates,) if isinstance(templates, str) else tuple(templates)
+        for template in self.all:
+            fields("tags", template)
+
+    def check(self, names: Collection[str], where: str) -> None:
+        for template in self.all:
+            check_names("tags", template, names, where)
+
+    def fill(self, values: Mapping[str, Any]) -> tuple[str, ...]:
+        return digests(template.format_map(values) for template in self.all)

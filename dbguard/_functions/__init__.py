@@ -1,0 +1,1 @@
+"""`guard.cached`: the cache engine on a function."""

@@ -1,0 +1,77 @@
+"""One run of a cached function, on behalf of everyone who waits for it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from dbguard._admission.work import Work, current
+from dbguard._cache.entry import MISSES, Loaded
+from dbguard._cache.source import Degraded, NotForOthers
+from dbguard._errors import Overloaded, caused_by_overload
+from dbguard._functions.codec import PASS, Results, Unstorable
+
+
+class Run:
+    """When its result cannot be shared, `own` gives it to the caller who started it."""
+
+    def __init__(
+        self,
+        invoke: Callable[[], Awaitable[Any]],
+        work: Work,
+        results: Results,
+        *,
+        uncommitted: Callable[[], bool],
+        complain: Callable[[str], None],
+    ) -> None:
+        self.work = work
+        self.ran = False
+        self._invoke = invoke
+        self._results = results
+        self._uncommitted = uncommitted
+        self._complain = complain
+        self._result: Any = None
+        self._error: HTTPException | None = None
+
+    def own(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    async def load(self) -> Loaded:
+        await self._run()
+        if self._uncommitted():
+            raise NotForOthers
+        payload = self._payload()
+        if how := self.work.degraded or (self.work.failure and "fallback"):
+            raise Degraded(payload, how)
+        return Loaded(payload, len(payload), miss=payload == PASS or self._result is None)
+
+    async def _run(self) -> None:
+        work = self.work
+        token = current.set(work)
+        try:
+            self._result = await self._invoke()
+        except Exception as error:
+            if caused_by_overload(error) or (work.failure and isinstance(error, HTTPException)):
+                failure = work.failure or Overloaded()
+                raise Overloaded(str(failure), failure.reason) from error
+            if not isinstance(error, HTTPException) or error.status_code >= 500:
+                raise
+            self._error = error
+        finally:
+            current.reset(token)
+            work.move(None)
+            work.tasks = None
+        self.ran = True
+
+    def _payload(self) -> bytes:
+        try:
+            if self._error is None:
+                return self._results.dump(self._result)
+            if self._error.status_code in MISSES:
+                return self._results.dump_miss(self._error)
+        except Unstorable as reason:
+            self._complain(f"a result was not cached because {reason}")
+        # A 403, say, is no failure that the old copy should cover for. This replaces that copy.
+        return PASS

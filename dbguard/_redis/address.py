@@ -1,0 +1,140 @@
+"""Opens connections of dbguard's own to the server that a URL or a client points to.
+
+A user's client is only read for its settings. Its time-outs and retries would turn a frozen Redis
+into an outage and repeat writes, and an asyncio client belongs to one event loop.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection, parse_url
+from redis.exceptions import MovedError
+from redis.retry import Retry
+
+ANSWERS_WITHIN = 0.15
+CONNECTS_WITHIN = 0.5
+
+_KEPT = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
+_TLS = {
+    name for name in inspect.signature(redis.SSLConnection).parameters if name.startswith("ssl")
+}
+
+
+@dataclass(frozen=True, repr=False)
+class _Server:
+    kind: Any
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, kind: Any, settings: dict[str, Any]) -> "_Server":
+        kinds = {each.__name__ for each in getattr(kind, "__mro__", ())}
+        if "SSLConnection" in kinds or settings.get("ssl"):
+            kind, kept = redis.SSLConnection, _KEPT | _TLS
+        elif "UnixDomainSocketConnection" in kinds:
+            kind, kept = redis.UnixDomainSocketConnection, _KEPT
+        else:
+            kind, kept = redis.Connection, _KEPT
+        return cls(kind, {name: value for name, value in settings.items() if name in kept})
+
+    @classmethod
+    def of_client(cls, client: Any) -> "_Server":
+        pool = client.connection_pool
+        return cls.of(pool.connection_class, pool.connection_kwargs)
+
+    def at(self, host: str, port: int) -> "_Server":
+        return _Server(self.kind, {**self.settings, "host": host, "port": int(port)})
+
+    def connect(self, timeout: float) -> AbstractConnection:
+        connection: AbstractConnection = self.kind(
+            **self.settings,
+            socket_timeout=timeout,
+            socket_connect_timeout=CONNECTS_WITHIN,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+        )
+        return connection
+
+
+def command(connection: Any, *arguments: object) -> Any:
+    connection.send_command(*arguments)
+    return connection.read_response()
+
+
+class Address:
+    def __init__(self, target: Any) -> None:
+        self._sentinels: list[_Server] = []
+        self._service = ""
+        self._remap: Any = None
+        if isinstance(target, str):
+            self._servers = [_from_url(target)]
+        elif hasattr(target, "nodes_manager"):
+            manager = target.nodes_manager
+            settings = manager.connection_kwargs
+            server = _Server.of(settings.get("connection_class"), settings)
+            nodes = [*manager.startup_nodes.values(), *manager.nodes_cache.values()]
+            self._servers = [server.at(node.host, node.port) for node in nodes]
+            self._remap = manager.address_remap
+        elif isinstance(target, redis.Redis | redis.asyncio.Redis):
+            self._servers = [_Server.of_client(target)]
+            pool: Any = target.connection_pool
+            if hasattr(pool, "sentinel_manager"):
+                self._service = pool.service_name
+                self._sentinels = list(map(_Server.of_client, pool.sentinel_manager.sentinels))
+        else:
+            raise TypeError(
+                "redis must be a URL or a redis-py client (for Sentinel, the result of "
+                f"master_for), not {type(target).__name__}"
+            )
+
+    def connect(self, key: str, blocks_for: float = 0.0) -> AbstractConnection:
+        """A connection to the server that holds `key`."""
+        timeout = ANSWERS_WITHIN + blocks_for
+        failure: Exception = redis.ConnectionError("No sentinel named a master")
+        for server in self._candidates():
+            try:
+                try:
+                    return _holding(server, key, timeout)
+                except MovedError as moved:
+                    host, port = self._remap(moved.node_addr) if self._remap else moved.node_addr
+                    return _holding(server.at(host or server.settings["host"], port), key, timeout)
+            except (redis.RedisError, OSError) as error:
+                failure = error
+        raise failure
+
+    def _candidates(self) -> Iterator[_Server]:
+        if not self._sentinels:
+            yield from self._servers
+        for sentinel in self._sentinels:
+            connection, master = sentinel.connect(ANSWERS_WITHIN), None
+            with contextlib.suppress(redis.RedisError, OSError):
+                master = command(connection, "SENTINEL", "get-master-addr-by-name", self._service)
+            connection.disconnect()  # type: ignore[no-untyped-call]
+            if master:
+                yield self._servers[0].at(master[0].decode(), master[1])
+
+
+def _holding(server: _Server, key: str, timeout: float) -> AbstractConnection:
+    connection = server.connect(timeout)
+    try:
+        command(connection, "EXISTS", key)  # A cluster's node answers with the right one.
+    except BaseException:
+        connection.disconnect()  # type: ignore[no-untyped-call]
+        raise
+    return connection
+
+
+def _from_url(url: str) -> _Server:
+    scheme, separator, rest = url.strip().partition("://")
+    try:
+        settings = parse_url(scheme.lower() + separator + rest)  # type: ignore[no-untyped-call]
+    except ValueError:
+        # The URL may hold a password, so neither it nor the parser's words are repeated.
+        raise ValueError(
+            "redis must be a URL such as redis://host:6379/0, rediss://host or unix:///path"
+        ) from None
+    return _Server.of(settings.get("connection_class"), settings)

@@ -1,0 +1,182 @@
+"""One ordered connection to Redis, served by a thread, with a breaker."""
+
+import queue
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from redis import exceptions
+
+from dbguard._breakers.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
+from dbguard._runtime import Parker, Signal
+
+BEAT_EVERY = 1.0
+LARGEST_BATCH = 200
+LONGEST_QUEUE = 50_000
+LONGEST_WAIT = 2.0
+"""For what the socket's time-outs do not cover, such as a name server that hangs."""
+
+# After these the connection leads to the wrong place, or the server has forgotten the script.
+_RECONNECT = (exceptions.AskError, exceptions.ClusterDownError, exceptions.NoScriptError)
+
+
+class Command:
+    """`value` is Redis's reply once `done` is set, if `answered`."""
+
+    __slots__ = ("answered", "arguments", "done", "value")
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.done = Signal()
+        self.answered = False
+        self.value: Any = None
+
+    @property
+    def lost(self) -> bool:
+        return self.done.is_set and not self.answered
+
+    async def result(self, parker: Parker) -> Any:
+        """The reply, or None if there was none."""
+        # A parker may also be woken on other business, so a wake-up is no time-out.
+        deadline = monotonic() + LONGEST_WAIT
+        while not self.done.is_set and (left := deadline - monotonic()) > 0:
+            await self.done.wait(parker, left)
+        return self.value
+
+
+Talk = Callable[[list[Command]], None]
+
+
+class Link:
+    """Threads and event loops all hand their commands to one thread, which sends them in batches.
+
+    Its time-outs run in the kernel, so a busy process does not mistake itself for a dead server.
+    The first failure opens the breaker: every command then ends at once, unanswered, until the
+    thread has connected again. The link sends nothing twice.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[], Any],
+        upkeep: Callable[[Talk, bool], None],
+        on_change: Callable[[State, str], None],
+    ) -> None:
+        """`upkeep` runs each second, and (told so) on a new connection before anything else."""
+        self._connect = connect
+        self._upkeep = upkeep
+        self._on_change = on_change
+        self.closed = threading.Event()
+        self.away = False
+        self.tried = Signal()
+        """Set when the first attempt to connect has ended."""
+        self._queue: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if self._thread is None and not self.closed.is_set():
+                self._thread = threading.Thread(target=self._run, name="dbguard-redis", daemon=True)
+                self._thread.start()
+
+    def send(self, command: Command) -> Command:
+        if self._thread is None:
+            self.start()
+        with self._lock:
+            if self.away or self.closed.is_set() or self._queue.qsize() >= LONGEST_QUEUE:
+                command.done.set()
+            else:
+                self._queue.put(command)
+        return command
+
+    def close(self) -> None:
+        """Send what is queued, and stop."""
+        with self._lock:
+            self.closed.set()
+            self._queue.put(None)
+        if self._thread is not None:
+            self._thread.join(LONGEST_WAIT)
+
+    def _run(self) -> None:
+        pause = FIRST_PAUSE / 2
+        while True:
+            connection, began = None, monotonic()
+            try:
+                connection = self._connect()
+                self._serve(connection)
+                return
+            except Exception as error:
+                pause = FIRST_PAUSE if monotonic() - began > 5 else min(2 * pause, LONGEST_PAUSE)
+                self._fail(error)
+            finally:
+                if connection is not None:
+                    connection.disconnect()
+            if self.closed.wait(pause):
+                return
+            self._on_change("half-open", "")
+
+    def _serve(self, connection: Any) -> None:
+        def talk(batch: list[Command]) -> None:
+            try:
+                _exchange(connection, batch)
+            except Exception:
+                self.away = True  # Before anyone wakes, and asks again.
+                raise
+            finally:
+                for command in batch:
+                    command.done.set()
+
+        was_away = self.away
+        self._upkeep(talk, True)
+        if was_away:
+            self._on_change("closed", "")
+        self.tried.set()
+        due = monotonic() + BEAT_EVERY
+        while True:
+            batch = self._take(due - monotonic())
+            if commands := [command for command in batch if command is not None]:
+                talk(commands)
+            if len(commands) < len(batch):
+                return
+            if monotonic() >= due:
+                self._upkeep(talk, False)
+                due = monotonic() + BEAT_EVERY
+
+    def resume(self) -> None:
+        """Take commands again. `upkeep` calls this once it has caught up on a new connection."""
+        self.away = False
+
+    def _take(self, seconds: float) -> list[Command | None]:
+        try:
+            batch = [self._queue.get(timeout=max(0.0, seconds))]
+        except queue.Empty:
+            return []
+        while len(batch) < LARGEST_BATCH and not self._queue.empty():
+            batch.append(self._queue.get())
+        return batch
+
+    def _fail(self, error: Exception) -> None:
+        with self._lock:
+            self.away = True
+            while not self._queue.empty():
+                if (command := self._queue.get()) is not None:
+                    command.done.set()
+        self.tried.set()
+        # Only the type: the text can quote a command, or an address.
+        self._on_change("open", f"Redis is unavailable ({type(error).__name__}).")
+
+
+def _exchange(connection: Any, batch: list[Command]) -> None:
+    if not batch:
+        return
+    connection.send_packed_command(connection.pack_commands([c.arguments for c in batch]))
+    for command in batch:
+        try:
+            command.value = connection.read_response()
+            command.answered = True
+        except exceptions.ResponseError as error:
+            # Only a plain command may fail alone, as for want of memory. The script is written
+            # not to, so its failure means a replica, a missing permission or the like.
+            if isinstance(error, _RECONNECT) or command.arguments[0] in ("EVALSHA", "SCRIPT"):
+                raise

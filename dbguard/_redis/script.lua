@@ -1,0 +1,313 @@
+-- Everything that dbguard does in Redis atomically. KEYS[1] is the prefix of all its keys, which
+-- holds a hash tag, so that in a cluster they share a slot. ARGV[1] names the operation.
+-- Times are milliseconds on this server's clock. docs/stored-format.md describes the keys.
+
+local prefix = KEYS[1]
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local LEASE = 3000
+local FOR_EVER = -1
+local KEY_COST = 250 -- bytes that a key and its rows in a shelf take, besides its value
+local NEWS_KEPT, NEWS_LASTS = 10000, 86400000
+local ADDED_KEPT, ADDED_LASTS = 100000, 7 * 86400000
+local SHELVES = { 'expiring', 'forever', 'misses' }
+
+local function key(...)
+  return prefix .. table.concat({ ... }, ':')
+end
+
+-- A full server refuses only a script's first write. Deleting is always allowed, so after this
+-- the small, bounded keys that keep a flood from the database can still be written.
+local function write_even_if_full()
+  redis.call('DEL', key('nothing'))
+end
+
+local function of_type(kind, name)
+  local found = redis.call('TYPE', name)['ok']
+  if found ~= kind and found ~= 'none' then
+    redis.call('DEL', name)
+  end
+  return name
+end
+
+local function text(name)
+  local value = redis.pcall('GET', name)
+  return type(value) == 'string' and value or nil
+end
+
+local function keep_for(name, time)
+  local left = redis.call('PTTL', name)
+  if time == FOR_EVER then
+    redis.call('PERSIST', name)
+  elseif left >= 0 and left < time then
+    redis.call('PEXPIRE', name, time)
+  end
+end
+
+-- Tags. Each has a random token, and an entry is valid while its tags' tokens are those that it
+-- was loaded under. So deleting a token invalidates, and so does losing one to eviction.
+
+local function tags_from(first)
+  local names = {}
+  for i = first, #ARGV do
+    names[#names + 1] = key('tag', ARGV[i])
+  end
+  if #names > 0 then
+    names[#names + 1] = key('tag', 'all')
+  end
+  return names
+end
+
+local function stamp_of(tags)
+  local tokens = {}
+  for i, tag in ipairs(tags) do
+    tokens[i] = text(tag)
+    if not tokens[i] then
+      return nil
+    end
+  end
+  return #tags == 0 and '0' or string.sub(redis.sha1hex(table.concat(tokens, ' ')), 1, 16)
+end
+
+local function header_of(name)
+  local start = redis.pcall('GETRANGE', name, 0, 79)
+  if type(start) == 'string' then
+    local created, life, miss, stamp, rest = string.match(start, '^(%d+) (%d+) ([01]) (%x+)\n()')
+    if created then
+      return { age = now - created, life = tonumber(life), miss = miss, stamp = stamp, rest = rest - 1 }
+    end
+  end
+end
+
+-- Shelves. Each lists keys in the order in which they are to go, and adds up their sizes.
+
+local function shelf_keys(shelf)
+  return of_type('zset', key('shelf', shelf)), of_type('hash', key('sizes', shelf))
+end
+
+local function unshelve(shelf, name)
+  local order, sizes = shelf_keys(shelf)
+  local size = redis.call('HGET', sizes, name)
+  redis.call('ZREM', order, name)
+  if size then
+    redis.call('HDEL', sizes, name)
+    redis.call('HINCRBY', sizes, 'total', -size)
+  end
+end
+
+local function shelve(shelf, name, size, rank)
+  local order, sizes = shelf_keys(shelf)
+  rank = math.max(rank, redis.call('ZSCORE', order, name) or 0)
+  local before = redis.call('HGET', sizes, name) or 0
+  redis.call('ZADD', order, rank, name)
+  redis.call('HSET', sizes, name, size)
+  redis.call('HINCRBY', sizes, 'total', size - before)
+end
+
+local function tidy(shelf, budget, most)
+  local order, sizes = shelf_keys(shelf)
+  if shelf ~= 'forever' then
+    for _, name in ipairs(redis.call('ZRANGEBYSCORE', order, 0, now, 'LIMIT', 0, most)) do
+      unshelve(shelf, name)
+    end
+  end
+  while budget and tonumber(redis.call('HGET', sizes, 'total') or 0) > budget do
+    local first = redis.call('ZRANGE', order, 0, 0)[1]
+    if not first then
+      break
+    end
+    -- A flood of misses must not take a tag from the real entries that share it.
+    if shelf ~= 'misses' or not string.find(first, key('tag'), 1, true) then
+      redis.call('DEL', first)
+    end
+    unshelve(shelf, first)
+  end
+  local last = redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2]
+  if not last then
+    redis.call('DEL', sizes)
+  elseif shelf ~= 'forever' then
+    redis.call('PEXPIREAT', order, last)
+    redis.call('PEXPIREAT', sizes, last)
+  end
+end
+
+-- News. Each item names the one before it, so a reader can tell that it has missed some.
+
+local function newest()
+  local item = redis.call('XREVRANGE', of_type('stream', key('news')), '+', '-', 'COUNT', 1)[1]
+  return item and item[1]
+end
+
+local function publish(worker, kind, body)
+  local news = key('news')
+  local id = redis.call('XADD', news, 'MAXLEN', '~', NEWS_KEPT, '*',
+    'after', newest() or '', 'from', worker, 'kind', kind, 'body', body)
+  redis.call('PEXPIRE', news, NEWS_LASTS)
+  return id
+end
+
+local function take_place(lane, token)
+  local places = of_type('zset', key('places', lane))
+  redis.call('ZADD', places, now + LEASE, token)
+  redis.call('PEXPIRE', places, LEASE)
+end
+
+local function let_go(id, token, lane, stamp)
+  local lease = key('lease', id, stamp)
+  if text(lease) == token then
+    redis.call('DEL', lease)
+  end
+  redis.call('ZREM', of_type('zset', key('places', lane)), token)
+end
+
+local operations = {}
+
+function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
+  local tags, entry = tags_from(9), key('entry', id)
+  local stamp, header = stamp_of(tags), header_of(entry)
+  if header and header.stamp ~= stamp then
+    header = nil
+  end
+  local function reply(verdict, with_copy)
+    local found = { verdict, stamp,
+      math.max(0, redis.call('PTTL', key('shedding', lane))),
+      math.max(0, redis.call('PTTL', key('moving', lane))) }
+    if header and with_copy then
+      local payload = redis.call('GETRANGE', entry, header.rest, -1)
+      found[5] = { math.max(0, header.age), header.life, header.miss, payload }
+    end
+    return found
+  end
+  if header and header.age >= 0 and header.age < math.min(header.life, tonumber(ttl)) * fresh_share then
+    return reply('hit', true)
+  end
+  write_even_if_full()
+  if not header then
+    redis.call('DEL', entry)
+  end
+  for _, tag in ipairs(tags) do
+    if not text(tag) then
+      redis.call('SET', tag, token .. now, 'PX', LEASE)
+    end
+    keep_for(tag, LEASE)
+  end
+  stamp = stamp_of(tags)
+  -- The stamp is part of the lease's name, so nobody waits for a load that is already void.
+  local lease, places = key('lease', id, stamp), of_type('zset', key('places', lane))
+  if redis.call('PTTL', lease) > 0 then
+    return reply('busy', with_stale == '1')
+  end
+  if tonumber(cap) >= 0 then
+    redis.call('ZREMRANGEBYSCORE', places, 0, now)
+    if redis.call('ZCARD', places) >= tonumber(cap) then
+      redis.call('SET', key('full', lane), 1, 'PX', 250)
+      return reply('full', with_stale == '1')
+    end
+  end
+  redis.call('DEL', lease)
+  redis.call('SET', lease, token, 'NX', 'PX', LEASE)
+  take_place(lane, token)
+  redis.call('SET', key('claim', token), stamp, 'PX', LEASE)
+  return reply('go', with_stale == '1')
+end
+
+function operations.renew(id, token, lane, stamp, with_lease)
+  write_even_if_full()
+  local lease = key('lease', id, stamp)
+  if with_lease ~= '1' then
+    let_go(id, token, lane, stamp)
+  elseif (text(lease) or token) == token then
+    redis.call('SET', lease, token, 'PX', LEASE)
+  end
+  take_place(lane, token)
+  for _, tag in ipairs(tags_from(7)) do
+    keep_for(tag, LEASE)
+  end
+end
+
+-- A claim whose reply was lost does not know its stamp.
+function operations.release(id, token, lane, stamp)
+  write_even_if_full()
+  let_go(id, token, lane, text(key('claim', token)) or stamp)
+  redis.call('DEL', key('claim', token))
+end
+
+function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss, budget, payload)
+  local tags, entry = tags_from(13), key('entry', id)
+  local header = header_of(entry)
+  local overtaken = header and header.stamp == stamp and header.age >= 0 and header.age < tonumber(took)
+  local valid = stamp_of(tags) == stamp and not overtaken
+  local value = string.format('%d %d %s %s\n', now, life, miss, stamp) .. payload
+  local stored = valid and redis.pcall('SET', entry, value)['ok']
+  write_even_if_full()
+  kept = tonumber(kept)
+  if stored then
+    local shelf = miss == '1' and 'misses' or kept == FOR_EVER and 'forever' or 'expiring'
+    local rank = now + math.max(kept, 0)
+    if kept ~= FOR_EVER then
+      redis.call('PEXPIRE', entry, kept)
+    end
+    for _, each in ipairs(SHELVES) do
+      unshelve(each, entry)
+    end
+    shelve(shelf, entry, KEY_COST + #value, rank)
+    for _, tag in ipairs(tags) do
+      keep_for(tag, kept)
+      shelve(shelf, tag, KEY_COST, rank + 1)
+    end
+    tidy(shelf, tonumber(budget), 4 + 2 * #tags)
+  elseif valid and miss == '1' then
+    redis.call('DEL', entry)
+  end
+  operations.release(id, token, lane, stamp)
+  if quick == '1' and redis.call('EXISTS', key('full', lane)) == 1 then
+    local earned = math.max(100, redis.call('PTTL', key('moving', lane)) + 25)
+    redis.call('SET', key('moving', lane), 1, 'PX', math.min(earned, 500))
+  end
+end
+
+function operations.shedding(lane, time)
+  write_even_if_full()
+  redis.call('SET', key('shedding', lane), 1, 'PX', time)
+end
+
+function operations.invalidate(worker, body)
+  write_even_if_full()
+  for tag in string.gmatch(body, '%S+') do
+    redis.call('DEL', key('tag', tag))
+  end
+  publish(worker, 'invalidate', body)
+end
+
+function operations.add_keys(worker, filter, hashes)
+  write_even_if_full()
+  local added = of_type('list', key('added', filter))
+  for hash in string.gmatch(hashes, '%S+') do
+    redis.call('RPUSH', added, hash)
+  end
+  redis.call('LTRIM', added, -ADDED_KEPT, -1)
+  redis.call('PEXPIRE', added, ADDED_LASTS)
+  publish(worker, 'keys', filter .. ' ' .. hashes)
+end
+
+function operations.beat(worker, lasts)
+  write_even_if_full()
+  local workers = of_type('zset', key('workers'))
+  redis.call('ZADD', workers, now + lasts, worker)
+  redis.call('ZREMRANGEBYSCORE', workers, 0, now)
+  keep_for(workers, tonumber(lasts))
+  if redis.call('PTTL', workers) == -1 then
+    redis.call('PEXPIRE', workers, lasts)
+  end
+  local id = newest() or publish(worker, 'start', '')
+  redis.call('PEXPIRE', key('news'), NEWS_LASTS)
+  local found = { redis.call('ZCARD', workers), id }
+  for _, shelf in ipairs(SHELVES) do
+    tidy(shelf, nil, 500)
+    found[#found + 1] = tonumber(redis.call('HGET', key('sizes', shelf), 'total') or 0)
+  end
+  return found
+end
+
+return operations[ARGV[1]](unpack(ARGV, 2))

@@ -1,0 +1,217 @@
+"""The tier that the fleet shares, in Redis."""
+
+import hashlib
+import math
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from importlib import resources
+from typing import Any
+
+from dbguard._admission.patience import SHEDDING_LASTS
+from dbguard._breakers.breaker import State
+from dbguard._cache.remote import Claim, Copy, Reply
+from dbguard._cache.store import MISS_SHARE
+from dbguard._redis.address import Address
+from dbguard._redis.link import BEAT_EVERY, Command, Link, Talk
+from dbguard._redis.news import News
+from dbguard._runtime import Parker, Signal
+
+FORMAT = 1
+SHELVES = ("expiring", "forever", "misses")
+EVERY_TAG = "all"
+MOST_UNSENT = 10_000
+TAGS_PER_ITEM = 100
+
+_SCRIPT = resources.files(__package__).joinpath("script.lua").read_bytes()
+_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+
+
+class Shared:
+    """Implements `Remote`. Set the `on_` attributes before using it."""
+
+    on_invalidate: Callable[[Iterable[str]], None]
+    on_keys: Callable[[str, list[str]], None]
+    on_gap: Callable[[], None]
+    """Some news may have been missed."""
+
+    def __init__(
+        self,
+        target: Any,
+        name: str,
+        budget: int,
+        clock: Callable[[], float],
+        on_change: Callable[[State, str], None],
+    ) -> None:
+        self.prefix = f"{{dbguard:{name}}}:{FORMAT}:"
+        self.workers = 1
+        self.sizes = dict.fromkeys(SHELVES, 0)
+        self._address = Address(target)
+        self._budget = budget
+        self._clock = clock
+        self._on_change = on_change
+        self._reset()
+
+    def _reset(self) -> None:
+        self._worker = secrets.token_hex(8)
+        self.link = Link(lambda: self._address.connect(self.prefix), self._upkeep, self._on_change)
+        self._news = News(
+            self._address, self.prefix + "news", self.link.closed, self._hear, lambda: self.on_gap()
+        )
+        self._lock = threading.RLock()
+        self._claims: set[Claim] = set()
+        """Those that Redis has granted, or may have."""
+        self._unreleased: deque[Command] = deque(maxlen=1000)
+        self._unsent: dict[str, Command] = {}
+        """Invalidated tags that Redis has not acknowledged."""
+
+    def after_fork(self) -> None:
+        if self._news.position:
+            self.on_gap()  # The child has the parent's entries, but hears no news until it starts.
+        self._reset()
+
+    def close(self) -> None:
+        if self._news.position:
+            self.send("ZREM", self.prefix + "workers", self._worker)
+        self.link.close()
+
+    def send(self, *arguments: Any) -> Command:
+        return self.link.send(Command(*arguments))
+
+    async def begin(
+        self,
+        claim: Claim,
+        parker: Parker,
+        *,
+        cap: int,
+        ttl: float,
+        fresh_share: float = 1.0,
+        with_stale: bool = False,
+    ) -> Reply | None:
+        if self.link.away:
+            return None
+        options = (cap, _ms(ttl), fresh_share, int(with_stale), *claim.tags)
+        command = self._script("begin", claim.key, claim.token, claim.lane, *options)
+        with self._lock:  # It must not overtake invalidations that are being repeated.
+            self._claims.add(claim)
+            self.link.send(command)
+        found = await command.result(parker)
+        if found is None:
+            self.release(claim)  # A frozen server will grant it when it thaws.
+            return None
+        verdict, stamp, shedding, moving, *copies = found
+        if verdict == b"go":
+            claim.stamp = stamp.decode()
+        else:
+            self._claims.discard(claim)
+        copy = None
+        for age, life, miss, payload in copies:
+            copy = Copy(payload, miss == b"1", age / 1000, life / 1000)
+        return Reply(verdict.decode(), copy, shedding / 1000, moving / 1000)
+
+    async def finish(
+        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, took: float, quick: bool
+    ) -> None:
+        misses = self._budget // MISS_SHARE
+        budget = misses if copy.miss else (self._budget - misses) // 2
+        times = (int(took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
+        details = (int(quick), *times, int(copy.miss), budget, copy.payload, *claim.tags)
+        command = self._script("finish", *_named(claim), *details)
+        with self._lock:  # No renewal may follow it.
+            self._claims.discard(claim)
+            self.link.send(command)
+        await command.result(parker)
+        if not command.answered:
+            self._release(claim)
+
+    def release(self, claim: Claim) -> None:
+        with self._lock:
+            if claim in self._claims:
+                self._claims.remove(claim)
+                self._release(claim)
+
+    def _release(self, claim: Claim) -> None:
+        with self._lock:
+            self._unreleased.append(self.link.send(self._script("release", *_named(claim))))
+
+    def announce_shedding(self, lane: str) -> None:
+        self.link.send(self._script("shedding", lane, _ms(SHEDDING_LASTS)))
+
+    def invalidate(self, tags: tuple[str, ...]) -> Signal:
+        with self._lock:
+            for start in range(0, max(1, len(tags)), TAGS_PER_ITEM):
+                some = tags[start : start + TAGS_PER_ITEM]
+                command = self.link.send(self._invalidation(some))
+                self._unsent.update(dict.fromkeys(some, command))
+            if len(self._unsent) > MOST_UNSENT and self.link.away:
+                self._unsent = {EVERY_TAG: self.link.send(self._invalidation([EVERY_TAG]))}
+        return command.done
+
+    def add_keys(self, name: str, hashes: Iterable[str]) -> None:
+        self.link.send(self._script("add_keys", self._worker, name, " ".join(hashes)))
+
+    def _script(self, *arguments: Any) -> Command:
+        return Command("EVALSHA", _SHA, 1, self.prefix, *arguments)
+
+    def _invalidation(self, tags: Iterable[str]) -> Command:
+        return self._script("invalidate", self._worker, " ".join(tags))
+
+    def _upkeep(self, talk: Talk, new: bool) -> None:
+        heard = self._news.position
+        beat = self._script("beat", self._worker, _ms(5 * BEAT_EVERY))
+        talk([Command("SCRIPT", "LOAD", _SCRIPT), beat] if new else [beat])
+        self.workers, newest, *sizes = beat.value
+        self.sizes = dict(zip(SHELVES, sizes, strict=True))
+        if not heard:
+            if self.link.away:
+                self.on_gap()
+            self._news.start(newest)
+        elif _order(heard) > _order(newest):
+            # The server has gone back in time, so what was invalidated since may be valid again.
+            self._news.position = newest
+            talk([Command("DEL", f"{self.prefix}tag:{EVERY_TAG}")])
+            self.on_gap()
+        with self._lock:
+            self._unsent = {tag: sent for tag, sent in self._unsent.items() if not sent.answered}
+            self._unreleased = deque((c for c in self._unreleased if not c.answered), maxlen=1000)
+            if new:
+                self.link.resume()
+            self._repeat_lost()
+            now = self._clock()
+            for claim in list(self._claims):
+                if claim.stamp:
+                    with_lease = int(now < claim.lease_until)
+                    self.link.send(self._script("renew", *_named(claim), with_lease, *claim.tags))
+
+    def _repeat_lost(self) -> None:
+        """Releases and invalidations are the only commands that do no harm if they ran already."""
+        lost = [tag for tag, sent in self._unsent.items() if sent.lost]
+        if lost:
+            self.invalidate(tuple(lost))
+        for _ in range(len(self._unreleased)):
+            release = self._unreleased.popleft()
+            self._unreleased.append(self.send(*release.arguments) if release.lost else release)
+
+    def _hear(self, worker: str, kind: str, body: str) -> None:
+        if worker == self._worker:
+            return
+        words = body.split()
+        if kind == "keys":
+            self.on_keys(words[0], words[1:])
+        elif kind == "invalidate":
+            self.on_invalidate(words)
+            if EVERY_TAG in words:
+                self.on_gap()
+
+
+def _named(claim: Claim) -> tuple[str, ...]:
+    return claim.key, claim.token, claim.lane, claim.stamp
+
+
+def _order(position: bytes) -> list[int]:
+    return [int(part) for part in position.split(b"-")]
+
+
+def _ms(seconds: float) -> int:
+    return max(1, round(min(seconds, 1e9) * 1000))
