@@ -24,6 +24,7 @@ lint: $(UV)
 bench: $(UV)
 	$(RUN) python -m tests.servers
 	$(RUN) python -m benchmarks.replay $(ARGS)
+	$(RUN) python -m benchmarks.fleet
 	$(RUN) python -m benchmarks.overhead
 
 # Some systems ship Python without pip, others without venv.

@@ -7,10 +7,8 @@ import argparse
 import asyncio
 import gc
 import math
-import os
-import resource
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
@@ -23,9 +21,8 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import shop
-from dbguard._demo.server import serve
+from benchmarks.rig import Rig
 from dbguard._demo.traffic import IN_TIME, Stream, Traffic
-from tests.servers import PostgreSQL
 
 FAULT_AT, FAULT_ENDS, SECONDS = 3.0, 13.0, 17.0
 GIVE_UP_AFTER = 6.0
@@ -38,6 +35,9 @@ ORDERS = Stream("orders", 50, lambda _: "/orders", "POST")
 CHEAP = Stream("cheap", 50, lambda _: "/product")
 PAGES = Stream("pages", 200, lambda chance: f"/feed/{chance.randrange(CITIES)}")
 UNCACHED = Stream("uncached", 50, lambda _: "/protected/0")
+MISSING_IDS = Stream(
+    "culprit", 400, lambda chance: f"/items/{chance.randrange(10**5, 10**9)}", "GET", FAULT_AT
+)
 USUAL = (ORDERS, CHEAP, PAGES)
 
 
@@ -84,18 +84,52 @@ def survives_outage(results):
     return late <= POOL and recovery <= RECOVERY, text
 
 
+def real_pages_in_time(results):
+    met, text = answered_in_time(results)
+    empty = sum(result.degraded == "fallback" for result in during(results, "pages"))
+    return met and not empty, f"{text}; {empty} fallbacks"
+
+
+def flood_is_filtered(results):
+    met, text = real_pages_in_time(results)
+    flood = during(results, "culprit")
+    reached = sum(result.degraded == "" for result in flood) / len(flood)
+    return met and reached < 0.02, f"{text}; {reached:.1%} of the flood reached the database"
+
+
 def feed_cost(cost):
-    return lambda traffic, _: traffic.send("", "POST", f"/feed-cost/{cost}", 0)
+    async def act(traffic, _):
+        for _ in traffic.addresses:
+            await traffic.send("", "POST", f"/feed-cost/{cost}", monotonic() - traffic.began)
+
+    return act
 
 
 def database(action):
-    async def act(traffic, server):
-        await asyncio.to_thread(getattr(server, action))
-        now = monotonic() - traffic.began
+    async def act(traffic, rig):
+        await asyncio.to_thread(getattr(rig.database, action))
         if action in ("start", "thaw"):
-            await traffic.send("", "POST", "/feed-cost/cheap", now)
+            await feed_cost("cheap")(traffic, rig)  # Marks the moment among the results.
 
     return act
+
+
+def redis_fault(fault):
+    """Loads turn slow just as Redis fails."""
+
+    async def act(traffic, rig):
+        await feed_cost("slow")(traffic, rig)
+        await asyncio.to_thread(fault, rig.redis)
+
+    return act
+
+
+async def restart(traffic, rig):
+    """The new workers were started beforehand, but have had no request and no connection."""
+    old, traffic.addresses = traffic.addresses, rig.standby
+    await feed_cost("slow")(traffic, rig)
+    await asyncio.sleep(IN_TIME / 2)  # Their last answers are on the way.
+    rig.kill_workers(old)
 
 
 def burst(path):
@@ -112,6 +146,13 @@ class Scenario:
     end: Callable | None = None
     judge: Callable = answered_in_time
     seconds: float = FAULT_ENDS
+    redis: bool = False
+    """With Redis there are two workers."""
+    ttl: float = 2.0
+
+
+def with_redis(begin, judge=real_pages_in_time, **options):
+    return Scenario(begin=begin, judge=judge, redis=True, **options)
 
 
 SCENARIOS = {
@@ -135,48 +176,50 @@ SCENARIOS = {
     "frozen": Scenario(
         (*USUAL, UNCACHED), database("freeze"), database("thaw"), survives_outage, SECONDS
     ),
+    # Every page was loaded within the same second, and expires during the fault.
+    "mass-expiry": with_redis(feed_cost("slow"), ttl=6),
+    "flushall": with_redis(redis_fault(lambda redis: redis.execute("FLUSHALL"))),
+    "redis-killed": with_redis(redis_fault(lambda redis: redis.kill())),
+    "redis-frozen": with_redis(redis_fault(lambda redis: redis.freeze())),
+    "redis-full": with_redis(
+        redis_fault(lambda redis: redis.execute("CONFIG", "SET", "maxmemory", 1))
+    ),
+    "cold-restart": with_redis(restart),
+    "missing-ids": with_redis(feed_cost("slow"), flood_is_filtered, streams=(*USUAL, MISSING_IDS)),
 }
 
 
-async def play(scenario, address, server, seed):
-    traffic = Traffic(address, GIVE_UP_AFTER)
+async def play(scenario, addresses, rig, seed):
+    traffic = Traffic(addresses, GIVE_UP_AFTER)
     async with traffic.session, asyncio.TaskGroup() as tasks:
         for city in range(CITIES):
-            await traffic.send("", "GET", f"/feed/{city}", 0)
+            for _ in addresses:
+                await traffic.send("", "GET", f"/feed/{city}", 0)
         tasks.create_task(traffic.run(scenario.streams, scenario.seconds, seed))
         await asyncio.sleep(0)
         for due, act in ((FAULT_AT, scenario.begin), (FAULT_ENDS, scenario.end)):
             if act is not None:
                 await traffic.until(due)
-                await act(traffic, server)
+                await act(traffic, rig)
     return traffic.results
 
 
-class Pinned(PostgreSQL):
-    """Has one core to itself. The app and the clients share the others."""
-
-    def __init__(self, core):
-        self.core = core
-
-    def command(self):
-        return ["taskset", "--cpu-list", str(self.core), *super().command()]
-
-
-def replay(scenario, style, guarded, seed, core):
-    with Pinned(core) as server:
-        server.execute(shop.SCHEMA)
-        environment = {"SHOP_URL": server.url(), "SHOP_STYLE": style, "SHOP_GUARDED": "1" * guarded}
-        with serve("benchmarks.shop:create_app", environment) as (address, _):
-            gc.disable()  # The clients' pauses would be charged to the server.
-            results = uvloop.run(play(scenario, address, server, seed))
-            gc.enable()
+def replay(scenario, style, guarded, seed):
+    with Rig(style, guarded=guarded, redis=scenario.redis, ttl=scenario.ttl) as rig:
+        addresses = rig.start_workers(2 if scenario.redis else 1)
+        rig.standby = rig.start_workers(2 if scenario.begin is restart else 0)
+        gc.disable()  # The clients' pauses would be charged to the server.
+        results = uvloop.run(play(scenario, addresses, rig, seed))
+        gc.enable()
     return results
 
 
 def late_by_moment(results):
     late = (r for r in results if r.name not in ("", "culprit") and r.seconds > IN_TIME)
-    counts = Counter((int(r.due * 2) / 2, r.name, r.status, r.degraded) for r in late)
-    return [f"  {count} at {moment}" for moment, count in sorted(counts.items())]
+    times = defaultdict(list)
+    for r in late:
+        times[int(r.due * 10) / 10, r.name, r.status, r.degraded].append(r.seconds)
+    return [f"  {len(own)} at {key}, up to {max(own):.2f} s" for key, own in sorted(times.items())]
 
 
 def main():
@@ -187,10 +230,6 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--late", action="store_true", help="show when requests were late")
     options = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
-    *others, core = sorted(os.sched_getaffinity(0))
-    psutil.Process().cpu_affinity(others or [core])
     console = Console(width=160, highlight=False)
     table = Table(
         "Scenario", "Endpoints", "Guard", "Result", "Target", "CPU stolen", box=box.MARKDOWN
@@ -200,7 +239,7 @@ def main():
         for style in options.style:
             for guarded in (True, False) if options.unguarded else (True,):
                 psutil.cpu_times_percent()
-                results = replay(SCENARIOS[name], style, guarded, options.seed, core)
+                results = replay(SCENARIOS[name], style, guarded, options.seed)
                 stolen = f"{psutil.cpu_times_percent().steal:.0f}%"
                 met, text = SCENARIOS[name].judge(results)
                 missed |= guarded and not met

@@ -6,7 +6,7 @@ import time
 from typing import Annotated
 
 import sqlalchemy as sa
-from fastapi import BackgroundTasks, Depends, FastAPI
+from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
@@ -15,7 +15,12 @@ from starlette.concurrency import run_in_threadpool
 from dbguard import Guard, GuardMiddleware, Public
 
 POOL = {"pool_size": 10, "max_overflow": 0}
-SCHEMA = "CREATE TABLE IF NOT EXISTS orders (id serial PRIMARY KEY, product int)"
+SCHEMA = """
+CREATE TABLE orders (id serial PRIMARY KEY, product int);
+CREATE TABLE items AS SELECT generate_series(1, 10000) AS id;
+"""
+ITEMS = sa.select(sa.column("id", sa.Integer)).select_from(sa.table("items"))
+ITEM = sa.text("SELECT count(*) FROM items WHERE id = :id HAVING pg_sleep(0.2) IS NOT NULL")
 ORDER = sa.text("INSERT INTO orders (product) VALUES (1)")
 CHEAP = sa.text("SELECT 1")
 # Takes the database's processor for a few tenths of a second, as a large join would.
@@ -42,10 +47,12 @@ def create_app():
         feed["query"] = {"cheap": CHEAP, "heavy": HEAVY, "slow": nap(1)}[cost]
 
     if os.environ["SHOP_GUARDED"]:
-        guard = Guard(engine)
+        guard = Guard(engine, redis=os.environ.get("SHOP_REDIS"))
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
-        guard.protect("GET /feed/{city}", cache=Public(ttl=2), fallback={"items": []})
+        cache = Public(ttl=float(os.environ["SHOP_TTL"]))
+        guard.protect("GET /feed/{city}", cache=cache, fallback={"items": []})
+        guard.protect("GET /items/{item}", cache=cache, exists=guard.known_keys("items", ITEMS))
         guard.protect("GET /protected/{seconds}", fallback={"done": False})
     return app
 
@@ -82,6 +89,12 @@ def async_routes(app, url, feed):
     async def city_feed(db: Db, city: int):
         await db.execute(feed["query"])
         return {"items": [city] * 100}
+
+    @app.get("/items/{item}")
+    async def one_item(db: Db, item: int) -> Done:
+        if not await db.scalar(ITEM, {"id": item}):
+            raise HTTPException(404)
+        return Done()
 
     @app.get("/report")
     async def report(db: Db) -> Done:
@@ -143,6 +156,12 @@ def sync_routes(app, url, feed):
     def city_feed(db: Db, city: int):
         db.execute(feed["query"])
         return {"items": [city] * 100}
+
+    @app.get("/items/{item}")
+    def one_item(db: Db, item: int) -> Done:
+        if not db.scalar(ITEM, {"id": item}):
+            raise HTTPException(404)
+        return Done()
 
     @app.get("/report")
     def report(db: Db) -> Done:

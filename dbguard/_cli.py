@@ -22,6 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="a PostgreSQL or MariaDB database, in which the demo makes and then removes "
         "tables of its own (default: a temporary SQLite file)",
     )
+    demo.add_argument(
+        "--redis-url",
+        metavar="URL",
+        help="a Redis for the guard's cache; the demo removes its keys (default: no Redis)",
+    )
     options = parser.parse_args(arguments)
     try:
         from dbguard._demo import replay  # noqa: PLC0415 (needs the extra)
@@ -35,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Both unwind the demo, which stops its server and removes its tables.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        replay.run(options.database_url)
+        replay.run(options.database_url, options.redis_url)
     except replay.DemoError as error:
         print(f"dbguard: {error}", file=sys.stderr)
         return 1

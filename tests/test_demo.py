@@ -28,7 +28,13 @@ def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, cap
         server = request.getfixturevalue(database)
         server.execute("CREATE TABLE orders (n int)")
         arguments += ["--database-url", re.sub(r"^[^:]+", database.upper(), server.url()) + "/ "]
+    if database == "postgresql":
+        (redis := request.getfixturevalue("redis_server")).execute("SET", "theirs", 1)
+        arguments += ["--redis-url", redis.url()]
     assert main(arguments) == 0
+    if database == "postgresql":
+        assert redis.execute("KEYS", "*") == [b"theirs"]
+        assert "cmdstat_evalsha" in redis.execute("INFO", "commandstats")
     output = capsys.readouterr().out
     assert re.search(r"Orders \(critical\) within 250 ms\W+[\d.]+%\W+[\d.]+%", output)
     if database:
@@ -44,10 +50,13 @@ def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, cap
         ("oracle://ann:hunter2@127.0.0.1/shop", "must look like"),
         ("postgresql://ann:hunter2@127.0.0.1:{}/shop", "could not connect"),
         ("mysql://ann:hunter2@127.0.0.1:{}/shop", "could not connect"),
+        ("redis://:hunter2@127.0.0.1:{}", "could not connect to Redis"),
+        ("redis:hunter2", "must be a URL"),
     ],
 )
 def test_a_bad_url_gets_a_plain_error(capsys, url, message):
-    assert main(["demo", "--database-url", url.format(free_port())]) == 1
+    option = "--redis-url" if url.startswith("redis") else "--database-url"
+    assert main(["demo", option, url.format(free_port())]) == 1
     error = capsys.readouterr().err
     assert message in error
     assert "hunter2" not in error

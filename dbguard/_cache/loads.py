@@ -214,12 +214,10 @@ class Cache:
     def _look(self, load: Load, late: float) -> None:
         source, now = load.call.source, self.clock()
         age, lane = now - load.started, source.lane
-        if self._fleet is not None:
-            self._fleet.lag.woke(late, now)
         if age >= source.hung_after:
             load.give_up(Overloaded(f"A load of {lane.name} has hung.", "deadline"))
         elif not load.call.urgent:
-            calm = self._gates.calm(lane, late)
+            calm = self._fleet.calm(source, late) if self._fleet else self._gates.calm(lane, late)
             if age >= lane.patience and (not calm or now < source.shedding_until):
                 self._shed(source, own=not calm)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))

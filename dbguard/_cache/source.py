@@ -67,6 +67,7 @@ class Source:
     """The loads that have had their turn, and are in the app's code."""
     line: Line = field(default_factory=Line)
     """The loads that wait for a place under the fleet's cap."""
+    lined_up_at: float = -math.inf
     moving_until: float = -math.inf
     shedding_until: float = -math.inf
     announced_at: float = -math.inf

@@ -57,12 +57,19 @@ class Fleet:
             return False
         if lane.wait is not None or now < source.shedding_until or waited > LONGEST_WAIT:
             return True
-        if lane.limit is None and source.working and not self._gates.knows(lane):
-            return False  # Those at work have not asked for a connection, and may never.
-        return now >= max(source.moving_until, now - waited + lane.patience) + self.lag.slack(now)
+        return self._stuck(source, now, since=now - waited + lane.patience)
 
     def calm(self, source: Source, late: float) -> bool:
-        return self._gates.calm(source.lane, late)
+        """Loads that queue for a place behind slow ones are about to be shed."""
+        now = self.clock()
+        self.lag.woke(late, now)
+        stuck = bool(source.line.parked) and self._stuck(source, now, since=source.lined_up_at)
+        return self._gates.calm(source.lane, late) and not stuck
+
+    def _stuck(self, source: Source, now: float, since: float) -> bool:
+        if source.lane.limit is None and source.working and not self._gates.knows(source.lane):
+            return False  # Those at work have not asked for a connection, and may never.
+        return now >= max(source.moving_until, since) + self.lag.slack(now)
 
 
 class Turn:
@@ -111,6 +118,8 @@ class Turn:
 
     async def _wait_for_place(self) -> str:
         fleet, source = self._fleet, self._call.source
+        if not source.line.parked:
+            source.lined_up_at = fleet.clock()
         with source.line.joined(self._parker):
             await source.line.until_first(self._parker)
             while (verdict := await self._ask(None)) == "full":

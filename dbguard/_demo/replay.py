@@ -1,11 +1,13 @@
 """Plays the outage twice and shows what the shop's customers saw."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from time import monotonic
 
+import redis
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
@@ -13,6 +15,8 @@ from rich.table import Table
 from dbguard._demo import database
 from dbguard._demo.server import DemoError, serve
 from dbguard._demo.traffic import IN_TIME, Result, Stream, Traffic
+from dbguard._redis.address import Address, command
+from dbguard._redis.shared import key_prefix
 
 __all__ = ["DemoError", "run"]
 
@@ -27,9 +31,9 @@ STREAMS = (
 )
 
 
-def run(database_url: str | None) -> None:
+def run(database_url: str | None, redis_url: str | None) -> None:
     console = Console(highlight=False)
-    with database.prepared(database_url) as (url, prefix):
+    with database.prepared(database_url) as (url, prefix), _redis(redis_url, prefix):
         console.print(
             f"A shop has {database.POOL} database connections, and a job that keeps its home pages "
             f"cached. After {OUTAGE_AT:.0f} s the job overruns, the pages expire together, and "
@@ -41,6 +45,7 @@ def run(database_url: str | None) -> None:
                 "DBGUARD_DEMO_URL": url,
                 "DBGUARD_DEMO_PREFIX": prefix,
                 "DBGUARD_DEMO_GUARDED": guarded,
+                "DBGUARD_DEMO_REDIS": redis_url or "",
             }
             with serve("dbguard._demo.shop:create_app", environment) as (address, _):
                 results[name] = asyncio.run(_play(name, address, console))
@@ -48,8 +53,38 @@ def run(database_url: str | None) -> None:
     console.print(_table(results))
 
 
+@contextlib.contextmanager
+def _redis(url: str | None, name: str) -> Iterator[None]:
+    """Checks that Redis is there, and afterwards removes the keys of the guard called `name`."""
+    if url is None:
+        yield
+        return
+    prefix = key_prefix(name)
+    try:
+        address = Address(url)
+        address.connect(prefix).disconnect()
+    except ValueError as error:
+        raise DemoError(f"--redis-url: {error}") from None
+    except (redis.RedisError, OSError) as error:
+        raise DemoError(f"could not connect to Redis: {error}") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(redis.RedisError):  # They expire by themselves too.
+            connection, cursor = address.connect(prefix, blocks_for=5), b"0"
+            while True:
+                cursor, keys = command(
+                    connection, "SCAN", cursor, "MATCH", f"{prefix}*", "COUNT", 1000
+                )
+                if keys:
+                    command(connection, "DEL", *keys)
+                if cursor == b"0":
+                    break
+            connection.disconnect()
+
+
 async def _play(name: str, address: str, console: Console) -> list[Result]:
-    traffic = Traffic(address, GIVE_UP_AFTER)
+    traffic = Traffic([address], GIVE_UP_AFTER)
     columns = (
         TextColumn("{task.description:<12}"),
         BarColumn(20),

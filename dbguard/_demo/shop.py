@@ -78,7 +78,8 @@ def create_app() -> FastAPI:
             outage.clear()
 
     if os.environ["DBGUARD_DEMO_GUARDED"]:
-        guard = Guard(engine)
+        redis = os.environ["DBGUARD_DEMO_REDIS"] or None
+        guard = Guard(engine, redis=redis, name=os.environ["DBGUARD_DEMO_PREFIX"])
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
         guard.protect("GET /home/{city}", cache=Public(ttl=TTL), fallback={"items": []})

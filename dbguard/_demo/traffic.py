@@ -1,6 +1,7 @@
 """Open-loop traffic: each request is sent when it is due, however the earlier ones are faring."""
 
 import asyncio
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -41,11 +42,14 @@ class Result:
 
 
 class Traffic:
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, addresses: Sequence[str], timeout: float) -> None:
+        self.addresses = addresses
+        """Requests go to each in turn, as from a load balancer."""
+        self._turns = itertools.count()
         self.results: list[Result] = []
         self.began = monotonic()
         self.session = aiohttp.ClientSession(
-            address,
+            headers={"host": "shop"},
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
@@ -69,8 +73,9 @@ class Traffic:
             await asyncio.sleep(early)
 
     async def send(self, name: str, method: str, path: str, due: float) -> None:
+        address = self.addresses[next(self._turns) % len(self.addresses)]
         try:
-            async with self.session.request(method, path) as response:
+            async with self.session.request(method, address + path) as response:
                 await response.read()
             status, degraded = response.status, response.headers.get("x-dbguard", "")
         except (aiohttp.ClientError, TimeoutError):

@@ -12,7 +12,7 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
-from redis.connection import AbstractConnection, parse_url
+from redis.connection import parse_url
 from redis.exceptions import MovedError
 from redis.retry import Retry
 
@@ -49,15 +49,14 @@ class _Server:
     def at(self, host: str, port: int) -> "_Server":
         return _Server(self.kind, {**self.settings, "host": host, "port": int(port)})
 
-    def connect(self, timeout: float) -> AbstractConnection:
-        connection: AbstractConnection = self.kind(
+    def connect(self, timeout: float) -> Any:
+        return self.kind(
             **self.settings,
             socket_timeout=timeout,
             socket_connect_timeout=CONNECTS_WITHIN,
             retry=Retry(NoBackoff(), 0),
             protocol=2,
         )
-        return connection
 
 
 def command(connection: Any, *arguments: object) -> Any:
@@ -91,7 +90,7 @@ class Address:
                 f"master_for), not {type(target).__name__}"
             )
 
-    def connect(self, key: str, blocks_for: float = 0.0) -> AbstractConnection:
+    def connect(self, key: str, blocks_for: float = 0.0) -> Any:
         """A connection to the server that holds `key`."""
         timeout = ANSWERS_WITHIN + blocks_for
         failure: Exception = redis.ConnectionError("No sentinel named a master")
@@ -113,17 +112,17 @@ class Address:
             connection, master = sentinel.connect(ANSWERS_WITHIN), None
             with contextlib.suppress(redis.RedisError, OSError):
                 master = command(connection, "SENTINEL", "get-master-addr-by-name", self._service)
-            connection.disconnect()  # type: ignore[no-untyped-call]
+            connection.disconnect()
             if master:
                 yield self._servers[0].at(master[0].decode(), master[1])
 
 
-def _holding(server: _Server, key: str, timeout: float) -> AbstractConnection:
+def _holding(server: _Server, key: str, timeout: float) -> Any:
     connection = server.connect(timeout)
     try:
         command(connection, "EXISTS", key)  # A cluster's node answers with the right one.
     except BaseException:
-        connection.disconnect()  # type: ignore[no-untyped-call]
+        connection.disconnect()
         raise
     return connection
 

@@ -38,7 +38,7 @@ class News:
     def _run(self) -> None:
         while not self._closed.is_set():
             with contextlib.suppress(Exception):  # The link reports what is wrong with Redis.
-                connection: Any = self._address.connect(self._stream, blocks_for=3 * BLOCK)
+                connection = self._address.connect(self._stream, blocks_for=3 * BLOCK)
                 try:
                     while not self._closed.is_set():
                         self._read(connection)

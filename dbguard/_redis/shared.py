@@ -28,6 +28,10 @@ _SCRIPT = resources.files(__package__).joinpath("script.lua").read_bytes()
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 
+def key_prefix(name: str) -> str:
+    return f"{{dbguard:{name}}}:{FORMAT}:"
+
+
 class Shared:
     """Implements `Remote`. Set the `on_` attributes before using it."""
 
@@ -44,7 +48,7 @@ class Shared:
         clock: Callable[[], float],
         on_change: Callable[[State, str], None],
     ) -> None:
-        self.prefix = f"{{dbguard:{name}}}:{FORMAT}:"
+        self.prefix = key_prefix(name)
         self.workers = 1
         self.sizes = dict.fromkeys(SHELVES, 0)
         self._address = Address(target)
