@@ -30,8 +30,7 @@ async def stampede(rig, addresses, paths):
     traffic, seen = Traffic(addresses, 30), []
     watcher = sa.create_engine(rig.database.url(), isolation_level="AUTOCOMMIT")
     async with traffic.session:
-        for _ in addresses:
-            await traffic.send("", "POST", "/feed-cost/slow", 0)
+        await traffic.send_to_all("POST", "/feed-cost/slow")
         traffic.results.clear()
         requests = asyncio.gather(*(traffic.send("", "GET", path, 0) for path in paths))
 

@@ -1,9 +1,11 @@
-"""What dbguard adds to a request, a checkout and a statement, in one process with no network.
+"""What dbguard adds to a request, a checkout and a statement, and what a cache hit costs.
 
 Guarded and unguarded rounds alternate, and each figure is the median of their differences.
 """
 
 import asyncio
+import itertools
+from decimal import Decimal
 from statistics import median
 from time import perf_counter
 
@@ -11,6 +13,7 @@ import sqlalchemy as sa
 import uvloop
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
+from pydantic import BaseModel
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -18,6 +21,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from starlette.responses import Response
 
 from dbguard import Guard, GuardMiddleware, Public
+from tests.servers import Redis
 
 ROUNDS = 101
 CALLS = 200
@@ -140,6 +144,49 @@ async def statement(engine):
     return call
 
 
+class Line(BaseModel):
+    name: str
+    price: Decimal
+
+
+async def cached_hit(kind, lines, redis=None, remote=False):
+    """With `remote`, no entry fits the local tier, so each hit comes from Redis."""
+    guard = Guard(redis=redis, cache_bytes=1 if remote else 1 << 26, registry=CollectorRegistry())
+    result = [Line(name=f"Product {n}", price=Decimal("9.90")) for n in range(lines)]
+
+    def blocking(user: int) -> list[Line]:
+        return result
+
+    async def waiting(user: int) -> list[Line]:
+        return result
+
+    cached = guard.cached(3600)(waiting if kind == "async" else blocking)
+
+    def run_blocking():
+        began = perf_counter()
+        for _ in range(CALLS):
+            cached(lines)
+        return (perf_counter() - began) / CALLS * 1e6
+
+    run = (
+        timed(lambda: cached(lines)) if kind == "async" else lambda: asyncio.to_thread(run_blocking)
+    )
+    micros = median([await run() for _ in range(21)])
+    guard.close()
+    return micros
+
+
+async def cached_hits():
+    tiers = ("No Redis", "Local tier, with Redis", "From Redis")
+    table = Table("Hit of a cached function", *(f"{tier}, µs" for tier in tiers), box=box.MARKDOWN)
+    with Redis() as server:
+        for kind, lines in itertools.product(("async", "sync"), (1, 100)):
+            settings = ((), (server.url(),), (server.url(), True))
+            times = [await cached_hit(kind, lines, *each) for each in settings]
+            table.add_row(f"{kind}, list of {lines} Pydantic models", *(f"{t:.1f}" for t in times))
+    return table
+
+
 async def main():
     table = Table("Operation", "Unguarded, µs", "Added, µs", box=box.MARKDOWN)
     for name, measure in {
@@ -153,7 +200,7 @@ async def main():
     }.items():
         base, added = await measure()
         table.add_row(name, f"{base:.1f}", f"{added:+.1f}")
-    Console(width=120).print(table)
+    Console(width=120).print(table, await cached_hits())
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
-from time import monotonic
 
 import psutil
 import uvloop
@@ -98,11 +97,7 @@ def flood_is_filtered(results):
 
 
 def feed_cost(cost):
-    async def act(traffic, _):
-        for _ in traffic.addresses:
-            await traffic.send("", "POST", f"/feed-cost/{cost}", monotonic() - traffic.began)
-
-    return act
+    return lambda traffic, _: traffic.send_to_all("POST", f"/feed-cost/{cost}")
 
 
 def database(action):
@@ -127,7 +122,6 @@ def redis_fault(fault):
 async def restart(traffic, rig):
     """The new workers were started beforehand, but have had no request and no connection."""
     old, traffic.addresses = traffic.addresses, rig.standby
-    await feed_cost("slow")(traffic, rig)
     await asyncio.sleep(IN_TIME / 2)  # Their last answers are on the way.
     rig.kill_workers(old)
 
@@ -193,8 +187,7 @@ async def play(scenario, addresses, rig, seed):
     traffic = Traffic(addresses, GIVE_UP_AFTER)
     async with traffic.session, asyncio.TaskGroup() as tasks:
         for city in range(CITIES):
-            for _ in addresses:
-                await traffic.send("", "GET", f"/feed/{city}", 0)
+            await traffic.send_to_all("GET", f"/feed/{city}")
         tasks.create_task(traffic.run(scenario.streams, scenario.seconds, seed))
         await asyncio.sleep(0)
         for due, act in ((FAULT_AT, scenario.begin), (FAULT_ENDS, scenario.end)):
@@ -207,6 +200,7 @@ async def play(scenario, addresses, rig, seed):
 def replay(scenario, style, guarded, seed):
     with Rig(style, guarded=guarded, redis=scenario.redis, ttl=scenario.ttl) as rig:
         addresses = rig.start_workers(2 if scenario.redis else 1)
+        rig.environment["SHOP_FEED_COST"] = "slow"
         rig.standby = rig.start_workers(2 if scenario.begin is restart else 0)
         gc.disable()  # The clients' pauses would be charged to the server.
         results = uvloop.run(play(scenario, addresses, rig, seed))

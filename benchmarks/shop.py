@@ -38,13 +38,14 @@ class Done(BaseModel):
 
 def create_app():
     app = FastAPI()
-    feed = {"query": CHEAP}
+    costs = {"cheap": CHEAP, "heavy": HEAVY, "slow": nap(1)}
+    feed = {"query": costs[os.environ.get("SHOP_FEED_COST", "cheap")]}
     add_routes = sync_routes if os.environ["SHOP_STYLE"] == "sync" else async_routes
     engine = add_routes(app, os.environ["SHOP_URL"], feed)
 
     @app.post("/feed-cost/{cost}")
     async def set_feed_cost(cost: str):
-        feed["query"] = {"cheap": CHEAP, "heavy": HEAVY, "slow": nap(1)}[cost]
+        feed["query"] = costs[cost]
 
     if os.environ["SHOP_GUARDED"]:
         guard = Guard(engine, redis=os.environ.get("SHOP_REDIS"))

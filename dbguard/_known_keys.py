@@ -77,7 +77,7 @@ class KeptFilter:
         self._renewing = threading.Lock()
         self.task: asyncio.Task[None] | None = None
         self._closed = False
-        self._stop_watching = column.watch(self.add)
+        self._stop_watching = column.watch(self.add, self._log)
 
     def add(self, keys: Iterable[Any]) -> None:
         self._add([hashed for key in keys if (hashed := self._hash(key)) is not None])

@@ -253,3 +253,27 @@ async def test_functions_that_share_a_name_share_no_entry(guard):
         return guard.cached(60)(lambda: tenant)
 
     assert [for_tenant(tenant)() for tenant in "abc"] == list("abc")
+
+
+@pytest.mark.parametrize(("keys", "leave"), [(2, False), (3, True)])
+async def test_several_keys_that_turn_slow_together_give_their_stale_copies(
+    counter, style, guard, clock, keys, leave
+):
+    clock.stop()
+    version = counter()
+    old = [await version(n) for n in range(keys)]
+    clock.skip(61)
+    style.go.clear()
+    calls = [asyncio.create_task(version(n)) for n in range(keys + 1)]  # The last has no copy.
+    await until(lambda: style.loads == 2 * keys + 1)
+    skipped = clock.skipped
+
+    def time_has_passed():
+        clock.skip(0.002)  # In small steps, since a leap would look like lag.
+        return all(call.done() for call in calls[:-1]) or clock.skipped > skipped + 1
+
+    await until(time_has_passed)
+    style.go.set()
+    results = await asyncio.gather(*calls)
+    assert (results[:-1] == old) == leave
+    assert results[-1] > keys

@@ -115,6 +115,18 @@ def test_what_would_come_back_changed_is_not_stored(annotation, value):
         results(annotation).dump(value)
 
 
+class Tree(BaseModel):
+    branches: list["Tree"] | None
+    line: Annotated[Line, "a note"]
+
+
+def test_the_shape_of_a_type_is_its_fields():
+    assert results(dict[str, Tree]).shape == (
+        "dict[str, Tree(branches: Union[list[Tree], NoneType], "
+        "line: Line(colour: Colour, price: Decimal))]"
+    )
+
+
 SCALARS = (
     st.none()
     | st.booleans()

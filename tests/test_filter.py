@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -9,6 +10,7 @@ from fastapi import HTTPException
 from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from starlette.concurrency import run_in_threadpool
 
 from dbguard import Public
 from dbguard._filter.bloom import Bloom, hash_of
@@ -64,7 +66,7 @@ def guard_options(store):
     return store
 
 
-@pytest.fixture(params=["public", "uncached", "function", "cached endpoint"])
+@pytest.fixture(params=["public", "uncached", "function", "sync function", "cached endpoint"])
 async def catalogue(request, shop, other_program):
     keys = shop.guard.known_keys("products", IDS)
     shop.queries = 0
@@ -77,6 +79,16 @@ async def catalogue(request, shop, other_program):
     if request.param == "function":
         find = shop.guard.cached(60, exists=keys)(find)
 
+    if request.param == "sync function":
+
+        @shop.guard.cached(60, exists=keys)
+        def find_blocking(product: int) -> int | None:
+            shop.queries += 1
+            with other_program.connect() as db:
+                return db.scalar(IDS.where(Product.id == product))
+
+        find = partial(run_in_threadpool, find_blocking)
+
     async def page(product: int) -> int:
         if (found := await find(product)) is None:
             raise HTTPException(404, f"No product {product}")
@@ -84,7 +96,7 @@ async def catalogue(request, shop, other_program):
 
     if request.param == "cached endpoint":
         page = shop.guard.cached(60, exists={"product": keys})(page)
-    elif request.param != "function":
+    elif "function" not in request.param:
         cache = Public(60) if request.param == "public" else None
         shop.guard.protect("/{product}", cache=cache, exists=keys)
     shop.app.get("/{product}")(page)

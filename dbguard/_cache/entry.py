@@ -40,6 +40,7 @@ class Entry:
         "refresh_at",
         "size",
         "tags",
+        "took",
         "value",
     )
 
@@ -54,6 +55,8 @@ class Entry:
         self.fresh_until = created + life
         self.kept_until = created + (life if self.miss else max(life, stale))
         self.refresh_at = math.inf if self.miss else created + life * REFRESH_AFTER
+        self.took = math.inf
+        """Seconds that its load ran."""
         self.hit_before = False
 
     def hit(self, now: float) -> bool:

@@ -1,17 +1,20 @@
 """One load per key, and how long callers wait for it."""
 
 import asyncio
+import math
 import random
 import threading
 from collections.abc import Callable, Hashable
 
+from dbguard._admission.silence import OVERDUE
 from dbguard._cache.entry import Entry, lifetime
 from dbguard._cache.remote import Remote
-from dbguard._cache.source import Call, Degraded, Gates, NotForOthers, Source
+from dbguard._cache.source import QUICK, Call, Degraded, Gates, NotForOthers, Source
 from dbguard._cache.store import Store
 from dbguard._cache.tags import digest
 from dbguard._cache.turns import Fleet, Turn
 from dbguard._errors import Overloaded
+from dbguard._lag import Lag
 from dbguard._runtime import Line, Parker, Signal, spawn, spawn_thread
 
 SHORT_WAIT = 0.005
@@ -24,12 +27,13 @@ CANCEL_AFTER = 300.0
 class Load:
     """Callers wait for `answered`. Then there is an `entry`, or else an `error` that says why."""
 
-    __slots__ = ("answered", "call", "entry", "error", "ran", "started", "watcher")
+    __slots__ = ("answered", "call", "entry", "error", "ran", "started", "turn", "watcher")
 
     def __init__(self, call: Call, started: float) -> None:
         self.call = call
         self.started = started
         self.answered = Signal()
+        self.turn: Turn | None = None
         self.watcher: Parker | None = None
         self.entry: Entry | None = None
         self.ran = False
@@ -49,7 +53,8 @@ class Cache:
         self.clock = clock
         self.shared = remote is not None
         self._gates = gates
-        self._fleet = None if remote is None else Fleet(remote, gates, clock)
+        self._lag = Lag()
+        self._fleet = None if remote is None else Fleet(remote, gates, clock, self._lag)
         self._lock = threading.Lock()
         self._loads: dict[Hashable, Load] = {}
         self._running: dict[Load, asyncio.Task[None] | None] = {}
@@ -97,7 +102,7 @@ class Cache:
         self._lock = threading.Lock()
         for load in self._running:
             source = load.call.source
-            source.loads, source.working, source.line = set(), set(), Line()
+            source.loads, source.working, source.line = set(), {}, Line()
         self._loads, self._running = {}, {}
 
     def _join(self, call: Call) -> Load:
@@ -147,7 +152,7 @@ class Cache:
         call, fleet, turn = load.call, self._fleet, None
         try:
             if fleet is not None:
-                turn = Turn(fleet, self.store, call, digest(call.name), load.started)
+                turn = load.turn = Turn(fleet, self.store, call, digest(call.name), load.started)
                 await turn.take()
             if turn is not None and turn.fresh is not None:
                 load.entry = turn.fresh
@@ -164,20 +169,22 @@ class Cache:
 
     async def _work(self, load: Load, turn: Turn | None) -> None:
         call, source = load.call, load.call.source
-        source.working.add(load)
         load.ran = True
         began = self.clock()
+        last = self.store.get(call.key, began)
+        usual = math.inf if last is None or last.miss else last.took
+        source.working[load] = began + max(QUICK, OVERDUE * usual)
         loaded = await call.loader()
-        now = self.clock()
+        source.finished_at = now = self.clock()
         source.slowest = max(source.slowest or 0.0, now - began)
         life = lifetime(source.ttl, loaded.miss, random.random())
-        load.entry = entry = call.entry(loaded, now, life)
+        load.entry = entry = call.entry(loaded, now, life, now - began)
         stored = self.store.get(call.key, now)
         if stored is not None and stored.created > began:
             return  # This load hung, and another has been there since.
         wanted = self.store.put(call.key, entry, min(began, call.reads_from))
         if wanted and turn is not None and self._fleet is not None:
-            await turn.hand_in(entry, now - began, self._fleet.finished(source, now - began, now))
+            await turn.hand_in(entry, self._fleet.finished(source, now - began, now))
 
     def _end(self, load: Load) -> None:
         call, flight = load.call, (load.call.key, load.call.urgent)
@@ -186,7 +193,7 @@ class Cache:
                 del self._loads[flight]
             self._running.pop(load, None)
         call.source.loads.discard(load)
-        call.source.working.discard(load)
+        call.source.working.pop(load, None)
         call.source.line.wake_first()
         if load.entry is None and load.error is None:
             load.error = NotForOthers()
@@ -214,13 +221,21 @@ class Cache:
     def _look(self, load: Load, late: float) -> None:
         source, now = load.call.source, self.clock()
         age, lane = now - load.started, source.lane
+        self._lag.woke(late, now)
         if age >= source.hung_after:
             load.give_up(Overloaded(f"A load of {lane.name} has hung.", "deadline"))
         elif not load.call.urgent:
             calm = self._fleet.calm(source, late) if self._fleet else self._gates.calm(lane, late)
-            if age >= lane.patience and (not calm or now < source.shedding_until):
+            slow = source.turned_slow(load, now - self._lag.slack(now))
+            shedding = not calm or slow or now < source.shedding_until
+            if age >= lane.patience and shedding and not self._copy_may_come(load, now):
                 self._shed(source, own=not calm)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
+
+    def _copy_may_come(self, load: Load, now: float) -> bool:
+        """A stale copy from Redis is better than the fallback, and the wait for it is short."""
+        asking = self._fleet is not None and not (load.turn and load.turn.looked_up)
+        return asking and self.store.get(load.call.key, now) is None
 
     def _shed(self, source: Source, *, own: bool) -> None:
         """Only what this process has seen for itself is passed on, or rumour would feed rumour."""

@@ -31,6 +31,8 @@ class Copy:
     miss: bool
     age: float
     life: float
+    took: float
+    """Seconds that its load ran."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +64,7 @@ class Remote(Protocol):
         """Look the key up, and claim it unless it is fresh for `fresh_share` of its life."""
 
     async def finish(
-        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, took: float, quick: bool
+        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
     ) -> None:
         """Store `copy` unless its tags have changed or a newer one is there, and let go."""
 

@@ -17,6 +17,8 @@ HUNG_FACTOR = 4.0
 """A load has hung after `HUNG_AFTER`, or this many times its source's slowest if that is more..."""
 FIRST_HUNG_AFTER = 30.0
 """...or after this many seconds while none of its source's loads has finished."""
+QUICK = 0.05
+SEVERAL = 3
 
 
 class Gates(Protocol):
@@ -63,14 +65,24 @@ class Source:
     stale: float
     slowest: float | None = None
     loads: set[object] = field(default_factory=set)
-    working: set[object] = field(default_factory=set)
-    """The loads that have had their turn, and are in the app's code."""
+    working: dict[object, float] = field(default_factory=dict)
+    """The loads that are in the app's code, and when each is overdue by its key's last load."""
+    finished_at: float = -math.inf
     line: Line = field(default_factory=Line)
     """The loads that wait for a place under the fleet's cap."""
     lined_up_at: float = -math.inf
     moving_until: float = -math.inf
     shedding_until: float = -math.inf
     announced_at: float = -math.inf
+
+    def turned_slow(self, load: object, before: float) -> bool:
+        """Whether `load` and several others were overdue at `before`, with none finishing since.
+
+        A lane that this happens to will be shedding in a moment. One slow load says nothing.
+        """
+        if self.working.get(load, math.inf) > before or self.finished_at > before - QUICK:
+            return False
+        return sum(due <= before for due in list(self.working.values())) >= SEVERAL
 
     @property
     def hung_after(self) -> float:
@@ -103,9 +115,10 @@ class Call:
     waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     """Brackets any long wait."""
 
-    def entry(self, loaded: Loaded, created: float, life: float) -> Entry:
+    def entry(self, loaded: Loaded, created: float, life: float, took: float) -> Entry:
         entry = Entry(loaded, created, life, self.source.stale, self.tags)
         entry.size += self.key_size
+        entry.took = took
         return entry
 
     def parker(self) -> Parker:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dbguard._admission.patience import SHEDDING_LASTS
 from dbguard._cache.entry import REFRESH_AFTER, Entry
 from dbguard._cache.remote import LOOK_ONLY, NO_CAP, Claim, Copy, Remote
-from dbguard._cache.source import Call, Gates, Source
+from dbguard._cache.source import QUICK, Call, Gates, Source
 from dbguard._cache.store import Store
 from dbguard._errors import Overloaded
 from dbguard._lag import Lag
@@ -15,16 +15,15 @@ POLL = 0.02
 LONGEST_POLL = 0.25
 LONGEST_WAIT = 5.0
 """Seconds that a load waits for a place while the fleet's loads keep finishing quickly."""
-QUICK = 0.05
 
 
 class Fleet:
     """What this process knows of the others, lane by lane."""
 
-    def __init__(self, remote: Remote, gates: Gates, clock: Callable[[], float]) -> None:
+    def __init__(self, remote: Remote, gates: Gates, clock: Callable[[], float], lag: Lag) -> None:
         self.remote = remote
         self.clock = clock
-        self.lag = Lag()
+        self.lag = lag
         self._gates = gates
 
     def cap(self, source: Source) -> int:
@@ -62,7 +61,6 @@ class Fleet:
     def calm(self, source: Source, late: float) -> bool:
         """Loads that queue for a place behind slow ones are about to be shed."""
         now = self.clock()
-        self.lag.woke(late, now)
         stuck = bool(source.line.parked) and self._stuck(source, now, since=source.lined_up_at)
         return self._gates.calm(source.lane, late) and not stuck
 
@@ -87,7 +85,8 @@ class Turn:
         self._started = started
         self._parker = call.parker()
         self._fresh_share = REFRESH_AFTER if call.refresh else 1.0
-        self._wants_stale = True
+        self.looked_up = False
+        """Whether any copy that Redis has is in the local store by now."""
 
     async def take(self) -> None:
         """Returns when the load may run, or need not. Raises `Overloaded` otherwise."""
@@ -154,10 +153,10 @@ class Turn:
             cap=cap,
             ttl=source.ttl,
             fresh_share=self._fresh_share,
-            with_stale=self._wants_stale,
+            with_stale=not self.looked_up,
         )
-        self._wants_stale = False
         if reply is None:
+            self.looked_up = True
             share = cap and max(1, cap // fleet.remote.workers)
             return "go" if cap == NO_CAP or len(source.working) < share else "full"
         now = fleet.clock()
@@ -165,6 +164,7 @@ class Turn:
         if reply.moving_for:
             source.moving_until = max(source.moving_until, now + reply.moving_for)
         entry = None if reply.copy is None else self._adopt(reply.copy, asked)
+        self.looked_up = True
         if reply.verdict == "hit" and entry is None:
             self._fresh_share = 0.0  # It cannot be decoded, so it is to be replaced.
             return await self._ask(cap)
@@ -177,19 +177,17 @@ class Turn:
         with contextlib.suppress(Exception):
             loaded = call.codec.decode(copy.payload, copy.miss)
             life = min(copy.life, call.source.ttl)
-            entry = call.entry(loaded, asked - copy.age, life)
+            entry = call.entry(loaded, asked - copy.age, life, copy.took)
             own = self._store.get(call.key, asked)
             if own is None or own.created < entry.created or entry.fresh_until > own.fresh_until:
                 self._store.put(call.key, entry, asked)
             return entry
         return None
 
-    async def hand_in(self, entry: Entry, took: float, quick: bool) -> None:
+    async def hand_in(self, entry: Entry, quick: bool) -> None:
         """Share `entry` with the fleet."""
         if self.claim.stamp:
             life = entry.fresh_until - entry.created
-            copy = Copy(self._call.codec.encode(entry.value), entry.miss, 0.0, life)
+            copy = Copy(self._call.codec.encode(entry.value), entry.miss, 0.0, life, entry.took)
             kept = entry.kept_until - entry.created
-            await self._fleet.remote.finish(
-                self.claim, self._parker, copy, kept=kept, took=took, quick=quick
-            )
+            await self._fleet.remote.finish(self.claim, self._parker, copy, kept=kept, quick=quick)

@@ -10,6 +10,8 @@ from pydantic import TypeAdapter
 from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.orm.exc import UnmappedColumnError
 
+from dbguard._log import Once
+
 BATCH = 1000
 
 
@@ -41,13 +43,16 @@ class Column:
         with connection.execute(self.select.execution_options(yield_per=BATCH)) as result:
             yield from result.scalars().partitions(BATCH)
 
-    def watch(self, on_written: Callable[[list[Any]], None]) -> Callable[[], None]:
+    def watch(self, on_written: Callable[[list[Any]], None], log: Once) -> Callable[[], None]:
         """Report what any session flushes to the column, until the returned function is called."""
 
         def flushed(session: Session, _: object) -> None:
-            written = [v for row in (*session.new, *session.dirty) for v in self._written(row)]
-            if written:
-                on_written(written)
+            try:
+                rows = (*session.new, *session.dirty)
+                if written := [value for row in rows for value in self._written(row)]:
+                    on_written(written)
+            except Exception as error:  # It must not fail the app's write.
+                log.problem("a flushed row could not be added", error)
 
         sa.event.listen(Session, "after_flush", flushed)
         return lambda: sa.event.remove(Session, "after_flush", flushed)

@@ -92,7 +92,7 @@ async def _play(name: str, address: str, console: Console) -> list[Result]:
     )
     async with traffic.session:
         for city in range(database.CITIES):  # The shop has been up for a while.
-            await traffic.send("", "GET", f"/home/{city}", 0)
+            await traffic.send_to_all("GET", f"/home/{city}")
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             bar = progress.add_task(name, total=SECONDS, now="")
             playing = asyncio.create_task(traffic.run(STREAMS, SECONDS, seed=1))
@@ -100,7 +100,7 @@ async def _play(name: str, address: str, console: Console) -> list[Result]:
             for second in range(1, int(SECONDS) + 1):
                 await traffic.until(second)
                 if second == OUTAGE_AT:
-                    await traffic.send("", "POST", "/outage/true", second)
+                    await traffic.send_to_all("POST", "/outage/true")
                 now = _status(traffic, "outage" if second > OUTAGE_AT else "calm")
                 progress.update(bar, completed=second, now=now)
                 if not console.is_terminal:

@@ -72,8 +72,13 @@ class Traffic:
         if (early := self.began + due - monotonic()) > 0:
             await asyncio.sleep(early)
 
-    async def send(self, name: str, method: str, path: str, due: float) -> None:
-        address = self.addresses[next(self._turns) % len(self.addresses)]
+    async def send_to_all(self, method: str, path: str) -> None:
+        """Not part of the traffic, so its results have no name."""
+        for address in self.addresses:
+            await self.send("", method, path, monotonic() - self.began, address)
+
+    async def send(self, name: str, method: str, path: str, due: float, address: str = "") -> None:
+        address = address or self.addresses[next(self._turns) % len(self.addresses)]
         try:
             async with self.session.request(method, address + path) as response:
                 await response.read()

@@ -65,7 +65,8 @@ class CachedFunction:
         self._async = inspect.iscoroutinefunction(self.function)
         self._results = Results(self.function)
         self._log = Once(self.course.lane.name)
-        self._last_miss = self._results.dump(None)
+        self._last_miss: bytes | None = None
+        """Shows whether the function returns None for what is missing, or raises a 404."""
         if inspect.iscoroutinefunction(self.fallback) and not self._async:
             raise TypeError(f"fallback cannot be async, since {self.function.__name__}() is not")
 
@@ -117,6 +118,9 @@ class CachedFunction:
         try:
             load = await self._fetch(call, arguments, known=entry is not None)
         except Filtered:
+            if self._last_miss is None:
+                flood = Overloaded(f"{self.course.lane.name} is flooded with unknown keys.")
+                return await self._instead(arguments, flood)
             return self._degraded(self._results.generic_miss(self._last_miss), "filtered")
         except Overloaded as refusal:
             return await self._instead(arguments, refusal)

@@ -1,20 +1,20 @@
 """A function's results as bytes. Each caller gets its own copy, of the annotated type."""
 
 import contextlib
+import dataclasses
 import datetime
 import inspect
-import json
 import sys
 import typing
 import uuid
 from collections.abc import Callable
 from decimal import Decimal
 from functools import cached_property
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Any
 
 import msgpack
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
@@ -101,10 +101,7 @@ class Results:
     @cached_property
     def shape(self) -> str:
         """Part of every key, so that a deploy that changes the type starts afresh."""
-        if self._adapter is not None:
-            with contextlib.suppress(Exception):
-                return json.dumps(_without_prose(self._adapter.json_schema()), sort_keys=True)
-        return getattr(self._annotation, "__qualname__", "")
+        return _shape(self._annotation, ())
 
     def dump(self, result: Any) -> bytes:
         """Raises `Unstorable` unless the bytes are sure to give the result back."""
@@ -174,14 +171,24 @@ class Results:
         return Loaded(payload, len(payload), miss)
 
 
-def _without_prose(schema: Any, *, names: bool = False) -> Any:
-    """`names` is true where the keys are the user's field names rather than keywords."""
-    if isinstance(schema, list):
-        return [_without_prose(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: _without_prose(value, names=key == "properties" and not names)
-        for key, value in schema.items()
-        if names or key not in ("title", "description", "examples", "default", "pattern")
-    }
+def _shape(kind: Any, within: tuple[Any, ...]) -> str:
+    """Names, fields and their types. Pydantic's schema would also change with its own version."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:
+        return _shape(arguments[0], within)
+    if origin is not None:
+        name = "Union" if origin is UnionType else _shape(origin, within)
+        return f"{name}[{', '.join(_shape(each, within) for each in arguments)}]"
+    if not isinstance(kind, type):
+        return getattr(kind, "__name__", None) or repr(kind)
+    fields: dict[str, Any] = {}
+    if issubclass(kind, BaseModel):
+        fields = {name: field.annotation for name, field in kind.model_fields.items()}
+    elif dataclasses.is_dataclass(kind) or issubclass(kind, dict | tuple):
+        fields = dict(getattr(kind, "__annotations__", {}))
+        with contextlib.suppress(NameError):
+            fields = typing.get_type_hints(kind)
+    if not fields or kind in within:
+        return kind.__name__
+    described = (f"{name}: {_shape(each, (*within, kind))}" for name, each in fields.items())
+    return f"{kind.__name__}({', '.join(sorted(described))})"

@@ -170,6 +170,8 @@ class Metrics:
         values[families.cache, (self._name,)], in_redis = self._sizes()
         for kind, size in in_redis.items():
             values[families.redis, (self._name, kind)] = size
+        if in_redis:
+            families.state.labels(self._name, "redis", "")  # So that it reads 0 from the start.
         for gate in gates:
             values[families.capacity, (self._name, gate.name)] = gate.shares.capacity
             values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]

@@ -60,8 +60,8 @@ class SharedFilter:
             if length != min(len(data), start + CHUNK):
                 return b""
         send("PEXPIRE", key, int(kept * 1000) + REPLACED_LASTS)
-        copy = Copy(pointer, False, 0.0, self._every)
-        await self._shared.finish(claim, parker, copy, kept=kept, took=0.0, quick=False)
+        copy = Copy(pointer, False, 0.0, self._every, 0.0)
+        await self._shared.finish(claim, parker, copy, kept=kept, quick=False)
         if old:
             send("PEXPIRE", self._bits(old), REPLACED_LASTS)
         return pointer

@@ -73,9 +73,13 @@ end
 local function header_of(name)
   local start = redis.pcall('GETRANGE', name, 0, 79)
   if type(start) == 'string' then
-    local created, life, miss, stamp, rest = string.match(start, '^(%d+) (%d+) ([01]) (%x+)\n()')
+    local created, life, took, miss, stamp, rest =
+      string.match(start, '^(%d+) (%d+) (%d+) ([01]) (%x+)\n()')
     if created then
-      return { age = now - created, life = tonumber(life), miss = miss, stamp = stamp, rest = rest - 1 }
+      return {
+        age = now - created, life = tonumber(life), took = tonumber(took),
+        miss = miss, stamp = stamp, rest = rest - 1,
+      }
     end
   end
 end
@@ -175,7 +179,7 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
       math.max(0, redis.call('PTTL', key('moving', lane))) }
     if header and with_copy then
       local payload = redis.call('GETRANGE', entry, header.rest, -1)
-      found[5] = { math.max(0, header.age), header.life, header.miss, payload }
+      found[5] = { math.max(0, header.age), header.life, header.took, header.miss, payload }
     end
     return found
   end
@@ -238,7 +242,7 @@ function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss
   local header = header_of(entry)
   local overtaken = header and header.stamp == stamp and header.age >= 0 and header.age < tonumber(took)
   local valid = stamp_of(tags) == stamp and not overtaken
-  local value = string.format('%d %d %s %s\n', now, life, miss, stamp) .. payload
+  local value = string.format('%d %d %d %s %s\n', now, life, took, miss, stamp) .. payload
   local stored = valid and redis.pcall('SET', entry, value)['ok']
   write_even_if_full()
   kept = tonumber(kept)

@@ -110,16 +110,16 @@ class Shared:
         else:
             self._claims.discard(claim)
         copy = None
-        for age, life, miss, payload in copies:
-            copy = Copy(payload, miss == b"1", age / 1000, life / 1000)
+        for age, life, took, miss, payload in copies:
+            copy = Copy(payload, miss == b"1", age / 1000, life / 1000, took / 1000)
         return Reply(verdict.decode(), copy, shedding / 1000, moving / 1000)
 
     async def finish(
-        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, took: float, quick: bool
+        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
     ) -> None:
         misses = self._budget // MISS_SHARE
         budget = misses if copy.miss else (self._budget - misses) // 2
-        times = (int(took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
+        times = (int(copy.took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
         details = (int(quick), *times, int(copy.miss), budget, copy.payload, *claim.tags)
         command = self._script("finish", *_named(claim), *details)
         with self._lock:  # No renewal may follow it.

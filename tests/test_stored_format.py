@@ -1,0 +1,145 @@
+"""What a release stored in Redis must open in every later one.
+
+The files in `stored/` are never rewritten. A new format gets a new file, made with
+`python -m tests.test_stored_format FILE`, and the old ones go on being tested.
+"""
+
+import asyncio
+import datetime as dt
+import json
+import math
+import re
+import sys
+import uuid
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from fastapi import FastAPI, Response
+from prometheus_client import CollectorRegistry
+from pydantic import BaseModel
+
+from dbguard import Guard, GuardMiddleware, Overloaded, Public
+from tests.servers import Redis
+from tests.support import client, until
+
+pytestmark = pytest.mark.server
+
+CENTURY = dt.timedelta(days=36_500)
+PLAIN = {
+    "kinds": [None, True, 1, 1.5, "é", b"\xff", (1,), {2}, frozenset({3}), 1 << 70],
+    "money": Decimal("1.10"),
+    "id": uuid.UUID(int=7),
+    "times": [dt.datetime(2027, 1, 1, 12), dt.date(2027, 1, 1), dt.time(12), dt.timedelta(1, 2)],
+}
+
+
+class Cart(BaseModel):
+    total: Decimal
+    items: list[str] = []
+
+
+class App:
+    """Only while `recording` can it make anything itself."""
+
+    def __init__(self, url, recording):
+        engine = sa.create_engine("sqlite://", poolclass=sa.NullPool)
+        self.guard = guard = Guard(engine, capacity=2, redis=url, registry=CollectorRegistry())
+        self.app = FastAPI()
+        self.app.add_middleware(GuardMiddleware, guard=guard)
+
+        def made(value):
+            if not recording:
+                raise Overloaded
+            return value
+
+        def cart(user: int, day: dt.date) -> Cart:
+            return made(Cart(total=Decimal("9.90"), items=["tea"]))
+
+        def plain() -> dict:
+            return made(PLAIN)
+
+        for function in (cart, plain):
+            function.__module__, function.__qualname__ = "shop", function.__name__
+        self.cart = guard.cached(CENTURY, stale=math.inf, tags="user:{user}")(cart)
+        self.plain = guard.cached(CENTURY, stale=math.inf)(plain)
+
+        @self.app.get("/feed/{city}")
+        @guard.protect(cache=Public(CENTURY, stale=math.inf, tags="city:{city}"))
+        async def feed(city: str):
+            return made(Response(b"page\n\xff", headers={"vary": "X-Size", "x-total": "3"}))
+
+        rows = sa.select(sa.column("id", sa.Integer)).select_from(
+            sa.text("(SELECT 1 AS id UNION SELECT 2)" if recording else "missing")
+        )
+        self.keys = guard.known_keys("items", rows, every=CENTURY)
+
+    async def check(self):
+        assert self.cart(7, dt.date(2027, 1, 1)) == Cart(total=Decimal("9.90"), items=["tea"])
+        assert self.plain() == PLAIN
+        async with client(self.app) as http:
+            page = await http.get("/feed/oslo?a=1")
+        assert (page.content, page.headers["x-total"]) == (b"page\n\xff", "3")
+        assert "x-dbguard" not in page.headers
+        await until(lambda: self.keys.ready and self.keys._kept._pointer)
+        assert [self.keys._kept.doubt(n) is None for n in (1, 2, 3, 4)] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(__file__).parent.glob("stored/*.json")), ids=lambda f: f.stem
+)
+async def test_it_opens(file, redis_server, monkeypatch):
+    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    for command in json.loads(file.read_text()):
+        redis_server.execute(*(word.encode("latin-1") for word in command))
+    # As if just made, whatever this machine's clock says.
+    now = b"%d" % (redis_server.execute("TIME")[0] * 1000)
+    for key in redis_server.execute("KEYS", "*:entry:*"):
+        redis_server.execute("SETRANGE", key, 0, now)
+    app = App(redis_server.url(), recording=False)
+    try:
+        await app.check()
+        await app.guard.ainvalidate("user:7")
+        with pytest.raises(Overloaded):
+            app.cart(7, dt.date(2027, 1, 1))
+    finally:
+        app.guard.close()
+
+
+def record(file):
+    with Redis() as server:
+        app = App(server.url(), recording=True)
+        app.keys.add(3)
+        asyncio.run(app.check())
+        app.guard.close()
+        keys = sorted(server.execute("KEYS", "*"))
+        commands = [command for key in keys for command in remaking(server, key)]
+    lines = (json.dumps([word.decode("latin-1") for word in command]) for command in commands)
+    Path(file).write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+def remaking(server, key):
+    def raw(*command):
+        return server.execute("EVAL", "return redis.call(unpack(ARGV))", 0, *command)
+
+    match server.execute("TYPE", key):
+        case b"string":
+            value = raw("GET", key)
+            runs = re.finditer(rb"[^\0]+", value) if b":bits:" in key else ()
+            yield (
+                [b"SETRANGE", key, b"%d" % (len(value) - 1), b"\0"]
+                if runs
+                else [b"SET", key, value]
+            )
+            yield from ([b"SETRANGE", key, b"%d" % run.start(), run[0]] for run in runs)
+        case b"list":
+            yield [b"RPUSH", key, *raw("LRANGE", key, 0, -1)]
+        case b"hash":
+            yield [b"HSET", key, *raw("HGETALL", key)]
+        case b"zset":
+            yield [b"ZADD", key, *reversed(raw("ZRANGE", key, 0, -1, "WITHSCORES"))]
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])
