@@ -103,7 +103,7 @@ class Engines:
 
     def gates(self) -> Iterator[Gate]:
         for hooks in self._all():
-            hooks.admission.tick()
+            hooks.admission.bring_up_to_date()
             yield hooks.admission.gate
 
     def after_fork(self) -> None:

@@ -73,6 +73,9 @@ class GuardMiddleware:
             await self.app(scope, receive, work.arrive(key, send))
         elif kind == "websocket":
             await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
+        elif public is None and route.existence is None:
+            exchange = Exchange(route.course, method not in _SAFE)
+            await exchange.run(route, self.app, scope, receive, send)
         elif public is not None and (replay := public.replay(scope, receive, send)) is not None:
             await replay
         elif route.existence is not None and not (public is not None and public.knows(scope)):

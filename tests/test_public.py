@@ -113,7 +113,7 @@ async def test_a_calm_lane_waits_for_a_slow_load(feed, clock, shop):
     lanes = gate_of(shop.engine).lanes
     for pings in range(1, 5):  # Each shows that the database is alive.
         clock.skip(1)
-        await until(lambda n=pings: PING in lanes and sum(lanes[PING].holds.counts) == n)
+        await until(lambda n=pings: PING in lanes and len(lanes[PING].holds.recent) == n)
     feed.go.set()
     assert (await request).json() == 2
 

@@ -130,8 +130,9 @@ class Admission:
         """The server stopped a statement on this permit's connection."""
         self._soon(partial(self.gate.overran, permit, cause=str(failure)))
 
-    def tick(self) -> None:
-        self._soon(self.gate.tick)
+    def bring_up_to_date(self) -> None:
+        with self._locked() as now:
+            self.gate.bring_up_to_date(now)
 
     def calm(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
         """Whether work of this lane can be waited for. `late` is how late the caller's timer was.

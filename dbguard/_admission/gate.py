@@ -14,6 +14,7 @@ from dbguard._errors import Overloaded, Reason
 
 LONGEST_QUEUE = 10_000
 CONNECT_PROBE_DEADLINE = 1.0
+FOLD_AT = 128
 LAGGING = 0.01
 OPENS_WITHIN = 0.15
 
@@ -120,8 +121,10 @@ class Gate:
             return
         lane = permit.lane
         hold = now - permit.since
-        lane.holds.add(hold)
-        lane.waits.add(permit.since - permit.asked)
+        lane.holds.recent.append(hold)
+        (waits := lane.waits.recent).append(permit.since - permit.asked)
+        if len(waits) > FOLD_AT:
+            lane.fold()
         lane.usual = lane.usual + (hold - lane.usual) * 0.2 if lane.usual else hold
         self.returned_at = now
         if lane.critical:
@@ -179,6 +182,12 @@ class Gate:
         self._excuse_opening(lane, now)
         beyond_reach = lane.waiting > max(0, self.shares.free() - self.shares.spare)
         return not beyond_reach or self.patience.moving(lane, now)
+
+    def bring_up_to_date(self, now: float) -> None:
+        """Before the gate's figures are read."""
+        self.tick(now)
+        for lane in self.lanes.values():
+            lane.fold()
 
     def tick(self, now: float) -> None:
         """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
@@ -240,7 +249,8 @@ class Gate:
         waiter.lane.note_refusal(now)
         self.patience.refused_at = now
         if self._leave(waiter) and waiter.wake is not None:
-            waiter.lane.waits.add(now - waiter.asked)
+            waiter.lane.waits.recent.append(now - waiter.asked)
+            waiter.lane.fold()
             waiter.wake()
 
     def _leave(self, waiter: Waiter) -> bool:

@@ -2,10 +2,11 @@
 
 import enum
 import math
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from dbguard._breakers.breaker import Breaker
 from dbguard._errors import Reason
@@ -40,17 +41,28 @@ class LaneSpec:
 
 
 class Tally:
-    """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram."""
+    """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram.
 
-    __slots__ = ("__weakref__", "counts", "total")
+    Append a duration to `recent`, and `fold` from time to time.
+    """
+
+    __slots__ = ("__weakref__", "counts", "recent", "total")
 
     def __init__(self) -> None:
         self.counts = [0] * (len(BUCKETS) + 1)
         self.total = 0.0
+        self.recent: list[float] = []
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.total += seconds
+    def fold(self) -> None:
+        recent = self.recent
+        if recent:
+            recent.sort()
+            ends = [*(bisect_right(recent, bound) for bound in BUCKETS), len(recent)]
+            self.counts = [
+                n + b - a for n, (a, b) in zip(self.counts, pairwise([0, *ends]), strict=True)
+            ]
+            self.total += sum(recent)
+            recent.clear()
 
 
 class Lane:
@@ -105,6 +117,10 @@ class Lane:
 
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
+
+    def fold(self) -> None:
+        self.waits.fold()
+        self.holds.fold()
 
     def note_refusal(self, now: float) -> None:
         self.refusal_rate = self.refusal_rate * math.exp(self.refused_at - now) + 1
