@@ -277,3 +277,39 @@ async def test_several_keys_that_turn_slow_together_give_their_stale_copies(
     results = await asyncio.gather(*calls)
     assert (results[:-1] == old) == leave
     assert results[-1] > keys
+
+
+async def test_an_error_from_a_borrowed_argument_reaches_only_its_owner(guard):
+    go = asyncio.Event()
+
+    @guard.cached(60, key="all")
+    async def load(session: Exception | type) -> str:
+        await go.wait()
+        if isinstance(session, Exception):
+            raise session
+        return "loaded"
+
+    owner = asyncio.create_task(load(KeyError("mine")))
+    await until(lambda: go._waiters)
+    other = asyncio.create_task(load(object))
+    await until(lambda: waiters(guard))
+    go.set()
+    assert await other == "loaded"
+    with pytest.raises(KeyError):
+        await owner
+
+
+async def test_one_caller_refreshes_a_hot_key_that_borrows(guard, style, clock):
+    version = style.cached(guard, lambda session: style.loads, key="all")
+    assert [await version(object()), await version(object())] == [1, 1]
+    clock.skip(50)
+    assert [await version(object()), await version(object())] == [2, 2]
+
+
+def test_threads_that_arrive_as_a_load_ends_make_no_second_load(guard, monkeypatch):
+    loads, get = [], guard._cache.store.get
+    version = guard.cached(60)(lambda: loads.append(1) or len(loads))
+    version()
+    misses = iter([None])
+    monkeypatch.setattr(guard._cache.store, "get", lambda *key: next(misses, get(*key)))
+    assert version() == 1

@@ -44,6 +44,7 @@ class _Arguments(NamedTuple):
     values: tuple[Any, ...]
     key: tuple[object, str]
     borrowed: bool
+    refresh: bool = False
 
 
 @dataclass(eq=False)
@@ -96,15 +97,15 @@ class CachedFunction:
         if entry is None or now >= entry.fresh_until or not entry.value:
             return _Arguments(args, kwargs, values, key, borrowed)
         if entry.hit(now) and not self.cache.loading(key):
-            arguments = _Arguments(args, kwargs, values, key, borrowed)
+            arguments = _Arguments(args, kwargs, values, key, borrowed, refresh=True)
             if borrowed:  # Then it can be refreshed only during a call, so this caller does it.
                 return arguments
-            self.cache.refresh(self._call(arguments, refresh=True, detached=True)[0])
+            self.cache.refresh(self._call(arguments, detached=True)[0])
         self.count("hit")
         return entry.value
 
     async def _resolve(self, arguments: _Arguments) -> Any:
-        entry, fresh = self._stored(arguments)
+        entry, _ = self._stored(arguments)
         if (
             len(arguments.key[1]) > LONGEST_KEY
             or (entry is not None and entry.value == PASS)
@@ -114,7 +115,7 @@ class CachedFunction:
         # A thread is worth starting only if there is something to give a caller who leaves.
         can_leave = entry is not None or self.fallback is not NO_FALLBACK or self.cache.shared
         detached = not arguments.borrowed and (self._async or can_leave)
-        call, run = self._call(arguments, refresh=fresh, detached=detached)
+        call, run = self._call(arguments, detached=detached)
         try:
             load = await self._fetch(call, arguments, known=entry is not None)
         except Filtered:
@@ -132,8 +133,13 @@ class CachedFunction:
             if load.entry.miss:
                 self._last_miss = load.entry.value
             return self._results.open(load.entry.value)
-        if load.error is not None and not isinstance(load.error, NotForOthers):
-            return await self._instead(arguments, load.error, run)
+        error = load.error
+        # The app's own error may come of what another caller lent, so this one tries its own.
+        anothers = arguments.borrowed and load.call is not call and entry is None
+        if isinstance(error, NotForOthers) or (anothers and not isinstance(error, Overloaded)):
+            error = None
+        if error is not None:
+            return await self._instead(arguments, error, run)
         if not run.ran:
             return await self._bypass(arguments)
         self.count("served")
@@ -215,9 +221,9 @@ class CachedFunction:
         """
         return self.transactions.uncommitted(_owner(), arguments.values)
 
-    def _call(self, arguments: _Arguments, *, refresh: bool, detached: bool) -> tuple[Call, Run]:
-        parent = current.get()
-        entrance = None if parent is None or refresh else parent.entrance
+    def _call(self, arguments: _Arguments, *, detached: bool) -> tuple[Call, Run]:
+        parent, refresh = current.get(), arguments.refresh
+        entrance = None if parent is None or (refresh and detached) else parent.entrance
         critical = entrance is not None and entrance.lane.tier is Tier.CRITICAL
         committed = entrance is not None and parent is not None and parent.committed
         urgent = critical or committed
