@@ -226,7 +226,8 @@ class Cache:
             load.give_up(Overloaded(f"A load of {lane.name} has hung.", "deadline"))
         elif not load.call.urgent:
             calm = self._fleet.calm(source, late) if self._fleet else self._gates.calm(lane, late)
-            slow = source.turned_slow(load, now - self._lag.slack(now))
+            # Less than the usual slack, since all that is at stake here is a stale copy.
+            slow = source.turned_slow(load, now - 2 * self._lag.seconds(now))
             shedding = not calm or slow or now < source.shedding_until
             if age >= lane.patience and shedding and not self._copy_may_come(load, now):
                 self._shed(source, own=not calm)
