@@ -168,9 +168,10 @@ async def test_orm_writes_feed_every_workers_filter(sync_engine, other_program, 
 async def test_it_is_rebuilt_on_schedule_and_never_half_built(
     other_program, new_guard, store, clock, sync_engine
 ):
-    engine = sync_engine()
-    keys = new_guard(engine, **store).known_keys("products", IDS, every=60)
+    guard = new_guard(**store)
+    keys = guard.known_keys("products", IDS, every=60)
     assert not doubts(keys, 500)  # A missing filter says "maybe".
+    guard.attach(sync_engine())
     await until(lambda: keys.ready and not keys._kept._renewing.locked())
     with other_program.begin() as db:
         db.execute(sa.insert(Product), [{"id": n} for n in range(101, 20_000)])
