@@ -1,6 +1,5 @@
 """A guard's engines: their gates, and how each is divided."""
 
-import logging
 import math
 import re
 import threading
@@ -16,9 +15,8 @@ from dbguard._breakers.breaker import State
 from dbguard._breakers.listeners import Listeners, Mirror
 from dbguard._database import pools, sessions
 from dbguard._database.hooks import Hooks, hooks_of
+from dbguard._log import logger
 from dbguard._observation.metrics import unique
-
-logger = logging.getLogger("dbguard")
 
 
 class Engines:

@@ -30,6 +30,11 @@ class Overloaded(Exception):
         self.retry_after = retry_after
 
 
+def copy_of(refusal: Overloaded) -> Overloaded:
+    """One without a traceback, to keep on a request or to raise to another caller."""
+    return Overloaded(str(refusal), refusal.reason)
+
+
 def mark(error: BaseException) -> None:
     """Note that a driver's `error` means overload or outage."""
     setattr(error, _MARK, True)

@@ -1,4 +1,4 @@
-"""Log lines for problems that would otherwise repeat with every request."""
+"""The logger, and log lines for problems that would otherwise repeat with every request."""
 
 import logging
 

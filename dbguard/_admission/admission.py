@@ -1,7 +1,6 @@
 """Waiting at a gate, from any thread or loop."""
 
 import contextlib
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,9 +11,8 @@ from dbguard._admission.lane import LaneSpec, Permit, Waiter
 from dbguard._admission.silence import Silence
 from dbguard._breakers.breaker import State
 from dbguard._errors import Overloaded
+from dbguard._log import logger
 from dbguard._runtime import Parker
-
-logger = logging.getLogger("dbguard")
 
 
 class Admission:

@@ -160,8 +160,7 @@ class Gate:
 
     def overran(self, permit: Permit, now: float, cause: str) -> None:
         """The pool timed out, or the server stopped a statement."""
-        permit.lane.note_refusal(now)
-        self.patience.refused_at = now
+        self.patience.refused(permit.lane, now)
         self._lane_failed(permit.lane, permit.granted, now, cause)
 
     def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
@@ -246,11 +245,11 @@ class Gate:
         if waiter.refusal is not None:
             return
         waiter.refusal = (message, reason)
-        waiter.lane.note_refusal(now)
-        self.patience.refused_at = now
+        self.patience.refused(waiter.lane, now)
         if self._leave(waiter) and waiter.wake is not None:
-            waiter.lane.waits.recent.append(now - waiter.asked)
-            waiter.lane.fold()
+            (waits := waiter.lane.waits.recent).append(now - waiter.asked)
+            if len(waits) > FOLD_AT:
+                waiter.lane.fold()
             waiter.wake()
 
     def _leave(self, waiter: Waiter) -> bool:

@@ -44,6 +44,10 @@ class Patience:
     def moving(self, lane: Lane, now: float) -> bool:
         return now < lane.moving_until + self.lag.slack(now)
 
+    def refused(self, lane: Lane, now: float) -> None:
+        lane.note_refusal(now)
+        self.refused_at = now
+
     def shedding(self, lane: Lane, now: float) -> bool:
         """Protected lanes degrade first, so they are on short notice when any lane is refused."""
         latest = self.refused_at if lane.spec.tier is Tier.PROTECTED else lane.refused_at

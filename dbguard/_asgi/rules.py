@@ -1,7 +1,6 @@
 """Patterns and marked endpoints, and which of them governs a route."""
 
 import difflib
-import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,7 @@ from typing import Any
 from dbguard._admission.lane import Tier
 from dbguard._asgi.discovery import METHODS, WEBSOCKET, without_convertors
 from dbguard._asgi.policy import Policy
-
-logger = logging.getLogger("dbguard")
+from dbguard._log import logger
 
 _PATTERN = re.compile(r"(?:([A-Za-z]+)\s+)?(/[^*]*|(?=\*))(\*?)")
 _KNOWN_METHODS = (*METHODS, WEBSOCKET, "QUERY", "TRACE")

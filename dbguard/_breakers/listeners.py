@@ -5,8 +5,7 @@ import logging
 from pybreaker import CircuitBreaker, CircuitBreakerListener, CircuitBreakerState
 
 from dbguard._breakers.breaker import State
-
-logger = logging.getLogger("dbguard")
+from dbguard._log import logger
 
 
 class Listeners(CircuitBreakerListener):

@@ -19,7 +19,7 @@ from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools
 from dbguard._database.commits import PERMIT
 from dbguard._database.failures import classify
-from dbguard._errors import Overloaded, mark
+from dbguard._errors import Overloaded, copy_of, mark
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
 
 _HOOKS = "_dbguard_hooks"
@@ -141,7 +141,7 @@ class Hooks:
                 # A task that has outlived its request is background work now, and is not shed.
                 lane = BACKGROUND if work.entrance is None else work.entrance.lane
                 return self._wait(work if work.entrance else None, lane, owner, taker)
-            work.failure = Overloaded(str(refusal), refusal.reason)  # A copy has no traceback.
+            work.failure = copy_of(refusal)
             raise
 
     def _returned(self, connection: object, record: ConnectionPoolEntry) -> None:

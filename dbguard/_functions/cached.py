@@ -18,7 +18,7 @@ from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.loads import Cache, Load
 from dbguard._cache.source import Call, Degraded, NotForOthers, Source
 from dbguard._cache.tags import Templates
-from dbguard._errors import Overloaded
+from dbguard._errors import Overloaded, copy_of
 from dbguard._filter.trickle import Existence, Filtered
 from dbguard._functions.codec import PASS, Results
 from dbguard._functions.keys import Keys
@@ -177,8 +177,8 @@ class CachedFunction:
             return await self._fall_back(arguments)
         self.count("refused")
         if (parent := current.get()) is not None:
-            parent.failure = Overloaded(str(error), error.reason)
-        raise Overloaded(str(error), error.reason) from error.__cause__
+            parent.failure = copy_of(error)
+        raise copy_of(error) from error.__cause__
 
     async def _fall_back(self, arguments: _Arguments) -> Any:
         if not callable(self.fallback):

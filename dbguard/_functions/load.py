@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from dbguard._admission.work import Work, current
 from dbguard._cache.entry import MISSES, Loaded
 from dbguard._cache.source import Degraded, NotForOthers
-from dbguard._errors import Overloaded, caused_by_overload
+from dbguard._errors import Overloaded, caused_by_overload, copy_of
 from dbguard._functions.codec import PASS, Results, Unstorable
 
 
@@ -54,8 +54,7 @@ class Run:
             self._result = await self._invoke()
         except Exception as error:
             if caused_by_overload(error) or (work.failure and isinstance(error, HTTPException)):
-                failure = work.failure or Overloaded()
-                raise Overloaded(str(failure), failure.reason) from error
+                raise copy_of(work.failure or Overloaded()) from error
             if not isinstance(error, HTTPException) or error.status_code >= 500:
                 raise
             self._error = error

@@ -6,7 +6,6 @@ scrape reaches only one worker, so there a thread copies them instead.
 
 import atexit
 import contextlib
-import logging
 import os
 import threading
 import time
@@ -20,8 +19,7 @@ from prometheus_client.registry import Collector
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import BUCKETS, Lane, Tally
 from dbguard._breakers.breaker import State
-
-logger = logging.getLogger("dbguard")
+from dbguard._log import logger
 
 PUBLISH_EVERY = 0.25
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
