@@ -1,7 +1,6 @@
 """A guard's cache: its tiers, its cached functions and its filters."""
 
 import asyncio
-import atexit
 import contextlib
 import inspect
 import secrets
@@ -36,25 +35,18 @@ class Caching:
         self,
         engines: Engines,
         clock: Callable[[], float],
-        *,
-        name: str,
-        redis: Any,
+        shared: Shared | None,
         cache_bytes: int,
-        redis_bytes: int,
     ) -> None:
         self._engines = engines
         self._clock = clock
         self._filters: dict[str, KeptFilter] = {}
         self._identities: set[str] = set()
-        self._shared: Shared | None = None
-        if redis is not None:
-            report = engines.reporter("redis")
-            shared = Shared(redis, name, redis_bytes, clock, lambda *change: report("", *change))
+        self._shared = shared
+        if shared is not None:
             shared.on_invalidate = lambda tags: self.cache.store.invalidate(tags, clock())
             shared.on_gap = lambda: self.cache.store.distrust(clock())
             shared.on_keys = self._hear_keys
-            self._shared = shared
-            atexit.register(shared.close)  # A script's last invalidations are still on their way.
         self.cache = Cache(cache_bytes, clock, engines, self._shared)
 
     def sizes(self) -> tuple[int, Mapping[str, int]]:
@@ -138,15 +130,10 @@ class Caching:
         self.cache.after_fork()
         for kept in self._filters.values():
             kept.after_fork()
-        if self._shared is not None:
-            self._shared.after_fork()
 
     def close(self) -> None:
         for kept in self._filters.values():
             kept.close()
-        if self._shared is not None:
-            atexit.unregister(self._shared.close)
-            self._shared.close()
 
     async def _keep_filters_up(self) -> None:
         while True:

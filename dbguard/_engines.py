@@ -1,6 +1,7 @@
 """A guard's engines: their gates, and how each is divided."""
 
 import math
+import os
 import re
 import threading
 import weakref
@@ -52,7 +53,7 @@ class Engines:
                 )
             report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
-            hooks = Hooks(engine, name, admission)
+            hooks = Hooks(engine, name, admission, self._clock)
             self._reserves[hooks] = reserve
             self._divide(hooks)
 
@@ -120,7 +121,7 @@ class Engines:
             return list(self._reserves)
 
     def _divide(self, hooks: Hooks) -> None:
-        capacity = hooks.admission.gate.shares.capacity
+        capacity = hooks.admission.gate.shares.size
         reserve = self._reserves[hooks]
         if reserve is None:
             reserve = max(1, round(capacity / 5))
@@ -138,6 +139,14 @@ class Engines:
             mirror.change(lane, state, cause)
 
         return report
+
+
+def identity_of(engine: Engine) -> str:
+    """Alike for the engines of one database, whatever their driver and credentials."""
+    url = engine.url
+    if engine.dialect.name == "sqlite":
+        return os.path.realpath(url.database or "")
+    return f"{url.host or url.query.get('host')}/{url.database}"
 
 
 def _name_of(engine: Engine) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Reason = Literal["timeout", "breaker", "full", "unreachable", "deadline"]
+Reason = Literal["timeout", "breaker", "full", "unreachable", "deadline", "stopped"]
 
 _MARK = "_dbguard_overload"
 
@@ -14,8 +14,8 @@ class Overloaded(Exception):
 
     Attributes:
         reason: ``timeout`` (waited too long), ``breaker`` (a breaker is open), ``full`` (could
-            not wait at all), ``unreachable`` (no answer from the database) or ``deadline``
-            (a statement or a load ran too long).
+            not wait at all), ``unreachable`` (no answer from the database), ``deadline``
+            (a statement or a load ran too long) or ``stopped`` (a job's run must end).
         retry_after: Seconds after which another attempt makes sense.
     """
 

@@ -1,44 +1,53 @@
 """`Guard`, which checks settings and wires the parts together."""
 
 import asyncio
+import atexit
 import contextlib
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry
 from pybreaker import CircuitBreakerListener
 from sqlalchemy import Select
 from sqlalchemy.engine import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
+from starlette.types import ASGIApp
 
 from dbguard import _settings
 from dbguard._admission.lane import Lane, LaneSpec, Tier
-from dbguard._admission.work import Course
+from dbguard._admission.work import BACKGROUND, Course, current
 from dbguard._asgi.answers import Answer
-from dbguard._asgi.policy import Policy, Public
+from dbguard._asgi.policy import UNDECLARED, Policy, Public
 from dbguard._asgi.rules import Rule, Rules
 from dbguard._asgi.table import Services
+from dbguard._asgi.warming import Warming, scope_of
 from dbguard._cache.source import Source
 from dbguard._cache.tags import Templates, digests
 from dbguard._caching import Caching
 from dbguard._database import sessions
 from dbguard._database.everywhere import adopt_all
-from dbguard._engines import Engines
+from dbguard._engines import Engines, identity_of
 from dbguard._filter.trickle import Filters
-from dbguard._functions.cached import NO_FALLBACK
+from dbguard._functions.cached import NO_FALLBACK, Cached
 from dbguard._known_keys import KnownKeys
 from dbguard._observation.metrics import Metrics
+from dbguard._redis.shared import Shared
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking
+from dbguard._scheduling import Scheduling
 from dbguard._settings import Duration
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 Exists = KnownKeys | Mapping[str, KnownKeys]
 
+DEADLINE = 30
 _ACKNOWLEDGED_WITHIN = 2.0
 _guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
@@ -52,6 +61,7 @@ class Guard:
         name: Separates apps that share a Redis, and labels the metrics.
         capacity: Connections per engine. By default, as many as its pool allows.
         reserve: Connections kept for critical routes. By default, a fifth of the capacity.
+        deadline: When the server stops a statement of an undeclared route. By default, never.
         cache_bytes: The most memory that entries take in this process.
         redis_bytes: The most that they take in Redis.
         registry: Where the Prometheus metrics go.
@@ -64,6 +74,7 @@ class Guard:
         name: str = "default",
         capacity: int | None = None,
         reserve: int | None = None,
+        deadline: Duration | None = None,
         cache_bytes: int = 64 << 20,
         redis_bytes: int = 256 << 20,
         registry: CollectorRegistry = REGISTRY,
@@ -77,24 +88,27 @@ class Guard:
         self._courses: dict[tuple[object, ...], Course] = {}
         self._stop_adopting: Callable[[], None] | None = None
         self._engines = Engines(self._clock, lambda *change: self._metrics.breaker_changed(*change))
-        self._caching = Caching(
-            self._engines,
-            self._clock,
-            name=name,
-            redis=redis,
-            cache_bytes=_settings.count("cache_bytes", cache_bytes),
-            redis_bytes=_settings.count("redis_bytes", redis_bytes),
-        )
+        self._undeclared = replace(UNDECLARED, deadline=_settings.deadline(deadline))
+        cache_bytes = _settings.count("cache_bytes", cache_bytes)
+        self._shared = self._connect(redis, name, _settings.count("redis_bytes", redis_bytes))
+        self._caching = Caching(self._engines, self._clock, self._shared, cache_bytes)
+        scope = f"{name}\n{identity_of(_sync(engines[0])) if engines else ''}"
+        self._scheduling = Scheduling(scope, self._shared, self._clock)
         self._cache = self._caching.cache
         self._metrics = Metrics(
-            registry, name, self._engines.gates, self._at_entrance, self._caching.sizes
+            registry,
+            name,
+            self._engines.gates,
+            self._at_entrance,
+            self._caching.sizes,
+            self._job_figures,
         )
         self._services = Services(
             self._rules,
             self._cache,
             self._course,
             self._metrics.counter,
-            partial(self._divide, serving=True),
+            self._serving,
             self._running,
         )
         self._rules.watchers.append(self._divide)
@@ -133,9 +147,13 @@ class Guard:
             adopt = partial(self._engines.adopt, self._capacity, self._reserve)
             self._stop_adopting = adopt_all(adopt)
 
-    def critical(self, *patterns: str) -> Callable[[F], F]:
-        """Declare routes that must survive. Without a pattern, decorates an endpoint."""
-        return self._declare("critical", patterns, Policy(Tier.CRITICAL))
+    def critical(self, *patterns: str, deadline: Duration | None = None) -> Callable[[F], F]:
+        """Declare routes that must survive. Without a pattern, decorates an endpoint.
+
+        Their statements have no `deadline` unless one is given.
+        """
+        policy = Policy(Tier.CRITICAL, deadline=_settings.deadline(deadline))
+        return self._declare("critical", patterns, policy)
 
     def protect(
         self,
@@ -144,6 +162,7 @@ class Guard:
         fallback: Any = NO_FALLBACK,
         limit: int | None = None,
         wait: Duration | None = None,
+        deadline: Duration | None = DEADLINE,
         exists: Exists | None = None,
     ) -> Callable[[F], F]:
         """Declare routes that degrade first. Without a pattern, decorates an endpoint.
@@ -156,6 +175,7 @@ class Guard:
             limit: The most connections that each of these routes may hold, and the most loads
                 that the whole fleet may run for it.
             wait: The longest that a request waits for a connection.
+            deadline: When the server stops a statement. None for never.
             exists: The `known_keys` of the path parameter, or a dict of those by parameter.
         """
         if cache is not None and not isinstance(cache, Public):
@@ -167,6 +187,7 @@ class Guard:
             None if limit is None else _settings.count("limit", limit),
             None if wait is None else _settings.seconds("wait", wait, zero=True),
             _filters(exists),
+            _settings.deadline(deadline),
         )
         return self._declare("protect", patterns, policy)
 
@@ -180,8 +201,11 @@ class Guard:
         fallback: Any = NO_FALLBACK,
         exists: Exists | None = None,
         limit: int | None = None,
-    ) -> Callable[[F], F]:
+        deadline: Duration | None = DEADLINE,
+    ) -> Callable[[Callable[P, R]], Cached[P, R]]:
         """Cache a sync or async function's results, as the type that it is annotated to return.
+
+        The function gains ``refresh``, which takes the same arguments and always loads.
 
         Args:
             ttl: How long a result is fresh.
@@ -193,15 +217,17 @@ class Guard:
                 or a function of the same arguments.
             exists: The `known_keys` of the argument, or a dict of those by parameter.
             limit: The most loads that the whole fleet may run at once.
+            deadline: When the server stops a load's statement. None for never.
         """
         if callable(ttl):
             raise TypeError("to cache a function, write @guard.cached(ttl=60) with a ttl")
         fresh = _settings.seconds("ttl", ttl)
         kept = _settings.seconds("stale", stale, zero=True, infinite=True)
         limit = None if limit is None else _settings.count("limit", limit)
+        policy = Policy(Tier.PROTECTED, limit=limit, deadline=_settings.deadline(deadline))
 
         def source(name: str) -> tuple[Course, Source]:
-            course = self._course(name, Policy(Tier.PROTECTED, limit=limit))
+            course = self._course(name, policy)
             return course, Source(course.lane, fresh, kept)
 
         decorate = partial(
@@ -213,7 +239,57 @@ class Guard:
             source=source,
             counter=partial(self._metrics.counter, function=True),
         )
-        return cast(Callable[[F], F], decorate)
+        return cast(Callable[[Callable[P, R]], Cached[P, R]], decorate)
+
+    def job(
+        self,
+        name: str,
+        *,
+        every: Duration | None = None,
+        limit: int | None = None,
+        deadline: Duration | None = None,
+    ) -> Callable[[Callable[P, R]], Callable[P, R]]:
+        """Make a sync or async function a job, whose runs never overlap.
+
+        A call that would overlap a run, here or in another worker, is skipped and returns None.
+
+        Args:
+            name: The same in every process that may run it.
+            every: Run it once in this period, in one worker, under the app's lifespan.
+            limit: The most connections that it may hold.
+            deadline: When the server stops one of its statements. By default, never.
+        """
+        if callable(name):
+            raise TypeError('to make a job, write @guard.job("its-name") with a name')
+        name = _settings.label("name", name)
+        period = None if every is None else _settings.seconds("every", every)
+        limit = None if limit is None else _settings.count("limit", limit)
+        policy = Policy(Tier.BACKGROUND, limit=limit, deadline=_settings.deadline(deadline))
+
+        def decorate(function: Callable[P, R]) -> Callable[P, R]:
+            course, count = self._course(f"job {name}", policy), self._metrics.job_counter(name)
+            return self._scheduling.add(name, function, period, course, count)
+
+        return decorate
+
+    async def warm(
+        self,
+        app: ASGIApp,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        root_path: str = "",
+    ) -> None:
+        """Load a `Public` page now, however fresh it is. If that fails, the old copy stays.
+
+        Args:
+            app: The outermost app.
+            url: With the scheme and host that callers' requests arrive with.
+            headers: Others that are part of the key, such as those in ``vary``.
+            root_path: The server's, if it sets one. `url` then includes it.
+        """
+        scope = scope_of(url, headers or {}, root_path.rstrip("/"), self._services.state)
+        await Warming(current.get(), Course(BACKGROUND, self._clock)).warm(app, scope)
 
     def invalidate(self, *tags: str) -> None:
         """Remove the entries with any of these tags, stale copies too, from every worker.
@@ -266,13 +342,35 @@ class Guard:
             self._stop_adopting()
             self._stop_adopting = None
         self._caching.close()
+        if self._shared is not None:
+            atexit.unregister(self._shared.close)
+            self._shared.close()
         self._metrics.publish()
         self._engines.close()
         self._metrics.close()
 
+    def _connect(self, redis: Any, name: str, budget: int) -> Shared | None:
+        if redis is None:
+            return None
+        report = self._engines.reporter("redis")
+        shared = Shared(redis, name, budget, self._clock, partial(report, ""))
+        atexit.register(shared.close)  # A script's last invalidations are still on their way.
+        return shared
+
+    def _serving(self, lifespan: bool) -> None:
+        self._divide(serving=True)
+        if not lifespan:
+            self._scheduling.without_lifespan()
+
+    def _job_figures(self) -> list[tuple[str, bool, float]]:
+        return [
+            (j.name, j.run is not None, self._clock() - (j.lease.succeeded_at or j.known_since))
+            for j in self._scheduling.up_to_date()
+        ]
+
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        async with self._caching.running():
+        async with self._caching.running(), self._scheduling.running():
             yield
         self._metrics.publish()
 
@@ -292,10 +390,12 @@ class Guard:
         self._engines.divide(any_critical=self._rules.any_critical, serving=serving)
 
     def _course(self, name: str, policy: Policy) -> Course:
+        policy = self._undeclared if policy is UNDECLARED else policy
         lane = (name, policy.tier, policy.limit, policy.wait)
-        if lane not in self._courses:
-            self._courses[lane] = Course(LaneSpec(*lane), self._clock)
-        return self._courses[lane]
+        key = (*lane, policy.deadline)
+        if key not in self._courses:
+            self._courses[key] = Course(LaneSpec(*lane), self._clock, policy.deadline)
+        return self._courses[key]
 
     def _at_entrance(self, lane: Lane) -> int:
         entrances = (e for c in list(self._courses.values()) for e in (c.during, c.after))
@@ -304,6 +404,10 @@ class Guard:
     def _after_fork(self) -> None:
         for part in (self._engines, self._caching, self._metrics):
             part.after_fork()
+        if self._shared is not None:
+            self._shared.after_fork()
+        for job in self._scheduling.jobs.values():
+            job.after_fork()
         for course in self._courses.values():
             course.during.after_fork()
             course.after.after_fork()

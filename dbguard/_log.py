@@ -1,6 +1,7 @@
 """The logger, and log lines for problems that would otherwise repeat with every request."""
 
 import logging
+import traceback
 
 logger = logging.getLogger("dbguard")
 
@@ -14,6 +15,12 @@ class Once:
         if problem not in self._logged:
             self._logged.add(problem)
             logger.warning("%s: %s%s", self._subject, problem, _origin(error))
+
+
+def trace_of(error: BaseException) -> str:
+    """An exception's type and traceback, without its text, which may quote SQL parameters."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"{type(error).__name__}:\n{frames.rstrip()}"
 
 
 def _origin(error: BaseException | None) -> str:

@@ -18,6 +18,7 @@ from dbguard._asgi.existence import look_up
 from dbguard._asgi.public import PublicRoute
 from dbguard._asgi.route import DEFAULT_REFUSAL, Route
 from dbguard._asgi.table import Table
+from dbguard._asgi.warming import Warming
 from dbguard._guard import Guard
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -41,7 +42,6 @@ class GuardMiddleware:
         self._services = guard._services
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
         self._table: Table | None = None
-        self._state: dict[str, Any] = {}
         self._outermost: dict[int, ASGIApp | None] = {}
         self._router, self._cors = router_of(app)
         # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
@@ -71,6 +71,8 @@ class GuardMiddleware:
         if work is not None and isinstance(work, AnonymousRequest) and work.expected_at is self:
             key = None if public is None else public.key(scope)
             await self.app(scope, receive, work.arrive(key, send))
+        elif work is not None and isinstance(work, Warming):
+            await work.arrive(route.name, public, scope, receive, send)
         elif kind == "websocket":
             await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
         elif public is None and route.existence is None:
@@ -110,7 +112,7 @@ class GuardMiddleware:
             # Only now, since the app's own start-up may add routes and rules. An exception
             # unwinds that start-up, and the app reports it to the server as a failure.
             if message["type"] == "lifespan.startup.complete":
-                self._state = scope.get("state", {})
+                self._services.state = scope.get("state", {})
                 self._start(scope)
                 await running.enter_async_context(self._services.running())
             await send(message)
@@ -125,7 +127,8 @@ class GuardMiddleware:
         table = self._build()
         if first:
             self._services.rules.watchers.append(self._build)
-            self._services.serving()
+            # A warming may come before the lifespan, or from a process that serves nobody.
+            self._services.serving(scope["type"] == "lifespan" or type(current.get()) is Warming)
         return table
 
     def _build(self) -> Table:
@@ -136,7 +139,7 @@ class GuardMiddleware:
 
     def _top(self, scope: Scope) -> tuple[ASGIApp, dict[str, Any]] | None:
         top = self._app_of(scope["router"]) if "router" in scope else scope.get("app", self)
-        return None if top is None else (top, self._state)
+        return None if top is None else (top, self._services.state)
 
     def _app_of(self, router: Any) -> ASGIApp | None:
         """The outermost app, when this middleware is on a mounted one.

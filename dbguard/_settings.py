@@ -19,6 +19,12 @@ def seconds(setting: str, value: object, *, zero: bool = False, infinite: bool =
     return float(value)
 
 
+def deadline(value: object) -> float | None:
+    """None for no deadline, which users write as infinity where the default is to have one."""
+    limit = math.inf if value is None else seconds("deadline", value, infinite=True)
+    return None if limit == math.inf else limit
+
+
 def count(setting: str, value: object, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{setting} must be a whole number, not {value!r}")

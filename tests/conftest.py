@@ -1,3 +1,4 @@
+import contextlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ from prometheus_client import CollectorRegistry
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Guard
-from tests.servers import MariaDB, PostgreSQL, Redis
+from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
+from tests.servers import MariaDB, PgBouncer, PostgreSQL, Redis
 from tests.support import Shop, Style, age_entries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -108,12 +110,29 @@ async def shop(async_engine, new_guard, registry, guard_options):
     await shop.close()
 
 
-def running(server):
+def need(server):
     if server.missing():
         message = f"needs Debian's {server.package}, or `make test` to install it"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+
+
+def running(server):
+    need(server)
     with server() as started:
         yield started
+
+
+@pytest.fixture
+def pgbouncer(postgresql):
+    need(PgBouncer)
+    with contextlib.ExitStack() as started:
+        yield lambda *settings: started.enter_context(PgBouncer(postgresql, *settings))
+
+
+@pytest.fixture(autouse=True)
+def job_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("DBGUARD_JOB_DIR", str(tmp_path / "jobs"))
+    return tmp_path / "jobs"
 
 
 @pytest.fixture(scope="session")
@@ -157,3 +176,26 @@ async def style(request):
         style = Style(threads if request.param == "threads" else None)
         yield style
         style.go.set()
+
+
+@pytest.fixture(params=POSTGRESQL + MARIADB)
+def driver(request):
+    return request.param
+
+
+@pytest.fixture
+def server(request, driver):
+    return request.getfixturevalue("postgresql" if driver in POSTGRESQL else "mariadb")
+
+
+@pytest.fixture
+async def open_shop(driver, sync_engine, async_engine, new_guard, registry):
+    async with contextlib.AsyncExitStack() as shops:
+
+        def new(url, guard=None, **options):
+            engine = (async_engine if driver in ASYNC else sync_engine)(url=url, **options)
+            shop = DriverShop(engine, new_guard(engine, **guard or {}), registry)
+            shops.push_async_callback(shop.close)
+            return shop
+
+        yield new

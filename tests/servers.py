@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import psutil
@@ -142,6 +143,46 @@ class PostgreSQL(Server):
         super().__exit__()
 
 
+class PgBouncer(Server):
+    """In transaction mode, with `size` connections to `database`."""
+
+    package = "pgbouncer"
+    programs = ("pgbouncer",)
+
+    def __init__(self, database, size, *settings):
+        self.database, self.size, self.settings = database, size, settings
+
+    def create(self):
+        (self.folder / "users").write_text('"shop" ""')
+        lines = [
+            "[databases]",
+            f"postgres = host=127.0.0.1 port={self.database.port}",
+            "[pgbouncer]",
+            f"listen_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =",
+            "auth_type = trust\nauth_file = users\npool_mode = transaction",
+            f"default_pool_size = {self.size}",
+            *self.settings,
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines))
+
+    def command(self):
+        return [find("pgbouncer"), "pgbouncer.ini"]
+
+    def url(self, driver="psycopg"):
+        return f"postgresql+{driver}://shop@127.0.0.1:{self.port}/postgres"
+
+    @staticmethod
+    def connect_args(driver):
+        """What each driver needs in order to keep no prepared statement on the server."""
+        if driver == "asyncpg":
+            return {
+                "statement_cache_size": 0,
+                "prepared_statement_cache_size": 0,
+                "prepared_statement_name_func": lambda: f"s{uuid.uuid4().hex}",
+            }
+        return {} if driver == "psycopg2" else {"prepare_threshold": None}
+
+
 class MariaDB(Server):
     package = "mariadb-server"
     programs = ("mariadb-install-db", "mariadbd")
@@ -192,7 +233,7 @@ class Redis(Server):
         return True
 
 
-SERVERS = (PostgreSQL, MariaDB, Redis)
+SERVERS = (PostgreSQL, PgBouncer, MariaDB, Redis)
 
 
 def install_missing():

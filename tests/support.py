@@ -49,9 +49,11 @@ async def lifespan(app):
     events.put_nowait({"type": "lifespan.startup"})
     if (await replies.get())["type"] != "lifespan.startup.complete":
         await task
-    yield
-    events.put_nowait({"type": "lifespan.shutdown"})
-    await task
+    try:
+        yield
+    finally:
+        events.put_nowait({"type": "lifespan.shutdown"})
+        await task
 
 
 class Shop:
@@ -96,6 +98,13 @@ def age_entries(server, seconds):
       local created, rest = redis.call('GET', key):match('^(%d+)(.*)')
       redis.call('SET', key, string.format('%d', created - ARGV[1]) .. rest)
       if left >= 0 then redis.call('PEXPIRE', key, left - ARGV[1]) end
+    end
+    for _, key in ipairs(redis.call('KEYS', '*:job:*')) do
+      for _, name in ipairs({'period_began', 'succeeded_at'}) do
+        if redis.pcall('HEXISTS', key, name) == 1 then
+          redis.call('HINCRBY', key, name, string.format('%d', -ARGV[1]))
+        end
+      end
     end"""
     server.execute("EVAL", script, 0, round(seconds * 1000))
 

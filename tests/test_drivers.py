@@ -1,83 +1,21 @@
 """One suite for every driver, on real servers."""
 
 import asyncio
-import contextlib
 
 import pytest
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncEngine
-from starlette.concurrency import run_in_threadpool
 
 from dbguard import Public
 from dbguard._demo.server import free_port
-from tests.support import ONE, Shop, gate_of, held, until
+from tests.drivers import POSTGRESQL, tripped
+from tests.support import gate_of, held, until
 
 pytestmark = pytest.mark.server
-
-ASYNC = ("asyncpg", "psycopg_async", "aiomysql", "asyncmy", "aiosqlite")
-POSTGRESQL = ("asyncpg", "psycopg", "psycopg_async", "psycopg2")
-MARIADB = ("pymysql", "aiomysql", "asyncmy")
-
-
-class DriverShop(Shop):
-    async def run(self, function):
-        """Calls `function` with a connection, as an endpoint of the driver's kind would."""
-        if isinstance(self.engine, AsyncEngine):
-            async with self.engine.connect() as connection:
-                return await connection.run_sync(function)
-
-        def blocking():
-            with self.engine.connect() as connection:
-                return function(connection)
-
-        return await run_in_threadpool(blocking)
-
-    async def query(self):
-        return await self.run(lambda connection: connection.scalar(ONE))
-
-    def page(self, *statements, **options):
-        @self.app.get("/page")
-        @self.guard.protect(fallback="fallback", **options)
-        async def page():
-            await self.run(lambda connection: [connection.exec_driver_sql(s) for s in statements])
-            return "real"
-
-    async def read(self):
-        return (await self.get("/page")).json()
-
-
-@pytest.fixture(params=POSTGRESQL + MARIADB)
-def driver(request):
-    return request.param
-
-
-@pytest.fixture
-def server(request, driver):
-    return request.getfixturevalue("postgresql" if driver in POSTGRESQL else "mariadb")
-
-
-@pytest.fixture
-async def open_shop(driver, sync_engine, async_engine, new_guard, registry):
-    async with contextlib.AsyncExitStack() as shops:
-
-        def new(url, **options):
-            engine = (async_engine if driver in ASYNC else sync_engine)(url=url, **options)
-            shop = DriverShop(engine, new_guard(engine), registry)
-            shops.push_async_callback(shop.close)
-            return shop
-
-        yield new
 
 
 @pytest.fixture
 def shop(open_shop, server, driver):
     return open_shop(server.url(driver))
-
-
-def tripped(shop):
-    gate = gate_of(shop.engine)
-    lanes = [lane.spec.name for lane in gate.lanes.values() if not lane.breaker.closed]
-    return lanes if gate.breaker.closed else ["engine", *lanes]
 
 
 async def test_statement_timeouts_trip_the_lanes_breaker(shop, driver):

@@ -49,7 +49,7 @@ class Admission:
         """Forget the parent's permits and waiters. Their threads do not exist in the child."""
         shares = self.gate.shares
         self._start()
-        self.divide(shares.capacity - shares.shared, shares.spare)
+        self.divide(shares.reserve, shares.spare)
 
     def divide(self, reserve: int, spare: int) -> None:
         self._soon(partial(self.gate.divide, reserve, spare))
@@ -102,8 +102,9 @@ class Admission:
                 nap = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
-        permit.since = self._clock()
-        breaker = self.gate.breaker
+        gate = self.gate
+        gate.connected(permit, self._clock())
+        breaker = gate.breaker
         if breaker.closed:
             breaker.successes += 1
         else:
@@ -123,6 +124,20 @@ class Admission:
 
     def unused(self, permit: Permit, failure: Overloaded | None) -> None:
         self._soon(partial(self.gate.unused, permit, failure=failure))
+
+    def crowded(self, permit: Permit) -> bool:
+        with self._locked() as now:
+            return self.gate.crowded(permit, now)
+
+    @contextlib.contextmanager
+    def pinging(self, permit: Permit) -> Iterator[None]:
+        with self._locked() as now:
+            self.gate.limits.pings[permit] = now
+        try:
+            yield
+        finally:
+            with self._locked() as now:
+                self.gate.limits.pinged(permit, now)
 
     def overran(self, permit: Permit, failure: Overloaded) -> None:
         """The server stopped a statement on this permit's connection."""

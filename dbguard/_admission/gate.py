@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from dbguard._admission.crowding import Crowding
 from dbguard._admission.lane import PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
 from dbguard._admission.limits import Limits
 from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, Patience
@@ -15,7 +16,6 @@ from dbguard._errors import Overloaded, Reason
 LONGEST_QUEUE = 10_000
 CONNECT_PROBE_DEADLINE = 1.0
 FOLD_AT = 128
-LAGGING = 0.01
 OPENS_WITHIN = 0.15
 
 OnChange = Callable[[str, State, str], None]
@@ -30,6 +30,7 @@ class Gate:
         self.lanes: dict[LaneSpec, Lane] = {}
         self.shares = Shares(capacity)
         self.limits = Limits(self.shares, now)
+        self.crowding = Crowding(self.shares)
         self.patience = Patience(pool_timeout)
         self.breaker = Breaker(CONNECT_PROBE_DEADLINE, partial(on_change, ""))
         self.returned_at = -math.inf
@@ -37,13 +38,13 @@ class Gate:
         self._tripped: set[Lane] = set()
 
     def divide(self, reserve: int, spare: int, now: float) -> None:
-        self.shares.shared = self.shares.capacity - reserve
-        self.shares.spare = spare
+        self.shares.reserve, self.shares.spare = reserve, spare
+        self.shares.resize(self.shares.capacity)
         self._dispatch(now)
 
     def lane(self, spec: LaneSpec) -> Lane:
         if spec not in self.lanes:
-            capacity = self.shares.capacity
+            capacity = self.shares.size
             ceiling = min(spec.limit or capacity, capacity)
             limit = ceiling if spec.tier is Tier.CRITICAL else self.limits.first(ceiling)
             breaker = Breaker(LONGEST_WAIT, partial(self._on_change, spec.name))
@@ -71,7 +72,8 @@ class Gate:
         if shares.has_room(lane):
             # An open lane breaker stops queueing, not work: a free permit is always used. But a
             # slow lane that turned work away a moment ago has not recovered, it is between turns.
-            if self.patience.moving(lane, now) or now - lane.refused_at > FIRST_PAUSE:
+            recovered = self.patience.moving(lane, now) or now - lane.refused_at > FIRST_PAUSE
+            if recovered and not lane.stopped:
                 lane.breaker.succeeded(now, now)
             self._grant(waiter, now)
             return
@@ -114,6 +116,12 @@ class Gate:
             self.shares.take_back(waiter.permit)
         self._dispatch(now)
 
+    def connected(self, permit: Permit, now: float) -> None:
+        """It needs no lock: a race makes one ping too many, no more."""
+        permit.since = now
+        if now >= self.limits.ping_at:
+            self.limits.assign_ping(permit, now)
+
     def release(self, permit: Permit, now: float) -> None:
         """The connection has come back."""
         shares = self.shares
@@ -128,7 +136,7 @@ class Gate:
         lane.usual = lane.usual + (hold - lane.usual) * 0.2 if lane.usual else hold
         self.returned_at = now
         if lane.critical:
-            self.limits.samples.append((lane, hold))
+            self.limits.critical.samples.append((lane, hold))
         else:
             self.patience.shared_returned_at = now
         if now >= self.limits.due:
@@ -141,8 +149,11 @@ class Gate:
             if lane.waiting and hold < PROTECTED_WAIT:
                 self.limits.reward(lane, hold, now)
             self._dispatch(now)
-        if not (lane.breaker.closed or lane.waiting):
-            self.patience.returned(lane, hold, now)
+        if not lane.breaker.closed:
+            if permit.sql and not permit.overran:
+                lane.stopped = False
+            if not lane.waiting:
+                self.patience.returned(lane, hold, now)
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """No connection came of `permit`. Without a `failure` that counts as nothing."""
@@ -158,10 +169,24 @@ class Gate:
         self.breaker.abandon_probe(permit.owner)
         self._dispatch(now)
 
+    def crowded(self, permit: Permit, now: float) -> bool:
+        """The server allows no more connections. True if there are others to wait for."""
+        if len(self.shares.permits) < 2 or not self.shares.take_back(permit):
+            return False
+        self.crowding.reached(now, critical=permit.lane.critical)
+        self.breaker.abandon_probe(permit.owner)
+        return True
+
     def overran(self, permit: Permit, now: float, cause: str) -> None:
-        """The pool timed out, or the server stopped a statement."""
-        self.patience.refused(permit.lane, now)
-        self._lane_failed(permit.lane, permit.granted, now, cause)
+        """The pool or a pooler timed out, or the server stopped a statement."""
+        lane, breaker = permit.lane, permit.lane.breaker
+        if breaker.closed and not permit.overran:
+            breaker.successes = max(0, breaker.successes - 1)  # Its grant was counted as one.
+        permit.overran = True
+        self.patience.refused(lane, now)
+        self._lane_failed(lane, permit.granted, now, cause)
+        if not breaker.closed:
+            lane.stopped, lane.limit = True, 1
 
     def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
         if not lane.sheddable:
@@ -192,12 +217,14 @@ class Gate:
         """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
         if now < self.limits.due:
             return
-        self.limits.review(now, lagging=self.patience.lag.seconds(now) > LAGGING)
+        self.crowding.review(now)
+        self.limits.review(now, self.patience.lag)
         for lane in list(self._tripped):
             # A lane whose traffic has stopped sends no probe, and would look broken for ever.
             if not lane.breaker.closed and now - lane.refused_at > WINDOW:
                 lane.breaker.close(now)
             if lane.breaker.closed:
+                lane.stopped = False
                 self._tripped.remove(lane)
         self._dispatch(now)
 

@@ -7,9 +7,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from dbguard._breakers.breaker import Breaker
 from dbguard._errors import Reason
+from dbguard._evidence.ledger import Shape
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 NORMAL_WAIT = 2.0
@@ -70,11 +72,13 @@ class Lane:
 
     __slots__ = (
         "breaker",
+        "caution",
         "ceiling",
         "critical",
         "cut_at",
         "first",
         "grew_at",
+        "harmful",
         "held",
         "holds",
         "limit",
@@ -82,10 +86,12 @@ class Lane:
         "peak",
         "queue",
         "quick",
+        "raised_at",
         "refusal_rate",
         "refused_at",
         "sheddable",
         "spec",
+        "stopped",
         "usual",
         "waiting",
         "waits",
@@ -111,7 +117,14 @@ class Lane:
         """The greatest length of the present queue, reached at `grew_at`."""
         self.refusal_rate = 0.0
         """Refusals a second, as of `refused_at`."""
-        self.moving_until = self.grew_at = self.refused_at = self.cut_at = -math.inf
+        self.moving_until = self.grew_at = self.refused_at = -math.inf
+        self.cut_at = self.raised_at = -math.inf
+        self.harmful = 0
+        """How many it held when it last stalled the database. It stays below that for..."""
+        self.caution = 0.0
+        """...this many seconds after the cut."""
+        self.stopped = False
+        """Its statements keep meeting their deadline, so it runs one at a time."""
         self.waits = Tally()
         self.holds = Tally()
 
@@ -139,7 +152,21 @@ class Permit:
     reach a leaked session and keep the garbage collector from returning its connection.
     """
 
-    __slots__ = ("asked", "granted", "lane", "owner", "since", "taker", "wrote")
+    __slots__ = (
+        "asked",
+        "began",
+        "bounded",
+        "granted",
+        "lane",
+        "overran",
+        "owner",
+        "ping",
+        "running",
+        "since",
+        "sql",
+        "taker",
+        "wrote",
+    )
 
     def __init__(self, lane: Lane, owner: int, taker: int, asked: float, granted: float) -> None:
         self.lane = lane
@@ -147,8 +174,16 @@ class Permit:
         self.taker = taker
         self.asked = asked
         self.granted = granted
-        self.wrote = False
-        self.since = granted
+        self.wrote = self.overran = False
+        self.ping = False
+        """Whether its first query is to be preceded by a ping."""
+        self.bounded: Any = None
+        """What the adapter has done to the connection for the sake of a deadline."""
+        self.running: Shape | None = None
+        """The statement that has been running since `began`."""
+        self.sql = 0.0
+        """Seconds that its finished statements took."""
+        self.since = self.began = granted
         """When the connection was handed over, which is later if it had to be opened."""
 
 

@@ -1,5 +1,7 @@
 """How one pool's connections are shared out."""
 
+import math
+
 from dbguard._admission.lane import Lane, Permit, Tier, Waiter
 
 # Among lanes that hold equally many, a lower tier ranks as if it had come this much later.
@@ -15,7 +17,10 @@ class Shares:
     """
 
     def __init__(self, capacity: int) -> None:
+        self.size = capacity
+        self.reserve = 0
         self.capacity = capacity
+        """The size, or less while the server allows no more connections."""
         self.shared = capacity
         """The capacity less the reserve."""
         self.spare = 0
@@ -23,6 +28,10 @@ class Shares:
         self.permits: set[Permit] = set()
         self.queued: dict[Lane, None] = {}
         self._lent = 0
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.shared = max(1, capacity - math.ceil(self.reserve * capacity / self.size))
 
     def free(self) -> int:
         """Shared connections that nobody holds."""

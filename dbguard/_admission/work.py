@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from dbguard._admission.entrance import Entrance
 from dbguard._admission.lane import LaneSpec, Tier
@@ -15,11 +15,23 @@ BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 _ANY_GROUP_TASK = "TaskHandle._run_coro"
 
 
+class Run(Protocol):
+    """A job's run, which can lose its right to the database. Either method then raises."""
+
+    def check_connection(self) -> None: ...
+
+    def check_statement(self) -> None: ...
+
+
 class Course:
     """The lanes that one route's requests go through."""
 
-    def __init__(self, lane: LaneSpec, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, lane: LaneSpec, clock: Callable[[], float], deadline: float | None = None
+    ) -> None:
         self.lane = lane
+        self.deadline = deadline
+        """Seconds after which the server stops a statement."""
         self.during = Entrance(lane, clock)
         # Background tasks and dependencies' exits run after the response. They get a background
         # lane of their own, so that one route's pile of tasks cannot delay another's commit.
@@ -32,13 +44,17 @@ class Work:
     """One request. Threads and tasks get copies of the context, so they share this object."""
 
     __slots__ = (
+        "__weakref__",
         "committed",
         "course",
+        "deadline",
         "degraded",
         "entrance",
         "failure",
         "inside",
+        "job",
         "owner",
+        "supervised",
         "tasks",
         "unsafe",
         "waited",
@@ -50,6 +66,10 @@ class Work:
         """Whether the request's method lets it write."""
         self.entrance: Entrance | None = course.during
         """The way into its present lane, or None once it has ended."""
+        self.deadline = course.deadline
+        self.job: Run | None = None
+        self.supervised = course.deadline is not None
+        """Whether it has a deadline or is part of a run."""
         self.committed = False
         self.failure: Overloaded | None = None
         self.degraded = ""
@@ -60,6 +80,12 @@ class Work:
         self.waited = 0.0
         """Seconds spent at the entrance."""
         self.tasks: dict[str, asyncio.Task[Any]] | None = None
+
+    def join(self, run: Run | None, deadline: float | None = None) -> None:
+        """Become part of a job's run, if there is one. `deadline` applies if the job has none."""
+        if run is not None:
+            self.job, self.supervised = run, True
+            self.deadline = self.deadline or deadline
 
     def includes(self, task: asyncio.Task[Any]) -> bool:
         """Whether `task` works for the request, as opposed to being left to run on its own."""
@@ -89,7 +115,7 @@ class Work:
     def move(self, entrance: Entrance | None) -> None:
         if self.inside:
             self.leave()
-        self.entrance = entrance
+        self.entrance, self.deadline = entrance, None
 
     def learn_tasks(self, *, succeeded: bool) -> None:
         """Note which tasks outlive a successful request; the next such task is background work.
@@ -103,6 +129,12 @@ class Work:
                 self.course.outliving.discard(name)
             elif succeeded:
                 self.course.outliving.add(name)
+
+
+def for_refresh(parent: Work | None, course: Course) -> Course:
+    """A job refreshes an entry in its own lane. Anybody else does so in that of the entry."""
+    in_job = parent is not None and parent.job is not None and parent.entrance is not None
+    return parent.course if parent is not None and in_job else course
 
 
 def unattached_owner() -> int:

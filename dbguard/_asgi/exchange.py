@@ -60,7 +60,7 @@ class Exchange(Work):
             current.reset(token)
             if self.inside:
                 self.leave()
-            self.entrance = None
+            self.entrance = self.deadline = None
             if self.tasks is not None:
                 self.learn_tasks(succeeded=0 < self._status < 400)
             if self.outcome:

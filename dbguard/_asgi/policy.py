@@ -67,6 +67,7 @@ class Policy:
     limit: int | None = None
     wait: float | None = None
     exists: Filters | None = None
+    deadline: float | None = None
 
 
 UNDECLARED = Policy(Tier.NORMAL)

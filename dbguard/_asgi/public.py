@@ -8,6 +8,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dbguard._admission.work import Work, for_refresh
 from dbguard._asgi.anonymous import (
     AnonymousRequest,
     Broken,
@@ -22,7 +23,7 @@ from dbguard._cache.entry import LONGEST_KEY, MISSES, Entry, Loaded
 from dbguard._cache.loads import Cache, Load
 from dbguard._cache.source import Call, Degraded, Source
 from dbguard._cache.tags import Templates
-from dbguard._errors import Overloaded
+from dbguard._errors import Overloaded, copy_of
 
 _ALWAYS_IN_KEY = frozenset({b"host", b"x-forwarded-host"})
 _name = itemgetter(0)
@@ -110,6 +111,30 @@ class PublicRoute:
         headers = [(b"cache-status", status)] if load.ran else _replayed(load.entry, now)
         await self._send(load.entry.value, headers, scope, receive, send)
         return True
+
+    async def warm(self, scope: Scope, parent: Work | None) -> None:
+        """Replace the page, or raise and leave the old one."""
+        key, route = Key(*self.key(scope)), self._route
+        call, top = self._call(key, scope), self._top(scope)
+        if call is None or top is None:
+            raise ValueError(f"this URL of {route.name} is too long to be cached")
+        app, state = top
+
+        async def load() -> Loaded:
+            request = AnonymousRequest(for_refresh(parent, route.course), key, self._middleware)
+            request.join(None if parent is None else parent.job, route.course.deadline)
+            return self._loaded(await request.fetch(app, anonymous_scope(key, scope, state)))
+
+        call.loader = load
+        try:
+            await self._cache.replace(call)
+        except (Unshareable, Broken) as failure:
+            message = f"{route.name} was not warmed because {failure}"
+            raise RuntimeError(message) from failure.__cause__
+        except Overloaded as refusal:
+            raise copy_of(refusal) from None
+        if self.key(scope) != key:  # The response varies by a header that was given.
+            await self.warm(scope, parent)
 
     def encode(self, value: Page) -> bytes:
         return value.encode()

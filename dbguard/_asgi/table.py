@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from dbguard._filter.trickle import Existence, by_parameter
 Entry = tuple[Route, PublicRoute | None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Services:
     """What the middleware needs of its guard."""
 
@@ -33,10 +33,12 @@ class Services:
     cache: Cache
     course: Callable[[str, Policy], Course]
     counter: Callable[[str], Callable[[str], None]]
-    serving: Callable[[], None]
-    """Tells the guard that there are routes to keep connections for."""
+    serving: Callable[[bool], None]
+    """Tells the guard that there are routes to keep connections for, and if there is a lifespan."""
     running: Callable[[], AbstractAsyncContextManager[None]]
     """Brackets the app's lifespan."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """What the lifespan made."""
 
 
 class Table:

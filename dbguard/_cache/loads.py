@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 
 from dbguard._admission.silence import OVERDUE
-from dbguard._cache.entry import Entry, lifetime
+from dbguard._cache.entry import Entry, Loaded, lifetime
 from dbguard._cache.remote import Remote
 from dbguard._cache.source import QUICK, Call, Degraded, Gates, NotForOthers, Source
 from dbguard._cache.store import Store
@@ -78,6 +78,25 @@ class Cache:
         load = self._join(call)
         if load.call is call and not load.answered.is_set:
             self._detach(load)
+
+    async def replace(self, call: Call) -> Entry:
+        """Load within this call, however fresh the entry is, and raise if that fails.
+
+        Nobody joins it. It may be a job's, which waits behind all requests.
+        """
+        turn = None
+        try:
+            if self._fleet is not None:
+                turn = Turn(self._fleet, self.store, call, digest(call.name), self.clock())
+                await turn.take_unseen()
+            began = self.clock()
+            entry, wanted = self._keep(call, await call.loader(), began)
+            if wanted and turn is not None:
+                await turn.hand_in(entry, quick=False)
+            return entry
+        finally:
+            if self._fleet is not None and turn is not None:
+                self._fleet.remote.release(turn.claim)
 
     def loading(self, key: Hashable) -> bool:
         return (key, False) in self._loads
@@ -177,14 +196,19 @@ class Cache:
         loaded = await call.loader()
         source.finished_at = now = self.clock()
         source.slowest = max(source.slowest or 0.0, now - began)
-        life = lifetime(source.ttl, loaded.miss, random.random())
-        load.entry = entry = call.entry(loaded, now, life, now - began)
+        load.entry, wanted = self._keep(call, loaded, began)
+        if wanted and turn is not None and self._fleet is not None:
+            await turn.hand_in(load.entry, self._fleet.finished(source, now - began, now))
+
+    def _keep(self, call: Call, loaded: Loaded, began: float) -> tuple[Entry, bool]:
+        """The entry, and whether it is still wanted."""
+        now = self.clock()
+        life = lifetime(call.source.ttl, loaded.miss, random.random())
+        entry = call.entry(loaded, now, life, now - began)
         stored = self.store.get(call.key, now)
         if stored is not None and stored.created > began:
-            return  # This load hung, and another has been there since.
-        wanted = self.store.put(call.key, entry, min(began, call.reads_from))
-        if wanted and turn is not None and self._fleet is not None:
-            await turn.hand_in(entry, self._fleet.finished(source, now - began, now))
+            return entry, False  # Another load has been there since this one began.
+        return entry, self.store.put(call.key, entry, min(began, call.reads_from))
 
     def _end(self, load: Load) -> None:
         call, flight = load.call, (load.call.key, load.call.urgent)

@@ -9,6 +9,8 @@ from dbguard._runtime import Parker, Signal
 
 NO_CAP = -1
 LOOK_ONLY = 0
+UNSEEN = -2
+"""No cap and no lease: a load that nobody is to wait for."""
 
 
 @dataclass(eq=False, slots=True)

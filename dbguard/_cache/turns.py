@@ -1,11 +1,12 @@
 """Getting a load its turn: the key's lease, and a place under the fleet's cap."""
 
 import contextlib
+import math
 from collections.abc import Callable
 
 from dbguard._admission.patience import SHEDDING_LASTS
 from dbguard._cache.entry import REFRESH_AFTER, Entry
-from dbguard._cache.remote import LOOK_ONLY, NO_CAP, Claim, Copy, Remote
+from dbguard._cache.remote import LOOK_ONLY, NO_CAP, UNSEEN, Claim, Copy, Remote
 from dbguard._cache.source import QUICK, Call, Gates, Source
 from dbguard._cache.store import Store
 from dbguard._errors import Overloaded
@@ -104,6 +105,12 @@ class Turn:
                     return
                 await self._wait_for_lease(waited)
                 verdict = await self._ask(LOOK_ONLY if source.line.parked else None)
+
+    async def take_unseen(self) -> None:
+        """Only learn the state of the tags, so that the result can be handed in."""
+        self.claim.lane, self.claim.lease_until = "", -math.inf
+        begin = self._fleet.remote.begin
+        await begin(self.claim, self._parker, cap=UNSEEN, ttl=self._call.source.ttl, fresh_share=0)
 
     async def _wait_for_lease(self, waited: float) -> None:
         source = self._call.source

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sqlalchemy import event
 from sqlalchemy.engine import Engine
 from sqlalchemy.pool import PoolProxiedConnection
 
-from dbguard._admission.work import current
+from dbguard._admission.lane import Permit
+from dbguard._admission.work import Work, current
+from dbguard._evidence.ledger import Shape
 
 PERMIT = "dbguard.permit"
 """Where a connection's `record_info` keeps its permit."""
-_WRITES = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE ", "REPLAC"})
 # Engine-level events would do, but any listener there slows every statement down.
 _COMMITS = ("do_commit", "do_prepare_twophase", "do_commit_twophase")
-_STATEMENTS = ("do_execute", "do_executemany", "do_execute_no_params")
 
 
 def watch_commits(engine: Engine, undo: contextlib.ExitStack) -> None:
@@ -25,9 +24,6 @@ def watch_commits(engine: Engine, undo: contextlib.ExitStack) -> None:
     for name in _COMMITS:
         setattr(dialect, name, _noting(getattr(dialect, name)))
         undo.callback(vars(dialect).pop, name, None)
-    for name in _STATEMENTS:
-        event.listen(dialect, name, _on_statement)
-        undo.callback(event.remove, dialect, name, _on_statement)
 
 
 def watch_raw_commits(connection: PoolProxiedConnection) -> None:
@@ -51,19 +47,12 @@ def _raw_commit(connection: Any) -> None:
     connection.dbapi_connection.commit()
 
 
-def _on_statement(cursor: object, statement: str, *rest: Any) -> None:
-    work = current.get()
-    verb = statement.lstrip()[:6].upper()
-    context = rest[-1]
-    if context is None or (verb == "SELECT" and (work is None or not work.unsafe)):
-        return
-    connection = context.root_connection.connection
-    if verb in _WRITES or context.is_crud:
-        permit = (connection.record_info or {}).get(PERMIT)
-        if permit is not None:
-            permit.wrote = True
+def note_write(shape: Shape, context: Any, permit: Permit | None, work: Work | None) -> None:
+    """A statement that may write is about to run."""
+    if permit is not None and (shape.writes or context.is_crud):
+        permit.wrote = True
     if work is not None and not work.committed:
         with contextlib.suppress(NotImplementedError):
-            driver = connection.dbapi_connection
-            if verb == "COMMIT" or context.dialect.detect_autocommit_setting(driver):
+            driver = context.root_connection.connection.dbapi_connection
+            if shape.verb == "COMMIT" or context.dialect.detect_autocommit_setting(driver):
                 work.committed = True

@@ -42,6 +42,17 @@ _REJECTED = re.compile(
     "authentication failed|no password supplied|pg_hba.conf|does not exist|permission denied"
     "|not permitted to log in|unrecognized configuration"
 )
+_NO_ROOM = re.compile(
+    "too many (clients|connections)|connection slots are reserved|no more connections allowed"
+    "|max_user_connections",
+    re.IGNORECASE,
+)
+
+
+def no_room(error: BaseException) -> bool:
+    """Whether connecting failed because the server, or a pooler, allows no more connections."""
+    code, _ = _by_code(error)
+    return code in ("53300", 1040, 1203) or bool(_NO_ROOM.search(str(error)))
 
 
 def classify(error: BaseException, *, connecting: bool) -> tuple[Reason, str] | None:
@@ -50,6 +61,10 @@ def classify(error: BaseException, *, connecting: bool) -> tuple[Reason, str] | 
     if isinstance(error, exc.TimeoutError):
         return "timeout", "the pool timed out"
     code, reason = _by_code(error)
+    if code in ("08P01", None) and "query_wait_timeout" in str(error):
+        return "timeout", "PgBouncer had no server connection free"
+    if code == "08P01" and connecting and no_room(error):
+        return "unreachable", "PgBouncer allows no more clients"
     if code:
         return None if reason is None else (reason, f"{kind} {code}")
     if isinstance(error, TimeoutError):  # asyncpg's, unwrapped

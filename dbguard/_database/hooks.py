@@ -18,7 +18,8 @@ from dbguard._admission.lane import LaneSpec, Permit, Tier
 from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools
 from dbguard._database.commits import PERMIT
-from dbguard._database.failures import classify
+from dbguard._database.failures import classify, no_room
+from dbguard._database.statements import Statements
 from dbguard._errors import Overloaded, copy_of, mark
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
 
@@ -44,7 +45,9 @@ class Hooks:
     The engine keeps its hooks alive, not the other way round.
     """
 
-    def __init__(self, engine: Engine, name: str, admission: Admission) -> None:
+    def __init__(
+        self, engine: Engine, name: str, admission: Admission, clock: Callable[[], float]
+    ) -> None:
         if _HOOKS in vars(engine.pool):
             raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
         self.name = name
@@ -53,6 +56,7 @@ class Hooks:
         self.blocking = not engine.dialect.is_async
         self._dialect = engine.dialect
         self.gated = pools.can_run_out(engine.pool)
+        self._clock = clock
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
         for listener in (
@@ -63,6 +67,7 @@ class Hooks:
             event.listen(*listener)
             self._undo.callback(event.remove, *listener)
         commits.watch_commits(engine, self._undo)
+        self.statements = Statements(engine, admission, clock, self._undo, gated=self.gated)
         vars(engine.dialect)[_HOOKS] = self
         self._undo.callback(vars(engine.dialect).pop, _HOOKS)
 
@@ -96,6 +101,9 @@ class Hooks:
             task = None if loop is None else _current_task(loop)
             taker = 0 if task is None else id(task)
             work = _current_work()
+            run = None if work is None else work.job
+            if run is not None:
+                run.check_connection()
             entrance = None if work is None else work.entrance
             if work is None or entrance is None or (task is not None and not work.includes(task)):
                 work, lane, owner = None, BACKGROUND, unattached_owner()
@@ -103,10 +111,11 @@ class Hooks:
                 lane, owner = entrance.lane, work.owner
             permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
             try:
+                if run is not None:
+                    run.check_connection()
                 connection = connect()
             except BaseException as error:
-                admission.unused(permit, self._record(work, error, connecting=True))
-                raise
+                permit, connection = self._retry(connect, work, permit, error)
             # Unlike `info`, this outlasts a reconnect.
             connection.record_info[PERMIT] = permit  # type: ignore[index]
             admission.connected(permit)
@@ -118,6 +127,21 @@ class Hooks:
             return connection
 
         return connect_gated if self.gated else connect
+
+    def _retry(
+        self, connect: Connect, work: Work | None, permit: Permit, error: BaseException
+    ) -> tuple[Permit, PoolProxiedConnection]:
+        """If the server has no room for another connection, queue for one that is open."""
+        admission, lane, began = self.admission, permit.lane, permit.asked
+        patience = lane.spec.patience if lane.sheddable else admission.gate.patience.pool_timeout
+        while no_room(error) and self._clock() - began <= patience and admission.crowded(permit):
+            permit = self._wait(work, lane.spec, permit.owner, permit.taker)
+            try:
+                return permit, connect()
+            except BaseException as again:
+                error = again
+        admission.unused(permit, self._record(work, error, connecting=True))
+        raise error
 
     def _wait(self, work: Work | None, lane: LaneSpec, owner: int, taker: int) -> Permit:
         committed = work is not None and work.committed
@@ -156,7 +180,7 @@ class Hooks:
             return
         error = context.original_exception
         failure = self._record(current.get(), error, disconnected=context.is_disconnect)
-        if failure is None or failure.reason != "deadline":
+        if failure is None or failure.reason == "unreachable":
             return
         if not (connection.closed or connection.invalidated):
             permit = (connection.connection.record_info or {}).get(PERMIT)

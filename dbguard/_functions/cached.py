@@ -9,11 +9,11 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, Self, TypeVar, overload
 
 from dbguard._admission import threads
 from dbguard._admission.lane import Tier
-from dbguard._admission.work import Course, Work, current, unattached_owner
+from dbguard._admission.work import Course, Work, current, for_refresh, unattached_owner
 from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.loads import Cache, Load
 from dbguard._cache.source import Call, Degraded, NotForOthers, Source
@@ -27,6 +27,27 @@ from dbguard._log import Once
 from dbguard._runtime import run_blocking
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Cached(Protocol[P, R_co]):
+    """A cached function, as a type checker sees it."""
+
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Cached[Concatenate[Any, Q], R_co]", instance: object, owner: Any = None
+    ) -> Callable[Q, R_co]: ...
 
 
 class Transactions(Protocol):
@@ -82,7 +103,15 @@ class CachedFunction:
             found = look_up(args, kwargs)
             return open_(found) if type(found) is bytes else await resolve(found)
 
+        def refresh(*args: Any, **kwargs: Any) -> Any:
+            """Load now, however fresh the entry is. If that fails, the old copy stays."""
+            return run_blocking(self._refresh(args, kwargs))
+
+        async def arefresh(*args: Any, **kwargs: Any) -> Any:
+            return await self._refresh(args, kwargs)
+
         wrapper: Any = functools.wraps(self.function)(acall if self._async else call)
+        wrapper.refresh = arefresh if self._async else refresh
         # Older FastAPI looks postponed annotations up in the wrapper's module.
         with contextlib.suppress(NameError):
             wrapper.__signature__ = inspect.signature(self.function, eval_str=True)
@@ -104,7 +133,35 @@ class CachedFunction:
         self.count("hit")
         return entry.value
 
+    async def _refresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = self.keys.bind(args, kwargs)
+        text, borrowed = self.keys.key(values)
+        arguments = _Arguments(args, kwargs, values, (self, text), borrowed)
+        if len(text) > LONGEST_KEY:
+            return await self._bypass(arguments)
+        parent = current.get()
+        call, run = self._call(arguments, detached=False, course=for_refresh(parent, self.course))
+        try:
+            if self._uncommitted(arguments):
+                raise NotForOthers
+            entry = await self.cache.replace(call)
+        except NotForOthers:
+            raise RuntimeError(
+                f"{self.course.lane.name} cannot be refreshed from a transaction that has "
+                "written and may yet roll back. Commit first."
+            ) from None
+        except Overloaded as refusal:
+            self.count("refused")
+            raise _refused(refusal) from refusal.__cause__
+        finally:
+            if run.work.committed and parent is not None:
+                parent.committed = True
+        self.count("loaded")
+        return run.own() if entry.value == PASS else self._results.open(entry.value)
+
     async def _resolve(self, arguments: _Arguments) -> Any:
+        if (parent := current.get()) is not None and parent.job is not None:
+            parent.job.check_connection()
         entry, _ = self._stored(arguments)
         if (
             len(arguments.key[1]) > LONGEST_KEY
@@ -126,7 +183,7 @@ class CachedFunction:
         except Overloaded as refusal:
             return await self._instead(arguments, refusal)
         finally:
-            if run.work.committed and (parent := current.get()) is not None:
+            if run.work.committed and parent is not None:
                 parent.committed = True
         if load.entry is not None and load.entry.value != PASS:
             self.count("loaded" if load.ran else "hit")
@@ -176,9 +233,7 @@ class CachedFunction:
             self._mark("fallback")
             return await self._fall_back(arguments)
         self.count("refused")
-        if (parent := current.get()) is not None:
-            parent.failure = copy_of(error)
-        raise copy_of(error) from error.__cause__
+        raise _refused(error) from error.__cause__
 
     async def _fall_back(self, arguments: _Arguments) -> Any:
         if not callable(self.fallback):
@@ -221,7 +276,9 @@ class CachedFunction:
         """
         return self.transactions.uncommitted(_owner(), arguments.values)
 
-    def _call(self, arguments: _Arguments, *, detached: bool) -> tuple[Call, Run]:
+    def _call(
+        self, arguments: _Arguments, *, detached: bool, course: Course | None = None
+    ) -> tuple[Call, Run]:
         parent, refresh = current.get(), arguments.refresh
         entrance = None if parent is None or (refresh and detached) else parent.entrance
         critical = entrance is not None and entrance.lane.tier is Tier.CRITICAL
@@ -229,13 +286,14 @@ class CachedFunction:
         urgent = critical or committed
         alone = not self._async and asyncio._get_running_loop() is not None
         detached = detached and (refresh or not (alone or (urgent and not self._async)))
-        work = Work(parent.course if critical and parent else self.course, unsafe=False)
+        work = Work(parent.course if critical and parent else course or self.course, unsafe=False)
         work.committed = committed
         args, kwargs = arguments.args, arguments.kwargs
         if detached:  # The caller may change its lists once it has left.
             args, kwargs = copy.deepcopy((args, kwargs))
         else:
             work.owner = _owner()
+            work.join(None if parent is None else parent.job, self.course.deadline)
         run = Run(
             partial(self._invoke, args, kwargs),
             work,
@@ -264,6 +322,12 @@ class CachedFunction:
         if not self._async:
             call.waiting = partial(threads.replaced, self.course.lane.name, essential=urgent)
         return call, run
+
+
+def _refused(refusal: Overloaded) -> Overloaded:
+    if (parent := current.get()) is not None:
+        parent.failure = copy_of(refusal)
+    return copy_of(refusal)
 
 
 def _owner() -> int:

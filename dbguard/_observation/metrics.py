@@ -53,6 +53,17 @@ class _Families(Collector):
             "Cached calls by how they were answered.",
             ("guard", "function", "outcome"),
         )
+        job = ("guard", "job_name")  # Prometheus has a `job` label of its own.
+        self.runs = counter("dbguard_job_runs", "Runs by how they ended.", (*job, "outcome"))
+        self.overruns = counter("dbguard_job_overruns", "Runs that outlasted their period.", job)
+        self.running = summed("dbguard_job_running", "Runs that are alive.", job)
+        self.success_age = Gauge(
+            "dbguard_job_success_age_seconds",
+            "Time since a run last succeeded, or since start-up if none has.",
+            job,
+            registry=None,
+            multiprocess_mode="livemax",
+        )
         self.redis = Gauge(
             "dbguard_redis_bytes",
             "Memory of the entries in Redis: expiring, forever or misses.",
@@ -102,6 +113,7 @@ class Metrics:
         gates: Callable[[], Iterable[Gate]],
         at_entrance: Callable[[Lane], int],
         sizes: Callable[[], tuple[int, Mapping[str, int]]],
+        jobs: Callable[[], Iterable[tuple[str, bool, float]]],
     ) -> None:
         if registry not in _registries:
             families = _Families()
@@ -112,6 +124,7 @@ class Metrics:
         self._gates = gates
         self._at_entrance = at_entrance
         self._sizes = sizes
+        self._jobs = jobs
         self._complained = False
         self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
         self._reset()
@@ -146,6 +159,20 @@ class Metrics:
 
         return count
 
+    def job_counter(self, name: str) -> Callable[[str], None]:
+        # Made at once, since an alert cannot see a counter's rise from nothing.
+        counters = {"overran": self._families.overruns.labels(self._name, name)}
+        for outcome in ("succeeded", "failed", "skipped"):
+            counters[outcome] = self._families.runs.labels(self._name, name, outcome)
+
+        def count(event: str) -> None:
+            try:
+                counters[event].inc()
+            except Exception:
+                self._complain()
+
+        return count
+
     def breaker_changed(self, engine: str, lane: str, state: State) -> None:
         try:
             self._families.state.labels(self._name, engine, lane).set(_STATES[state])
@@ -170,6 +197,9 @@ class Metrics:
             values[families.redis, (self._name, kind)] = size
         if in_redis:
             families.state.labels(self._name, "redis", "")  # So that it reads 0 from the start.
+        for job, running, age in self._jobs():
+            values[families.running, (self._name, job)] = running
+            values[families.success_age, (self._name, job)] = age
         for gate in gates:
             values[families.capacity, (self._name, gate.name)] = gate.shares.capacity
             values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]

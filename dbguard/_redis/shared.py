@@ -24,7 +24,8 @@ EVERY_TAG = "all"
 MOST_UNSENT = 10_000
 TAGS_PER_ITEM = 100
 
-_SCRIPT = resources.files(__package__).joinpath("script.lua").read_bytes()
+_PARTS = [resources.files(__package__) / f"{name}.lua" for name in ("common", "cache", "jobs")]
+_SCRIPT = b"".join(p.read_bytes() for p in _PARTS) + b"return operations[ARGV[1]](unpack(ARGV, 2))"
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 
@@ -51,6 +52,8 @@ class Shared:
         self.prefix = key_prefix(name)
         self.workers = 1
         self.sizes = dict.fromkeys(SHELVES, 0)
+        self.beats: list[Callable[[Talk], None]] = []
+        """Others who have something to say each second, and first on a new connection."""
         self._address = Address(target)
         self._budget = budget
         self._clock = clock
@@ -96,7 +99,7 @@ class Shared:
         if self.link.away:
             return None
         options = (cap, _ms(ttl), fresh_share, int(with_stale), *claim.tags)
-        command = self._script("begin", claim.key, claim.token, claim.lane, *options)
+        command = self.script("begin", claim.key, claim.token, claim.lane, *options)
         with self._lock:  # It must not overtake invalidations that are being repeated.
             self._claims.add(claim)
             self.link.send(command)
@@ -121,7 +124,7 @@ class Shared:
         budget = misses if copy.miss else (self._budget - misses) // 2
         times = (int(copy.took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
         details = (int(quick), *times, int(copy.miss), budget, copy.payload, *claim.tags)
-        command = self._script("finish", *_named(claim), *details)
+        command = self.script("finish", *_named(claim), *details)
         with self._lock:  # No renewal may follow it.
             self._claims.discard(claim)
             self.link.send(command)
@@ -137,10 +140,10 @@ class Shared:
 
     def _release(self, claim: Claim) -> None:
         with self._lock:
-            self._unreleased.append(self.link.send(self._script("release", *_named(claim))))
+            self._unreleased.append(self.link.send(self.script("release", *_named(claim))))
 
     def announce_shedding(self, lane: str) -> None:
-        self.link.send(self._script("shedding", lane, _ms(SHEDDING_LASTS)))
+        self.link.send(self.script("shedding", lane, _ms(SHEDDING_LASTS)))
 
     def invalidate(self, tags: tuple[str, ...]) -> Signal:
         with self._lock:
@@ -153,17 +156,17 @@ class Shared:
         return command.done
 
     def add_keys(self, name: str, hashes: Iterable[str]) -> None:
-        self.link.send(self._script("add_keys", self._worker, name, " ".join(hashes)))
+        self.link.send(self.script("add_keys", self._worker, name, " ".join(hashes)))
 
-    def _script(self, *arguments: Any) -> Command:
+    def script(self, *arguments: Any) -> Command:
         return Command("EVALSHA", _SHA, 1, self.prefix, *arguments)
 
     def _invalidation(self, tags: Iterable[str]) -> Command:
-        return self._script("invalidate", self._worker, " ".join(tags))
+        return self.script("invalidate", self._worker, " ".join(tags))
 
     def _upkeep(self, talk: Talk, new: bool) -> None:
         heard = self._news.position
-        beat = self._script("beat", self._worker, _ms(5 * BEAT_EVERY))
+        beat = self.script("beat", self._worker, _ms(5 * BEAT_EVERY))
         talk([Command("SCRIPT", "LOAD", _SCRIPT), beat] if new else [beat])
         self.workers, newest, *sizes = beat.value
         self.sizes = dict(zip(SHELVES, sizes, strict=True))
@@ -176,6 +179,8 @@ class Shared:
             self._news.position = newest
             talk([Command("DEL", f"{self.prefix}tag:{EVERY_TAG}")])
             self.on_gap()
+        for other in list(self.beats):
+            other(talk)
         with self._lock:
             self._unsent = {tag: sent for tag, sent in self._unsent.items() if not sent.answered}
             self._unreleased = deque((c for c in self._unreleased if not c.answered), maxlen=1000)
@@ -186,7 +191,7 @@ class Shared:
             for claim in list(self._claims):
                 if claim.stamp:
                     with_lease = int(now < claim.lease_until)
-                    self.link.send(self._script("renew", *_named(claim), with_lease, *claim.tags))
+                    self.link.send(self.script("renew", *_named(claim), with_lease, *claim.tags))
 
     def _repeat_lost(self) -> None:
         """Releases and invalidations are the only commands that do no harm if they ran already."""

@@ -1,40 +1,11 @@
--- Everything that dbguard does in Redis atomically. KEYS[1] is the prefix of all its keys, which
--- holds a hash tag, so that in a cluster they share a slot. ARGV[1] names the operation.
--- Times are milliseconds on this server's clock. docs/stored-format.md describes the keys.
-
-local prefix = KEYS[1]
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+-- Entries, tags, leases on keys, and places under a cap.
 
 local LEASE = 3000
 local FOR_EVER = -1
+local UNSEEN = -2 -- a cap for a load that nobody is to wait for
 local KEY_COST = 250 -- bytes that a key and its rows in a shelf take, besides its value
-local NEWS_KEPT, NEWS_LASTS = 10000, 86400000
 local ADDED_KEPT, ADDED_LASTS = 100000, 7 * 86400000
 local SHELVES = { 'expiring', 'forever', 'misses' }
-
-local function key(...)
-  return prefix .. table.concat({ ... }, ':')
-end
-
--- A full server refuses only a script's first write. Deleting is always allowed, so after this
--- the small, bounded keys that keep a flood from the database can still be written.
-local function write_even_if_full()
-  redis.call('DEL', key('nothing'))
-end
-
-local function of_type(kind, name)
-  local found = redis.call('TYPE', name)['ok']
-  if found ~= kind and found ~= 'none' then
-    redis.call('DEL', name)
-  end
-  return name
-end
-
-local function text(name)
-  local value = redis.pcall('GET', name)
-  return type(value) == 'string' and value or nil
-end
 
 local function keep_for(name, time)
   local left = redis.call('PTTL', name)
@@ -136,21 +107,6 @@ local function tidy(shelf, budget, most)
   end
 end
 
--- News. Each item names the one before it, so a reader can tell that it has missed some.
-
-local function newest()
-  local item = redis.call('XREVRANGE', of_type('stream', key('news')), '+', '-', 'COUNT', 1)[1]
-  return item and item[1]
-end
-
-local function publish(worker, kind, body)
-  local news = key('news')
-  local id = redis.call('XADD', news, 'MAXLEN', '~', NEWS_KEPT, '*',
-    'after', newest() or '', 'from', worker, 'kind', kind, 'body', body)
-  redis.call('PEXPIRE', news, NEWS_LASTS)
-  return id
-end
-
 local function take_place(lane, token)
   local places = of_type('zset', key('places', lane))
   redis.call('ZADD', places, now + LEASE, token)
@@ -164,8 +120,6 @@ local function let_go(id, token, lane, stamp)
   end
   redis.call('ZREM', of_type('zset', key('places', lane)), token)
 end
-
-local operations = {}
 
 function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
   local tags, entry = tags_from(9), key('entry', id)
@@ -197,6 +151,9 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
     keep_for(tag, LEASE)
   end
   stamp = stamp_of(tags)
+  if tonumber(cap) == UNSEEN then
+    return reply('go', false)
+  end
   -- The stamp is part of the lease's name, so nobody waits for a load that is already void.
   local lease, places = key('lease', id, stamp), of_type('zset', key('places', lane))
   if redis.call('PTTL', lease) > 0 then
@@ -313,5 +270,3 @@ function operations.beat(worker, lasts)
   end
   return found
 end
-
-return operations[ARGV[1]](unpack(ARGV, 2))

@@ -1,0 +1,36 @@
+"""Shrinks a gate to the connections that the server lets it have."""
+
+import math
+
+from dbguard._admission.shares import Shares
+
+FIRST_PAUSE = 1.0
+LONGEST_PAUSE = 30.0
+
+
+class Crowding:
+    """Only another attempt can show that there is room again.
+
+    Meanwhile other lanes may take the open connection that was the reserve. So attempts become
+    rarer for as long as they make critical work wait.
+    """
+
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self.reached_at = self._grows_at = -math.inf
+        self._pause = FIRST_PAUSE
+        self._step = 1
+
+    def reached(self, now: float, *, critical: bool) -> None:
+        if now - self.reached_at > 2 * LONGEST_PAUSE:
+            self._pause = FIRST_PAUSE
+        elif critical and now >= self._grows_at - self._pause + FIRST_PAUSE:
+            self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        self.reached_at, self._grows_at, self._step = now, now + self._pause, 1
+        self._shares.resize(min(self._shares.capacity, len(self._shares.permits)))
+
+    def review(self, now: float) -> None:
+        shares = self._shares
+        if shares.capacity < shares.size and now >= self._grows_at:
+            shares.resize(min(shares.size, shares.capacity + self._step))
+            self._step *= 2

@@ -1,0 +1,128 @@
+"""Everything that happens around a statement: its cost, its deadline, and the gate's pings."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.engine import Engine
+
+from dbguard._admission.admission import Admission
+from dbguard._admission.lane import Permit
+from dbguard._admission.work import Work, current
+from dbguard._database import deadlines
+from dbguard._database.commits import PERMIT, note_write
+from dbguard._database.deadlines import Statement
+from dbguard._evidence.ledger import Ledger
+
+# Any trivial statement would do for a ping, so it may as well be a useful one.
+_PINGS = {
+    "postgresql": "SELECT current_setting('max_connections')",
+    "mysql": "SELECT @@max_connections",
+    "mariadb": "SELECT @@max_connections",
+}
+
+Execute = Callable[[Any, str, Any, Any], None]
+
+
+class Statements:
+    """Wraps the dialect's methods. Events would cost more, and none brackets a failure too."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        admission: Admission,
+        clock: Callable[[], float],
+        undo: contextlib.ExitStack,
+        *,
+        gated: bool,
+    ) -> None:
+        self.ledger = Ledger(clock())
+        self.max_connections: int | None = None
+        """The server's, as last read."""
+        self._admission = admission
+        self._clock = clock
+        self._gated = gated
+        self._enforce = deadlines.enforcer(engine, clock, undo)
+        dialect = engine.dialect
+        self._dialect = dialect.name
+        plain = dialect.do_execute_no_params
+        no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
+        wrappers = {
+            "do_execute": self._watched(dialect.do_execute),
+            "do_executemany": self._watched(dialect.do_executemany, many=True),
+            "do_execute_no_params": lambda cursor, text, context=None: no_params(
+                cursor, text, None, context
+            ),
+        }
+        for name, wrapper in wrappers.items():
+            setattr(dialect, name, wrapper)
+            undo.callback(vars(dialect).pop, name, None)
+
+    def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
+        ledger, clock, current_work = self.ledger, self._clock, current.get
+        shapes, add = ledger.shapes, ledger.add
+
+        def prepared(cursor: Any, text: str, parameters: Any, context: Any, *rest: Any) -> None:
+            def run(text: str) -> None:
+                execute(cursor, text, parameters, context)
+
+            shape, permit, work = rest
+            self._run(Statement(text, shape, run, many, context, permit, None), work)
+
+        def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
+            if context is None:
+                return execute(cursor, text, parameters, context)
+            shape = shapes.get(text) or ledger.shape(text)
+            work = current_work()
+            kept = context._dbapi_connection.record_info  # None if the connection is detached.
+            permit = None if kept is None else kept.get(PERMIT)
+            if permit is None and kept is not None and self._gated:
+                # The dialect's first look at the server.
+                return execute(cursor, text, parameters, context)
+            if not shape.select or (work is not None and work.unsafe):
+                note_write(shape, context, permit, work)
+            if permit is None:
+                return prepared(cursor, text, parameters, context, shape, permit, work)
+            permit.began = began = clock()
+            permit.running = shape
+            try:
+                if permit.ping or permit.bounded or (work is not None and work.supervised):
+                    return prepared(cursor, text, parameters, context, shape, permit, work)
+                return execute(cursor, text, parameters, context)
+            finally:
+                now = clock()
+                permit.running = None
+                permit.sql += now - began
+                add(shape, permit.lane, now - began, now)
+
+        return watched
+
+    def _run(self, statement: Statement, work: Work | None) -> None:
+        permit = statement.permit
+        if work is not None and work.job is not None and statement.shape.query:
+            work.job.check_statement()
+        if permit is not None and permit.ping and statement.shape.query:
+            self._ping(statement, permit)
+        if work is not None and work.deadline is not None and _works_for(work):
+            statement.work, statement.seconds = work, work.deadline
+        self._enforce(statement)
+
+    def _ping(self, statement: Statement, permit: Permit) -> None:
+        """On a request's own connection, so it meets the same queues and needs no permit."""
+        permit.ping = False
+        if self._dialect == "sqlite":
+            return
+        with self._admission.pinging(permit):
+            if self._dialect in _PINGS:
+                self.max_connections = int(statement.ask(_PINGS[self._dialect]))
+            else:
+                one = sa.select(sa.literal_column("1", sa.Integer))
+                statement.ask(str(one.compile(dialect=statement.context.dialect)))
+
+
+def _works_for(work: Work) -> bool:
+    loop = asyncio._get_running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return task is None or work.includes(task)

@@ -1,0 +1,1 @@
+"""Who uses the connections, and what follows from that."""

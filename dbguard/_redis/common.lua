@@ -1,0 +1,49 @@
+-- The start of the one script that these files make. KEYS[1] is the prefix of all keys, which
+-- holds a hash tag, so that in a cluster they share a slot. ARGV[1] names the operation.
+-- Times are milliseconds on this server's clock. docs/stored-format.md describes the keys.
+
+local prefix = KEYS[1]
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local NEWS_KEPT, NEWS_LASTS = 10000, 86400000
+
+local function key(...)
+  return prefix .. table.concat({ ... }, ':')
+end
+
+-- A full server refuses only a script's first write. Deleting is always allowed, so after this
+-- the small, bounded keys that keep a flood from the database can still be written.
+local function write_even_if_full()
+  redis.call('DEL', key('nothing'))
+end
+
+local function of_type(kind, name)
+  local found = redis.call('TYPE', name)['ok']
+  if found ~= kind and found ~= 'none' then
+    redis.call('DEL', name)
+  end
+  return name
+end
+
+local function text(name)
+  local value = redis.pcall('GET', name)
+  return type(value) == 'string' and value or nil
+end
+
+-- News. Each item names the one before it, so a reader can tell that it has missed some.
+
+local function newest()
+  local item = redis.call('XREVRANGE', of_type('stream', key('news')), '+', '-', 'COUNT', 1)[1]
+  return item and item[1]
+end
+
+local function publish(worker, kind, body)
+  local news = key('news')
+  local id = redis.call('XADD', news, 'MAXLEN', '~', NEWS_KEPT, '*',
+    'after', newest() or '', 'from', worker, 'kind', kind, 'body', body)
+  redis.call('PEXPIRE', news, NEWS_LASTS)
+  return id
+end
+
+local operations = {}

@@ -1,0 +1,105 @@
+"""A guard's jobs, and the loop that starts those with a period."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from dbguard._admission.work import Course
+from dbguard._cache.tags import digest
+from dbguard._files import FileLease
+from dbguard._jobs.job import Job
+from dbguard._jobs.lease import Lease
+from dbguard._log import Once
+from dbguard._redis.jobs import RedisLease
+from dbguard._redis.shared import Shared
+from dbguard._runtime import TaskParker, run_blocking, spawn
+
+LOOK_EVERY = 0.25
+ENDS_WITHIN = 5.0
+
+
+class Scheduling:
+    def __init__(self, scope: str, shared: Shared | None, clock: Callable[[], float]) -> None:
+        """`scope` tells this app from others whose lock files are in the same folder."""
+        self.jobs: dict[str, Job] = {}
+        self._scope = scope
+        self._shared = shared
+        self._clock = clock
+        self._log = Once("Jobs")
+
+    def add(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        every: float | None,
+        course: Course,
+        count: Callable[[str], None],
+    ) -> Callable[..., Any]:
+        _check(function, every)
+        if name in self.jobs:
+            raise ValueError(f"name {name!r} is taken by another job")
+        lease: Lease
+        if self._shared is None:
+            lease = FileLease(digest(f"{self._scope}\n{name}"), course.lane.name, self._clock)
+        else:
+            lease = RedisLease(self._shared, digest(name), self._clock)
+        job = self.jobs[name] = Job(name, function, every, course, lease, self._clock, count)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return run_blocking(job.call(args, kwargs))
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            return await job.call(args, kwargs)
+
+        return functools.wraps(function)(acall if job.is_async else call)
+
+    def up_to_date(self) -> list[Job]:
+        jobs = list(self.jobs.values())
+        for job in jobs:
+            job.lease.glance()
+            job.keep_accounts()
+        return jobs
+
+    def without_lifespan(self) -> None:
+        if names := [name for name, job in self.jobs.items() if job.every is not None]:
+            self._log.problem(
+                f"{', '.join(names)} will not run, since GuardMiddleware saw no lifespan event. "
+                "Turn the server's lifespan on, and add the middleware to the outermost app"
+            )
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        ticking = spawn(self._tick())
+        try:
+            yield
+        finally:
+            ticking.cancel()
+            ending = [job.stop("is shutting down") for job in list(self.jobs.values())]
+            await asyncio.wait([ticking])
+            await asyncio.gather(*(end.wait(TaskParker(), ENDS_WITHIN) for end in ending if end))
+
+    async def _tick(self) -> None:
+        while True:
+            wait = LOOK_EVERY
+            for job in list(self.jobs.values()):
+                try:
+                    wait = min(wait, job.tick())
+                except Exception as error:  # No thread could be started, say.
+                    self._log.problem(f"{job.name} could not be started", error)
+            await asyncio.sleep(wait)
+
+
+def _check(function: Callable[..., Any], every: float | None) -> None:
+    if not callable(function):
+        raise TypeError(f"job decorates a function, not a {type(function).__name__}")
+    name = getattr(function, "__name__", type(function).__name__)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{name}() is a generator, which cannot be a job")
+    if every is not None:
+        try:
+            inspect.signature(function).bind()
+        except TypeError:
+            raise TypeError(f"{name}() needs arguments, which every= cannot give it") from None

@@ -1,0 +1,44 @@
+"""A shop that works alike on every driver."""
+
+from sqlalchemy.ext.asyncio import AsyncEngine
+from starlette.concurrency import run_in_threadpool
+
+from tests.support import ONE, Shop, gate_of
+
+ASYNC = ("asyncpg", "psycopg_async", "aiomysql", "asyncmy", "aiosqlite")
+POSTGRESQL = ("asyncpg", "psycopg", "psycopg_async", "psycopg2")
+MARIADB = ("pymysql", "aiomysql", "asyncmy")
+SQLITE = ("pysqlite", "aiosqlite")
+
+
+class DriverShop(Shop):
+    async def run(self, function):
+        """Calls `function` with a connection, as an endpoint of the driver's kind would."""
+        if isinstance(self.engine, AsyncEngine):
+            async with self.engine.connect() as connection:
+                return await connection.run_sync(function)
+
+        def blocking():
+            with self.engine.connect() as connection:
+                return function(connection)
+
+        return await run_in_threadpool(blocking)
+
+    async def query(self):
+        return await self.run(lambda connection: connection.scalar(ONE))
+
+    def page(self, *statements, **options):
+        @self.app.get("/page")
+        @self.guard.protect(fallback="fallback", **options)
+        async def page():
+            await self.run(lambda connection: [connection.exec_driver_sql(s) for s in statements])
+            return "real"
+
+    async def read(self):
+        return (await self.get("/page")).json()
+
+
+def tripped(shop):
+    gate = gate_of(shop.engine)
+    lanes = [lane.spec.name for lane in gate.lanes.values() if not lane.breaker.closed]
+    return lanes if gate.breaker.closed else ["engine", *lanes]
