@@ -233,6 +233,42 @@ class Redis(Server):
         return True
 
 
+class Sentinel(contextlib.ExitStack):
+    """A master, its replica, and the sentinel that watches them."""
+
+    def __enter__(self):
+        with contextlib.ExitStack() as started:
+            quick = "repl-diskless-sync-delay 0"
+            self.master = started.enter_context(Redis(quick))
+            address = f"127.0.0.1 {self.master.port}"
+            self.replica = started.enter_context(Redis(quick, f"replicaof {address}"))
+            self.wait_until(self._replicating)
+            watch = [f"sentinel monitor shop {address} 1", "sentinel failover-timeout shop 1000"]
+            watch.append("sentinel down-after-milliseconds shop 1000")
+            self.sentinel = started.enter_context(Redis(*watch, arguments=["--sentinel"]))
+            self.wait_until(self.can_fail_over)
+            self.push(started.pop_all())
+        return self
+
+    @staticmethod
+    def wait_until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "the sentinel never got there"
+            time.sleep(0.02)
+
+    def _replicating(self):
+        return b"link_status:up" in self.replica.execute("EVAL", "return redis.call('INFO')", 0)
+
+    def can_fail_over(self):
+        return "ok" in str(self.sentinel.execute("SENTINEL", "REPLICAS", "shop"))
+
+    def client(self, module=redis):
+        """One of the addresses is dead, as in real life."""
+        addresses = [("127.0.0.1", free_port()), ("127.0.0.1", self.sentinel.port)]
+        return module.Sentinel(addresses).master_for("shop")
+
+
 SERVERS = (PostgreSQL, PgBouncer, MariaDB, Redis)
 
 

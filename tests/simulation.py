@@ -162,7 +162,7 @@ class World:
             self.now, _, act, arguments = heapq.heappop(self._events)
             act(*arguments)
         for worker in self.workers:
-            assert not (worker.gate.shares.permits or worker.gate.shares.queued)
+            assert (worker.gate.shares.permits, worker.gate.shares.queued) == (set(), {})
         return self
 
     def limits(self, route, start, end=math.inf):
@@ -191,7 +191,7 @@ class World:
 
         def look():
             if settled:
-                return
+                return None
             if (nap := gate.review(waiter, self.now)) is not None:
                 return self.later(nap + 1e-9, look)
             settled.append(True)
@@ -213,7 +213,7 @@ class World:
         request.permit, request.waited = permit, self.now - request.came
         if database.up and worker.idle:
             worker.idle -= 1
-            self._connected(request)
+            self.later(1e-5, self._connected, request)
         elif database.up and database.room:
             database.room -= 1
             self.later(0.005, self._connected, request)
@@ -222,7 +222,7 @@ class World:
 
     def _not_connected(self, request):
         gate = request.worker.gate
-        if self.database.up and gate.crowded(request.permit, self.now):
+        if self.database.up and gate.crowded(request.permit, request.worker.idle, self.now):
             return self._ask(request)
         gate.unused(request.permit, self.now, Overloaded("no answer", "unreachable"))
         request.refused, request.ended = True, self.now

@@ -302,8 +302,7 @@ async def test_it_trips_the_breaker_and_then_one_runs_at_a_time(open_shop, url, 
     shop, statement = open_shop(url), [endless(driver)]
     declare = shop.guard.protect(deadline=0.02, fallback="fallback", wait=5)
     route(shop, "/page", lambda c: c.exec_driver_sql(statement[0]).scalar(), declare)
-    while not tripped(shop):
-        assert set(await asyncio.gather(*(shop.read() for _ in range(4)))) == {"fallback"}
+    assert [await shop.read() for _ in range(6)] == ["fallback"] * 6
     (lane,) = gate_of(shop.engine).lanes.values()
     for _ in range(3):
         clock.skip(0.5)

@@ -14,7 +14,7 @@ from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard, Overloaded
 from dbguard._demo.server import free_port
-from tests.servers import Redis
+from tests.servers import Redis, Sentinel
 from tests.support import settled, until
 
 pytestmark = pytest.mark.server
@@ -101,24 +101,14 @@ async def test_cluster(pair, cluster, node):
 
 @pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("module", [redis, redis.asyncio])
-async def test_sentinel_and_its_failover(pair, redis_server, module):
-    master = f"127.0.0.1 {redis_server.port}"
-    redis_server.execute("CONFIG", "SET", "repl-diskless-sync-delay", 0)
-    with Redis(f"replicaof {master}") as replica:
-        await until(
-            lambda: b"link_status:up" in replica.execute("EVAL", "return redis.call('INFO')", 0)
-        )
-        watch = (f"sentinel monitor shop {master} 1", "sentinel down-after-milliseconds shop 500")
-        with Redis(*watch, arguments=["--sentinel"]) as sentinel:
-            sentinels = [("127.0.0.1", free_port()), ("127.0.0.1", sentinel.port)]
-            guards, functions = pair(module.Sentinel(sentinels).master_for("shop"))
-            await shares_and_invalidates(guards, functions)
-            await until(
-                lambda: b"ok" in str(sentinel.execute("SENTINEL", "REPLICAS", "shop")).encode()
-            )
-            redis_server.kill()
-            await until(lambda: all(map(away, guards)))
-            await shares_and_invalidates(guards, functions, n=2)
+@pytest.mark.usefixtures("shared_redis")
+async def test_sentinel_and_its_failover(pair, module):
+    with Sentinel() as servers:
+        guards, functions = pair(servers.client(module))
+        await shares_and_invalidates(guards, functions)
+        servers.master.kill()
+        await until(lambda: all(map(away, guards)))
+        await shares_and_invalidates(guards, functions, n=2)
 
 
 class States(CircuitBreakerListener):

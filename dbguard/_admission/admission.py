@@ -125,9 +125,9 @@ class Admission:
     def unused(self, permit: Permit, failure: Overloaded | None) -> None:
         self._soon(partial(self.gate.unused, permit, failure=failure))
 
-    def crowded(self, permit: Permit) -> bool:
+    def crowded(self, permit: Permit, idle: int) -> bool:
         with self._locked() as now:
-            return self.gate.crowded(permit, now)
+            return self.gate.crowded(permit, idle, now)
 
     @contextlib.contextmanager
     def pinging(self, permit: Permit) -> Iterator[None]:

@@ -11,8 +11,8 @@ LONGEST_PAUSE = 30.0
 class Crowding:
     """Only another attempt can show that there is room again.
 
-    Meanwhile other lanes may take the open connection that was the reserve. So attempts become
-    rarer for as long as they make critical work wait.
+    Meanwhile a greedy lane may take the open connections that were kept for others. So attempts
+    become rarer for as long as they have a victim.
     """
 
     def __init__(self, shares: Shares) -> None:
@@ -21,13 +21,13 @@ class Crowding:
         self._pause = FIRST_PAUSE
         self._step = 1
 
-    def reached(self, now: float, *, critical: bool) -> None:
+    def reached(self, connections: int, now: float, *, victim: bool) -> None:
         if now - self.reached_at > 2 * LONGEST_PAUSE:
             self._pause = FIRST_PAUSE
-        elif critical and now >= self._grows_at - self._pause + FIRST_PAUSE:
+        elif victim and now >= self._grows_at - self._pause + FIRST_PAUSE:
             self._pause = min(2 * self._pause, LONGEST_PAUSE)
         self.reached_at, self._grows_at, self._step = now, now + self._pause, 1
-        self._shares.resize(min(self._shares.capacity, len(self._shares.permits)))
+        self._shares.resize(min(self._shares.capacity, connections))
 
     def review(self, now: float) -> None:
         shares = self._shares

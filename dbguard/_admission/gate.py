@@ -97,7 +97,7 @@ class Gate:
         self._excuse_opening(lane, now)
         deadline = self.patience.deadline(waiter, now)
         if now >= min(deadline, waiter.asked + PROTECTED_WAIT):
-            self.limits.fit(lane, now)
+            self.limits.fit(lane, now, self.patience.lag)
             self._dispatch(now)
         if waiter.permit or waiter.refusal:
             return None
@@ -169,11 +169,12 @@ class Gate:
         self.breaker.abandon_probe(permit.owner)
         self._dispatch(now)
 
-    def crowded(self, permit: Permit, now: float) -> bool:
+    def crowded(self, permit: Permit, idle: int, now: float) -> bool:
         """The server allows no more connections. True if there are others to wait for."""
-        if len(self.shares.permits) < 2 or not self.shares.take_back(permit):
+        open_ = len(self.shares.permits) - 1 + idle
+        if not open_ or not self.shares.take_back(permit):
             return False
-        self.crowding.reached(now, critical=permit.lane.critical)
+        self.crowding.reached(open_, now, victim=permit.lane.critical or not permit.lane.held)
         self.breaker.abandon_probe(permit.owner)
         return True
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from dbguard._admission.recovery import Recovery
 from dbguard._breakers.breaker import Breaker
 from dbguard._errors import Reason
 from dbguard._evidence.ledger import Shape
@@ -72,13 +73,11 @@ class Lane:
 
     __slots__ = (
         "breaker",
-        "caution",
         "ceiling",
         "critical",
         "cut_at",
         "first",
         "grew_at",
-        "harmful",
         "held",
         "holds",
         "limit",
@@ -86,7 +85,7 @@ class Lane:
         "peak",
         "queue",
         "quick",
-        "raised_at",
+        "recovery",
         "refusal_rate",
         "refused_at",
         "sheddable",
@@ -117,12 +116,8 @@ class Lane:
         """The greatest length of the present queue, reached at `grew_at`."""
         self.refusal_rate = 0.0
         """Refusals a second, as of `refused_at`."""
-        self.moving_until = self.grew_at = self.refused_at = -math.inf
-        self.cut_at = self.raised_at = -math.inf
-        self.harmful = 0
-        """How many it held when it last stalled the database. It stays below that for..."""
-        self.caution = 0.0
-        """...this many seconds after the cut."""
+        self.moving_until = self.grew_at = self.refused_at = self.cut_at = -math.inf
+        self.recovery: Recovery | None = None
         self.stopped = False
         """Its statements keep meeting their deadline, so it runs one at a time."""
         self.waits = Tally()
@@ -139,9 +134,9 @@ class Lane:
         self.refusal_rate = self.refusal_rate * math.exp(self.refused_at - now) + 1
         self.refused_at = now
 
-    def demand(self, now: float) -> float:
+    def demand(self, hold: float, now: float) -> float:
         """The connections that the lane would hold if it were given all that it asks for."""
-        turned_away = self.refusal_rate * math.exp(self.refused_at - now) * self.usual
+        turned_away = self.refusal_rate * math.exp(self.refused_at - now) * hold
         return self.held + self.waiting + turned_away
 
 

@@ -2,7 +2,8 @@
 
 import math
 
-from dbguard._admission.lane import Lane, Permit
+from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
+from dbguard._admission.recovery import Recovery
 from dbguard._admission.shares import Shares
 from dbguard._admission.witness import SEVERE, Witness
 from dbguard._lag import Lag
@@ -10,14 +11,16 @@ from dbguard._lag import Lag
 PERIOD = 0.2
 LAGGING = 0.01
 CUT_LASTS = 2.0
-"""Seconds after a cut in which a slow lane's limit grows by one at a time."""
+"""Seconds after a cut in which only a review raises the limit."""
 CULPRIT = 4.0
 """A lane is cut only if it holds this many times longer than slow work does. A busy process
 slows every lane alike, and no cut would help with that."""
 STALLED_CULPRIT = 1.5
 """Behind a pooler everybody waits in one queue, so the culprit stands out less."""
-LONGEST_CAUTION = 120.0
-CAUTIOUS_STEP = 1.0
+MODEST = 8
+"""Under mild slowness a limit still grows to this, or a third of a large pool."""
+MARKED = 0.005
+"""While pings are slow and take this long, no limit grows at all."""
 PING_EVERY = 0.04
 CALM_PING_EVERY = 2.0
 PING_SPREAD = 3.0
@@ -36,7 +39,7 @@ class Limits:
         self.ping = Witness(severe_after=2)
         self.pings: dict[Permit, float] = {}
         """Those under way, and since when."""
-        self.ping_at = -math.inf
+        self.ping_at = self._slow_at = -math.inf
         self._ping_every = CALM_PING_EVERY
         self._shares = shares
 
@@ -56,13 +59,20 @@ class Limits:
     def reward(self, lane: Lane, hold: float, now: float) -> None:
         """A lane with a queue has returned a connection quickly."""
         suspect = any(w.slow(now) and hold > CULPRIT * w.took for w in (self.critical, self.ping))
-        if not (suspect or self._severe(now)) and now - lane.cut_at >= CUT_LASTS:
-            self._raise(lane, lane.limit + 1, now)
+        if not (suspect or self._severe(now) or self._recovering(lane, now)):
+            self._raise(lane, lane.limit + 1)
 
-    def fit(self, lane: Lane, now: float) -> None:
+    def fit(self, lane: Lane, now: float, lag: Lag) -> None:
         """Lift the limit of a lane that the bare pool would have served at once."""
-        if not self._excessive(lane, now) and now - lane.cut_at >= CUT_LASTS:
-            self._raise(lane, lane.held + lane.waiting, now)
+        stalling = self.ping.doubts(self._pinging(now), SEVERE + lag.slack(now))
+        stalling = stalling or (self.ping.slow(now) and self.ping.took > MARKED)
+        recovery = self._recovering(lane, now)
+        if stalling or (recovery and (recovery.stalled or now - lane.cut_at < CUT_LASTS)):
+            return
+        if not self._excessive(lane, self._longest_holds(now), now):
+            slow = self.critical.slow(now) or self.ping.slow(now)
+            most = max(MODEST, self._shares.shared // 3) if slow else self._shares.shared
+            self._raise(lane, min(lane.held + lane.waiting, most))
 
     def review(self, now: float, lag: Lag) -> None:
         self.due = now + PERIOD
@@ -72,10 +82,15 @@ class Limits:
         self._hear_witnesses(pressed, now, lag)
         if self.critical.slow(now) or self.ping.slow(now):
             return
+        if self.ping.doubts(self._pinging(now), lag.slack(now)):
+            return
+        calm_since = min(self.critical.calm_since(now), self.ping.calm_since(now))
         for lane in pressed:
-            if lane.held >= lane.limit or not lane.waiting:
-                recovering = now - lane.cut_at < CUT_LASTS and lane.usual >= lane.quick
-                self._raise(lane, lane.limit + 1 if recovering else 2 * lane.limit, now)
+            if (lane.held >= lane.limit or not lane.waiting) and lane.limit < self._most(lane):
+                wanted = 2 * lane.limit
+                if recovery := self._recovering(lane, now):
+                    wanted = recovery.raised(lane.limit, calm_since, now)
+                self._raise(lane, wanted)
 
     def _pace_pings(self, pressed: dict[Lane, None], now: float) -> None:
         lingering = sum(now - p.since > SEVERE for p in self._shares.permits if not p.lane.critical)
@@ -88,45 +103,55 @@ class Limits:
             self.ping.samples.clear()
             return
         holds = ((p.lane, now - p.since) for p in self._shares.permits if p.lane.critical)
-        pings = ((None, now - since) for since in self.pings.values())
         critical = self.critical.judge(holds, now, quiet=not pressed, slack=0.0)
-        ping = self.ping.judge(pings, now, quiet=not pressed, slack=lag.slack(now))
-        if (ping or critical) and self.ping.severe(now):
-            self._cut_stalling(now)
-        elif critical or ping:
-            self._cut(pressed, (self.critical if critical else self.ping).took, now)
-
-    def _cut(self, pressed: dict[Lane, None], slow: float, now: float) -> None:
-        """Halve the heaviest lane. A lane that gets all it asks for is not overloading anything."""
+        ping = self.ping.judge(self._pinging(now), now, quiet=not pressed, slack=lag.slack(now))
+        for permit in self._shares.permits:
+            if (lane := permit.lane).recovery and lane.held > lane.limit:
+                lane.recovery.over_at = now
+        if not (ping or critical):
+            return
         longest = self._longest_holds(now)
+        witness = self.critical if critical else self.ping
+        for lane in longest:
+            if lane.recovery and lane.limit == 1 and not _unsettled(lane, witness, CUT_LASTS):
+                lane.recovery.pause = 0.0  # It can do no less, so the cause is another.
+        stalled = self.ping.slow(now) and self.ping.took > SEVERE
+        if ping and self.ping.severe(now):
+            culprit = self._stalling(longest, now)
+        else:
+            culprit = self._heaviest(pressed, longest, witness, now)
+        if culprit is not None:
+            recovery = culprit.recovery = self._recovering(culprit, now) or Recovery()
+            used, hold = min(culprit.limit, culprit.held), culprit.usual or math.inf
+            culprit.limit, culprit.cut_at = recovery.cut(used, hold, now, stalled=stalled), now
+        self._slow_at = now
+
+    def _heaviest(
+        self, pressed: dict[Lane, None], longest: dict[Lane, float], witness: Witness, now: float
+    ) -> Lane | None:
+        """A lane that gets all it asks for is not overloading anything."""
         suspects = [
             lane
-            for lane in pressed
-            if longest.get(lane, lane.usual) > CULPRIT * slow
-            and not lane.critical
+            for lane, hold in longest.items()
+            if lane in pressed
+            and hold > CULPRIT * witness.took
             and lane.limit > 1
-            and self._excessive(lane, now)
+            and not (lane.recovery and lane.recovery.pause and _unsettled(lane, witness))
+            and self._excessive(lane, longest, now)
         ]
-        if suspects:
-            _halve(max(suspects, key=lambda lane: (lane.held, longest.get(lane, lane.usual))), now)
+        return max(suspects, key=lambda lane: (lane.held, longest[lane]), default=None)
 
-    def _cut_stalling(self, now: float) -> None:
+    def _stalling(self, longest: dict[Lane, float], now: float) -> Lane | None:
         """Even a ping waits, so any lane that adds to the queue is doing harm."""
-        longest = self._longest_holds(now)
-        if any(lane.held > lane.limit for lane in longest):
-            return  # The last cut has yet to take effect, and the others may be its victims.
-        for lane in longest:
-            if lane.limit == 1:  # It can do no less, so the stall is not of its making.
-                lane.harmful = 0
-        heavy = [lane for lane, hold in longest.items() if hold > STALLED_CULPRIT * self.ping.took]
-        greedy = [lane for lane in longest if lane.demand(now) > self._shares.capacity]
-        suspects = [lane for lane in heavy if lane.held > 1] or [x for x in greedy if x.held > 1]
-        if suspects:
-            lane = max(suspects, key=lambda lane: (longest[lane], lane.held))
-            relapse = lane.harmful and lane.raised_at > lane.cut_at > now - 2 * LONGEST_CAUTION
-            lane.caution = min(4 * lane.caution, LONGEST_CAUTION) if relapse else CUT_LASTS
-            lane.harmful = lane.held
-            _halve(lane, now)
+        if any(_unsettled(lane, self.ping) for lane in longest):
+            return None  # The last cut has yet to take effect, and the others may be its victims.
+        lanes = [lane for lane in longest if min(lane.held, lane.limit) > 1]
+        heavy = [lane for lane in lanes if longest[lane] > STALLED_CULPRIT * self.ping.took]
+        greedy = [lane for lane in lanes if lane.demand(longest[lane], now) > self._shares.capacity]
+        return max(heavy or greedy, key=lambda lane: (longest[lane], lane.held), default=None)
+
+    def _pinging(self, now: float) -> list[tuple[None, float]]:
+        return [(None, now - since) for since in self.pings.values()]
 
     def _longest_holds(self, now: float) -> dict[Lane, float]:
         longest: dict[Lane, float] = {}
@@ -138,26 +163,26 @@ class Limits:
     def _severe(self, now: float) -> bool:
         return self.critical.severe(now) or self.ping.severe(now)
 
-    def _excessive(self, lane: Lane, now: float) -> bool:
-        return self._severe(now) or lane.demand(now) > self._shares.capacity
+    def _excessive(self, lane: Lane, longest: dict[Lane, float], now: float) -> bool:
+        demand = lane.demand(longest.get(lane, lane.usual), now)
+        return self._severe(now) or demand > self._shares.capacity
 
-    def _raise(self, lane: Lane, limit: int, now: float) -> None:
-        if lane.stopped:
-            return
-        if lane.harmful and lane.usual >= lane.quick / 2:
-            # Each step may stall everybody for as long as one of its holds.
-            if now - lane.raised_at < CAUTIOUS_STEP:
-                return
-            limit = min(limit, lane.limit + 1)
-            if now - lane.cut_at < lane.caution:
-                limit = min(limit, lane.harmful - 1)
-        limit = min(limit, lane.ceiling, self._shares.shared)
-        if limit > lane.limit:
-            lane.limit, lane.raised_at = limit, now
-            if limit > lane.harmful + 1:
-                lane.harmful = 0
+    def _recovering(self, lane: Lane, now: float) -> Recovery | None:
+        recovery = lane.recovery
+        if recovery is not None:
+            turned_quick = 0 < lane.usual < min(recovery.hold, PROTECTED_WAIT) / 2
+            if turned_quick or recovery.outlived(now - max(self._slow_at, lane.cut_at)):
+                lane.recovery = None
+        return lane.recovery
+
+    def _most(self, lane: Lane) -> int:
+        return 1 if lane.stopped else min(lane.ceiling, self._shares.shared)
+
+    def _raise(self, lane: Lane, limit: int) -> None:
+        lane.limit = max(lane.limit, min(limit, self._most(lane)))
 
 
-def _halve(lane: Lane, now: float) -> None:
-    lane.limit = max(1, min(lane.limit, lane.held) // 2)
-    lane.cut_at = now
+def _unsettled(lane: Lane, witness: Witness, margin: float = PERIOD) -> bool:
+    """Whether the verdict dates from before the lane's last cut had taken effect."""
+    recovery = lane.recovery
+    return recovery is not None and witness.since <= recovery.over_at + margin + witness.took

@@ -11,7 +11,9 @@ NOISE = 0.002
 SEVERE = 0.02
 """Milder slowness is common in healthy apps."""
 LEAST_SAMPLES = 3
-VERDICT_LASTS = 1.0
+PATIENCE = 0.6
+"""Seconds after which fewer samples will do, if they agree."""
+VERDICT_LASTS = 2.0
 DOUBLING = 1800.0
 """Under lasting slowness a baseline doubles in this many seconds, so that a database that has
 become slower for good is accepted in the end, and an outage is not."""
@@ -27,13 +29,22 @@ class Witness:
         self._baselines: dict[Hashable, float] = {}
         self._severe_after = severe_after
         self._severe_verdicts = 0
-        self._judged_at = self._slow_until = -math.inf
+        self.since = self._judged_at = self._slow_until = -math.inf
+        """The last verdict rests on work that ended after this."""
 
     def slow(self, now: float) -> bool:
         return now < self._slow_until
 
     def severe(self, now: float) -> bool:
         return self._severe_verdicts >= self._severe_after and now < self._slow_until
+
+    def calm_since(self, now: float) -> float:
+        """For one that is not `slow`. Long silence counts as calm."""
+        return now if now - self._judged_at > VERDICT_LASTS else self.since
+
+    def doubts(self, running: Iterable[tuple[Hashable, float]], slack: float) -> bool:
+        """Whether the latest evidence, too little for a verdict, is of slowness."""
+        return any(self._late(kind, took - slack) for kind, took in (*running, *self.samples[-1:]))
 
     def judge(
         self, running: Iterable[tuple[Hashable, float]], now: float, *, quiet: bool, slack: float
@@ -43,10 +54,11 @@ class Witness:
         late = [age for kind, age in running if self._late(kind, age - slack)]
         samples = self.samples
         total = len(samples) + len(late)
-        if total < LEAST_SAMPLES:
+        slow = late + [took for kind, took in samples if self._late(kind, took - slack)]
+        agreed = (total and not slow) or len(slow) == total > 1
+        if total < LEAST_SAMPLES and not (agreed and now - self._judged_at >= PATIENCE):
             return False
         self.samples = []
-        slow = late + [took for kind, took in samples if self._late(kind, took - slack)]
         congested = 2 * len(slow) > total
         self._slow_until = now + VERDICT_LASTS if congested else -math.inf
         by_kind: dict[Hashable, list[float]] = {}
@@ -54,7 +66,7 @@ class Witness:
             by_kind.setdefault(kind, []).append(took)
         for kind, own in by_kind.items():
             self._learn(kind, median(own), now, calm=quiet and not congested)
-        self._judged_at = now
+        self.since, self._judged_at = self._judged_at, now
         self.took = median(slow) if congested else 0.0
         self._severe_verdicts = self._severe_verdicts + 1 if self.took > SEVERE else 0
         return congested

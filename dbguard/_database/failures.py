@@ -61,8 +61,6 @@ def classify(error: BaseException, *, connecting: bool) -> tuple[Reason, str] | 
     if isinstance(error, exc.TimeoutError):
         return "timeout", "the pool timed out"
     code, reason = _by_code(error)
-    if code in ("08P01", None) and "query_wait_timeout" in str(error):
-        return "timeout", "PgBouncer had no server connection free"
     if code == "08P01" and connecting and no_room(error):
         return "unreachable", "PgBouncer allows no more clients"
     if code:

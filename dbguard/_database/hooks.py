@@ -15,6 +15,7 @@ from dbguard._admission import threads
 from dbguard._admission.admission import Admission
 from dbguard._admission.entrance import Entrance
 from dbguard._admission.lane import LaneSpec, Permit, Tier
+from dbguard._admission.witness import SEVERE
 from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools
 from dbguard._database.commits import PERMIT
@@ -134,7 +135,9 @@ class Hooks:
         """If the server has no room for another connection, queue for one that is open."""
         admission, lane, began = self.admission, permit.lane, permit.asked
         patience = lane.spec.patience if lane.sheddable else admission.gate.patience.pool_timeout
-        while no_room(error) and self._clock() - began <= patience and admission.crowded(permit):
+        while no_room(error) and self._clock() - began <= patience:
+            if not admission.crowded(permit, pools.idle(self._pool)):
+                break
             permit = self._wait(work, lane.spec, permit.owner, permit.taker)
             try:
                 return permit, connect()
@@ -180,12 +183,12 @@ class Hooks:
             return
         error = context.original_exception
         failure = self._record(current.get(), error, disconnected=context.is_disconnect)
-        if failure is None or failure.reason == "unreachable":
+        if failure is None or connection.closed or connection.invalidated:
             return
-        if not (connection.closed or connection.invalidated):
-            permit = (connection.connection.record_info or {}).get(PERMIT)
-            if permit is not None:
-                self.admission.overran(permit, failure)
+        permit = (connection.connection.record_info or {}).get(PERMIT)
+        # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
+        if permit is not None and (failure.reason == "deadline" or permit.sql > SEVERE):
+            self.admission.overran(permit, failure)
 
     def _record(
         self,

@@ -20,6 +20,10 @@ def bound(pool: Pool) -> int | None:
     return None
 
 
+def idle(pool: Pool) -> int:
+    return pool.checkedin() if isinstance(pool, QueuePool) else 0
+
+
 def timeout(pool: Pool) -> float:
     if not isinstance(pool, QueuePool):
         return DEFAULT_TIMEOUT
