@@ -26,6 +26,8 @@ bench: $(UV)
 	$(RUN) python -m benchmarks.replay $(ARGS)
 	$(RUN) python -m benchmarks.fleet
 	$(RUN) python -m benchmarks.overhead
+	$(RUN) python -m benchmarks.deadlines
+	$(RUN) python -m benchmarks.soak
 
 # Some systems ship Python without pip, others without venv.
 .tools/bin/uv:

@@ -5,14 +5,17 @@ python -m benchmarks.replay [--only NAME ...] [--style async|sync] [--unguarded]
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import math
 import sys
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
+import aiohttp
 import psutil
 import uvloop
 from rich import box
@@ -22,12 +25,15 @@ from rich.table import Table
 from benchmarks import shop
 from benchmarks.rig import Rig
 from dbguard._demo.traffic import IN_TIME, Stream, Traffic
+from dbguard._evidence.merging import gravest
+from dbguard._evidence.snapshot import Diagnosis
 
 FAULT_AT, FAULT_ENDS, SECONDS = 3.0, 13.0, 17.0
 GIVE_UP_AFTER = 6.0
 CITIES = 200
 TARGET = 0.999
-RECOVERY = 2.0
+RECOVERY = NAMED_WITHIN = 2.0
+WATCH_EVERY = 0.5
 POOL = shop.POOL["pool_size"]
 
 ORDERS = Stream("orders", 50, lambda _: "/orders", "POST")
@@ -55,8 +61,8 @@ def percent(share):
 def answered_in_time(results):
     shares = {}
     for stream in USUAL:
-        own = during(results, stream.name)
-        shares[stream.name] = sum(result.in_time for result in own) / len(own)
+        if own := during(results, stream.name):
+            shares[stream.name] = sum(result.in_time for result in own) / len(own)
     text = ", ".join(f"{name} {percent(share)}" for name, share in shares.items())
     text += f"; median order {median(r.seconds for r in during(results, 'orders')) * 1000:.1f} ms"
     return min(shares.values()) >= TARGET, text
@@ -141,22 +147,53 @@ class Scenario:
     judge: Callable = answered_in_time
     seconds: float = FAULT_ENDS
     redis: bool = False
-    """With Redis there are two workers."""
     ttl: float = 2.0
+    workers: int = 1
+    rig: dict = field(default_factory=dict)
+    cause: tuple[str, str | None] = ("calm", None)
+    """The diagnosis that is true."""
 
 
 def with_redis(begin, judge=real_pages_in_time, **options):
-    return Scenario(begin=begin, judge=judge, redis=True, **options)
+    return Scenario(begin=begin, judge=judge, redis=True, workers=2, cause=AVALANCHE, **options)
 
 
+def caused_by(kind, stream, lane=None, **options):
+    lane = lane or f"{stream.method} {stream.path(None)}"
+    return Scenario((*USUAL, stream), cause=(kind, lane), **options)
+
+
+def outage(begin, end):
+    streams, cause = (*USUAL, UNCACHED), ("unreachable", "postgres")
+    return Scenario(streams, database(begin), database(end), survives_outage, SECONDS, cause=cause)
+
+
+def overrunning_job(redis):
+    begin, cause = (
+        (lambda traffic, _: traffic.send_to_all("POST", "/grow-job")),
+        ("job", "job rebuild"),
+    )
+    streams = (ORDERS, CHEAP)
+    return Scenario(streams, begin, redis=redis, workers=4, rig={"job": True}, cause=cause)
+
+
+AVALANCHE = ("avalanche", "GET /feed/{city}")
 SCENARIOS = {
     "calm": Scenario(),
-    "heavy-loads": Scenario(begin=feed_cost("heavy")),
-    "slow-loads": Scenario(begin=feed_cost("slow")),
-    "slow-sql": Scenario((*USUAL, culprit(40, "/report"))),
-    "idle-holding": Scenario((*USUAL, culprit(40, "/chat"))),
-    "background-tasks": Scenario((*USUAL, culprit(40, "/signup", "POST"))),
-    "spawned-tasks": Scenario((*USUAL, culprit(40, "/orders?spawn=true", "POST"))),
+    "heavy-loads": Scenario(begin=feed_cost("heavy"), cause=AVALANCHE),
+    "slow-loads": Scenario(begin=feed_cost("slow"), cause=AVALANCHE),
+    "slow-sql": caused_by("slow-sql", culprit(40, "/report")),
+    "idle-holding": caused_by("idle", culprit(40, "/chat")),
+    "leak": caused_by("leak", culprit(40, "/leak")),
+    "background-tasks": caused_by(
+        "slow-sql", culprit(40, "/signup", "POST"), "POST /signup (after response)"
+    ),
+    "spawned-tasks": caused_by("slow-sql", culprit(40, "/orders?spawn=true", "POST"), "background"),
+    "overrunning-job": overrunning_job(redis=False),
+    "overrunning-job-redis": overrunning_job(redis=True),
+    "pgbouncer": caused_by(
+        "slow-sql", culprit(40, "/undeclared/1"), "GET /undeclared/{seconds}", rig={"pooler": 5}
+    ),
     "burst": Scenario(begin=burst("/undeclared/0.005"), judge=all_real("burst"), seconds=6),
     "protected-burst": Scenario(
         begin=burst("/protected/0.005"), judge=all_real("burst"), seconds=6
@@ -164,12 +201,8 @@ SCENARIOS = {
     "one-second-route": Scenario(
         (*USUAL, Stream("slow", 2, lambda _: "/protected/1")), judge=all_real("slow")
     ),
-    "killed": Scenario(
-        (*USUAL, UNCACHED), database("kill"), database("start"), survives_outage, SECONDS
-    ),
-    "frozen": Scenario(
-        (*USUAL, UNCACHED), database("freeze"), database("thaw"), survives_outage, SECONDS
-    ),
+    "killed": outage("kill", "start"),
+    "frozen": outage("freeze", "thaw"),
     # Every page was loaded within the same second, and expires during the fault.
     "mass-expiry": with_redis(feed_cost("slow"), ttl=6),
     "flushall": with_redis(redis_fault(lambda redis: redis.execute("FLUSHALL"))),
@@ -183,13 +216,54 @@ SCENARIOS = {
 }
 
 
-async def play(scenario, addresses, rig, seed):
+async def watch(traffic, scenario, seen):
+    """Reads the status app as an operator would. Without Redis each worker has its own."""
+    headers = {"authorization": f"Bearer {shop.TOKEN}"}
+    for step in range(int(min(scenario.seconds, FAULT_ENDS) / WATCH_EVERY)):
+        await traffic.until(step * WATCH_EVERY)
+        found = []
+        for address in traffic.addresses[: 1 if scenario.redis else None]:
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with traffic.session.get(f"{address}/status/snapshot", headers=headers) as r:
+                    found.append(Diagnosis(**(await r.json())["diagnosis"]))
+        seen.append((time.monotonic() - traffic.began, gravest(found)))
+
+
+def diagnosed(scenario, seen):
+    named = [(at - FAULT_AT, d) for at, d in seen if d.kind != "calm"]
+    right = [at for at, d in named if (d.kind, d.culprit) == scenario.cause and at > 0]
+    wrong = Counter(
+        f"{d.kind} {d.culprit}" for _, d in named if (d.kind, d.culprit) != scenario.cause
+    )
+    others = f", else {dict(wrong)}" if wrong else ""
+    if scenario.cause[0] == "calm":
+        return (
+            not wrong,
+            f"named nobody in {len(seen) - len(named)} of {len(seen)} readings{others}",
+        )
+    if not right:
+        return False, f"never named{others}"
+    later = sum(at - FAULT_AT >= right[0] for at, _ in seen)
+    return right[
+        0
+    ] <= NAMED_WITHIN, f"after {right[0]:.1f} s, {len(right)} of {later} readings{others}"
+
+
+def overlaps(rig):
+    pairs = "FROM runs a, runs b WHERE a.began < b.began AND b.began < coalesce(a.ended, now())"
+    ((runs, both),) = rig.database.execute(f"SELECT count(*), (SELECT count(*) {pairs}) FROM runs")
+    return runs > 1 and not both, f"; {runs} runs, {both} overlaps"
+
+
+async def play(scenario, addresses, rig, seed, seen):
     traffic = Traffic(addresses, GIVE_UP_AFTER)
     async with traffic.session, asyncio.TaskGroup() as tasks:
         for city in range(CITIES):
             await traffic.send_to_all("GET", f"/feed/{city}")
         tasks.create_task(traffic.run(scenario.streams, scenario.seconds, seed))
         await asyncio.sleep(0)
+        if seen is not None:
+            tasks.create_task(watch(traffic, scenario, seen))
         for due, act in ((FAULT_AT, scenario.begin), (FAULT_ENDS, scenario.end)):
             if act is not None:
                 await traffic.until(due)
@@ -198,14 +272,17 @@ async def play(scenario, addresses, rig, seed):
 
 
 def replay(scenario, style, guarded, seed):
-    with Rig(style, guarded=guarded, redis=scenario.redis, ttl=scenario.ttl) as rig:
-        addresses = rig.start_workers(2 if scenario.redis else 1)
+    """The results, whether they met their target, and the diagnoses that were read meanwhile."""
+    with Rig(style, guarded=guarded, redis=scenario.redis, ttl=scenario.ttl, **scenario.rig) as rig:
+        addresses, seen = rig.start_workers(scenario.workers), [] if guarded else None
         rig.environment["SHOP_FEED_COST"] = "slow"
         rig.standby = rig.start_workers(2 if scenario.begin is restart else 0)
         gc.disable()  # The clients' pauses would be charged to the server.
-        results = uvloop.run(play(scenario, addresses, rig, seed))
+        results = uvloop.run(play(scenario, addresses, rig, seed, seen))
         gc.enable()
-    return results
+        met, text = scenario.judge(results)
+        alone, more = overlaps(rig) if guarded and "job" in scenario.rig else (True, "")
+    return results, met and alone, text + more, seen
 
 
 def late_by_moment(results):
@@ -224,21 +301,38 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--late", action="store_true", help="show when requests were late")
     options = parser.parse_args()
-    console = Console(width=160, highlight=False)
+    console = Console(width=220, highlight=False)
     table = Table(
-        "Scenario", "Endpoints", "Guard", "Result", "Target", "CPU stolen", box=box.MARKDOWN
+        "Scenario",
+        "Endpoints",
+        "Guard",
+        "Result",
+        "Target",
+        "Diagnosis",
+        "CPU stolen",
+        box=box.MARKDOWN,
     )
     missed = False
     for name in options.only:
         for style in options.style:
             for guarded in (True, False) if options.unguarded else (True,):
                 psutil.cpu_times_percent()
-                results = replay(SCENARIOS[name], style, guarded, options.seed)
+                scenario = SCENARIOS[name]
+                results, met, text, seen = replay(scenario, style, guarded, options.seed)
                 stolen = f"{psutil.cpu_times_percent().steal:.0f}%"
-                met, text = SCENARIOS[name].judge(results)
-                missed |= guarded and not met
+                named, diagnosis = diagnosed(scenario, seen) if guarded else (True, "")
+                missed |= guarded and not (met and named)
                 verdict = ("met" if met else "MISSED") if guarded else ""
-                row = (name, style, "dbguard" if guarded else "none", text, verdict, stolen)
+                diagnosis = "MISSED: " * (not named) + diagnosis
+                row = (
+                    name,
+                    style,
+                    "dbguard" if guarded else "none",
+                    text,
+                    verdict,
+                    diagnosis,
+                    stolen,
+                )
                 table.add_row(*row)
                 print(*row, file=sys.stderr)
                 if options.late:

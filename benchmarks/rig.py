@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks import shop
 from dbguard._demo.server import serve
-from tests.servers import PostgreSQL, Redis
+from tests.servers import PgBouncer, PostgreSQL, Redis
 
 *OTHER_CORES, DATABASE_CORE = sorted(os.sched_getaffinity(0))
 
@@ -22,7 +22,7 @@ class Pinned(PostgreSQL):
 class Rig(contextlib.ExitStack):
     """The database has one core to itself. The app, Redis and the clients share the others."""
 
-    def __init__(self, style, *, guarded=True, redis=False, ttl=2.0):
+    def __init__(self, style, *, guarded=True, redis=False, ttl=2.0, job=False, pooler=0):
         super().__init__()
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
@@ -31,8 +31,10 @@ class Rig(contextlib.ExitStack):
             "SHOP_STYLE": style,
             "SHOP_GUARDED": "1" * guarded,
             "SHOP_TTL": str(ttl),
+            "SHOP_JOB": "1" * job,
+            "SHOP_POOLER": "1" * bool(pooler),
         }
-        self.wants_redis = redis
+        self.wants_redis, self.pooler = redis, pooler
         self.pids = {}
 
     def __enter__(self):
@@ -40,6 +42,10 @@ class Rig(contextlib.ExitStack):
             self.database = started.enter_context(Pinned())
             self.database.execute(shop.SCHEMA)
             self.environment["SHOP_URL"] = self.database.url()
+            self.environment["DBGUARD_JOB_DIR"] = str(self.database.folder / "jobs")
+            if self.pooler:
+                pooler = started.enter_context(PgBouncer(self.database, self.pooler))
+                self.environment["SHOP_URL"] = pooler.url()
             if self.wants_redis:
                 self.redis = started.enter_context(Redis())
                 self.environment["SHOP_REDIS"] = self.redis.url()

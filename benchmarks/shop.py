@@ -13,10 +13,12 @@ from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
 from dbguard import Guard, GuardMiddleware, Public
+from tests.servers import PgBouncer
 
 POOL = {"pool_size": 10, "max_overflow": 0}
 SCHEMA = """
 CREATE TABLE orders (id serial PRIMARY KEY, product int);
+CREATE TABLE runs (began timestamptz, ended timestamptz);
 CREATE TABLE items AS SELECT generate_series(1, 10000) AS id;
 """
 ITEMS = sa.select(sa.column("id", sa.Integer)).select_from(sa.table("items"))
@@ -26,10 +28,22 @@ CHEAP = sa.text("SELECT 1")
 # Takes the database's processor for a few tenths of a second, as a large join would.
 HEAVY = sa.text("SELECT count(*) FROM (SELECT generate_series(1, 4000000)) AS rows")
 IDLE = 3.0
+TOKEN = "bench"
+JOB_EVERY = 1.0
+# One run takes the processor for about three periods.
+RUN = [
+    sa.text("INSERT INTO runs VALUES (clock_timestamp())"),
+    *[HEAVY] * 8,
+    sa.text("UPDATE runs SET ended = clock_timestamp() WHERE ended IS NULL"),
+]
 
 
 def nap(seconds):
     return sa.text(f"SELECT pg_sleep({float(seconds)})")
+
+
+def pooler(driver):
+    return {"connect_args": PgBouncer.connect_args(driver)} if os.environ.get("SHOP_POOLER") else {}
 
 
 class Done(BaseModel):
@@ -41,11 +55,15 @@ def create_app():
     costs = {"cheap": CHEAP, "heavy": HEAVY, "slow": nap(1)}
     feed = {"query": costs[os.environ.get("SHOP_FEED_COST", "cheap")]}
     add_routes = sync_routes if os.environ["SHOP_STYLE"] == "sync" else async_routes
-    engine = add_routes(app, os.environ["SHOP_URL"], feed)
+    engine, job = add_routes(app, os.environ["SHOP_URL"], feed)
 
     @app.post("/feed-cost/{cost}")
     async def set_feed_cost(cost: str):
         feed["query"] = costs[cost]
+
+    @app.post("/grow-job")
+    async def grow_job():
+        feed["job"] = True
 
     if os.environ["SHOP_GUARDED"]:
         guard = Guard(engine, redis=os.environ.get("SHOP_REDIS"))
@@ -55,12 +73,24 @@ def create_app():
         guard.protect("GET /feed/{city}", cache=cache, fallback={"items": []})
         guard.protect("GET /items/{item}", cache=cache, exists=guard.known_keys("items", ITEMS))
         guard.protect("GET /protected/{seconds}", fallback={"done": False})
+        app.mount("/status", guard.status_app(token=TOKEN))
+        if os.environ.get("SHOP_JOB"):
+            guard.job("rebuild", every=JOB_EVERY)(job)
     return app
 
 
 def async_routes(app, url, feed):
-    engine = create_async_engine(url.replace("psycopg", "asyncpg"), **POOL)
-    tasks = set()
+    engine = create_async_engine(url.replace("psycopg", "asyncpg"), **POOL, **pooler("asyncpg"))
+    tasks, leaked = set(), []
+
+    async def job():
+        for statement in RUN if feed.get("job") else ():
+            async with engine.begin() as connection:
+                await connection.execute(statement)
+
+    @app.get("/leak")
+    async def leak():
+        leaked.append(await engine.connect())
 
     async def session():
         async with AsyncSession(engine) as db:
@@ -119,12 +149,21 @@ def async_routes(app, url, feed):
         await db.execute(nap(seconds))
         return Done()
 
-    return engine
+    return engine, job
 
 
 def sync_routes(app, url, feed):
-    engine = sa.create_engine(url, **POOL)
-    tasks = set()
+    engine = sa.create_engine(url, **POOL, **pooler("psycopg"))
+    tasks, leaked = set(), []
+
+    def job():
+        for statement in RUN if feed.get("job") else ():
+            with engine.begin() as connection:
+                connection.execute(statement)
+
+    @app.get("/leak")
+    def leak():
+        leaked.append(engine.connect())
 
     def session():
         with Session(engine) as db:
@@ -186,4 +225,4 @@ def sync_routes(app, url, feed):
         db.execute(nap(seconds))
         return Done()
 
-    return engine
+    return engine, job

@@ -2,7 +2,8 @@
 
 from dbguard._asgi.policy import Public
 from dbguard._errors import Overloaded
+from dbguard._evidence.snapshot import Snapshot
 from dbguard._guard import Guard
 from dbguard._middleware import GuardMiddleware
 
-__all__ = ["Guard", "GuardMiddleware", "Overloaded", "Public"]
+__all__ = ["Guard", "GuardMiddleware", "Overloaded", "Public", "Snapshot"]

@@ -16,6 +16,7 @@ from dbguard._cache.source import Source
 from dbguard._cache.tags import Templates
 from dbguard._database.columns import Column
 from dbguard._engines import Engines
+from dbguard._evidence import snapshot
 from dbguard._filter.trickle import Existence, Filters, by_parameter
 from dbguard._functions.cached import CachedFunction
 from dbguard._functions.keys import Keys
@@ -24,6 +25,7 @@ from dbguard._log import Once
 from dbguard._redis.filters import SharedFilter, parse
 from dbguard._redis.shared import Shared
 from dbguard._runtime import TaskParker, spawn
+from dbguard._switches import Switches
 
 CONNECTS_WITHIN = 1.0
 ENDS_WITHIN = 5.0
@@ -35,22 +37,34 @@ class Caching:
         self,
         engines: Engines,
         clock: Callable[[], float],
+        switches: Switches,
         shared: Shared | None,
         cache_bytes: int,
     ) -> None:
         self._engines = engines
         self._clock = clock
+        self._switches = switches
         self._filters: dict[str, KeptFilter] = {}
         self._identities: set[str] = set()
         self._shared = shared
         if shared is not None:
             shared.on_invalidate = lambda tags: self.cache.store.invalidate(tags, clock())
             shared.on_gap = lambda: self.cache.store.distrust(clock())
-            shared.on_keys = self._hear_keys
+            shared.listeners["keys"] = lambda words: self._hear_keys(words[0], words[1:])
         self.cache = Cache(cache_bytes, clock, engines, self._shared)
 
     def sizes(self) -> tuple[int, Mapping[str, int]]:
         return self.cache.store.size, {} if self._shared is None else self._shared.sizes
+
+    @property
+    def workers(self) -> int:
+        return 1 if self._shared is None else self._shared.workers
+
+    def summary(self, outcomes: dict[str, dict[str, int]]) -> snapshot.Cache:
+        (size, in_redis), shared = self.sizes(), self._shared
+        loading = sum(len(source.loads) for source in list(self.cache.sources))
+        state: Any = "none" if shared is None else "away" if shared.link.away else "up"
+        return snapshot.Cache(size, loading, state, sum(in_redis.values()), outcomes)
 
     def function(
         self,
@@ -92,6 +106,7 @@ class Caching:
             made,
             self.cache,
             self._engines,
+            self._switches,
             counter(name),
         )
         return cached.wrapper()

@@ -18,16 +18,21 @@ from dbguard._database import pools, sessions
 from dbguard._database.hooks import Hooks, hooks_of
 from dbguard._log import logger
 from dbguard._observation.metrics import unique
+from dbguard._switches import Switches
 
 
 class Engines:
     """Holds them weakly, since some apps make an engine per event loop or per tenant."""
 
     def __init__(
-        self, clock: Callable[[], float], on_change: Callable[[str, str, State], None]
+        self,
+        clock: Callable[[], float],
+        switches: Switches,
+        on_change: Callable[[str, str, State], None],
     ) -> None:
         self.listeners = Listeners()
         self._clock = clock
+        self._switches = switches
         self._on_change = on_change
         self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
@@ -44,7 +49,7 @@ class Engines:
                 raise ValueError(
                     f'engine "{hooks.name}" already has another Guard; close() that one first'
                 )
-            name = unique(name or _name_of(engine), ["redis", *(h.name for h in self._all())])
+            name = unique(name or _name_of(engine), ["redis", *(h.name for h in self.all())])
             capacity = _capacity(engine, name, capacity)
             if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
                 raise ValueError(
@@ -53,7 +58,7 @@ class Engines:
                 )
             report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
-            hooks = Hooks(engine, name, admission, self._clock)
+            hooks = Hooks(engine, name, admission, self._clock, self._switches)
             self._reserves[hooks] = reserve
             self._divide(hooks)
 
@@ -74,20 +79,20 @@ class Engines:
         with self._lock:
             self._any_critical = any_critical
             self._serving = self._serving or serving
-            for hooks in self._all():
+            for hooks in self.all():
                 self._divide(hooks)
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
-        return all(hooks.calm(lane, late) for hooks in self._all())
+        return all(hooks.calm(lane, late) for hooks in self.all())
 
     def knows(self, lane: LaneSpec) -> bool:
-        return any(lane in hooks.admission.gate.lanes for hooks in self._all())
+        return any(lane in hooks.admission.gate.lanes for hooks in self.all())
 
     def shared(self) -> int:
-        return max((h.admission.gate.shares.shared for h in self._all() if h.gated), default=0)
+        return max((h.admission.gate.shares.shared for h in self.all() if h.gated), default=0)
 
     def first(self) -> Engine | None:
-        return next(filter(None, (hooks.engine() for hooks in self._all())), None)
+        return next(filter(None, (hooks.engine() for hooks in self.all())), None)
 
     def began(self, owner: int) -> float:
         return min((permit.granted for permit in self._permits(owner)), default=math.inf)
@@ -97,26 +102,26 @@ class Engines:
         return flushed or any(map(sessions.has_unflushed, arguments))
 
     def _permits(self, owner: int) -> list[Permit]:
-        held = (hooks.admission.gate.shares.permits.copy() for hooks in self._all())
+        held = (hooks.admission.gate.shares.permits.copy() for hooks in self.all())
         return [permit for permits in held for permit in permits if permit.owner == owner]
 
     def gates(self) -> Iterator[Gate]:
-        for hooks in self._all():
+        for hooks in self.all():
             hooks.admission.bring_up_to_date()
             yield hooks.admission.gate
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        for hooks in self._all():
+        for hooks in self.all():
             hooks.admission.after_fork()
 
     def close(self) -> None:
         with self._lock:
-            for hooks in self._all():
+            for hooks in self.all():
                 hooks.remove()
             self._reserves.clear()
 
-    def _all(self) -> list[Hooks]:
+    def all(self) -> list[Hooks]:
         with self._lock:
             return list(self._reserves)
 

@@ -1,14 +1,9 @@
 """`Guard`, which checks settings and wires the parts together."""
 
 import asyncio
-import atexit
-import contextlib
 import os
-import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from time import monotonic
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry
@@ -19,27 +14,26 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from starlette.types import ASGIApp
 
 from dbguard import _settings
-from dbguard._admission.lane import Lane, LaneSpec, Tier
-from dbguard._admission.work import BACKGROUND, Course, current
+from dbguard._admission.lane import Tier
+from dbguard._admission.work import OUTSIDE, Course, current
 from dbguard._asgi.answers import Answer
-from dbguard._asgi.policy import UNDECLARED, Policy, Public
-from dbguard._asgi.rules import Rule, Rules
-from dbguard._asgi.table import Services
+from dbguard._asgi.policy import Policy, Public
+from dbguard._asgi.rules import Rule
 from dbguard._asgi.warming import Warming, scope_of
 from dbguard._cache.source import Source
 from dbguard._cache.tags import Templates, digests
-from dbguard._caching import Caching
 from dbguard._database import sessions
 from dbguard._database.everywhere import adopt_all
-from dbguard._engines import Engines, identity_of
+from dbguard._engines import identity_of
+from dbguard._evidence.snapshot import Snapshot
 from dbguard._filter.trickle import Filters
 from dbguard._functions.cached import NO_FALLBACK, Cached
 from dbguard._known_keys import KnownKeys
-from dbguard._observation.metrics import Metrics
-from dbguard._redis.shared import Shared
+from dbguard._parts import Parts
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking
-from dbguard._scheduling import Scheduling
 from dbguard._settings import Duration
+from dbguard._status.app import StatusApp
+from dbguard._switches import Mode, mode_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -49,7 +43,6 @@ Exists = KnownKeys | Mapping[str, KnownKeys]
 
 DEADLINE = 30
 _ACKNOWLEDGED_WITHIN = 2.0
-_guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
 class Guard:
@@ -59,6 +52,7 @@ class Guard:
         engines: `Engine` or `AsyncEngine` objects. Each gets its own gate and breakers.
         redis: A URL or a redis-py client, to share the cache between processes.
         name: Separates apps that share a Redis, and labels the metrics.
+        mode: ``enforce``, ``observe`` or ``off``. By default, ``DBGUARD_MODE``, else ``enforce``.
         capacity: Connections per engine. By default, as many as its pool allows.
         reserve: Connections kept for critical routes. By default, a fifth of the capacity.
         deadline: When the server stops a statement of an undeclared route. By default, never.
@@ -72,6 +66,7 @@ class Guard:
         *engines: Engine | AsyncEngine,
         redis: Any = None,
         name: str = "default",
+        mode: Mode | None = None,
         capacity: int | None = None,
         reserve: int | None = None,
         deadline: Duration | None = None,
@@ -83,42 +78,28 @@ class Guard:
             raise TypeError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
         name = _settings.label("name", name)
         self._capacity, self._reserve = _checked(capacity, reserve)
-        self._clock = monotonic
-        self._rules = Rules()
-        self._courses: dict[tuple[object, ...], Course] = {}
         self._stop_adopting: Callable[[], None] | None = None
-        self._engines = Engines(self._clock, lambda *change: self._metrics.breaker_changed(*change))
-        self._undeclared = replace(UNDECLARED, deadline=_settings.deadline(deadline))
-        cache_bytes = _settings.count("cache_bytes", cache_bytes)
-        self._shared = self._connect(redis, name, _settings.count("redis_bytes", redis_bytes))
-        self._caching = Caching(self._engines, self._clock, self._shared, cache_bytes)
-        scope = f"{name}\n{identity_of(_sync(engines[0])) if engines else ''}"
-        self._scheduling = Scheduling(scope, self._shared, self._clock)
-        self._cache = self._caching.cache
-        self._metrics = Metrics(
-            registry,
+        from_environment = os.environ.get("DBGUARD_MODE", "").strip() or "enforce"
+        self._parts = Parts(
             name,
-            self._engines.gates,
-            self._at_entrance,
-            self._caching.sizes,
-            self._job_figures,
+            identity_of(_sync(engines[0])) if engines else "",
+            redis=redis,
+            mode=mode_of("DBGUARD_MODE", from_environment)
+            if mode is None
+            else mode_of("mode", mode),
+            deadline=_settings.deadline(deadline),
+            cache_bytes=_settings.count("cache_bytes", cache_bytes),
+            redis_bytes=_settings.count("redis_bytes", redis_bytes),
+            registry=registry,
         )
-        self._services = Services(
-            self._rules,
-            self._cache,
-            self._course,
-            self._metrics.counter,
-            self._serving,
-            self._running,
-        )
-        self._rules.watchers.append(self._divide)
+        self.controls = self._parts.controls
+        """Degrade a route, pause a job or switch the mode, while the app runs."""
         try:
             for engine in engines:
                 self.attach(engine)
         except Exception:
             self.close()
             raise
-        _guards.add(self)
 
     def attach(
         self,
@@ -134,7 +115,7 @@ class Guard:
         `reserve` override the guard's.
         """
         capacity, reserve = _checked(capacity, reserve)
-        self._engines.attach(
+        self._parts.engines.attach(
             _sync(engine),
             self._capacity if capacity is None else capacity,
             self._reserve if reserve is None else reserve,
@@ -144,7 +125,7 @@ class Guard:
     def attach_all(self) -> None:
         """Guard every engine of this process, present and future, from its next checkout on."""
         if self._stop_adopting is None:
-            adopt = partial(self._engines.adopt, self._capacity, self._reserve)
+            adopt = partial(self._parts.engines.adopt, self._capacity, self._reserve)
             self._stop_adopting = adopt_all(adopt)
 
     def critical(self, *patterns: str, deadline: Duration | None = None) -> Callable[[F], F]:
@@ -227,17 +208,17 @@ class Guard:
         policy = Policy(Tier.PROTECTED, limit=limit, deadline=_settings.deadline(deadline))
 
         def source(name: str) -> tuple[Course, Source]:
-            course = self._course(name, policy)
+            course = self._parts.course(name, policy)
             return course, Source(course.lane, fresh, kept)
 
         decorate = partial(
-            self._caching.function,
+            self._parts.caching.function,
             key=key,
             tags=Templates(tags),
             fallback=fallback,
             exists=_filters(exists),
             source=source,
-            counter=partial(self._metrics.counter, function=True),
+            counter=partial(self._parts.metrics.counter, function=True),
         )
         return cast(Callable[[Callable[P, R]], Cached[P, R]], decorate)
 
@@ -267,8 +248,11 @@ class Guard:
         policy = Policy(Tier.BACKGROUND, limit=limit, deadline=_settings.deadline(deadline))
 
         def decorate(function: Callable[P, R]) -> Callable[P, R]:
-            course, count = self._course(f"job {name}", policy), self._metrics.job_counter(name)
-            return self._scheduling.add(name, function, period, course, count)
+            course, count = (
+                self._parts.course(f"job {name}", policy),
+                self._parts.metrics.job_counter(name),
+            )
+            return self._parts.scheduling.add(name, function, period, course, count)
 
         return decorate
 
@@ -288,8 +272,8 @@ class Guard:
             headers: Others that are part of the key, such as those in ``vary``.
             root_path: The server's, if it sets one. `url` then includes it.
         """
-        scope = scope_of(url, headers or {}, root_path.rstrip("/"), self._services.state)
-        await Warming(current.get(), Course(BACKGROUND, self._clock)).warm(app, scope)
+        scope = scope_of(url, headers or {}, root_path.rstrip("/"), self._parts.services.state)
+        await Warming(current.get(), OUTSIDE.course).warm(app, scope)
 
     def invalidate(self, *tags: str) -> None:
         """Remove the entries with any of these tags, stale copies too, from every worker.
@@ -297,18 +281,18 @@ class Guard:
         It waits briefly for Redis, unless it is called on an event loop. If Redis is away, the
         invalidation is sent when it is back.
         """
-        done = self._cache.invalidate(digests(tags))
+        done = self._parts.cache.invalidate(digests(tags))
         if done is not None and asyncio._get_running_loop() is None:
             run_blocking(done.wait(ThreadParker(), _ACKNOWLEDGED_WITHIN))
 
     async def ainvalidate(self, *tags: str) -> None:
         """`invalidate`, waiting for Redis without blocking the loop."""
-        if (done := self._cache.invalidate(digests(tags))) is not None:
+        if (done := self._parts.cache.invalidate(digests(tags))) is not None:
             await done.wait(TaskParker(), _ACKNOWLEDGED_WITHIN)
 
     def invalidate_on_commit(self, session: Any, *tags: str) -> None:
         """`invalidate` when the session's transaction commits, and not if it rolls back."""
-        sessions.on_commit(session, partial(self._cache.invalidate, digests(tags)))
+        sessions.on_commit(session, partial(self._parts.cache.invalidate, digests(tags)))
 
     def known_keys(
         self,
@@ -323,94 +307,48 @@ class Guard:
         It is built in the background, from the guard's first engine unless `engine` names
         another, and rebuilt `every` so often.
         """
-        return self._caching.known_keys(
+        return self._parts.caching.known_keys(
             _settings.label("name", name),
             select,
             _settings.seconds("every", every),
             None if engine is None else _sync(engine),
         )
 
+    def snapshot(self, *, fleet: bool = False) -> Snapshot:
+        """The diagnosis, who holds the connections, the costliest statements, and more.
+
+        It is of this worker. With `fleet` and Redis it is of all, and blocks for up to a second.
+        """
+        return self._parts.snapshot(fleet=fleet)
+
+    def status_app(self, *, token: str) -> ASGIApp:
+        """An app to mount: the status page, and the snapshot and controls that need `token`."""
+        return StatusApp(self._parts, token)
+
     def add_listener(self, listener: CircuitBreakerListener) -> None:
         """Have a pybreaker listener's ``state_change`` called for every breaker."""
         if isinstance(listener, type) or not hasattr(listener, "state_change"):
             raise TypeError(f"listener must be a CircuitBreakerListener instance, not {listener!r}")
-        self._engines.listeners.all.append(listener)
+        self._parts.engines.listeners.all.append(listener)
 
     def close(self) -> None:
         """Release the engines, so that another guard can have them. Exiting does not need this."""
         if self._stop_adopting is not None:
             self._stop_adopting()
             self._stop_adopting = None
-        self._caching.close()
-        if self._shared is not None:
-            atexit.unregister(self._shared.close)
-            self._shared.close()
-        self._metrics.publish()
-        self._engines.close()
-        self._metrics.close()
-
-    def _connect(self, redis: Any, name: str, budget: int) -> Shared | None:
-        if redis is None:
-            return None
-        report = self._engines.reporter("redis")
-        shared = Shared(redis, name, budget, self._clock, partial(report, ""))
-        atexit.register(shared.close)  # A script's last invalidations are still on their way.
-        return shared
-
-    def _serving(self, lifespan: bool) -> None:
-        self._divide(serving=True)
-        if not lifespan:
-            self._scheduling.without_lifespan()
-
-    def _job_figures(self) -> list[tuple[str, bool, float]]:
-        return [
-            (j.name, j.run is not None, self._clock() - (j.lease.succeeded_at or j.known_since))
-            for j in self._scheduling.up_to_date()
-        ]
-
-    @contextlib.asynccontextmanager
-    async def _running(self) -> AsyncIterator[None]:
-        async with self._caching.running(), self._scheduling.running():
-            yield
-        self._metrics.publish()
+        self._parts.close()
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:
         if any(callable(pattern) for pattern in patterns):
             raise TypeError(f"to decorate an endpoint, write @guard.{verb}() with parentheses")
-        self._rules.add([Rule.parse(pattern, policy) for pattern in patterns])
+        self._parts.rules.add([Rule.parse(pattern, policy) for pattern in patterns])
 
         def mark(endpoint: F) -> F:
             if not patterns:
-                self._rules.add([Rule.marking(endpoint, policy)])
+                self._parts.rules.add([Rule.marking(endpoint, policy)])
             return endpoint
 
         return mark
-
-    def _divide(self, *, serving: bool = False) -> None:
-        self._engines.divide(any_critical=self._rules.any_critical, serving=serving)
-
-    def _course(self, name: str, policy: Policy) -> Course:
-        policy = self._undeclared if policy is UNDECLARED else policy
-        lane = (name, policy.tier, policy.limit, policy.wait)
-        key = (*lane, policy.deadline)
-        if key not in self._courses:
-            self._courses[key] = Course(LaneSpec(*lane), self._clock, policy.deadline)
-        return self._courses[key]
-
-    def _at_entrance(self, lane: Lane) -> int:
-        entrances = (e for c in list(self._courses.values()) for e in (c.during, c.after))
-        return sum(len(entrance.queue) for entrance in entrances if entrance.lane is lane.spec)
-
-    def _after_fork(self) -> None:
-        for part in (self._engines, self._caching, self._metrics):
-            part.after_fork()
-        if self._shared is not None:
-            self._shared.after_fork()
-        for job in self._scheduling.jobs.values():
-            job.after_fork()
-        for course in self._courses.values():
-            course.during.after_fork()
-            course.after.after_fork()
 
 
 def _sync(engine: Engine | AsyncEngine) -> Engine:
@@ -436,12 +374,3 @@ def _checked(capacity: int | None, reserve: int | None) -> tuple[int | None, int
         None if capacity is None else _settings.count("capacity", capacity),
         None if reserve is None else _settings.count("reserve", reserve, least=0),
     )
-
-
-def _after_fork() -> None:
-    for guard in _guards:
-        guard._after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

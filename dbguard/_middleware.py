@@ -13,13 +13,15 @@ from dbguard._admission.work import current
 from dbguard._asgi.anonymous import AnonymousRequest
 from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import WEBSOCKET, router_of
-from dbguard._asgi.exchange import Exchange, SocketExchange
+from dbguard._asgi.exchange import Exchange, SocketExchange, Watched
 from dbguard._asgi.existence import look_up
 from dbguard._asgi.public import PublicRoute
 from dbguard._asgi.route import DEFAULT_REFUSAL, Route
-from dbguard._asgi.table import Table
+from dbguard._asgi.table import Row, Table
 from dbguard._asgi.warming import Warming
+from dbguard._errors import Overloaded
 from dbguard._guard import Guard
+from dbguard._observation import tracing
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
 _BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
@@ -39,7 +41,9 @@ class GuardMiddleware:
         if not isinstance(guard, Guard):
             raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
         self.app = app
-        self._services = guard._services
+        self._services = guard._parts.services
+        self._switches = self._services.switches
+        self._traced = False
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
         self._table: Table | None = None
         self._outermost: dict[int, ASGIApp | None] = {}
@@ -68,11 +72,15 @@ class GuardMiddleware:
         if entry is None and table.outdated:
             entry = self._build().find(method, scope)
         route, public = entry or table.unmatched
+        if self._traced and work is None:
+            send = tracing.annotating(send, route.name, self._services.cache.clock)
         if work is not None and isinstance(work, AnonymousRequest) and work.expected_at is self:
             key = None if public is None else public.key(scope)
             await self.app(scope, receive, work.arrive(key, send))
         elif work is not None and isinstance(work, Warming):
             await work.arrive(route.name, public, scope, receive, send)
+        elif self._switches.unusual and (not self._switches.enforcing or table.degraded(route)):
+            await self._as_switched(route, public, scope, receive, send)
         elif kind == "websocket":
             await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
         elif public is None and route.existence is None:
@@ -84,6 +92,23 @@ class GuardMiddleware:
             await look_up(route, partial(self._serve, route, public), scope, receive, send)
         else:
             await self._serve(route, public, scope, receive, send)
+
+    def _rows(self) -> list[Row]:
+        """Each route with its policy, for `dbguard routes`."""
+        return self._build().rows
+
+    async def _as_switched(
+        self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if self._switches.mode == "off":
+            await self.app(scope, receive, send)
+        elif self._switches.mode == "observe":
+            watched = Watched(route.course, scope.get("method") not in _SAFE)
+            await watched.run(route, self.app, scope, receive, send)
+        elif scope["type"] == "websocket":
+            await route.turn_away(scope, receive, send, Overloaded(), accepted=False)
+        elif public is None or not await public.without_load(scope, receive, send):
+            await route.degrade(scope, receive, send, Overloaded())
 
     def _serve(
         self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
@@ -123,7 +148,7 @@ class GuardMiddleware:
     def _start(self, scope: Scope) -> Table:
         if self._router is None:  # Hidden behind middleware that is a closure.
             self._router = getattr(scope.get("app"), "router", None)
-        first = self._table is None
+        first, self._traced = self._table is None, tracing.active()
         table = self._build()
         if first:
             self._services.rules.watchers.append(self._build)

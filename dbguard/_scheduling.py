@@ -16,18 +16,28 @@ from dbguard._log import Once
 from dbguard._redis.jobs import RedisLease
 from dbguard._redis.shared import Shared
 from dbguard._runtime import TaskParker, run_blocking, spawn
+from dbguard._switches import Switches
 
 LOOK_EVERY = 0.25
 ENDS_WITHIN = 5.0
 
 
 class Scheduling:
-    def __init__(self, scope: str, shared: Shared | None, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        scope: str,
+        shared: Shared | None,
+        clock: Callable[[], float],
+        switches: Switches,
+        on_call: Callable[[], None],
+    ) -> None:
         """`scope` tells this app from others whose lock files are in the same folder."""
         self.jobs: dict[str, Job] = {}
         self._scope = scope
         self._shared = shared
         self._clock = clock
+        self._switches = switches
+        self._on_call = on_call
         self._log = Once("Jobs")
 
     def add(
@@ -46,12 +56,16 @@ class Scheduling:
             lease = FileLease(digest(f"{self._scope}\n{name}"), course.lane.name, self._clock)
         else:
             lease = RedisLease(self._shared, digest(name), self._clock)
-        job = self.jobs[name] = Job(name, function, every, course, lease, self._clock, count)
+        job = self.jobs[name] = Job(
+            name, function, every, course, lease, self._clock, self._switches, count
+        )
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            self._on_call()
             return run_blocking(job.call(args, kwargs))
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
+            self._on_call()
             return await job.call(args, kwargs)
 
         return functools.wraps(function)(acall if job.is_async else call)
@@ -62,6 +76,14 @@ class Scheduling:
             job.lease.glance()
             job.keep_accounts()
         return jobs
+
+    def figures(self) -> list[tuple[str, float | None, bool, float]]:
+        """Each job's name and period, whether it is running, and the age of its last success."""
+        jobs, now = self.up_to_date(), self._clock()
+        return [
+            (job.name, job.every, bool(job.run), now - (job.lease.succeeded_at or job.known_since))
+            for job in jobs
+        ]
 
     def without_lifespan(self) -> None:
         if names := [name for name, job in self.jobs.items() if job.every is not None]:

@@ -46,7 +46,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr("dbguard._guard.monotonic", clock := Clock())
+    monkeypatch.setattr("dbguard._parts.monotonic", clock := Clock())
     return clock
 
 

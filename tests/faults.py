@@ -42,13 +42,13 @@ async def database_frozen(site):
 
 async def redis_killed(site):
     async with broken(site.redis.kill, site.redis.start):
-        await until(lambda: site.guard._shared.link.away)
+        await until(lambda: site.guard._parts.shared.link.away)
         await site.sees("200", count=50)
 
 
 async def redis_frozen(site):
     async with broken(site.redis.freeze, site.redis.thaw):
-        await until(lambda: site.guard._shared.link.away)
+        await until(lambda: site.guard._parts.shared.link.away)
         await site.sees("200", count=50)
 
 
@@ -118,7 +118,7 @@ async def listener_and_fallback_raise(site):
         await database_killed(site)
     finally:
         site.fallback_fails = False
-        site.guard._engines.listeners.all.remove(listener)
+        site.guard._parts.engines.listeners.all.remove(listener)
 
 
 async def wall_clock_stepped(site):

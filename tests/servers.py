@@ -1,10 +1,11 @@
-"""Throw-away database servers on free loopback ports.
+"""Throw-away servers on free loopback ports.
 
 Run as a program, this installs the ones that are missing, or says how to.
 """
 
 import contextlib
 import glob
+import json
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ import time
 import uuid
 from pathlib import Path
 
+import httpx
 import psutil
 import redis
 import sqlalchemy as sa
@@ -269,7 +271,40 @@ class Sentinel(contextlib.ExitStack):
         return module.Sentinel(addresses).master_for("shop")
 
 
-SERVERS = (PostgreSQL, PgBouncer, MariaDB, Redis)
+class Prometheus(Server):
+    package = "prometheus"
+    programs = ("prometheus", "promtool")
+
+    def __init__(self, target):
+        self.target = target
+
+    def create(self):
+        scrape = {"job_name": "shop", "scrape_interval": "1s", "metrics_path": "/metrics/"}
+        config = {"scrape_configs": [{**scrape, "static_configs": [{"targets": [self.target]}]}]}
+        (self.folder / "prometheus.yml").write_text(json.dumps(config))
+
+    def command(self):
+        files = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+        return [find("prometheus"), *files, f"--web.listen-address=127.0.0.1:{self.port}"]
+
+    def execute(self, query):
+        url = f"http://127.0.0.1:{self.port}/api/v1/query"
+        response = httpx.get(url, params={"query": query}, trust_env=False)
+        return response.raise_for_status().json()["data"]["result"]
+
+    def answers(self):
+        with contextlib.suppress(httpx.HTTPError):
+            return self.execute("1")
+
+
+class Chromium(Server):
+    """Playwright starts it."""
+
+    package = "chromium"
+    programs = ("chromium",)
+
+
+SERVERS = (PostgreSQL, PgBouncer, MariaDB, Redis, Prometheus, Chromium)
 
 
 def install_missing():

@@ -148,11 +148,11 @@ class Style:
 
 
 async def settled(*guards):
-    await until(lambda: not any(guard._cache._running for guard in guards))
+    await until(lambda: not any(guard._parts.cache._running for guard in guards))
 
 
 def waiters(guard):
-    return sum(len(load.answered._parked) for load in list(guard._cache._running))
+    return sum(len(load.answered._parked) for load in list(guard._parts.cache._running))
 
 
 class Bench:

@@ -307,9 +307,9 @@ async def test_one_caller_refreshes_a_hot_key_that_borrows(guard, style, clock):
 
 
 def test_threads_that_arrive_as_a_load_ends_make_no_second_load(guard, monkeypatch):
-    loads, get = [], guard._cache.store.get
+    loads, get = [], guard._parts.cache.store.get
     version = guard.cached(60)(lambda: loads.append(1) or len(loads))
     version()
     misses = iter([None])
-    monkeypatch.setattr(guard._cache.store, "get", lambda *key: next(misses, get(*key)))
+    monkeypatch.setattr(guard._parts.cache.store, "get", lambda *key: next(misses, get(*key)))
     assert version() == 1

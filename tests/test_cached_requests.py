@@ -67,7 +67,7 @@ async def test_a_degraded_value_marks_the_response_and_is_not_stored(shop, clock
     async with shop.exhausted():
         await price()  # From now on the lane is shedding.
         response = await shop.get("/")
-        await until(lambda: not shop.guard._cache._running)
+        await until(lambda: not shop.guard._parts.cache._running)
     assert response.headers["cache-control"] == "no-store"
     if route == "plain":
         assert (response.json(), response.headers["x-dbguard"]) == (int(how == "stale"), how)

@@ -238,7 +238,7 @@ async def test_an_open_breaker_does_not_touch_a_transaction(shop):
             gate = gate_of(shop.engine)
             for breaker in (gate.breaker, *(lane.breaker for lane in gate.lanes.values())):
                 for _ in range(5):
-                    breaker.failed(0, shop.guard._clock(), "down")
+                    breaker.failed(0, shop.guard._parts.clock(), "down")
                 assert not breaker.closed
             async with connection.begin_nested() as savepoint:
                 await connection.execute(sa.text("INSERT INTO t VALUES (1)"))

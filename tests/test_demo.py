@@ -65,6 +65,6 @@ def test_a_bad_url_gets_a_plain_error(capsys, url, message):
 def test_a_missing_extra_names_its_install_command(capsys, monkeypatch):
     monkeypatch.delattr("dbguard._demo.replay")
     monkeypatch.delitem(sys.modules, "dbguard._demo.replay")
-    monkeypatch.setitem(sys.modules, "rich.console", None)
+    monkeypatch.setitem(sys.modules, "rich.progress", None)
     assert main(["demo"]) == 1
     assert 'pip install ".[demo]"' in capsys.readouterr().err

@@ -87,10 +87,12 @@ async def test_frozen_with_one_hot_key_and_no_other_traffic(shop, server, clock)
         assert (await shop.get("/page")).headers["x-dbguard"] == "stale"
         lane = next(iter(gate_of(shop.engine).lanes.values()))
         assert lane.held == 1
-        assert shop.guard._cache._loads  # So it was the ping that told, not the load's time limit.
+        assert (
+            shop.guard._parts.cache._loads
+        )  # So it was the ping that told, not the load's time limit.
     finally:
         server.thaw()
-    await until(lambda: held(shop.engine) == 0 and not shop.guard._cache._loads)
+    await until(lambda: held(shop.engine) == 0 and not shop.guard._parts.cache._loads)
     assert "x-dbguard" not in (await shop.get("/page")).headers
 
 

@@ -86,11 +86,13 @@ async def test_names_keep_apps_apart(new_guard, store):
 async def test_loads_are_capped_across_the_fleet(fleet, style, sync_engine, limit, cap, clock):
     guards, workers = fleet(4, lambda n: n, sync_engine, limit=limit, fallback=-1)
     for guard in guards:  # As if the lane had used the database.
-        gate = next(guard._engines.gates())
-        gate.lane(next(iter(guard._courses.values())).lane)
+        gate = next(guard._parts.engines.gates())
+        gate.lane(next(iter(guard._parts.courses.values())).lane)
     style.go.clear()
     calls = [asyncio.create_task(workers[n % 4](n)) for n in range(80)]
-    await until(lambda: sum(len(guard._cache._running) for guard in guards) == cap == style.loads)
+    await until(
+        lambda: sum(len(guard._parts.cache._running) for guard in guards) == cap == style.loads
+    )
     await until(lambda: sum(call.done() for call in calls) >= 80 - cap)
     assert style.loads == cap
     style.go.set()

@@ -34,7 +34,7 @@ class Worker:
 
         decorated = guard.job("tidy", **options)(blocking if style.threads else waiting)
         self.call = (lambda: asyncio.to_thread(decorated)) if style.threads else decorated
-        self.job = guard._scheduling.jobs["tidy"]
+        self.job = guard._parts.scheduling.jobs["tidy"]
 
     async def begin(self):
         self.go.clear()

@@ -31,7 +31,7 @@ def feed(shop):
             shop.guard.protect("/feed/{city}", cache=cache or Public(ttl=60), **options)
 
         async def settled(self):
-            await until(lambda: not shop.guard._cache._running)
+            await until(lambda: not shop.guard._parts.cache._running)
 
         async def get(self, city="a", **options):
             return await shop.get(f"/feed/{city}", **options)

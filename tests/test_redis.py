@@ -21,7 +21,7 @@ pytestmark = pytest.mark.server
 
 
 def away(guard):
-    return guard._caching._shared.link.away
+    return guard._parts.shared.link.away
 
 
 def random_value(guard, **options):

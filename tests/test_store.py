@@ -60,7 +60,7 @@ async def test_real_memory_follows_the_bound(async_engine, new_guard, registry):
         await shop.get(f"/{n}")
     gc.collect()
     before = tracemalloc.get_traced_memory()[0]
-    shop.guard._cache.store.__init__(0)
+    shop.guard._parts.cache.store.__init__(0)
     gc.collect()
     stored = before - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()

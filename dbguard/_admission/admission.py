@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
 from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import LaneSpec, Permit, Waiter
@@ -13,6 +14,8 @@ from dbguard._breakers.breaker import State
 from dbguard._errors import Overloaded
 from dbguard._log import logger
 from dbguard._runtime import Parker
+
+T = TypeVar("T")
 
 
 class Admission:
@@ -91,6 +94,14 @@ class Admission:
             return waiter.permit
         raise Overloaded(*waiter.refusal or ())
 
+    def observe(
+        self, spec: LaneSpec, owner: int, taker: int, *, committed: bool, can_wait: bool
+    ) -> Permit:
+        with self._locked() as now:
+            wake = (lambda: True) if can_wait else None
+            waiter = Waiter(self.gate.lane(spec), owner, taker, now, now, wake, committed)
+            return self.gate.observe(waiter, now)
+
     async def _sleep(self, waiter: Waiter, parker: Parker, nap: float | None) -> None:
         while nap is not None:
             due = self._clock() + nap
@@ -146,6 +157,19 @@ class Admission:
     def bring_up_to_date(self) -> None:
         with self._locked() as now:
             self.gate.bring_up_to_date(now)
+
+    def keep_up(self) -> Gate:
+        """Ghosts have no timers of their own."""
+        if self.gate.ghosts:
+            with self._locked() as now:
+                self.gate.review_ghosts(now)
+        return self.gate
+
+    def inspect(self, read: Callable[[Gate, float], T]) -> T:
+        with self._locked() as now:
+            self.gate.tick(now)
+            self.gate.review_ghosts(now)
+            return read(self.gate, now)
 
     def calm(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
         """Whether work of this lane can be waited for. `late` is how late the caller's timer was.

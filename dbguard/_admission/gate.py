@@ -34,6 +34,8 @@ class Gate:
         self.patience = Patience(pool_timeout)
         self.breaker = Breaker(CONNECT_PROBE_DEADLINE, partial(on_change, ""))
         self.returned_at = -math.inf
+        self.ghosts: dict[Permit, Waiter] = {}
+        """Permits that were not granted, and what would be happening to their holders."""
         self._on_change = on_change
         self._tripped: set[Lane] = set()
 
@@ -90,6 +92,28 @@ class Gate:
             shares.enqueue(waiter)
             self._dispatch(now)
 
+    def observe(self, waiter: Waiter, now: float) -> Permit:
+        """Let the caller go ahead at once, and queue a ghost in its place."""
+        waiter.ghost = True
+        self.ask(waiter, now)
+        if waiter.permit is not None:
+            return waiter.permit
+        permit = Permit(waiter.lane, waiter.owner, waiter.taker, now, now)
+        self.ghosts[permit] = waiter
+        return permit
+
+    def review_ghosts(self, now: float) -> None:
+        for waiter in self.ghosts.values():
+            if not (waiter.permit or waiter.refusal):
+                self.review(waiter, now)
+
+    def _lay_ghost(self, permit: Permit, now: float) -> bool:
+        waiter = self.ghosts.pop(permit, None)
+        if waiter is not None:
+            self.review(waiter, now)
+            self.withdraw(waiter, now)
+        return waiter is not None
+
     def review(self, waiter: Waiter, now: float) -> float | None:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
         self.tick(now)
@@ -125,7 +149,7 @@ class Gate:
     def release(self, permit: Permit, now: float) -> None:
         """The connection has come back."""
         shares = self.shares
-        if not shares.take_back(permit):
+        if not (shares.take_back(permit) or self._lay_ghost(permit, now)):
             return
         lane = permit.lane
         hold = now - permit.since
@@ -133,7 +157,9 @@ class Gate:
         (waits := lane.waits.recent).append(permit.since - permit.asked)
         if len(waits) > FOLD_AT:
             lane.fold()
-        lane.usual = lane.usual + (hold - lane.usual) * 0.2 if lane.usual else hold
+        weight = 0.2 if lane.usual else 1.0
+        lane.usual += (hold - lane.usual) * weight
+        lane.usual_sql += (permit.sql - lane.usual_sql) * weight
         self.returned_at = now
         if lane.critical:
             self.limits.critical.samples.append((lane, hold))
@@ -157,7 +183,7 @@ class Gate:
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """No connection came of `permit`. Without a `failure` that counts as nothing."""
-        if not self.shares.take_back(permit):
+        if not (self.shares.take_back(permit) or self._lay_ghost(permit, now)):
             return
         if failure is not None and failure.reason == "timeout":
             self.overran(permit, now, str(failure))
@@ -273,6 +299,8 @@ class Gate:
         if waiter.refusal is not None:
             return
         waiter.refusal = (message, reason)
+        waiter.lane.would_refuse += waiter.ghost
+        waiter.lane.refused += not waiter.ghost
         self.patience.refused(waiter.lane, now)
         if self._leave(waiter) and waiter.wake is not None:
             (waits := waiter.lane.waits.recent).append(now - waiter.asked)

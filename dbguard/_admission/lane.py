@@ -18,6 +18,9 @@ BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.
 NORMAL_WAIT = 2.0
 PROTECTED_WAIT = 0.1
 
+Site = tuple[str, int]
+"""A file and a line."""
+
 
 class Tier(enum.Enum):
     CRITICAL = "critical"
@@ -34,6 +37,10 @@ class LaneSpec:
     tier: Tier
     limit: int | None = None
     wait: float | None = None
+
+    @property
+    def sheddable(self) -> bool:
+        return self.tier in (Tier.NORMAL, Tier.PROTECTED)
 
     @property
     def patience(self) -> float:
@@ -87,19 +94,22 @@ class Lane:
         "quick",
         "recovery",
         "refusal_rate",
+        "refused",
         "refused_at",
         "sheddable",
         "spec",
         "stopped",
         "usual",
+        "usual_sql",
         "waiting",
         "waits",
+        "would_refuse",
     )
 
     def __init__(self, spec: LaneSpec, limit: int, ceiling: int, breaker: Breaker) -> None:
         self.spec = spec
         self.critical = spec.tier is Tier.CRITICAL
-        self.sheddable = spec.tier in (Tier.NORMAL, Tier.PROTECTED)
+        self.sheddable = spec.sheddable
         self.breaker = breaker
         self.limit = limit
         self.ceiling = ceiling
@@ -112,6 +122,8 @@ class Lane:
         """A hold shorter than this shows that the queue is moving."""
         self.usual = 0.0
         """The recent mean hold in seconds, or 0 before the first."""
+        self.usual_sql = 0.0
+        self.refused = self.would_refuse = 0
         self.peak = 0
         """The greatest length of the present queue, reached at `grew_at`."""
         self.refusal_rate = 0.0
@@ -158,8 +170,10 @@ class Permit:
         "ping",
         "running",
         "since",
+        "site",
         "sql",
         "taker",
+        "work",
         "wrote",
     )
 
@@ -176,6 +190,10 @@ class Permit:
         """What the adapter has done to the connection for the sake of a deadline."""
         self.running: Shape | None = None
         """The statement that has been running since `began`."""
+        self.site: Site | None = None
+        """The app's line that took it, once it has its connection."""
+        self.work: Any = None
+        """A weak reference to the request or run that is to return it."""
         self.sql = 0.0
         """Seconds that its finished statements took."""
         self.since = self.began = granted
@@ -198,6 +216,8 @@ class Waiter:
     committed: bool = False
     behind: int = 0
     """Requests that queue behind it at the entrance."""
+    ghost: bool = False
+    """Its caller has gone ahead, since the gate only observes."""
     nested: bool = False
     """Its owner already holds a connection."""
     permit: Permit | None = None

@@ -53,7 +53,9 @@ class Work:
         "failure",
         "inside",
         "job",
+        "lender",
         "owner",
+        "queued",
         "supervised",
         "tasks",
         "unsafe",
@@ -76,7 +78,11 @@ class Work:
         """How a cached function that it called was answered, if not with a fresh value."""
         self.owner = id(self)
         """Who holds the connections that it takes."""
+        self.lender: Work | None = None
+        """For a load that runs within its caller's call, that caller."""
         self.inside = False
+        self.queued = 0.0
+        """Seconds spent waiting for connections."""
         self.waited = 0.0
         """Seconds spent at the entrance."""
         self.tasks: dict[str, asyncio.Task[Any]] | None = None
@@ -103,6 +109,7 @@ class Work:
     async def enter(self, entrance: Entrance) -> None:
         if entrance.threaded and not self.walk_in(entrance):
             self.waited = await entrance.enter(id(self))
+            self.queued += self.waited
             self.inside = True
 
     def leave(self) -> None:
@@ -143,5 +150,8 @@ def unattached_owner() -> int:
     task = None if loop is None else asyncio.current_task(loop)
     return threading.get_ident() if task is None else id(task)
 
+
+OUTSIDE = Work(Course(BACKGROUND, float), unsafe=False)
+"""Stands for a caller that is no request, and never ends."""
 
 current: ContextVar[Work | None] = ContextVar("dbguard.work", default=None)

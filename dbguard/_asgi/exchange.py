@@ -105,6 +105,34 @@ class Exchange(Work):
             await self._send(message)
 
 
+class Watched(Work):
+    """A request in `observe` mode, which has its lanes and nothing else done to it."""
+
+    __slots__ = ()
+
+    async def run(
+        self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        status, outcome = 0, "failed"
+
+        def watch(message: Message) -> Awaitable[None]:
+            nonlocal status
+            status = message.get("status", status)
+            if message["type"] in _LAST_PARTS and not message.get("more_body") and self.entrance:
+                self.move(self.course.after)
+            return send(message)
+
+        token = current.set(self)
+        try:
+            await app(scope, receive, watch)
+            outcome = "served"
+        finally:
+            current.reset(token)
+            self.move(None)
+            self.learn_tasks(succeeded=0 < status < 400)
+            route.count(outcome)
+
+
 class SocketExchange(Work):
     """One websocket, from its handshake to its end."""
 

@@ -82,6 +82,21 @@ class PublicRoute:
         self._route.count("hit")
         return self._send(entry.value, _replayed(entry, now), scope, receive, send)
 
+    async def without_load(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Answer with whatever copy there is, in this worker or in Redis."""
+        key = Key(*self.key(scope))
+        if (call := self._call(key, scope)) is not None:
+            await self._cache.look_up(call)
+        now = self._cache.clock()
+        entry = self._cache.store.get(self.key(scope), now)
+        if entry is None or entry.value is PASS:
+            return False
+        fresh = now < entry.fresh_until
+        self._route.count("hit" if fresh else "stale")
+        page = entry.value if fresh else _degraded(entry.value, "stale")
+        await self._send(page, _replayed(entry, now), scope, receive, send)
+        return True
+
     def knows(self, scope: Scope) -> bool:
         """Whether the request would start no load, or one for a page that has existed."""
         key = self.key(scope)

@@ -15,6 +15,10 @@ _PATTERN = re.compile(r"(?:([A-Za-z]+)\s+)?(/[^*]*|(?=\*))(\*?)")
 _KNOWN_METHODS = (*METHODS, WEBSOCKET, "QUERY", "TRACE")
 
 
+class Exempt:
+    """An app that no control may degrade, since it is the way to lift them."""
+
+
 @dataclass(frozen=True, slots=True)
 class Target:
     """One method of one route, as patterns see it."""
@@ -22,6 +26,10 @@ class Target:
     method: str
     template: str
     handlers: Sequence[Any]
+
+    @property
+    def exempt(self) -> bool:
+        return any(isinstance(handler, Exempt) for handler in self.handlers)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -38,7 +46,7 @@ class Rule:
         if not isinstance(pattern, str):
             raise TypeError(f"a pattern must be a string such as 'GET /feed', not {pattern!r}")
         parts = _PATTERN.fullmatch(pattern.strip())
-        if parts is None:
+        if parts is None or not parts[2].isprintable():
             raise ValueError(
                 f"pattern {pattern!r} must be an optional method and a path that starts with '/' "
                 "and may end in '*', such as 'POST /orders' or '/checkout/*'"
@@ -57,6 +65,12 @@ class Rule:
             raise TypeError(f"only an endpoint can be marked, not {endpoint!r}")
         name = getattr(endpoint, "__qualname__", type(endpoint).__qualname__)
         return cls(policy, f"the decorator on {name}()", endpoint=endpoint)
+
+    @property
+    def canonical(self) -> str:
+        """Alike for all spellings of a pattern."""
+        path = f"{self.path}*" if self.prefix else self.path.rstrip("/") or "/"
+        return f"{self.method or ''} {path}".strip()
 
     def matches(self, target: Target) -> bool:
         if self.endpoint is not None:
@@ -100,7 +114,7 @@ class Rules:
         ties: dict[int, Rule] = {}
         for rule in self._rules:
             matched = [index for index, target in enumerate(targets) if rule.matches(target)]
-            _check(rule, [targets[index] for index in matched], targets)
+            check(rule, [targets[index] for index in matched], targets)
             for index in matched:
                 target, rival = targets[index], best[index]
                 if rival is None or rule.rank(target) > rival.rank(target):
@@ -121,7 +135,7 @@ class Rules:
             watcher()
 
 
-def _check(rule: Rule, matched: Sequence[Target], targets: Sequence[Target]) -> None:
+def check(rule: Rule, matched: Sequence[Target], targets: Sequence[Target]) -> None:
     if not matched and rule.endpoint is None:
         raise ValueError(f"pattern {rule.text} matches no route{_nearest(rule, targets)}")
     if not matched:  # Its router may be included only in some deployments.

@@ -1,10 +1,10 @@
 """Joins an app's routes with the rules declared for them."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.middleware.cors import CORSMiddleware
 
@@ -21,6 +21,7 @@ from dbguard._asgi.rules import Rule, Rules, Target
 from dbguard._cache.loads import Cache
 from dbguard._cache.source import Source
 from dbguard._filter.trickle import Existence, by_parameter
+from dbguard._switches import Switches
 
 Entry = tuple[Route, PublicRoute | None]
 
@@ -31,6 +32,7 @@ class Services:
 
     rules: Rules
     cache: Cache
+    switches: Switches
     course: Callable[[str, Policy], Course]
     counter: Callable[[str], Callable[[str], None]]
     serving: Callable[[bool], None]
@@ -39,6 +41,17 @@ class Services:
     """Brackets the app's lifespan."""
     state: dict[str, Any] = field(default_factory=dict)
     """What the lifespan made."""
+    tables: dict[object, "Table"] = field(default_factory=dict)
+    """That of each middleware."""
+
+    def targets(self) -> list[Target]:
+        return [row.target for table in list(self.tables.values()) for row in table.rows]
+
+
+class Row(NamedTuple):
+    target: Target
+    route: Route
+    policy: Policy
 
 
 class Table:
@@ -53,6 +66,8 @@ class Table:
         middleware: object,
     ) -> None:
         self._services = services
+        self.rows: list[Row] = []
+        self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
         self._refusal = refusal
         self._new_public = partial(PublicRoute, top=top, middleware=middleware)
         self._routes = [] if router is None else router.routes
@@ -69,10 +84,26 @@ class Table:
             entries.append((matcher, methods or None))
         self.find = Index(entries).find
         self.unmatched: Entry = (self._route("unmatched", UNDECLARED, cors=cors), None)
+        services.tables[middleware] = self
 
     @property
     def outdated(self) -> bool:
         return len(self._routes) != self._length
+
+    def degraded(self, route: Route) -> bool:
+        """Whether the operator has forced it to degrade."""
+        patterns = self._services.switches.degraded
+        if patterns != self._degraded[0]:
+            rules = []
+            for pattern in patterns:
+                with suppress(ValueError):  # Not written by dbguard.
+                    rules.append(Rule.parse(pattern, UNDECLARED))
+            rows = (row for row in self.rows if not row.target.exempt)
+            self._degraded = (
+                patterns,
+                {x.route for x in rows if any(r.matches(x.target) for r in rules)},
+            )
+        return route in self._degraded[1]
 
     def _entry(self, found: Found, matcher: Matcher, target: Target, rule: Rule | None) -> Entry:
         policy = UNDECLARED if rule is None else rule.policy
@@ -93,6 +124,7 @@ class Table:
             existence=existence,
             cors=found.cors,
         )
+        self.rows.append(Row(target, route, policy))
         if dependencies.uses_threads(found, method):
             route.course.during.threaded = True
         if policy.cache is None or method != "GET":

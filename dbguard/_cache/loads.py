@@ -52,6 +52,9 @@ class Cache:
         self.store = Store(bound)
         self.clock = clock
         self.shared = remote is not None
+        self.sources: set[Source] = set()
+        """Those that have ever loaded."""
+        self.shed_at = -math.inf
         self._gates = gates
         self._lag = Lag()
         self._fleet = None if remote is None else Fleet(remote, gates, clock, self._lag)
@@ -98,6 +101,12 @@ class Cache:
             if self._fleet is not None and turn is not None:
                 self._fleet.remote.release(turn.claim)
 
+    async def look_up(self, call: Call) -> None:
+        """Fetch any copy that the fleet has, unless there is one here, and load nothing."""
+        now = self.clock()
+        if self._fleet is not None and self.store.get(call.key, now) is None:
+            await Turn(self._fleet, self.store, call, digest(call.name), now).look()
+
     def loading(self, key: Hashable) -> bool:
         return (key, False) in self._loads
 
@@ -142,6 +151,8 @@ class Cache:
                 self._loads[flight] = load
                 self._running[load] = None
                 source.loads.add(load)
+                source.started.append((now, hash(call.key)))
+                self.sources.add(source)
         return load
 
     def _worth_joining(self, load: Load, now: float) -> bool:
@@ -264,5 +275,6 @@ class Cache:
 
     def _shed(self, source: Source, *, own: bool) -> None:
         """Only what this process has seen for itself is passed on, or rumour would feed rumour."""
+        self.shed_at = source.shed_at = self.clock()
         if own and self._fleet is not None:
             self._fleet.shed(source, self.clock())

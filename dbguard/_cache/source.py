@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -74,6 +75,12 @@ class Source:
     moving_until: float = -math.inf
     shedding_until: float = -math.inf
     announced_at: float = -math.inf
+    shed_at: float = -math.inf
+    started: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=32))
+    """When its latest loads began, and their keys' hashes."""
+
+    def keys_since(self, since: float) -> int:
+        return max(len(self.loads), len({key for at, key in self.started.copy() if at > since}))
 
     def turned_slow(self, load: object, before: float) -> bool:
         """Whether `load` and several others were overdue at `before`, with none finishing since.

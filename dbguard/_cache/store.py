@@ -95,6 +95,11 @@ class Store:
                     if entry.tags:
                         entry.fresh_until = min(entry.fresh_until, now)
 
+    def clear(self) -> None:
+        with self._lock:
+            for key in [*self._values.entries, *self._misses.entries]:
+                self._remove(key)
+
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 

@@ -106,6 +106,9 @@ class Turn:
                 await self._wait_for_lease(waited)
                 verdict = await self._ask(LOOK_ONLY if source.line.parked else None)
 
+    async def look(self) -> None:
+        await self._ask(LOOK_ONLY)
+
     async def take_unseen(self) -> None:
         """Only learn the state of the tags, so that the result can be handed in."""
         self.claim.lane, self.claim.lease_until = "", -math.inf

@@ -111,7 +111,7 @@ def _on_postgresql(statement: Statement) -> None:
     tighten = _TIGHTEN.format(statement.milliseconds)
     if _between_transactions(statement):
         return _in_own_transaction(statement, tighten)
-    borrowed = work.owner != id(work) or (permit is not None and permit.owner != work.owner)
+    borrowed = work.lender is not None or (permit is not None and permit.owner != work.owner)
     statement.send(*[_SAVEPOINT] * borrowed, tighten)
     if permit is not None and transaction is not None:
         permit.bounded = (weakref.ref(transaction), weakref.ref(work), borrowed)

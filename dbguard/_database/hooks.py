@@ -20,9 +20,12 @@ from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools
 from dbguard._database.commits import PERMIT
 from dbguard._database.failures import classify, no_room
+from dbguard._database.sites import site
 from dbguard._database.statements import Statements
 from dbguard._errors import Overloaded, copy_of, mark
+from dbguard._evidence.scene import Scene, scene_of
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
+from dbguard._switches import Switches
 
 _HOOKS = "_dbguard_hooks"
 
@@ -47,7 +50,12 @@ class Hooks:
     """
 
     def __init__(
-        self, engine: Engine, name: str, admission: Admission, clock: Callable[[], float]
+        self,
+        engine: Engine,
+        name: str,
+        admission: Admission,
+        clock: Callable[[], float],
+        switches: Switches,
     ) -> None:
         if _HOOKS in vars(engine.pool):
             raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
@@ -55,9 +63,10 @@ class Hooks:
         self.admission = admission
         self.engine = weakref.ref(engine)
         self.blocking = not engine.dialect.is_async
-        self._dialect = engine.dialect
+        self.dialect = engine.dialect
         self.gated = pools.can_run_out(engine.pool)
         self._clock = clock
+        self._switches = switches
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
         for listener in (
@@ -68,17 +77,25 @@ class Hooks:
             event.listen(*listener)
             self._undo.callback(event.remove, *listener)
         commits.watch_commits(engine, self._undo)
-        self.statements = Statements(engine, admission, clock, self._undo, gated=self.gated)
+        self.statements = Statements(
+            engine, admission, clock, switches, self._undo, gated=self.gated
+        )
         vars(engine.dialect)[_HOOKS] = self
         self._undo.callback(vars(engine.dialect).pop, _HOOKS)
 
     def remove(self) -> None:
         for name in ("connect", "recreate", _HOOKS):
-            del vars(self._pool)[name]
+            del vars(self.pool)[name]
         self._undo.close()
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
         return self.admission.calm(lane, late, self._start_ping)
+
+    def scene(self) -> Scene:
+        answered_at, enforcing = self.statements.ledger.answered_at, self._switches.enforcing
+        return self.admission.inspect(
+            lambda gate, now: scene_of(gate, answered_at, now, enforcing=enforcing)
+        )
 
     def _wrap(self, pool: Pool) -> None:
         connect, recreate = pool.connect, pool.recreate
@@ -88,13 +105,14 @@ class Hooks:
             self._wrap(new)
             return new
 
-        self._pool, self._ungated = pool, connect
+        self.pool, self._ungated = pool, connect
         vars(pool).update(
             {"connect": self._gate(connect), "recreate": recreate_gated, _HOOKS: self}
         )
 
     def _gate(self, connect: Connect) -> Connect:
-        admission = self.admission
+        admission, switches, blocking = self.admission, self._switches, self.blocking
+        ref = weakref.ref
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
@@ -105,6 +123,8 @@ class Hooks:
             run = None if work is None else work.job
             if run is not None:
                 run.check_connection()
+            if switches.unusual and switches.mode == "off":
+                return connect()
             entrance = None if work is None else work.entrance
             if work is None or entrance is None or (task is not None and not work.includes(task)):
                 work, lane, owner = None, BACKGROUND, unattached_owner()
@@ -119,8 +139,10 @@ class Hooks:
                 permit, connection = self._retry(connect, work, permit, error)
             # Unlike `info`, this outlasts a reconnect.
             connection.record_info[PERMIT] = permit  # type: ignore[index]
+            permit.site = site(blocking)
             admission.connected(permit)
             if work is not None:
+                permit.work = ref(work.lender or work)
                 if work.inside:
                     work.leave()
                 if work.unsafe:
@@ -135,8 +157,8 @@ class Hooks:
         """If the server has no room for another connection, queue for one that is open."""
         admission, lane, began = self.admission, permit.lane, permit.asked
         patience = lane.spec.patience if lane.sheddable else admission.gate.patience.pool_timeout
-        while no_room(error) and self._clock() - began <= patience:
-            if not admission.crowded(permit, pools.idle(self._pool)):
+        while self._switches.enforcing and no_room(error) and self._clock() - began <= patience:
+            if not admission.crowded(permit, pools.idle(self.pool)):
                 break
             permit = self._wait(work, lane.spec, permit.owner, permit.taker)
             try:
@@ -148,6 +170,12 @@ class Hooks:
 
     def _wait(self, work: Work | None, lane: LaneSpec, owner: int, taker: int) -> Permit:
         committed = work is not None and work.committed
+        if not self._switches.enforcing:
+            can_wait = not self.blocking or _running_loop() is None
+            return self.admission.observe(
+                lane, owner, taker, committed=committed, can_wait=can_wait
+            )
+        began = self._clock()
         wait = partial(self.admission.wait, lane, owner, taker, committed=committed)
         entrance = None if work is None else work.entrance
         try:
@@ -170,6 +198,9 @@ class Hooks:
                 return self._wait(work if work.entrance else None, lane, owner, taker)
             work.failure = copy_of(refusal)
             raise
+        finally:
+            if work is not None:
+                work.queued += self._clock() - began
 
     def _returned(self, connection: object, record: ConnectionPoolEntry) -> None:
         permit = record.record_info.pop(PERMIT, None)  # type: ignore[union-attr]
@@ -225,7 +256,7 @@ class Hooks:
         try:
             with contextlib.suppress(Exception), contextlib.closing(self._ungated()) as connection:
                 try:
-                    self._dialect.do_ping(connection.dbapi_connection)  # type: ignore[arg-type]
+                    self.dialect.do_ping(connection.dbapi_connection)  # type: ignore[arg-type]
                 except BaseException:
                     connection.invalidate()
                     raise

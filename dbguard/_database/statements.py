@@ -9,12 +9,13 @@ import sqlalchemy as sa
 from sqlalchemy.engine import Engine
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Permit
+from dbguard._admission.lane import Lane, Permit
 from dbguard._admission.work import Work, current
 from dbguard._database import deadlines
 from dbguard._database.commits import PERMIT, note_write
 from dbguard._database.deadlines import Statement
 from dbguard._evidence.ledger import Ledger
+from dbguard._switches import Switches
 
 # Any trivial statement would do for a ping, so it may as well be a useful one.
 _PINGS = {
@@ -34,16 +35,18 @@ class Statements:
         engine: Engine,
         admission: Admission,
         clock: Callable[[], float],
+        switches: Switches,
         undo: contextlib.ExitStack,
         *,
         gated: bool,
     ) -> None:
-        self.ledger = Ledger(clock())
+        self.ledger = Ledger[Lane](clock())
         self.max_connections: int | None = None
         """The server's, as last read."""
         self._admission = admission
         self._clock = clock
         self._gated = gated
+        self._switches = switches
         self._enforce = deadlines.enforcer(engine, clock, undo)
         dialect = engine.dialect
         self._dialect = dialect.name
@@ -79,7 +82,7 @@ class Statements:
             kept = context._dbapi_connection.record_info  # None if the connection is detached.
             permit = None if kept is None else kept.get(PERMIT)
             if permit is None and kept is not None and self._gated:
-                # The dialect's first look at the server.
+                # The dialect's first look at the server, or the guard is off.
                 return execute(cursor, text, parameters, context)
             if not shape.select or (work is not None and work.unsafe):
                 note_write(shape, context, permit, work)
@@ -103,10 +106,11 @@ class Statements:
         permit = statement.permit
         if work is not None and work.job is not None and statement.shape.query:
             work.job.check_statement()
-        if permit is not None and permit.ping and statement.shape.query:
-            self._ping(statement, permit)
-        if work is not None and work.deadline is not None and _works_for(work):
-            statement.work, statement.seconds = work, work.deadline
+        if self._switches.enforcing:
+            if permit is not None and permit.ping and statement.shape.query:
+                self._ping(statement, permit)
+            if work is not None and work.deadline is not None and _works_for(work):
+                statement.work, statement.seconds = work, work.deadline
         self._enforce(statement)
 
     def _ping(self, statement: Statement, permit: Permit) -> None:

@@ -33,6 +33,11 @@ def fingerprint(shape: Shape, dialect: str) -> str:
     return shape.fingerprint
 
 
+def prepare(dialect: str) -> None:
+    """Load the tokenizer now, rather than when an overload begins."""
+    _tokens("", dialect)
+
+
 def top_select_end(text: str) -> int | None:
     """Where the keyword of a MySQL statement's first outermost `SELECT` ends."""
     verb = VERB.match(text)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import math
+import secrets
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from time import monotonic
@@ -18,11 +20,12 @@ from dbguard._demo.traffic import IN_TIME, Result, Stream, Traffic
 from dbguard._redis.address import Address, command
 from dbguard._redis.shared import key_prefix
 
-__all__ = ["DemoError", "run"]
+__all__ = ["DemoError", "keep_serving", "run"]
 
 OUTAGE_AT = 3.0
 SECONDS = 11.0
 GIVE_UP_AFTER = 2.0
+SERVES_FOR = 3600.0
 ORDERS, PRODUCTS, HOME = "Orders", "Product pages", "Home pages"
 STREAMS = (
     Stream(ORDERS, 30, lambda _: "/orders", "POST"),
@@ -40,17 +43,64 @@ def run(database_url: str | None, redis_url: str | None) -> None:
             "every view runs a slow query.\n"
         )
         results = {}
-        for name, guarded in (("Unguarded", ""), ("With dbguard", "1")):
-            environment = {
-                "DBGUARD_DEMO_URL": url,
-                "DBGUARD_DEMO_PREFIX": prefix,
-                "DBGUARD_DEMO_GUARDED": guarded,
-                "DBGUARD_DEMO_REDIS": redis_url or "",
-            }
-            with serve("dbguard._demo.shop:create_app", environment) as (address, _):
+        for name, guarded in (("Unguarded", False), ("With dbguard", True)):
+            with _shop(url, prefix, redis_url, guarded=guarded) as (address, _):
                 results[name] = asyncio.run(_play(name, address, console))
     console.print()
     console.print(_table(results))
+
+
+def keep_serving(database_url: str | None, redis_url: str | None) -> None:
+    with (
+        database.prepared(database_url) as (url, prefix),
+        _redis(redis_url, prefix),
+        _shop(url, prefix, redis_url, guarded=True) as (address, token),
+    ):
+        print(
+            f"The shop's outage begins in {OUTAGE_AT:.0f} s. Ctrl-C stops it.\n\n"
+            f"  Status page: {address}/status/#token={token}\n"
+            f"  Metrics:     {address}/metrics/\n\n"
+            f"  export DBGUARD_URL={address}/status DBGUARD_TOKEN={token}\n"
+            "  dbguard status",
+            flush=True,
+        )
+        asyncio.run(_overload(address))
+
+
+async def _overload(address: str) -> None:
+    traffic, ends = Traffic([address], GIVE_UP_AFTER), monotonic() + SERVES_FOR
+    async with traffic.session:
+        await _warm_up(traffic)
+        await traffic.run(STREAMS, OUTAGE_AT, seed=0)
+        await traffic.send_to_all("POST", "/outage/true")
+        while (left := ends - monotonic()) > 0:
+            await traffic.run(STREAMS, min(left, 60), seed=int(left))
+            traffic.results.clear()
+
+
+async def _warm_up(traffic: Traffic) -> None:
+    for city in range(database.CITIES):  # The shop has been up for a while.
+        await traffic.send_to_all("GET", f"/home/{city}")
+
+
+@contextlib.contextmanager
+def _shop(
+    url: str, prefix: str, redis_url: str | None, *, guarded: bool
+) -> Iterator[tuple[str, str]]:
+    """Yields its address and the token of its status app."""
+    token = secrets.token_hex(12)
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {
+            "DBGUARD_DEMO_URL": url,
+            "DBGUARD_DEMO_PREFIX": prefix,
+            "DBGUARD_DEMO_GUARDED": "1" * guarded,
+            "DBGUARD_DEMO_REDIS": redis_url or "",
+            "DBGUARD_DEMO_TOKEN": token,
+            "DBGUARD_JOB_DIR": folder,
+            "DBGUARD_MODE": "enforce",
+        }
+        with serve("dbguard._demo.shop:create_app", environment) as (address, _):
+            yield address, token
 
 
 @contextlib.contextmanager
@@ -91,8 +141,7 @@ async def _play(name: str, address: str, console: Console) -> list[Result]:
         TextColumn("{task.fields[now]}"),
     )
     async with traffic.session:
-        for city in range(database.CITIES):  # The shop has been up for a while.
-            await traffic.send_to_all("GET", f"/home/{city}")
+        await _warm_up(traffic)
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             bar = progress.add_task(name, total=SECONDS, now="")
             playing = asyncio.create_task(traffic.run(STREAMS, SECONDS, seed=1))

@@ -8,6 +8,7 @@ from time import monotonic
 
 import sqlalchemy as sa
 from fastapi import FastAPI
+from prometheus_client import make_asgi_app
 
 from dbguard import Guard, GuardMiddleware, Public
 from dbguard._demo import database
@@ -22,6 +23,7 @@ def create_app() -> FastAPI:
     products, orders = database.tables(os.environ["DBGUARD_DEMO_PREFIX"])
     pages: dict[int, tuple[float, list[str]]] = {}
     outage = asyncio.Event()
+    guarded = os.environ["DBGUARD_DEMO_GUARDED"]
 
     async def build_pages(*cities: int, slowness: float = SLOW_JOIN) -> None:
         async with engine.connect() as connection:
@@ -45,9 +47,9 @@ def create_app() -> FastAPI:
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        job = asyncio.create_task(keep_warm())
+        cron = asyncio.create_task(asyncio.sleep(0) if guarded else keep_warm())
         yield
-        job.cancel()
+        cron.cancel()
         await engine.dispose()
 
     app = FastAPI(lifespan=lifespan)
@@ -77,11 +79,14 @@ def create_app() -> FastAPI:
         else:
             outage.clear()
 
-    if os.environ["DBGUARD_DEMO_GUARDED"]:
+    if guarded:
         redis = os.environ["DBGUARD_DEMO_REDIS"] or None
         guard = Guard(engine, redis=redis, name=os.environ["DBGUARD_DEMO_PREFIX"])
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
         guard.protect("GET /home/{city}", cache=Public(ttl=TTL), fallback={"items": []})
+        guard.job("warm-pages", every=JOB_EVERY)(warm)
+        app.mount("/status", guard.status_app(token=os.environ["DBGUARD_DEMO_TOKEN"]))
+        app.mount("/metrics", make_asgi_app())
 
     return app

@@ -2,8 +2,10 @@
 
 import re
 from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
 
 WINDOW = 30.0
 """Costs are kept for this many seconds at least, and twice as long at most."""
@@ -48,18 +50,19 @@ class Cost:
     slowest: float = 0.0
 
 
-class Ledger:
-    """It has no lock: a race between threads loses a statement's count, no more."""
+class Ledger(Generic[K]):
+    """`K` is a lane. It has no lock: a race between threads loses a statement's count, no more."""
 
     def __init__(self, now: float) -> None:
         self.shapes: dict[str, Shape] = {}
-        self.slow: deque[tuple[Shape, Hashable, float]] = deque(maxlen=100)
+        self.slow: deque[tuple[Shape, K, float]] = deque(maxlen=100)
         """Statements that took `SLOW` or longer, for whoever logs them."""
         self._alike: dict[tuple[str, str], Shape] = {}
         self._remembered = 0
-        self._costs: dict[tuple[Shape, Hashable], Cost] = {}
-        self._earlier: dict[tuple[Shape, Hashable], Cost] = {}
+        self._costs: dict[tuple[Shape, K], Cost] = {}
+        self._earlier: dict[tuple[Shape, K], Cost] = {}
         self._turns_at = now + WINDOW
+        self.answered_at = now
 
     def shape(self, statement: str) -> Shape:
         """For a statement that is not in `shapes`."""
@@ -82,7 +85,8 @@ class Ledger:
             self._remembered += len(statement) + 100
         return shape
 
-    def add(self, shape: Shape, lane: Hashable, took: float, now: float) -> None:
+    def add(self, shape: Shape, lane: K, took: float, now: float) -> None:
+        self.answered_at = now
         if now >= self._turns_at:
             self._turn(now)
         cost = self._costs.get((shape, lane))
@@ -96,11 +100,15 @@ class Ledger:
         if took >= SLOW:
             self.slow.append((shape, lane, took))
 
-    def recent(self, now: float) -> list[tuple[Shape, Hashable, Cost]]:
+    def recent(self, now: float) -> list[tuple[Shape, K, Cost]]:
         if now >= self._turns_at:
             self._turn(now)
         rows = [*self._earlier.copy().items(), *self._costs.copy().items()]
         return [(shape, lane, cost) for (shape, lane), cost in rows]
+
+    def clear(self) -> None:
+        self._costs, self._earlier = {}, {}
+        self.slow.clear()
 
     def _turn(self, now: float) -> None:
         self._earlier = self._costs if now < self._turns_at + WINDOW else {}

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, Self, Type
 
 from dbguard._admission import threads
 from dbguard._admission.lane import Tier
-from dbguard._admission.work import Course, Work, current, for_refresh, unattached_owner
+from dbguard._admission.work import OUTSIDE, Course, Work, current, for_refresh, unattached_owner
 from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.loads import Cache, Load
 from dbguard._cache.source import Call, Degraded, NotForOthers, Source
@@ -25,6 +25,7 @@ from dbguard._functions.keys import Keys
 from dbguard._functions.load import Run
 from dbguard._log import Once
 from dbguard._runtime import run_blocking
+from dbguard._switches import Switches
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
 
@@ -81,6 +82,7 @@ class CachedFunction:
     source: Source
     cache: Cache
     transactions: Transactions
+    switches: Switches
     count: Callable[[str], None]
 
     def __post_init__(self) -> None:
@@ -94,12 +96,17 @@ class CachedFunction:
 
     def wrapper(self) -> Callable[..., Any]:
         look_up, resolve, open_ = self._look_up, self._resolve, self._results.open
+        function, switches = self.function, self.switches
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if not switches.enforcing:
+                return function(*args, **kwargs)
             found = look_up(args, kwargs)
             return open_(found) if type(found) is bytes else run_blocking(resolve(found))
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
+            if not switches.enforcing:
+                return await function(*args, **kwargs)
             found = look_up(args, kwargs)
             return open_(found) if type(found) is bytes else await resolve(found)
 
@@ -293,6 +300,7 @@ class CachedFunction:
             args, kwargs = copy.deepcopy((args, kwargs))
         else:
             work.owner = _owner()
+            work.lender = OUTSIDE if parent is None or entrance is None else parent.lender or parent
             work.join(None if parent is None else parent.job, self.course.deadline)
         run = Run(
             partial(self._invoke, args, kwargs),

@@ -14,6 +14,7 @@ from dbguard._errors import Overloaded
 from dbguard._jobs.lease import Lease
 from dbguard._log import logger, trace_of
 from dbguard._runtime import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
+from dbguard._switches import Switches
 
 RETRY_AFTER = 1.0
 PUNCTUAL = 1.0
@@ -58,22 +59,27 @@ class Job:
         course: Course,
         lease: Lease,
         clock: Callable[[], float],
+        switches: Switches,
         count: Callable[[str], None],
     ) -> None:
         self.name = name
         self.every = every
         self.course = course
         self.lease = lease
-        self.paused = False
         self.run: JobRun | None = None
         self.counts: Counter[str] = Counter()
         self.known_since = clock()
         self.is_async = inspect.iscoroutinefunction(function)
         self._function = function
         self._clock = clock
+        self._switches = switches
         self._count = count
         self._skipped_at = self._retry_at = -math.inf
         self.after_fork()
+
+    @property
+    def paused(self) -> bool:
+        return self.name in self._switches.paused
 
     def after_fork(self) -> None:
         self.run = None

@@ -1,14 +1,11 @@
 """Prometheus metrics.
 
-Lanes keep their own plain counts, which are copied here at each scrape. In multi-process mode a
-scrape reaches only one worker, so there a thread copies them instead.
+Lanes and routes keep their own plain counts, which are copied here at each scrape. In multi-process
+mode a scrape reaches only one worker, so there a thread copies them instead.
 """
 
-import atexit
-import contextlib
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -17,11 +14,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.registry import Collector
 
 from dbguard._admission.gate import Gate
-from dbguard._admission.lane import BUCKETS, Lane, Tally
+from dbguard._admission.lane import BUCKETS, LaneSpec, Tally
 from dbguard._breakers.breaker import State
 from dbguard._log import logger
+from dbguard._observation import processes
 
-PUBLISH_EVERY = 0.25
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
 _ENGINE = ("guard", "engine")
 _LANE = (*_ENGINE, "lane")
@@ -35,13 +32,13 @@ class _Families(Collector):
         summed = partial(Gauge, registry=None, multiprocess_mode="livesum")
         counter = partial(Counter, registry=None)
         histogram = partial(Histogram, labelnames=_LANE, registry=None, buckets=BUCKETS)
-        self.state = Gauge(
+        highest = partial(Gauge, registry=None, multiprocess_mode="livemax")
+        self.state = highest(
             "dbguard_breaker_state",
             "0 closed, 1 half-open, 2 open. The engine's own breaker has an empty lane.",
             _LANE,
-            registry=None,
-            multiprocess_mode="livemax",
         )
+        self.tier = highest("dbguard_lane_info", "1, to name each lane's tier.", (*_LANE, "tier"))
         self.transitions = counter(
             "dbguard_breaker_transitions", "Changes of a breaker to a state.", (*_LANE, "state")
         )
@@ -57,24 +54,24 @@ class _Families(Collector):
         self.runs = counter("dbguard_job_runs", "Runs by how they ended.", (*job, "outcome"))
         self.overruns = counter("dbguard_job_overruns", "Runs that outlasted their period.", job)
         self.running = summed("dbguard_job_running", "Runs that are alive.", job)
-        self.success_age = Gauge(
+        self.period = highest("dbguard_job_period_seconds", "A job's `every`.", job)
+        self.success_age = highest(
             "dbguard_job_success_age_seconds",
             "Time since a run last succeeded, or since start-up if none has.",
             job,
-            registry=None,
-            multiprocess_mode="livemax",
         )
-        self.redis = Gauge(
+        self.redis = highest(
             "dbguard_redis_bytes",
             "Memory of the entries in Redis: expiring, forever or misses.",
             ("guard", "kind"),
-            registry=None,
-            multiprocess_mode="livemax",
         )
         self.capacity = summed("dbguard_capacity", "Connections that the gate gives.", _ENGINE)
         self.held = summed("dbguard_connections_held", "Connections that a lane holds.", _LANE)
         self.waiting = summed("dbguard_connections_waiting", "Waiters in a lane's queue.", _LANE)
         self.limit = summed("dbguard_lane_limit", "Connections that a lane may hold.", _LANE)
+        self.would_refuse = counter(
+            "dbguard_would_refuse", "Checkouts that only `observe` mode let through.", _LANE
+        )
         self.waits = histogram("dbguard_acquire_seconds", "Time to get or be refused a connection.")
         self.holds = histogram("dbguard_hold_seconds", "Time for which a connection was held.")
         self.cache = summed("dbguard_cache_bytes", "Memory of the in-process cache.", ("guard",))
@@ -111,9 +108,9 @@ class Metrics:
         registry: CollectorRegistry,
         name: str,
         gates: Callable[[], Iterable[Gate]],
-        at_entrance: Callable[[Lane], int],
+        at_entrance: Callable[[LaneSpec], int],
         sizes: Callable[[], tuple[int, Mapping[str, int]]],
-        jobs: Callable[[], Iterable[tuple[str, bool, float]]],
+        jobs: Callable[[], Iterable[tuple[str, float | None, bool, float]]],
     ) -> None:
         if registry not in _registries:
             families = _Families()
@@ -125,6 +122,8 @@ class Metrics:
         self._at_entrance = at_entrance
         self._sizes = sizes
         self._jobs = jobs
+        self.serving = False
+        self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
         self._complained = False
         self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
         self._reset()
@@ -134,8 +133,12 @@ class Metrics:
         self._lock = threading.Lock()
         self._published: weakref.WeakKeyDictionary[Tally, Tally] = weakref.WeakKeyDictionary()
         self._gauges.clear()
-        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-            _publish_in_background()
+        self._added: dict[tuple[Counter, tuple[str, ...]], int] = {}
+        self.forked = False
+        for counts in self._outcomes.values():
+            counts.clear()
+        if processes.folder() is not None:
+            processes.keep_publishing(_publish_all)
 
     def after_fork(self) -> None:
         self._reset()
@@ -147,17 +150,20 @@ class Metrics:
     def counter(self, name: str, *, function: bool = False) -> Callable[[str], None]:
         """What counts one request to a route, or one call of a function, under an outcome."""
         family = self._families.calls if function else self._families.requests
-        bound: dict[str, Callable[[], None]] = {}
+        counts = self._outcomes.setdefault((family, name), {})
 
         def count(outcome: str) -> None:
             try:
-                if outcome not in bound:
-                    bound[outcome] = family.labels(self._name, name, outcome).inc
-                bound[outcome]()
-            except Exception:
-                self._complain()
+                counts[outcome] += 1
+            except KeyError:
+                counts[outcome] = counts.setdefault(outcome, 0) + 1
 
         return count
+
+    def cached_outcomes(self) -> dict[str, dict[str, int]]:
+        cached = {"hit", "loaded", "stale"}
+        outcomes = self._outcomes.copy().items()
+        return {name: counts.copy() for (_, name), counts in outcomes if cached & counts.keys()}
 
     def job_counter(self, name: str) -> Callable[[str], None]:
         # Made at once, since an alert cannot see a counter's rise from nothing.
@@ -197,7 +203,9 @@ class Metrics:
             values[families.redis, (self._name, kind)] = size
         if in_redis:
             families.state.labels(self._name, "redis", "")  # So that it reads 0 from the start.
-        for job, running, age in self._jobs():
+        for job, every, running, age in self._jobs():
+            if every is not None:
+                values[families.period, (self._name, job)] = every
             values[families.running, (self._name, job)] = running
             values[families.success_age, (self._name, job)] = age
         for gate in gates:
@@ -207,17 +215,32 @@ class Metrics:
                 labels = (self._name, gate.name, lane.spec.name)
                 for gauge, value in (
                     (families.held, lane.held),
-                    (families.waiting, lane.waiting and lane.waiting + self._at_entrance(lane)),
+                    (
+                        families.waiting,
+                        lane.waiting and lane.waiting + self._at_entrance(lane.spec),
+                    ),
                 ):
                     values[gauge, labels] = values.get((gauge, labels), 0.0) + value
+                values[families.tier, (*labels, lane.spec.tier.value)] = 1
                 values[families.limit, labels] = lane.limit
                 values[families.state, labels] = _STATES[lane.breaker.state]
                 self._add(families.waits, labels, lane.waits)
                 self._add(families.holds, labels, lane.holds)
+                self._raise(families.would_refuse, labels, lane.would_refuse)
+        for (family, name), counts in self._outcomes.copy().items():
+            for outcome, total in counts.copy().items():
+                self._raise(family, (self._name, name, outcome), total)
+        if self.forked and not self.serving and processes.folder() is not None:
+            values = dict.fromkeys(self._gauges, 0.0)  # The master of workers, which is not one.
         for (gauge, names), number in values.items():
             if self._gauges.get((gauge, names)) != number:
                 gauge.labels(*names).set(number)
         self._gauges = values
+
+    def _raise(self, counter: Counter, labels: tuple[str, ...], total: int) -> None:
+        if total > (before := self._added.get((counter, labels), 0)):
+            counter.labels(*labels).inc(total - before)
+            self._added[counter, labels] = total
 
     def _add(self, histogram: Histogram, labels: tuple[str, ...], tally: Tally) -> None:
         before = self._published.get(tally) or self._published.setdefault(tally, Tally())
@@ -237,31 +260,16 @@ class Metrics:
             logger.exception("Metrics could not be updated; requests are not affected")
 
 
-# Held across a fork, or the child could inherit the client's own lock in the taken state.
-_publishing = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_publishing.acquire,
-        after_in_parent=_publishing.release,
-        after_in_child=_publishing.release,
-    )
-
-
 def _publish_all() -> None:
-    # A guard may come or go meanwhile, and is then published next time.
-    with _publishing, contextlib.suppress(RuntimeError):
-        for families in list(_registries.values()):
-            families.publish()
+    for families in list(_registries.values()):
+        families.publish()
 
 
-def _publish_for_ever() -> None:
-    while True:
-        time.sleep(PUBLISH_EVERY)
-        _publish_all()
+def _forked() -> None:
+    for families in list(_registries.values()):
+        for metrics in list(families.guards.values()):
+            metrics.forked = True
 
 
-def _publish_in_background() -> None:
-    name = "dbguard-metrics"
-    if not any(thread.name == name for thread in threading.enumerate()):
-        threading.Thread(target=_publish_for_ever, name=name, daemon=True).start()
-        atexit.register(_publish_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_forked)

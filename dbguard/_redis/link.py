@@ -9,7 +9,7 @@ from typing import Any
 from redis import exceptions
 
 from dbguard._breakers.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
-from dbguard._runtime import Parker, Signal
+from dbguard._runtime import Parker, Signal, ThreadParker, run_blocking
 
 BEAT_EVERY = 1.0
 LARGEST_BATCH = 200
@@ -35,6 +35,10 @@ class Command:
     @property
     def lost(self) -> bool:
         return self.done.is_set and not self.answered
+
+    def wait(self) -> Any:
+        """`result`, for a thread."""
+        return run_blocking(self.result(ThreadParker()))
 
     async def result(self, parker: Parker) -> Any:
         """The reply, or None if there was none."""

@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+import re
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any
 
@@ -24,7 +25,9 @@ EVERY_TAG = "all"
 MOST_UNSENT = 10_000
 TAGS_PER_ITEM = 100
 
-_PARTS = [resources.files(__package__) / f"{name}.lua" for name in ("common", "cache", "jobs")]
+_PARTS = [
+    resources.files(__package__) / f"{name}.lua" for name in ("common", "cache", "jobs", "fleet")
+]
 _SCRIPT = b"".join(p.read_bytes() for p in _PARTS) + b"return operations[ARGV[1]](unpack(ARGV, 2))"
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
@@ -37,7 +40,6 @@ class Shared:
     """Implements `Remote`. Set the `on_` attributes before using it."""
 
     on_invalidate: Callable[[Iterable[str]], None]
-    on_keys: Callable[[str, list[str]], None]
     on_gap: Callable[[], None]
     """Some news may have been missed."""
 
@@ -54,6 +56,8 @@ class Shared:
         self.sizes = dict.fromkeys(SHELVES, 0)
         self.beats: list[Callable[[Talk], None]] = []
         """Others who have something to say each second, and first on a new connection."""
+        self.listeners: dict[str, Callable[[list[str]], None]] = {}
+        """For each other kind of news, who hears its words."""
         self._address = Address(target)
         self._budget = budget
         self._clock = clock
@@ -61,7 +65,7 @@ class Shared:
         self._reset()
 
     def _reset(self) -> None:
-        self._worker = secrets.token_hex(8)
+        self.worker = secrets.token_hex(8)
         self.link = Link(lambda: self._address.connect(self.prefix), self._upkeep, self._on_change)
         self._news = News(
             self._address, self.prefix + "news", self.link.closed, self._hear, lambda: self.on_gap()
@@ -80,7 +84,7 @@ class Shared:
 
     def close(self) -> None:
         if self._news.position:
-            self.send("ZREM", self.prefix + "workers", self._worker)
+            self.send("ZREM", self.prefix + "workers", self.worker)
         self.link.close()
 
     def send(self, *arguments: Any) -> Command:
@@ -156,17 +160,42 @@ class Shared:
         return command.done
 
     def add_keys(self, name: str, hashes: Iterable[str]) -> None:
-        self.link.send(self.script("add_keys", self._worker, name, " ".join(hashes)))
+        self.link.send(self.script("add_keys", self.worker, name, " ".join(hashes)))
+
+    def keys(self, pattern: str) -> Iterator[list[bytes]]:
+        """Blocks. The keys below the prefix, a page at a time."""
+        cursor, literal = b"0", re.sub(r"([][*?\\])", r"\\\1", self.prefix)
+        while page := self.ask("SCAN", cursor, "MATCH", literal + pattern, "COUNT", 1000):
+            cursor, keys = page
+            if keys:
+                yield keys
+            if cursor == b"0":
+                return
+
+    def ask(self, *arguments: Any) -> Any:
+        """Blocks. The reply, or None if there was none."""
+        return self.send(*arguments).wait()
+
+    def age(self, seconds: float) -> None:
+        """Make entries and jobs older, as the server's clock cannot be moved."""
+        for pattern in ("entry:*", "job:*"):
+            for keys in self.keys(pattern):
+                self.link.send(self.script("age", round(seconds * 1000), *keys)).wait()
+
+    def forget_entries(self) -> None:
+        for pattern in ("entry:*", "tag:*", "shelf:*", "sizes:*", "shedding:*"):
+            for keys in self.keys(pattern):
+                self.ask("DEL", *keys)
 
     def script(self, *arguments: Any) -> Command:
         return Command("EVALSHA", _SHA, 1, self.prefix, *arguments)
 
     def _invalidation(self, tags: Iterable[str]) -> Command:
-        return self.script("invalidate", self._worker, " ".join(tags))
+        return self.script("invalidate", self.worker, " ".join(tags))
 
     def _upkeep(self, talk: Talk, new: bool) -> None:
         heard = self._news.position
-        beat = self.script("beat", self._worker, _ms(5 * BEAT_EVERY))
+        beat = self.script("beat", self.worker, _ms(5 * BEAT_EVERY))
         talk([Command("SCRIPT", "LOAD", _SCRIPT), beat] if new else [beat])
         self.workers, newest, *sizes = beat.value
         self.sizes = dict(zip(SHELVES, sizes, strict=True))
@@ -203,11 +232,11 @@ class Shared:
             self._unreleased.append(self.send(*release.arguments) if release.lost else release)
 
     def _hear(self, worker: str, kind: str, body: str) -> None:
-        if worker == self._worker:
+        if worker == self.worker:
             return
         words = body.split()
-        if kind == "keys":
-            self.on_keys(words[0], words[1:])
+        if kind in self.listeners:
+            self.listeners[kind](words)
         elif kind == "invalidate":
             self.on_invalidate(words)
             if EVERY_TAG in words:

@@ -1,0 +1,21 @@
+"""`dbguard demo`."""
+
+from argparse import Namespace
+
+from dbguard._cli.failure import Failure
+
+
+def demo(options: Namespace) -> int:
+    try:
+        from dbguard._demo import replay  # noqa: PLC0415 (needs the extra)
+    except ModuleNotFoundError as error:
+        raise Failure(
+            f'the demo needs {error.name}. In dbguard\'s checkout, run: pip install ".[demo]"'
+        ) from None
+    try:
+        (replay.keep_serving if options.serve else replay.run)(
+            options.database_url, options.redis_url
+        )
+    except replay.DemoError as error:
+        raise Failure(error) from None
+    return 0

@@ -1,0 +1,5 @@
+"""How a command fails."""
+
+
+class Failure(Exception):
+    """Something that the user can mend. Shown without a traceback."""

@@ -1,0 +1,99 @@
+"""The commands that talk to an app's status app."""
+
+import contextlib
+import http.client
+import json
+import re
+import time
+from argparse import Namespace
+from typing import Any
+from urllib.parse import urlsplit
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from dbguard._cli import display
+from dbguard._cli.failure import Failure
+from dbguard._evidence.snapshot import Snapshot
+from dbguard._parts import snapshots
+
+OVERLOADED, ONE_WORKER = 3, 4
+ANSWERS_WITHIN = 10.0
+WATCH_EVERY = 1.0
+_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+
+
+class Unanswered(Failure):
+    """It may pass, so `--watch` keeps trying."""
+
+
+def status(options: Namespace) -> int:
+    console = Console(highlight=False)
+
+    def shown(seen: Snapshot) -> Any:
+        return snapshots().dump_json(seen).decode() if options.json else display.status(seen)
+
+    if not options.watch:
+        seen = _snapshot(options)
+        (print if options.json else console.print)(shown(seen))
+        return 0 if seen.diagnosis.kind == "calm" else OVERLOADED
+    in_place = console.is_terminal and not options.json
+    with Live(console=console, screen=True) if in_place else contextlib.nullcontext() as live:
+        while True:
+            try:
+                latest = shown(_snapshot(options))
+            except Unanswered as failure:
+                latest = json.dumps({"error": str(failure)}) if options.json else Text(str(failure))
+            if live is not None:
+                live.update(latest, refresh=True)
+            elif options.json:
+                print(latest, flush=True)
+            else:
+                console.print(latest)
+            time.sleep(WATCH_EVERY)
+
+
+def control(options: Namespace) -> int:
+    body = json.dumps({"action": options.command, "target": " ".join(options.target)})
+    reply = _ask(options, "controls", body)
+    print(display.printable(reply.get("detail")))
+    return 0 if reply.get("fleet") else ONE_WORKER
+
+
+def _snapshot(options: Namespace) -> Snapshot:
+    try:
+        return snapshots().validate_python(_ask(options, "snapshot"))
+    except ValueError:
+        raise Failure("the answer is no snapshot. Is --url that of the status app?") from None
+
+
+def _ask(options: Namespace, path: str, body: str | None = None) -> dict[str, Any]:
+    """It follows no redirect and uses no proxy, so the token goes only where it was sent."""
+    url, token = options.url.strip(), options.token.strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise Failure("--token must be printable ASCII without spaces, and not empty")
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        connect = _CONNECTIONS[parts.scheme]
+        connection = connect(parts.hostname or " ", parts.port, timeout=ANSWERS_WITHIN)
+    except (KeyError, ValueError, http.client.InvalidURL):
+        raise Failure("--url must look like http://127.0.0.1:8000/status") from None
+    target = f"{parts.path.rstrip('/').removesuffix('/snapshot')}/{path}"
+    try:
+        with contextlib.closing(connection):
+            headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
+            connection.request("GET" if body is None else "POST", target, body, headers)
+            response = connection.getresponse()
+            text = response.read()
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        where = f"{connection.host}:{connection.port}"
+        raise Unanswered(display.printable(f"no answer from {where}: {error}")) from None
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        reply: dict[str, Any] = dict(json.loads(text))
+        if response.status == 200:
+            return reply
+        if response.status in (400, 401):
+            raise Failure(display.printable(reply["detail"]))
+    failure = Unanswered if response.status >= 500 else Failure
+    raise failure(f"{target} answered {response.status}. Is --url that of the status app?")

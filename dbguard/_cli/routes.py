@@ -1,0 +1,65 @@
+"""`dbguard routes`."""
+
+import os
+import pkgutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+
+from dbguard._asgi.table import Row
+from dbguard._cli import display
+from dbguard._cli.failure import Failure
+from dbguard._middleware import GuardMiddleware
+
+
+def routes(options: Namespace) -> int:
+    name = options.app.strip()
+    sys.path.insert(0, os.getcwd())
+    try:
+        app = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise Failure(f"cannot load {name!r}, which should look like main:app: {error}") from None
+    try:
+        rows = _middleware(app() if options.factory else app, name)._rows()
+    except ValueError as error:
+        raise Failure(error) from None
+    lines = (
+        (row.route.name, row.policy.tier.value, ", ".join(_policy(row)))
+        for row in rows
+        if not row.target.exempt
+    )
+    console = Console(highlight=False)
+    console.print(display.table("", ("Route", "Tier", "Policy"), lines))
+    return 0
+
+
+def _middleware(app: Any, name: str) -> GuardMiddleware:
+    seen = []
+    while app is not None and app not in seen:
+        if isinstance(app, GuardMiddleware):
+            return app
+        seen.append(app)
+        build = getattr(app, "build_middleware_stack", None)
+        app = build() if build else getattr(app, "app", None)
+    raise Failure(f"{name} has no GuardMiddleware. If it is a function, add --factory")
+
+
+def _policy(row: Row) -> Iterator[str]:
+    policy, route = row.policy, row.route
+    if (cache := policy.cache) is not None and row.target.method == "GET":
+        yield f"cache {cache.ttl:g} s, stale {cache.stale:g} s"
+        yield from (f"vary {header.decode()}" for header in sorted(cache.vary))
+        yield from (f"tag {tag}" for tag in cache.tags.all)
+    if route.fallback is not None:
+        yield "fallback"
+    if route.existence is not None:
+        yield "filter"
+    if policy.limit is not None:
+        yield f"limit {policy.limit}"
+    if route.course.lane.sheddable:
+        yield f"wait {route.course.lane.patience:g} s"
+    if route.course.deadline is not None:
+        yield f"deadline {route.course.deadline:g} s"

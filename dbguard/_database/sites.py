@@ -1,0 +1,52 @@
+"""Which line of the app asked for a connection."""
+
+import os
+import sys
+from pathlib import Path
+from types import FrameType
+
+from greenlet import getcurrent
+
+from dbguard._admission.lane import Site
+
+_PASSED = frozenset({"sqlalchemy", "sqlmodel", "contextlib", "dbguard", "opentelemetry"})
+_BEYOND = frozenset({"asyncio", "anyio", "threading", "concurrent"})
+_MOST_FILES = 10_000
+_UNKNOWN: Site = ("", 0)
+
+_kinds: dict[str, int] = {}
+"""For each file: 1 for the app's, 0 to look further up, -1 if no line of the app's is above."""
+
+
+def site(blocking: bool) -> Site:
+    # SQLAlchemy runs an async engine's work in a greenlet, whose parent has the app's frames.
+    parent = None if blocking else getcurrent().parent
+    frame: FrameType | None = sys._getframe(2) if parent is None else parent.gr_frame
+    while frame is not None:
+        file = frame.f_code.co_filename
+        kind = _kinds.get(file)
+        if kind is None:
+            kind = _kind(file, frame)
+        if kind:
+            return (file, frame.f_lineno) if kind > 0 else _UNKNOWN
+        frame = frame.f_back
+    return _UNKNOWN
+
+
+def described(site: Site | None) -> str | None:
+    if not site or not site[0]:
+        return None
+    path = Path(site[0])
+    inside = path.is_relative_to(folder := os.getcwd()) and "site-packages" not in path.parts
+    shown = path.relative_to(folder) if inside else Path(*path.parts[-2:])
+    return f"{shown.as_posix()}:{site[1]}"
+
+
+def _kind(file: str, frame: FrameType) -> int:
+    module = str(frame.f_globals.get("__name__"))
+    package = "" if module.startswith("dbguard._demo") else module.partition(".")[0]
+    # SQLAlchemy compiles some of its methods from text.
+    kind = 0 if package in _PASSED or file == "<string>" else -1 if package in _BEYOND else 1
+    if len(_kinds) < _MOST_FILES:
+        _kinds[file] = kind
+    return kind

@@ -1,0 +1,121 @@
+"""Everything that the operator sees. Nothing in it holds a parameter, a literal or a URL."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal[
+    "calm", "slow-sql", "idle", "leak", "avalanche", "job", "unreachable", "saturated", "traffic"
+]
+
+
+@dataclass(slots=True)
+class Diagnosis:
+    kind: Kind = "calm"
+    sentence: str = "No overload."
+    culprit: str | None = None
+    """A lane, or the engine if the cause lies outside the app."""
+
+
+@dataclass(slots=True)
+class Engine:
+    name: str
+    pool_size: int
+    capacity: int
+    """Less than the pool's size while the server allows no more connections."""
+    reserve: int
+    held: int
+    waiting: int
+    breaker: str
+    max_connections: int | None
+    """The server's, as last read."""
+
+
+@dataclass(slots=True)
+class Lane:
+    engine: str
+    name: str
+    tier: str
+    held: int
+    waiting: int
+    limit: int
+    breaker: str
+    refused: int
+    would_refuse: int
+    """Checkouts that were let through in `observe` mode."""
+
+
+@dataclass(slots=True)
+class Holder:
+    engine: str
+    lane: str
+    age: float
+    sql_share: float
+    statement: str | None
+    """The one that is running."""
+    taken_at: str | None
+    leaked: bool
+    """Its request or run has ended, and it is idle."""
+    worker: str = ""
+
+
+@dataclass(slots=True)
+class Statement:
+    engine: str
+    fingerprint: str
+    lanes: list[str]
+    calls: int
+    seconds: float
+    slowest: float
+    running: int
+
+
+@dataclass(slots=True)
+class Cache:
+    bytes: int = 0
+    loading: int = 0
+    redis: Literal["none", "up", "away"] = "none"
+    redis_bytes: int = 0
+    outcomes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each cached route and function, its answers since start-up."""
+
+
+@dataclass(slots=True)
+class Job:
+    name: str
+    every: float | None
+    paused: bool
+    running_for: float | None
+    success_age: float | None
+    counts: dict[str, int]
+
+
+@dataclass(slots=True)
+class Incident:
+    at: float
+    worker: str
+    diagnosis: Diagnosis
+    holders: list[Holder]
+    statements: list[Statement]
+
+
+@dataclass(slots=True)
+class Snapshot:
+    name: str
+    at: float
+    """Unix time, as are the other moments. Durations are seconds."""
+    diagnosis: Diagnosis
+    mode: str
+    controls: list[str]
+    """Those in force, in words."""
+    workers: list[str]
+    """Those that it covers."""
+    workers_alive: int
+    engines: list[Engine]
+    lanes: list[Lane]
+    holders: list[Holder]
+    statements: list[Statement]
+    cache: Cache
+    jobs: list[Job]
+    incidents: list[Incident]
+    use: dict[int, dict[str, float]]
+    """For each recent second, the connections that the busiest lanes held on average."""

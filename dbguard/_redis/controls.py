@@ -1,0 +1,82 @@
+"""The operator's controls, kept in Redis."""
+
+import itertools
+import json
+import threading
+from collections.abc import Callable
+
+from dbguard._redis.link import Command, Talk
+from dbguard._redis.shared import Shared
+from dbguard._runtime import Signal
+
+
+class SharedControls:
+    """A change counts here at once, and is sent until Redis has acknowledged it."""
+
+    def __init__(self, shared: Shared, on_change: Callable[[dict[str, str]], None]) -> None:
+        self._shared = shared
+        self._on_change = on_change
+        self._stored: dict[str, str] = {}
+        self._epoch = ""
+        self._unsent: dict[str, tuple[str, Command]] = {}
+        self._numbers = itertools.count()
+        self._heeded = -1
+        self.after_fork()
+        shared.beats.append(self._beat)
+        shared.listeners["controls"] = lambda _: self._read()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def change(self, name: str, value: str) -> Command:
+        """An empty `value` removes the control."""
+        with self._lock:
+            command, _ = self._command({name: value})
+            self._unsent[name] = (value, command)
+            self._shared.link.send(command)
+            self._announce()
+        return command
+
+    def forget(self) -> Signal:
+        with self._lock:
+            self._stored, self._unsent, self._heeded = {}, {}, next(self._numbers)
+            self._announce()
+            return self._shared.send("DEL", f"{self._shared.prefix}controls").done
+
+    def _beat(self, talk: Talk) -> None:
+        with self._lock:
+            lost = {name: value for name, (value, sent) in self._unsent.items() if sent.lost}
+            command, heed = self._command(lost)
+            self._unsent.update({name: (value, command) for name, value in lost.items()})
+        talk([command])
+        heed()
+
+    def _read(self) -> None:
+        with self._lock:
+            command, heed = self._command({})
+            self._shared.link.send(command)
+        command.wait()
+        heed()
+
+    def _command(self, changes: dict[str, str]) -> tuple[Command, Callable[[], None]]:
+        known = (self._epoch, json.dumps(self._stored), json.dumps(changes))
+        command = self._shared.script("controls", self._shared.worker, *known)
+        number = next(self._numbers)
+        acknowledged = [sent for _, sent in self._unsent.values() if sent.answered] + [command]
+
+        def heed() -> None:
+            with self._lock:
+                if not command.answered or number < self._heeded:
+                    return
+                self._heeded = number
+                words = [word.decode(errors="replace") for word in command.value]
+                self._stored = dict(zip(words[::2], words[1::2], strict=True))
+                self._epoch = self._stored.pop("epoch", "")
+                self._unsent = {n: u for n, u in self._unsent.items() if u[1] not in acknowledged}
+                self._announce()
+
+        return command, heed
+
+    def _announce(self) -> None:
+        controls = self._stored | {name: value for name, (value, _) in self._unsent.items()}
+        self._on_change({name: value for name, value in controls.items() if value})

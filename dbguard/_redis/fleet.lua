@@ -1,0 +1,60 @@
+-- The operator's controls, and the workers' reports.
+
+local REPORT_LASTS = 5000
+
+-- The epoch changes when the controls have been lost. Whoever knew another puts them back.
+function operations.controls(worker, epoch, known, changes)
+  local controls = of_type('hash', key('controls'))
+  local lost = redis.call('HGET', controls, 'epoch') ~= epoch
+  known, changes = lost and cjson.decode(known) or {}, cjson.decode(changes)
+  if next(known) or next(changes) then
+    write_even_if_full()
+    redis.call('HSETNX', controls, 'epoch', worker .. now)
+    for name, value in pairs(known) do
+      redis.call('HSETNX', controls, name, value)
+    end
+    for name, value in pairs(changes) do
+      if value == '' then
+        redis.call('HDEL', controls, name)
+      else
+        redis.call('HSET', controls, name, value)
+      end
+    end
+    publish(worker, 'controls', '')
+  end
+  return redis.call('HGETALL', controls)
+end
+
+function operations.ask(worker)
+  write_even_if_full()
+  publish(worker, 'report', '')
+  return now
+end
+
+function operations.report(worker, body)
+  write_even_if_full()
+  local reporters = of_type('zset', key('reporters'))
+  redis.call('SET', key('report', worker), body, 'PX', REPORT_LASTS)
+  redis.call('ZREMRANGEBYSCORE', reporters, 0, now - REPORT_LASTS)
+  redis.call('ZADD', reporters, now, worker)
+  redis.call('PEXPIRE', reporters, REPORT_LASTS)
+end
+
+-- For users' tests.
+function operations.age(by, ...)
+  for _, name in ipairs({ ... }) do
+    local header, left = header_of(name), redis.call('PTTL', name)
+    if header then
+      local rest = string.match(text(name), '^%d+(.*)')
+      redis.call('SET', name, string.format('%d', math.max(0, now - header.age - by)) .. rest)
+      if left >= 0 then
+        redis.call('PEXPIRE', name, left - by)
+      end
+    end
+    for _, time in ipairs(JOB_TIMES) do
+      if redis.pcall('HEXISTS', name, time) == 1 then
+        redis.call('HINCRBY', name, time, string.format('%d', -by))
+      end
+    end
+  end
+end

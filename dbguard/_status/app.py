@@ -1,0 +1,152 @@
+"""The ASGI app behind `Guard.status_app`."""
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from dbguard._asgi.index import route_path
+from dbguard._asgi.rules import Exempt
+from dbguard._cache.tags import digests
+from dbguard._log import logger
+from dbguard._parts import Parts, snapshots
+from dbguard._runtime import ThreadParker, run_blocking
+
+LARGEST_BODY = 4096
+_HEADERS = {
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+}
+
+
+class Action(BaseModel, str_strip_whitespace=True):
+    action: Literal["degrade", "restore", "pause", "resume", "invalidate", "mode"]
+    target: str = Field(min_length=1)
+
+
+class StatusApp(Exempt):
+    def __init__(self, parts: Parts, token: object) -> None:
+        if not isinstance(token, str):
+            raise TypeError(f"token must be a string, not {type(token).__name__}")
+        if not re.fullmatch(r"[!-~]+", token.strip()):
+            raise ValueError("token must be printable ASCII without spaces, and not empty")
+        self._parts = parts
+        self._token = token.strip().encode()
+        self._page, self._policy = _page()
+        # Its own, since an overload may have taken every thread of the app's pools.
+        self._threads = ThreadPoolExecutor(2, "status")
+        self._reading: asyncio.Future[bytes] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        elif scope["type"] == "http":
+            response = await self._respond(Request(scope, receive))
+            response.headers.update(_HEADERS)
+            await response(scope, receive, send)
+
+    async def _respond(self, request: Request) -> Response:
+        path = route_path(request.scope).strip("/")
+        method = {"": "GET", "snapshot": "GET", "controls": "POST"}.get(path)
+        if method is None:
+            return _error(404, "There is only /, /snapshot and /controls.")
+        if request.method.replace("HEAD", "GET") != method:
+            return _error(405, f"Use {method}.", allow=method)
+        if not path:
+            return HTMLResponse(self._page, headers={"content-security-policy": self._policy})
+        scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
+        given = token.strip().encode("latin-1")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given, self._token):
+            return _error(401, "The token is missing or wrong.", **{"www-authenticate": "Bearer"})
+        if path == "snapshot":
+            return Response(await self._snapshot(), media_type="application/json")
+        return await self._control(request)
+
+    async def _snapshot(self) -> bytes:
+        """Readers who come together share one reading."""
+        reading = self._reading
+        if (
+            reading is None
+            or reading.done()
+            or reading.get_loop() is not asyncio.get_running_loop()
+        ):
+            reading = self._reading = self._in_thread(
+                lambda: snapshots().dump_json(self._parts.snapshot(fleet=True))
+            )
+        return await asyncio.shield(reading)
+
+    async def _control(self, request: Request) -> Response:
+        body = b""
+        async for part in request.stream():
+            if len(body := body + part) > LARGEST_BODY:
+                return _error(413, f"The body may have {LARGEST_BODY} bytes at most.")
+        try:
+            action = Action.model_validate_json(body)
+            fleet = await self._in_thread(lambda: self._act(action))
+        except ValidationError as error:
+            first = error.errors()[0]
+            return _error(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}")
+        except ValueError as error:
+            return _error(400, str(error))
+        if fleet:
+            reach = "Every worker has it."
+        elif self._parts.shared is None:
+            reach = "Without Redis it affects only the one worker that answered, until it restarts."
+        else:
+            reach = (
+                "Redis is away, so only one worker has it. The others get it when Redis is back."
+            )
+        return JSONResponse({"fleet": fleet, "detail": f"Done. {reach}"})
+
+    def _act(self, action: Action) -> bool:
+        controls, target = self._parts.controls, action.target
+        match action.action:
+            case "invalidate":
+                # The tag itself may name a customer.
+                logger.warning("Control: a tag is invalidated")
+                done = self._parts.cache.invalidate(digests([target]))
+                if done is None or self._parts.shared is None:
+                    return False
+                return (
+                    run_blocking(done.wait(ThreadParker(), 2.0))
+                    and not self._parts.shared.link.away
+                )
+            case "mode":
+                return controls.set_mode(None if target.lower() == "default" else target)  # type: ignore[arg-type]
+            case "pause":
+                own = self._parts.scheduling.jobs
+                fleet = () if target in own else self._parts.snapshot(fleet=True).jobs
+                return controls.pause(target, elsewhere=any(job.name == target for job in fleet))
+        done_: bool = getattr(controls, action.action)(target)
+        return done_
+
+    def _in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        return asyncio.get_running_loop().run_in_executor(self._threads, function)
+
+
+def _error(status: int, detail: str, **headers: str) -> Response:
+    return JSONResponse({"detail": detail}, status, headers)
+
+
+def _page() -> tuple[str, str]:
+    """The page in one piece, and the policy under which nothing but that piece runs."""
+    files = resources.files(__package__)
+    page, allowed = files.joinpath("page.html").read_text("utf-8"), []
+    for tag, name in (("style", "page.css"), ("script", "page.js")):
+        text = files.joinpath(name).read_text("utf-8")
+        page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
+        hashed = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        allowed.append(f"{tag}-src 'sha256-{hashed}'")
+    closed = "default-src 'none'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
+    return page, "; ".join([closed, "connect-src 'self'", "img-src data:", *allowed])
