@@ -5,6 +5,7 @@ A `BaseHTTPMiddleware` is in the stack. The time counts from before the request 
 
 import asyncio
 import itertools
+import logging
 import sys
 from statistics import median
 from time import perf_counter
@@ -27,7 +28,7 @@ RUNAWAYS = {
         "SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query ~ 'runaway$'",
     ),
     MariaDB: (
-        "SELECT sum(seq) FROM seq_1_to_9999999999 AS runaway",
+        "SELECT count(md5(seq)) FROM seq_1_to_9999999999 AS runaway",
         "SELECT count(*) FROM information_schema.processlist WHERE info RLIKE 'runaway$'",
     ),
 }
@@ -72,6 +73,7 @@ async def measure(server, driver):
 
 
 def main():
+    logging.disable()
     columns = ("Driver", "Gone after, median ms", "Slowest ms", "Added to a request, µs")
     table, worst = Table(*columns, box=box.MARKDOWN), 0
     with PostgreSQL() as postgresql, MariaDB() as mariadb:

@@ -112,7 +112,8 @@ async def in_request(make_engine, make_call):
 
 
 def sync_engine():
-    return sa.create_engine("sqlite://", poolclass=sa.QueuePool, **POOL)
+    options = {"connect_args": {"check_same_thread": False}, **POOL}
+    return sa.create_engine("sqlite://", poolclass=sa.QueuePool, **options)
 
 
 def async_engine():

@@ -271,10 +271,10 @@ async def play(scenario, addresses, rig, seed, seen):
     return traffic.results
 
 
-def replay(scenario, style, guarded, seed):
+def replay(scenario, style, guarded, seed, watched):
     """The results, whether they met their target, and the diagnoses that were read meanwhile."""
     with Rig(style, guarded=guarded, redis=scenario.redis, ttl=scenario.ttl, **scenario.rig) as rig:
-        addresses, seen = rig.start_workers(scenario.workers), [] if guarded else None
+        addresses, seen = rig.start_workers(scenario.workers), [] if watched else None
         rig.environment["SHOP_FEED_COST"] = "slow"
         rig.standby = rig.start_workers(2 if scenario.begin is restart else 0)
         gc.disable()  # The clients' pauses would be charged to the server.
@@ -300,6 +300,7 @@ def main():
     parser.add_argument("--unguarded", action="store_true", help="also run without dbguard")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--late", action="store_true", help="show when requests were late")
+    parser.add_argument("--unwatched", action="store_true", help="do not read the diagnosis")
     options = parser.parse_args()
     console = Console(width=220, highlight=False)
     table = Table(
@@ -317,10 +318,10 @@ def main():
         for style in options.style:
             for guarded in (True, False) if options.unguarded else (True,):
                 psutil.cpu_times_percent()
-                scenario = SCENARIOS[name]
-                results, met, text, seen = replay(scenario, style, guarded, options.seed)
+                scenario, watched = SCENARIOS[name], guarded and not options.unwatched
+                results, met, text, seen = replay(scenario, style, guarded, options.seed, watched)
                 stolen = f"{psutil.cpu_times_percent().steal:.0f}%"
-                named, diagnosis = diagnosed(scenario, seen) if guarded else (True, "")
+                named, diagnosis = diagnosed(scenario, seen) if watched else (True, "")
                 missed |= guarded and not (met and named)
                 verdict = ("met" if met else "MISSED") if guarded else ""
                 diagnosis = "MISSED: " * (not named) + diagnosis

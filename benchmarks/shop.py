@@ -29,11 +29,11 @@ CHEAP = sa.text("SELECT 1")
 HEAVY = sa.text("SELECT count(*) FROM (SELECT generate_series(1, 4000000)) AS rows")
 IDLE = 3.0
 TOKEN = "bench"
-JOB_EVERY = 1.0
-# One run takes the processor for about three periods.
+JOB_EVERY = 0.5
+# One run takes the processor for several periods.
 RUN = [
     sa.text("INSERT INTO runs VALUES (clock_timestamp())"),
-    *[HEAVY] * 8,
+    *[HEAVY] * 20,
     sa.text("UPDATE runs SET ended = clock_timestamp() WHERE ended IS NULL"),
 ]
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from dbguard._admission.lane import LaneSpec, Tier
 from dbguard._admission.silence import OVERDUE
 from dbguard._evidence.ledger import Shape
-from dbguard._evidence.scene import Hold, Scene, Standing
+from dbguard._evidence.scene import SLOW, Hold, Scene, Standing
 from dbguard._evidence.snapshot import Diagnosis
 
 RECENT = 1.5
 STUCK = 0.5
-SLOW = 0.05
 SILENT = 0.7
 MANY_KEYS = 8
 QUOTED = 160

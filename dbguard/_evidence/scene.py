@@ -9,6 +9,7 @@ from dbguard._admission.silence import PING
 from dbguard._evidence.ledger import Shape
 
 LEAKED_AFTER = 1.0
+SLOW = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +31,7 @@ class Standing:
     holds: list[Hold]
     waiting: int
     stuck_for: float
-    """How long the first in its queue has waited, if that queue is not moving."""
+    """How long the first in its queue has waited, unless that is a burst of quick work."""
     refused_ago: float
     limit: int
     usual: float
@@ -116,7 +117,8 @@ def _hold(permit: Permit, now: float) -> Hold:
 
 
 def _standing(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> Standing:
-    stuck = lane.waiting and not gate.patience.moving(lane, now)
+    slow = lane.usual > SLOW + gate.patience.lag.slack(now)
+    stuck = lane.waiting and (slow or not gate.patience.moving(lane, now))
     return Standing(
         lane.spec,
         holds,
