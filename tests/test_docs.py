@@ -1,10 +1,13 @@
 """The examples in the docs run."""
 
+import asyncio
+import os
 import re
 from pathlib import Path
 
 import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
@@ -22,7 +25,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-async def test_example(code, sync_engine, new_guard):
+async def test_example(code, sync_engine, new_guard, monkeypatch):
     app = FastAPI()
     for path in ("/orders", "/checkout/pay", "/search"):
         app.post(path)(lambda: "real")
@@ -30,9 +33,19 @@ async def test_example(code, sync_engine, new_guard):
         app.get(path)(lambda: "real")
     names = {**vars(dbguard), "app": app, "engine": sync_engine(), "guard": new_guard()}
     names |= {"AsyncSession": AsyncSession, "Cart": dict, "Product": Product, "select": select}
+    monkeypatch.setenv("DBGUARD_TOKEN", "letmein")
+    names["os"] = os
     exec(code.replace(":6379", f":{free_port()}"), names)  # Not a Redis that may be running here.
     if "add_middleware" not in code:
         app.add_middleware(dbguard.GuardMiddleware, guard=names["guard"])
+    for test in [each for name, each in names.items() if name.startswith("test_")]:
+        app.router.routes.clear()
+        app.post("/orders")(lambda: names["engine"].connect().close())
+        app.get("/feed/{city}")(lambda: names["engine"].connect().close() or "real")
+        names["guard"].attach(names["engine"])
+        names["guard"].critical("POST /orders")
+        names["guard"].protect("/feed/*", cache=dbguard.Public(60), fallback={"items": []})
+        await asyncio.to_thread(test, TestClient(app))
     async with lifespan(app), client(app) as http:
         assert (await http.get("/feed/oslo")).json() == "real"
     names["guard"].close()

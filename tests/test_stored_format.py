@@ -6,10 +6,12 @@ The files in `stored/` are never rewritten. A new format gets a new file, made w
 
 import asyncio
 import datetime as dt
+import itertools
 import json
 import math
 import re
 import sys
+import time
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -105,6 +107,24 @@ async def test_it_opens(file, redis_server, monkeypatch):
             app.cart(7, dt.date(2027, 1, 1))
     finally:
         app.guard.close()
+
+
+@pytest.mark.parametrize("where", ["redis", "file"])
+def test_a_jobs_state_and_the_controls_open(where, new_guard, redis_server, job_folder, monkeypatch):
+    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    stored = json.loads((Path(__file__).parent / "stored/jobs/format-1.json").read_text())
+    for key, fields in stored["redis"].items():
+        redis_server.execute("HSET", key, *itertools.chain(*fields.items()))
+    job_folder.mkdir()
+    for name, state in stored["files"].items():
+        (job_folder / name).write_text(json.dumps(state))
+    guard = new_guard(redis=redis_server.url() if where == "redis" else None)
+    guard.job("tidy", every=CENTURY)(lambda: None)
+    seen = guard.snapshot(fleet=True)
+    assert seen.jobs[0].success_age == pytest.approx(time.time() - 1_700_000_000, abs=60)
+    assert guard._parts.scheduling.jobs["tidy"].due_in() > 0
+    if where == "redis":
+        assert seen.controls == ["degrade GET /feed/*", "mode observe", "pause tidy"]
 
 
 def record(file):
