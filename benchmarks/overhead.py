@@ -1,11 +1,12 @@
-"""What dbguard adds to a request, a checkout and a statement, and what a cache hit costs.
+"""What dbguard adds to a request, a checkout and a statement, and what a refusal costs.
 
 Guarded and unguarded rounds alternate, and each figure is the median of their differences.
 """
 
 import asyncio
-import itertools
-from decimal import Decimal
+import logging
+import threading
+import time
 from statistics import median
 from time import perf_counter
 
@@ -13,15 +14,12 @@ import sqlalchemy as sa
 import uvloop
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
-from pydantic import BaseModel
-from rich import box
-from rich.console import Console
-from rich.table import Table
 from sqlalchemy.ext.asyncio import create_async_engine
 from starlette.responses import Response
 
+from benchmarks.report import publish
 from dbguard import Guard, GuardMiddleware, Public
-from tests.servers import Redis
+from tests.support import gate_of
 
 ROUNDS = 101
 CALLS = 200
@@ -145,63 +143,70 @@ async def statement(engine):
     return call
 
 
-class Line(BaseModel):
-    name: str
-    price: Decimal
+async def refusals():
+    """A refusal by an open breaker, against a cache hit of the same app."""
+    guard = new_guard(engine := async_engine())
+    app = shop(1, guard)
+    guard.protect("/area0/*", cache=Public(ttl=3600))
+
+    async def report(_):
+        async with engine.connect():
+            return Response()
+
+    app.add_route("/report/{item}", report)
+    await request(app, "/report/7")
+    breaker = gate_of(engine).breaker
+
+    async def refused():
+        breaker._change("open", time.monotonic())  # No probe falls due, as one would connect.
+        return await timed(lambda: request(app, "/report/7"))()
+
+    found = await compare(timed(lambda: request(app, "/area0/items/7")), refused)
+    await engine.dispose()
+    return found
 
 
-async def cached_hit(kind, lines, redis=None, remote=False):
-    """With `remote`, no entry fits the local tier, so each hit comes from Redis."""
-    guard = Guard(redis=redis, cache_bytes=1 if remote else 1 << 26, registry=CollectorRegistry())
-    result = [Line(name=f"Product {n}", price=Decimal("9.90")) for n in range(lines)]
+async def least_gate(make_engine, make_call):
+    """What any gate costs: a wrapper, a lock and a count on the way in and on the way out."""
+    engines, lock, held = (make_engine(), make_engine()), threading.Lock(), set()
+    pool = getattr(engines[1], "sync_engine", engines[1]).pool
+    connect = pool.connect
 
-    def blocking(user: int) -> list[Line]:
-        return result
+    def gated():
+        with lock:
+            held.add(permit := object())
+        connection = connect()
+        connection.record_info["permit"] = permit
+        return connection
 
-    async def waiting(user: int) -> list[Line]:
-        return result
+    @sa.event.listens_for(pool, "checkin")
+    def returned(_, record):
+        with lock:
+            held.discard(record.record_info.pop("permit"))
 
-    cached = guard.cached(3600)(waiting if kind == "async" else blocking)
-
-    def run_blocking():
-        began = perf_counter()
-        for _ in range(CALLS):
-            cached(lines)
-        return (perf_counter() - began) / CALLS * 1e6
-
-    run = (
-        timed(lambda: cached(lines)) if kind == "async" else lambda: asyncio.to_thread(run_blocking)
-    )
-    micros = median([await run() for _ in range(21)])
-    guard.close()
-    return micros
-
-
-async def cached_hits():
-    tiers = ("No Redis", "Local tier, with Redis", "From Redis")
-    table = Table("Hit of a cached function", *(f"{tier}, µs" for tier in tiers), box=box.MARKDOWN)
-    with Redis() as server:
-        for kind, lines in itertools.product(("async", "sync"), (1, 100)):
-            settings = ((), (server.url(),), (server.url(), True))
-            times = [await cached_hit(kind, lines, *each) for each in settings]
-            table.add_row(f"{kind}, list of {lines} Pydantic models", *(f"{t:.1f}" for t in times))
-    return table
+    pool.connect = gated
+    found = await compare(*[timed(await make_call(engine)) for engine in engines])
+    if asyncio.iscoroutine(disposal := engines[0].dispose()):
+        await disposal, await engines[1].dispose()
+    return found
 
 
 async def main():
-    table = Table("Operation", "Unguarded, µs", "Added, µs", box=box.MARKDOWN)
-    for name, measure in {
+    logging.disable()
+    measures = {
         "Request, 10 routes": lambda: requests(10),
         "Request, 1,000 routes": lambda: requests(1000),
         "Checkout and checkin, Engine": lambda: in_request(sync_engine, sync_checkout),
+        "  with a bare counter in dbguard's place": lambda: least_gate(sync_engine, sync_checkout),
         "Checkout and checkin, AsyncEngine": lambda: in_request(async_engine, async_checkout),
+        "  with a bare counter, too": lambda: least_gate(async_engine, async_checkout),
         "Statement": lambda: in_request(sync_engine, statement),
         "Cache hit of 2 kB, against a ready response": lambda: hits(2000),
-        "Cache hit of 200 kB, against a ready response": lambda: hits(200_000),
-    }.items():
-        base, added = await measure()
-        table.add_row(name, f"{base:.1f}", f"{added:+.1f}")
-    Console(width=120).print(table, await cached_hits())
+        "Refusal by an open breaker, against a cache hit": refusals,
+    }
+    found = [(name, *await measure()) for name, measure in measures.items()]
+    rows = [(name, f"{base:.1f}", f"{added:+.1f}") for name, base, added in found]
+    publish("overhead", ("Operation", "Without, µs", "Added, µs"), rows)
 
 
 if __name__ == "__main__":

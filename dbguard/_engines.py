@@ -61,6 +61,8 @@ class Engines:
             hooks = Hooks(engine, name, admission, self._clock, self._switches)
             self._reserves[hooks] = reserve
             self._divide(hooks)
+            for each in self._reserves:
+                each.admission.alone = len(self._reserves) == 1
 
     def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
         """Attach an engine in the middle of somebody's checkout, which must not fail for it."""

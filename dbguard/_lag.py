@@ -15,7 +15,7 @@ class Lag:
 
     def woke(self, late: float, now: float) -> None:
         """A sleeper got to run `late` seconds after it should have."""
-        if late - TIMER_STEP > self.seconds(now):
+        if late > TIMER_STEP and late - TIMER_STEP > self.seconds(now):
             self._worst, self._seen_at = late - TIMER_STEP, now
 
     def seconds(self, now: float) -> float:

@@ -188,7 +188,7 @@ class Bench:
     def fill(self, lane):
         """Takes all that the lane can have at once."""
         waiters = []
-        while self.gate.shares.has_room(lane):
+        while self.gate.shares.has_room(lane, self.now):
             waiters.append(self.ask(lane))
         return waiters
 

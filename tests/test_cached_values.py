@@ -217,3 +217,26 @@ def two(a, b): ...
 def test_mistakes_are_named(new_guard, declare, message):
     with pytest.raises((TypeError, ValueError), match=message):
         declare(new_guard())
+
+
+class Shelf(BaseModel):
+    rows: list[dict[str, list[int]]]
+    pairs: tuple[int, list[int]] | None = None
+    seen: set[int] = set()
+
+
+@pytest.mark.parametrize("pairs", [None, (1, [2])])
+def test_no_caller_can_change_a_hot_result_for_the_next(new_guard, pairs):
+    def made():
+        return [Shelf(rows=[{"a": [1]}], pairs=pairs)]
+
+    @new_guard().cached(60)
+    def shelves() -> list[Shelf]:
+        return made()
+
+    for _ in range(5):
+        assert (own := shelves()) == made()
+        assert own[0].model_fields_set == {"rows", "pairs"}
+        own[0].rows[0]["a"].append(2), own[0].seen.add(3), own[0].model_fields_set.add("seen")
+        (own[0].pairs or (0, []))[1].append(4)
+        own[0].rows = own.pop()

@@ -345,3 +345,24 @@ async def test_streams_that_hold_connections_are_capped_and_named(shop):
     assert shop.registry.get_sample_value("dbguard_connections_held", labels) == 4
     finish.set()
     assert sorted([(await chat).status_code for chat in chats]) == [200] * 4 + [503]
+
+
+@pytest.mark.parametrize("needed", [True, False])
+async def test_an_open_breaker_spares_an_app_that_is_known_to_need_the_database(shop, clock, needed):
+    entered = []
+
+    @shop.app.get("/page")
+    async def page(query: bool = True):
+        entered.append(1)
+        return query and await shop.query()
+
+    await shop.get("/page", params={"query": needed})
+    clock.stop()
+    breaker = gate_of(shop.engine).breaker
+    for _ in range(5):
+        breaker.failed(clock(), clock(), "down")
+    answers = [await shop.get("/page") for _ in range(30)]
+    assert {(a.status_code, "retry-after" in a.headers) for a in answers} == {(503, True)}
+    assert (len(entered), shop.requests("GET /page", "refused")) == (21 if needed else 31, 30)
+    clock.skip(1)
+    assert (await shop.get("/page")).json() == 1

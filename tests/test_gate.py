@@ -36,9 +36,23 @@ def test_a_free_connection_goes_to_the_lane_that_holds_fewest(bench):
     big, small = bench.lane("big"), bench.lane("small")
     holders = [bench.ask(big) for _ in range(5)] + bench.fill(small)
     early, late = bench.ask(big), bench.ask(small)
+    bench.now += 0.2
     bench.release(holders[0])
     assert late.permit
     assert not early.permit
+
+
+@pytest.mark.parametrize(("hold", "most"), [(0.01, 8), (0.2, 7)])
+def test_the_last_one_is_lent_only_while_all_holds_are_short(bench, hold, most):
+    lane = bench.lane("busy")
+    holders = bench.fill(lane)
+    bench.ask(lane), bench.ask(lane), bench.ask(lane)
+    bench.now += hold
+    bench.release(holders[0])
+    assert lane.held == most
+    bench.now += 0.2
+    bench.release(holders[1])
+    assert lane.held == 7
 
 
 def test_tiers_are_served_in_order(bench):

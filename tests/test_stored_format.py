@@ -110,7 +110,9 @@ async def test_it_opens(file, redis_server, monkeypatch):
 
 
 @pytest.mark.parametrize("where", ["redis", "file"])
-def test_a_jobs_state_and_the_controls_open(where, new_guard, redis_server, job_folder, monkeypatch):
+def test_a_jobs_state_and_the_controls_open(
+    where, new_guard, redis_server, job_folder, monkeypatch
+):
     monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
     stored = json.loads((Path(__file__).parent / "stored/jobs/format-1.json").read_text())
     for key, fields in stored["redis"].items():

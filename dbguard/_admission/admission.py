@@ -34,6 +34,8 @@ class Admission:
         clock: Callable[[], float],
         on_change: OnChange,
     ) -> None:
+        self.alone = True
+        """Its guard has no other, so no request could have gone to another database."""
         self._clock = clock
         self._on_change = on_change
         self._new_gate = partial(Gate, name, capacity, pool_timeout)
@@ -77,12 +79,15 @@ class Admission:
         while_waiting: contextlib.AbstractContextManager[None] | None = None,
     ) -> Permit:
         """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
-        with self._locked() as now:
-            wake = None if parker is None else parker.wake
-            lane = self.gate.lane(spec)
+        wake = None if parker is None else parker.wake
+        with self._lock:
+            gate, now = self.gate, self._clock()
+            lane = gate.lane(spec)
             waiter = Waiter(lane, owner, taker, now, now - waited, wake, committed, behind)
-            self.gate.ask(waiter, now)
-            nap = self.gate.review(waiter, now)
+            gate.ask(waiter, now)
+            nap = gate.review(waiter, now)
+        if self._jobs or self._changes:
+            self._settle()
         if nap is not None and parker is not None:
             try:
                 with while_waiting or contextlib.nullcontext():
@@ -93,6 +98,13 @@ class Admission:
         if waiter.permit is not None:
             return waiter.permit
         raise Overloaded(*waiter.refusal or ())
+
+    def turns_away(self, spec: LaneSpec) -> bool:
+        with self._lock:
+            refused = self.alone and self.gate.turns_away(spec, self._clock())
+        if self._jobs or self._changes:
+            self._settle()
+        return refused
 
     def observe(
         self, spec: LaneSpec, owner: int, taker: int, *, committed: bool, can_wait: bool
@@ -106,10 +118,12 @@ class Admission:
         while nap is not None:
             due = self._clock() + nap
             await parker.park(nap)
+            # Without the lock, since the worst that a race does is to lose one sample of lag.
+            now, permit = self._clock(), waiter.permit
+            self.gate.patience.lag.woke(now - (min(due, permit.granted) if permit else due), now)
+            if permit is not None:
+                return
             with self._locked() as now:
-                if waiter.permit is not None:
-                    due = min(due, waiter.permit.granted)
-                self.gate.patience.lag.woke(now - due, now)
                 nap = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:

@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 from dbguard._admission.crowding import Crowding
 from dbguard._admission.lane import PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
 from dbguard._admission.limits import Limits
-from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, Patience
+from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, SHORTEST_NAP, Patience
 from dbguard._admission.shares import Shares
 from dbguard._breakers.breaker import FIRST_PAUSE, WINDOW, Breaker, State
 from dbguard._errors import Overloaded, Reason
@@ -17,6 +18,9 @@ LONGEST_QUEUE = 10_000
 CONNECT_PROBE_DEADLINE = 1.0
 FOLD_AT = 128
 OPENS_WITHIN = 0.15
+SPARE_LENT_FOR = 0.025
+
+_owner = attrgetter("owner")
 
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
@@ -57,7 +61,7 @@ class Gate:
         """A permit, if nothing at all stands in the way. Otherwise the caller must `ask`."""
         lane = self.lanes.get(spec) or self.lane(spec)
         breaker = lane.breaker
-        if breaker.closed and self.breaker.closed and self.shares.has_room(lane):
+        if breaker.closed and self.breaker.closed and self.shares.has_room(lane, now):
             breaker.successes += 1
             return self.shares.grant(lane, owner, taker, now, now)
         return None
@@ -71,7 +75,7 @@ class Gate:
             self._refuse(waiter, "breaker", self._turned_away(lane, self.breaker), now)
             return
         probing = lane.breaker.start_probe(waiter.owner, now)
-        if shares.has_room(lane):
+        if shares.has_room(lane, now):
             # An open lane breaker stops queueing, not work: a free permit is always used. But a
             # slow lane that turned work away a moment ago has not recovered, it is between turns.
             recovered = self.patience.moving(lane, now) or now - lane.refused_at > FIRST_PAUSE
@@ -80,7 +84,7 @@ class Gate:
             self._grant(waiter, now)
             return
         self.limits.pressed[lane] = None
-        waiter.nested = any(permit.owner == waiter.owner for permit in shares.permits)
+        waiter.nested = waiter.owner in map(_owner, shares.permits)
         if waiter.wake is None:
             self._grant_or_refuse(waiter, now)
         elif not (lane.breaker.closed or probing or waiter.nested) and waiter.sheddable:
@@ -91,6 +95,23 @@ class Gate:
             self.patience.joining(waiter, now)
             shares.enqueue(waiter)
             self._dispatch(now)
+
+    def turns_away(self, spec: LaneSpec, now: float) -> bool:
+        """Refuse a request ahead of its checkout, if a breaker would refuse that."""
+        self.tick(now)
+        lane = self.lanes.get(spec)
+        if lane is None:
+            return False
+        breaker = lane.breaker if self.breaker.closed else self.breaker
+        if breaker.closed or breaker.probe_due(now):
+            return False
+        if breaker is lane.breaker:
+            if self.shares.has_room(lane, now):
+                return False
+            self.limits.pressed[lane] = None
+        lane.refused += 1
+        self.patience.refused(lane, now)
+        return True
 
     def observe(self, waiter: Waiter, now: float) -> Permit:
         """Let the caller go ahead at once, and queue a ghost in its place."""
@@ -116,8 +137,10 @@ class Gate:
 
     def review(self, waiter: Waiter, now: float) -> float | None:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
-        self.tick(now)
         lane = waiter.lane
+        if not (waiter.permit or waiter.refusal) and self.patience.just_came(waiter, now):
+            return SHORTEST_NAP
+        self.tick(now)
         self._excuse_opening(lane, now)
         deadline = self.patience.deadline(waiter, now)
         if now >= min(deadline, waiter.asked + PROTECTED_WAIT):
@@ -174,6 +197,8 @@ class Gate:
                     self.patience.returned(other, hold, now)
             if lane.waiting and hold < PROTECTED_WAIT:
                 self.limits.reward(lane, hold, now)
+                if lane.sheddable and lane.usual < PROTECTED_WAIT and now >= shares.brisk_until:
+                    self._lend_spare(now)
             self._dispatch(now)
         if not lane.breaker.closed:
             if permit.sql and not permit.overran:
@@ -255,6 +280,11 @@ class Gate:
                 self._tripped.remove(lane)
         self._dispatch(now)
 
+    def _lend_spare(self, now: float) -> None:
+        """For a moment only, so that a lane whose work turns slow is unlikely to have it."""
+        if all(now - p.since < PROTECTED_WAIT or p.lane.critical for p in self.shares.permits):
+            self.shares.brisk_until = now + SPARE_LENT_FOR
+
     def _excuse_opening(self, lane: Lane, now: float) -> None:
         """A queue that waits for new connections to be opened has not stopped."""
         if lane.waiting and lane.moving_until <= now:
@@ -263,7 +293,7 @@ class Gate:
                     lane.moving_until = max(lane.moving_until, permit.granted + OPENS_WITHIN)
 
     def _dispatch(self, now: float) -> None:
-        while (waiter := self.shares.next_in_line()) is not None:
+        while (waiter := self.shares.next_in_line(now)) is not None:
             self.shares.dequeue(waiter)
             if waiter.lane.breaker.closed:
                 waiter.lane.breaker.successes += 1

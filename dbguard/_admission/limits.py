@@ -58,6 +58,8 @@ class Limits:
 
     def reward(self, lane: Lane, hold: float, now: float) -> None:
         """A lane with a queue has returned a connection quickly."""
+        if lane.limit >= self._shares.shared:
+            return
         suspect = any(w.slow(now) and hold > CULPRIT * w.took for w in (self.critical, self.ping))
         if not (suspect or self._severe(now) or self._recovering(lane, now)):
             self._raise(lane, lane.limit + 1)

@@ -53,6 +53,11 @@ class Patience:
         latest = self.refused_at if lane.spec.tier is Tier.PROTECTED else lane.refused_at
         return now - latest < SHEDDING_LASTS
 
+    def just_came(self, waiter: Waiter, now: float) -> bool:
+        """Whether it is sure to have a first nap, so that its deadline need not be worked out."""
+        least = min(waiter.lane.spec.patience, self.pool_timeout)
+        return now == waiter.asked and now - waiter.since + SHORTEST_NAP <= least
+
     def deadline(self, waiter: Waiter, now: float) -> float:
         """When to refuse `waiter`, by what is known now."""
         lane, spec = waiter.lane, waiter.lane.spec

@@ -25,6 +25,8 @@ class Shares:
         """The capacity less the reserve."""
         self.spare = 0
         """Shared connections kept for lanes that hold none."""
+        self.brisk_until = -math.inf
+        """While all holds are short, a newcomer's wait would be too, and the spare is not kept."""
         self.permits: set[Permit] = set()
         self.queued: dict[Lane, None] = {}
         self._lent = 0
@@ -37,10 +39,10 @@ class Shares:
         """Shared connections that nobody holds."""
         return min(self.capacity - len(self.permits), self.shared - self._lent)
 
-    def has_room(self, lane: Lane) -> bool:
+    def has_room(self, lane: Lane, now: float) -> bool:
         if lane.critical:
             return len(self.permits) < self.capacity
-        kept = self.spare if lane.held else 0
+        kept = self.spare if lane.held and now >= self.brisk_until else 0
         return (
             lane.held < lane.limit
             and self._lent + kept < self.shared
@@ -82,13 +84,13 @@ class Shares:
             del self.queued[lane]
         return True
 
-    def next_in_line(self) -> Waiter | None:
+    def next_in_line(self, now: float) -> Waiter | None:
         """The waiter to which a free connection goes, if any may have one."""
-        if len(self.permits) >= self.capacity:
+        if not self.queued or len(self.permits) >= self.capacity:
             return None
         best, best_rank = None, None
         for lane in self.queued:
-            waiter = lane.head() if self.has_room(lane) else self._deadlocked(lane)
+            waiter = lane.head() if self.has_room(lane, now) else self._deadlocked(lane)
             if waiter is None:
                 continue
             rank = (not lane.critical, lane.held, waiter.since + _HANDICAP[lane.spec.tier])

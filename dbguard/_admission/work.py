@@ -13,6 +13,7 @@ from dbguard._errors import Overloaded
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 # The outer coroutine of every task in an anyio group, which therefore identifies none of them.
 _ANY_GROUP_TASK = "TaskHandle._run_coro"
+KNOWN_AFTER = 20
 
 
 class Run(Protocol):
@@ -38,6 +39,21 @@ class Course:
         self.after = Entrance(LaneSpec(f"{lane.name} (after response)", Tier.BACKGROUND), clock)
         self.outliving: set[str] = set()
         """Names of the coroutines that this route starts as tasks and does not wait for."""
+        self.optional = False
+        """A request has succeeded without a connection, so others might."""
+        self.refusals = 0
+        """How many requests a breaker has had answered in the app's place."""
+        self.breaker: Callable[[LaneSpec], bool] | None = None
+        """Refuses a request, if the breaker that refused the last one still would."""
+
+    def note_refusal(self, failure: Overloaded | None) -> None:
+        self.refusals += failure is not None and failure.reason == "breaker"
+
+    def shut(self) -> bool:
+        """Whether to spare the app a request that is known to end in a refusal."""
+        if self.optional or self.refusals < KNOWN_AFTER or self.breaker is None:
+            return False
+        return self.breaker(self.lane)
 
 
 class Work:
@@ -46,6 +62,7 @@ class Work:
     __slots__ = (
         "__weakref__",
         "committed",
+        "connected",
         "course",
         "deadline",
         "degraded",
@@ -72,7 +89,7 @@ class Work:
         self.job: Run | None = None
         self.supervised = course.deadline is not None
         """Whether it has a deadline or is part of a run."""
-        self.committed = False
+        self.committed = self.connected = False
         self.failure: Overloaded | None = None
         self.degraded = ""
         """How a cached function that it called was answered, if not with a fresh value."""

@@ -1,7 +1,6 @@
 """Loads a `Public` page with a request that is nobody's."""
 
 import asyncio
-import contextlib
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -189,8 +188,11 @@ class AnonymousRequest(Work):
         return page if reason is None else Unshareable(reason)
 
     def _settle(self, result: Page | Exception) -> None:
-        with contextlib.suppress(asyncio.InvalidStateError):  # The first word stands.
-            if isinstance(result, Page):
-                self._answer.set_result(result)
-            else:
-                self._answer.set_exception(result)
+        if self._answer.done():  # The first word stands.
+            return
+        if isinstance(result, Page):
+            self.course.optional |= result.status < 400 and not self.connected
+            self._answer.set_result(result)
+        else:
+            self.course.note_refusal(result if isinstance(result, Overloaded) else None)
+            self._answer.set_exception(result)

@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
@@ -37,19 +37,33 @@ PROBLEM = Response(
 )
 
 
+class Ready(NamedTuple):
+    """An answer that is always the same, and is marked already."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+
 class Answer:
     """A JSON value, a `Response`, or a sync or async function of the request that gives either."""
 
     def __init__(self, setting: str, value: Any) -> None:
         self._setting = setting
         self._function = None
+        self.ready: Ready | None = None
         if isinstance(value, Response) and not hasattr(value, "body"):
             raise TypeError(
                 f"{setting} cannot be a {type(value).__name__}, which can be sent only once. "
                 "Pass a function that makes one."
             )
         if isinstance(value, Response) or not callable(value):
-            self._fixed = self._response(value)
+            self._fixed = fixed = self._response(value)
+            if type(fixed).__call__ is Response.__call__ and fixed.background is None:
+                how = "fallback" if setting == "fallback" else "refused"
+                self.ready = Ready(
+                    fixed.status_code, marked(fixed.raw_headers, how), bytes(fixed.body)
+                )
             return
         self._function = value
         try:
@@ -98,7 +112,7 @@ def marked(headers: Iterable[Sequence[bytes]], how: str) -> Headers:
 
 def retry_after(failure: Overloaded) -> str:
     """Jittered, so that refused clients do not all come back together."""
-    return str(math.ceil(failure.retry_after * random.uniform(0.5, 3)))
+    return str(math.ceil(failure.retry_after * (0.5 + 2.5 * random.random())))
 
 
 def through(cors: Sequence[CORSMiddleware], app: ASGIApp) -> ASGIApp:

@@ -13,6 +13,7 @@ from dbguard._errors import Overloaded, caused_by_overload
 LARGEST_KEPT = 1 << 20
 """Bytes of an error response, or of a request body, that are kept in memory."""
 _LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
+_SHUT = Overloaded(reason="breaker")
 
 
 class Exchange(Work):
@@ -27,6 +28,10 @@ class Exchange(Work):
     async def run(
         self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        course = self.course
+        if course.refusals and course.shut():
+            await route.degrade(scope, receive, send, _SHUT)
+            return
         self._send = send
         self._status = 0
         self._held: list[Message] | None = None
@@ -36,7 +41,7 @@ class Exchange(Work):
         token = current.set(self)
         try:
             try:
-                entrance = self.course.during
+                entrance = course.during
                 if entrance.threaded and not self.walk_in(entrance):
                     await self.enter(entrance)
                 await app(scope, receive, self.send)
@@ -48,10 +53,13 @@ class Exchange(Work):
                 self.failure = self.failure or Overloaded()
             else:
                 if self._held is None:
+                    if self._status < 400 and (self.failure or not self.connected):
+                        course.optional = True
                     return
                 if self.committed:
                     await self._release()
                     return
+            course.note_refusal(self.failure)
             self.outcome = ""  # The route counts what it makes.
             if isinstance(receive, _Recorder):
                 receive = receive.replay

@@ -12,6 +12,9 @@ from dbguard._asgi.discovery import Found
 
 T = TypeVar("T")
 
+REMEMBERED = 5000
+LONGEST_REMEMBERED = 200
+
 # Any other convertor, `path` or a custom one, may match slashes.
 _ONE_SEGMENT = re.compile(r"(?:[^{]|\{\w+(?::(?:str|int|float|uuid))?\})*")
 _PARAMETER = re.compile(r"\{(\w+)(?=[:}])")
@@ -66,8 +69,11 @@ class Index(Generic[T]):
     few templates found are then tried in the app's order. Apps have few shapes.
     """
 
-    def __init__(self, entries: Iterable[tuple[Matcher, dict[str, T] | None]]) -> None:
-        """Each entry has what its methods lead to, or None to end the search as a mount does."""
+    def __init__(self, entries: Iterable[tuple[Matcher, dict[str, T] | None]], hot: Callable[[T], object]) -> None:
+        """Each entry has what its methods lead to, or None to end the search as a mount does.
+
+        Paths that lead to something `hot` are remembered, since they are likely to come again.
+        """
         shapes: dict[tuple[int, bool, tuple[int, ...]], dict[object, list[int]]] = {}
         self._entries = list(entries)
         for order, (matcher, _) in enumerate(self._entries):
@@ -86,17 +92,27 @@ class Index(Generic[T]):
             for length in range(max((known for known, _, _ in shapes), default=0) + 2)
         ]
         self._literal: dict[tuple[str, str], T] = {}
-        if not any(matcher.host for matcher, _ in self._entries):
+        self._hot = hot
+        self._by_path = not any(matcher.host for matcher, _ in self._entries)
+        if self._by_path:
             for matcher, methods in self._entries:
                 for method in methods or () if "{" not in matcher.template else ():
                     if (value := self._search(method, matcher.template, {})) is not None:
                         self._literal[method, matcher.template] = value
+        self._known = self._literal.copy()
 
     def find(self, method: str, scope: Scope) -> T | None:
         path = route_path(scope) if scope.get("root_path") else scope["path"]
-        value = self._literal.get((method, path)) or self._search(method, path, scope)
-        if value is None and method == "HEAD":
-            return self._search("GET", path, scope)
+        value = self._known.get((method, path))
+        if value is not None:
+            return value
+        value = self._search(method, path, scope)
+        if value is None:
+            return self._search("GET", path, scope) if method == "HEAD" else None
+        if self._by_path and self._hot(value) and len(path) <= LONGEST_REMEMBERED:
+            if len(self._known) >= len(self._literal) + REMEMBERED:
+                self._known = self._literal.copy()
+            self._known[method, path] = value
         return value
 
     def _search(self, method: str, path: str, scope: Scope) -> T | None:

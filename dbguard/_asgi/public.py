@@ -56,8 +56,10 @@ class PublicRoute:
 
     def key(self, scope: Scope) -> tuple[Any, ...]:
         """The fields of a `Key`, in a plain tuple, which is equal to it and quicker to make."""
-        names = self._names
-        headers = [(name, value) for name, value in scope["headers"] if name in names]
+        names, headers = self._names, []
+        for name, value in scope["headers"]:
+            if name in names:
+                headers.append((name, value))
         if len(headers) > 1:
             headers.sort(key=_name)
         return (
@@ -70,17 +72,27 @@ class PublicRoute:
         )
 
     def replay(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None] | None:
-        """What sends the fresh page, if there is one."""
+        """What sends the fresh page if there is one, or the stale one if no load could run."""
         key = self.key(scope)
         now = self._cache.clock()
         entry = self._cache.store.get(key, now)
-        if entry is None or now >= entry.fresh_until or entry.value is PASS:
+        if entry is None or entry.value is PASS:
             return None
+        if now >= entry.fresh_until:
+            if not self._route.course.shut():
+                return None
+            self._cache.wanted(self._source, key, now)
+            return self._send_stale(entry, now, scope, receive, send)
         if entry.hit(now) and (call := self._call(Key(*key), scope)) is not None:
             call.refresh = True
             self._cache.refresh(call)
         self._route.count("hit")
-        return self._send(entry.value, _replayed(entry, now), scope, receive, send)
+        until, headers = entry.replayed
+        if now >= until:
+            headers = _replayed(entry, now)
+            changes_in = min((entry.fresh_until - now) % 1, 1 - (now - entry.created) % 1)
+            entry.replayed = (now + changes_in, headers)
+        return self._send(entry.value, headers, scope, receive, send)
 
     async def without_load(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Answer with whatever copy there is, in this worker or in Redis."""
@@ -91,10 +103,11 @@ class PublicRoute:
         entry = self._cache.store.get(self.key(scope), now)
         if entry is None or entry.value is PASS:
             return False
-        fresh = now < entry.fresh_until
-        self._route.count("hit" if fresh else "stale")
-        page = entry.value if fresh else _degraded(entry.value, "stale")
-        await self._send(page, _replayed(entry, now), scope, receive, send)
+        if now >= entry.fresh_until:
+            await self._send_stale(entry, now, scope, receive, send)
+        else:
+            self._route.count("hit")
+            await self._send(entry.value, _replayed(entry, now), scope, receive, send)
         return True
 
     def knows(self, scope: Scope) -> bool:
@@ -162,9 +175,7 @@ class PublicRoute:
     ) -> bool:
         now, route, error = self._cache.clock(), self._route, load.error
         if (stale := self._cache.store.get(self.key(scope), now)) and not stale.miss:
-            route.count("stale")
-            page = _degraded(stale.value, "stale")
-            await self._send(page, _replayed(stale, now), scope, receive, send)
+            await self._send_stale(stale, now, scope, receive, send)
         elif isinstance(error, Degraded) and self._fits(error.value, key, scope):
             route.count(error.how)
             await self._send(_degraded(error.value, error.how), headers, scope, receive, send)
@@ -216,6 +227,13 @@ class PublicRoute:
             raise Unshareable("it varies by too many headers")
         self._names = names
         return Loaded(page, page.size, miss=page is PASS or page.status in MISSES)
+
+    def _send_stale(
+        self, entry: Entry, now: float, scope: Scope, receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        self._route.count("stale")
+        page = _degraded(entry.value, "stale")
+        return self._send(page, _replayed(entry, now), scope, receive, send)
 
     def _send(
         self, page: Page, extra: Headers, scope: Scope, receive: Receive, send: Send

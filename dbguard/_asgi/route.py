@@ -38,6 +38,9 @@ class Route:
         self.cors = cors
         self.fallback = fallback
         self._refusal = refusal
+        self._adds_retry_after = b"retry-after" not in dict(
+            refusal.ready.headers if refusal.ready else ()
+        )
         self.parameters = parameters
         self.existence = existence
         self.log = Once(self.name)
@@ -51,6 +54,17 @@ class Route:
         headers: Headers | None = None,
     ) -> None:
         """Send the fallback, else a refusal."""
+        ready = (self.fallback or self._refusal).ready
+        if ready is not None and not self.cors:
+            status, own = ready.status, ready.headers + (headers or [])
+            if self.fallback is None:
+                status = 503
+                if self._adds_retry_after:
+                    own.append((b"retry-after", retry_after(failure).encode()))
+            self.count("refused" if self.fallback is None else "fallback")
+            await send({"type": "http.response.start", "status": status, "headers": own})
+            await send({"type": "http.response.body", "body": ready.body})
+            return
         if self.parameters is not None:
             scope = {**scope, "path_params": self.parameters.as_routed(scope)}
         request = Request(scope, receive)

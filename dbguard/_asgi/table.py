@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from starlette.middleware.cors import CORSMiddleware
@@ -82,7 +83,7 @@ class Table:
             if "HEAD" in each.methods and "GET" in methods:
                 methods["HEAD"] = methods["GET"]
             entries.append((matcher, methods or None))
-        self.find = Index(entries).find
+        self.find = Index(entries, hot=itemgetter(1)).find
         self.unmatched: Entry = (self._route("unmatched", UNDECLARED, cors=cors), None)
         services.tables[middleware] = self
 

@@ -50,16 +50,18 @@ class Breaker:
         self._probe = 0
         self._changed_at = self._window_at = self._probe_at = -math.inf
 
+    def probe_due(self, now: float) -> bool:
+        """A probe past its deadline loses its place."""
+        if self.state == "open":
+            return now >= self._changed_at + self._pause
+        return not self.closed and now >= self._probe_at + self._probe_deadline
+
     def start_probe(self, caller: int, now: float) -> bool:
-        """Make `caller` the probe, if one is due. A probe past its deadline loses its place."""
-        if self.closed:
+        """Make `caller` the probe, if one is due."""
+        if not self.probe_due(now):
             return False
         if self.state == "open":
-            if now < self._changed_at + self._pause:
-                return False
             self._change("half-open", now)
-        elif now < self._probe_at + self._probe_deadline:
-            return False
         self._probe, self._probe_at = caller, now
         return True
 

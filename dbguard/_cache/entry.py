@@ -38,6 +38,7 @@ class Entry:
         "kept_until",
         "miss",
         "refresh_at",
+        "replayed",
         "size",
         "tags",
         "took",
@@ -58,6 +59,8 @@ class Entry:
         self.took = math.inf
         """Seconds that its load ran."""
         self.hit_before = False
+        self.replayed: tuple[float, Any] = (-math.inf, None)
+        """What was worked out for a hit, and until when it holds."""
 
     def hit(self, now: float) -> bool:
         """Note a fresh hit. True if the entry is hot and should be refreshed ahead of time."""

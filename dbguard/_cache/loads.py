@@ -69,7 +69,7 @@ class Cache:
             if load.call is call and not load.answered.is_set:
                 if call.context is None:
                     await self._run(load)
-                else:
+                elif not await self._found(load):
                     self._detach(load)
             if not load.answered.is_set:
                 await self._wait(load, call)
@@ -90,7 +90,7 @@ class Cache:
         turn = None
         try:
             if self._fleet is not None:
-                turn = Turn(self._fleet, self.store, call, digest(call.name), self.clock())
+                turn = self._turn(self._fleet, call, self.clock())
                 await turn.take_unseen()
             began = self.clock()
             entry, wanted = self._keep(call, await call.loader(), began)
@@ -105,7 +105,11 @@ class Cache:
         """Fetch any copy that the fleet has, unless there is one here, and load nothing."""
         now = self.clock()
         if self._fleet is not None and self.store.get(call.key, now) is None:
-            await Turn(self._fleet, self.store, call, digest(call.name), now).look()
+            await self._turn(self._fleet, call, now).look()
+
+    def wanted(self, source: Source, key: Hashable, now: float) -> None:
+        source.started.append((now, hash(key)))
+        self.sources.add(source)
 
     def loading(self, key: Hashable) -> bool:
         return (key, False) in self._loads
@@ -151,14 +155,31 @@ class Cache:
                 self._loads[flight] = load
                 self._running[load] = None
                 source.loads.add(load)
-                source.started.append((now, hash(call.key)))
-                self.sources.add(source)
+                self.wanted(source, call.key, now)
         return load
 
     def _worth_joining(self, load: Load, now: float) -> bool:
         began = min(load.started, load.call.reads_from)
         hung = now - load.started >= load.call.source.hung_after
         return not (hung or self.store.invalidated_since(load.call.tags, began))
+
+    async def _found(self, load: Load) -> bool:
+        """Ask the fleet before starting a task or a thread, which a fresh copy makes needless."""
+        if self._fleet is None:
+            return False
+        turn = load.turn = self._turn(self._fleet, load.call, load.started)
+        try:
+            await turn.ask()
+        except BaseException:
+            self._end(load)
+            raise
+        if turn.fresh is not None:
+            load.entry = turn.fresh
+            self._end(load)
+        return turn.fresh is not None
+
+    def _turn(self, fleet: Fleet, call: Call, started: float) -> Turn:
+        return Turn(fleet, self.store, call, digest(call.name), started)
 
     def _detach(self, load: Load) -> None:
         call = load.call
@@ -182,7 +203,7 @@ class Cache:
         call, fleet, turn = load.call, self._fleet, None
         try:
             if fleet is not None:
-                turn = load.turn = Turn(fleet, self.store, call, digest(call.name), load.started)
+                turn = load.turn = load.turn or self._turn(fleet, call, load.started)
                 await turn.take()
             if turn is not None and turn.fresh is not None:
                 load.entry = turn.fresh
@@ -193,8 +214,6 @@ class Cache:
             if isinstance(error, Overloaded) and not isinstance(error, Degraded):
                 self._shed(call.source, own=turn is None or not turn.heeded_others)
         finally:
-            if fleet is not None and turn is not None:
-                fleet.remote.release(turn.claim)
             self._end(load)
 
     async def _work(self, load: Load, turn: Turn | None) -> None:
@@ -223,6 +242,8 @@ class Cache:
 
     def _end(self, load: Load) -> None:
         call, flight = load.call, (load.call.key, load.call.urgent)
+        if self._fleet is not None and load.turn is not None:
+            self._fleet.remote.release(load.turn.claim)
         with self._lock:
             if self._loads.get(flight) is load:
                 del self._loads[flight]

@@ -142,7 +142,7 @@ class Hooks:
             permit.site = site(blocking)
             admission.connected(permit)
             if work is not None:
-                permit.work = ref(work.lender or work)
+                permit.work, work.connected = ref(work.lender or work), True
                 if work.inside:
                     work.leave()
                 if work.unsafe:
@@ -197,6 +197,7 @@ class Hooks:
                 lane = BACKGROUND if work.entrance is None else work.entrance.lane
                 return self._wait(work if work.entrance else None, lane, owner, taker)
             work.failure = copy_of(refusal)
+            work.course.breaker = self.admission.turns_away
             raise
         finally:
             if work is not None:

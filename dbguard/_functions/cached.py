@@ -21,7 +21,7 @@ from dbguard._cache.tags import Templates
 from dbguard._errors import Overloaded, copy_of
 from dbguard._filter.trickle import Existence, Filtered
 from dbguard._functions.codec import PASS, Results
-from dbguard._functions.keys import Keys
+from dbguard._functions.keys import Keys, scalars
 from dbguard._functions.load import Run
 from dbguard._log import Once
 from dbguard._runtime import run_blocking
@@ -95,7 +95,7 @@ class CachedFunction:
             raise TypeError(f"fallback cannot be async, since {self.function.__name__}() is not")
 
     def wrapper(self) -> Callable[..., Any]:
-        look_up, resolve, open_ = self._look_up, self._resolve, self._results.open
+        look_up, resolve, open_ = self._look_up, self._resolve, self._results.copy
         function, switches = self.function, self.switches
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -196,7 +196,7 @@ class CachedFunction:
             self.count("loaded" if load.ran else "hit")
             if load.entry.miss:
                 self._last_miss = load.entry.value
-            return self._results.open(load.entry.value)
+            return (self._results.open if load.ran else self._results.copy)(load.entry.value)
         error = load.error
         # The app's own error may come of what another caller lent, so this one tries its own.
         anothers = arguments.borrowed and load.call is not call and entry is None
@@ -296,8 +296,9 @@ class CachedFunction:
         work = Work(parent.course if critical and parent else course or self.course, unsafe=False)
         work.committed = committed
         args, kwargs = arguments.args, arguments.kwargs
-        if detached:  # The caller may change its lists once it has left.
-            args, kwargs = copy.deepcopy((args, kwargs))
+        if detached:
+            if not scalars(arguments.values):  # The caller may change its lists once it has left.
+                args, kwargs = copy.deepcopy((args, kwargs))
         else:
             work.owner = _owner()
             work.lender = OUTSIDE if parent is None or entrance is None else parent.lender or parent

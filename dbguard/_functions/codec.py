@@ -9,7 +9,7 @@ import typing
 import uuid
 from collections.abc import Callable
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace, UnionType
 from typing import Any
 
@@ -19,10 +19,12 @@ from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
 from dbguard._cache.entry import LARGEST_VALUE, Loaded
+from dbguard._functions.copies import Copiers
 
 PASS = b""
 """Stored in place of a result that cannot be: each caller runs the function itself."""
 _VALUE, _HTTP_MISS = b"v", b"h"
+_copiers = Copiers()
 
 
 def _pack(value: Any) -> bytes:
@@ -153,6 +155,15 @@ class Results:
             return None
         return self._adapter.validator.validate_python(plain, strict=False)
 
+    def copy(self, payload: bytes) -> Any:
+        """`open`, for a hit. Equal payloads give equal results, so nothing here can go stale."""
+        copier = _copiers.kept.get((self, payload))
+        if copier is not None:
+            return copier()
+        result = self.open(payload)
+        _copiers.keep((self, payload), len(payload), partial(self.open, payload))
+        return result
+
     def generic_miss(self, payload: bytes) -> bytes:
         """A miss of the same kind as `payload`, without what that says about its own key."""
         if payload[:1] != _HTTP_MISS:
@@ -167,7 +178,7 @@ class Results:
             raise ValueError("unknown kind of entry")
         if payload != PASS:
             with contextlib.suppress(HTTPException):
-                self.open(payload)
+                self.copy(payload)
         return Loaded(payload, len(payload), miss)
 
 

@@ -1,21 +1,16 @@
 """Turns a call's arguments into its key."""
 
-import datetime
 import enum
 import inspect
 import string
 import uuid
 from collections.abc import Callable, Iterator
-from decimal import Decimal
 from pathlib import PurePath
 from typing import Any, get_args
 
 from dbguard._cache.tags import check_names, fields
+from dbguard._functions.copies import SCALARS
 
-_SCALARS = frozenset(
-    {type(None), bool, int, float, str, bytes, Decimal, uuid.UUID}
-    | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
-)
 _CARRY_STATE = ("Session", "AsyncSession", "Connection", "AsyncConnection", "Request")
 _DEEPEST = 20
 
@@ -24,10 +19,14 @@ class _NotPlain(Exception):
     pass
 
 
+def scalars(values: tuple[Any, ...]) -> bool:
+    return SCALARS.issuperset(map(type, values))
+
+
 def _text(value: Any, depth: int = 0) -> str:
     """Text that no different value has. So 1, 1.0, True and "1" all differ."""
     kind = type(value)
-    if kind in _SCALARS or isinstance(value, PurePath):
+    if kind in SCALARS or isinstance(value, PurePath):
         return repr(value)
     if isinstance(value, uuid.UUID):  # A driver's own subclass.
         return repr(uuid.UUID(int=value.int))
@@ -79,7 +78,7 @@ class Keys:
 
     def key(self, values: tuple[Any, ...]) -> tuple[str, bool]:
         """The key, and whether any argument is borrowed: not plain, so the call's alone."""
-        if self._only_names and _SCALARS.issuperset(map(type, values)):
+        if self._only_names and SCALARS.issuperset(map(type, values)):
             return repr(values), False
         parts, borrowed = [], False
         for name, value in zip(self.names, values, strict=True):

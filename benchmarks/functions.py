@@ -1,0 +1,149 @@
+"""Hits of a cached function, beside cashews, aiocache and dogpile.cache.
+
+A peer's plain memory store hands every caller the same object, which dbguard never does with one
+that could be changed. So each peer is timed that way, and also with a copy for each caller.
+"""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from decimal import Decimal
+from statistics import median
+from time import perf_counter
+
+import aiocache
+import cashews
+import redis
+import uvloop
+from aiocache.serializers import PickleSerializer
+from dogpile.cache import make_region
+from prometheus_client import CollectorRegistry
+from pydantic import BaseModel
+
+from benchmarks.report import publish
+from dbguard import Guard
+from tests.servers import Redis
+
+ROUNDS, CALLS = 15, 200
+
+
+class Line(BaseModel):
+    name: str
+    price: Decimal
+
+
+def lines(count):
+    return [Line(name=f"Product {n}", price=Decimal("9.90")) for n in range(count)]
+
+
+RESULTS = {
+    "2 kB of text": (str, "x" * 2000),
+    "A dict of 20 items": (dict[str, int], {f"key {n}": n for n in range(20)}),
+    "1 Pydantic model": (list[Line], lines(1)),
+    "100 Pydantic models": (list[Line], lines(100)),
+}
+
+
+def async_peers(server):
+    def of_cashews(url, **options):
+        (cache := cashews.Cache()).setup(url, **options)
+        return cache(ttl=3600, key="hit:{user}", protected=False)
+
+    if server is not None:
+        where = {"endpoint": "127.0.0.1", "port": server.port, "timeout": None}
+        yield "cashews", of_cashews(server.url())
+        yield (
+            "aiocache",
+            aiocache.cached(
+                3600, cache=aiocache.Cache.REDIS, serializer=PickleSerializer(), **where
+            ),
+        )
+        return
+    yield "cashews, shared", of_cashews("mem://")
+    yield "aiocache, shared", aiocache.cached(3600, timeout=None)
+    yield "aiocache", aiocache.cached(3600, serializer=PickleSerializer(), timeout=None)
+
+
+def sync_peers(server):
+    def of_dogpile(backend, **arguments):
+        region = make_region().configure(f"dogpile.cache.{backend}", 3600, arguments=arguments)
+        return region.cache_on_arguments()
+
+    if server is not None:
+        yield "dogpile.cache", of_dogpile("redis", url=server.url())
+        return
+    yield "dogpile.cache, shared", of_dogpile("memory")
+    yield "dogpile.cache", of_dogpile("memory_pickle")
+
+
+async def timed(function, blocking, callers=1):
+    def in_thread():
+        for _ in range(CALLS):
+            function(0)
+
+    async def in_task(user):
+        for _ in range(CALLS // callers):
+            await function(user)
+
+    began = perf_counter()
+    await (
+        asyncio.to_thread(in_thread) if blocking else asyncio.gather(*map(in_task, range(callers)))
+    )
+    return (perf_counter() - began) / CALLS * 1e6
+
+
+async def contest(server, style, kind, result):
+    def blocking(user: int) -> kind:
+        return result
+
+    async def waiting(user: int) -> kind:
+        return result
+
+    # With Redis no entry fits the local tier, so that each hit comes from the server.
+    options = {} if server is None else {"redis": server.url(), "cache_bytes": 1}
+    guard, sync = Guard(registry=CollectorRegistry(), **options), style == "sync"
+    rivals = [("dbguard", guard.cached(3600)), *(sync_peers if sync else async_peers)(server)]
+    functions = {name: cached(blocking if sync else waiting) for name, cached in rivals}
+    times = defaultdict(list)
+    for _, (name, function) in itertools.product(range(ROUNDS), functions.items()):
+        times[name].append(await timed(function, sync, 20 if "20" in style else 1))
+    guard.close()
+    micros = {name: median(own) for name, own in times.items()}
+    ours, cells = micros.pop("dbguard"), []
+    for shared in (False, True):
+        peers = [name for name in micros if name.endswith("shared") == shared]
+        best = min(peers, key=micros.get, default=None)
+        cells.append(
+            best and f"{best.split(',')[0]} {micros[best]:.1f} ({micros[best] / ours:.1f}x)"
+        )
+    return f"{ours:.1f}", *(cell or "" for cell in cells)
+
+
+async def main():
+    rows = []
+    with Redis() as server:
+        for where, styles in (
+            (None, ("async", "sync")),
+            (server, ("async", "async, 20 at once", "sync")),
+        ):
+            for style, (title, made) in itertools.product(styles, RESULTS.items()):
+                server.execute("FLUSHALL")
+                rows.append(
+                    (
+                        "Redis" if where else "Memory",
+                        style,
+                        title,
+                        *await contest(where, style, *made),
+                    )
+                )
+        with redis.Redis.from_url(server.url()) as client:
+            floor = median([await timed(client.get, True) for _ in range(ROUNDS)])
+        rows.append(
+            ("Redis", "sync", "A bare GET that finds nothing", "", f"redis-py {floor:.1f}", "")
+        )
+    peers = ("Fastest peer that copies, µs (dbguard's lead)", "Fastest that shares the object")
+    publish("functions", ("From", "Caller", "Result", "dbguard, µs", *peers), rows)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

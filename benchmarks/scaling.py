@@ -1,0 +1,166 @@
+"""Each feature at its usual size and at ten times that. Costs should grow only with the job."""
+
+import asyncio
+import subprocess
+import sys
+from statistics import median
+from time import perf_counter
+
+import sqlalchemy as sa
+import uvloop
+from prometheus_client import CollectorRegistry, generate_latest
+
+from benchmarks.overhead import request, shop
+from benchmarks.report import publish
+from dbguard import Guard, Public
+from dbguard._admission.lane import LaneSpec, Tier
+from dbguard._database.hooks import hooks_of
+from dbguard._filter.bloom import Bloom, hash_of
+from tests.servers import Redis
+from tests.support import Bench
+
+
+async def micros(call, times=200):
+    found = []
+    for _ in range(times):
+        began = perf_counter()
+        if asyncio.iscoroutine(result := call()):
+            await result
+        found.append(perf_counter() - began)
+    return median(found) * 1e6
+
+
+def guarded(lanes=0, **options):
+    engine = sa.create_engine(
+        "sqlite://", poolclass=sa.QueuePool, connect_args={"check_same_thread": False}
+    )
+    guard = Guard(engine, registry=(registry := CollectorRegistry()), **options)
+    admission = hooks_of(engine).admission
+    for n in range(lanes):
+        admission.release(admission.take(LaneSpec(f"lane {n}", Tier.NORMAL), 0, 0))
+    return guard, engine, registry
+
+
+async def hit_by_body(size):
+    (guard := guarded()[0]).protect("/*", cache=Public(3600))
+    app = shop(1, guard, b"x" * size)
+    return await micros(lambda: request(app, "/area0/items/7"))
+
+
+async def hit_by_keys(keys):
+    cached = guarded(cache_bytes=1 << 30)[0].cached(3600)(lambda n: n)
+    for n in range(keys):
+        cached(n)
+    order = iter(range(0, keys, keys // 200))
+    return await micros(lambda: cached(next(order)))
+
+
+async def load_by_tags(tags, **options):
+    guard, keys = guarded(**options)[0], iter(range(200))
+
+    @guard.cached(3600, tags=[f"{n}:{{key}}" for n in range(tags)])
+    async def load(key: int) -> int:
+        return key
+
+    found = await micros(lambda: load(next(keys)))
+    guard.close()
+    return found
+
+
+async def invalidation(entries):
+    guard, found = guarded()[0], []
+    cached = guard.cached(3600, tags="all")(lambda n: n)
+    for _ in range(3):
+        for n in range(entries):
+            cached(n)
+        found.append(await micros(lambda: guard.invalidate("all"), 1))
+    return median(found)
+
+
+async def start_up(routes):
+    (guard := guarded()[0]).protect("/*")
+    stack = shop(routes, guard).build_middleware_stack()
+    while not hasattr(stack, "_rows"):
+        stack = stack.app
+    return await micros(stack._rows, 3)
+
+
+async def checkout_by_lanes(lanes):
+    _, engine, _ = guarded(lanes)
+    return await micros(lambda: engine.connect().close())
+
+
+async def hand_over(waiters, lanes):
+    bench = Bench()
+    own = [bench.lane(f"lane {n}", Tier.BACKGROUND) for n in range(lanes)]
+    for n in range(waiters):
+        bench.ask(own[n % lanes])
+    permits = bench.gate.shares.permits
+    return await micros(lambda: bench.gate.release(next(iter(permits)), bench.now), 100)
+
+
+async def filter_look_up(keys):
+    (bloom := Bloom.for_keys(keys)).add(map(hash_of, range(0, keys, 100)))
+    order = iter(range(keys))
+    return await micros(lambda: hash_of(next(order)) in bloom)
+
+
+async def snapshot_by_statements(kinds):
+    guard, engine, _ = guarded()
+    with engine.connect() as connection:
+        for n in range(kinds):
+            connection.exec_driver_sql(f"SELECT 1 AS c{n}")
+    return await micros(guard.snapshot, 9)
+
+
+async def snapshot_by_lanes(lanes):
+    guard, _engine, _ = guarded(lanes)
+    return await micros(guard.snapshot, 9)
+
+
+async def scrape(lanes):
+    _guard, _engine, registry = guarded(lanes)
+    return await micros(lambda: generate_latest(registry), 5)
+
+
+async def job_call(**options):
+    guard = guarded(**options)[0]
+    found = await micros(guard.job("scaling")(lambda: None))
+    guard.close()
+    return found
+
+
+def import_time():
+    before = "import fastapi, sqlalchemy.orm, sqlalchemy.ext.asyncio, time; t = time.perf_counter()"
+    code = f"{before}; import dbguard; print(time.perf_counter() - t)"
+    return median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+
+
+async def main():
+    with Redis() as server:
+        redis, rows = server.url(), []
+        for title, measure, usual in [
+            ("A hit, by bytes in the body", hit_by_body, 20_000),
+            ("A hit, by keys stored", hit_by_keys, 10_000),
+            ("A load, by its tags", load_by_tags, 3),
+            ("The same with Redis", lambda tags: load_by_tags(tags, redis=redis), 3),
+            ("An invalidation, by entries removed", invalidation, 1000),
+            ("Start-up, by routes", start_up, 100),
+            ("A checkout, by lanes", checkout_by_lanes, 100),
+            ("Handing a connection on, by waiters", lambda n: hand_over(n, 2), 900),
+            ("The same, by lanes that queue", lambda n: hand_over(2000, n), 10),
+            ("A filter look-up, by keys", filter_look_up, 1_000_000),
+            ("A snapshot, by kinds of statement", snapshot_by_statements, 100),
+            ("A snapshot, by lanes", snapshot_by_lanes, 100),
+            ("A scrape, by lanes", scrape, 100),
+        ]:
+            small, large = await measure(usual), await measure(10 * usual)
+            rows.append((title, f"{usual:,}", f"{small:,.0f}", f"{large:,.0f}"))
+        rows.append(("A job's call", "", f"{await job_call():,.0f}", ""))
+        rows.append(("The same with Redis", "", f"{await job_call(redis=redis):,.0f}", ""))
+    rows.append(("Import, after FastAPI and SQLAlchemy", "", f"{import_time() * 1e6:,.0f}", ""))
+    publish("scaling", ("Operation", "Usual size", "µs", "At ten times, µs"), rows)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

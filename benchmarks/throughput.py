@@ -1,0 +1,98 @@
+"""Healthy throughput through uvicorn: cache hits, short queries, and a pool that is the limit.
+
+Capacity can only be found by a closed loop, so wrk is the client here, on the database's core.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from statistics import median
+
+from benchmarks.arena import Arena
+from benchmarks.report import publish, spread
+from benchmarks.rig import DATABASE_CORE
+from dbguard._demo.traffic import Stream, Traffic
+
+HITS = {"ttl": 3600}
+CACHES = ("cashews", "fastapi-cache2", "dbguard")
+# A title, a path, how many clients, the settings, and the rivals.
+CONTESTS = {
+    "local": ("Local hits, 2 kB", "/feed/1", 32, {**HITS, "redis": None}, ("bare", *CACHES)),
+    "redis": ("Hits from Redis, 2 kB", "/feed/1", 32, {**HITS, "local": False}, CACHES),
+    "short": ("Short queries, async, 8 clients", "/product", 8, {}, ("none", "dbguard")),
+    "short-sync": ("Short queries, sync, 8 clients", "/product", 8, {"style": "sync"}, ("none", "dbguard")),
+    "crowd": ("Short queries, async, 32 clients", "/product", 32, {}, ("none", "dbguard")),
+    "pool": ("20 ms queries, async", "/nap", 32, {}, ("expert", "dbguard")),
+    "pool-sync": ("20 ms queries, sync", "/nap", 32, {"style": "sync"}, ("expert", "dbguard")),
+}
+# Each client asks for its own key, or dbguard would answer them all with one look-up.
+KEYS = "n = 0; request = function() n = (n + 1) % 200; return wrk.format(nil, '/feed/' .. n) end"
+
+
+def wrk(url, clients, script):
+    pinned = ["taskset", "--cpu-list", str(DATABASE_CORE)]
+    options = ["-t1", f"-c{clients}", "-d1s", *(["-s", script] if "/feed" in url else [])]
+    text = subprocess.run(
+        [*pinned, "wrk", *options, url], capture_output=True, text=True, check=True
+    ).stdout
+    refused = re.search(r"Non-2xx or 3xx responses: (\d+)", text)
+    return float(re.search(r"Requests/sec:\s+(\S+)", text)[1]), int(refused[1]) if refused else 0
+
+
+async def in_time(address, path, rate):
+    """The share served in time of an open-loop load."""
+    traffic = Traffic([address], 5)
+    async with traffic.session:
+        await traffic.run([Stream("load", rate, lambda _: path)], 4, seed=1)
+    return sum(result.in_time for result in traffic.results) / len(traffic.results)
+
+
+def contest(arena, repeats, title, path, clients, settings, names):
+    (script := arena.redis.folder / "keys.lua").write_text(KEYS)
+    rates, refused = defaultdict(list), defaultdict(int)
+    with contextlib.ExitStack() as started:
+        addresses = {n: started.enter_context(arena.rival(n, **settings)) for n in names}
+        for repeat in range(repeats + 1):
+            for name, address in addresses.items():
+                rate, errors = wrk(address + path, clients, script)
+                if repeat:
+                    rates[name].append(rate)
+                    refused[name] += errors
+        for name in names:
+            ratios = [
+                ours / theirs for ours, theirs in zip(rates["dbguard"], rates[name], strict=True)
+            ]
+            served = ""
+            if "expert" in names:
+                share = asyncio.run(in_time(addresses[name], path, 0.9 * median(rates["expert"])))
+                served = f"{share:.1%}"
+            yield title, name, spread(rates[name]), spread(ratios, ".2f"), refused[name], served
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=list(CONTESTS))
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    if shutil.which("wrk") is None:
+        sys.exit("This needs wrk. On Debian or Ubuntu: sudo apt-get install wrk")
+    with Arena() as arena:
+        rows = [
+            row for key in options.only for row in contest(arena, options.repeats, *CONTESTS[key])
+        ]
+    columns = (
+        "Requests a second",
+        "dbguard's ratio",
+        "Refused",
+        "In time at 90% of the expert's rate",
+    )
+    publish("throughput", ("Load", "Defence", *columns), rows)
+
+
+if __name__ == "__main__":
+    main()
