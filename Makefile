@@ -9,11 +9,17 @@ RUN := $(UV) run --frozen
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dbguard demo $(ARGS)
 
+OLDEST := --with 'fastapi==0.115.*' --with 'sqlalchemy==2.0.*'
+PYTEST := python -m pytest --deselect tests/test_simulation.py --deselect tests/test_package.py
+on = $(RUN) --isolated --python "$$($(RUN) python tests/pythons.py $(1))"
+
+# Everything once; then the oldest dependencies and the newest, on the oldest Python and the newest.
 test: lint
 	$(RUN) python -m tests.servers
 	$(RUN) pytest $(ARGS)
-	$(RUN) --isolated --with 'fastapi==0.115.*' --with 'sqlalchemy==2.0.*' \
-		python -m pytest --deselect tests/test_demo.py $(ARGS)
+	$(call on,oldest) $(OLDEST) $(PYTEST) -k 'not demo' $(ARGS)
+	$(call on,newest) $(PYTEST) --deselect tests/test_faults.py $(ARGS)
+	$(call on,newest) $(OLDEST) $(PYTEST) -m 'not server' $(ARGS)
 
 lint: $(UV)
 	$(RUN) ruff check .
@@ -21,13 +27,11 @@ lint: $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports --no-logo
 
+# A missed target fails the run, but only at its end.
 bench: $(UV)
-	$(RUN) python -m tests.servers
-	$(RUN) python -m benchmarks.replay $(ARGS)
-	$(RUN) python -m benchmarks.fleet
-	$(RUN) python -m benchmarks.overhead
-	$(RUN) python -m benchmarks.deadlines
-	$(RUN) python -m benchmarks.soak
+	$(RUN) python -m tests.servers wrk
+	@status=0; for name in outages throughput functions overhead scaling replay fleet deadlines soak; \
+		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Some systems ship Python without pip, others without venv.
 .tools/bin/uv:

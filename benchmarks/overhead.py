@@ -58,6 +58,16 @@ def timed(call):
     return run
 
 
+def in_thread(call):
+    def run():
+        began = perf_counter()
+        for _ in range(CALLS):
+            call()
+        return (perf_counter() - began) / CALLS * 1e6
+
+    return lambda: asyncio.to_thread(run)
+
+
 def shop(routes, guard, body=b"{}"):
     app = FastAPI(openapi_url=None)
 
@@ -100,7 +110,7 @@ async def in_request(make_engine, make_call):
 
     @app.get("/")
     async def measure():
-        result.extend(await compare(*[timed(await make_call(engine)) for engine in engines]))
+        result.extend(await compare(*[await make_call(engine) for engine in engines]))
 
     await request(app, "/")
     for engine in engines:
@@ -121,26 +131,20 @@ def async_engine():
 
 
 async def sync_checkout(engine):
-    async def call():
-        engine.connect().close()
-
-    return call
+    return in_thread(lambda: engine.connect().close())
 
 
 async def async_checkout(engine):
     async def call():
         await (await engine.connect()).close()
 
-    return call
+    return timed(call)
 
 
 async def statement(engine):
-    connection, query = engine.connect(), sa.text("SELECT 1")
+    connection, query = await asyncio.to_thread(engine.connect), sa.text("SELECT 1")
 
-    async def call():
-        connection.execute(query).all()
-
-    return call
+    return in_thread(lambda: connection.execute(query).all())
 
 
 async def refusals():
@@ -185,7 +189,7 @@ async def least_gate(make_engine, make_call):
             held.discard(record.record_info.pop("permit"))
 
     pool.connect = gated
-    found = await compare(*[timed(await make_call(engine)) for engine in engines])
+    found = await compare(*[await make_call(engine) for engine in engines])
     if asyncio.iscoroutine(disposal := engines[0].dispose()):
         await disposal, await engines[1].dispose()
     return found

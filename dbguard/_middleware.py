@@ -1,20 +1,22 @@
 """The ASGI middleware."""
 
+import asyncio
 import contextlib
-import gc
 from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
-from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dbguard._admission.executors import follow_requests
 from dbguard._admission.work import current
+from dbguard._asgi import stack
 from dbguard._asgi.anonymous import AnonymousRequest
 from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import WEBSOCKET, router_of
-from dbguard._asgi.exchange import Exchange, SocketExchange, Watched
+from dbguard._asgi.exchange import SAFE, Exchange, SocketExchange, Watched
 from dbguard._asgi.existence import look_up
+from dbguard._asgi.outposts import EXCHANGE, Inner, Outer
 from dbguard._asgi.public import PublicRoute
 from dbguard._asgi.route import DEFAULT_REFUSAL, Route
 from dbguard._asgi.table import Row, Table
@@ -23,7 +25,6 @@ from dbguard._errors import Overloaded
 from dbguard._guard import Guard
 from dbguard._observation import tracing
 
-_SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
 _BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
 
@@ -46,6 +47,7 @@ class GuardMiddleware:
         self._traced = False
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
         self._table: Table | None = None
+        self._wrapper: ASGIApp | None = None
         self._outermost: dict[int, ASGIApp | None] = {}
         self._router, self._cors = router_of(app)
         # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
@@ -72,19 +74,23 @@ class GuardMiddleware:
         if entry is None and table.outdated:
             entry = self._build().find(method, scope)
         route, public = entry or table.unmatched
-        if self._traced and work is None:
+        if self._traced and not isinstance(work, AnonymousRequest):
             send = tracing.annotating(send, route.name, self._services.cache.clock)
         if work is not None and isinstance(work, AnonymousRequest) and work.expected_at is self:
             key = None if public is None else public.key(scope)
             await self.app(scope, receive, work.arrive(key, send))
         elif work is not None and isinstance(work, Warming):
             await work.arrive(route.name, public, scope, receive, send)
+        elif work is not None and scope.get(EXCHANGE) is work and isinstance(work, Exchange):
+            await self._within(work, table, route, public, scope, receive, send)
         elif self._switches.unusual and (not self._switches.enforcing or table.degraded(route)):
             await self._as_switched(route, public, scope, receive, send)
         elif kind == "websocket":
             await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
         elif public is None and route.existence is None:
-            exchange = Exchange(route.course, method not in _SAFE)
+            if unsafe := method not in SAFE:
+                follow_requests(asyncio.get_running_loop())
+            exchange = Exchange(route.course, unsafe)
             await exchange.run(route, self.app, scope, receive, send)
         elif public is not None and (replay := public.replay(scope, receive, send)) is not None:
             await replay
@@ -92,6 +98,31 @@ class GuardMiddleware:
             await look_up(route, partial(self._serve, route, public), scope, receive, send)
         else:
             await self._serve(route, public, scope, receive, send)
+
+    async def _within(
+        self, outer: Exchange, table: Table, route: Route, public: PublicRoute | None, *call: Any
+    ) -> None:
+        """The exchange began further out, so only what dbguard answers itself is left to do."""
+        scope, receive, send = call
+        outer.reroute(route, scope)
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            if public is not None:
+                if (replay := public.replay(scope, receive, send)) is not None:
+                    return await replay
+                if await public.load(scope, receive, send):
+                    return None
+                send = _bypassing(send)
+            outer.outcome = "served"
+            return await self.app(scope, receive, send)
+
+        outer.outcome = ""  # Whatever answers counts it.
+        if table.degraded(route):
+            await self._as_switched(route, public, scope, receive, send)
+        elif route.existence is not None and not (public is not None and public.knows(scope)):
+            await look_up(route, app, scope, receive, send)
+        else:
+            await app(scope, receive, send)
 
     def _rows(self) -> list[Row]:
         """Each route with its policy, for `dbguard routes`."""
@@ -103,7 +134,7 @@ class GuardMiddleware:
         if self._switches.mode == "off":
             await self.app(scope, receive, send)
         elif self._switches.mode == "observe":
-            watched = Watched(route.course, scope.get("method") not in _SAFE)
+            watched = Watched(route.course, scope.get("method") not in SAFE)
             await watched.run(route, self.app, scope, receive, send)
         elif scope["type"] == "websocket":
             await route.turn_away(scope, receive, send, Overloaded(), accepted=False)
@@ -115,7 +146,7 @@ class GuardMiddleware:
     ) -> Awaitable[None]:
         if public is not None:
             return self._load(route, public, scope, receive, send)
-        exchange = Exchange(route.course, scope["method"] not in _SAFE)
+        exchange = Exchange(route.course, scope["method"] not in SAFE)
         return exchange.run(route, self.app, scope, receive, send)
 
     async def _load(
@@ -152,9 +183,25 @@ class GuardMiddleware:
         table = self._build()
         if first:
             self._services.rules.watchers.append(self._build)
+            self._post_outposts(scope)
             # A warming may come before the lifespan, or from a process that serves nobody.
             self._services.serving(scope["type"] == "lifespan" or type(current.get()) is Warming)
         return table
+
+    def _post_outposts(self, scope: Scope) -> None:
+        def find(scope: Scope) -> Route:
+            table = self._table or self._build()
+            return (table.find(scope["method"], scope) or table.unmatched)[0]
+
+        follow_requests(asyncio.get_running_loop())
+        if type(current.get()) is not Warming:
+            self._wrapper = stack.outermost_caller()
+        app = self._router if hasattr(self._router, "user_middleware") else scope.get("app")
+        outside, inside = stack.neighbours(app, type(self))
+        if outside and (link := stack.ahead_of_custom(app)) is not None:
+            link.app = Outer(link.app, find, self._switches)
+        if inside and (router := getattr(app, "router", None)) is not None:
+            router.middleware_stack = Inner(router.middleware_stack, find)
 
     def _build(self) -> Table:
         self._table = Table(
@@ -163,19 +210,15 @@ class GuardMiddleware:
         return self._table
 
     def _top(self, scope: Scope) -> tuple[ASGIApp, dict[str, Any]] | None:
-        top = self._app_of(scope["router"]) if "router" in scope else scope.get("app", self)
+        """The outermost app, which may be a wrapper, or one that this one is mounted on."""
+        top = self._wrapper
+        if top is None and "router" in scope:
+            if id(router := scope["router"]) not in self._outermost:
+                self._outermost[id(router)] = stack.app_of(router)
+            top = self._outermost[id(router)]
+        elif top is None:
+            top = scope.get("app", self)
         return None if top is None else (top, self._services.state)
-
-    def _app_of(self, router: Any) -> ASGIApp | None:
-        """The outermost app, when this middleware is on a mounted one.
-
-        The mounted app has overwritten `scope["app"]`, and a router does not know its app.
-        """
-        if id(router) not in self._outermost:
-            apps = (each for each in gc.get_objects() if issubclass(type(each), Starlette))
-            owners = (app for app in apps if getattr(app, "router", None) is router)
-            self._outermost[id(router)] = next(owners, None)
-        return self._outermost[id(router)]
 
 
 def _bypassing(send: Send) -> Send:

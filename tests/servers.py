@@ -307,9 +307,14 @@ class Chromium(Server):
 SERVERS = (PostgreSQL, PgBouncer, MariaDB, Redis, Prometheus, Chromium)
 
 
-def install_missing():
-    packages = [server.package for server in SERVERS if server.missing()]
-    if not packages:
+def install_missing(*programs):
+    """Further `programs` are in the packages of their own names."""
+
+    def missing():
+        servers = [server.package for server in SERVERS if server.missing()]
+        return servers + [program for program in programs if not find(program)]
+
+    if not (packages := missing()):
         return
     sudo = [] if ROOT else ["sudo", "-n"]
     if shutil.which("apt-get") and (ROOT or shutil.which("sudo")):
@@ -317,7 +322,7 @@ def install_missing():
         apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
         if subprocess.run([*apt, "update"]).returncode == 0:
             subprocess.run([*apt, "install", "-y", "--no-install-recommends", *packages])
-    if packages := [server.package for server in SERVERS if server.missing()]:
+    if packages := missing():
         names = " ".join(packages)
         print(f"Missing: {names}. Tests that need these will be skipped.")
         print(f"On Debian or Ubuntu, install them with: sudo apt-get install {names}")
@@ -325,4 +330,4 @@ def install_missing():
 
 
 if __name__ == "__main__":
-    install_missing()
+    install_missing(*sys.argv[1:])

@@ -36,6 +36,20 @@ def waiting(engine):
     return sum(lane.waiting for lane in list(gate_of(engine).lanes.values()))
 
 
+@contextlib.contextmanager
+def exhausted(engine):
+    """Takes every shared connection, as work of other lanes would."""
+    admission = hooks_of(getattr(engine, "sync_engine", engine)).admission
+    permits = []
+    while permit := admission.take(LaneSpec(f"hog {len(permits)}", Tier.BACKGROUND), 0, 0):
+        permits.append(permit)
+    try:
+        yield
+    finally:
+        for permit in permits:
+            admission.release(permit)
+
+
 def client(app, base_url="http://shop", **options):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app, **options), base_url=base_url)
 
@@ -70,16 +84,8 @@ class Shop:
 
     @contextlib.asynccontextmanager
     async def exhausted(self):
-        """Takes every shared connection, as work of other lanes would."""
-        admission = hooks_of(self.engine.sync_engine).admission
-        permits = []
-        while permit := admission.take(LaneSpec(f"hog {len(permits)}", Tier.BACKGROUND), 0, 0):
-            permits.append(permit)
-        try:
+        with exhausted(self.engine):
             yield
-        finally:
-            for permit in permits:
-                admission.release(permit)
 
     def requests(self, route, outcome):
         labels = {"guard": "default", "route": route, "outcome": outcome}

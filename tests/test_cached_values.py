@@ -235,8 +235,9 @@ def test_no_caller_can_change_a_hot_result_for_the_next(new_guard, pairs):
         return made()
 
     for _ in range(5):
-        assert (own := shelves()) == made()
+        own = shelves()
+        assert own == made()
         assert own[0].model_fields_set == {"rows", "pairs"}
         own[0].rows[0]["a"].append(2), own[0].seen.add(3), own[0].model_fields_set.add("seen")
         (own[0].pairs or (0, []))[1].append(4)
-        own[0].rows = own.pop()
+        own.pop().rows = []

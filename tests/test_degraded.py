@@ -348,7 +348,9 @@ async def test_streams_that_hold_connections_are_capped_and_named(shop):
 
 
 @pytest.mark.parametrize("needed", [True, False])
-async def test_an_open_breaker_spares_an_app_that_is_known_to_need_the_database(shop, clock, needed):
+async def test_an_open_breaker_spares_an_app_that_is_known_to_need_the_database(
+    shop, clock, needed
+):
     entered = []
 
     @shop.app.get("/page")

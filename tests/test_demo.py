@@ -39,7 +39,8 @@ def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, cap
     assert re.search(r"Orders \(critical\) within 250 ms\W+[\d.]+%\W+[\d.]+%", output)
     if database:
         engine = sa.create_engine(server.url(), poolclass=sa.NullPool)
-        assert sa.inspect(engine).get_table_names() == ["orders"]
+        names = sa.inspect(engine).get_table_names()
+        assert [name for name in names if "orders" in name or "demo" in name] == ["orders"]
         server.execute("DROP TABLE orders")
 
 

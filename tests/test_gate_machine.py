@@ -86,7 +86,9 @@ class GateMachine(RuleBasedStateMachine):
 
     @invariant()
     def nobody_waits_beside_a_permit_that_it_may_have(self):
-        assert not any(self.gate.shares.has_room(waiter.lane, self.bench.now) for waiter in self.waiters())
+        assert not any(
+            self.gate.shares.has_room(waiter.lane, self.bench.now) for waiter in self.waiters()
+        )
 
     @invariant()
     def only_sheddable_work_meets_a_breaker(self):

@@ -130,7 +130,7 @@ async def test_a_dead_redis_costs_one_wait_and_misses_no_invalidation(
     getattr(redis_server, fault)()
     assert here(2) == here(2)
     assert away(guards[0])
-    assert guards[0]._caching._shared.send("PING").lost  # At once, without waiting.
+    assert guards[0]._parts.shared.send("PING").lost  # At once, without waiting.
     await guards[0].ainvalidate("item:1")
     assert here(1) != old
     assert there(1) == old
@@ -155,7 +155,7 @@ async def test_without_redis_each_worker_keeps_to_its_share(new_guard, redis_ser
     workers = [style.cached(guard, lambda n: n, limit=6, fallback=-1) for guard in guards]
     for worker in workers:
         await worker(-2)
-    await until(lambda: guards[0]._caching._shared.workers == 3)
+    await until(lambda: guards[0]._parts.shared.workers == 3)
     redis_server.kill()
     style.go.clear()
     calls = [asyncio.create_task(workers[0](n)) for n in range(20)]
@@ -172,7 +172,7 @@ async def test_too_many_unsent_invalidations_become_one_of_everything(pair, redi
     redis_server.freeze()
     here(2)
     guards[0].invalidate("item:1", *map(str, range(20_000)))
-    assert len(guards[0]._caching._shared._unsent) == 1
+    assert len(guards[0]._parts.shared._unsent) == 1
     redis_server.thaw()
     await until(lambda: there(1) != old)
 
@@ -222,7 +222,7 @@ async def test_a_restored_snapshot_does_not_bring_invalidated_entries_back(pair,
     there(2)
     redis_server.execute("SAVE")
     await guards[0].ainvalidate("item:1")
-    await until(lambda: guards[1]._cache.store._invalidated)
+    await until(lambda: guards[1]._parts.cache.store._invalidated)
     redis_server.kill()
     await until(lambda: all(map(away, guards)))
     redis_server.start()

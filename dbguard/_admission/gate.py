@@ -85,6 +85,8 @@ class Gate:
             return
         self.limits.pressed[lane] = None
         waiter.nested = waiter.owner in map(_owner, shares.permits)
+        if waiter.nested:
+            lane.nests, lane.brisk_until = True, -math.inf
         if waiter.wake is None:
             self._grant_or_refuse(waiter, now)
         elif not (lane.breaker.closed or probing or waiter.nested) and waiter.sheddable:
@@ -197,8 +199,8 @@ class Gate:
                     self.patience.returned(other, hold, now)
             if lane.waiting and hold < PROTECTED_WAIT:
                 self.limits.reward(lane, hold, now)
-                if lane.sheddable and lane.usual < PROTECTED_WAIT and now >= shares.brisk_until:
-                    self._lend_spare(now)
+                if lane.sheddable and lane.usual < PROTECTED_WAIT and now >= lane.brisk_until:
+                    self._lend_spare(lane, now)
             self._dispatch(now)
         if not lane.breaker.closed:
             if permit.sql and not permit.overran:
@@ -280,10 +282,11 @@ class Gate:
                 self._tripped.remove(lane)
         self._dispatch(now)
 
-    def _lend_spare(self, now: float) -> None:
+    def _lend_spare(self, lane: Lane, now: float) -> None:
         """For a moment only, so that a lane whose work turns slow is unlikely to have it."""
-        if all(now - p.since < PROTECTED_WAIT or p.lane.critical for p in self.shares.permits):
-            self.shares.brisk_until = now + SPARE_LENT_FOR
+        young = (now - p.since < PROTECTED_WAIT or p.lane.critical for p in self.shares.permits)
+        if not lane.nests and all(young):
+            lane.brisk_until = now + SPARE_LENT_FOR
 
     def _excuse_opening(self, lane: Lane, now: float) -> None:
         """A queue that waits for new connections to be opened has not stopped."""

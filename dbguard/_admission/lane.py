@@ -80,6 +80,7 @@ class Lane:
 
     __slots__ = (
         "breaker",
+        "brisk_until",
         "ceiling",
         "critical",
         "cut_at",
@@ -89,6 +90,7 @@ class Lane:
         "holds",
         "limit",
         "moving_until",
+        "nests",
         "peak",
         "queue",
         "quick",
@@ -130,6 +132,10 @@ class Lane:
         """Refusals a second, as of `refused_at`."""
         self.moving_until = self.grew_at = self.refused_at = self.cut_at = -math.inf
         self.recovery: Recovery | None = None
+        self.brisk_until = -math.inf
+        """While all holds are short, a newcomer's wait is too, so it may take the spare."""
+        self.nests = False
+        """A request of its has wanted two at once, and the spare may be its only way out."""
         self.stopped = False
         """Its statements keep meeting their deadline, so it runs one at a time."""
         self.waits = Tally()

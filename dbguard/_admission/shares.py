@@ -25,8 +25,6 @@ class Shares:
         """The capacity less the reserve."""
         self.spare = 0
         """Shared connections kept for lanes that hold none."""
-        self.brisk_until = -math.inf
-        """While all holds are short, a newcomer's wait would be too, and the spare is not kept."""
         self.permits: set[Permit] = set()
         self.queued: dict[Lane, None] = {}
         self._lent = 0
@@ -42,7 +40,7 @@ class Shares:
     def has_room(self, lane: Lane, now: float) -> bool:
         if lane.critical:
             return len(self.permits) < self.capacity
-        kept = self.spare if lane.held and now >= self.brisk_until else 0
+        kept = self.spare if lane.held and now >= lane.brisk_until else 0
         return (
             lane.held < lane.limit
             and self._lent + kept < self.shared

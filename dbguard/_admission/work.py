@@ -24,6 +24,12 @@ class Run(Protocol):
     def check_statement(self) -> None: ...
 
 
+class Prepayment(Protocol):
+    async def get(self, work: "Work") -> None: ...
+
+    def drop(self, owner: int) -> None: ...
+
+
 class Course:
     """The lanes that one route's requests go through."""
 
@@ -39,6 +45,8 @@ class Course:
         self.after = Entrance(LaneSpec(f"{lane.name} (after response)", Tier.BACKGROUND), clock)
         self.outliving: set[str] = set()
         """Names of the coroutines that this route starts as tasks and does not wait for."""
+        self.prepaid: Prepayment | None = None
+        """Set once it has used a sync engine on the event loop."""
         self.optional = False
         """A request has succeeded without a connection, so others might."""
         self.refusals = 0

@@ -11,6 +11,8 @@ from starlette.endpoints import HTTPEndpoint
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Host, Mount, WebSocketRoute
 
+from dbguard._asgi.stack import chain
+
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 WEBSOCKET = "WS"
 
@@ -31,12 +33,10 @@ class Found:
     """CORS middleware between dbguard and the endpoint, from the outside in."""
 
 
-def router_of(app: Any) -> tuple[Any, tuple[CORSMiddleware, ...]]:
+def router_of(outermost: Any) -> tuple[Any, tuple[CORSMiddleware, ...]]:
     """Look through middleware for something with routes, and note CORS middleware on the way."""
     cors: list[CORSMiddleware] = []
-    seen: set[int] = set()
-    while app is not None and id(app) not in seen:
-        seen.add(id(app))
+    for app in chain(outermost):
         if isinstance(getattr(app, "routes", None), list):
             for middleware in getattr(app, "user_middleware", ()):
                 kind = middleware.cls
@@ -45,7 +45,6 @@ def router_of(app: Any) -> tuple[Any, tuple[CORSMiddleware, ...]]:
             return app, tuple(cors)
         if isinstance(app, CORSMiddleware):
             cors.append(app)
-        app = getattr(app, "app", None)
     return None, tuple(cors)
 
 

@@ -13,6 +13,7 @@ from dbguard._errors import Overloaded, caused_by_overload
 LARGEST_KEPT = 1 << 20
 """Bytes of an error response, or of a request body, that are kept in memory."""
 _LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
+SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
 _SHUT = Overloaded(reason="breaker")
 
 
@@ -23,7 +24,7 @@ class Exchange(Work):
     dependency may still commit on its way out, and then the app's answer must stand.
     """
 
-    __slots__ = ("_held", "_held_size", "_send", "_status", "outcome")
+    __slots__ = ("_held", "_held_size", "_send", "_status", "outcome", "path", "route", "scope")
 
     async def run(
         self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
@@ -32,6 +33,7 @@ class Exchange(Work):
         if course.refusals and course.shut():
             await route.degrade(scope, receive, send, _SHUT)
             return
+        self.route, self.scope, self.path = route, scope, scope["path"]
         self._send = send
         self._status = 0
         self._held: list[Message] | None = None
@@ -44,6 +46,8 @@ class Exchange(Work):
                 entrance = course.during
                 if entrance.threaded and not self.walk_in(entrance):
                     await self.enter(entrance)
+                if course.prepaid is not None:
+                    await course.prepaid.get(self)
                 await app(scope, receive, self.send)
             except Exception as error:
                 if self._status or self.committed or not caused_by_overload(error):
@@ -54,16 +58,16 @@ class Exchange(Work):
             else:
                 if self._held is None:
                     if self._status < 400 and (self.failure or not self.connected):
-                        course.optional = True
+                        self.course.optional = True
                     return
                 if self.committed:
                     await self._release()
                     return
-            course.note_refusal(self.failure)
+            self.course.note_refusal(self.failure)
             self.outcome = ""  # The route counts what it makes.
             if isinstance(receive, _Recorder):
                 receive = receive.replay
-            await route.degrade(scope, receive, send, self.failure or Overloaded())
+            await self.route.degrade(self.scope, receive, send, self.failure or Overloaded())
         finally:
             current.reset(token)
             if self.inside:
@@ -71,8 +75,20 @@ class Exchange(Work):
             self.entrance = self.deadline = None
             if self.tasks is not None:
                 self.learn_tasks(succeeded=0 < self._status < 400)
+            if course.prepaid is not None:
+                course.prepaid.drop(self.owner)
             if self.outcome:
-                route.count(self.outcome)
+                self.route.count(self.outcome)
+            del self.scope  # It may lead to a session, and back here.
+
+    def reroute(self, route: Route, scope: Scope) -> None:
+        """Middleware has rewritten the request, and it turns out to be for `route`."""
+        self.path = scope["path"]
+        if route is not self.route and self.entrance is self.course.during:
+            self.move(route.course.during)
+            self.route, self.scope, self.course = route, dict(scope), route.course
+            self.deadline = route.course.deadline
+            self.supervised = self.deadline is not None
 
     def send(self, message: Message) -> Awaitable[None]:
         # Not a coroutine itself: most messages need only a look, and this saves a frame for each.
@@ -86,7 +102,7 @@ class Exchange(Work):
                     return self._hold(self._held, message)
                 self.degraded = "fallback"  # The app's own.
             if self.degraded:
-                self.outcome = self.degraded
+                self.outcome = self.outcome and self.degraded
                 message = {**message, "headers": marked(message.get("headers", ()), self.degraded)}
             self._status = message["status"]
         elif kind in _LAST_PARTS and not message.get("more_body") and self.entrance is not None:

@@ -69,7 +69,9 @@ class Index(Generic[T]):
     few templates found are then tried in the app's order. Apps have few shapes.
     """
 
-    def __init__(self, entries: Iterable[tuple[Matcher, dict[str, T] | None]], hot: Callable[[T], object]) -> None:
+    def __init__(
+        self, entries: Iterable[tuple[Matcher, dict[str, T] | None]], hot: Callable[[T], object]
+    ) -> None:
         """Each entry has what its methods lead to, or None to end the search as a mount does.
 
         Paths that lead to something `hot` are remembered, since they are likely to come again.

@@ -86,20 +86,22 @@ class Turn:
         self._started = started
         self._parker = call.parker()
         self._fresh_share = REFRESH_AFTER if call.refresh else 1.0
-        self._verdict = ""
+        self._busy = False
         self.looked_up = False
         """Whether any copy that Redis has is in the local store by now."""
 
     async def ask(self) -> str:
-        """The first verdict, which comes at once."""
-        if not self._verdict:
-            self._verdict = await self._ask(LOOK_ONLY if self._call.source.line.parked else None)
-        return self._verdict
+        """The first verdict, which comes at once. A full cap is asked about again."""
+        if self.claim.stamp:
+            return "go"
+        verdict = await self._ask(LOOK_ONLY if self._call.source.line.parked else None)
+        self._busy = verdict == "busy"
+        return verdict
 
     async def take(self) -> None:
         """Returns when the load may run, or need not. Raises `Overloaded` otherwise."""
         call, source = self._call, self._call.source
-        verdict = await self.ask()
+        verdict = "busy" if self._busy else await self.ask()
         if verdict in ("hit", "go") or call.alone:
             return
         with call.waiting():

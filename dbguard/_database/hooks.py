@@ -15,6 +15,7 @@ from dbguard._admission import threads
 from dbguard._admission.admission import Admission
 from dbguard._admission.entrance import Entrance
 from dbguard._admission.lane import LaneSpec, Permit, Tier
+from dbguard._admission.prepaid import Prepaid
 from dbguard._admission.witness import SEVERE
 from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools
@@ -67,6 +68,7 @@ class Hooks:
         self.gated = pools.can_run_out(engine.pool)
         self._clock = clock
         self._switches = switches
+        self._prepaid = Prepaid(admission)
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
         for listener in (
@@ -112,7 +114,7 @@ class Hooks:
 
     def _gate(self, connect: Connect) -> Connect:
         admission, switches, blocking = self.admission, self._switches, self.blocking
-        ref = weakref.ref
+        prepaid, ref = self._prepaid, weakref.ref
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
@@ -130,7 +132,13 @@ class Hooks:
                 work, lane, owner = None, BACKGROUND, unattached_owner()
             else:
                 lane, owner = entrance.lane, work.owner
-            permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
+                if blocking and taker:
+                    work.course.prepaid = prepaid
+            permit = prepaid.kept.pop(owner, None) if prepaid.kept else None
+            if permit is None:
+                permit = admission.take(lane, owner, taker) or self._wait(work, lane, owner, taker)
+            else:
+                permit.taker = taker
             try:
                 if run is not None:
                     run.check_connection()
@@ -205,7 +213,12 @@ class Hooks:
 
     def _returned(self, connection: object, record: ConnectionPoolEntry) -> None:
         permit = record.record_info.pop(PERMIT, None)  # type: ignore[union-attr]
-        if permit is not None:
+        if permit is None:
+            return
+        work = _current_work() if permit.taker and self.blocking else None
+        if work is not None and work.committed and work.owner == permit.owner and _running_loop():
+            self._prepaid.hold_over(permit)
+        else:
             self.admission.release(permit)
 
     def _failed(self, context: ExceptionContext) -> None:

@@ -1,0 +1,66 @@
+"""Small middleware that dbguard adds around an app's own, so that their order does not matter."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dbguard._admission.work import OUTSIDE, Work, current
+from dbguard._asgi.answers import marked
+from dbguard._asgi.exchange import SAFE, Exchange
+from dbguard._asgi.route import Route
+from dbguard._switches import Switches
+
+EXCHANGE = "dbguard.exchange"
+"""In the scope of a request whose exchange began outside `GuardMiddleware`."""
+
+Find = Callable[[Scope], Route]
+
+
+class Outer:
+    """Outside middleware that was added after dbguard's.
+
+    Such middleware usually just wants to see every answer, degraded ones too. But once it is seen
+    to query or to commit, it is part of the request's work, and the exchange has to begin here.
+    """
+
+    def __init__(self, app: ASGIApp, find: Find, switches: Switches) -> None:
+        self.app = app
+        self._find = find
+        self._switches = switches
+        self._queries = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or current.get() is not None or not self._switches.enforcing:
+            return await self.app(scope, receive, send)
+
+        def send_marked(message: Message) -> Awaitable[None]:
+            for name, value in message.get("headers", ()):
+                if name == b"x-dbguard":  # Its `no-store` may have been overwritten.
+                    return send({**message, "headers": marked(message["headers"], value.decode())})
+            return send(message)
+
+        if self._queries:
+            route = self._find(scope)
+            exchange = scope[EXCHANGE] = Exchange(route.course, scope["method"] not in SAFE)
+            return await exchange.run(route, self.app, scope, receive, send_marked)
+        token = current.set(work := Work(OUTSIDE.course, unsafe=False))
+        try:
+            return await self.app(scope, receive, send_marked)
+        finally:
+            current.reset(token)
+            work.move(None)
+            self._queries = self._queries or work.connected or work.committed
+
+
+class Inner:
+    """Just ahead of the router, where a path that middleware has rewritten is final."""
+
+    def __init__(self, app: ASGIApp, find: Find) -> None:
+        self.app = app
+        self._find = find
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        work = current.get()
+        if type(work) is Exchange and scope.get("path") != work.path:
+            work.reroute(self._find(scope), scope)
+        return self.app(scope, receive, send)

@@ -1,0 +1,68 @@
+"""The apps in `integrations`, under each server."""
+
+import os
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from dbguard._demo.server import free_port, listening
+from tests.support import until
+from tests.test_integrations import ROOT, process
+
+pytestmark = pytest.mark.server
+UVICORN = "uvicorn app:app --host 127.0.0.1 --port {}"
+
+
+@pytest.mark.parametrize(
+    ("example", "server"),
+    [
+        ("fastapi_async", UVICORN),
+        ("fastapi_sqlmodel", UVICORN),
+        ("plain_starlette", UVICORN),
+        ("fastapi_async", "hypercorn app:app --bind 127.0.0.1:{}"),
+        ("fastapi_async", "granian app:app --interface asgi --host 127.0.0.1 --port {}"),
+        (
+            "plain_starlette",
+            "gunicorn app:app --preload -k uvicorn.workers.UvicornWorker -b 127.0.0.1:{}",
+        ),
+    ],
+)
+async def test_an_app(example, server, tmp_path, redis_server):
+    port, folder = free_port(), ROOT / "integrations" / example
+    settings = {"PYTHONPATH": str(folder), "HOME": str(tmp_path), "REDIS_URL": redis_server.url()}
+    with process(*server.format(port).split(), cwd=tmp_path, env=os.environ | settings):
+        await until(lambda: listening(port))
+        async with httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60
+        ) as http:
+            for orders in (0, 1):
+                pages = [await http.get("/sales/oslo") for _ in range(2)]
+                assert [page.json() for page in pages] == [{"orders": orders}] * 2
+                assert example == "fastapi_sqlmodel" or "hit" in pages[1].headers["cache-status"]
+                assert (await http.post("/orders/oslo")).status_code == 201
+
+
+CALLER = """
+import tasks, time
+first = tasks.rebuild.delay(50)
+while not any(job.running_for for job in tasks.guard.snapshot(fleet=True).jobs):
+    time.sleep(0.05)
+print(tasks.rebuild.delay(0).get(40), first.ready())
+"""
+
+
+def test_a_celery_task_that_would_overlap_is_skipped(tmp_path, redis_server):
+    folder = ROOT / "integrations/celery_worker"
+    settings = {
+        "PYTHONPATH": str(folder),
+        "REDIS_URL": redis_server.url(),
+        "REMAP_SIGTERM": "SIGQUIT",
+    }
+    options = {"cwd": tmp_path, "env": os.environ | settings}
+    with process("celery", "-A", "tasks", "worker", "-c", "2", "--without-mingle", **options):
+        output = subprocess.check_output(
+            [sys.executable, "-c", CALLER], text=True, timeout=90, **options
+        )
+    assert output.split() == ["None", "False"]
