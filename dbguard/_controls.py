@@ -53,30 +53,26 @@ class Controls:
             raise ValueError(f"{name!r} is not degraded; these are: {', '.join(sorted(degraded))}")
         return self._change(DEGRADE + name, "")
 
-    def pause(self, job: str, *, elsewhere: bool = False) -> bool:
-        """Skip a job's runs, and end the one that is alive.
-
-        `elsewhere` allows a name that only other processes have, such as a Celery worker's.
-        """
-        return self._change(PAUSE + self._job(job, elsewhere), "on")
+    def pause(self, job: str) -> bool:
+        """Skip a job's runs, and end the one that is alive."""
+        return self._change(PAUSE + self._job(job), "on")
 
     def resume(self, job: str) -> bool:
         """Undo `pause`."""
-        return self._change(PAUSE + self._job(job, not self._switches.paused), "")
+        return self._change(PAUSE + self._job(job), "")
 
     def set_mode(self, mode: Mode | None) -> bool:
         """Override the configured mode. None goes back to it."""
         return self._change(MODE, "" if mode is None else mode_of("mode", mode))
 
-    def _job(self, name: str, unchecked: bool) -> str:
+    def _job(self, name: str) -> str:
+        """Redis also knows the jobs of other processes, such as cron's."""
         name, known = _settings.label("job", name), {*self._jobs, *self._switches.paused}
-        if name not in known and name.removeprefix("job ") in known:
-            return name.removeprefix("job ")  # As the diagnosis calls it.
-        if name not in known and not unchecked:
-            raise ValueError(
-                f"no job is called {name!r}; there is {', '.join(sorted(known)) or 'none'}"
-            )
-        return name
+        for each in (name, name.removeprefix("job ")):  # As the diagnosis calls it.
+            if each in known or (self._shared is not None and self._shared.knows_job(each)):
+                return each
+        here = ", ".join(sorted(known)) or "none"
+        raise ValueError(f"no job is called {name!r}; in this process there is {here}")
 
     def _change(self, name: str, value: str) -> bool:
         if value and name not in self._in_force and len(self._in_force) >= MOST_CONTROLS:

@@ -27,7 +27,8 @@ from dbguard._database.everywhere import adopt_all
 from dbguard._engines import identity_of
 from dbguard._evidence.snapshot import Snapshot
 from dbguard._filter.trickle import Filters
-from dbguard._functions.cached import NO_FALLBACK, Cached
+from dbguard._functions.cached import NO_FALLBACK
+from dbguard._functions.signature import Cached
 from dbguard._known_keys import KnownKeys
 from dbguard._parts import Parts
 from dbguard._runtime import TaskParker, ThreadParker, run_blocking

@@ -25,6 +25,7 @@ from dbguard._errors import Overloaded
 from dbguard._guard import Guard
 from dbguard._observation import tracing
 
+_REFUSED = Overloaded()
 _BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
 
@@ -88,10 +89,13 @@ class GuardMiddleware:
         elif kind == "websocket":
             await SocketExchange(route.course, True).run(route, self.app, scope, receive, send)
         elif public is None and route.existence is None:
+            course = route.course
+            if course.refusals and course.shut():
+                await route.degrade(scope, receive, send, _REFUSED)
+                return
             if unsafe := method not in SAFE:
                 follow_requests(asyncio.get_running_loop())
-            exchange = Exchange(route.course, unsafe)
-            await exchange.run(route, self.app, scope, receive, send)
+            await Exchange(course, unsafe).run(route, self.app, scope, receive, send)
         elif public is not None and (replay := public.replay(scope, receive, send)) is not None:
             await replay
         elif route.existence is not None and not (public is not None and public.knows(scope)):
@@ -137,9 +141,9 @@ class GuardMiddleware:
             watched = Watched(route.course, scope.get("method") not in SAFE)
             await watched.run(route, self.app, scope, receive, send)
         elif scope["type"] == "websocket":
-            await route.turn_away(scope, receive, send, Overloaded(), accepted=False)
+            await route.turn_away(scope, receive, send, _REFUSED, accepted=False)
         elif public is None or not await public.without_load(scope, receive, send):
-            await route.degrade(scope, receive, send, Overloaded())
+            await route.degrade(scope, receive, send, _REFUSED)
 
     def _serve(
         self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send

@@ -120,7 +120,8 @@ class TestFleet:
         old = new()
         await answer(worker(old), "/feed/oslo")
         clock.skip(61), old._parts.shared.age(61)
-        old.controls.degrade("/feed/*"), old.controls.pause("cron", elsewhere=True)
+        new().job("cron")(lambda: "ran")()
+        old.controls.degrade("/feed/*"), old.controls.pause("cron")
         await asyncio.to_thread(old.close)
         assert new_guard(redis=redis_server.url()).job("cron")(lambda: "ran")() is None
         async with lifespan(app := worker(new_guard(redis=redis_server.url()))):

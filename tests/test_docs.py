@@ -25,7 +25,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-async def test_example(code, sync_engine, new_guard, monkeypatch):
+async def test_example(code, sync_engine, new_guard, monkeypatch, tmp_path):
     app = FastAPI()
     for path in ("/orders", "/checkout/pay", "/search"):
         app.post(path)(lambda: "real")
@@ -34,8 +34,16 @@ async def test_example(code, sync_engine, new_guard, monkeypatch):
     names = {**vars(dbguard), "app": app, "engine": sync_engine(), "guard": new_guard()}
     names |= {"AsyncSession": AsyncSession, "Cart": dict, "Product": Product, "select": select}
     monkeypatch.setenv("DBGUARD_TOKEN", "letmein")
+    monkeypatch.chdir(tmp_path)
     names["os"] = os
     exec(code.replace(":6379", f":{free_port()}"), names)  # Not a Redis that may be running here.
+    if names["app"] is not app:  # A whole program.
+        async with lifespan(names["app"]), client(names["app"]) as http:
+            assert (await http.post("/orders")).is_success
+            assert (await http.get("/sales")).json() == {"orders": 1}
+        names["guard"].close()
+        names["engine"].dispose()
+        return
     if "add_middleware" not in code:
         app.add_middleware(dbguard.GuardMiddleware, guard=names["guard"])
     for test in [each for name, each in names.items() if name.startswith("test_")]:

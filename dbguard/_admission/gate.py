@@ -1,7 +1,6 @@
 """The decisions of one engine's gate. Not thread-safe: `Admission` holds the lock."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -9,6 +8,7 @@ from operator import attrgetter
 from dbguard._admission.crowding import Crowding
 from dbguard._admission.lane import PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
 from dbguard._admission.limits import Limits
+from dbguard._admission.messages import explain, turned_away
 from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, SHORTEST_NAP, Patience
 from dbguard._admission.shares import Shares
 from dbguard._breakers.breaker import FIRST_PAUSE, WINDOW, Breaker, State
@@ -72,7 +72,7 @@ class Gate:
         lane, shares = waiter.lane, self.shares
         unreachable = not self.breaker.closed and not self.breaker.start_probe(waiter.owner, now)
         if unreachable and waiter.sheddable:
-            self._refuse(waiter, "breaker", self._turned_away(lane, self.breaker), now)
+            self._refuse(waiter, "breaker", turned_away(lane, self.breaker), now)
             return
         probing = lane.breaker.start_probe(waiter.owner, now)
         if shares.has_room(lane, now):
@@ -90,9 +90,14 @@ class Gate:
         if waiter.wake is None:
             self._grant_or_refuse(waiter, now)
         elif not (lane.breaker.closed or probing or waiter.nested) and waiter.sheddable:
-            self._refuse(waiter, "breaker", self._turned_away(lane, lane.breaker), now)
+            self._refuse(waiter, "breaker", turned_away(lane, lane.breaker), now)
         elif lane.waiting >= LONGEST_QUEUE and not waiter.committed:
-            self._refuse(waiter, "full", self._explain(lane, "found a full queue", now), now)
+            self._refuse(
+                waiter,
+                "full",
+                explain(self.name, self.shares, lane, "found a full queue", now),
+                now,
+            )
         else:
             self.patience.joining(waiter, now)
             shares.enqueue(waiter)
@@ -152,7 +157,7 @@ class Gate:
             return None
         if now < deadline:
             return self.patience.nap(waiter, deadline, now)
-        message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
+        message = explain(self.name, self.shares, lane, f"waited {now - waiter.since:.1f} s", now)
         self._lane_failed(lane, waiter.asked, now, message)
         self._refuse(waiter, "timeout", message, now)
         self._dispatch(now)
@@ -318,12 +323,12 @@ class Gate:
         if shares.free() > spare and (lane.held < lane.ceiling or waiter.nested):
             self._grant(waiter, now)
             return
-        message = self._explain(lane, "cannot block the event loop to wait", now)
+        message = explain(self.name, self.shares, lane, "cannot block the event loop to wait", now)
         self._lane_failed(lane, waiter.asked, now, message)
         self._refuse(waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now)
 
     def _flush(self, lane: Lane, breaker: Breaker, now: float) -> None:
-        message = self._turned_away(lane, breaker)
+        message = turned_away(lane, breaker)
         if lane.sheddable:
             for waiter in list(lane.queue):
                 self._refuse(waiter, "breaker", message, now)
@@ -345,20 +350,3 @@ class Gate:
         waiter.lane.breaker.abandon_probe(waiter.owner)
         self.breaker.abandon_probe(waiter.owner)
         return self.shares.dequeue(waiter)
-
-    def _turned_away(self, lane: Lane, breaker: Breaker) -> str:
-        return f"{lane.spec.name} met an open breaker. Last failure: {breaker.cause}"
-
-    def _explain(self, lane: Lane, event: str, now: float) -> str:
-        shares = self.shares
-        permits = [p for p in shares.permits if lane.critical or not p.lane.critical]
-        bound = f"{shares.capacity}" if lane.critical else f"{shares.shared} shared"
-        text = (
-            f'{lane.spec.name} {event} for a connection to "{self.name}": '
-            f"{len(permits)} of {bound} connections are held"
-        )
-        if shares.permits:
-            top, held = Counter(p.lane for p in shares.permits).most_common(1)[0]
-            oldest = now - min(p.since for p in shares.permits if p.lane is top)
-            text += f"; {top.spec.name} holds {held} (oldest {oldest:.1f} s, limit {top.limit})"
-        return f"{text}."

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Permit
+from dbguard._admission.lane import LaneSpec, Permit
 from dbguard._admission.work import Work
 from dbguard._errors import Overloaded
 from dbguard._runtime import TaskParker
 
-KEPT_FOR = 0.25
+KEPT_FOR = 0.1
+FUTILE_FOR = 10.0
+"""Seconds without permits for a route that let one lapse, since it does something else first."""
 
 
 class Prepaid:
@@ -19,9 +21,12 @@ class Prepaid:
         self._admission = admission
         self.kept: dict[int, Permit] = {}
         """By owner."""
+        self._futile_until: dict[LaneSpec, float] = {}
 
     async def get(self, work: Work) -> None:
         admission, lane = self._admission, work.course.lane
+        if self._futile_until.get(lane, 0) > asyncio.get_running_loop().time():
+            return
         with contextlib.suppress(Overloaded):  # The request may turn out to need none.
             permit = admission.take(lane, work.owner, 0)
             self._keep(permit or await admission.wait(lane, work.owner, 0, TaskParker()), KEPT_FOR)
@@ -31,15 +36,22 @@ class Prepaid:
         permit.work, permit.bounded, permit.wrote = None, None, False
         self._keep(permit, 0)
 
-    def drop(self, owner: int, permit: Permit | None = None) -> None:
-        kept = self.kept.get(owner)
-        if kept is not None and permit in (None, kept) and self.kept.pop(owner, None) is kept:
-            if kept.sql:
-                self._admission.release(kept)
-            else:
-                self._admission.unused(kept, None)
+    def drop(self, owner: int) -> None:
+        permit = self.kept.pop(owner, None)
+        if permit is not None and permit.sql:
+            self._admission.release(permit)
+        elif permit is not None:
+            self._admission.unused(permit, None)
 
     def _keep(self, permit: Permit, seconds: float) -> None:
         self.drop(permit.owner)
         self.kept[permit.owner] = permit
-        asyncio.get_running_loop().call_later(seconds, self.drop, permit.owner, permit)
+        asyncio.get_running_loop().call_later(seconds, self._lapse, permit)
+
+    def _lapse(self, permit: Permit) -> None:
+        if self.kept.get(permit.owner) is permit:
+            self.drop(permit.owner)
+            if permit.site is None:
+                self._futile_until[permit.lane.spec] = (
+                    asyncio.get_running_loop().time() + FUTILE_FOR
+                )

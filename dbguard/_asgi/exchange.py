@@ -14,7 +14,6 @@ LARGEST_KEPT = 1 << 20
 """Bytes of an error response, or of a request body, that are kept in memory."""
 _LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
 SAFE = frozenset({"GET", "HEAD", "OPTIONS"})
-_SHUT = Overloaded(reason="breaker")
 
 
 class Exchange(Work):
@@ -30,9 +29,6 @@ class Exchange(Work):
         self, route: Route, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
         course = self.course
-        if course.refusals and course.shut():
-            await route.degrade(scope, receive, send, _SHUT)
-            return
         self.route, self.scope, self.path = route, scope, scope["path"]
         self._send = send
         self._status = 0

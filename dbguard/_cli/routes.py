@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
+from dbguard._asgi.stack import chain
 from dbguard._asgi.table import Row
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
@@ -37,13 +38,11 @@ def routes(options: Namespace) -> int:
 
 
 def _middleware(app: Any, name: str) -> GuardMiddleware:
-    seen = []
-    while app is not None and app not in seen:
-        if isinstance(app, GuardMiddleware):
-            return app
-        seen.append(app)
-        build = getattr(app, "build_middleware_stack", None)
-        app = build() if build else getattr(app, "app", None)
+    for link in chain(app):
+        build = getattr(link, "build_middleware_stack", None)
+        for each in chain(build()) if build else (link,):
+            if isinstance(each, GuardMiddleware):
+                return each
     raise Failure(f"{name} has no GuardMiddleware. If it is a function, add --factory")
 
 

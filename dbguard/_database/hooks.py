@@ -216,7 +216,8 @@ class Hooks:
         if permit is None:
             return
         work = _current_work() if permit.taker and self.blocking else None
-        if work is not None and work.committed and work.owner == permit.owner and _running_loop():
+        own = work is not None and work.job is None and work.owner == permit.owner
+        if own and work is not None and work.committed and _running_loop():
             self._prepaid.hold_over(permit)
         else:
             self.admission.release(permit)

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, NamedTuple, Protocol
 
 from dbguard._admission import threads
 from dbguard._admission.lane import Tier
@@ -28,27 +28,6 @@ from dbguard._runtime import run_blocking
 from dbguard._switches import Switches
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
-
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-R_co = TypeVar("R_co", covariant=True)
-
-
-class Cached(Protocol[P, R_co]):
-    """A cached function, as a type checker sees it."""
-
-    __name__: str
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    @overload
-    def __get__(self, instance: None, owner: Any = None) -> Self: ...
-    @overload
-    def __get__(
-        self: "Cached[Concatenate[Any, Q], R_co]", instance: object, owner: Any = None
-    ) -> Callable[Q, R_co]: ...
 
 
 class Transactions(Protocol):

@@ -5,6 +5,7 @@ import json
 import threading
 from collections.abc import Callable
 
+from dbguard._cache.tags import digest
 from dbguard._redis.link import Command, Talk
 from dbguard._redis.shared import Shared
 from dbguard._runtime import Signal
@@ -36,6 +37,9 @@ class SharedControls:
             self._shared.link.send(command)
             self._announce()
         return command
+
+    def knows_job(self, name: str) -> bool:
+        return bool(self._shared.ask("EXISTS", f"{self._shared.prefix}job:{digest(name)}"))
 
     def forget(self) -> Signal:
         with self._lock:

@@ -124,12 +124,8 @@ class StatusApp(Exempt):
                 )
             case "mode":
                 return controls.set_mode(None if target.lower() == "default" else target)  # type: ignore[arg-type]
-            case "pause":
-                own = self._parts.scheduling.jobs
-                fleet = () if target in own else self._parts.snapshot(fleet=True).jobs
-                return controls.pause(target, elsewhere=any(job.name == target for job in fleet))
-        done_: bool = getattr(controls, action.action)(target)
-        return done_
+        fleet: bool = getattr(controls, action.action)(target)
+        return fleet
 
     def _in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function)
