@@ -76,9 +76,8 @@ async def test_each_query_of_the_dashboard_finds_data_in_the_served_demo(redis_s
 
 def counting_app():
     app = FastAPI()
-    guard = Guard(
-        sa.create_engine("sqlite://", poolclass=sa.QueuePool, pool_size=5, max_overflow=0)
-    )
+    app.state.engine = sa.create_engine("sqlite://", poolclass=sa.QueuePool, max_overflow=0)
+    guard = Guard(app.state.engine)
     app.add_middleware(GuardMiddleware, guard=guard)
     app.get("/pid")(lambda: os.getpid())
     return app
