@@ -118,12 +118,14 @@ def create_app():
     async def set_feed_cost(cost: str):
         feed["cost"] = cost
 
-    if name == "dbguard":
+    if name.startswith("dbguard"):
         local = {} if settings.get("local", True) else {"cache_bytes": 1}
         guard = Guard(engine, redis=redis, **local)
-        app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
         guard.protect("GET /feed/{city}", cache=Public(ttl=ttl), fallback={"items": []})
+        if name == "dbguard, wrapped":
+            return GuardMiddleware(app, guard)
+        app.add_middleware(GuardMiddleware, guard=guard)
     return app
 
 

@@ -22,7 +22,13 @@ HITS = {"ttl": 3600}
 CACHES = ("cashews", "fastapi-cache2", "dbguard")
 # A title, a path, how many clients, the settings, and the rivals.
 CONTESTS = {
-    "local": ("Local hits, 2 kB", "/feed/1", 32, {**HITS, "redis": None}, ("bare", *CACHES)),
+    "local": (
+        "Local hits, 2 kB",
+        "/feed/1",
+        32,
+        {**HITS, "redis": None},
+        ("bare", *CACHES, "dbguard, wrapped"),
+    ),
     "redis": ("Hits from Redis, 2 kB", "/feed/1", 32, {**HITS, "local": False}, CACHES),
     "short": ("Short queries, async, 8 clients", "/product", 8, {}, ("none", "dbguard")),
     "short-sync": (
