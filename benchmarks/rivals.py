@@ -9,6 +9,7 @@ import os
 import time
 
 import sqlalchemy as sa
+from anyio import CapacityLimiter, to_thread
 from cashews import Cache
 from fastapi import FastAPI, Response
 from fastapi_cache import FastAPICache
@@ -18,7 +19,6 @@ from fastapi_cache.decorator import cache as fastapi_cache
 from purgatory import AsyncCircuitBreakerFactory
 from redis.asyncio import Redis
 from sqlalchemy.ext.asyncio import create_async_engine
-from starlette.concurrency import run_in_threadpool
 
 from dbguard import Guard, GuardMiddleware, Public
 
@@ -45,7 +45,7 @@ def as_json(body):
     return Response(body, media_type="application/json")
 
 
-def connect(settings, size, **options):
+def connect(settings, size, threads=None, **options):
     """An engine, and an async function that runs a statement on it and then idles."""
     url, options = sa.make_url(settings["url"]), {"pool_size": size, "max_overflow": 0, **options}
     if settings["style"] == "async":
@@ -67,7 +67,9 @@ def connect(settings, size, **options):
             if idle:
                 time.sleep(idle)
 
-    return engine, functools.partial(run_in_threadpool, blocking)
+    return engine, lambda statement, idle=0: to_thread.run_sync(
+        blocking, statement, idle, limiter=threads
+    )
 
 
 def create_app():
@@ -77,7 +79,7 @@ def create_app():
     reserve = round(pool / 5) if name == "expert" else 0
     short = {"pool_timeout": 0.2} if name in ("pool_timeout", "purgatory") else {}
     engine, run = connect(settings, pool - reserve, **short)
-    run_order = connect(settings, reserve)[1] if reserve else run
+    run_order = connect(settings, reserve, CapacityLimiter(reserve))[1] if reserve else run
     statements, feed = costs(engine.dialect.name, settings["scale"]), {"cost": "cheap"}
 
     async def load(city: int):

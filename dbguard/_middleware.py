@@ -184,6 +184,7 @@ class GuardMiddleware:
         if self._router is None:  # Hidden behind middleware that is a closure.
             self._router = getattr(scope.get("app"), "router", None)
         first, self._traced = self._table is None, tracing.active()
+        self._wrapper = stack.outermost_caller() or self._wrapper
         table = self._build()
         if first:
             self._services.rules.watchers.append(self._build)
@@ -198,8 +199,6 @@ class GuardMiddleware:
             return (table.find(scope["method"], scope) or table.unmatched)[0]
 
         follow_requests(asyncio.get_running_loop())
-        if type(current.get()) is not Warming:
-            self._wrapper = stack.outermost_caller()
         app = self._router if hasattr(self._router, "user_middleware") else scope.get("app")
         outside, inside = stack.neighbours(app, type(self))
         if outside and (link := stack.ahead_of_custom(app)) is not None:

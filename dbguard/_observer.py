@@ -35,7 +35,7 @@ class Observer:
 
     def after_fork(self) -> None:
         self._stop: threading.Event | None = None
-        self._lock = threading.Lock()
+        self._lock, self._starting = threading.Lock(), threading.Lock()
         self.forget()
 
     def forget(self) -> None:
@@ -47,12 +47,16 @@ class Observer:
         self._slow_logged: set[str] = set()
 
     def start(self) -> None:
-        if self._stop is None:
-            self._stop = stop = threading.Event()
-            arguments = (weakref.ref(self), stop)  # A guard that is dropped ends its thread.
-            threading.Thread(
-                target=_run, args=arguments, name="dbguard-observer", daemon=True
-            ).start()
+        if self._stop is None and self._starting.acquire(blocking=False):
+            try:
+                self._stop = stop = threading.Event()
+                arguments = (weakref.ref(self), stop)  # A guard that is dropped ends its thread.
+                name = "dbguard-observer"
+                threading.Thread(target=_run, args=arguments, name=name, daemon=True).start()
+            except RuntimeError as error:
+                self._log.problem("its thread could not be started", error)
+            finally:
+                self._starting.release()
 
     def stop(self) -> None:
         if self._stop is not None:
@@ -101,9 +105,9 @@ class Observer:
             for lane in scene.lanes:
                 used[lane.spec.name] += lane.used  # type: ignore[assignment]
             while slow:
-                shape, lane_, took = slow.popleft()
+                shape, source, took = slow.popleft()
                 self._log_slow(
-                    shape, hooks.dialect.name, lane_.spec.name, f"took {duration(took)}", now
+                    shape, hooks.dialect.name, source.spec.name, f"took {duration(took)}", now
                 )
             for hold in scene.holds:
                 if hold.running is not None and hold.running_for >= 5 * SLOW:

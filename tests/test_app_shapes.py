@@ -372,6 +372,24 @@ async def test_a_wrapper_around_the_app_sees_anonymous_loads(app, guarded, kind)
     assert "hit" in answers[-1].headers["cache-status"]
 
 
+async def test_the_middleware_of_an_outer_app_sees_the_loads_of_a_mounted_one(app, guarded):
+    outer = FastAPI()
+
+    @outer.middleware("http")
+    async def tenancy(request, call_next):
+        request.state.tenant = request.headers["host"]
+        return await call_next(request)
+
+    @app.get("/name")
+    def name(request: Request):
+        return getattr(request.state, "tenant", "the default tenant")
+
+    outer.mount("/api", app)
+    guarded().protect("/name", cache=Public(60))
+    async with client(outer) as http:
+        assert [(await http.get(f"http://{host}/api/name")).json() for host in "ab"] == ["a", "b"]
+
+
 async def test_a_commit_in_an_executor_is_seen(app, http, engine, guarded):
     def write():
         with engine.begin() as connection:

@@ -111,3 +111,17 @@ def test_each_critical_route_has_its_own_baseline(share):
         world.orders = dear if step % 10 < share * 10 else cheap
         world.run(0.02, lambda: 0.05 if world.orders is dear else 0.002, slow_every=0.02)
     assert min(world.limits) >= 8
+
+
+def test_one_late_ping_does_not_hold_a_limit_down_for_good():
+    world = World(warm=False)
+    lane, limits = world.lane("sockets", warm=False), world.gate.limits
+    for took, waiter in zip((0.001, 0.1), world.fill(lane), strict=True):
+        limits.pings[waiter.permit] = world.now
+        world.advance(took, step=took)
+        limits.pinged(waiter.permit, world.now)
+        world.advance(0.7)
+        world.gate.tick(world.now)
+    third = world.ask(lane)
+    world.advance(1)
+    assert third.permit

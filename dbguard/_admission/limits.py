@@ -1,6 +1,7 @@
 """Moves each lane's limit by how critical work and pings are faring."""
 
 import math
+from collections.abc import Hashable
 
 from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
 from dbguard._admission.recovery import Recovery
@@ -21,6 +22,7 @@ MODEST = 8
 """Under mild slowness a limit still grows to this, or a third of a large pool."""
 MARKED = 0.005
 """While pings are slow and take this long, no limit grows at all."""
+DOUBT_LASTS = 1.0
 PING_EVERY = 0.04
 CALM_PING_EVERY = 2.0
 PING_SPREAD = 3.0
@@ -39,7 +41,7 @@ class Limits:
         self.ping = Witness(severe_after=2)
         self.pings: dict[Permit, float] = {}
         """Those under way, and since when."""
-        self.ping_at = self._slow_at = -math.inf
+        self.ping_at = self._pinged_at = self._slow_at = -math.inf
         self._ping_every = CALM_PING_EVERY
         self._shares = shares
 
@@ -53,6 +55,7 @@ class Limits:
 
     def pinged(self, permit: Permit, now: float) -> None:
         took = now - self.pings.pop(permit, now)
+        self._pinged_at = now
         self.ping.samples.append((None, took))
         self.ping.expect(None, PING_SPREAD * took)
 
@@ -66,7 +69,7 @@ class Limits:
 
     def fit(self, lane: Lane, now: float, lag: Lag) -> None:
         """Lift the limit of a lane that the bare pool would have served at once."""
-        stalling = self.ping.doubts(self._pinging(now), SEVERE + lag.slack(now))
+        stalling = self.ping.doubts(self._latest_pings(now), SEVERE + lag.slack(now))
         stalling = stalling or (self.ping.slow(now) and self.ping.took > MARKED)
         recovery = self._recovering(lane, now)
         if stalling or (recovery and (recovery.stalled or now - lane.cut_at < CUT_LASTS)):
@@ -84,7 +87,7 @@ class Limits:
         self._hear_witnesses(pressed, now, lag)
         if self.critical.slow(now) or self.ping.slow(now):
             return
-        if self.ping.doubts(self._pinging(now), lag.slack(now)):
+        if self.ping.doubts(self._latest_pings(now), lag.slack(now)):
             return
         calm_since = min(self.critical.calm_since(now), self.ping.calm_since(now))
         for lane in pressed:
@@ -154,6 +157,11 @@ class Limits:
 
     def _pinging(self, now: float) -> list[tuple[None, float]]:
         return [(None, now - since) for since in self.pings.values()]
+
+    def _latest_pings(self, now: float) -> list[tuple[Hashable, float]]:
+        """One that has ended counts only briefly, as no checkout may come to carry another."""
+        ended = self.ping.samples[-1:] if now - self._pinged_at < DOUBT_LASTS else []
+        return [*self._pinging(now), *ended]
 
     def _longest_holds(self, now: float) -> dict[Lane, float]:
         longest: dict[Lane, float] = {}

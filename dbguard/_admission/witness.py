@@ -42,9 +42,9 @@ class Witness:
         """For one that is not `slow`. Long silence counts as calm."""
         return now if now - self._judged_at > VERDICT_LASTS else self.since
 
-    def doubts(self, running: Iterable[tuple[Hashable, float]], slack: float) -> bool:
-        """Whether the latest evidence, too little for a verdict, is of slowness."""
-        return any(self._late(kind, took - slack) for kind, took in (*running, *self.samples[-1:]))
+    def doubts(self, work: Iterable[tuple[Hashable, float]], slack: float) -> bool:
+        """Whether any of `work` is slow, though it may be too little for a verdict."""
+        return any(self._late(kind, took - slack) for kind, took in work)
 
     def judge(
         self, running: Iterable[tuple[Hashable, float]], now: float, *, quiet: bool, slack: float

@@ -30,7 +30,9 @@ class Outer:
         self._queries = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or current.get() is not None or not self._switches.enforcing:
+        # A server may start a request in a copy of the context of one that has ended.
+        nested = (parent := current.get()) is not None and parent.entrance is not None
+        if scope["type"] != "http" or nested or not self._switches.enforcing:
             return await self.app(scope, receive, send)
 
         def send_marked(message: Message) -> Awaitable[None]:

@@ -12,8 +12,9 @@ from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.types import ASGIApp
 
-_SERVERS = frozenset(
-    {"uvicorn", "hypercorn", "granian", "gunicorn", "daphne", "mangum", "asgi_lifespan", "httpx"}
+_SERVERS = (
+    *("uvicorn.", "hypercorn.", "granian.", "gunicorn.", "daphne.", "mangum."),
+    *("asgi_lifespan.", "httpx.", "starlette.testclient"),
 )
 
 
@@ -55,21 +56,20 @@ def outermost_caller() -> ASGIApp | None:
     """The app that the server called, if that is a wrapper around the Starlette app."""
     frame: FrameType | None = sys._getframe(1)
     found, beyond_an_app = None, False
-    while (
-        frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] not in _SERVERS
-    ):
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(_SERVERS):
+            return None if isinstance(found, Starlette) else found
         code = frame.f_code
         if not code.co_flags & inspect.CO_COROUTINE and beyond_an_app:
             break
         names = code.co_varnames[: code.co_argcount]
         if names[-3:] == ("scope", "receive", "send") and len(names) <= 4:
-            caller = (
-                frame.f_locals.get(names[0]) if code.co_name == "__call__" else _function(frame)
-            )
+            method = code.co_name == "__call__"
+            caller = frame.f_locals.get(names[0]) if method else _function(frame)
             beyond_an_app = beyond_an_app or isinstance(caller, Starlette)
             found = caller if beyond_an_app and caller is not None else found
         frame = frame.f_back
-    return None if isinstance(found, Starlette) else found
+    return None  # Middleware has started a task, so the rest of the way is out of sight.
 
 
 def _function(frame: FrameType) -> Any:
