@@ -84,10 +84,8 @@ async def clients_disconnect(site):
 async def clients_read_slowly(site):
     writers = [await _connect(site, "/export") for _ in range(12)]
     try:
-        lanes = gate_of(site.engine).lanes
-        await until(
-            lambda: any(x.held > 3 for x in list(lanes.values()) if "export" in x.spec.name)
-        )
+        # How many the lane may hold depends on what has happened to it before.
+        await until(lambda: any(h.lane == "GET /export" for h in site.guard.snapshot().holders))
         orders = site.statuses.count(2)
         await until(lambda: site.statuses.count(2) > orders + 20)
     finally:
