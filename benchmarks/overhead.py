@@ -15,6 +15,7 @@ import uvloop
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from benchmarks.report import publish
@@ -110,9 +111,11 @@ async def in_request(make_engine, make_call):
 
     @app.get("/")
     async def measure():
-        result.extend(await compare(*[await make_call(engine) for engine in engines]))
+        calls = [await make_call(engine) for engine in engines]
+        result[:] = [await calls[1]()] if not result else await compare(*calls)
 
-    await request(app, "/")
+    for _ in range(2):  # The first request warms the route up.
+        await request(app, "/")
     for engine in engines:
         if asyncio.iscoroutine(disposal := engine.dispose()):
             await disposal
@@ -132,6 +135,14 @@ def async_engine():
 
 async def sync_checkout(engine):
     return in_thread(lambda: engine.connect().close())
+
+
+async def session_checkout(engine):
+    def call():
+        with Session(engine) as session:
+            session.connection()
+
+    return in_thread(call)
 
 
 async def async_checkout(engine):
@@ -202,6 +213,7 @@ async def main():
         "Request, 1,000 routes": lambda: requests(1000),
         "Checkout and checkin, Engine": lambda: in_request(sync_engine, sync_checkout),
         "  with a bare counter in dbguard's place": lambda: least_gate(sync_engine, sync_checkout),
+        "Checkout and checkin, Session": lambda: in_request(sync_engine, session_checkout),
         "Checkout and checkin, AsyncEngine": lambda: in_request(async_engine, async_checkout),
         "  with a bare counter, too": lambda: least_gate(async_engine, async_checkout),
         "Statement": lambda: in_request(sync_engine, statement),

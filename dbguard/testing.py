@@ -43,9 +43,9 @@ def exhausted(guard: Guard) -> Iterator[None]:
 
     with contextlib.ExitStack() as undo:
         for hooks in guard._parts.engines.all():
-            pool = vars(hooks.pool)
-            undo.callback(pool.update, connect=pool["connect"])
-            pool["connect"] = partial(refusing, pool["connect"])
+            pool, connect = hooks.pool, hooks.pool.connect
+            undo.callback(vars(pool).update, connect=connect)
+            vars(pool).update(connect=partial(refusing, connect))
         yield
 
 

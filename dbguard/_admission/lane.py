@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from operator import add, sub
 from typing import Any
 
 from dbguard._admission.recovery import Recovery
@@ -65,14 +65,17 @@ class Tally:
 
     def fold(self) -> None:
         recent = self.recent
-        if recent:
+        if not recent:
+            return
+        if max(recent) <= BUCKETS[0]:  # As waits nearly always are.
+            added = [len(recent)]
+        else:
             recent.sort()
             ends = [*(bisect_right(recent, bound) for bound in BUCKETS), len(recent)]
-            self.counts = [
-                n + b - a for n, (a, b) in zip(self.counts, pairwise([0, *ends]), strict=True)
-            ]
-            self.total += sum(recent)
-            recent.clear()
+            added = list(map(sub, ends, [0, *ends]))
+        self.counts = [*map(add, self.counts, added), *self.counts[len(added) :]]
+        self.total += sum(recent)
+        recent.clear()
 
 
 class Lane:
@@ -101,6 +104,7 @@ class Lane:
         "sheddable",
         "spec",
         "stopped",
+        "trail",
         "usual",
         "usual_sql",
         "waiting",
@@ -138,6 +142,8 @@ class Lane:
         """A request of its has wanted two at once, and the spare may be its only way out."""
         self.stopped = False
         """Its statements keep meeting their deadline, so it runs one at a time."""
+        self.trail: Any = None
+        """Where in the stack the adapter last found a `Site`."""
         self.waits = Tally()
         self.holds = Tally()
 

@@ -45,6 +45,8 @@ class Course:
         self.after = Entrance(LaneSpec(f"{lane.name} (after response)", Tier.BACKGROUND), clock)
         self.outliving: set[str] = set()
         """Names of the coroutines that this route starts as tasks and does not wait for."""
+        self.own = {_ANY_GROUP_TASK}
+        """Names of the coroutines that always work for the request."""
         self.prepaid: Prepayment | None = None
         """Set once it has used a sync engine on the event loop."""
         self.optional = False
@@ -121,6 +123,8 @@ class Work:
     def includes(self, task: asyncio.Task[Any]) -> bool:
         """Whether `task` works for the request, as opposed to being left to run on its own."""
         name = getattr(task.get_coro(), "__qualname__", _ANY_GROUP_TASK)
+        if name in self.course.own:
+            return True
         if self.tasks is None:
             self.tasks = {}
         self.tasks[name] = task
@@ -157,7 +161,9 @@ class Work:
         tasks, self.tasks = self.tasks or {}, None
         own = asyncio.current_task()
         for name, task in tasks.items():
-            if task is own or task.done() or name == _ANY_GROUP_TASK:
+            if task is own:
+                self.course.own.add(name)
+            if task is own or task.done():
                 self.course.outliving.discard(name)
             elif succeeded:
                 self.course.outliving.add(name)

@@ -11,25 +11,22 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from dbguard._admission.lane import Permit
 from dbguard._admission.work import Work, current
+from dbguard._database.overrides import override
 from dbguard._evidence.ledger import Shape
 
-PERMIT = "dbguard.permit"
-"""Where a connection's `record_info` keeps its permit."""
 # Engine-level events would do, but any listener there slows every statement down.
 _COMMITS = ("do_commit", "do_prepare_twophase", "do_commit_twophase")
 
 
 def watch_commits(engine: Engine, undo: contextlib.ExitStack) -> None:
     dialect = engine.dialect
-    for name in _COMMITS:
-        setattr(dialect, name, _noting(getattr(dialect, name)))
-        undo.callback(vars(dialect).pop, name, None)
+    override(dialect, {name: _noting(getattr(dialect, name)) for name in _COMMITS}, undo)
 
 
 def watch_raw_commits(connection: PoolProxiedConnection) -> None:
     """Cover `engine.raw_connection().commit()`, which bypasses the dialect."""
     # A strong reference would be a cycle, and would delay the return of a dropped connection.
-    vars(connection)["commit"] = partial(_raw_commit, weakref.proxy(connection))
+    connection.commit = partial(_raw_commit, weakref.proxy(connection))  # type: ignore[method-assign]
 
 
 def _noting(commit: Callable[..., None]) -> Callable[..., None]:

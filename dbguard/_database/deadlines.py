@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sqlalchemy import event
 from sqlalchemy.engine import Engine
 
 from dbguard._admission.lane import Permit
@@ -76,9 +75,7 @@ class Statement:
         return next(iter(row.values() if isinstance(row, dict) else row))
 
 
-def enforcer(
-    engine: Engine, clock: Callable[[], float], undo: contextlib.ExitStack
-) -> Callable[[Statement], None]:
+def enforcer(engine: Engine, clock: Callable[[], float]) -> Callable[[Statement], None]:
     """What runs a statement of this engine under its deadline."""
     match engine.dialect.name:
         case "postgresql":
@@ -86,8 +83,6 @@ def enforcer(
         case "mysql" | "mariadb":
             return _on_mysql
         case "sqlite":
-            event.listen(engine.pool, "checkin", _disarm)
-            undo.callback(event.remove, engine.pool, "checkin", _disarm)
             return partial(_on_sqlite, clock)
     return lambda statement: statement.run(statement.text)
 
@@ -198,14 +193,15 @@ def hinted(text: str, milliseconds: int) -> str:
 def _on_sqlite(clock: Callable[[], float], statement: Statement) -> None:
     """SQLite also works while rows are fetched, so the deadline stands until the next statement."""
     connection, permit = statement.connection, statement.permit
-    kept = connection.record_info
-    armed = statement.work is not None and statement.shape.query and kept is not None
+    record, kept = connection._connection_record, connection.info
+    armed = statement.work is not None and statement.shape.query and record is not None
     if permit is not None:
         permit.bounded = armed or None
     if not armed:
-        (kept or {}).pop(_DUE, None)
+        if _DUE in kept:
+            kept[_DUE] = math.inf
         return statement.run(statement.text)
-    if _HANDLER not in connection.info:
+    if _HANDLER not in kept:
 
         def install(driver: Any) -> Any:
             return driver.set_progress_handler(
@@ -216,10 +212,9 @@ def _on_sqlite(clock: Callable[[], float], statement: Statement) -> None:
             connection.dbapi_connection.run_async(install)
         else:
             install(connection.driver_connection)
-        connection.info[_HANDLER] = True
+        kept[_HANDLER] = True
+    if _DUE not in kept:
+        # Runs at this checkin alone, where a listener would cost something at every one.
+        record.finalize_callback.append(lambda _: kept.pop(_DUE, None))
     kept[_DUE] = clock() + statement.seconds
     return statement.run(statement.text)
-
-
-def _disarm(_: object, record: Any) -> None:
-    record.record_info.pop(_DUE, None)

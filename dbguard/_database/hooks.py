@@ -6,10 +6,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from sqlalchemy import event, util
 from sqlalchemy.engine import Engine, ExceptionContext
-from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
+from sqlalchemy.pool import Pool, PoolProxiedConnection
 
 from dbguard._admission import threads
 from dbguard._admission.admission import Admission
@@ -18,10 +19,9 @@ from dbguard._admission.lane import LaneSpec, Permit, Tier
 from dbguard._admission.prepaid import Prepaid
 from dbguard._admission.witness import SEVERE
 from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
-from dbguard._database import commits, pools
-from dbguard._database.commits import PERMIT
+from dbguard._database import commits, pools, sites
 from dbguard._database.failures import classify, no_room
-from dbguard._database.sites import site
+from dbguard._database.overrides import override
 from dbguard._database.statements import Statements
 from dbguard._errors import Overloaded, copy_of, mark
 from dbguard._evidence.scene import Scene, scene_of
@@ -40,12 +40,12 @@ Connect = Callable[[], PoolProxiedConnection]
 
 def hooks_of(engine: Engine) -> "Hooks | None":
     # The dialect is what an engine shares with its `execution_options()` copies for life.
-    hooks: Hooks | None = vars(engine.dialect).get(_HOOKS)
+    hooks: Hooks | None = getattr(engine.dialect, _HOOKS, None)
     return hooks
 
 
 class Hooks:
-    """No event fires before a checkout blocks, so the gate wraps `pool.connect` itself.
+    """No event fires before a checkout blocks, or after a checkin, so the gate wraps the pool.
 
     The engine keeps its hooks alive, not the other way round.
     """
@@ -58,7 +58,7 @@ class Hooks:
         clock: Callable[[], float],
         switches: Switches,
     ) -> None:
-        if _HOOKS in vars(engine.pool):
+        if hasattr(engine.pool, _HOOKS):
             raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
         self.name = name
         self.admission = admission
@@ -71,23 +71,17 @@ class Hooks:
         self._prepaid = Prepaid(admission)
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
-        for listener in (
-            (engine.pool, "checkin", self._returned),  # A recreated pool inherits its listeners.
-            (engine.pool, "detach", self._returned),
-            (engine.dialect, "handle_error", self._failed),
-        ):
-            event.listen(*listener)
-            self._undo.callback(event.remove, *listener)
+        listener = (engine.dialect, "handle_error", self._failed)
+        event.listen(*listener)
+        self._undo.callback(event.remove, *listener)
         commits.watch_commits(engine, self._undo)
         self.statements = Statements(
             engine, admission, clock, switches, self._undo, gated=self.gated
         )
-        vars(engine.dialect)[_HOOKS] = self
-        self._undo.callback(vars(engine.dialect).pop, _HOOKS)
+        override(engine.dialect, {_HOOKS: self}, self._undo)
 
     def remove(self) -> None:
-        for name in ("connect", "recreate", _HOOKS):
-            del vars(self.pool)[name]
+        self._unwrap.close()
         self._undo.close()
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
@@ -108,13 +102,18 @@ class Hooks:
             return new
 
         self.pool, self._ungated = pool, connect
-        vars(pool).update(
-            {"connect": self._gate(connect), "recreate": recreate_gated, _HOOKS: self}
-        )
+        self._unwrap = contextlib.ExitStack()
+        override(pool, {"recreate": recreate_gated, _HOOKS: self}, self._unwrap)
+        if self.gated:
+            # Every kind of pool has this method, and detached connections pass through it too.
+            returning = self._returning(pool._do_return_conn)
+            gated = {"connect": self._gate(connect), "_do_return_conn": returning}
+            override(pool, gated, self._unwrap)
 
     def _gate(self, connect: Connect) -> Connect:
         admission, switches, blocking = self.admission, self._switches, self.blocking
         prepaid, ref = self._prepaid, weakref.ref
+        site = sites.of_thread if blocking else sites.of_task
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
@@ -142,12 +141,11 @@ class Hooks:
             try:
                 if run is not None:
                     run.check_connection()
-                connection = connect()
+                connection: Any = connect()
             except BaseException as error:
                 permit, connection = self._retry(connect, work, permit, error)
-            # Unlike `info`, this outlasts a reconnect.
-            connection.record_info[PERMIT] = permit  # type: ignore[index]
-            permit.site = site(blocking)
+            connection._connection_record.dbguard_permit = permit
+            permit.site = site(permit.lane)
             admission.connected(permit)
             if work is not None:
                 permit.work, work.connected = ref(work.lender or work), True
@@ -155,9 +153,23 @@ class Hooks:
                     work.leave()
                 if work.unsafe:
                     commits.watch_raw_commits(connection)
-            return connection
+            return connection  # type: ignore[no-any-return]
 
-        return connect_gated if self.gated else connect
+        return connect_gated
+
+    def _returning(self, put_back: Callable[[Any], None]) -> Callable[[Any], None]:
+        release, blocking = self.admission.release, self.blocking
+
+        def put_back_gated(record: Any) -> None:
+            permit = getattr(record, "dbguard_permit", None)
+            record.dbguard_permit = None
+            try:
+                put_back(record)  # First, or the next in line would find the pool empty.
+            finally:
+                if permit is not None and not (blocking and permit.taker and self._keep(permit)):
+                    release(permit)
+
+        return put_back_gated
 
     def _retry(
         self, connect: Connect, work: Work | None, permit: Permit, error: BaseException
@@ -211,16 +223,14 @@ class Hooks:
             if work is not None:
                 work.queued += self._clock() - began
 
-    def _returned(self, connection: object, record: ConnectionPoolEntry) -> None:
-        permit = record.record_info.pop(PERMIT, None)  # type: ignore[union-attr]
-        if permit is None:
-            return
-        work = _current_work() if permit.taker and self.blocking else None
+    def _keep(self, permit: Permit) -> bool:
+        """Whether sync code on the loop has committed, and so keeps its permit for a moment."""
+        work = _current_work()
         own = work is not None and work.job is None and work.owner == permit.owner
         if own and work is not None and work.committed and _running_loop():
             self._prepaid.hold_over(permit)
-        else:
-            self.admission.release(permit)
+            return True
+        return False
 
     def _failed(self, context: ExceptionContext) -> None:
         connection = context.connection
@@ -231,7 +241,7 @@ class Hooks:
         failure = self._record(current.get(), error, disconnected=context.is_disconnect)
         if failure is None or connection.closed or connection.invalidated:
             return
-        permit = (connection.connection.record_info or {}).get(PERMIT)
+        permit = getattr(connection.connection._connection_record, "dbguard_permit", None)
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
         if permit is not None and (failure.reason == "deadline" or permit.sql > SEVERE):
             self.admission.overran(permit, failure)

@@ -7,7 +7,7 @@ from types import FrameType
 
 from greenlet import getcurrent
 
-from dbguard._admission.lane import Site
+from dbguard._admission.lane import Lane, Site
 
 _PASSED = frozenset({"sqlalchemy", "sqlmodel", "contextlib", "dbguard", "opentelemetry"})
 _BEYOND = frozenset({"asyncio", "anyio", "threading", "concurrent"})
@@ -18,19 +18,42 @@ _kinds: dict[str, int] = {}
 """For each file: 1 for the app's, 0 to look further up, -1 if no line of the app's is above."""
 
 
-def site(blocking: bool) -> Site:
+def of_task(_: Lane) -> Site:
     # SQLAlchemy runs an async engine's work in a greenlet, whose parent has the app's frames.
-    parent = None if blocking else getcurrent().parent
-    frame: FrameType | None = sys._getframe(2) if parent is None else parent.gr_frame
+    parent = getcurrent().parent
+    return _nearest(sys._getframe(2) if parent is None else parent.gr_frame)[0]
+
+
+def of_thread(lane: Lane) -> Site:
+    """A session puts a dozen frames in between, so first look where the lane's last site was."""
+    if lane.trail is not None:
+        site: Site
+        depth, code, instruction, site = lane.trail
+        try:
+            frame = sys._getframe(depth)
+            if frame.f_lasti == instruction and frame.f_code is code:
+                return site
+        except ValueError:  # This stack is not as deep.
+            pass
+    site, steps = _nearest(sys._getframe(2))
+    if site is not _UNKNOWN:
+        frame = sys._getframe(2 + steps)
+        lane.trail = (2 + steps, frame.f_code, frame.f_lasti, site)
+    return site
+
+
+def _nearest(frame: FrameType | None) -> tuple[Site, int]:
+    """The first line of the app's from `frame` up, and how many frames are below it."""
+    steps = 0
     while frame is not None:
         file = frame.f_code.co_filename
         kind = _kinds.get(file)
         if kind is None:
             kind = _kind(file, frame)
         if kind:
-            return (file, frame.f_lineno) if kind > 0 else _UNKNOWN
-        frame = frame.f_back
-    return _UNKNOWN
+            return (file, frame.f_lineno) if kind > 0 else _UNKNOWN, steps
+        frame, steps = frame.f_back, steps + 1
+    return _UNKNOWN, steps
 
 
 def described(site: Site | None) -> str | None:

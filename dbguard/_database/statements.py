@@ -12,8 +12,9 @@ from dbguard._admission.admission import Admission
 from dbguard._admission.lane import Lane, Permit
 from dbguard._admission.work import Work, current
 from dbguard._database import deadlines
-from dbguard._database.commits import PERMIT, note_write
+from dbguard._database.commits import note_write
 from dbguard._database.deadlines import Statement
+from dbguard._database.overrides import override
 from dbguard._evidence.ledger import Ledger
 from dbguard._switches import Switches
 
@@ -47,7 +48,7 @@ class Statements:
         self._clock = clock
         self._gated = gated
         self._switches = switches
-        self._enforce = deadlines.enforcer(engine, clock, undo)
+        self._enforce = deadlines.enforcer(engine, clock)
         dialect = engine.dialect
         self._dialect = dialect.name
         plain = dialect.do_execute_no_params
@@ -59,9 +60,7 @@ class Statements:
                 cursor, text, None, context
             ),
         }
-        for name, wrapper in wrappers.items():
-            setattr(dialect, name, wrapper)
-            undo.callback(vars(dialect).pop, name, None)
+        override(dialect, wrappers, undo)
 
     def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
         ledger, clock, current_work = self.ledger, self._clock, current.get
@@ -79,9 +78,9 @@ class Statements:
                 return execute(cursor, text, parameters, context)
             shape = shapes.get(text) or ledger.shape(text)
             work = current_work()
-            kept = context._dbapi_connection.record_info  # None if the connection is detached.
-            permit = None if kept is None else kept.get(PERMIT)
-            if permit is None and kept is not None and self._gated:
+            record = context._dbapi_connection._connection_record  # None once it is detached.
+            permit = getattr(record, "dbguard_permit", None)
+            if permit is None and record is not None and self._gated:
                 # The dialect's first look at the server, or the guard is off.
                 return execute(cursor, text, parameters, context)
             if not shape.select or (work is not None and work.unsafe):
