@@ -16,16 +16,14 @@ from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import WEBSOCKET, router_of
 from dbguard._asgi.exchange import SAFE, Exchange, SocketExchange, Watched
 from dbguard._asgi.existence import look_up
-from dbguard._asgi.outposts import EXCHANGE, Inner, Outer
+from dbguard._asgi.outposts import EXCHANGE, FOUND, Inner, Outer, front
 from dbguard._asgi.public import PublicRoute
-from dbguard._asgi.route import DEFAULT_REFUSAL, Route
+from dbguard._asgi.route import DEFAULT_REFUSAL, REFUSED, Route
 from dbguard._asgi.table import Row, Table
 from dbguard._asgi.warming import Warming
-from dbguard._errors import Overloaded
 from dbguard._guard import Guard
 from dbguard._observation import tracing
 
-_REFUSED = Overloaded()
 _BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
 
@@ -71,7 +69,7 @@ class GuardMiddleware:
         table = self._table or self._start(scope)
         if self._root_path:
             scope["root_path"] = self._root_path
-        entry = table.find(method, scope)
+        entry = scope.pop(FOUND, None) or table.find(method, scope)
         if entry is None and table.outdated:
             entry = self._build().find(method, scope)
         route, public = entry or table.unmatched
@@ -91,7 +89,7 @@ class GuardMiddleware:
         elif public is None and route.existence is None:
             course = route.course
             if course.refusals and course.shut():
-                await route.degrade(scope, receive, send, _REFUSED)
+                await route.degrade(scope, receive, send, REFUSED)
                 return
             if unsafe := method not in SAFE:
                 follow_requests(asyncio.get_running_loop())
@@ -141,9 +139,9 @@ class GuardMiddleware:
             watched = Watched(route.course, scope.get("method") not in SAFE)
             await watched.run(route, self.app, scope, receive, send)
         elif scope["type"] == "websocket":
-            await route.turn_away(scope, receive, send, _REFUSED, accepted=False)
+            await route.turn_away(scope, receive, send, REFUSED, accepted=False)
         elif public is None or not await public.without_load(scope, receive, send):
-            await route.degrade(scope, receive, send, _REFUSED)
+            await route.degrade(scope, receive, send, REFUSED)
 
     def _serve(
         self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
@@ -203,6 +201,9 @@ class GuardMiddleware:
         outside, inside = stack.neighbours(app, type(self))
         if outside and (link := stack.ahead_of_custom(app)) is not None:
             link.app = Outer(link.app, find, self._switches)
+        if not self._traced and stack.only_errors_ahead(scope.get("app"), self):
+            owner = scope["app"]
+            owner.middleware_stack = front(owner.middleware_stack, self._services, self)
         if inside and (router := getattr(app, "router", None)) is not None:
             router.middleware_stack = Inner(router.middleware_stack, find)
 

@@ -44,18 +44,23 @@ class ThreadParker:
 
 
 class TaskParker:
-    __slots__ = ("_loop", "_woken")
+    __slots__ = ("_asleep", "_loop", "_woken")
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._woken: asyncio.Future[None] = self._loop.create_future()
+        self._asleep: asyncio.Future[None] | None = None
+        self._woken = False
 
     async def park(self, seconds: float | None) -> None:
+        if self._woken:
+            self._woken = False
+            return
+        self._asleep = self._loop.create_future()
         timer = None if seconds is None else self._loop.call_later(seconds, self._resume)
         try:
-            await self._woken
+            await self._asleep
         finally:
-            self._woken = self._loop.create_future()
+            self._asleep, self._woken = None, False
             if timer is not None:
                 timer.cancel()
 
@@ -70,8 +75,9 @@ class TaskParker:
         return True
 
     def _resume(self) -> None:
-        if not self._woken.done():
-            self._woken.set_result(None)
+        self._woken = True
+        if self._asleep is not None and not self._asleep.done():
+            self._asleep.set_result(None)
 
 
 class Signal:

@@ -75,7 +75,6 @@ class Admission:
         owner: int,
         taker: int,
         parker: Parker | None,
-        *,
         committed: bool = False,
         waited: float = 0.0,
         behind: int = 0,
@@ -93,8 +92,11 @@ class Admission:
             self._settle()
         if nap is not None and parker is not None:
             try:
-                with while_waiting or contextlib.nullcontext():
+                if while_waiting is None:
                     await self._sleep(waiter, parker, nap)
+                else:
+                    with while_waiting:
+                        await self._sleep(waiter, parker, nap)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise

@@ -101,7 +101,8 @@ class Gate:
         else:
             self.patience.joining(waiter, now)
             shares.enqueue(waiter)
-            self._dispatch(now)
+            if lane.first:  # It may have closed a deadlock.
+                self._dispatch(now)
 
     def turns_away(self, spec: LaneSpec, now: float) -> bool:
         """Refuse a request ahead of its checkout, if a breaker would refuse that."""

@@ -142,7 +142,7 @@ class Lane:
         """A request of its has wanted two at once, and the spare may be its only way out."""
         self.stopped = False
         """Its statements keep meeting their deadline, so it runs one at a time."""
-        self.trail: Any = None
+        self.trail: tuple[int, object, int, Site] | None = None
         """Where in the stack the adapter last found a `Site`."""
         self.waits = Tally()
         self.holds = Tally()

@@ -110,9 +110,9 @@ def marked(headers: Iterable[Sequence[bytes]], how: str) -> Headers:
     return [*kept, (b"x-dbguard", how.encode()), (b"cache-control", b"no-store")]
 
 
-def retry_after(failure: Overloaded) -> str:
+def retry_after(failure: Overloaded) -> int:
     """Jittered, so that refused clients do not all come back together."""
-    return str(math.ceil(failure.retry_after * (0.5 + 2.5 * random.random())))
+    return math.ceil(failure.retry_after * (0.5 + 2.5 * random.random()))
 
 
 def through(cors: Sequence[CORSMiddleware], app: ASGIApp) -> ASGIApp:

@@ -93,29 +93,34 @@ class Index(Generic[T]):
             ]
             for length in range(max((known for known, _, _ in shapes), default=0) + 2)
         ]
-        self._literal: dict[tuple[str, str], T] = {}
+        self._literal: dict[str, dict[str, T]] = {"GET": {}}
+        """By method, then path."""
         self._hot = hot
         self._by_path = not any(matcher.host for matcher, _ in self._entries)
         if self._by_path:
             for matcher, methods in self._entries:
                 for method in methods or () if "{" not in matcher.template else ():
                     if (value := self._search(method, matcher.template, {})) is not None:
-                        self._literal[method, matcher.template] = value
-        self._known = self._literal.copy()
+                        self._literal.setdefault(method, {})[matcher.template] = value
+        self._known = {**self._literal, "GET": self._literal["GET"].copy()}
 
     def find(self, method: str, scope: Scope) -> T | None:
         path = route_path(scope) if scope.get("root_path") else scope["path"]
-        value = self._known.get((method, path))
-        if value is not None:
+        known = self._known.get(method)
+        if known is not None and (value := known.get(path)) is not None:
             return value
         value = self._search(method, path, scope)
         if value is None:
             return self._search("GET", path, scope) if method == "HEAD" else None
-        if self._by_path and self._hot(value) and len(path) <= LONGEST_REMEMBERED:
-            if len(self._known) >= len(self._literal) + REMEMBERED:
-                self._known = self._literal.copy()
-            self._known[method, path] = value
+        if self._hot(value) and method == "GET" and self._by_path:
+            self._remember(path, value)
         return value
+
+    def _remember(self, path: str, value: T) -> None:
+        if len(self._known["GET"]) >= len(self._literal["GET"]) + REMEMBERED:
+            self._known["GET"] = self._literal["GET"].copy()
+        if len(path) <= LONGEST_REMEMBERED:
+            self._known["GET"][path] = value
 
     def _search(self, method: str, path: str, scope: Scope) -> T | None:
         segments = path.split("/")

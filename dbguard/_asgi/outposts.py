@@ -7,13 +7,39 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dbguard._admission.work import OUTSIDE, Work, current
 from dbguard._asgi.answers import marked
 from dbguard._asgi.exchange import SAFE, Exchange
-from dbguard._asgi.route import Route
+from dbguard._asgi.route import REFUSED, Route
+from dbguard._asgi.table import Services
 from dbguard._switches import Switches
 
 EXCHANGE = "dbguard.exchange"
 """In the scope of a request whose exchange began outside `GuardMiddleware`."""
+FOUND = "dbguard.found"
+"""A request's entry in the table, on its way from `front` to `GuardMiddleware`."""
 
 Find = Callable[[Scope], Route]
+
+
+def front(app: ASGIApp, services: Services, middleware: object) -> ASGIApp:
+    """Sends what is ready ahead of the framework's error handling, a tenth of a hit's cost."""
+    tables, switches, current_work = services.tables, services.switches, current.get
+
+    # A closure, and no coroutine, since every request pays for it.
+    def ready_or_on(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] != "http" or switches.unusual or current_work() is not None:
+            return app(scope, receive, send)
+        entry = tables[middleware].find(scope["method"], scope)
+        if entry is not None:
+            route, public = entry
+            if public is not None:
+                if (replay := public.replay(scope, receive, send)) is not None:
+                    return replay
+            elif route.course.refusals and route.fixed and route.course.shut():
+                return route.degrade(scope, receive, send, REFUSED)
+            scope[FOUND] = entry
+        return app(scope, receive, send)
+
+    vars(ready_or_on)["app"] = app  # For whoever walks the stack.
+    return ready_or_on
 
 
 class Outer:

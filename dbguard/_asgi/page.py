@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import starmap
 
 from dbguard._asgi.answers import Headers
 from dbguard._asgi.policy import CREDENTIALS
@@ -19,7 +21,10 @@ _PER_REQUEST = re.compile(
     rb"|.*(request|correlation|trace|span|transaction)-?id|.*-trace(-context)?|.*rate-?limit.*"
     rb"|x-(process|processing|response|request|elapsed|execution)(-(time|duration))?(-m?s)?"
 )
-_ON_304 = frozenset({b"etag", b"cache-control", b"content-location", b"expires", b"vary"})
+_ON_304 = frozenset(
+    {b"etag", b"cache-control", b"content-location", b"expires", b"vary"}
+    | {b"age", b"cache-status"}
+)
 _HEADER_OVERHEAD = 130
 
 
@@ -32,6 +37,12 @@ def listed(headers: Iterable[Sequence[bytes]], name: bytes) -> frozenset[bytes]:
         for part in value.lower().split(b",")
         if (item := part.partition(b"=")[0].strip())
     )
+
+
+@lru_cache(maxsize=256)
+def _kept(name: bytes, value: bytes) -> tuple[bytes, bytes] | None:
+    """Pages have most headers in common, and a hit is quicker if they share the objects."""
+    return None if _PER_REQUEST.fullmatch(name) else (name, value)
 
 
 def size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:
@@ -56,7 +67,7 @@ def objection(status: int, headers: Headers, vary: frozenset[bytes]) -> str | No
     return None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Page:
     status: int
     headers: Headers
@@ -66,7 +77,7 @@ class Page:
 
     @classmethod
     def of(cls, status: int, headers: Headers, body: bytes, vary: frozenset[bytes]) -> "Page":
-        kept = [header for header in headers if not _PER_REQUEST.fullmatch(header[0])]
+        kept = list(filter(None, starmap(_kept, headers)))
         if status != 204:
             kept.append((b"content-length", b"%d" % len(body)))
         etag = dict(kept).get(b"etag")
@@ -99,6 +110,9 @@ class Page:
     @property
     def size(self) -> int:
         return len(self.body) + size_of(self.headers)
+
+    def plus(self, headers: Headers) -> "Page":
+        return Page(self.status, self.headers + headers, self.body, self.etag, self.vary)
 
     def known_to(self, if_none_match: bytes) -> bool:
         if self.etag is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import Context
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -48,11 +48,14 @@ class PublicRoute:
     ) -> None:
         self._route = route
         self._cache = cache
+        self._now, self._get, self._count = cache.clock, cache.store.get, route.count
+        self._cors = route.cors
         self._source = source
         self._tags = tags
         self._top = top
         self._middleware = middleware
         self._declared = self._names = headers | _ALWAYS_IN_KEY
+        self._last_headers: object = None
 
     def key(self, scope: Scope) -> tuple[Any, ...]:
         """The fields of a `Key`, in a plain tuple, which is equal to it and quicker to make."""
@@ -73,26 +76,33 @@ class PublicRoute:
 
     def replay(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None] | None:
         """What sends the fresh page if there is one, or the stale one if no load could run."""
-        key = self.key(scope)
-        now = self._cache.clock()
-        entry = self._cache.store.get(key, now)
-        if entry is None or entry.value is PASS:
+        key, now = self.key(scope), self._now()
+        entry = self._get(key, now)
+        if entry is None:
+            return None
+        if now >= entry.replay_until or now >= entry.fresh_until:
+            return self._replay_anew(entry, key, now, scope, receive, send)
+        self._count("hit")
+        return self._send(entry.replay, scope, receive, send)
+
+    def _replay_anew(
+        self, entry: Entry, key: tuple[Any, ...], now: float, scope: Scope, *call: Any
+    ) -> Awaitable[None] | None:
+        if entry.value is PASS:
             return None
         if now >= entry.fresh_until:
             if not self._route.course.shut():
                 return None
             self._cache.wanted(self._source, key, now)
-            return self._send_stale(entry, now, scope, receive, send)
-        if entry.hit(now) and (call := self._call(Key(*key), scope)) is not None:
-            call.refresh = True
-            self._cache.refresh(call)
-        self._route.count("hit")
-        until, headers = entry.replayed
-        if now >= until:
-            headers = _replayed(entry, now)
-            changes_in = min((entry.fresh_until - now) % 1, 1 - (now - entry.created) % 1)
-            entry.replayed = (now + changes_in, headers)
-        return self._send(entry.value, headers, scope, receive, send)
+            return self._send_stale(entry, now, scope, *call)
+        if entry.hit(now) and (refresh := self._call(Key(*key), scope)) is not None:
+            refresh.refresh = True
+            self._cache.refresh(refresh)
+        self._count("hit")
+        changes_in = min((entry.fresh_until - now) % 1, 1 - (now - entry.created) % 1)
+        entry.replay = page = entry.value.plus(_replayed(entry, now))
+        entry.replay_until = min(now + changes_in, entry.refresh_at)
+        return self._send(page, scope, *call)
 
     async def without_load(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Answer with whatever copy there is, in this worker or in Redis."""
@@ -107,7 +117,7 @@ class PublicRoute:
             await self._send_stale(entry, now, scope, receive, send)
         else:
             self._route.count("hit")
-            await self._send(entry.value, _replayed(entry, now), scope, receive, send)
+            await self._send(entry.value.plus(_replayed(entry, now)), scope, receive, send)
         return True
 
     def knows(self, scope: Scope) -> bool:
@@ -118,7 +128,7 @@ class PublicRoute:
 
     async def load(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Answer the request by a load, or return False to have it go through the app."""
-        key, route = Key(*self.key(scope)), self._route
+        key, route = self._lasting_key(scope), self._route
         before = self._cache.store.get(key, self._cache.clock())
         call = None if before and before.value is PASS else self._call(key, scope)
         if call is None:
@@ -137,7 +147,7 @@ class PublicRoute:
         status = forward + (b"; stored" if load.call is call else b"; collapsed")
         route.count("loaded" if load.ran else "hit")
         headers = [(b"cache-status", status)] if load.ran else _replayed(load.entry, now)
-        await self._send(load.entry.value, headers, scope, receive, send)
+        await self._send(load.entry.value.plus(headers), scope, receive, send)
         return True
 
     async def warm(self, scope: Scope, parent: Work | None) -> None:
@@ -178,7 +188,7 @@ class PublicRoute:
             await self._send_stale(stale, now, scope, receive, send)
         elif isinstance(error, Degraded) and self._fits(error.value, key, scope):
             route.count(error.how)
-            await self._send(_degraded(error.value, error.how), headers, scope, receive, send)
+            await self._send(_degraded(error.value, error.how).plus(headers), scope, receive, send)
         elif isinstance(error, Overloaded):
             await route.degrade(scope, receive, send, error, headers)
         else:
@@ -189,6 +199,13 @@ class PublicRoute:
         """Whether the caller sent no header that `page` varies by and its load lacked."""
         sent = {name for name, _ in scope["headers"]}
         return page.vary & sent <= {name for name, _ in key.headers}
+
+    def _lasting_key(self, scope: Scope) -> Key:
+        """Keys that are stored share their headers, which mostly are just the host."""
+        *fields, headers = self.key(scope)
+        last = self._last_headers
+        self._last_headers = headers = last if headers == last else headers
+        return Key._make((*fields, headers))
 
     def _call(self, key: Key, scope: Scope) -> Call | None:
         size = len(key.path) + len(key.raw_path or b"") + len(key.query) + size_of(key.headers)
@@ -233,33 +250,33 @@ class PublicRoute:
     ) -> Awaitable[None]:
         self._route.count("stale")
         page = _degraded(entry.value, "stale")
-        return self._send(page, _replayed(entry, now), scope, receive, send)
+        return self._send(page.plus(_replayed(entry, now)), scope, receive, send)
 
-    def _send(
-        self, page: Page, extra: Headers, scope: Scope, receive: Receive, send: Send
-    ) -> Awaitable[None]:
+    def _send(self, page: Page, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         for name, value in scope["headers"]:
             if name == b"if-none-match" and page.known_to(value):
                 page = page.not_modified()
-        if self._route.cors and b"origin" not in self._names:
+        if self._cors and b"origin" not in self._names:
             # Older versions of the middleware do not say that their answer varies.
-            return through(self._route.cors, partial(_replay, page, extra))(scope, receive, send)
-        return _replay(page, extra, scope, receive, send)
+            return through(self._cors, partial(_replay, page))(scope, receive, send)
+        return _replay(page, scope, receive, send)
 
 
-async def _replay(page: Page, extra: Headers, scope: Scope, receive: Receive, send: Send) -> None:
+async def _replay(page: Page, scope: Scope, receive: Receive, send: Send) -> None:
     # Middleware changes the list in place, so each reply gets its own.
-    headers = page.headers + extra
+    headers = page.headers.copy()
     await send({"type": "http.response.start", "status": page.status, "headers": headers})
     body = b"" if scope["method"] == "HEAD" else page.body
     await send({"type": "http.response.body", "body": body})
 
 
 def _replayed(entry: Entry, now: float) -> Headers:
-    return [
-        (b"cache-status", b"dbguard; hit; ttl=%d" % ((entry.fresh_until - now) // 1)),
-        (b"age", b"%d" % (now - entry.created)),
-    ]
+    return _hit_headers(int((entry.fresh_until - now) // 1), int(now - entry.created))
+
+
+@lru_cache(maxsize=1024)
+def _hit_headers(ttl: int, age: int) -> Headers:
+    return [(b"cache-status", b"dbguard; hit; ttl=%d" % ttl), (b"age", b"%d" % age)]
 
 
 def _degraded(page: Page, how: str) -> Page:

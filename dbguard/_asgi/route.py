@@ -16,6 +16,8 @@ from dbguard._filter.trickle import Existence
 from dbguard._log import Once
 
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
+REFUSED = Overloaded()
+"""Stands for a refusal that was made before the app could ask."""
 _NOT_FOUND = Answer("filtered", JSONResponse({"detail": "Not Found"}, 404))
 
 
@@ -44,6 +46,8 @@ class Route:
         self.parameters = parameters
         self.existence = existence
         self.log = Once(self.name)
+        self.fixed = None if cors else (fallback or refusal).ready
+        """The degraded answer, if it is always the same."""
 
     async def degrade(
         self,
@@ -54,13 +58,12 @@ class Route:
         headers: Headers | None = None,
     ) -> None:
         """Send the fallback, else a refusal."""
-        ready = (self.fallback or self._refusal).ready
-        if ready is not None and not self.cors:
+        if (ready := self.fixed) is not None:
             status, own = ready.status, ready.headers + (headers or [])
             if self.fallback is None:
                 status = 503
                 if self._adds_retry_after:
-                    own.append((b"retry-after", retry_after(failure).encode()))
+                    own.append((b"retry-after", b"%d" % retry_after(failure)))
             self.count("refused" if self.fallback is None else "fallback")
             await send({"type": "http.response.start", "status": status, "headers": own})
             await send({"type": "http.response.body", "body": ready.body})
@@ -74,7 +77,7 @@ class Route:
             response = await self._make(self._refusal, request, "refusal")
             response = response or await DEFAULT_REFUSAL.make(request)
             response.status_code = 503
-            response.headers.setdefault("retry-after", retry_after(failure))
+            response.headers.setdefault("retry-after", str(retry_after(failure)))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
         self.count(how)
         await through(self.cors, response)(scope, receive, send)

@@ -16,6 +16,7 @@ _SERVERS = (
     *("uvicorn.", "hypercorn.", "granian.", "gunicorn.", "daphne.", "mangum."),
     *("asgi_lifespan.", "httpx.", "starlette.testclient"),
 )
+_FOR_ERRORS = {"ServerErrorMiddleware", "ExceptionTelemetryMiddleware", "AppBodyLimitMiddleware"}
 
 
 def chain(app: Any) -> Iterator[Any]:
@@ -38,6 +39,16 @@ def ahead_of_custom(app: Any) -> Any:
     """The link of `app`'s stack that leads to its first custom middleware."""
     links = pairwise(chain(app.middleware_stack))
     return next((link for link, after in links if _custom(type(after))), None)
+
+
+def only_errors_ahead(app: Any, middleware: object) -> bool:
+    """Whether `middleware` is in `app`'s stack, behind nothing that a success would notice."""
+    for link in chain(getattr(app, "middleware_stack", None)):
+        if link is middleware:
+            return True
+        if type(link).__name__ not in _FOR_ERRORS or _custom(type(link)):
+            return False
+    return False
 
 
 def _custom(kind: Any) -> bool:

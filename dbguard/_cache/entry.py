@@ -37,8 +37,10 @@ class Entry:
         "hit_before",
         "kept_until",
         "miss",
+        "moved_at",
         "refresh_at",
-        "replayed",
+        "replay",
+        "replay_until",
         "size",
         "tags",
         "took",
@@ -59,8 +61,11 @@ class Entry:
         self.took = math.inf
         """Seconds that its load ran."""
         self.hit_before = False
-        self.replayed: tuple[float, Any] = (-math.inf, None)
-        """What was worked out for a hit, and until when it holds."""
+        self.moved_at = -1
+        """How many entries its store had been given when it last went to the end of the line."""
+        self.replay: Any = None
+        """What was worked out for a hit. It holds until `replay_until`."""
+        self.replay_until = -math.inf
 
     def hit(self, now: float) -> bool:
         """Note a fresh hit. True if the entry is hot and should be refreshed ahead of time."""

@@ -29,6 +29,7 @@ class Store:
         self._invalidated: OrderedDict[str, float] = OrderedDict()
         self._forgotten_at = -math.inf
         """Any tag may have been invalidated up to this time."""
+        self._puts = 0
         self._lock = threading.Lock()
 
     @property
@@ -37,19 +38,20 @@ class Store:
 
     def get(self, key: Hashable, now: float) -> Entry | None:
         """The fresh or stale entry."""
-        with self._lock:
-            shelf = self._values
-            entry = shelf.entries.get(key)
-            if entry is None:
-                shelf = self._misses
-                entry = shelf.entries.get(key)
-                if entry is None:
-                    return None
-            if now >= entry.kept_until:
-                self._remove(key)
-                return None
-            shelf.entries.move_to_end(key)
+        entry = self._values.entries.get(key)
+        # Order matters only when something is put, so one move in between is enough.
+        if entry is not None and entry.moved_at == self._puts and now < entry.kept_until:
             return entry
+        with self._lock:
+            for shelf in (self._values, self._misses):
+                if (entry := shelf.entries.get(key)) is not None:
+                    if now >= entry.kept_until:
+                        self._remove(key)
+                        return None
+                    shelf.entries.move_to_end(key)
+                    entry.moved_at = self._puts
+                    return entry
+        return None
 
     def put(self, key: Hashable, entry: Entry, began: float) -> bool:
         """Store what was read from `began` on. False if an invalidation has overtaken it."""
@@ -57,6 +59,7 @@ class Store:
             if self.invalidated_since(entry.tags, began):
                 return False
             self._remove(key)
+            self._puts += 1
             shelf = self._misses if entry.miss else self._values
             if entry.size <= shelf.bound:
                 shelf.entries[key] = entry

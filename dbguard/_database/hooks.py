@@ -5,7 +5,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from sqlalchemy import event, util
@@ -195,19 +194,18 @@ class Hooks:
             return self.admission.observe(
                 lane, owner, taker, committed=committed, can_wait=can_wait
             )
-        began = self._clock()
-        wait = partial(self.admission.wait, lane, owner, taker, committed=committed)
+        began, wait = self._clock(), self.admission.wait
         entrance = None if work is None else work.entrance
         try:
             if not self.blocking:
-                permit: Permit = await_(wait(TaskParker()))
+                permit: Permit = await_(wait(lane, owner, taker, TaskParker(), committed))
                 return permit
             if _running_loop() is not None:
-                return run_blocking(wait(None))
+                return run_blocking(wait(lane, owner, taker, None, committed))
             blocked = _blocked(entrance, lane, essential=committed or lane.tier is Tier.CRITICAL)
             waited = 0.0 if work is None else work.waited
             behind = 0 if entrance is None else len(entrance.queue)
-            flow = wait(ThreadParker(), waited=waited, behind=behind, while_waiting=blocked)
+            flow = wait(lane, owner, taker, ThreadParker(), committed, waited, behind, blocked)
             return run_blocking(flow)
         except Overloaded as refusal:
             if work is None:

@@ -27,7 +27,6 @@ def of_task(_: Lane) -> Site:
 def of_thread(lane: Lane) -> Site:
     """A session puts a dozen frames in between, so first look where the lane's last site was."""
     if lane.trail is not None:
-        site: Site
         depth, code, instruction, site = lane.trail
         try:
             frame = sys._getframe(depth)
