@@ -8,6 +8,7 @@ import asyncio
 import itertools
 from collections import defaultdict
 from decimal import Decimal
+from functools import partial
 from statistics import median
 from time import perf_counter
 
@@ -24,7 +25,7 @@ from benchmarks.report import publish
 from dbguard import Guard
 from tests.servers import Redis
 
-ROUNDS, CALLS = 15, 200
+ROUNDS, CALLS, USERS = 15, 200, 20
 
 
 class Line(BaseModel):
@@ -32,15 +33,15 @@ class Line(BaseModel):
     price: Decimal
 
 
-def lines(count):
-    return [Line(name=f"Product {n}", price=Decimal("9.90")) for n in range(count)]
+def lines(count, user):
+    return [Line(name=f"Product {user + n}", price=Decimal("9.90")) for n in range(count)]
 
 
 RESULTS = {
-    "2 kB of text": (str, "x" * 2000),
-    "A dict of 20 items": (dict[str, int], {f"key {n}": n for n in range(20)}),
-    "1 Pydantic model": (list[Line], lines(1)),
-    "100 Pydantic models": (list[Line], lines(100)),
+    "2 kB of text": (str, lambda user: f"{user:2000}"),
+    "A dict of 20 items": (dict[str, int], lambda user: {f"key {n}": user for n in range(20)}),
+    "1 Pydantic model": (list[Line], partial(lines, 1)),
+    "100 Pydantic models": (list[Line], partial(lines, 100)),
 }
 
 
@@ -78,12 +79,12 @@ def sync_peers(server):
 
 async def timed(function, blocking, callers=1):
     def in_thread():
-        for _ in range(CALLS):
-            function(0)
+        for user in range(CALLS):
+            function(user % USERS)
 
-    async def in_task(user):
-        for _ in range(CALLS // callers):
-            await function(user)
+    async def in_task(first):
+        for user in range(first, CALLS, callers):
+            await function(user % USERS)
 
     began = perf_counter()
     await (
@@ -94,10 +95,10 @@ async def timed(function, blocking, callers=1):
 
 async def contest(server, style, kind, result):
     def blocking(user: int) -> kind:
-        return result
+        return result(user)
 
     async def waiting(user: int) -> kind:
-        return result
+        return result(user)
 
     # With Redis no entry fits the local tier, so that each hit comes from the server.
     options = {} if server is None else {"redis": server.url(), "cache_bytes": 1}

@@ -35,6 +35,8 @@ class Engines:
         self._switches = switches
         self._on_change = on_change
         self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
+        self._all: tuple[weakref.ref[Hooks], ...] = ()
+        """The same, for readers, who need no lock."""
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._any_critical = self._serving = False
@@ -60,6 +62,7 @@ class Engines:
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
             hooks = Hooks(engine, name, admission, self._clock, self._switches)
             self._reserves[hooks] = reserve
+            self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
             for each in self._reserves:
                 each.admission.alone = len(self._reserves) == 1
@@ -122,10 +125,10 @@ class Engines:
             for hooks in self.all():
                 hooks.remove()
             self._reserves.clear()
+            self._all = ()
 
     def all(self) -> list[Hooks]:
-        with self._lock:
-            return list(self._reserves)
+        return [hooks for each in self._all if (hooks := each()) is not None]
 
     def _divide(self, hooks: Hooks) -> None:
         capacity = hooks.admission.gate.shares.size

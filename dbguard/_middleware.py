@@ -69,7 +69,8 @@ class GuardMiddleware:
         table = self._table or self._start(scope)
         if self._root_path:
             scope["root_path"] = self._root_path
-        entry = scope.pop(FOUND, None) or table.find(method, scope)
+        unready = scope.pop(FOUND, None)
+        entry = unready or table.find(method, scope)
         if entry is None and table.outdated:
             entry = self._build().find(method, scope)
         route, public = entry or table.unmatched
@@ -94,7 +95,7 @@ class GuardMiddleware:
             if unsafe := method not in SAFE:
                 follow_requests(asyncio.get_running_loop())
             await Exchange(course, unsafe).run(route, self.app, scope, receive, send)
-        elif public is not None and (replay := public.replay(scope, receive, send)) is not None:
+        elif public and not unready and (replay := public.replay(scope, receive, send)):
             await replay
         elif route.existence is not None and not (public is not None and public.knows(scope)):
             await look_up(route, partial(self._serve, route, public), scope, receive, send)

@@ -38,8 +38,9 @@ class ThreadParker:
         self._asleep.acquire(timeout=-1 if seconds is None else seconds)
 
     def wake(self) -> bool:
-        with contextlib.suppress(RuntimeError):  # Woken twice.
-            self._asleep.release()
+        if self._asleep.locked():
+            with contextlib.suppress(RuntimeError):  # Woken twice at once.
+                self._asleep.release()
         return True
 
 

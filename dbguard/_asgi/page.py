@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import starmap
 
+from pydantic_core import from_json
+
 from dbguard._asgi.answers import Headers
 from dbguard._asgi.policy import CREDENTIALS
 from dbguard._cache.entry import MISSES
@@ -92,7 +94,7 @@ class Page:
         if not payload:
             return PASS
         head, _, body = payload.partition(b"\n")
-        status, pairs, names = json.loads(head)
+        status, pairs, names = from_json(head)
         headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
         vary = frozenset(name.encode("latin-1") for name in names)
         length = dict(headers).get(b"content-length", b"0")

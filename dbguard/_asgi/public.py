@@ -128,7 +128,7 @@ class PublicRoute:
 
     async def load(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Answer the request by a load, or return False to have it go through the app."""
-        key, route = self._lasting_key(scope), self._route
+        names, key, route = self._names, self._lasting_key(scope), self._route
         before = self._cache.store.get(key, self._cache.clock())
         call = None if before and before.value is PASS else self._call(key, scope)
         if call is None:
@@ -140,7 +140,8 @@ class PublicRoute:
             return await self._instead(
                 load, key, [(b"cache-status", forward)], scope, receive, send
             )
-        if self.key(scope) != key:  # The response varies by a header that this caller sent.
+        if self._names is not names and self.key(scope) != key:
+            # The response varies by a header that this caller sent.
             return await self.load(scope, receive, send)
         if load.entry.value is PASS:
             return False
@@ -239,10 +240,11 @@ class PublicRoute:
 
     def _loaded(self, page: Page) -> Loaded:
         """What the page varies by joins the key here, before anyone could be given the page."""
-        names = self._names | page.vary
-        if len(names - self._declared) > MOST_VARY:
-            raise Unshareable("it varies by too many headers")
-        self._names = names
+        if not page.vary <= self._names:
+            names = self._names | page.vary
+            if len(names - self._declared) > MOST_VARY:
+                raise Unshareable("it varies by too many headers")
+            self._names = names
         return Loaded(page, page.size, miss=page is PASS or page.status in MISSES)
 
     def _send_stale(

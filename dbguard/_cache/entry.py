@@ -16,7 +16,7 @@ OVERHEAD = 1000
 TAG_OVERHEAD = 450
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Loaded:
     """What a load found."""
 

@@ -1,9 +1,8 @@
 """What the cache asks of the tier that the fleet shares."""
 
 import math
-import secrets
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
 from dbguard._runtime import Parker, Signal
 
@@ -20,15 +19,15 @@ class Claim:
     key: str
     lane: str
     tags: tuple[str, ...] = ()
-    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    token: str = ""
+    """Unique in the fleet, from the first `begin` on."""
     stamp: str = ""
     """The state of the tags when the claim was granted."""
     lease_until: float = math.inf
     """A load that hangs loses its lease, but keeps its place."""
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(NamedTuple):
     payload: bytes
     miss: bool
     age: float
@@ -37,8 +36,7 @@ class Copy:
     """Seconds that its load ran."""
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(NamedTuple):
     verdict: Literal["hit", "go", "busy", "full"]
     """A fresh copy; the claim is granted; another holds the lease; or the cap is reached."""
     copy: Copy | None

@@ -175,7 +175,7 @@ class CachedFunction:
             self.count("loaded" if load.ran else "hit")
             if load.entry.miss:
                 self._last_miss = load.entry.value
-            return (self._results.open if load.ran else self._results.copy)(load.entry.value)
+            return (self._results.open if load.ran else run.found)(load.entry.value)
         error = load.error
         # The app's own error may come of what another caller lent, so this one tries its own.
         anothers = arguments.borrowed and load.call is not call and entry is None
@@ -296,7 +296,7 @@ class CachedFunction:
             len(arguments.key[1].encode(errors="replace")),
             self.tags.fill(self._named(arguments)),
             run.load,
-            self._results,
+            run,
             contextvars.copy_context() if detached else None,
             threaded=not self._async,
             urgent=urgent,

@@ -18,7 +18,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
-from dbguard._cache.entry import LARGEST_VALUE, Loaded
+from dbguard._cache.entry import LARGEST_VALUE
 from dbguard._functions.copies import Copiers
 
 PASS = b""
@@ -76,7 +76,7 @@ class Unstorable(Exception):
 
 
 class Results:
-    """Implements `Codec`. Both tiers hold the same bytes."""
+    """Both tiers hold the same bytes."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -160,9 +160,7 @@ class Results:
         copier = _copiers.kept.get((self, payload))
         if copier is not None:
             return copier()
-        result = self.open(payload)
-        _copiers.keep((self, payload), len(payload), partial(self.open, payload))
-        return result
+        return _copiers.first((self, payload), len(payload), partial(self.open, payload))
 
     def generic_miss(self, payload: bytes) -> bytes:
         """A miss of the same kind as `payload`, without what that says about its own key."""
@@ -170,16 +168,14 @@ class Results:
             return payload
         return _HTTP_MISS + _pack([_unpack(payload[1:])[0], 404, None, None])
 
-    def encode(self, value: bytes) -> bytes:
-        return value
-
-    def decode(self, payload: bytes, miss: bool) -> Loaded:
+    def check(self, payload: bytes) -> list[Any]:
+        """The result in a list, or an empty one for a 404 or a `PASS`. Raises for anything else."""
         if payload[:1] not in (PASS, _VALUE, _HTTP_MISS):
             raise ValueError("unknown kind of entry")
-        if payload != PASS:
-            with contextlib.suppress(HTTPException):
-                self.copy(payload)
-        return Loaded(payload, len(payload), miss)
+        try:
+            return [self.open(payload)] if payload != PASS else []
+        except HTTPException:
+            return []
 
 
 def _shape(kind: Any, within: tuple[Any, ...]) -> str:

@@ -35,19 +35,22 @@ class Copiers:
         self.kept: dict[Hashable, Copier] = {}
         self._size = self._turned_away = 0
 
-    def keep(self, key: Hashable, size: int, decode: Copier) -> None:
+    def first(self, key: Hashable, size: int, decode: Copier) -> Any:
+        """A result that has no copier yet. If there is room, it gets one."""
+        original = decode()
         if self._size + size > KEPT_BYTES or size > KEPT_BYTES // 8:
             self._turned_away += 1
             if self._turned_away > RENEWED_AFTER:
                 self.kept.clear()
                 self._size = self._turned_away = 0
-            return
+            return original
         self._size += size + OVERHEAD
-        original = decode()
         try:
-            self.kept[key] = _copier(original) or (lambda: original)
+            copier = self.kept[key] = _copier(original) or (lambda: original)
         except (_Unknown, RecursionError):
             self.kept[key] = decode
+            return original
+        return copier()
 
 
 def _copier(value: Any) -> Copier | None:

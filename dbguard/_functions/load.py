@@ -13,7 +13,10 @@ from dbguard._functions.codec import PASS, Results, Unstorable
 
 
 class Run:
-    """When its result cannot be shared, `own` gives it to the caller who started it."""
+    """When its result cannot be shared, `own` gives it to the caller who started it.
+
+    It is also the load's `Codec`, so that a copy from Redis is decoded only once.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,19 @@ class Run:
         self._complain = complain
         self._result: Any = None
         self._error: HTTPException | None = None
+        self._checked: tuple[bytes, list[Any]] = (PASS, [])
+
+    def encode(self, value: bytes) -> bytes:
+        return value
+
+    def decode(self, payload: bytes, miss: bool) -> Loaded:
+        self._checked = (payload, self._results.check(payload))
+        return Loaded(payload, len(payload), miss)
+
+    def found(self, payload: bytes) -> Any:
+        """The caller's own copy of a result that was there already."""
+        checked, results = self._checked
+        return results.pop() if results and checked is payload else self._results.copy(payload)
 
     def own(self) -> Any:
         if self._error is not None:

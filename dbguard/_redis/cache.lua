@@ -128,9 +128,11 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
     header = nil
   end
   local function reply(verdict, with_copy)
-    local found = { verdict, stamp,
-      math.max(0, redis.call('PTTL', key('shedding', lane))),
-      math.max(0, redis.call('PTTL', key('moving', lane))) }
+    local found = { verdict, stamp, 0, 0 }
+    if verdict ~= 'hit' then
+      found[3] = math.max(0, redis.call('PTTL', key('shedding', lane)))
+      found[4] = math.max(0, redis.call('PTTL', key('moving', lane)))
+    end
     if header and with_copy then
       local payload = redis.call('GETRANGE', entry, header.rest, -1)
       found[5] = { math.max(0, header.age), header.life, header.took, header.miss, payload }

@@ -1,11 +1,15 @@
 """One ordered connection to Redis, served by a thread, with a breaker."""
 
-import queue
+import asyncio
+import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
+from hiredis import pack_command
 from redis import exceptions
 
 from dbguard._breakers.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
@@ -55,7 +59,8 @@ Talk = Callable[[list[Command]], None]
 class Link:
     """Threads and event loops all hand their commands to one thread, which sends them in batches.
 
-    Its time-outs run in the kernel, so a busy process does not mistake itself for a dead server.
+    A thread that finds the connection idle uses it itself, which saves two hand-overs.
+    The time-outs run in the kernel, so a busy process does not mistake itself for a dead server.
     The first failure opens the breaker: every command then ends at once, unanswered, until the
     thread has connected again. The link sends nothing twice.
     """
@@ -74,7 +79,12 @@ class Link:
         self.away = False
         self.tried = Signal()
         """Set when the first attempt to connect has ended."""
-        self._queue: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._queue: deque[Command] = deque()
+        self._bell = ThreadParker()
+        self._talking = threading.Lock()
+        """Held from taking commands off the queue until their replies, which keeps the order."""
+        self._connection: Any = None
+        self._failure: Exception | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -85,20 +95,32 @@ class Link:
                 self._thread.start()
 
     def send(self, command: Command) -> Command:
+        self.line_up(command)
+        self._bell.wake()
+        return command
+
+    def line_up(self, command: Command) -> None:
+        """Give `command` its place in the order. The caller must then ask for its `result`."""
         if self._thread is None:
             self.start()
         with self._lock:
-            if self.away or self.closed.is_set() or self._queue.qsize() >= LONGEST_QUEUE:
+            if self.away or self.closed.is_set() or len(self._queue) >= LONGEST_QUEUE:
                 command.done.set()
             else:
-                self._queue.put(command)
-        return command
+                self._queue.append(command)
+
+    async def result(self, command: Command, parker: Parker) -> Any:
+        if type(parker) is ThreadParker:
+            self._talk_if_idle(command)
+        else:  # After the loop's other tasks have had their say, so that it all goes at once.
+            asyncio.get_running_loop().call_soon(self._bell.wake)
+        return command.value if command.done.is_set else await command.result(parker)
 
     def close(self) -> None:
         """Send what is queued, and stop."""
         with self._lock:
             self.closed.set()
-            self._queue.put(None)
+        self._bell.wake()
         if self._thread is not None:
             self._thread.join(LONGEST_WAIT)
 
@@ -114,6 +136,8 @@ class Link:
                 pause = FIRST_PAUSE if monotonic() - began > 5 else min(2 * pause, LONGEST_PAUSE)
                 self._fail(error)
             finally:
+                with self._talking:
+                    self._connection = None
                 if connection is not None:
                     connection.disconnect()
             if self.closed.wait(pause):
@@ -121,51 +145,61 @@ class Link:
             self._on_change("half-open", "")
 
     def _serve(self, connection: Any) -> None:
-        def talk(batch: list[Command]) -> None:
-            try:
-                _exchange(connection, batch)
-            except Exception:
-                self.away = True  # Before anyone wakes, and asks again.
-                raise
-            finally:
-                for command in batch:
-                    command.done.set()
-
-        was_away = self.away
+        talk, was_away = partial(self._talk, connection), self.away
+        self._failure = None
         self._upkeep(talk, True)
         if was_away:
             self._on_change("closed", "")
+        self._connection = connection
         self.tried.set()
         due = monotonic() + BEAT_EVERY
         while True:
-            batch = self._take(due - monotonic())
-            if commands := [command for command in batch if command is not None]:
-                talk(commands)
-            if len(commands) < len(batch):
-                return
-            if monotonic() >= due:
-                self._upkeep(talk, False)
-                due = monotonic() + BEAT_EVERY
+            closing = self.closed.is_set()
+            with self._talking:
+                if self._failure is not None:
+                    raise self._failure
+                size = min(len(self._queue), LARGEST_BATCH)
+                talk([self._queue.popleft() for _ in range(size)])
+                if monotonic() >= due and not closing:
+                    self._upkeep(talk, False)
+                    due = monotonic() + BEAT_EVERY
+            if not self._queue:
+                if closing:
+                    return
+                run_blocking(self._bell.park(max(0.0, due - monotonic())))
+
+    def _talk_if_idle(self, command: Command) -> None:
+        if self._talking.acquire(False):
+            try:
+                if self._connection and len(self._queue) == 1 and self._queue[0] is command:
+                    with contextlib.suppress(Exception):  # The link's thread reports it.
+                        self._talk(self._connection, [self._queue.popleft()])
+                    return
+            finally:
+                self._talking.release()
+        self._bell.wake()
+
+    def _talk(self, connection: Any, batch: list[Command]) -> None:
+        try:
+            _exchange(connection, batch)
+        except BaseException as error:
+            self.away, self._connection = True, None  # Before anyone wakes, and asks again.
+            self._failure = error if isinstance(error, Exception) else InterruptedError()
+            self._bell.wake()
+            raise
+        finally:
+            for command in batch:
+                command.done.set()
 
     def resume(self) -> None:
         """Take commands again. `upkeep` calls this once it has caught up on a new connection."""
         self.away = False
 
-    def _take(self, seconds: float) -> list[Command | None]:
-        try:
-            batch = [self._queue.get(timeout=max(0.0, seconds))]
-        except queue.Empty:
-            return []
-        while len(batch) < LARGEST_BATCH and not self._queue.empty():
-            batch.append(self._queue.get())
-        return batch
-
     def _fail(self, error: Exception) -> None:
-        with self._lock:
+        with self._talking, self._lock:
             self.away = True
-            while not self._queue.empty():
-                if (command := self._queue.get()) is not None:
-                    command.done.set()
+            while self._queue:
+                self._queue.popleft().done.set()
         self.tried.set()
         # Only the type: the text can quote a command, or an address.
         self._on_change("open", f"Redis is unavailable ({type(error).__name__}).")
@@ -174,7 +208,7 @@ class Link:
 def _exchange(connection: Any, batch: list[Command]) -> None:
     if not batch:
         return
-    connection.send_packed_command(connection.pack_commands([c.arguments for c in batch]))
+    connection.send_packed_command([b"".join([pack_command(c.arguments) for c in batch])])
     for command in batch:
         try:
             command.value = connection.read_response()

@@ -1,6 +1,7 @@
 """The tier that the fleet shares, in Redis."""
 
 import hashlib
+import itertools
 import math
 import re
 import secrets
@@ -25,10 +26,12 @@ EVERY_TAG = "all"
 MOST_UNSENT = 10_000
 TAGS_PER_ITEM = 100
 
-_PARTS = [
-    resources.files(__package__) / f"{name}.lua" for name in ("common", "cache", "jobs", "fleet")
-]
-_SCRIPT = b"".join(p.read_bytes() for p in _PARTS) + b"return operations[ARGV[1]](unpack(ARGV, 2))"
+# A part's functions are made anew at every call, so the script ends at the part that is wanted.
+_DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
+_SCRIPT = b"".join(
+    (resources.files(__package__) / f"{part}.lua").read_bytes() + _DISPATCH
+    for part in ("common", "cache", "jobs", "fleet")
+)
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 
@@ -66,6 +69,7 @@ class Shared:
 
     def _reset(self) -> None:
         self.worker = secrets.token_hex(8)
+        self._serials = itertools.count()
         self.link = Link(lambda: self._address.connect(self.prefix), self._upkeep, self._on_change)
         self._news = News(
             self._address, self.prefix + "news", self.link.closed, self._hear, lambda: self.on_gap()
@@ -102,12 +106,13 @@ class Shared:
     ) -> Reply | None:
         if self.link.away:
             return None
+        claim.token = claim.token or f"{self.worker}{next(self._serials):x}"
         options = (cap, _ms(ttl), fresh_share, int(with_stale), *claim.tags)
         command = self.script("begin", claim.key, claim.token, claim.lane, *options)
         with self._lock:  # It must not overtake invalidations that are being repeated.
             self._claims.add(claim)
-            self.link.send(command)
-        found = await command.result(parker)
+            self.link.line_up(command)
+        found = await self.link.result(command, parker)
         if found is None:
             self.release(claim)  # A frozen server will grant it when it thaws.
             return None
@@ -131,8 +136,8 @@ class Shared:
         command = self.script("finish", *_named(claim), *details)
         with self._lock:  # No renewal may follow it.
             self._claims.discard(claim)
-            self.link.send(command)
-        await command.result(parker)
+            self.link.line_up(command)
+        await self.link.result(command, parker)
         if not command.answered:
             self._release(claim)
 
