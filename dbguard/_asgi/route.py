@@ -18,7 +18,13 @@ from dbguard._log import Once
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
 REFUSED = Overloaded()
 """Stands for a refusal that was made before the app could ask."""
-_NOT_FOUND = Answer("filtered", JSONResponse({"detail": "Not Found"}, 404))
+_NOT_FOUND = JSONResponse({"detail": "Not Found"}, 404)
+_FILTERED = marked(_NOT_FOUND.raw_headers, "filtered")
+
+
+async def _send_not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 404, "headers": _FILTERED.copy()})
+    await send({"type": "http.response.body", "body": _NOT_FOUND.body})
 
 
 class Route:
@@ -84,9 +90,7 @@ class Route:
 
     async def filter_out(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.count("filtered")
-        response = await _NOT_FOUND.make(Request(scope))
-        response.raw_headers = marked(response.raw_headers, "filtered")
-        await through(self.cors, response)(scope, receive, send)
+        await through(self.cors, _send_not_found)(scope, receive, send)
 
     async def turn_away(
         self, scope: Scope, receive: Receive, send: Send, failure: Overloaded, *, accepted: bool

@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Callable, Hashable
 
+from dbguard._admission.patience import SHEDDING_LASTS
 from dbguard._admission.silence import OVERDUE
 from dbguard._cache.entry import Entry, Loaded, lifetime
 from dbguard._cache.remote import Remote
@@ -71,6 +72,8 @@ class Cache:
                     await self._run(load)
                 elif not await self._found(load):
                     self._detach(load)
+            if not load.answered.is_set and self._not_worth_waiting(load):
+                self._look(load, 0.0, patient=False)
             if not load.answered.is_set:
                 await self._wait(load, call)
             if load.call is call or not isinstance(load.error, NotForOthers):
@@ -225,6 +228,8 @@ class Cache:
         source.working[load] = began + max(QUICK, OVERDUE * usual)
         loaded = await call.loader()
         source.finished_at = now = self.clock()
+        if now - load.started < source.lane.patience:
+            source.in_time_at = now
         source.slowest = max(source.slowest or 0.0, now - began)
         load.entry, wanted = self._keep(call, loaded, began)
         if wanted and turn is not None and self._fleet is not None:
@@ -274,7 +279,15 @@ class Cache:
                 if not load.answered.is_set:
                     load.answered.nudge()
 
-    def _look(self, load: Load, late: float) -> None:
+    def _not_worth_waiting(self, load: Load) -> bool:
+        """Whether there is a stale copy, which every caller has lately had to make do with."""
+        source, now = load.call.source, self.clock()
+        if not source.in_time_at < now - SHEDDING_LASTS < source.shed_at:
+            return False
+        entry = self.store.get(load.call.key, now)
+        return entry is not None and not entry.miss and load.call.context is not None
+
+    def _look(self, load: Load, late: float, *, patient: bool = True) -> None:
         source, now = load.call.source, self.clock()
         age, lane = now - load.started, source.lane
         self._lag.woke(late, now)
@@ -285,7 +298,8 @@ class Cache:
             # Less than the usual slack, since all that is at stake here is a stale copy.
             slow = source.turned_slow(load, now - 2 * self._lag.seconds(now))
             shedding = not calm or slow or now < source.shedding_until
-            if age >= lane.patience and shedding and not self._copy_may_come(load, now):
+            waited = age >= lane.patience or not patient
+            if waited and shedding and not self._copy_may_come(load, now):
                 self._shed(source, own=not calm)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
 

@@ -69,6 +69,8 @@ class Source:
     working: dict[object, float] = field(default_factory=dict)
     """The loads that are in the app's code, and when each is overdue by its key's last load."""
     finished_at: float = -math.inf
+    in_time_at: float = -math.inf
+    """When a load last finished within the lane's patience."""
     line: Line = field(default_factory=Line)
     """The loads that wait for a place under the fleet's cap."""
     lined_up_at: float = -math.inf
