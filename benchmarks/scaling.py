@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import tempfile
 from statistics import median
 from time import perf_counter
 
@@ -133,7 +134,9 @@ async def job_call(**options):
 def import_time():
     before = "import fastapi, sqlalchemy.orm, sqlalchemy.ext.asyncio, time; t = time.perf_counter()"
     code = f"{before}; import dbguard; print(time.perf_counter() - t)"
-    return median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    with tempfile.TemporaryDirectory() as cache:  # The first run fills it with bytecode.
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", code]
+        return median([float(subprocess.check_output(command)) for _ in range(4)][1:])
 
 
 async def main():

@@ -1,7 +1,9 @@
 """Reading SQL, with sqlglot's tokenizer. It is imported when first needed, being slow to load."""
 
 import contextlib
+import gc
 import re
+import sys
 from typing import Any
 
 from dbguard._evidence.ledger import LONGEST_TEXT, VERB, Shape
@@ -35,7 +37,10 @@ def fingerprint(shape: Shape, dialect: str) -> str:
 
 def prepare(dialect: str) -> None:
     """Load the tokenizer now, rather than when an overload begins."""
+    first = "sqlglot" not in sys.modules
     _tokens("", dialect)
+    if first:
+        gc.collect()  # Its objects bring a full collection due, which would stop the first traffic.
 
 
 def top_select_end(text: str) -> int | None:
