@@ -101,15 +101,17 @@ def main():
     parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
     parser.add_argument("--pool", type=int, default=10)
     parser.add_argument("--scale", type=float, default=1, help="of the heavy statement's cost")
+    parser.add_argument("--certificates", action="store_true", help="as PyMySQL's default has it")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    settings = {name: getattr(options, name) for name in ("pool", "scale", "certificates")}
     found, plotted = defaultdict(list), {}
     turns = itertools.product(range(options.repeats), options.only, options.style, options.rival)
     with Arena(options.database) as arena:
         for repeat, scenario, style, name in turns:
             if repeat and name not in CLOSEST:
                 continue
-            with arena.rival(name, style=style, pool=options.pool, scale=options.scale) as address:
+            with arena.rival(name, style=style, **settings) as address:
                 gc.disable()  # The clients' pauses would be charged to the server.
                 psutil.cpu_times_percent()
                 results = uvloop.run(play(address, SCENARIOS[scenario], options.seed + repeat))

@@ -88,7 +88,8 @@ def new_guard(*engines):
 
 async def requests(routes):
     # The first route, where the app's own search is shortest and adds the least noise.
-    apps = shop(routes, None), shop(routes, new_guard())
+    (guard := new_guard()).protect("/area1/*", cache=Public(ttl=60))
+    apps = shop(routes, None), shop(routes, guard)
     return await compare(*(timed(lambda app=app: request(app, "/area0/items/7")) for app in apps))
 
 

@@ -59,6 +59,9 @@ def connect(settings, size, threads=None, **options):
                     await asyncio.sleep(idle)
 
         return engine, run
+    if url.get_driver_name() == "pymysql" and not settings.get("certificates"):
+        # Otherwise it reads the system's certificates for each connection, TLS or not.
+        options["connect_args"] = {"ssl_disabled": True}
     engine = sa.create_engine(url, **options)
 
     def blocking(statement, idle=0):

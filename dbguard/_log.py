@@ -17,6 +17,11 @@ class Once:
             logger.warning("%s: %s%s", self._subject, problem, _origin(error))
 
 
+def printable(value: object) -> str:
+    """Without the characters that a terminal would obey."""
+    return "".join(each if each.isprintable() else "\ufffd" for each in str(value))
+
+
 def trace_of(error: BaseException) -> str:
     """An exception's type and traceback, without its text, which may quote SQL parameters."""
     frames = "".join(traceback.format_tb(error.__traceback__))

@@ -150,6 +150,16 @@ class Lane:
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
 
+    def next_served(self) -> "Waiter":
+        """The newest, once slow work has more waiters than could be served within their wait.
+
+        The oldest would be answered so late that their clients may have gone.
+        """
+        slow = self.sheddable and self.usual > self.quick and not self.first
+        if slow and self.waiting * self.usual > 2 * self.limit * self.spec.patience:
+            return next(reversed(self.queue))
+        return self.head()
+
     def fold(self) -> None:
         self.waits.fold()
         self.holds.fold()

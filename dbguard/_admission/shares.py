@@ -88,10 +88,10 @@ class Shares:
             return None
         best, best_rank = None, None
         for lane in self.queued:
-            waiter = lane.head() if self.has_room(lane, now) else self._deadlocked(lane)
+            waiter = lane.next_served() if self.has_room(lane, now) else self._deadlocked(lane)
             if waiter is None:
                 continue
-            rank = (not lane.critical, lane.held, waiter.since + _HANDICAP[lane.spec.tier])
+            rank = (not lane.critical, lane.held, lane.head().since + _HANDICAP[lane.spec.tier])
             if best_rank is None or rank < best_rank:
                 best, best_rank = waiter, rank
         return best

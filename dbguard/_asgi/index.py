@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
+from starlette.convertors import Convertor
 from starlette.routing import Match, compile_path
 from starlette.types import Scope
 
@@ -17,6 +19,7 @@ LONGEST_REMEMBERED = 200
 
 # Any other convertor, `path` or a custom one, may match slashes.
 _ONE_SEGMENT = re.compile(r"(?:[^{]|\{\w+(?::(?:str|int|float|uuid))?\})*")
+_PLAIN = re.compile(r"(?:/(?:[^{/]+|\{\w+(?::str)?\}))+")
 _PARAMETER = re.compile(r"\{(\w+)(?=[:}])")
 
 Getter = Callable[[Sequence[str]], object]
@@ -32,24 +35,30 @@ def route_path(scope: Scope) -> str:
 
 
 class Matcher:
-    """One route's template, compiled."""
-
-    __slots__ = ("_convertors", "host", "regex", "template")
+    """One route's template, compiled when that is first needed."""
 
     def __init__(self, found: Found) -> None:
         rest = "" if found.methods and not found.opaque else "/{path:path}"
         self.template = _unique_names(found.template + rest)
-        self.regex, _, self._convertors = compile_path(self.template)
         self.host = found.host
+        self.plain = bool(_PLAIN.fullmatch(self.template))
+        """It matches any path that has its literal segments, and no empty one."""
+
+    @cached_property
+    def _compiled(self) -> tuple[re.Pattern[str], str, dict[str, Convertor[Any]]]:
+        return compile_path(self.template)
+
+    def matches(self, path: str) -> re.Match[str] | None:
+        return self._compiled[0].match(path)
 
     @property
     def names(self) -> list[str]:
-        return list(self._convertors)
+        return list(self._compiled[2])
 
     def parameters(self, scope: Scope) -> dict[str, Any]:
-        match = self.regex.match(route_path(scope))
+        match = self.matches(route_path(scope))
         found = match.groupdict() if match else {}
-        return {name: self._convertors[name].convert(value) for name, value in found.items()}
+        return {name: self._compiled[2][name].convert(value) for name, value in found.items()}
 
 
 def _unique_names(template: str) -> str:
@@ -93,6 +102,7 @@ class Index(Generic[T]):
             ]
             for length in range(max((known for known, _, _ in shapes), default=0) + 2)
         ]
+        self._lengths = len(self._by_length)
         self._literal: dict[str, dict[str, T]] = {"GET": {}}
         """By method, then path."""
         self._hot = hot
@@ -124,16 +134,15 @@ class Index(Generic[T]):
 
     def _search(self, method: str, path: str, scope: Scope) -> T | None:
         segments = path.split("/")
-        by_length = self._by_length
-        orders: list[int] | None = None
-        for getter, shape in by_length[len(segments) if len(segments) < len(by_length) else -1]:
+        length, orders = len(segments), None
+        for getter, shape in self._by_length[length if length < self._lengths else -1]:
             if (found := shape.get(getter(segments))) is not None:
                 orders = found if orders is None else sorted(orders + found)
         for order in orders or ():
             matcher, methods = self._entries[order]
             if (
                 (methods is None or method in methods)
-                and matcher.regex.match(path)
+                and ((matcher.plain and segments.count("") == 1) or matcher.matches(path))
                 and (matcher.host is None or matcher.host.matches(scope)[0] is Match.FULL)
             ):
                 return None if methods is None else methods[method]

@@ -9,13 +9,9 @@ from rich.text import Text
 
 from dbguard._evidence.diagnosis import duration
 from dbguard._evidence.snapshot import Snapshot
+from dbguard._log import printable
 
 ROWS = 10
-
-
-def printable(value: object) -> str:
-    """Without the characters that a terminal would obey."""
-    return "".join(each if each.isprintable() else "\ufffd" for each in str(value))
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> RenderableType:

@@ -16,6 +16,7 @@ from rich.text import Text
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
 from dbguard._evidence.snapshot import Snapshot
+from dbguard._log import printable
 from dbguard._parts import snapshots
 
 OVERLOADED, ONE_WORKER = 3, 4
@@ -57,7 +58,7 @@ def status(options: Namespace) -> int:
 def control(options: Namespace) -> int:
     body = json.dumps({"action": options.command, "target": " ".join(options.target)})
     reply = _ask(options, "controls", body)
-    print(display.printable(reply.get("detail")))
+    print(printable(reply.get("detail")))
     return 0 if reply.get("fleet") else ONE_WORKER
 
 
@@ -88,12 +89,12 @@ def _ask(options: Namespace, path: str, body: str | None = None) -> dict[str, An
             text = response.read()
     except (OSError, ValueError, http.client.HTTPException) as error:
         where = f"{connection.host}:{connection.port}"
-        raise Unanswered(display.printable(f"no answer from {where}: {error}")) from None
+        raise Unanswered(printable(f"no answer from {where}: {error}")) from None
     with contextlib.suppress(ValueError, KeyError, TypeError):
         reply: dict[str, Any] = dict(json.loads(text))
         if response.status == 200:
             return reply
         if response.status in (400, 401):
-            raise Failure(display.printable(reply["detail"]))
+            raise Failure(printable(reply["detail"]))
     failure = Unanswered if response.status >= 500 else Failure
     raise failure(f"{target} answered {response.status}. Is --url that of the status app?")

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from dbguard._evidence.ledger import LONGEST_TEXT, VERB, Shape
+from dbguard._log import printable
 
 LONGEST_FINGERPRINT = 600
 _DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
@@ -29,7 +30,7 @@ def fingerprint(shape: Shape, dialect: str) -> str:
             )
             end = token.end + 1
         line = _ROWS.sub(r"\1", _LIST.sub("?, …", " ".join("".join(parts).split())))
-        line = "".join(each if each.isprintable() else "\ufffd" for each in line)
+        line = printable(line)
         cut = not whole or len(line) > LONGEST_FINGERPRINT
         shape.fingerprint = line[:LONGEST_FINGERPRINT] + " …" * cut
     return shape.fingerprint
