@@ -5,7 +5,6 @@ Guarded and unguarded rounds alternate, and each figure is the median of their d
 
 import asyncio
 import logging
-import threading
 import time
 from statistics import median
 from time import perf_counter
@@ -18,6 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 from starlette.responses import Response
 
+from benchmarks import least
 from benchmarks.report import publish
 from dbguard import Guard, GuardMiddleware, Public
 from tests.support import gate_of
@@ -183,24 +183,8 @@ async def refusals():
 
 
 async def least_gate(make_engine, make_call):
-    """What any gate costs: a wrapper, a lock and a count on the way in and on the way out."""
-    engines, lock, held = (make_engine(), make_engine()), threading.Lock(), set()
-    pool = getattr(engines[1], "sync_engine", engines[1]).pool
-    connect = pool.connect
-
-    def gated():
-        with lock:
-            held.add(permit := object())
-        connection = connect()
-        connection.record_info["permit"] = permit
-        return connection
-
-    @sa.event.listens_for(pool, "checkin")
-    def returned(_, record):
-        with lock:
-            held.discard(record.record_info.pop("permit"))
-
-    pool.connect = gated
+    engines = make_engine(), make_engine()
+    least.hook(engines[1])
     found = await compare(*[await make_call(engine) for engine in engines])
     if asyncio.iscoroutine(disposal := engines[0].dispose()):
         await disposal, await engines[1].dispose()
@@ -215,6 +199,7 @@ async def main():
         "Checkout and checkin, Engine": lambda: in_request(sync_engine, sync_checkout),
         "  with a bare counter in dbguard's place": lambda: least_gate(sync_engine, sync_checkout),
         "Checkout and checkin, Session": lambda: in_request(sync_engine, session_checkout),
+        "  with a bare counter, again": lambda: least_gate(sync_engine, session_checkout),
         "Checkout and checkin, AsyncEngine": lambda: in_request(async_engine, async_checkout),
         "  with a bare counter, too": lambda: least_gate(async_engine, async_checkout),
         "Statement": lambda: in_request(sync_engine, statement),

@@ -194,6 +194,12 @@ SCENARIOS = {
     "pgbouncer": caused_by(
         "slow-sql", culprit(40, "/undeclared/1"), "GET /undeclared/{seconds}", rig={"pooler": 5}
     ),
+    "pgbouncer-sized": caused_by(
+        "slow-sql",
+        culprit(40, "/undeclared/1"),
+        "GET /undeclared/{seconds}",
+        rig={"pooler": 5, "capacity": 5},
+    ),
     "burst": Scenario(begin=burst("/undeclared/0.005"), judge=all_real("burst"), seconds=6),
     "protected-burst": Scenario(
         begin=burst("/protected/0.005"), judge=all_real("burst"), seconds=6

@@ -20,6 +20,7 @@ from purgatory import AsyncCircuitBreakerFactory
 from redis.asyncio import Redis
 from sqlalchemy.ext.asyncio import create_async_engine
 
+from benchmarks import least
 from dbguard import Guard, GuardMiddleware, Public
 
 NAMES = ("none", "pool_timeout", "fastapi-cache2", "purgatory", "cashews", "expert", "dbguard")
@@ -123,6 +124,11 @@ def create_app():
     async def set_feed_cost(cost: str):
         feed["cost"] = cost
 
+    if name == "least":
+        least.hook(engine)
+        app.add_middleware(least.middleware)
+    if name == "bare, in FastAPI":
+        app.middleware_stack = create_bare()
     if name.startswith("dbguard"):
         local = {} if settings.get("local", True) else {"cache_bytes": 1}
         guard = Guard(engine, redis=redis, **local)

@@ -20,6 +20,7 @@ from dbguard._demo.traffic import Stream, Traffic
 
 HITS = {"ttl": 3600}
 CACHES = ("cashews", "fastapi-cache2", "dbguard")
+SHORT = ("none", "least", "dbguard")
 # A title, a path, how many clients, the settings, and the rivals.
 CONTESTS = {
     "local": (
@@ -27,18 +28,18 @@ CONTESTS = {
         "/feed/1",
         32,
         {**HITS, "redis": None},
-        ("bare", *CACHES, "dbguard, wrapped"),
+        ("bare", "bare, in FastAPI", *CACHES, "dbguard, wrapped"),
     ),
     "redis": ("Hits from Redis, 2 kB", "/feed/1", 32, {**HITS, "local": False}, CACHES),
-    "short": ("Short queries, async, 8 clients", "/product", 8, {}, ("none", "dbguard")),
+    "short": ("Short queries, async, 8 clients", "/product", 8, {}, SHORT),
     "short-sync": (
         "Short queries, sync, 8 clients",
         "/product",
         8,
         {"style": "sync"},
-        ("none", "dbguard"),
+        SHORT,
     ),
-    "crowd": ("Short queries, async, 32 clients", "/product", 32, {}, ("none", "dbguard")),
+    "crowd": ("Short queries, async, 32 clients", "/product", 32, {}, SHORT),
     "pool": ("20 ms queries, async", "/nap", 32, {}, ("expert", "dbguard")),
     "pool-sync": ("20 ms queries, sync", "/nap", 32, {"style": "sync"}, ("expert", "dbguard")),
 }
@@ -48,7 +49,7 @@ KEYS = "n = 0; request = function() n = (n + 1) % 200; return wrk.format(nil, '/
 
 def wrk(url, clients, script):
     pinned = ["taskset", "--cpu-list", str(DATABASE_CORE)]
-    options = ["-t1", f"-c{clients}", "-d1s", *(["-s", script] if "/feed" in url else [])]
+    options = ["-t1", f"-c{clients}", "-d2s", *(["-s", script] if "/feed" in url else [])]
     text = subprocess.run(
         [*pinned, "wrk", *options, url], capture_output=True, text=True, check=True
     ).stdout
@@ -86,17 +87,37 @@ def contest(arena, repeats, title, path, clients, settings, names):
             yield title, name, spread(rates[name]), spread(ratios, ".2f"), refused[name], served
 
 
+def refusals(arena, repeats):
+    """With the database gone, one server refuses a route and has hits on another."""
+    (script := arena.redis.folder / "keys.lua").write_text(KEYS)
+    with arena.rival("dbguard", **HITS, redis=None) as address:
+        wrk(f"{address}/feed/1", 4, script)
+        arena.database.kill()
+        paths = ("/feed/1", "/product")
+        rounds = [[wrk(address + path, 32, script) for path in paths] for _ in range(repeats + 1)]
+        arena.database.start()
+    ratios = [refused[0] / hit[0] for hit, refused in rounds[1:]]
+    for name, own in zip(("its hits", "dbguard"), zip(*rounds[1:], strict=True), strict=True):
+        rates, errors = zip(*own, strict=True)
+        ratio = spread(ratios if name == "its hits" else [1], ".2f")
+        yield "Refusals by an open breaker", name, spread(rates), ratio, sum(errors), ""
+
+
 def main():
+    names = [*CONTESTS, "refusals"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=list(CONTESTS))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if shutil.which("wrk") is None:
         sys.exit("This needs wrk. On Debian or Ubuntu: sudo apt-get install wrk")
     with Arena() as arena:
-        rows = [
-            row for key in options.only for row in contest(arena, options.repeats, *CONTESTS[key])
-        ]
+        rows = []
+        for key in options.only:
+            if key in CONTESTS:
+                rows += contest(arena, options.repeats, *CONTESTS[key])
+            else:
+                rows += refusals(arena, options.repeats)
     columns = (
         "Requests a second",
         "dbguard's ratio",

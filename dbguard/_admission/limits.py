@@ -113,6 +113,8 @@ class Limits:
         for permit in self._shares.permits:
             if (lane := permit.lane).recovery and lane.held > lane.limit:
                 lane.recovery.over_at = now
+        # The start of any burst delays a few pings a little, as the process gets through it.
+        ping = ping and (self.ping.repeats > 1 or self.ping.took > SEVERE)
         if not (ping or critical):
             return
         longest = self._longest_holds(now)

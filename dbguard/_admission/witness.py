@@ -26,6 +26,8 @@ class Witness:
         """A kind of work and the seconds that it took, since the last verdict."""
         self.took = 0.0
         """The seconds that slow work took, by the last verdict."""
+        self.repeats = 0
+        """How many verdicts in a row have found slowness."""
         self._baselines: dict[Hashable, float] = {}
         self._severe_after = severe_after
         self._severe_verdicts = 0
@@ -60,6 +62,7 @@ class Witness:
             return False
         self.samples = []
         congested = 2 * len(slow) > total
+        self.repeats = self.repeats * self.slow(now) + 1 if congested else 0
         self._slow_until = now + VERDICT_LASTS if congested else -math.inf
         by_kind: dict[Hashable, list[float]] = {}
         for kind, took in samples:
