@@ -191,7 +191,7 @@ class Gate:
         weight = 0.2 if lane.usual else 1.0
         lane.usual += (hold - lane.usual) * weight
         lane.usual_sql += (permit.sql - lane.usual_sql) * weight
-        self.returned_at = now
+        self.returned_at = lane.moved_at = now
         if lane.critical:
             self.limits.critical.samples.append((lane, hold))
         else:

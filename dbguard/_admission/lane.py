@@ -17,6 +17,7 @@ from dbguard._evidence.ledger import Shape
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 NORMAL_WAIT = 2.0
 PROTECTED_WAIT = 0.1
+SOON = 0.025
 
 Site = tuple[str, int]
 """A file and a line."""
@@ -92,6 +93,7 @@ class Lane:
         "held",
         "holds",
         "limit",
+        "moved_at",
         "moving_until",
         "nests",
         "peak",
@@ -135,6 +137,8 @@ class Lane:
         self.refusal_rate = 0.0
         """Refusals a second, as of `refused_at`."""
         self.moving_until = self.grew_at = self.refused_at = self.cut_at = -math.inf
+        self.moved_at = -math.inf
+        """When it last returned a connection, or took its only one."""
         self.recovery: Recovery | None = None
         self.brisk_until = -math.inf
         """While all holds are short, a newcomer's wait is too, so it may take the spare."""
@@ -149,6 +153,10 @@ class Lane:
 
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
+
+    def lingers(self, now: float) -> bool:
+        """Whether it is not critical, and what it holds is unlikely to be back soon."""
+        return not (self.critical or (0 < self.usual < SOON and now - self.moved_at < SOON))
 
     def next_served(self) -> "Waiter":
         """The newest, once slow work has more waiters than could be served within their wait.

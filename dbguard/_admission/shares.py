@@ -50,6 +50,8 @@ class Shares:
     def grant(self, lane: Lane, owner: int, taker: int, asked: float, now: float) -> Permit:
         permit = Permit(lane, owner, taker, asked, now)
         self.permits.add(permit)
+        if not lane.held:
+            lane.moved_at = now
         lane.held += 1
         if not lane.critical:
             self._lent += 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
 from dbguard._switches import Switches
 
 _HOOKS = "_dbguard_hooks"
+OPENS_AGAIN_AFTER = 30.0
 
 await_ = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
 _running_loop = asyncio._get_running_loop
@@ -67,6 +69,7 @@ class Hooks:
         self.gated = pools.can_run_out(engine.pool)
         self._clock = clock
         self._switches = switches
+        self._opens_from = -math.inf
         self._prepaid = Prepaid(admission)
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
@@ -140,6 +143,8 @@ class Hooks:
             try:
                 if run is not None:
                     run.check_connection()
+                if permit.lane.held > 1 and permit.lane.lingers(permit.granted):
+                    self._leave_reserve_open(permit)
                 connection: Any = connect()
             except BaseException as error:
                 permit, connection = self._retry(connect, work, permit, error)
@@ -169,6 +174,16 @@ class Hooks:
                     release(permit)
 
         return put_back_gated
+
+    def _leave_reserve_open(self, permit: Permit) -> None:
+        """A slow lane opens its own connections, so that critical work need not open any."""
+        shares, now = self.admission.gate.shares, self._clock()
+        on_loop = self.blocking and permit.taker
+        if self._switches.enforcing and not on_loop and now >= self._opens_from:
+            try:
+                pools.top_up(self.pool, shares.reserve, shares.capacity)
+            except Exception:  # An idle one will do.
+                self._opens_from = now + OPENS_AGAIN_AFTER
 
     def _retry(
         self, connect: Connect, work: Work | None, permit: Permit, error: BaseException

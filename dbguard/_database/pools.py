@@ -24,6 +24,20 @@ def idle(pool: Pool) -> int:
     return pool.checkedin() if isinstance(pool, QueuePool) else 0
 
 
+def top_up(pool: Pool, keep: int, most: int) -> None:
+    """Open one more connection, up to `most`, if taking one would leave under `keep` idle."""
+    if not isinstance(pool, QueuePool) or not 0 < pool.checkedin() <= min(keep, pool.size() // 2):
+        return
+    # No public method opens a connection while others are idle.
+    if pool.size() + pool.overflow() < most and pool._inc_overflow():
+        try:
+            record = pool._create_connection()
+        except BaseException:
+            pool._dec_overflow()
+            raise
+        pool._do_return_conn(record)
+
+
 def timeout(pool: Pool) -> float:
     if not isinstance(pool, QueuePool):
         return DEFAULT_TIMEOUT
