@@ -262,3 +262,18 @@ def test_the_table_is_bounded_and_a_flood_hides_no_slow_statement():
     rows = ledger.recent(1)
     assert (len(rows), rows[-1][0]) == (MOST_ROWS + 2, slow)
     assert sum(map(len, ledger.shapes)) < REMEMBERED_BYTES
+
+
+def test_each_holder_of_one_lane_has_its_own_line(new_guard, sync_engine, clock):
+    engine, lines = sync_engine(8), []
+    guard = new_guard(engine)
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            lines += [next_line()] * 2
+            stack.enter_context(engine.connect()), stack.enter_context(engine.connect())
+            lines.append(next_line())
+            stack.enter_context(engine.connect())
+            lines.append(next_line())
+            stack.enter_context(Session(engine)).connection()
+        clock.skip(5)
+        assert sorted(holder.taken_at for holder in guard.snapshot().holders) == sorted(lines)

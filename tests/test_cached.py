@@ -3,9 +3,11 @@
 import asyncio
 import math
 import threading
+from typing import Annotated
 
 import pytest
 from fastapi import HTTPException
+from pydantic import AfterValidator
 
 from dbguard import Overloaded
 from tests.support import settled, until, waiters
@@ -313,3 +315,39 @@ def test_threads_that_arrive_as_a_load_ends_make_no_second_load(guard, monkeypat
     misses = iter([None])
     monkeypatch.setattr(guard._parts.cache.store, "get", lambda *key: next(misses, get(*key)))
     assert version() == 1
+
+
+async def test_nobody_waits_for_a_stale_copy_until_a_load_is_in_time_again(
+    counter, style, guard, clock, monkeypatch
+):
+    clock.stop()
+    version, cache = counter(), guard._parts.cache
+    old = [await version(n) for n in range(4)]
+    clock.skip(61)
+    monkeypatch.setattr(guard._parts.engines, "calm", lambda *_: False)
+    style.go.clear()
+    first = asyncio.create_task(version(0))
+    await until(lambda: style.loads == 5)
+    clock.skip(0.11)
+    assert await first == old[0]
+    assert await version(1) == old[1]  # With the clock stopped, a wait would never end.
+    style.go.set()
+    await until(lambda: not cache._running)
+    assert await version(2) > 4
+
+
+@pytest.mark.server
+async def test_each_result_from_redis_is_decoded_once(new_guard, shared_redis, monkeypatch):
+    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    shared_redis.execute("FLUSHALL")
+    decoded = []
+
+    def items() -> Annotated[list[int], AfterValidator(lambda v: decoded.append(1) or v)]:
+        return [1]
+
+    here, there = (new_guard(redis=shared_redis.url()).cached(60)(items) for _ in range(2))
+    here()
+    decoded.clear()
+    there().append(2)
+    assert len(decoded) == 1
+    assert there() == [1]

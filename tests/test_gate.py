@@ -258,3 +258,13 @@ def test_a_burst_over_many_routes_does_not_shed_the_protected_ones(bench):
         for permit in list(bench.gate.shares.permits):
             bench.gate.release(permit, bench.now)
     assert all(waiter.permit for waiter in asked)
+
+
+@pytest.mark.parametrize(("waiters", "served"), [(5, 0), (100, -1)])
+def test_a_hopeless_queue_of_slow_work_is_served_from_its_end(bench, waiters, served):
+    lane = bench.lane("report")
+    holders = bench.fill(lane)
+    queue = [bench.ask(lane) for _ in range(waiters)]
+    bench.advance(1.5)
+    bench.release(holders[0])
+    assert [waiter for waiter in queue if waiter.permit] == [queue[served]]

@@ -125,3 +125,16 @@ def test_one_late_ping_does_not_hold_a_limit_down_for_good():
     third = world.ask(lane)
     world.advance(1)
     assert third.permit
+
+
+@pytest.mark.parametrize(("verdicts", "cut"), [(1, False), (2, True)])
+def test_pings_that_are_a_little_late_cut_a_lane_only_if_that_lasts(verdicts, cut):
+    world = World()
+    limits = world.gate.limits
+    for _ in range(30):
+        world.ask(world.slow)
+    for took in [0.0005] + [0.004] * verdicts:
+        limits.ping.samples += [(None, took)] * 3
+        world.now += 0.21
+        world.gate.tick(world.now)
+    assert (world.slow.limit < 7) == cut

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from fastapi import BackgroundTasks, HTTPException, Response
+from starlette.middleware.errors import ServerErrorMiddleware
 
 from dbguard import Overloaded, Public
 from dbguard._admission.silence import PING
@@ -274,3 +275,22 @@ async def test_a_fallback_that_queries_is_refused_like_its_route(feed, shop):
     feed.declare(fallback=lambda request: shop.query())
     async with shop.exhausted():
         assert (await feed.get()).status_code == 503
+
+
+@pytest.mark.parametrize("outer", [False, True])
+async def test_a_hit_passes_only_the_frameworks_error_handling_by(shop, feed, monkeypatch, outer):
+    passed = []
+
+    def noting(name, call):
+        return lambda *arguments: passed.append(name) or call(*arguments)
+
+    if outer:
+        shop.app.add_middleware(lambda app: noting("outer", app))
+    feed.declare()
+    first = await feed.get()
+    errors = noting("errors", ServerErrorMiddleware.__call__)
+    monkeypatch.setattr(ServerErrorMiddleware, "__call__", errors)
+    passed.clear()
+    hit = await feed.get(headers={"if-none-match": first.headers["etag"]})
+    assert (hit.status_code, hit.headers["age"], feed.loads) == (304, "0", 1)
+    assert passed == ["errors", "outer"] * outer

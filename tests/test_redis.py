@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard, Overloaded
 from dbguard._demo.server import free_port
+from dbguard._redis.link import Command
+from dbguard._runtime import TaskParker, ThreadParker, run_blocking
 from tests.servers import Redis, Sentinel
 from tests.support import settled, until
 
@@ -251,3 +254,42 @@ async def test_close_leaves_no_thread(new_guard, redis_server):
     guard.close()
     await until(lambda: not any(t.name.startswith("dbguard") for t in threading.enumerate()))
     assert not redis_server.execute("KEYS", "*:workers")
+
+
+@pytest.mark.usefixtures("patient")
+async def test_commands_keep_their_order_whoever_sends_them(new_guard, shared_redis):
+    link, lock = new_guard(redis=shared_redis.url())._parts.shared.link, threading.Lock()
+    shared_redis.execute("DEL", "count")
+    places = itertools.count(1)
+
+    async def count(parker):
+        for _ in range(200):
+            with lock:
+                place = next(places)
+                link.line_up(command := Command("INCR", "count"))
+            assert await link.result(command, parker) == place
+
+    threads = [asyncio.to_thread(run_blocking, count(ThreadParker())) for _ in range(3)]
+    await asyncio.gather(*threads, count(TaskParker()))
+    assert next(places) == 801
+
+
+@pytest.mark.usefixtures("patient")
+async def test_a_caller_that_is_interrupted_leaves_no_reply_for_the_next(
+    pair, shared_redis, monkeypatch
+):
+    shared_redis.execute("FLUSHALL")
+    guards, functions = pair(shared_redis.url())
+    await shares_and_invalidates(guards, functions)
+    read, caller = redis.Connection.read_response, threading.current_thread()
+
+    def interrupted(connection):
+        if threading.current_thread() is caller:
+            raise KeyboardInterrupt
+        return read(connection)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(redis.Connection, "read_response", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            list(map(functions[0], range(100, 200)))
+    await shares_and_invalidates(guards, functions, 2)
