@@ -168,6 +168,11 @@ def outage(begin, end):
     return Scenario(streams, database(begin), database(end), survives_outage, SECONDS, cause=cause)
 
 
+def behind_pgbouncer(size, workers):
+    stream, lane = culprit(40, "/undeclared/1"), "GET /undeclared/{seconds}"
+    return caused_by("slow-sql", stream, lane, workers=workers, rig={"pooler": size})
+
+
 def overrunning_job(redis):
     begin, cause = (
         (lambda traffic, _: traffic.send_to_all("POST", "/grow-job")),
@@ -191,15 +196,8 @@ SCENARIOS = {
     "spawned-tasks": caused_by("slow-sql", culprit(40, "/orders?spawn=true", "POST"), "background"),
     "overrunning-job": overrunning_job(redis=False),
     "overrunning-job-redis": overrunning_job(redis=True),
-    "pgbouncer": caused_by(
-        "slow-sql", culprit(40, "/undeclared/1"), "GET /undeclared/{seconds}", rig={"pooler": 5}
-    ),
-    "pgbouncer-sized": caused_by(
-        "slow-sql",
-        culprit(40, "/undeclared/1"),
-        "GET /undeclared/{seconds}",
-        rig={"pooler": 5, "capacity": 5},
-    ),
+    "pgbouncer": behind_pgbouncer(5, workers=1),
+    "pgbouncer-shared": behind_pgbouncer(8, workers=3),
     "burst": Scenario(begin=burst("/undeclared/0.005"), judge=all_real("burst"), seconds=6),
     "protected-burst": Scenario(
         begin=burst("/protected/0.005"), judge=all_real("burst"), seconds=6

@@ -22,9 +22,7 @@ class Pinned(PostgreSQL):
 class Rig(contextlib.ExitStack):
     """The database has one core to itself. The app, Redis and the clients share the others."""
 
-    def __init__(
-        self, style, *, guarded=True, redis=False, ttl=2.0, job=False, pooler=0, capacity=None
-    ):
+    def __init__(self, style, *, guarded=True, redis=False, ttl=2.0, job=False, pooler=0):
         super().__init__()
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
@@ -34,7 +32,6 @@ class Rig(contextlib.ExitStack):
             "SHOP_GUARDED": "1" * guarded,
             "SHOP_TTL": str(ttl),
             "SHOP_JOB": "1" * job,
-            "SHOP_CAPACITY": str(capacity or shop.POOL["pool_size"]),
             "SHOP_POOLER": "1" * bool(pooler),
         }
         self.wants_redis, self.pooler = redis, pooler

@@ -66,9 +66,7 @@ def create_app():
         feed["job"] = True
 
     if os.environ["SHOP_GUARDED"]:
-        guard = Guard(
-            engine, redis=os.environ.get("SHOP_REDIS"), capacity=int(os.environ["SHOP_CAPACITY"])
-        )
+        guard = Guard(engine, redis=os.environ.get("SHOP_REDIS"))
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
         cache = Public(ttl=float(os.environ["SHOP_TTL"]))

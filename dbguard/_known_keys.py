@@ -17,7 +17,7 @@ from sqlalchemy.engine import Engine
 from dbguard._admission.work import Course, Work, current
 from dbguard._cache.remote import Copy
 from dbguard._database.columns import Column
-from dbguard._database.hooks import await_
+from dbguard._database.pings import await_
 from dbguard._filter.bloom import Bloom, hash_of
 from dbguard._log import Once
 from dbguard._redis.filters import SharedFilter

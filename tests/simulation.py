@@ -6,9 +6,11 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import LaneSpec, Tier, Waiter
+from dbguard._database.pings import KEEPS_ITS_PLACE
 from dbguard._errors import Overloaded
 from dbguard._evidence.ledger import OTHERS
 
@@ -129,6 +131,7 @@ class World:
         self, seed, routes, *, pool=10, workers=1, cores=2, slots=10**9, connections=10**9
     ):
         self.now, self.chance, self.routes = 0.0, random.Random(seed), routes
+        self.pooled = slots < 10**9
         self.order, self._events = itertools.count(), []
         self.database = Database(self, cores, slots, connections)
         critical = any(route.tier is Tier.CRITICAL for route in routes)
@@ -193,6 +196,8 @@ class World:
             if settled:
                 return None
             if (nap := gate.review(waiter, self.now)) is not None:
+                if survey := gate.shares.pooled and gate.survey(waiter.lane, self.now):
+                    self._survey(request.worker, survey)
                 return self.later(nap + 1e-9, look)
             settled.append(True)
             if waiter.permit:
@@ -207,6 +212,27 @@ class World:
         waiter = Waiter(gate.lane(request.route.spec), owner, 0, self.now, self.now, wake)
         gate.ask(waiter, self.now)
         return look()
+
+    def _survey(self, worker, survey):
+        placed, over = [], []
+
+        def end():
+            over.append(True)
+            while placed:
+                worker.idle += 1
+                self.database.leave()
+                worker.gate.surveyed(placed.pop(), self.now)
+
+        def answered(permit):
+            placed.append(permit)
+            if not over:
+                survey.answers.append(permit)
+            last = over or len(survey.answers) == len(survey.permits)
+            self.later(TRIP if last else KEEPS_ITS_PLACE, end)
+
+        for permit in survey.permits:
+            opening, worker.idle = 0.005 * (not worker.idle), max(0, worker.idle - 1)
+            self.later(opening, self.database.enter, partial(self.later, TRIP, answered, permit))
 
     def _connect(self, request, permit):
         worker, database = request.worker, self.database
@@ -236,6 +262,7 @@ class World:
 
         def pinged():
             gate.limits.pinged(permit, self.now)
+            gate.shares.pooled = self.pooled
             self._work(request)
 
         if permit.ping:

@@ -10,7 +10,7 @@ from fastapi import BackgroundTasks, HTTPException, Response
 from starlette.middleware.errors import ServerErrorMiddleware
 
 from dbguard import Overloaded, Public
-from dbguard._admission.silence import PING
+from dbguard._admission.lane import PING
 from tests.support import Shop, client, gate_of, held, lifespan, until
 
 
@@ -280,6 +280,7 @@ async def test_a_fallback_that_queries_is_refused_like_its_route(feed, shop):
 @pytest.mark.parametrize("outer", [False, True])
 async def test_a_hit_passes_only_the_frameworks_error_handling_by(shop, feed, monkeypatch, outer):
     passed = []
+    monkeypatch.setattr("dbguard._observation.tracing.active", lambda: False)
 
     def noting(name, call):
         return lambda *arguments: passed.append(name) or call(*arguments)

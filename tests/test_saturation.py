@@ -6,6 +6,7 @@ import threading
 import pytest
 import sqlalchemy as sa
 
+from dbguard._database.hooks import hooks_of
 from tests.drivers import POSTGRESQL, tripped
 from tests.servers import PgBouncer
 from tests.support import gate_of, held, until
@@ -32,9 +33,10 @@ async def test_pgbouncers_own_timeout_counts_against_the_lane(
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
-async def test_a_lane_that_fills_pgbouncer_is_cut_without_critical_traffic(
-    open_shop, pgbouncer, driver, server
+async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_traffic(
+    open_shop, pgbouncer, driver, monkeypatch
 ):
+    monkeypatch.setattr("dbguard._database.statements._process_id", lambda _: None)
     shop = open_shop(pgbouncer(2).url(driver), size=20, connect_args=PgBouncer.connect_args(driver))
     shop.page("SELECT pg_sleep(0.3)")
     shop.app.get("/cheap")(shop.query)
@@ -55,6 +57,36 @@ async def test_a_lane_that_fills_pgbouncer_is_cut_without_critical_traffic(
         finally:
             stop.set()
     assert shop.requests("GET /cheap", "served") > 1
+
+
+@pytest.mark.parametrize("driver", POSTGRESQL)
+@pytest.mark.parametrize(("places", "taken"), [(5, range(3, 5)), (20, range(6, 8))])
+async def test_slow_work_grows_behind_pgbouncer_but_leaves_a_place_for_orders(
+    open_shop, pgbouncer, postgresql, sync_engine, driver, places, taken
+):
+    options = {"connect_args": PgBouncer.connect_args(driver)}
+    shop = open_shop(pgbouncer(places).url(driver), size=10, **options)
+    shop.page("SELECT pg_advisory_xact_lock_shared(7)", wait=60)
+    shop.app.post("/orders")(shop.guard.critical()(shop.query))
+    with sync_engine(url=postgresql.url()).begin() as blocker:
+        blocker.exec_driver_sql("SELECT pg_advisory_xact_lock(7)")
+        pages = asyncio.gather(*(shop.read() for _ in range(10)))
+        stuck = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+        await until(lambda: blocker.exec_driver_sql(stuck).scalar() in taken)
+        for _ in range(50):
+            assert (await shop.post("/orders")).json() == 1
+        assert blocker.exec_driver_sql(stuck).scalar() in taken
+    assert await pages == ["real"] * 10
+    await until(lambda: shop.engine.pool.checkedout() == 0)
+
+
+@pytest.mark.parametrize("driver", POSTGRESQL)
+async def test_the_server_itself_is_not_taken_for_a_pooler(open_shop, postgresql, driver):
+    shop = open_shop(postgresql.url(driver))
+    shop.page("SELECT 1")
+    assert await shop.read() == "real"
+    assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).statements.max_connections
+    assert not gate_of(shop.engine).shares.pooled
 
 
 async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop, server, driver):

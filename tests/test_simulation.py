@@ -7,6 +7,7 @@ from statistics import mean
 import pytest
 
 from dbguard._admission.lane import Tier
+from dbguard._admission.pooler import LEFT
 from tests.simulation import Route, World
 
 CRITICAL, NORMAL, PROTECTED, BACKGROUND = Tier
@@ -54,7 +55,8 @@ def test_a_healthy_app_is_refused_nothing(seed):
     if chance.random() < 0.5:
         tier = chance.choice([NORMAL, PROTECTED])
         routes.append(Route("burst", tier, 0, sleep=0.004, start=chance.uniform(0, 5), burst=300))
-    world = World(seed, routes, pool=pool, cores=chance.choice([2, 8])).run(10)
+    pooler = {"slots": pool} if seed % 3 == 0 else {}
+    world = World(seed, routes, pool=pool, cores=chance.choice([2, 8]), **pooler).run(10)
     assert [(r.name, q.came) for r in routes for q in r.requests if q.refused] == []
     assert world.workers[0].changes == []
 
@@ -87,17 +89,38 @@ def test_a_greedy_route_hurts_only_itself(seed):
 
 
 @seeds(30)
-def test_behind_a_pooler(seed):
+@pytest.mark.parametrize("recognised", [True, False])
+def test_behind_a_pooler(seed, recognised):
     chance = random.Random(seed)
     orders, cheap, _ = usual(chance)
     slots = chance.choice([2, 3, 5])
     greedy = Route("greedy", chance.choice([NORMAL, PROTECTED]), 15, sleep=1.0, start=FAULT)
     routes = [cheap, greedy] if seed % 2 else [orders, cheap, greedy]
-    world = World(seed, routes, pool=chance.choice([10, 20]), slots=slots).run(60)
+    world = World(seed, routes, pool=chance.choice([10, 20]), slots=slots)
+    world.pooled = recognised
+    world.run(60)
     for route in routes[:-1]:
-        assert in_time(route.between(30)) >= 0.9
-    assert served(greedy.between(30)) >= 0.5 * (slots - 1) * 30
+        assert in_time(route.requests) == 1 if recognised else in_time(route.between(30)) >= 0.9
+    assert served(greedy.between(30)) >= 0.5 * max(1, slots - (LEFT if recognised else 1)) * 30
     assert swings(world.limits(greedy, 30)) <= 2
+
+
+def test_workers_that_share_a_pooler():
+    shares = []
+    for seed in range(30):
+        chance = random.Random(seed)
+        workers = chance.choice([2, 4, 8])
+        orders, cheap, _ = usual(chance, workers)
+        slots = workers * chance.choice([2, 3, 5])
+        cost = chance.choice([{"sleep": 1.0}, {"idle": 3.0}, {"sleep": 0.3}])
+        tier = chance.choice([NORMAL, PROTECTED])
+        greedy = Route("greedy", tier, 30 * workers, start=FAULT, **cost)
+        World(seed, [orders, cheap, greedy], workers=workers, slots=slots).run(30)
+        shares.append(min(in_time(orders.requests), in_time(cheap.requests)))
+        assert served(greedy.requests) >= 0.5 * (slots - 1) * (30 - FAULT) / sum(cost.values())
+    # Each worker's first slow request takes its place unasked, so the pooler can still fill up.
+    assert min(shares) >= 0.9
+    assert mean(shares) >= 0.99
 
 
 @seeds(20)

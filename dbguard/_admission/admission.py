@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import LaneSpec, Permit, Waiter
+from dbguard._admission.pooler import Survey
 from dbguard._admission.silence import Silence
 from dbguard._breakers.breaker import State
 from dbguard._errors import Overloaded
@@ -76,11 +77,15 @@ class Admission:
         taker: int,
         parker: Parker | None,
         committed: bool = False,
+        survey: Callable[[Survey], None] | None = None,
         waited: float = 0.0,
         behind: int = 0,
         while_waiting: contextlib.AbstractContextManager[None] | None = None,
     ) -> Permit:
-        """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
+        """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once.
+
+        `survey` starts the pings of one, and hands each permit to `pinged` afterwards.
+        """
         wake = None if parker is None else parker.wake
         with self._lock:
             gate, now = self.gate, self._clock()
@@ -93,10 +98,10 @@ class Admission:
         if nap is not None and parker is not None:
             try:
                 if while_waiting is None:
-                    await self._sleep(waiter, parker, nap)
+                    await self._sleep(waiter, parker, nap, survey)
                 else:
                     with while_waiting:
-                        await self._sleep(waiter, parker, nap)
+                        await self._sleep(waiter, parker, nap, survey)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
@@ -119,9 +124,21 @@ class Admission:
             waiter = Waiter(self.gate.lane(spec), owner, taker, now, now, wake, committed)
             return self.gate.observe(waiter, now)
 
-    async def _sleep(self, waiter: Waiter, parker: Parker, nap: float | None) -> None:
+    async def _sleep(
+        self,
+        waiter: Waiter,
+        parker: Parker,
+        nap: float | None,
+        survey: Callable[[Survey], None] | None,
+    ) -> None:
         while nap is not None:
-            due = self._clock() + nap
+            now = self._clock()
+            due = now + nap
+            if survey is not None and self.gate.shares.unproven(waiter.lane, now):
+                with self._locked() as now:
+                    begun = self.gate.survey(waiter.lane, now)
+                if begun is not None:
+                    survey(begun)
             await parker.park(nap)
             # Without the lock, since the worst that a race does is to lose one sample of lag.
             now, permit = self._clock(), waiter.permit
@@ -151,6 +168,10 @@ class Admission:
             self._jobs.append(partial(self.gate.release, permit))
         if self._jobs or self._changes:
             self._settle()
+
+    def pinged(self, permit: Permit) -> None:
+        """`release`, for a ping that had a connection to itself."""
+        self._soon(partial(self.gate.surveyed, permit))
 
     def unused(self, permit: Permit, failure: Overloaded | None) -> None:
         self._soon(partial(self.gate.unused, permit, failure=failure))

@@ -6,10 +6,11 @@ from functools import partial
 from operator import attrgetter
 
 from dbguard._admission.crowding import Crowding
-from dbguard._admission.lane import PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
+from dbguard._admission.lane import PING, PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
 from dbguard._admission.limits import Limits
 from dbguard._admission.messages import explain, turned_away
 from dbguard._admission.patience import LONGEST_WAIT, SHEDDING_LASTS, SHORTEST_NAP, Patience
+from dbguard._admission.pooler import Pooler, Survey
 from dbguard._admission.shares import Shares
 from dbguard._breakers.breaker import FIRST_PAUSE, WINDOW, Breaker, State
 from dbguard._errors import Overloaded, Reason
@@ -35,6 +36,7 @@ class Gate:
         self.shares = Shares(capacity)
         self.limits = Limits(self.shares, now)
         self.crowding = Crowding(self.shares)
+        self.pooler = Pooler(self.shares)
         self.patience = Patience(pool_timeout)
         self.breaker = Breaker(CONNECT_PROBE_DEADLINE, partial(on_change, ""))
         self.returned_at = -math.inf
@@ -123,7 +125,7 @@ class Gate:
 
     def observe(self, waiter: Waiter, now: float) -> Permit:
         """Let the caller go ahead at once, and queue a ghost in its place."""
-        waiter.ghost = True
+        waiter.ghost, self.shares.pooled = True, False  # A ghost can start no survey.
         self.ask(waiter, now)
         if waiter.permit is not None:
             return waiter.permit
@@ -154,6 +156,9 @@ class Gate:
         if now >= min(deadline, waiter.asked + PROTECTED_WAIT):
             self.limits.fit(lane, now, self.patience.lag)
             self._dispatch(now)
+            if self.pooler.promising(lane, now):
+                lane.moving_until = max(lane.moving_until, now + SHORTEST_NAP)
+                deadline = self.patience.deadline(waiter, now)
         if waiter.permit or waiter.refusal:
             return None
         if now < deadline:
@@ -163,6 +168,16 @@ class Gate:
         self._refuse(waiter, "timeout", message, now)
         self._dispatch(now)
         return None
+
+    def survey(self, lane: Lane, now: float) -> Survey | None:
+        """What a waiter that is `unproven` is to start before each nap."""
+        return self.pooler.begin(lane, self.lane(PING), now)
+
+    def surveyed(self, permit: Permit, now: float) -> None:
+        """The connection of a ping has come back."""
+        self.release(permit, now)
+        self.pooler.conclude(now)
+        self._dispatch(now)
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """`waiter` was cancelled, perhaps just after it was granted a permit."""
@@ -196,6 +211,8 @@ class Gate:
             self.limits.critical.samples.append((lane, hold))
         else:
             self.patience.shared_returned_at = now
+        if lane.proven > 1:
+            self.pooler.returned(lane, now)
         if now >= self.limits.due:
             self.tick(now)
         if shares.queued:
@@ -278,6 +295,7 @@ class Gate:
         if now < self.limits.due:
             return
         self.crowding.review(now)
+        self.pooler.review(self.limits.pressed, now)
         self.limits.review(now, self.patience.lag)
         for lane in list(self._tripped):
             # A lane whose traffic has stopped sends no probe, and would look broken for ever.

@@ -51,6 +51,9 @@ class LaneSpec:
         return PROTECTED_WAIT if self.tier is Tier.PROTECTED else NORMAL_WAIT
 
 
+PING = LaneSpec("ping", Tier.BACKGROUND)
+
+
 class Tally:
     """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram.
 
@@ -97,6 +100,7 @@ class Lane:
         "moving_until",
         "nests",
         "peak",
+        "proven",
         "queue",
         "quick",
         "recovery",
@@ -121,6 +125,8 @@ class Lane:
         self.breaker = breaker
         self.limit = limit
         self.ceiling = ceiling
+        self.proven = 1
+        """Behind a pooler, how many it may hold while its work is slow."""
         self.held = 0
         self.waiting = 0
         self.queue: OrderedDict[Waiter, None] = OrderedDict()
@@ -156,7 +162,8 @@ class Lane:
 
     def lingers(self, now: float) -> bool:
         """Whether it is not critical, and what it holds is unlikely to be back soon."""
-        return not (self.critical or (0 < self.usual < SOON and now - self.moved_at < SOON))
+        brisk = 0 < self.usual < PROTECTED_WAIT and now - self.moved_at < SOON + 2 * self.usual
+        return not (brisk or self.critical)
 
     def next_served(self) -> "Waiter":
         """The newest, once slow work has more waiters than could be served within their wait.

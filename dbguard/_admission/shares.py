@@ -25,6 +25,8 @@ class Shares:
         """The capacity less the reserve."""
         self.spare = 0
         """Shared connections kept for lanes that hold none."""
+        self.pooled = False
+        """Whether the connections lead to a pooler, which may have fewer of its own."""
         self.permits: set[Permit] = set()
         self.queued: dict[Lane, None] = {}
         self._lent = 0
@@ -45,7 +47,12 @@ class Shares:
             lane.held < lane.limit
             and self._lent + kept < self.shared
             and len(self.permits) + kept < self.capacity
+            and not (self.pooled and self.unproven(lane, now))
         )
+
+    def unproven(self, lane: Lane, now: float) -> bool:
+        """Whether one more for `lane` might be the pooler's last, and be gone for long."""
+        return self.pooled and self.spare > 0 and lane.held >= lane.proven and lane.lingers(now)
 
     def grant(self, lane: Lane, owner: int, taker: int, asked: float, now: float) -> Permit:
         permit = Permit(lane, owner, taker, asked, now)

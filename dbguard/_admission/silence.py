@@ -1,9 +1,8 @@
 """Tells a slow statement from a database that has stopped answering."""
 
 from dbguard._admission.gate import Gate
-from dbguard._admission.lane import Lane, LaneSpec, Permit, Tier
+from dbguard._admission.lane import PING, Lane, Permit
 
-PING = LaneSpec("ping", Tier.BACKGROUND)
 SUSPICIOUS = 0.05
 """Seconds without any connection coming back..."""
 OVERDUE = 4.0

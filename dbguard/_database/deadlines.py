@@ -68,11 +68,11 @@ class Statement:
             for statement in statements:
                 cursor.execute(statement)
 
-    def ask(self, statement: str) -> Any:
+    def ask(self, statement: str) -> list[Any]:
         with contextlib.closing(self.connection.cursor()) as cursor:
             cursor.execute(statement)
             (row,) = cursor.fetchall()
-        return next(iter(row.values() if isinstance(row, dict) else row))
+        return list(row.values() if isinstance(row, dict) else row)
 
 
 def enforcer(engine: Engine, clock: Callable[[], float]) -> Callable[[Statement], None]:
@@ -172,7 +172,7 @@ def _on_mysql(statement: Statement) -> None:
         return statement.run(f"SET STATEMENT max_statement_time = {limit} FOR {text}")
     info = statement.connection.info
     if _OWN_LIMIT not in info:
-        info[_OWN_LIMIT] = statement.ask("SELECT @@max_execution_time")
+        (info[_OWN_LIMIT],) = statement.ask("SELECT @@max_execution_time")
     if shape.writes or 0 < info[_OWN_LIMIT] <= statement.milliseconds:
         return statement.run(text)
     return statement.run(hinted(text, statement.milliseconds))

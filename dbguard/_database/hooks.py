@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sqlalchemy import event, util
+from sqlalchemy import event
 from sqlalchemy.engine import Engine, ExceptionContext
 from sqlalchemy.pool import Pool, PoolProxiedConnection
 
@@ -22,16 +22,16 @@ from dbguard._admission.work import BACKGROUND, Work, current, unattached_owner
 from dbguard._database import commits, pools, sites
 from dbguard._database.failures import classify, no_room
 from dbguard._database.overrides import override
+from dbguard._database.pings import Pings, await_
 from dbguard._database.statements import Statements
 from dbguard._errors import Overloaded, copy_of, mark
 from dbguard._evidence.scene import Scene, scene_of
-from dbguard._runtime import TaskParker, ThreadParker, run_blocking, spawn
+from dbguard._runtime import TaskParker, ThreadParker, run_blocking
 from dbguard._switches import Switches
 
 _HOOKS = "_dbguard_hooks"
 OPENS_AGAIN_AFTER = 30.0
 
-await_ = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
 _running_loop = asyncio._get_running_loop
 _current_task = asyncio.current_task
 _current_work = current.get
@@ -87,7 +87,7 @@ class Hooks:
         self._undo.close()
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
-        return self.admission.calm(lane, late, self._start_ping)
+        return self.admission.calm(lane, late, self._pings.start)
 
     def scene(self) -> Scene:
         answered_at, enforcing = self.statements.ledger.answered_at, self._switches.enforcing
@@ -103,7 +103,7 @@ class Hooks:
             self._wrap(new)
             return new
 
-        self.pool, self._ungated = pool, connect
+        self.pool, self._pings = pool, Pings(connect, self.dialect, self.admission)
         self._unwrap = contextlib.ExitStack()
         override(pool, {"recreate": recreate_gated, _HOOKS: self}, self._unwrap)
         if self.gated:
@@ -209,18 +209,20 @@ class Hooks:
             return self.admission.observe(
                 lane, owner, taker, committed=committed, can_wait=can_wait
             )
-        began, wait = self._clock(), self.admission.wait
+        began, wait, survey = self._clock(), self.admission.wait, self._pings.survey
         entrance = None if work is None else work.entrance
         try:
             if not self.blocking:
-                permit: Permit = await_(wait(lane, owner, taker, TaskParker(), committed))
+                permit: Permit = await_(wait(lane, owner, taker, TaskParker(), committed, survey))
                 return permit
             if _running_loop() is not None:
                 return run_blocking(wait(lane, owner, taker, None, committed))
             blocked = _blocked(entrance, lane, essential=committed or lane.tier is Tier.CRITICAL)
             waited = 0.0 if work is None else work.waited
             behind = 0 if entrance is None else len(entrance.queue)
-            flow = wait(lane, owner, taker, ThreadParker(), committed, waited, behind, blocked)
+            flow = wait(
+                lane, owner, taker, ThreadParker(), committed, survey, waited, behind, blocked
+            )
             return run_blocking(flow)
         except Overloaded as refusal:
             if work is None:
@@ -278,28 +280,6 @@ class Hooks:
         if work is not None:
             work.failure = failure
         return failure
-
-    def _start_ping(self, permit: Permit) -> None:
-        if self.blocking:
-            threading.Thread(
-                target=self._ping, args=(permit,), name="dbguard-ping", daemon=True
-            ).start()
-        else:
-            task = spawn(util.greenlet_spawn(self._ping, permit))
-            # A task that is cancelled before it starts runs no `finally`.
-            task.add_done_callback(lambda _: self.admission.release(permit))
-
-    def _ping(self, permit: Permit) -> None:
-        # Any answer will do, an error included: requests will meet that error themselves.
-        try:
-            with contextlib.suppress(Exception), contextlib.closing(self._ungated()) as connection:
-                try:
-                    self.dialect.do_ping(connection.dbapi_connection)  # type: ignore[arg-type]
-                except BaseException:
-                    connection.invalidate()
-                    raise
-        finally:
-            self.admission.release(permit)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from dbguard._switches import Switches
 
 # Any trivial statement would do for a ping, so it may as well be a useful one.
 _PINGS = {
-    "postgresql": "SELECT current_setting('max_connections')",
+    "postgresql": "SELECT current_setting('max_connections'), pg_backend_pid()",
     "mysql": "SELECT @@max_connections",
     "mariadb": "SELECT @@max_connections",
 }
@@ -119,10 +119,20 @@ class Statements:
             return
         with self._admission.pinging(permit):
             if self._dialect in _PINGS:
-                self.max_connections = int(statement.ask(_PINGS[self._dialect]))
+                most, *process = statement.ask(_PINGS[self._dialect])
+                self.max_connections = int(most)
+                if process and (announced := _process_id(statement.connection.driver_connection)):
+                    self._admission.gate.shares.pooled = process != [announced]
             else:
                 one = sa.select(sa.literal_column("1", sa.Integer))
                 statement.ask(str(one.compile(dialect=statement.context.dialect)))
+
+
+def _process_id(driver: Any) -> int | None:
+    """What PostgreSQL called itself on connecting. A pooler makes that number up."""
+    if hasattr(driver, "get_server_pid"):
+        return int(driver.get_server_pid())
+    return getattr(getattr(driver, "info", None), "backend_pid", None)
 
 
 def _works_for(work: Work) -> bool:

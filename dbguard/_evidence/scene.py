@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dbguard._admission.gate import Gate
-from dbguard._admission.lane import Lane, LaneSpec, Permit, Site
-from dbguard._admission.silence import PING
+from dbguard._admission.lane import PING, Lane, LaneSpec, Permit, Site
 from dbguard._evidence.ledger import Shape
 
 LEAKED_AFTER = 1.0

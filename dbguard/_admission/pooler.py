@@ -1,0 +1,112 @@
+"""Keeps slow lanes from taking a pooler's last server connection."""
+
+import math
+from dataclasses import dataclass, field
+
+from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
+from dbguard._admission.shares import Shares
+
+WIDEST = 8
+"""The most connections that one survey can win for its lane."""
+LEFT = 2
+"""Places that stay free in a pooler that has been found full: any lane may take its first."""
+STARTS_WITHIN = 0.05
+ENDS_WITHIN = 0.3
+FIRST_PAUSE = 0.025
+HOPELESS_PAUSE = 0.1
+LONGEST_PAUSE = 1.0
+PROOF_LASTS = 2.0
+SCARCE_FOR = 10.0
+
+
+@dataclass(eq=False, slots=True)
+class Survey:
+    """Pings that each keep their transaction open for a moment, and so count the free places."""
+
+    lane: Lane
+    permits: list[Permit]
+    began: float
+    wanted: int
+    promised: int
+    """Slow work that has its permit, but has yet to take its place."""
+    answers: list[Permit] = field(default_factory=list)
+    """The pings that were in a transaction at the same time."""
+
+
+class Pooler:
+    """A pooler says nothing until it is full, and then critical work waits behind slow statements.
+
+    So a slow lane grows only by the places that a survey has just found free, and never by the
+    last. That also allows for what other processes hold.
+    """
+
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self._survey: Survey | None = None
+        self._proved_at: dict[Lane, float] = {}
+        self._failed_at = self._full_at = self._due_from = -math.inf
+        self._pause = 0.0
+
+    def begin(self, lane: Lane, pings: Lane, now: float) -> Survey | None:
+        """A survey, if one is due and `lane` waits for nothing else."""
+        wanted, shares = self._wanted(lane, now), self._shares
+        if wanted <= 0 or self._survey is not None or now < self._due_from + self._pause:
+            return None
+        fresh = (p for p in shares.permits if now - p.granted < STARTS_WITHIN)
+        promised = sum(p.lane.lingers(now) and not (p.running or p.sql) for p in fresh)
+        width = min(wanted + promised + LEFT, shares.free())
+        permits = [shares.grant(pings, 0, 0, now, now) for _ in range(width)]
+        self._survey = Survey(lane, permits, now, wanted, promised)
+        return self._survey
+
+    def conclude(self, now: float) -> None:
+        """One of the survey's permits has come back."""
+        survey = self._survey
+        if survey is None or not self._shares.permits.isdisjoint(survey.permits):
+            return
+        self._survey, lane = None, survey.lane
+        since = (p for p in self._shares.permits if p.granted > survey.began)
+        promised = survey.promised + sum(p.lane.lingers(now) for p in since)
+        if len(survey.answers) < len(survey.permits):
+            self._full_at = now
+        room = len(survey.answers) - promised - (LEFT if self._scarce(now) else 1)
+        room = min(room, survey.wanted)
+        if room > 0:
+            lane.proven, self._proved_at[lane] = lane.held + room, now
+        elif self._full_at == now:
+            self._pause = min(max(FIRST_PAUSE, 2 * self._recent_pause(now)), LONGEST_PAUSE)
+            self._failed_at = self._due_from = now
+
+    def returned(self, lane: Lane, now: float) -> None:
+        """While places are scarce, another process may take the one that `lane` has left."""
+        if self._scarce(now) and lane in self._proved_at and lane.usual > PROTECTED_WAIT:
+            lane.proven, self._due_from = max(1, min(lane.proven - 1, lane.held)), -math.inf
+
+    def promising(self, lane: Lane, now: float) -> bool:
+        """Whether a survey is likely to let `lane` have more in a moment."""
+        if self._survey is not None:
+            waits = self._shares.unproven(lane, now) and now - self._survey.began < ENDS_WITHIN
+        else:
+            waits = self._wanted(lane, now) > 0
+        return waits and self._recent_pause(now) < HOPELESS_PAUSE
+
+    def review(self, pressed: dict[Lane, None], now: float) -> None:
+        """A place that a lane has stopped using may have gone to another."""
+        for lane, proved_at in list(self._proved_at.items()):
+            lane.proven = min(lane.proven, lane.limit)
+            if now - proved_at > PROOF_LASTS and lane not in pressed and not lane.waiting:
+                lane.proven = max(1, min(lane.proven, lane.held))
+            if lane.proven == 1:
+                del self._proved_at[lane]
+
+    def _wanted(self, lane: Lane, now: float) -> int:
+        if not self._shares.unproven(lane, now):
+            return 0
+        most, left = (1, LEFT) if self._scarce(now) else (WIDEST, 1)
+        return min(lane.waiting, lane.limit - lane.held, self._shares.free() - left, most)
+
+    def _scarce(self, now: float) -> bool:
+        return now - self._full_at < SCARCE_FOR
+
+    def _recent_pause(self, now: float) -> float:
+        return self._pause if now - self._failed_at < 2 * LONGEST_PAUSE else 0.0
