@@ -197,10 +197,13 @@ SCENARIOS = {
     "overrunning-job": overrunning_job(redis=False),
     "overrunning-job-redis": overrunning_job(redis=True),
     "pgbouncer": behind_pgbouncer(5, workers=1),
-    "pgbouncer-shared": behind_pgbouncer(8, workers=3),
+    "pgbouncer-shared": behind_pgbouncer(8, workers=2),
     "burst": Scenario(begin=burst("/undeclared/0.005"), judge=all_real("burst"), seconds=6),
     "protected-burst": Scenario(
         begin=burst("/protected/0.005"), judge=all_real("burst"), seconds=6
+    ),
+    "pgbouncer-burst": Scenario(
+        begin=burst("/protected/0.005"), judge=all_real("burst"), seconds=6, rig={"pooler": 20}
     ),
     "one-second-route": Scenario(
         (*USUAL, Stream("slow", 2, lambda _: "/protected/1")), judge=all_real("slow")

@@ -10,7 +10,6 @@ from functools import partial
 
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import LaneSpec, Tier, Waiter
-from dbguard._database.pings import KEEPS_ITS_PLACE
 from dbguard._errors import Overloaded
 from dbguard._evidence.ledger import OTHERS
 
@@ -228,7 +227,7 @@ class World:
             if not over:
                 survey.answers.append(permit)
             last = over or len(survey.answers) == len(survey.permits)
-            self.later(TRIP if last else KEEPS_ITS_PLACE, end)
+            self.later(TRIP if last else survey.patience, end)
 
         for permit in survey.permits:
             opening, worker.idle = 0.005 * (not worker.idle), max(0, worker.idle - 1)

@@ -33,11 +33,11 @@ class Gate:
     ) -> None:
         self.name = name
         self.lanes: dict[LaneSpec, Lane] = {}
-        self.shares = Shares(capacity)
+        self.patience = Patience(pool_timeout)
+        self.shares = Shares(capacity, self.patience.lag)
         self.limits = Limits(self.shares, now)
         self.crowding = Crowding(self.shares)
         self.pooler = Pooler(self.shares)
-        self.patience = Patience(pool_timeout)
         self.breaker = Breaker(CONNECT_PROBE_DEADLINE, partial(on_change, ""))
         self.returned_at = -math.inf
         self.ghosts: dict[Permit, Waiter] = {}
@@ -171,13 +171,15 @@ class Gate:
 
     def survey(self, lane: Lane, now: float) -> Survey | None:
         """What a waiter that is `unproven` is to start before each nap."""
-        return self.pooler.begin(lane, self.lane(PING), now)
+        return self.pooler.begin(lane, self.lane(PING), now, self.patience.lag.seconds(now))
 
     def surveyed(self, permit: Permit, now: float) -> None:
         """The connection of a ping has come back."""
         self.release(permit, now)
-        self.pooler.conclude(now)
+        grown = self.pooler.conclude(now)
         self._dispatch(now)
+        if grown is not None and grown.waiting and (wake := grown.head().wake):
+            wake()  # To start the next survey.
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """`waiter` was cancelled, perhaps just after it was granted a permit."""

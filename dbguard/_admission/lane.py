@@ -160,10 +160,12 @@ class Lane:
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
 
-    def lingers(self, now: float) -> bool:
+    def lingers(self, now: float, slack: float = 0.0) -> bool:
         """Whether it is not critical, and what it holds is unlikely to be back soon."""
-        brisk = 0 < self.usual < PROTECTED_WAIT and now - self.moved_at < SOON + 2 * self.usual
-        return not (brisk or self.critical)
+        quick = 0 < self.usual < PROTECTED_WAIT + slack
+        return not (
+            self.critical or (quick and now - self.moved_at < SOON + 2 * self.usual + slack)
+        )
 
     def next_served(self) -> "Waiter":
         """The newest, once slow work has more waiters than could be served within their wait.

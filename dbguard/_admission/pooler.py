@@ -7,9 +7,11 @@ from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
 from dbguard._admission.shares import Shares
 
 WIDEST = 8
-"""The most connections that one survey can win for its lane."""
+"""The most places that one survey can win for its lane."""
 LEFT = 2
 """Places that stay free in a pooler that has been found full: any lane may take its first."""
+OPENS_A_PLACE_WITHIN = 0.03
+HAS_A_PLACE_WITHIN = 0.005
 STARTS_WITHIN = 0.05
 ENDS_WITHIN = 0.3
 FIRST_PAUSE = 0.025
@@ -29,6 +31,8 @@ class Survey:
     wanted: int
     promised: int
     """Slow work that has its permit, but has yet to take its place."""
+    patience: float
+    """Seconds that the pings wait for the next answer. Critical work may wait twice that."""
     answers: list[Permit] = field(default_factory=list)
     """The pings that were in a transaction at the same time."""
 
@@ -47,7 +51,7 @@ class Pooler:
         self._failed_at = self._full_at = self._due_from = -math.inf
         self._pause = 0.0
 
-    def begin(self, lane: Lane, pings: Lane, now: float) -> Survey | None:
+    def begin(self, lane: Lane, pings: Lane, now: float, lag: float) -> Survey | None:
         """A survey, if one is due and `lane` waits for nothing else."""
         wanted, shares = self._wanted(lane, now), self._shares
         if wanted <= 0 or self._survey is not None or now < self._due_from + self._pause:
@@ -56,14 +60,15 @@ class Pooler:
         promised = sum(p.lane.lingers(now) and not (p.running or p.sql) for p in fresh)
         width = min(wanted + promised + LEFT, shares.free())
         permits = [shares.grant(pings, 0, 0, now, now) for _ in range(width)]
-        self._survey = Survey(lane, permits, now, wanted, promised)
+        patience = HAS_A_PLACE_WITHIN if self._scarce(now) else OPENS_A_PLACE_WITHIN + lag
+        self._survey = Survey(lane, permits, now, wanted, promised, min(patience, STARTS_WITHIN))
         return self._survey
 
-    def conclude(self, now: float) -> None:
-        """One of the survey's permits has come back."""
+    def conclude(self, now: float) -> Lane | None:
+        """One of the survey's permits has come back. Returns the lane if that may grow."""
         survey = self._survey
         if survey is None or not self._shares.permits.isdisjoint(survey.permits):
-            return
+            return None
         self._survey, lane = None, survey.lane
         since = (p for p in self._shares.permits if p.granted > survey.began)
         promised = survey.promised + sum(p.lane.lingers(now) for p in since)
@@ -76,6 +81,7 @@ class Pooler:
         elif self._full_at == now:
             self._pause = min(max(FIRST_PAUSE, 2 * self._recent_pause(now)), LONGEST_PAUSE)
             self._failed_at = self._due_from = now
+        return lane if room > 0 else None
 
     def returned(self, lane: Lane, now: float) -> None:
         """While places are scarce, another process may take the one that `lane` has left."""
@@ -102,7 +108,9 @@ class Pooler:
     def _wanted(self, lane: Lane, now: float) -> int:
         if not self._shares.unproven(lane, now):
             return 0
-        most, left = (1, LEFT) if self._scarce(now) else (WIDEST, 1)
+        # In small steps, since other processes may be about to take the same places.
+        step = min(max(1, lane.held // 2), WIDEST)
+        most, left = (1, LEFT) if self._scarce(now) else (step, 1)
         return min(lane.waiting, lane.limit - lane.held, self._shares.free() - left, most)
 
     def _scarce(self, now: float) -> bool:

@@ -3,6 +3,7 @@
 import math
 
 from dbguard._admission.lane import Lane, Permit, Tier, Waiter
+from dbguard._lag import Lag
 
 # Among lanes that hold equally many, a lower tier ranks as if it had come this much later.
 # So it goes after the higher tiers, but cannot be starved by them.
@@ -16,7 +17,7 @@ class Shares:
     makes it fair to give one to a newcomer without looking at other lanes.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, lag: Lag) -> None:
         self.size = capacity
         self.reserve = 0
         self.capacity = capacity
@@ -30,6 +31,7 @@ class Shares:
         self.permits: set[Permit] = set()
         self.queued: dict[Lane, None] = {}
         self._lent = 0
+        self._lag = lag
 
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
@@ -52,7 +54,8 @@ class Shares:
 
     def unproven(self, lane: Lane, now: float) -> bool:
         """Whether one more for `lane` might be the pooler's last, and be gone for long."""
-        return self.pooled and self.spare > 0 and lane.held >= lane.proven and lane.lingers(now)
+        beyond = self.pooled and self.spare > 0 and lane.held >= lane.proven
+        return beyond and lane.lingers(now, self._lag.slack(now))
 
     def grant(self, lane: Lane, owner: int, taker: int, asked: float, now: float) -> Permit:
         permit = Permit(lane, owner, taker, asked, now)

@@ -16,9 +16,6 @@ from dbguard._admission.lane import Permit
 from dbguard._admission.pooler import Survey
 from dbguard._runtime import Signal, TaskParker, ThreadParker, run_blocking, spawn
 
-KEEPS_ITS_PLACE = 0.03
-"""Seconds that a ping of a survey waits for the next. Critical work may wait twice that."""
-
 await_ = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
 
 Ask = Callable[[Any], object]
@@ -47,13 +44,12 @@ class Pings:
     def survey(self, survey: Survey) -> None:
         connected: list[Permit] = []
         ready, over, width = Signal(), Signal(), len(survey.permits)
-        seconds = KEEPS_ITS_PLACE + self._admission.gate.patience.lag.slack(survey.began)
 
         def take_a_place(permit: Permit, connection: Any) -> None:
             self._meet(connected, permit, width, ready, OPENS_WITHIN)
             with contextlib.closing(connection.cursor()) as cursor:
                 cursor.execute("SELECT 1")
-            self._meet(survey.answers, permit, width, over, seconds)
+            self._meet(survey.answers, permit, width, over, survey.patience)
             connection.rollback()  # The pool may have been told not to.
 
         for permit in survey.permits:
