@@ -48,13 +48,19 @@ KEYS = "n = 0; request = function() n = (n + 1) % 200; return wrk.format(nil, '/
 
 
 def wrk(url, clients, script):
+    """Requests a second, how many were refused, and the slowest in milliseconds."""
     pinned = ["taskset", "--cpu-list", str(DATABASE_CORE)]
     options = ["-t1", f"-c{clients}", "-d2s", *(["-s", script] if "/feed" in url else [])]
     text = subprocess.run(
         [*pinned, "wrk", *options, url], capture_output=True, text=True, check=True
     ).stdout
     refused = re.search(r"Non-2xx or 3xx responses: (\d+)", text)
-    return float(re.search(r"Requests/sec:\s+(\S+)", text)[1]), int(refused[1]) if refused else 0
+    slowest, unit = re.search(r"Latency\s+\S+\s+\S+\s+([\d.]+)(\w+)", text).groups()
+    return (
+        float(re.search(r"Requests/sec:\s+(\S+)", text)[1]),
+        int(refused[1]) if refused else 0,
+        float(slowest) * {"us": 0.001, "ms": 1, "s": 1000}[unit],
+    )
 
 
 async def in_time(address, path, rate):
@@ -67,15 +73,16 @@ async def in_time(address, path, rate):
 
 def contest(arena, repeats, title, path, clients, settings, names):
     (script := arena.redis.folder / "keys.lua").write_text(KEYS)
-    rates, refused = defaultdict(list), defaultdict(int)
+    rates, refused, slowest = defaultdict(list), defaultdict(int), defaultdict(list)
     with contextlib.ExitStack() as started:
         addresses = {n: started.enter_context(arena.rival(n, **settings)) for n in names}
         for repeat in range(repeats + 1):
             for name, address in addresses.items():
-                rate, errors = wrk(address + path, clients, script)
+                rate, errors, worst = wrk(address + path, clients, script)
                 if repeat:
                     rates[name].append(rate)
                     refused[name] += errors
+                    slowest[name].append(worst)
         for name in names:
             ratios = [
                 ours / theirs for ours, theirs in zip(rates["dbguard"], rates[name], strict=True)
@@ -84,7 +91,8 @@ def contest(arena, repeats, title, path, clients, settings, names):
             if "expert" in names:
                 share = asyncio.run(in_time(addresses[name], path, 0.9 * median(rates["expert"])))
                 served = f"{share:.1%}"
-            yield title, name, spread(rates[name]), spread(ratios, ".2f"), refused[name], served
+            figures = spread(rates[name]), spread(ratios, ".2f"), spread(slowest[name])
+            yield title, name, *figures, refused[name], served
 
 
 def refusals(arena, repeats):
@@ -98,9 +106,17 @@ def refusals(arena, repeats):
         arena.database.start()
     ratios = [refused[0] / hit[0] for hit, refused in rounds[1:]]
     for name, own in zip(("its hits", "dbguard"), zip(*rounds[1:], strict=True), strict=True):
-        rates, errors = zip(*own, strict=True)
+        rates, errors, slowest = zip(*own, strict=True)
         ratio = spread(ratios if name == "its hits" else [1], ".2f")
-        yield "Refusals by an open breaker", name, spread(rates), ratio, sum(errors), ""
+        yield (
+            "Refusals by an open breaker",
+            name,
+            spread(rates),
+            ratio,
+            spread(slowest),
+            sum(errors),
+            "",
+        )
 
 
 def main():
@@ -121,6 +137,7 @@ def main():
     columns = (
         "Requests a second",
         "dbguard's ratio",
+        "Slowest, ms",
         "Refused",
         "In time at 90% of the expert's rate",
     )

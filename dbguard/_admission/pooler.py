@@ -12,10 +12,14 @@ LEFT = 2
 """Places that stay free in a pooler that has been found full: any lane may take its first."""
 OPENS_A_PLACE_WITHIN = 0.03
 HAS_A_PLACE_WITHIN = 0.005
+MOST_PATIENCE = 0.05
 STARTS_WITHIN = 0.05
+"""Seconds from a permit to its first statement, if that is to come at once."""
 ENDS_WITHIN = 0.3
+GIVEN_UP_AFTER = 30.0
 FIRST_PAUSE = 0.025
 HOPELESS_PAUSE = 0.1
+"""The pause doubles with each survey that finds no room. From here on, nobody waits for one."""
 LONGEST_PAUSE = 1.0
 PROOF_LASTS = 2.0
 SCARCE_FOR = 10.0
@@ -54,14 +58,15 @@ class Pooler:
     def begin(self, lane: Lane, pings: Lane, now: float, lag: float) -> Survey | None:
         """A survey, if one is due and `lane` waits for nothing else."""
         wanted, shares = self._wanted(lane, now), self._shares
-        if wanted <= 0 or self._survey is not None or now < self._due_from + self._pause:
+        running = self._survey is not None and now - self._survey.began < GIVEN_UP_AFTER
+        if wanted <= 0 or running or now < self._due_from + self._pause:
             return None
         fresh = (p for p in shares.permits if now - p.granted < STARTS_WITHIN)
         promised = sum(p.lane.lingers(now) and not (p.running or p.sql) for p in fresh)
         width = min(wanted + promised + LEFT, shares.free())
         permits = [shares.grant(pings, 0, 0, now, now) for _ in range(width)]
         patience = HAS_A_PLACE_WITHIN if self._scarce(now) else OPENS_A_PLACE_WITHIN + lag
-        self._survey = Survey(lane, permits, now, wanted, promised, min(patience, STARTS_WITHIN))
+        self._survey = Survey(lane, permits, now, wanted, promised, min(patience, MOST_PATIENCE))
         return self._survey
 
     def conclude(self, now: float) -> Lane | None:
