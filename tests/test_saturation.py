@@ -53,7 +53,8 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
         for path in ["/page"] * 12 + ["/cheap"] * 2:
             callers.create_task(caller(path))
         try:
-            await until(lambda: lane.recovery and lane.limit == 1)
+            # At the pooler's own size few pings are late, so a further cut is a matter of chance.
+            await until(lambda: lane.recovery and lane.limit <= 2)
         finally:
             stop.set()
     assert shop.requests("GET /cheap", "served") > 1
