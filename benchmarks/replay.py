@@ -25,8 +25,8 @@ from rich.table import Table
 from benchmarks import shop
 from benchmarks.rig import Rig
 from dbguard._demo.traffic import IN_TIME, Stream, Traffic
-from dbguard._evidence.merging import gravest
-from dbguard._evidence.snapshot import Diagnosis
+from dbguard._monitoring.merging import gravest
+from dbguard._monitoring.snapshot import Diagnosis
 
 FAULT_AT, FAULT_ENDS, SECONDS = 3.0, 13.0, 17.0
 GIVE_UP_AFTER = 6.0

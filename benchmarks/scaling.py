@@ -14,9 +14,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from benchmarks.overhead import request, shop
 from benchmarks.report import publish
 from dbguard import Guard, Public
+from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._admission.lane import LaneSpec, Tier
-from dbguard._database.hooks import hooks_of
-from dbguard._filter.bloom import Bloom, hash_of
+from dbguard._cache.filter.bloom import Bloom, hash_of
 from tests.servers import Redis
 from tests.support import Bench
 
@@ -96,7 +96,7 @@ async def hand_over(waiters, lanes):
     own = [bench.lane(f"lane {n}", Tier.BACKGROUND) for n in range(lanes)]
     for n in range(waiters):
         bench.ask(own[n % lanes])
-    permits = bench.gate.shares.permits
+    permits = bench.gate.scheduler.permits
     return await micros(lambda: bench.gate.release(next(iter(permits)), bench.now), 100)
 
 

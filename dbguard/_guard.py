@@ -13,28 +13,28 @@ from sqlalchemy.engine import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 from starlette.types import ASGIApp
 
-from dbguard import _settings
+from dbguard._adapters.asgi.answers import Answer
+from dbguard._adapters.asgi.warming import Warming, scope_of
+from dbguard._adapters.sqlalchemy import sessions
+from dbguard._adapters.sqlalchemy.engines import identity_of
+from dbguard._adapters.sqlalchemy.everywhere import adopt_all
 from dbguard._admission.lane import Tier
-from dbguard._admission.work import OUTSIDE, Course, current
-from dbguard._asgi.answers import Answer
-from dbguard._asgi.policy import Policy, Public
-from dbguard._asgi.rules import Rule
-from dbguard._asgi.warming import Warming, scope_of
+from dbguard._cache.filter.known_keys import KnownKeys
+from dbguard._cache.filter.lookups import Filters
+from dbguard._cache.functions.cached import NO_FALLBACK
+from dbguard._cache.functions.signature import Cached
 from dbguard._cache.source import Source
-from dbguard._cache.tags import Templates, digests
-from dbguard._database import sessions
-from dbguard._database.everywhere import adopt_all
-from dbguard._engines import identity_of
-from dbguard._evidence.snapshot import Snapshot
-from dbguard._filter.trickle import Filters
-from dbguard._functions.cached import NO_FALLBACK
-from dbguard._functions.signature import Cached
-from dbguard._known_keys import KnownKeys
-from dbguard._parts import Parts
-from dbguard._runtime import TaskParker, ThreadParker, run_blocking
-from dbguard._settings import Duration
+from dbguard._components import Components
+from dbguard._core import settings
+from dbguard._core.context import OUTSIDE, RouteState, current
+from dbguard._core.flags import Mode, mode_of
+from dbguard._core.policy import Policy, Public
+from dbguard._core.rules import Rule
+from dbguard._core.settings import Duration
+from dbguard._core.tags import Templates, digests
+from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
+from dbguard._monitoring.snapshot import Snapshot
 from dbguard._status.app import StatusApp
-from dbguard._switches import Mode, mode_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -77,23 +77,23 @@ class Guard:
     ) -> None:
         if not isinstance(registry, CollectorRegistry):
             raise TypeError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
-        name = _settings.label("name", name)
+        name = settings.label("name", name)
         self._capacity, self._reserve = _checked(capacity, reserve)
         self._stop_adopting: Callable[[], None] | None = None
         from_environment = os.environ.get("DBGUARD_MODE", "").strip() or "enforce"
-        self._parts = Parts(
+        self._components = Components(
             name,
             identity_of(_sync(engines[0])) if engines else "",
             redis=redis,
             mode=mode_of("DBGUARD_MODE", from_environment)
             if mode is None
             else mode_of("mode", mode),
-            deadline=_settings.deadline(deadline),
-            cache_bytes=_settings.count("cache_bytes", cache_bytes),
-            redis_bytes=_settings.count("redis_bytes", redis_bytes),
+            deadline=settings.deadline(deadline),
+            cache_bytes=settings.count("cache_bytes", cache_bytes),
+            redis_bytes=settings.count("redis_bytes", redis_bytes),
             registry=registry,
         )
-        self.controls = self._parts.controls
+        self.controls = self._components.controls
         """Degrade a route, pause a job or switch the mode, while the app runs."""
         try:
             for engine in engines:
@@ -116,17 +116,17 @@ class Guard:
         `reserve` override the guard's.
         """
         capacity, reserve = _checked(capacity, reserve)
-        self._parts.engines.attach(
+        self._components.engines.attach(
             _sync(engine),
             self._capacity if capacity is None else capacity,
             self._reserve if reserve is None else reserve,
-            None if name is None else _settings.label("name", name),
+            None if name is None else settings.label("name", name),
         )
 
     def attach_all(self) -> None:
         """Guard every engine of this process, present and future, from its next checkout on."""
         if self._stop_adopting is None:
-            adopt = partial(self._parts.engines.adopt, self._capacity, self._reserve)
+            adopt = partial(self._components.engines.adopt, self._capacity, self._reserve)
             self._stop_adopting = adopt_all(adopt)
 
     def critical(self, *patterns: str, deadline: Duration | None = None) -> Callable[[F], F]:
@@ -134,7 +134,7 @@ class Guard:
 
         Their statements have no `deadline` unless one is given.
         """
-        policy = Policy(Tier.CRITICAL, deadline=_settings.deadline(deadline))
+        policy = Policy(Tier.CRITICAL, deadline=settings.deadline(deadline))
         return self._declare("critical", patterns, policy)
 
     def protect(
@@ -166,10 +166,10 @@ class Guard:
             Tier.PROTECTED,
             cache,
             None if fallback is NO_FALLBACK else Answer("fallback", fallback),
-            None if limit is None else _settings.count("limit", limit),
-            None if wait is None else _settings.seconds("wait", wait, zero=True),
+            None if limit is None else settings.count("limit", limit),
+            None if wait is None else settings.seconds("wait", wait, zero=True),
             _filters(exists),
-            _settings.deadline(deadline),
+            settings.deadline(deadline),
         )
         return self._declare("protect", patterns, policy)
 
@@ -203,23 +203,23 @@ class Guard:
         """
         if callable(ttl):
             raise TypeError("to cache a function, write @guard.cached(ttl=60) with a ttl")
-        fresh = _settings.seconds("ttl", ttl)
-        kept = _settings.seconds("stale", stale, zero=True, infinite=True)
-        limit = None if limit is None else _settings.count("limit", limit)
-        policy = Policy(Tier.PROTECTED, limit=limit, deadline=_settings.deadline(deadline))
+        fresh = settings.seconds("ttl", ttl)
+        kept = settings.seconds("stale", stale, zero=True, infinite=True)
+        limit = None if limit is None else settings.count("limit", limit)
+        policy = Policy(Tier.PROTECTED, limit=limit, deadline=settings.deadline(deadline))
 
-        def source(name: str) -> tuple[Course, Source]:
-            course = self._parts.course(name, policy)
-            return course, Source(course.lane, fresh, kept)
+        def source(name: str) -> tuple[RouteState, Source]:
+            route_state = self._components.route_state(name, policy)
+            return route_state, Source(route_state.lane, fresh, kept)
 
         decorate = partial(
-            self._parts.caching.function,
+            self._components.caching.function,
             key=key,
             tags=Templates(tags),
             fallback=fallback,
             exists=_filters(exists),
             source=source,
-            counter=partial(self._parts.metrics.counter, function=True),
+            counter=partial(self._components.metrics.counter, function=True),
         )
         return cast(Callable[[Callable[P, R]], Cached[P, R]], decorate)
 
@@ -243,17 +243,17 @@ class Guard:
         """
         if callable(name):
             raise TypeError('to make a job, write @guard.job("its-name") with a name')
-        name = _settings.label("name", name)
-        period = None if every is None else _settings.seconds("every", every)
-        limit = None if limit is None else _settings.count("limit", limit)
-        policy = Policy(Tier.BACKGROUND, limit=limit, deadline=_settings.deadline(deadline))
+        name = settings.label("name", name)
+        period = None if every is None else settings.seconds("every", every)
+        limit = None if limit is None else settings.count("limit", limit)
+        policy = Policy(Tier.BACKGROUND, limit=limit, deadline=settings.deadline(deadline))
 
         def decorate(function: Callable[P, R]) -> Callable[P, R]:
-            course, count = (
-                self._parts.course(f"job {name}", policy),
-                self._parts.metrics.job_counter(name),
+            route_state, count = (
+                self._components.route_state(f"job {name}", policy),
+                self._components.metrics.job_counter(name),
             )
-            return self._parts.scheduling.add(name, function, period, course, count)
+            return self._components.job_runner.add(name, function, period, route_state, count)
 
         return decorate
 
@@ -273,8 +273,8 @@ class Guard:
             headers: Others that are part of the key, such as those in ``vary``.
             root_path: The server's, if it sets one. `url` then includes it.
         """
-        scope = scope_of(url, headers or {}, root_path.rstrip("/"), self._parts.services.state)
-        await Warming(current.get(), OUTSIDE.course).warm(app, scope)
+        scope = scope_of(url, headers or {}, root_path.rstrip("/"), self._components.services.state)
+        await Warming(current.get(), OUTSIDE.route_state).warm(app, scope)
 
     def invalidate(self, *tags: str) -> None:
         """Remove the entries with any of these tags, stale copies too, from every worker.
@@ -282,18 +282,18 @@ class Guard:
         It waits briefly for Redis, unless it is called on an event loop. If Redis is away, the
         invalidation is sent when it is back.
         """
-        done = self._parts.cache.invalidate(digests(tags))
+        done = self._components.cache.invalidate(digests(tags))
         if done is not None and asyncio._get_running_loop() is None:
             run_blocking(done.wait(ThreadParker(), _ACKNOWLEDGED_WITHIN))
 
     async def ainvalidate(self, *tags: str) -> None:
         """`invalidate`, waiting for Redis without blocking the loop."""
-        if (done := self._parts.cache.invalidate(digests(tags))) is not None:
+        if (done := self._components.cache.invalidate(digests(tags))) is not None:
             await done.wait(TaskParker(), _ACKNOWLEDGED_WITHIN)
 
     def invalidate_on_commit(self, session: Any, *tags: str) -> None:
         """`invalidate` when the session's transaction commits, and not if it rolls back."""
-        sessions.on_commit(session, partial(self._parts.cache.invalidate, digests(tags)))
+        sessions.on_commit(session, partial(self._components.cache.invalidate, digests(tags)))
 
     def known_keys(
         self,
@@ -308,10 +308,10 @@ class Guard:
         It is built in the background, from the guard's first engine unless `engine` names
         another, and rebuilt `every` so often.
         """
-        return self._parts.caching.known_keys(
-            _settings.label("name", name),
+        return self._components.caching.known_keys(
+            settings.label("name", name),
             select,
-            _settings.seconds("every", every),
+            settings.seconds("every", every),
             None if engine is None else _sync(engine),
         )
 
@@ -320,33 +320,33 @@ class Guard:
 
         It is of this worker. With `fleet` and Redis it is of all, and blocks for up to a second.
         """
-        return self._parts.snapshot(fleet=fleet)
+        return self._components.snapshot(fleet=fleet)
 
     def status_app(self, *, token: str) -> ASGIApp:
         """An app to mount: the status page, and the snapshot and controls that need `token`."""
-        return StatusApp(self._parts, token)
+        return StatusApp(self._components, token)
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:
         """Have a pybreaker listener's ``state_change`` called for every breaker."""
         if isinstance(listener, type) or not hasattr(listener, "state_change"):
             raise TypeError(f"listener must be a CircuitBreakerListener instance, not {listener!r}")
-        self._parts.engines.listeners.all.append(listener)
+        self._components.engines.listeners.all.append(listener)
 
     def close(self) -> None:
         """Release the engines, so that another guard can have them. Exiting does not need this."""
         if self._stop_adopting is not None:
             self._stop_adopting()
             self._stop_adopting = None
-        self._parts.close()
+        self._components.close()
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:
         if any(callable(pattern) for pattern in patterns):
             raise TypeError(f"to decorate an endpoint, write @guard.{verb}() with parentheses")
-        self._parts.rules.add([Rule.parse(pattern, policy) for pattern in patterns])
+        self._components.rules.add([Rule.parse(pattern, policy) for pattern in patterns])
 
         def mark(endpoint: F) -> F:
             if not patterns:
-                self._parts.rules.add([Rule.marking(endpoint, policy)])
+                self._components.rules.add([Rule.marking(endpoint, policy)])
             return endpoint
 
         return mark
@@ -372,6 +372,6 @@ def _filters(exists: Exists | None) -> Filters | None:
 
 def _checked(capacity: int | None, reserve: int | None) -> tuple[int | None, int | None]:
     return (
-        None if capacity is None else _settings.count("capacity", capacity),
-        None if reserve is None else _settings.count("reserve", reserve, least=0),
+        None if capacity is None else settings.count("capacity", capacity),
+        None if reserve is None else settings.count("reserve", reserve, least=0),
     )

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from dbguard import _settings
-from dbguard._admission.work import current
-from dbguard._errors import Overloaded, copy_of
+from dbguard._core import settings
+from dbguard._core.context import current
+from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.settings import Duration
 from dbguard._guard import Guard
-from dbguard._settings import Duration
 
 __all__ = ["advance", "degraded", "exhausted", "reset"]
 
@@ -34,15 +34,22 @@ def exhausted(guard: Guard) -> Iterator[None]:
     """
 
     def refusing(connect: Any) -> Any:
-        work = current.get()
-        entrance = None if work is None else work.entrance
-        if work is not None and entrance and entrance.lane.sheddable and not work.committed:
-            work.failure = Overloaded(f"{entrance.lane.name} found the pool exhausted.", "timeout")
-            raise copy_of(work.failure)
+        request = current.get()
+        thread_queue = None if request is None else request.thread_queue
+        if (
+            request is not None
+            and thread_queue
+            and thread_queue.lane.sheddable
+            and not request.committed
+        ):
+            request.failure = Overloaded(
+                f"{thread_queue.lane.name} found the pool exhausted.", "timeout"
+            )
+            raise copy_of(request.failure)
         return connect()
 
     with contextlib.ExitStack() as undo:
-        for hooks in guard._parts.engines.all():
+        for hooks in guard._components.engines.all():
             pool, connect = hooks.pool, hooks.pool.connect
             undo.callback(vars(pool).update, connect=connect)
             vars(pool).update(connect=partial(refusing, connect))
@@ -51,30 +58,24 @@ def exhausted(guard: Guard) -> Iterator[None]:
 
 def advance(guard: Guard, seconds: Duration) -> None:
     """Move the guard's time on, so that entries expire, breakers probe and jobs fall due."""
-    by = _settings.seconds("seconds", seconds, zero=True)
-    clock: Any = guard._parts.clock
-    true, (ahead, *_) = (clock.args[0], clock.args[1:]) if clock.args else (clock.func, (0.0,))
-    clock.__setstate__((_ahead, (true, ahead + by), None, None))
-    if (shared := guard._parts.shared) is not None:
+    by = settings.seconds("seconds", seconds, zero=True)
+    guard._components.time.ahead += by
+    if (shared := guard._components.redis) is not None:
         shared.age(by)
 
 
 def reset(guard: Guard) -> None:
     """Forget entries, breakers, limits, controls, incidents and past runs, in Redis too."""
-    parts = guard._parts
-    parts.controls._forget()
-    for job in parts.scheduling.jobs.values():
+    components = guard._components
+    components.controls._forget()
+    for job in components.job_runner.jobs.values():
         job.lease.forget()
         job.counts.clear()
-    if parts.shared is not None:
-        parts.shared.forget_entries()
-    parts.cache.store.clear()
+    if components.redis is not None:
+        components.redis.forget_entries()
+    components.cache.store.clear()
     advance(guard, _SETTLES_WITHIN)
-    for hooks in parts.engines.all():
+    for hooks in components.engines.all():
         hooks.admission.after_fork()
-        hooks.statements.ledger.clear()
-    parts.observer.forget()
-
-
-def _ahead(clock: Any, seconds: float) -> Any:
-    return clock() + seconds
+        hooks.statements.stats.clear()
+    components.recorder.forget()

@@ -46,7 +46,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr("dbguard._parts.monotonic", clock := Clock())
+    monkeypatch.setattr("dbguard._core.clock.monotonic", clock := Clock())
     return clock
 
 
@@ -162,7 +162,7 @@ def store(request, monkeypatch):
     if request.param == "local":
         return {}
     # On a busy test machine a slow answer is no outage.
-    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
     server = request.getfixturevalue("shared_redis")
     server.execute("FLUSHALL")
     clock = request.getfixturevalue("clock")

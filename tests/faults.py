@@ -13,7 +13,7 @@ from unittest import mock
 from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard
-from dbguard._redis import jobs
+from dbguard._adapters.redis import jobs
 from tests.support import age_entries, gate_of, until
 
 DEGRADED = ("stale", "fallback", "refused")
@@ -42,13 +42,13 @@ async def database_frozen(site):
 
 async def redis_killed(site):
     async with broken(site.redis.kill, site.redis.start):
-        await until(lambda: site.guard._parts.shared.link.away)
+        await until(lambda: site.guard._components.redis.connection.away)
         await site.sees("200", count=50)
 
 
 async def redis_frozen(site):
     async with broken(site.redis.freeze, site.redis.thaw):
-        await until(lambda: site.guard._parts.shared.link.away)
+        await until(lambda: site.guard._components.redis.connection.away)
         await site.sees("200", count=50)
 
 
@@ -116,7 +116,7 @@ async def listener_and_fallback_raise(site):
         await database_killed(site)
     finally:
         site.fallback_fails = False
-        site.guard._parts.engines.listeners.all.remove(listener)
+        site.guard._components.engines.listeners.all.remove(listener)
 
 
 async def wall_clock_stepped(site):

@@ -150,8 +150,8 @@ class Site:
             await until(
                 lambda: (gc.collect(), held(self.engine), waiting(self.engine))[1:] == (0, 0)
             )
-            await until(lambda: not (self.guard._parts.shared._claims or self.leases()))
-            assert not self.guard._parts.cache._running
+            await until(lambda: not (self.guard._components.redis._claims or self.leases()))
+            assert not self.guard._components.cache._running
         finally:
             self.guard.close()
             await (

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from fastapi import FastAPI
 
 from dbguard import GuardMiddleware
+from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import LaneSpec, Tier, Waiter
-from dbguard._database.hooks import hooks_of
 
 ONE = sa.text("SELECT 1")
 
@@ -29,7 +29,7 @@ def gate_of(engine):
 
 
 def held(engine):
-    return len(gate_of(engine).shares.permits)
+    return len(gate_of(engine).scheduler.permits)
 
 
 def waiting(engine):
@@ -154,11 +154,11 @@ class Style:
 
 
 async def settled(*guards):
-    await until(lambda: not any(guard._parts.cache._running for guard in guards))
+    await until(lambda: not any(guard._components.cache._running for guard in guards))
 
 
 def waiters(guard):
-    return sum(len(load.answered._parked) for load in list(guard._parts.cache._running))
+    return sum(len(load.answered._parked) for load in list(guard._components.cache._running))
 
 
 class Bench:
@@ -194,7 +194,7 @@ class Bench:
     def fill(self, lane):
         """Takes all that the lane can have at once."""
         waiters = []
-        while self.gate.shares.has_room(lane, self.now):
+        while self.gate.scheduler.has_room(lane, self.now):
             waiters.append(self.ask(lane))
         return waiters
 

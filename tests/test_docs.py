@@ -13,8 +13,8 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 import dbguard
 from dbguard._demo.server import free_port
+from tests.cache.test_filter import Product
 from tests.support import client, lifespan
-from tests.test_filter import Product
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [

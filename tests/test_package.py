@@ -36,7 +36,11 @@ def test_from_a_wheel(run, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
     assert {name.partition("/")[0] for name in names} == {"dbguard"}
-    assert {"dbguard/py.typed", "dbguard/_status/page.js", "dbguard/_redis/jobs.lua"} <= set(names)
+    assert {
+        "dbguard/py.typed",
+        "dbguard/_status/page.js",
+        "dbguard/_adapters/redis/jobs.lua",
+    } <= set(names)
     run(UV, "pip", "install", wheel)
     assert not {"fastapi", "psycopg", "aiosqlite"} & set(run(UV, "pip", "list").split())
     run(".venv/bin/python", "-c", "import dbguard.testing; dbguard.Guard().status_app(token='t')")

@@ -92,7 +92,7 @@ class App:
     "file", sorted(Path(__file__).parent.glob("stored/*.json")), ids=lambda f: f.stem
 )
 async def test_it_opens(file, redis_server, monkeypatch):
-    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
     for command in json.loads(file.read_text()):
         redis_server.execute(*(word.encode("latin-1") for word in command))
     # As if just made, whatever this machine's clock says.
@@ -113,7 +113,7 @@ async def test_it_opens(file, redis_server, monkeypatch):
 def test_a_jobs_state_and_the_controls_open(
     where, new_guard, redis_server, job_folder, monkeypatch
 ):
-    monkeypatch.setattr("dbguard._redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
     stored = json.loads((Path(__file__).parent / "stored/jobs/format-1.json").read_text())
     for key, fields in stored["redis"].items():
         redis_server.execute("HSET", key, *itertools.chain(*fields.items()))
@@ -124,7 +124,7 @@ def test_a_jobs_state_and_the_controls_open(
     guard.job("tidy", every=CENTURY)(lambda: None)
     seen = guard.snapshot(fleet=True)
     assert seen.jobs[0].success_age == pytest.approx(time.time() - 1_700_000_000, abs=60)
-    assert guard._parts.scheduling.jobs["tidy"].due_in() > 0
+    assert guard._components.job_runner.jobs["tidy"].due_in() > 0
     if where == "redis":
         assert seen.controls == ["degrade GET /feed/*", "mode observe", "pause tidy"]
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
+from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import LaneSpec, Permit, Waiter
 from dbguard._admission.pooler import Survey
-from dbguard._admission.silence import Silence
-from dbguard._breakers.breaker import State
-from dbguard._errors import Overloaded
-from dbguard._log import logger
-from dbguard._runtime import Parker
+from dbguard._admission.stall import StallDetector
+from dbguard._core.errors import Overloaded
+from dbguard._core.log import logger
+from dbguard._core.waiting import Parker
 
 T = TypeVar("T")
 
@@ -49,21 +49,21 @@ class Admission:
         changes: deque[tuple[str, State, str]] = deque()
         self._changes = changes
         self.gate = self._new_gate(self._clock(), lambda *change: changes.append(change))
-        self._silence = Silence(self.gate)
+        self._stall = StallDetector(self.gate)
 
     def after_fork(self) -> None:
         """Forget the parent's permits and waiters. Their threads do not exist in the child."""
-        shares = self.gate.shares
+        scheduler = self.gate.scheduler
         self._start()
-        self.divide(shares.reserve, shares.spare)
+        self.divide(scheduler.reserve, scheduler.spare)
 
     def divide(self, reserve: int, spare: int) -> None:
         self._soon(partial(self.gate.divide, reserve, spare))
 
-    def take(self, spec: LaneSpec, owner: int, taker: int) -> Permit | None:
+    def take(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
         self._lock.acquire()  # Half the cost of `with`.
         try:
-            permit = self.gate.take(spec, owner, taker, self._clock())
+            permit = self.gate.take(spec, owner, task_id, self._clock())
         finally:
             self._lock.release()
         if self._jobs or self._changes:
@@ -74,7 +74,7 @@ class Admission:
         self,
         spec: LaneSpec,
         owner: int,
-        taker: int,
+        task_id: int,
         parker: Parker | None,
         committed: bool = False,
         survey: Callable[[Survey], None] | None = None,
@@ -90,18 +90,18 @@ class Admission:
         with self._lock:
             gate, now = self.gate, self._clock()
             lane = gate.lane(spec)
-            waiter = Waiter(lane, owner, taker, now, now - waited, wake, committed, behind)
+            waiter = Waiter(lane, owner, task_id, now, now - waited, wake, committed, behind)
             gate.ask(waiter, now)
-            nap = gate.review(waiter, now)
+            poll_interval = gate.review(waiter, now)
         if self._jobs or self._changes:
             self._settle()
-        if nap is not None and parker is not None:
+        if poll_interval is not None and parker is not None:
             try:
                 if while_waiting is None:
-                    await self._sleep(waiter, parker, nap, survey)
+                    await self._sleep(waiter, parker, poll_interval, survey)
                 else:
                     with while_waiting:
-                        await self._sleep(waiter, parker, nap, survey)
+                        await self._sleep(waiter, parker, poll_interval, survey)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
@@ -109,44 +109,44 @@ class Admission:
             return waiter.permit
         raise Overloaded(*waiter.refusal or ())
 
-    def turns_away(self, spec: LaneSpec) -> bool:
+    def refuses(self, spec: LaneSpec) -> bool:
         with self._lock:
-            refused = self.alone and self.gate.turns_away(spec, self._clock())
+            refused = self.alone and self.gate.refuses(spec, self._clock())
         if self._jobs or self._changes:
             self._settle()
         return refused
 
     def observe(
-        self, spec: LaneSpec, owner: int, taker: int, *, committed: bool, can_wait: bool
+        self, spec: LaneSpec, owner: int, task_id: int, *, committed: bool, can_wait: bool
     ) -> Permit:
         with self._locked() as now:
             wake = (lambda: True) if can_wait else None
-            waiter = Waiter(self.gate.lane(spec), owner, taker, now, now, wake, committed)
+            waiter = Waiter(self.gate.lane(spec), owner, task_id, now, now, wake, committed)
             return self.gate.observe(waiter, now)
 
     async def _sleep(
         self,
         waiter: Waiter,
         parker: Parker,
-        nap: float | None,
+        poll_interval: float | None,
         survey: Callable[[Survey], None] | None,
     ) -> None:
-        while nap is not None:
+        while poll_interval is not None:
             now = self._clock()
-            due = now + nap
-            if survey is not None and self.gate.shares.unproven(waiter.lane, now):
+            due = now + poll_interval
+            if survey is not None and self.gate.scheduler.unproven(waiter.lane, now):
                 with self._locked() as now:
                     begun = self.gate.survey(waiter.lane, now)
                 if begun is not None:
                     survey(begun)
-            await parker.park(nap)
+            await parker.park(poll_interval)
             # Without the lock, since the worst that a race does is to lose one sample of lag.
             now, permit = self._clock(), waiter.permit
-            self.gate.patience.lag.woke(now - (min(due, permit.granted) if permit else due), now)
+            self.gate.wait_policy.lag.woke(now - (min(due, permit.granted) if permit else due), now)
             if permit is not None:
                 return
             with self._locked() as now:
-                nap = self.gate.review(waiter, now)
+                poll_interval = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
         gate = self.gate
@@ -176,9 +176,9 @@ class Admission:
     def unused(self, permit: Permit, failure: Overloaded | None) -> None:
         self._soon(partial(self.gate.unused, permit, failure=failure))
 
-    def crowded(self, permit: Permit, idle: int) -> bool:
+    def server_full(self, permit: Permit, idle: int) -> bool:
         with self._locked() as now:
-            return self.gate.crowded(permit, idle, now)
+            return self.gate.server_full(permit, idle, now)
 
     @contextlib.contextmanager
     def pinging(self, permit: Permit) -> Iterator[None]:
@@ -200,15 +200,15 @@ class Admission:
 
     def keep_up(self) -> Gate:
         """Ghosts have no timers of their own."""
-        if self.gate.ghosts:
+        if self.gate.shadows:
             with self._locked() as now:
-                self.gate.review_ghosts(now)
+                self.gate.review_shadows(now)
         return self.gate
 
     def inspect(self, read: Callable[[Gate, float], T]) -> T:
         with self._locked() as now:
             self.gate.tick(now)
-            self.gate.review_ghosts(now)
+            self.gate.review_shadows(now)
             return read(self.gate, now)
 
     def calm(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
@@ -218,15 +218,15 @@ class Admission:
         """
         permit = None
         with self._locked() as now:
-            gate, silence = self.gate, self._silence
-            gate.patience.lag.woke(late, now)
+            gate, stall = self.gate, self._stall
+            gate.wait_policy.lag.woke(late, now)
             lane = gate.lanes.get(spec)
             if lane is None:
                 return True
             calm = gate.calm(lane, now)
-            if calm and silence.suspects(lane, now):
-                permit = silence.start_ping(now)
-                calm = not silence.confirmed(now)
+            if calm and stall.suspects(lane, now):
+                permit = stall.start_ping(now)
+                calm = not stall.confirmed(now)
         if permit is not None:
             ping(permit)
         return calm

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from operator import add, sub
 from typing import Any
 
+from dbguard._admission.breaker import Breaker
 from dbguard._admission.recovery import Recovery
-from dbguard._breakers.breaker import Breaker
-from dbguard._errors import Reason
-from dbguard._evidence.ledger import Shape
+from dbguard._core.errors import Reason
+from dbguard._monitoring.statements import Shape
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 NORMAL_WAIT = 2.0
@@ -44,7 +44,7 @@ class LaneSpec:
         return self.tier in (Tier.NORMAL, Tier.PROTECTED)
 
     @property
-    def patience(self) -> float:
+    def max_wait(self) -> float:
         """Seconds that a request waits in a queue that is not moving."""
         if self.wait is not None:
             return self.wait
@@ -54,7 +54,7 @@ class LaneSpec:
 PING = LaneSpec("ping", Tier.BACKGROUND)
 
 
-class Tally:
+class BucketCounts:
     """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram.
 
     Append a duration to `recent`, and `fold` from time to time.
@@ -87,7 +87,6 @@ class Lane:
 
     __slots__ = (
         "breaker",
-        "brisk_until",
         "ceiling",
         "critical",
         "cut_at",
@@ -95,7 +94,10 @@ class Lane:
         "grew_at",
         "held",
         "holds",
+        "last_site",
         "limit",
+        "mean_hold",
+        "mean_sql",
         "moved_at",
         "moving_until",
         "nests",
@@ -108,11 +110,9 @@ class Lane:
         "refused",
         "refused_at",
         "sheddable",
+        "spare_until",
         "spec",
         "stopped",
-        "trail",
-        "usual",
-        "usual_sql",
         "waiting",
         "waits",
         "would_refuse",
@@ -132,11 +132,11 @@ class Lane:
         self.queue: OrderedDict[Waiter, None] = OrderedDict()
         self.first: OrderedDict[Waiter, None] = OrderedDict()
         """Waiters that are part-way through their work. They go before `queue`."""
-        self.quick = max(spec.patience, PROTECTED_WAIT) / 2
+        self.quick = max(spec.max_wait, PROTECTED_WAIT) / 2
         """A hold shorter than this shows that the queue is moving."""
-        self.usual = 0.0
+        self.mean_hold = 0.0
         """The recent mean hold in seconds, or 0 before the first."""
-        self.usual_sql = 0.0
+        self.mean_sql = 0.0
         self.refused = self.would_refuse = 0
         self.peak = 0
         """The greatest length of the present queue, reached at `grew_at`."""
@@ -146,25 +146,25 @@ class Lane:
         self.moved_at = -math.inf
         """When it last returned a connection, or took its only one."""
         self.recovery: Recovery | None = None
-        self.brisk_until = -math.inf
+        self.spare_until = -math.inf
         """While all holds are short, a newcomer's wait is too, so it may take the spare."""
         self.nests = False
         """A request of its has wanted two at once, and the spare may be its only way out."""
         self.stopped = False
         """Its statements keep meeting their deadline, so it runs one at a time."""
-        self.trail: tuple[int, object, int, Site] | None = None
+        self.last_site: tuple[int, object, int, Site] | None = None
         """Where in the stack the adapter last found a `Site`."""
-        self.waits = Tally()
-        self.holds = Tally()
+        self.waits = BucketCounts()
+        self.holds = BucketCounts()
 
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
 
-    def lingers(self, now: float, slack: float = 0.0) -> bool:
+    def holds_long(self, now: float, slack: float = 0.0) -> bool:
         """Whether it is not critical, and what it holds is unlikely to be back soon."""
-        quick = 0 < self.usual < PROTECTED_WAIT + slack
+        quick = 0 < self.mean_hold < PROTECTED_WAIT + slack
         return not (
-            self.critical or (quick and now - self.moved_at < SOON + 2 * self.usual + slack)
+            self.critical or (quick and now - self.moved_at < SOON + 2 * self.mean_hold + slack)
         )
 
     def next_served(self) -> "Waiter":
@@ -172,8 +172,8 @@ class Lane:
 
         The oldest would be answered so late that their clients may have gone.
         """
-        slow = self.sheddable and self.usual > self.quick and not self.first
-        if slow and self.waiting * self.usual > 2 * self.limit * self.spec.patience:
+        slow = self.sheddable and self.mean_hold > self.quick and not self.first
+        if slow and self.waiting * self.mean_hold > 2 * self.limit * self.spec.max_wait:
             return next(reversed(self.queue))
         return self.head()
 
@@ -187,14 +187,14 @@ class Lane:
 
     def demand(self, hold: float, now: float) -> float:
         """The connections that the lane would hold if it were given all that it asks for."""
-        turned_away = self.refusal_rate * math.exp(self.refused_at - now) * hold
-        return self.held + self.waiting + turned_away
+        refused = self.refusal_rate * math.exp(self.refused_at - now) * hold
+        return self.held + self.waiting + refused
 
 
 class Permit:
     """The right to hold one connection.
 
-    `owner` (the request) and `taker` (the task, or 0) are ids, not references. A reference could
+    `owner` (the request) and `task_id` (the task, or 0) are ids, not references. A reference could
     reach a leaked session and keep the garbage collector from returning its connection.
     """
 
@@ -207,19 +207,19 @@ class Permit:
         "overran",
         "owner",
         "ping",
+        "request",
         "running",
         "since",
         "site",
         "sql",
-        "taker",
-        "work",
+        "task_id",
         "wrote",
     )
 
-    def __init__(self, lane: Lane, owner: int, taker: int, asked: float, granted: float) -> None:
+    def __init__(self, lane: Lane, owner: int, task_id: int, asked: float, granted: float) -> None:
         self.lane = lane
         self.owner = owner
-        self.taker = taker
+        self.task_id = task_id
         self.asked = asked
         self.granted = granted
         self.wrote = self.overran = False
@@ -231,7 +231,7 @@ class Permit:
         """The statement that has been running since `began`."""
         self.site: Site | None = None
         """The app's line that took it, once it has its connection."""
-        self.work: Any = None
+        self.request: Any = None
         """A weak reference to the request or run that is to return it."""
         self.sql = 0.0
         """Seconds that its finished statements took."""
@@ -245,7 +245,7 @@ class Waiter:
 
     lane: Lane
     owner: int
-    taker: int
+    task_id: int
     asked: float
     """When it came to the gate."""
     since: float
@@ -255,7 +255,7 @@ class Waiter:
     committed: bool = False
     behind: int = 0
     """Requests that queue behind it at the entrance."""
-    ghost: bool = False
+    shadow: bool = False
     """Its caller has gone ahead, since the gate only observes."""
     nested: bool = False
     """Its owner already holds a connection."""

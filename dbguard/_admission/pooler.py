@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
-from dbguard._admission.shares import Shares
+from dbguard._admission.scheduler import Scheduler
 
 WIDEST = 8
 """The most places that one survey can win for its lane."""
@@ -48,8 +48,8 @@ class Pooler:
     last. That also allows for what other processes hold.
     """
 
-    def __init__(self, shares: Shares) -> None:
-        self._shares = shares
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._survey: Survey | None = None
         self._proved_at: dict[Lane, float] = {}
         self._failed_at = self._full_at = self._due_from = -math.inf
@@ -57,14 +57,14 @@ class Pooler:
 
     def begin(self, lane: Lane, pings: Lane, now: float, lag: float) -> Survey | None:
         """A survey, if one is due and `lane` waits for nothing else."""
-        wanted, shares = self._wanted(lane, now), self._shares
+        wanted, scheduler = self._wanted(lane, now), self._scheduler
         running = self._survey is not None and now - self._survey.began < GIVEN_UP_AFTER
         if wanted <= 0 or running or now < self._due_from + self._pause:
             return None
-        fresh = (p for p in shares.permits if now - p.granted < STARTS_WITHIN)
-        promised = sum(p.lane.lingers(now) and not (p.running or p.sql) for p in fresh)
-        width = min(wanted + promised + LEFT, shares.free())
-        permits = [shares.grant(pings, 0, 0, now, now) for _ in range(width)]
+        fresh = (p for p in scheduler.permits if now - p.granted < STARTS_WITHIN)
+        promised = sum(p.lane.holds_long(now) and not (p.running or p.sql) for p in fresh)
+        width = min(wanted + promised + LEFT, scheduler.free())
+        permits = [scheduler.grant(pings, 0, 0, now, now) for _ in range(width)]
         patience = HAS_A_PLACE_WITHIN if self._scarce(now) else OPENS_A_PLACE_WITHIN + lag
         self._survey = Survey(lane, permits, now, wanted, promised, min(patience, MOST_PATIENCE))
         return self._survey
@@ -72,11 +72,11 @@ class Pooler:
     def conclude(self, now: float) -> Lane | None:
         """One of the survey's permits has come back. Returns the lane if that may grow."""
         survey = self._survey
-        if survey is None or not self._shares.permits.isdisjoint(survey.permits):
+        if survey is None or not self._scheduler.permits.isdisjoint(survey.permits):
             return None
         self._survey, lane = None, survey.lane
-        since = (p for p in self._shares.permits if p.granted > survey.began)
-        promised = survey.promised + sum(p.lane.lingers(now) for p in since)
+        since = (p for p in self._scheduler.permits if p.granted > survey.began)
+        promised = survey.promised + sum(p.lane.holds_long(now) for p in since)
         if len(survey.answers) < len(survey.permits):
             self._full_at = now
         room = len(survey.answers) - promised - (LEFT if self._scarce(now) else 1)
@@ -90,13 +90,13 @@ class Pooler:
 
     def returned(self, lane: Lane, now: float) -> None:
         """While places are scarce, another process may take the one that `lane` has left."""
-        if self._scarce(now) and lane in self._proved_at and lane.usual > PROTECTED_WAIT:
+        if self._scarce(now) and lane in self._proved_at and lane.mean_hold > PROTECTED_WAIT:
             lane.proven, self._due_from = max(1, min(lane.proven - 1, lane.held)), -math.inf
 
     def promising(self, lane: Lane, now: float) -> bool:
         """Whether a survey is likely to let `lane` have more in a moment."""
         if self._survey is not None:
-            waits = self._shares.unproven(lane, now) and now - self._survey.began < ENDS_WITHIN
+            waits = self._scheduler.unproven(lane, now) and now - self._survey.began < ENDS_WITHIN
         else:
             waits = self._wanted(lane, now) > 0
         return waits and self._recent_pause(now) < HOPELESS_PAUSE
@@ -111,12 +111,12 @@ class Pooler:
                 del self._proved_at[lane]
 
     def _wanted(self, lane: Lane, now: float) -> int:
-        if not self._shares.unproven(lane, now):
+        if not self._scheduler.unproven(lane, now):
             return 0
         # In small steps, since other processes may be about to take the same places.
         step = min(max(1, lane.held // 2), WIDEST)
         most, left = (1, LEFT) if self._scarce(now) else (step, 1)
-        return min(lane.waiting, lane.limit - lane.held, self._shares.free() - left, most)
+        return min(lane.waiting, lane.limit - lane.held, self._scheduler.free() - left, most)
 
     def _scarce(self, now: float) -> bool:
         return now - self._full_at < SCARCE_FOR

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from anyio import from_thread, to_thread
 
-from dbguard._errors import Overloaded
+from dbguard._core.errors import Overloaded
 
 MOST_EXTRA = 1000
 

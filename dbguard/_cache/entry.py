@@ -25,9 +25,9 @@ class Loaded:
     miss: bool = False
 
 
-def lifetime(ttl: float, miss: bool, luck: float) -> float:
-    """Seconds of freshness. `luck` is a random number from 0 to 1."""
-    return (min(ttl, MISS_TTL) if miss else ttl) * (1 - JITTER * luck)
+def lifetime(ttl: float, miss: bool, jitter: float) -> float:
+    """Seconds of freshness. `jitter` is a random number from 0 to 1."""
+    return (min(ttl, MISS_TTL) if miss else ttl) * (1 - JITTER * jitter)
 
 
 class Entry:

@@ -6,17 +6,17 @@ import random
 import threading
 from collections.abc import Callable, Hashable
 
-from dbguard._admission.patience import SHEDDING_LASTS
-from dbguard._admission.silence import OVERDUE
+from dbguard._admission.stall import OVERDUE
+from dbguard._admission.wait_policy import SHEDDING_LASTS
 from dbguard._cache.entry import Entry, Loaded, lifetime
+from dbguard._cache.fleet import Fleet, FleetLoad
 from dbguard._cache.remote import Remote
 from dbguard._cache.source import QUICK, Call, Degraded, Gates, NotForOthers, Source
 from dbguard._cache.store import Store
-from dbguard._cache.tags import digest
-from dbguard._cache.turns import Fleet, Turn
-from dbguard._errors import Overloaded
-from dbguard._lag import Lag
-from dbguard._runtime import Line, Parker, Signal, spawn, spawn_thread
+from dbguard._core.errors import Overloaded
+from dbguard._core.lag import Lag
+from dbguard._core.tags import digest
+from dbguard._core.waiting import Parker, Signal, WaitQueue, spawn, spawn_thread
 
 SHORT_WAIT = 0.005
 LOOK_EVERY = 0.025
@@ -28,13 +28,13 @@ CANCEL_AFTER = 300.0
 class Load:
     """Callers wait for `answered`. Then there is an `entry`, or else an `error` that says why."""
 
-    __slots__ = ("answered", "call", "entry", "error", "ran", "started", "turn", "watcher")
+    __slots__ = ("answered", "call", "entry", "error", "fleet_load", "ran", "started", "watcher")
 
     def __init__(self, call: Call, started: float) -> None:
         self.call = call
         self.started = started
         self.answered = Signal()
-        self.turn: Turn | None = None
+        self.fleet_load: FleetLoad | None = None
         self.watcher: Parker | None = None
         self.entry: Entry | None = None
         self.ran = False
@@ -90,25 +90,25 @@ class Cache:
 
         Nobody joins it. It may be a job's, which waits behind all requests.
         """
-        turn = None
+        fleet_load = None
         try:
             if self._fleet is not None:
-                turn = self._turn(self._fleet, call, self.clock())
-                await turn.take_unseen()
+                fleet_load = self._fleet_load(self._fleet, call, self.clock())
+                await fleet_load.take_unlisted()
             began = self.clock()
             entry, wanted = self._keep(call, await call.loader(), began)
-            if wanted and turn is not None:
-                await turn.hand_in(entry, quick=False)
+            if wanted and fleet_load is not None:
+                await fleet_load.share(entry, quick=False)
             return entry
         finally:
-            if self._fleet is not None and turn is not None:
-                self._fleet.remote.release(turn.claim)
+            if self._fleet is not None and fleet_load is not None:
+                self._fleet.remote.release(fleet_load.claim)
 
     async def look_up(self, call: Call) -> None:
         """Fetch any copy that the fleet has, unless there is one here, and load nothing."""
         now = self.clock()
         if self._fleet is not None and self.store.get(call.key, now) is None:
-            await self._turn(self._fleet, call, now).look()
+            await self._fleet_load(self._fleet, call, now).look()
 
     def wanted(self, source: Source, key: Hashable, now: float) -> None:
         source.started.append((now, hash(key)))
@@ -137,7 +137,7 @@ class Cache:
         self._lock = threading.Lock()
         for load in self._running:
             source = load.call.source
-            source.loads, source.working, source.line = set(), {}, Line()
+            source.loads, source.working, source.line = set(), {}, WaitQueue()
         self._loads, self._running = {}, {}
 
     def _join(self, call: Call) -> Load:
@@ -170,19 +170,19 @@ class Cache:
         """Ask the fleet before starting a task or a thread, which a fresh copy makes needless."""
         if self._fleet is None:
             return False
-        turn = load.turn = self._turn(self._fleet, load.call, load.started)
+        fleet_load = load.fleet_load = self._fleet_load(self._fleet, load.call, load.started)
         try:
-            await turn.ask()
+            await fleet_load.ask()
         except BaseException:
             self._end(load)
             raise
-        if turn.fresh is not None:
-            load.entry = turn.fresh
+        if fleet_load.fresh is not None:
+            load.entry = fleet_load.fresh
             self._end(load)
-        return turn.fresh is not None
+        return fleet_load.fresh is not None
 
-    def _turn(self, fleet: Fleet, call: Call, started: float) -> Turn:
-        return Turn(fleet, self.store, call, digest(call.name), started)
+    def _fleet_load(self, fleet: Fleet, call: Call, started: float) -> FleetLoad:
+        return FleetLoad(fleet, self.store, call, digest(call.name), started)
 
     def _detach(self, load: Load) -> None:
         call = load.call
@@ -203,37 +203,39 @@ class Cache:
         task.add_done_callback(ended)
 
     async def _run(self, load: Load) -> None:
-        call, fleet, turn = load.call, self._fleet, None
+        call, fleet, fleet_load = load.call, self._fleet, None
         try:
             if fleet is not None:
-                turn = load.turn = load.turn or self._turn(fleet, call, load.started)
-                await turn.take()
-            if turn is not None and turn.fresh is not None:
-                load.entry = turn.fresh
+                fleet_load = load.fleet_load = load.fleet_load or self._fleet_load(
+                    fleet, call, load.started
+                )
+                await fleet_load.take()
+            if fleet_load is not None and fleet_load.fresh is not None:
+                load.entry = fleet_load.fresh
             else:
-                await self._work(load, turn)
+                await self._work(load, fleet_load)
         except Exception as error:
             load.error = error
             if isinstance(error, Overloaded) and not isinstance(error, Degraded):
-                self._shed(call.source, own=turn is None or not turn.heeded_others)
+                self._shed(call.source, own=fleet_load is None or not fleet_load.waited_for_others)
         finally:
             self._end(load)
 
-    async def _work(self, load: Load, turn: Turn | None) -> None:
+    async def _work(self, load: Load, fleet_load: FleetLoad | None) -> None:
         call, source = load.call, load.call.source
         load.ran = True
         began = self.clock()
         last = self.store.get(call.key, began)
-        usual = math.inf if last is None or last.miss else last.took
-        source.working[load] = began + max(QUICK, OVERDUE * usual)
+        last_took = math.inf if last is None or last.miss else last.took
+        source.working[load] = began + max(QUICK, OVERDUE * last_took)
         loaded = await call.loader()
         source.finished_at = now = self.clock()
-        if now - load.started < source.lane.patience:
+        if now - load.started < source.lane.max_wait:
             source.in_time_at = now
         source.slowest = max(source.slowest or 0.0, now - began)
         load.entry, wanted = self._keep(call, loaded, began)
-        if wanted and turn is not None and self._fleet is not None:
-            await turn.hand_in(load.entry, self._fleet.finished(source, now - began, now))
+        if wanted and fleet_load is not None and self._fleet is not None:
+            await fleet_load.share(load.entry, self._fleet.finished(source, now - began, now))
 
     def _keep(self, call: Call, loaded: Loaded, began: float) -> tuple[Entry, bool]:
         """The entry, and whether it is still wanted."""
@@ -247,8 +249,8 @@ class Cache:
 
     def _end(self, load: Load) -> None:
         call, flight = load.call, (load.call.key, load.call.urgent)
-        if self._fleet is not None and load.turn is not None:
-            self._fleet.remote.release(load.turn.claim)
+        if self._fleet is not None and load.fleet_load is not None:
+            self._fleet.remote.release(load.fleet_load.claim)
         with self._lock:
             if self._loads.get(flight) is load:
                 del self._loads[flight]
@@ -269,9 +271,12 @@ class Cache:
             with call.waiting():
                 while not load.answered.is_set:
                     load.watcher = load.watcher or parker
-                    nap = LOOK_EVERY if load.watcher is parker else 1.0
-                    due = self.clock() + nap
-                    if not await load.answered.wait(parker, nap) and nap == LOOK_EVERY:
+                    poll_interval = LOOK_EVERY if load.watcher is parker else 1.0
+                    due = self.clock() + poll_interval
+                    if (
+                        not await load.answered.wait(parker, poll_interval)
+                        and poll_interval == LOOK_EVERY
+                    ):
                         self._look(load, self.clock() - due)
         finally:
             if load.watcher is parker:
@@ -298,14 +303,14 @@ class Cache:
             # Less than the usual slack, since all that is at stake here is a stale copy.
             slow = source.turned_slow(load, now - 2 * self._lag.seconds(now))
             shedding = not calm or slow or now < source.shedding_until
-            waited = age >= lane.patience or not patient
+            waited = age >= lane.max_wait or not patient
             if waited and shedding and not self._copy_may_come(load, now):
                 self._shed(source, own=not calm)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
 
     def _copy_may_come(self, load: Load, now: float) -> bool:
         """A stale copy from Redis is better than the fallback, and the wait for it is short."""
-        asking = self._fleet is not None and not (load.turn and load.turn.looked_up)
+        asking = self._fleet is not None and not (load.fleet_load and load.fleet_load.looked_up)
         return asking and self.store.get(load.call.key, now) is None
 
     def _shed(self, source: Source, *, own: bool) -> None:

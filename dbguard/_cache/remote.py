@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from dbguard._runtime import Parker, Signal
+from dbguard._core.waiting import Parker, Signal
 
 NO_CAP = -1
 LOOK_ONLY = 0
-UNSEEN = -2
+UNLISTED = -2
 """No cap and no lease: a load that nobody is to wait for."""
 
 

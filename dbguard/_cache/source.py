@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from dbguard._admission.lane import LaneSpec
 from dbguard._cache.entry import Entry, Loaded
-from dbguard._errors import Overloaded
-from dbguard._runtime import Line, Parker, TaskParker, ThreadParker
+from dbguard._core.errors import Overloaded
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, WaitQueue
 
 HUNG_AFTER = 5.0
 HUNG_FACTOR = 4.0
@@ -71,9 +71,9 @@ class Source:
     finished_at: float = -math.inf
     in_time_at: float = -math.inf
     """When a load last finished within the lane's patience."""
-    line: Line = field(default_factory=Line)
+    line: WaitQueue = field(default_factory=WaitQueue)
     """The loads that wait for a place under the fleet's cap."""
-    lined_up_at: float = -math.inf
+    queued_at: float = -math.inf
     moving_until: float = -math.inf
     shedding_until: float = -math.inf
     announced_at: float = -math.inf

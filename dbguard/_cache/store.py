@@ -12,7 +12,7 @@ MISS_SHARE = 8
 REMEMBERED_INVALIDATIONS = 10_000
 
 
-class _Shelf:
+class _Partition:
     def __init__(self, bound: int) -> None:
         self.entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self.bound = bound
@@ -23,8 +23,8 @@ class Store:
     """Entries within a bound in bytes. The least recently used go first."""
 
     def __init__(self, bound: int) -> None:
-        self._misses = _Shelf(bound // MISS_SHARE)
-        self._values = _Shelf(bound - self._misses.bound)
+        self._misses = _Partition(bound // MISS_SHARE)
+        self._values = _Partition(bound - self._misses.bound)
         self._tagged: dict[str, set[Hashable]] = {}
         self._invalidated: OrderedDict[str, float] = OrderedDict()
         self._forgotten_at = -math.inf
@@ -43,12 +43,12 @@ class Store:
         if entry is not None and entry.moved_at == self._puts and now < entry.kept_until:
             return entry
         with self._lock:
-            for shelf in (self._values, self._misses):
-                if (entry := shelf.entries.get(key)) is not None:
+            for partition in (self._values, self._misses):
+                if (entry := partition.entries.get(key)) is not None:
                     if now >= entry.kept_until:
                         self._remove(key)
                         return None
-                    shelf.entries.move_to_end(key)
+                    partition.entries.move_to_end(key)
                     entry.moved_at = self._puts
                     return entry
         return None
@@ -60,14 +60,14 @@ class Store:
                 return False
             self._remove(key)
             self._puts += 1
-            shelf = self._misses if entry.miss else self._values
-            if entry.size <= shelf.bound:
-                shelf.entries[key] = entry
-                shelf.size += entry.size
+            partition = self._misses if entry.miss else self._values
+            if entry.size <= partition.bound:
+                partition.entries[key] = entry
+                partition.size += entry.size
                 for tag in entry.tags:
                     self._tagged.setdefault(tag, set()).add(key)
-                while shelf.size > shelf.bound:
-                    self._remove(next(iter(shelf.entries)))
+                while partition.size > partition.bound:
+                    self._remove(next(iter(partition.entries)))
             return True
 
     def invalidated_since(self, tags: Iterable[str], began: float) -> bool:
@@ -93,8 +93,8 @@ class Store:
         """
         with self._lock:
             self._forgotten_at = now
-            for shelf in (self._values, self._misses):
-                for entry in shelf.entries.values():
+            for partition in (self._values, self._misses):
+                for entry in partition.entries.values():
                     if entry.tags:
                         entry.fresh_until = min(entry.fresh_until, now)
 
@@ -107,9 +107,9 @@ class Store:
         self._lock = threading.Lock()
 
     def _remove(self, key: Hashable) -> None:
-        for shelf in (self._values, self._misses):
-            if (entry := shelf.entries.pop(key, None)) is not None:
-                shelf.size -= entry.size
+        for partition in (self._values, self._misses):
+            if (entry := partition.entries.pop(key, None)) is not None:
+                partition.size -= entry.size
                 for tag in entry.tags:
                     keys = self._tagged[tag]
                     keys.discard(key)

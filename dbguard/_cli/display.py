@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dbguard._evidence.diagnosis import duration
-from dbguard._evidence.snapshot import Snapshot
-from dbguard._log import printable
+from dbguard._core.log import printable
+from dbguard._monitoring.diagnosis import duration
+from dbguard._monitoring.snapshot import Snapshot
 
 ROWS = 10
 

@@ -15,9 +15,9 @@ from rich.text import Text
 
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
-from dbguard._evidence.snapshot import Snapshot
-from dbguard._log import printable
-from dbguard._parts import snapshots
+from dbguard._components import snapshots
+from dbguard._core.log import printable
+from dbguard._monitoring.snapshot import Snapshot
 
 OVERLOADED, ONE_WORKER = 3, 4
 ANSWERS_WITHIN = 10.0

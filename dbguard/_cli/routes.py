@@ -9,11 +9,11 @@ from typing import Any
 
 from rich.console import Console
 
-from dbguard._asgi.stack import chain
-from dbguard._asgi.table import Row
+from dbguard._adapters.asgi.middleware import GuardMiddleware
+from dbguard._adapters.asgi.stack import chain
+from dbguard._adapters.asgi.table import Row
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
-from dbguard._middleware import GuardMiddleware
 
 
 def routes(options: Namespace) -> int:
@@ -58,7 +58,7 @@ def _policy(row: Row) -> Iterator[str]:
         yield "filter"
     if policy.limit is not None:
         yield f"limit {policy.limit}"
-    if route.course.lane.sheddable:
-        yield f"wait {route.course.lane.patience:g} s"
-    if route.course.deadline is not None:
-        yield f"deadline {route.course.deadline:g} s"
+    if route.route_state.lane.sheddable:
+        yield f"wait {route.route_state.lane.max_wait:g} s"
+    if route.route_state.deadline is not None:
+        yield f"deadline {route.route_state.deadline:g} s"

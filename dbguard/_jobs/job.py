@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from dbguard._admission.work import Course, Work, current
-from dbguard._errors import Overloaded
+from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._core.errors import Overloaded
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.log import logger, trace_of
+from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
 from dbguard._jobs.lease import Lease
-from dbguard._log import logger, trace_of
-from dbguard._runtime import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
-from dbguard._switches import Switches
 
 RETRY_AFTER = 1.0
 PUNCTUAL = 1.0
@@ -40,7 +40,7 @@ class JobRun:
             elif self._job.lease.lost:
                 self.stopped = "has lost its lease"
         if self.stopped:
-            raise Overloaded(f"{self._job.course.lane.name} {self.stopped}.", "stopped")
+            raise Overloaded(f"{self._job.route_state.lane.name} {self.stopped}.", "stopped")
 
     def check_statement(self) -> None:
         if self._job.paused and not self.over:
@@ -56,15 +56,15 @@ class Job:
         name: str,
         function: Callable[..., Any],
         every: float | None,
-        course: Course,
+        route_state: RouteState,
         lease: Lease,
         clock: Callable[[], float],
-        switches: Switches,
+        flags: RuntimeFlags,
         count: Callable[[str], None],
     ) -> None:
         self.name = name
         self.every = every
-        self.course = course
+        self.route_state = route_state
         self.lease = lease
         self.run: JobRun | None = None
         self.counts: Counter[str] = Counter()
@@ -72,14 +72,14 @@ class Job:
         self.is_async = inspect.iscoroutinefunction(function)
         self._function = function
         self._clock = clock
-        self._switches = switches
+        self._flags = flags
         self._count = count
         self._skipped_at = self._retry_at = -math.inf
         self.after_fork()
 
     @property
     def paused(self) -> bool:
-        return self.name in self._switches.paused
+        return self.name in self._flags.paused
 
     def after_fork(self) -> None:
         self.run = None
@@ -185,10 +185,10 @@ class Job:
         return late >= 0
 
     async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parent, work = current.get(), Work(self.course, unsafe=True)
+        parent, request = current.get(), RequestContext(self.route_state, unsafe=True)
         self.run = run = JobRun(self, self._clock())
-        work.join(run)
-        token, outcome = current.set(work), "failed"
+        request.join(run)
+        token, outcome = current.set(request), "failed"
         try:
             result = self._function(*args, **kwargs)
             if self.is_async:
@@ -206,9 +206,9 @@ class Job:
             raise
         finally:
             current.reset(token)
-            work.move(None)
-            work.tasks = None
-            if parent is not None and work.committed:
+            request.move(None)
+            request.tasks = None
+            if parent is not None and request.committed:
                 parent.committed = True
             self.keep_accounts()
             run.over, self.run = True, None

@@ -2,7 +2,7 @@
 
 from typing import Literal, Protocol
 
-from dbguard._runtime import Parker, Signal
+from dbguard._core.waiting import Parker, Signal
 
 Verdict = Literal["taken", "busy", "away"]
 
@@ -23,7 +23,7 @@ class Lease(Protocol):
     async def look(self, parker: Parker) -> bool:
         """Bring the times up to date. False if that was not possible."""
 
-    def glance(self) -> None:
+    def poll(self) -> None:
         """The same, as far as it goes without waiting."""
 
     async def take(self, parker: Parker) -> Verdict:

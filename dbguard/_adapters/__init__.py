@@ -1,0 +1,1 @@
+"""Everything that knows another library, a server or the file system."""

@@ -1,0 +1,149 @@
+"""Finds a request's route in about the same time, however many routes there are."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+from starlette.convertors import Convertor
+from starlette.routing import Match, compile_path
+from starlette.types import Scope
+
+from dbguard._adapters.asgi.discovery import Endpoint
+
+T = TypeVar("T")
+
+REMEMBERED = 5000
+LONGEST_REMEMBERED = 200
+
+# Any other convertor, `path` or a custom one, may match slashes.
+_ONE_SEGMENT = re.compile(r"(?:[^{]|\{\w+(?::(?:str|int|float|uuid))?\})*")
+_PLAIN = re.compile(r"(?:/(?:[^{/]+|\{\w+(?::str)?\}))+")
+_PARAMETER = re.compile(r"\{(\w+)(?=[:}])")
+
+Getter = Callable[[Sequence[str]], object]
+
+
+def route_path(scope: Scope) -> str:
+    """The path below `root_path`, which servers may or may not have left in front of it."""
+    path: str = scope["path"]
+    root = scope.get("root_path")
+    if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
+        return path[len(root) :]
+    return path
+
+
+class Matcher:
+    """One route's template, compiled when that is first needed."""
+
+    def __init__(self, found: Endpoint) -> None:
+        rest = "" if found.methods and not found.opaque else "/{path:path}"
+        self.template = _unique_names(found.template + rest)
+        self.host = found.host
+        self.plain = bool(_PLAIN.fullmatch(self.template))
+        """It matches any path that has its literal segments, and no empty one."""
+
+    @cached_property
+    def _compiled(self) -> tuple[re.Pattern[str], str, dict[str, Convertor[Any]]]:
+        return compile_path(self.template)
+
+    def matches(self, path: str) -> re.Match[str] | None:
+        return self._compiled[0].match(path)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._compiled[2])
+
+    def parameters(self, scope: Scope) -> dict[str, Any]:
+        match = self.matches(route_path(scope))
+        found = match.groupdict() if match else {}
+        return {name: self._compiled[2][name].convert(value) for name, value in found.items()}
+
+
+def _unique_names(template: str) -> str:
+    """A mount and a route below it may name a parameter alike. The route's keeps the name."""
+
+    def rename(match: re.Match[str]) -> str:
+        repeats = _PARAMETER.findall(template, match.end()).count(match[1])
+        return "{" + match[1] + "_" * repeats
+
+    return _PARAMETER.sub(rename, template)
+
+
+class Index(Generic[T]):
+    """Templates grouped by shape: their number of segments, and which of those are literal.
+
+    A path is looked up once per shape, by the segments that are literal in that shape, and the
+    few templates found are then tried in the app's order. Apps have few shapes.
+    """
+
+    def __init__(
+        self, entries: Iterable[tuple[Matcher, dict[str, T] | None]], hot: Callable[[T], object]
+    ) -> None:
+        """Each entry has what its methods lead to, or None to end the search as a mount does.
+
+        Paths that lead to something `hot` are remembered, since they are likely to come again.
+        """
+        shapes: dict[tuple[int, bool, tuple[int, ...]], dict[object, list[int]]] = {}
+        self._entries = list(entries)
+        for order, (matcher, _) in enumerate(self._entries):
+            segments = matcher.template.split("/")
+            spans = [i for i, part in enumerate(segments) if not _ONE_SEGMENT.fullmatch(part)]
+            known = segments[: spans[0]] if spans else segments
+            literal = tuple(i for i, part in enumerate(known) if "{" not in part)
+            shape = shapes.setdefault((len(known), bool(spans), literal), {})
+            shape.setdefault(itemgetter(*literal)(segments), []).append(order)
+        self._by_length: list[list[tuple[Getter, dict[object, list[int]]]]] = [
+            [
+                (itemgetter(*literal), orders)
+                for (known, spans, literal), orders in shapes.items()
+                if (length > known if spans else length == known)
+            ]
+            for length in range(max((known for known, _, _ in shapes), default=0) + 2)
+        ]
+        self._lengths = len(self._by_length)
+        self._literal: dict[str, dict[str, T]] = {"GET": {}}
+        """By method, then path."""
+        self._hot = hot
+        self._by_path = not any(matcher.host for matcher, _ in self._entries)
+        if self._by_path:
+            for matcher, methods in self._entries:
+                for method in methods or () if "{" not in matcher.template else ():
+                    if (value := self._search(method, matcher.template, {})) is not None:
+                        self._literal.setdefault(method, {})[matcher.template] = value
+        self._known = {**self._literal, "GET": self._literal["GET"].copy()}
+
+    def find(self, method: str, scope: Scope) -> T | None:
+        path = route_path(scope) if scope.get("root_path") else scope["path"]
+        known = self._known.get(method)
+        if known is not None and (value := known.get(path)) is not None:
+            return value
+        value = self._search(method, path, scope)
+        if value is None:
+            return self._search("GET", path, scope) if method == "HEAD" else None
+        if self._hot(value) and method == "GET" and self._by_path:
+            self._remember(path, value)
+        return value
+
+    def _remember(self, path: str, value: T) -> None:
+        if len(self._known["GET"]) >= len(self._literal["GET"]) + REMEMBERED:
+            self._known["GET"] = self._literal["GET"].copy()
+        if len(path) <= LONGEST_REMEMBERED:
+            self._known["GET"][path] = value
+
+    def _search(self, method: str, path: str, scope: Scope) -> T | None:
+        segments = path.split("/")
+        length, orders = len(segments), None
+        for getter, shape in self._by_length[length if length < self._lengths else -1]:
+            if (found := shape.get(getter(segments))) is not None:
+                orders = found if orders is None else sorted(orders + found)
+        for order in orders or ():
+            matcher, methods = self._entries[order]
+            if (
+                (methods is None or method in methods)
+                and ((matcher.plain and segments.count("") == 1) or matcher.matches(path))
+                and (matcher.host is None or matcher.host.matches(scope)[0] is Match.FULL)
+            ):
+                return None if methods is None else methods[method]
+        return None

@@ -1,0 +1,133 @@
+"""A stored response, and which responses may become one."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import starmap
+
+from pydantic_core import from_json
+
+from dbguard._adapters.asgi.answers import Headers
+from dbguard._cache.entry import MISSES
+from dbguard._core.policy import CREDENTIALS
+
+MOST_VARY = 16
+_SUCCESSES = frozenset({200, 203, 204})
+_FORBIDDING = frozenset({b"private", b"no-store", b"no-cache"})
+_PER_REQUEST = re.compile(
+    rb"date|age|server|connection|keep-alive|transfer-encoding|trailer|upgrade|cache-status"
+    rb"|content-length|baggage|b3|x-b3-.*|x-runtime|server-timing|trace(parent|state|response)"
+    rb"|.*(request|correlation|trace|span|transaction)-?id|.*-trace(-context)?|.*rate-?limit.*"
+    rb"|x-(process|processing|response|request|elapsed|execution)(-(time|duration))?(-m?s)?"
+)
+_ON_304 = frozenset(
+    {b"etag", b"cache-control", b"content-location", b"expires", b"vary"}
+    | {b"age", b"cache-status"}
+)
+_HEADER_OVERHEAD = 130
+
+
+def listed(headers: Iterable[Sequence[bytes]], name: bytes) -> frozenset[bytes]:
+    """The items of a comma-separated header, in lower case and without their values."""
+    return frozenset(
+        item
+        for each, value in headers
+        if each.lower() == name
+        for part in value.lower().split(b",")
+        if (item := part.partition(b"=")[0].strip())
+    )
+
+
+@lru_cache(maxsize=256)
+def _kept(name: bytes, value: bytes) -> tuple[bytes, bytes] | None:
+    """Pages have most headers in common, and a hit is quicker if they share the objects."""
+    return None if _PER_REQUEST.fullmatch(name) else (name, value)
+
+
+def size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:
+    return sum(_HEADER_OVERHEAD + len(name) + len(value) for name, value in headers)
+
+
+def objection(status: int, headers: Headers, vary: frozenset[bytes]) -> str | None:
+    """Why a response that starts like this may not be shared, if it may not."""
+    names = {name for name, _ in headers}
+    if status not in _SUCCESSES and status not in MISSES:
+        return f"an anonymous request gets status {status}"
+    if b"set-cookie" in names:
+        return "it sets a cookie"
+    if listed(headers, b"cache-control") & _FORBIDDING:
+        return "its Cache-Control forbids it"
+    if b"*" in vary or vary & CREDENTIALS or len(vary) > MOST_VARY:
+        return "it varies by caller"
+    # Compression drops the length of a body that reaches it in parts. But only a response that
+    # was stored uncompressed brings Accept-Encoding into the key, so this one is no stream.
+    if status != 204 and not names & {b"content-length", b"content-encoding"}:
+        return "it is streamed"
+    return None
+
+
+@dataclass(slots=True)
+class Page:
+    status: int
+    headers: Headers
+    body: bytes
+    etag: bytes | None
+    vary: frozenset[bytes]
+
+    @classmethod
+    def of(cls, status: int, headers: Headers, body: bytes, vary: frozenset[bytes]) -> "Page":
+        kept = list(filter(None, starmap(_kept, headers)))
+        if status != 204:
+            kept.append((b"content-length", b"%d" % len(body)))
+        etag = dict(kept).get(b"etag")
+        if etag is None and status == 200:
+            # Weak, because middleware further out may compress the body and leave the tag.
+            etag = b'W/"%b"' % hashlib.sha256(body).hexdigest()[:32].encode()
+            kept.append((b"etag", etag))
+        return cls(status, kept, body, etag if status == 200 else None, vary)
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Page":
+        if not payload:
+            return PASS
+        head, _, body = payload.partition(b"\n")
+        status, pairs, names = from_json(head)
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
+        vary = frozenset(name.encode("latin-1") for name in names)
+        length = dict(headers).get(b"content-length", b"0")
+        if objection(status, headers, vary) is not None or int(length) != len(body):
+            raise ValueError("not a page that could have been stored")
+        return cls.of(status, headers, body, vary)
+
+    def encode(self) -> bytes:
+        if self is PASS:
+            return b""
+        pairs = [[part.decode("latin-1") for part in header] for header in self.headers]
+        names = sorted(name.decode("latin-1") for name in self.vary)
+        return json.dumps([self.status, pairs, names]).encode() + b"\n" + self.body
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + size_of(self.headers)
+
+    def plus(self, headers: Headers) -> "Page":
+        return Page(self.status, self.headers + headers, self.body, self.etag, self.vary)
+
+    def known_to(self, if_none_match: bytes) -> bool:
+        if self.etag is None:
+            return False
+        tags = {tag.strip().removeprefix(b"W/") for tag in if_none_match.split(b",")}
+        return b"*" in tags or self.etag.removeprefix(b"W/") in tags
+
+    def not_modified(self) -> "Page":
+        headers = [
+            h for h in self.headers if h[0] in _ON_304 or h[0].startswith(b"access-control-")
+        ]
+        return Page(304, headers, b"", None, self.vary)
+
+
+PASS = Page(0, [], b"", None, frozenset())
+"""Stored in place of a response that may not be shared: each caller asks the app itself."""

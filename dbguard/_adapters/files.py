@@ -1,0 +1,126 @@
+"""Files by which the processes of one host agree."""
+
+import contextlib
+import getpass
+import json
+import os
+import stat
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import portalocker
+
+from dbguard._core.log import LogOnce
+from dbguard._core.waiting import Parker
+from dbguard._jobs.lease import Verdict
+
+FORMAT = 1
+_TIMES = ("period_began", "succeeded_at")
+
+
+def try_lock(path: Path) -> IO[bytes] | None:
+    """Lock `path` until the result is closed or the process ends. None if another has it."""
+    file = path.open("ab")
+    try:
+        portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+    except portalocker.LockException:
+        file.close()
+        return None
+    return file
+
+
+class FileLease:
+    """Implements `Lease` for the processes of one user on one host."""
+
+    lost = False
+
+    def __init__(self, identity: str, label: str, clock: Callable[[], float]) -> None:
+        self.period_began: float | None = None
+        self.succeeded_at: float | None = None
+        self._identity = identity
+        self._clock = clock
+        self._log = LogOnce(label)
+        self._lock: IO[bytes] | None = None
+        self._seen = ""
+
+    async def look(self, parker: Parker) -> bool:
+        self.poll()
+        return True
+
+    def poll(self) -> None:
+        if self._lock is None:
+            self._read()
+
+    async def take(self, parker: Parker) -> Verdict:
+        try:
+            self._lock = try_lock(self._path("lock"))
+        except OSError as error:
+            self._log.problem(f"its lock cannot be made; set DBGUARD_JOB_DIR. {error}")
+            return "away"
+        self._read()
+        return "busy" if self._lock is None else "taken"
+
+    def save(self) -> None:
+        now = self._clock()
+        ages = {name: now - at for name in _TIMES if (at := getattr(self, name)) is not None}
+        state = {"format": FORMAT, "boot": _boot(), "monotonic": now, "time": time.time()}
+        text = json.dumps({**state, "ages": ages})
+        try:
+            self._path("new").write_text(text)
+            self._path("new").replace(self._path("json"))
+            self._seen = text
+        except OSError as error:
+            self._log.problem("its state could not be saved", error)
+
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with lock:
+                portalocker.unlock(lock)  # Closing would leave it to any child that the run forked.
+
+    def forget(self) -> None:
+        self._path("json").unlink(missing_ok=True)
+        self.period_began = self.succeeded_at = None
+
+    def after_fork(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            lock.close()
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            text = self._path("json").read_text()
+            if text == self._seen:
+                return
+            state, now = json.loads(text), self._clock()
+            # Within one boot the monotonic clock is common to all, and nobody can step it.
+            same_boot = state["boot"] and state["boot"] == _boot()
+            since = now - state["monotonic"] if same_boot else time.time() - state["time"]
+            for name in _TIMES:
+                if (age := state["ages"].get(name)) is not None:
+                    setattr(self, name, now - max(0.0, since) - age)
+            self._seen = text
+
+    def _path(self, suffix: str) -> Path:
+        return _folder() / f"{self._identity}.{suffix}"
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("DBGUARD_JOB_DIR", "").strip():
+        (folder := Path(chosen)).mkdir(parents=True, exist_ok=True)
+        return folder
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    (folder := Path(tempfile.gettempdir(), f"dbguard-{user}")).mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if isinstance(user, int) and not (stat.S_ISDIR(found.st_mode) and found.st_uid == user):
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
+def _boot() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""

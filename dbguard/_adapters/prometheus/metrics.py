@@ -1,0 +1,277 @@
+"""Prometheus metrics.
+
+Lanes and routes keep their own plain counts, which are copied here at each scrape. In multi-process
+mode a scrape reaches only one worker, so there a thread copies them instead.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
+
+from dbguard._adapters.prometheus import processes
+from dbguard._admission.breaker import State
+from dbguard._admission.gate import Gate
+from dbguard._admission.lane import BUCKETS, BucketCounts, LaneSpec
+from dbguard._core.log import logger
+
+_STATES = {"closed": 0, "half-open": 1, "open": 2}
+_ENGINE = ("guard", "engine")
+_LANE = (*_ENGINE, "lane")
+
+
+class _Families(Collector):
+    """The metrics of one registry. Its guards share them, each under its own label."""
+
+    def __init__(self) -> None:
+        self.guards: weakref.WeakValueDictionary[str, Metrics] = weakref.WeakValueDictionary()
+        summed = partial(Gauge, registry=None, multiprocess_mode="livesum")
+        counter = partial(Counter, registry=None)
+        histogram = partial(Histogram, labelnames=_LANE, registry=None, buckets=BUCKETS)
+        highest = partial(Gauge, registry=None, multiprocess_mode="livemax")
+        self.state = highest(
+            "dbguard_breaker_state",
+            "0 closed, 1 half-open, 2 open. The engine's own breaker has an empty lane.",
+            _LANE,
+        )
+        self.tier = highest("dbguard_lane_info", "1, to name each lane's tier.", (*_LANE, "tier"))
+        self.transitions = counter(
+            "dbguard_breaker_transitions", "Changes of a breaker to a state.", (*_LANE, "state")
+        )
+        self.requests = counter(
+            "dbguard_requests", "Requests by how they were answered.", ("guard", "route", "outcome")
+        )
+        self.calls = counter(
+            "dbguard_calls",
+            "Cached calls by how they were answered.",
+            ("guard", "function", "outcome"),
+        )
+        job = ("guard", "job_name")  # Prometheus has a `job` label of its own.
+        self.runs = counter("dbguard_job_runs", "Runs by how they ended.", (*job, "outcome"))
+        self.overruns = counter("dbguard_job_overruns", "Runs that outlasted their period.", job)
+        self.running = summed("dbguard_job_running", "Runs that are alive.", job)
+        self.period = highest("dbguard_job_period_seconds", "A job's `every`.", job)
+        self.success_age = highest(
+            "dbguard_job_success_age_seconds",
+            "Time since a run last succeeded, or since start-up if none has.",
+            job,
+        )
+        self.redis = highest(
+            "dbguard_redis_bytes",
+            "Memory of the entries in Redis: expiring, forever or misses.",
+            ("guard", "kind"),
+        )
+        self.capacity = summed("dbguard_capacity", "Connections that the gate gives.", _ENGINE)
+        self.held = summed("dbguard_connections_held", "Connections that a lane holds.", _LANE)
+        self.waiting = summed("dbguard_connections_waiting", "Waiters in a lane's queue.", _LANE)
+        self.limit = summed("dbguard_lane_limit", "Connections that a lane may hold.", _LANE)
+        self.would_refuse = counter(
+            "dbguard_would_refuse", "Checkouts that only `observe` mode let through.", _LANE
+        )
+        self.waits = histogram("dbguard_acquire_seconds", "Time to get or be refused a connection.")
+        self.holds = histogram("dbguard_hold_seconds", "Time for which a connection was held.")
+        self.cache = summed("dbguard_cache_bytes", "Memory of the in-process cache.", ("guard",))
+
+    def describe(self) -> Iterable[Metric]:
+        return [metric for family in self._all() for metric in family.describe()]
+
+    def collect(self) -> Iterable[Metric]:
+        self.publish()
+        return [metric for family in self._all() for metric in family.collect()]
+
+    def publish(self) -> None:
+        for metrics in list(self.guards.values()):
+            metrics.publish()
+
+    def _all(self) -> Iterator[Counter | Gauge | Histogram]:
+        return (v for v in vars(self).values() if isinstance(v, Counter | Gauge | Histogram))
+
+
+_registries: weakref.WeakKeyDictionary[CollectorRegistry, _Families] = weakref.WeakKeyDictionary()
+
+
+def unique(name: str, taken: Iterable[str]) -> str:
+    taken = set(taken)
+    numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
+    return next(each for each in (name, *numbered) if each not in taken)
+
+
+class Metrics:
+    """One guard's metrics. No failure in here reaches a request."""
+
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        name: str,
+        gates: Callable[[], Iterable[Gate]],
+        queued_for_threads: Callable[[LaneSpec], int],
+        sizes: Callable[[], tuple[int, Mapping[str, int]]],
+        jobs: Callable[[], Iterable[tuple[str, float | None, bool, float]]],
+    ) -> None:
+        if registry not in _registries:
+            families = _Families()
+            registry.register(families)
+            _registries[registry] = families
+        self._families = _registries[registry]
+        self._name = unique(name, self._families.guards)
+        self._gates = gates
+        self._queued_for_threads = queued_for_threads
+        self._sizes = sizes
+        self._jobs = jobs
+        self.serving = False
+        self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
+        self._failure_logged = False
+        self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
+        self._reset()
+        self._families.guards[self._name] = self
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._published: weakref.WeakKeyDictionary[BucketCounts, BucketCounts] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._gauges.clear()
+        self._added: dict[tuple[Counter, tuple[str, ...]], int] = {}
+        self.forked = False
+        for counts in self._outcomes.values():
+            counts.clear()
+        if processes.folder() is not None:
+            processes.keep_publishing(_publish_all)
+
+    def after_fork(self) -> None:
+        self._reset()
+
+    def close(self) -> None:
+        self.publish()
+        self._families.guards.pop(self._name, None)
+
+    def counter(self, name: str, *, function: bool = False) -> Callable[[str], None]:
+        """What counts one request to a route, or one call of a function, under an outcome."""
+        family = self._families.calls if function else self._families.requests
+        counts = self._outcomes.setdefault((family, name), {})
+
+        def count(outcome: str) -> None:
+            try:
+                counts[outcome] += 1
+            except KeyError:
+                counts[outcome] = counts.setdefault(outcome, 0) + 1
+
+        return count
+
+    def cached_outcomes(self) -> dict[str, dict[str, int]]:
+        cached = {"hit", "loaded", "stale"}
+        outcomes = self._outcomes.copy().items()
+        return {name: counts.copy() for (_, name), counts in outcomes if cached & counts.keys()}
+
+    def job_counter(self, name: str) -> Callable[[str], None]:
+        # Made at once, since an alert cannot see a counter's rise from nothing.
+        counters = {"overran": self._families.overruns.labels(self._name, name)}
+        for outcome in ("succeeded", "failed", "skipped"):
+            counters[outcome] = self._families.runs.labels(self._name, name, outcome)
+
+        def count(event: str) -> None:
+            try:
+                counters[event].inc()
+            except Exception:
+                self._log_failure()
+
+        return count
+
+    def breaker_changed(self, engine: str, lane: str, state: State) -> None:
+        try:
+            self._families.state.labels(self._name, engine, lane).set(_STATES[state])
+            self._families.transitions.labels(self._name, engine, lane, state).inc()
+        except Exception:
+            self._log_failure()
+
+    def publish(self) -> None:
+        try:
+            gates = list(self._gates())
+            with self._lock:
+                self._publish(gates)
+        except Exception:
+            self._log_failure()
+
+    def _publish(self, gates: Iterable[Gate]) -> None:
+        families = self._families
+        # What has gone, such as an engine that was dropped, reads zero.
+        values = dict.fromkeys(self._gauges, 0.0)
+        values[families.cache, (self._name,)], in_redis = self._sizes()
+        for kind, size in in_redis.items():
+            values[families.redis, (self._name, kind)] = size
+        if in_redis:
+            families.state.labels(self._name, "redis", "")  # So that it reads 0 from the start.
+        for job, every, running, age in self._jobs():
+            if every is not None:
+                values[families.period, (self._name, job)] = every
+            values[families.running, (self._name, job)] = running
+            values[families.success_age, (self._name, job)] = age
+        for gate in gates:
+            values[families.capacity, (self._name, gate.name)] = gate.scheduler.capacity
+            values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]
+            for lane in list(gate.lanes.values()):
+                labels = (self._name, gate.name, lane.spec.name)
+                for gauge, value in (
+                    (families.held, lane.held),
+                    (
+                        families.waiting,
+                        lane.waiting and lane.waiting + self._queued_for_threads(lane.spec),
+                    ),
+                ):
+                    values[gauge, labels] = values.get((gauge, labels), 0.0) + value
+                values[families.tier, (*labels, lane.spec.tier.value)] = 1
+                values[families.limit, labels] = lane.limit
+                values[families.state, labels] = _STATES[lane.breaker.state]
+                self._add(families.waits, labels, lane.waits)
+                self._add(families.holds, labels, lane.holds)
+                self._raise(families.would_refuse, labels, lane.would_refuse)
+        for (family, name), counts in self._outcomes.copy().items():
+            for outcome, total in counts.copy().items():
+                self._raise(family, (self._name, name, outcome), total)
+        if self.forked and not self.serving and processes.folder() is not None:
+            values = dict.fromkeys(self._gauges, 0.0)  # The master of workers, which is not one.
+        for (gauge, names), number in values.items():
+            if self._gauges.get((gauge, names)) != number:
+                gauge.labels(*names).set(number)
+        self._gauges = values
+
+    def _raise(self, counter: Counter, labels: tuple[str, ...], total: int) -> None:
+        if total > (before := self._added.get((counter, labels), 0)):
+            counter.labels(*labels).inc(total - before)
+            self._added[counter, labels] = total
+
+    def _add(self, histogram: Histogram, labels: tuple[str, ...], buckets: BucketCounts) -> None:
+        before = self._published.get(buckets) or self._published.setdefault(buckets, BucketCounts())
+        counts, total = list(buckets.counts), buckets.total
+        if counts == before.counts:
+            return
+        # The client has no public way to add many observations at once.
+        child = histogram.labels(*labels)
+        for bucket, now, then in zip(child._buckets, counts, before.counts, strict=True):
+            bucket.inc(now - then)  # type: ignore[no-untyped-call,unused-ignore]
+        child._sum.inc(total - before.total)
+        before.counts, before.total = counts, total
+
+    def _log_failure(self) -> None:
+        if not self._failure_logged:
+            self._failure_logged = True
+            logger.exception("Metrics could not be updated; requests are not affected")
+
+
+def _publish_all() -> None:
+    for families in list(_registries.values()):
+        families.publish()
+
+
+def _forked() -> None:
+    for families in list(_registries.values()):
+        for metrics in list(families.guards.values()):
+            metrics.forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_forked)

@@ -1,0 +1,65 @@
+"""Metrics under several workers, where a scrape reaches only one of them."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from prometheus_client.multiprocess import mark_process_dead
+
+from dbguard._adapters.files import try_lock
+
+PUBLISH_EVERY = 0.25
+DROP_DEAD_EVERY = 4
+_THREAD = "dbguard-metrics"
+
+# Held across a fork, or the child could inherit the client's own lock in the taken state.
+_publishing = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_publishing.acquire,
+        after_in_parent=_publishing.release,
+        after_in_child=_publishing.release,
+    )
+
+
+def folder() -> str | None:
+    return os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+
+
+def keep_publishing(publish: Callable[[], None]) -> None:
+    if not any(thread.name == _THREAD for thread in threading.enumerate()):
+        threading.Thread(target=_run, args=(publish,), name=_THREAD, daemon=True).start()
+        atexit.register(_once, publish)
+
+
+def _once(publish: Callable[[], None]) -> None:
+    # A guard may come or go meanwhile, and is then published next time.
+    with _publishing, contextlib.suppress(RuntimeError):
+        publish()
+
+
+def _run(publish: Callable[[], None]) -> None:
+    """Each worker holds a lock for life. Unlike a process id, that is true across containers."""
+    own, lock = Path(folder() or "", f"dbguard_{os.getpid()}.lock"), None
+    for turn in itertools.count():
+        if turn % DROP_DEAD_EVERY == 0:
+            with _publishing, contextlib.suppress(OSError):
+                if lock is None or not own.exists():
+                    lock = try_lock(own)
+                _drop_dead_workers(own)
+        time.sleep(PUBLISH_EVERY)
+        _once(publish)
+
+
+def _drop_dead_workers(own: Path) -> None:
+    """Drop the gauges of dead workers. Their counters stay."""
+    for path in own.parent.glob("dbguard_*.lock"):
+        if path != own and time.time() - path.stat().st_mtime > 1 and (lock := try_lock(path)):
+            with lock:
+                mark_process_dead(path.stem.removeprefix("dbguard_"), str(own.parent))  # type: ignore[no-untyped-call]
+                path.unlink()

@@ -1,0 +1,86 @@
+"""The operator's controls, kept in Redis."""
+
+import itertools
+import json
+import threading
+from collections.abc import Callable
+
+from dbguard._adapters.redis.connection import Command, SendBatch
+from dbguard._adapters.redis.store import RedisStore
+from dbguard._core.tags import digest
+from dbguard._core.waiting import Signal
+
+
+class SharedControls:
+    """A change counts here at once, and is sent until Redis has acknowledged it."""
+
+    def __init__(self, store: RedisStore, on_change: Callable[[dict[str, str]], None]) -> None:
+        self._store = store
+        self._on_change = on_change
+        self._stored: dict[str, str] = {}
+        self._epoch = ""
+        self._unsent: dict[str, tuple[str, Command]] = {}
+        self._numbers = itertools.count()
+        self._applied = -1
+        self.after_fork()
+        store.heartbeats.append(self._heartbeat)
+        store.listeners["controls"] = lambda _: self._read()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def change(self, name: str, value: str) -> Command:
+        """An empty `value` removes the control."""
+        with self._lock:
+            command, _ = self._command({name: value})
+            self._unsent[name] = (value, command)
+            self._store.connection.send(command)
+            self._announce()
+        return command
+
+    def knows_job(self, name: str) -> bool:
+        return bool(self._store.ask("EXISTS", f"{self._store.prefix}job:{digest(name)}"))
+
+    def forget(self) -> Signal:
+        with self._lock:
+            self._stored, self._unsent, self._applied = {}, {}, next(self._numbers)
+            self._announce()
+            return self._store.send("DEL", f"{self._store.prefix}controls").done
+
+    def _heartbeat(self, send_batch: SendBatch) -> None:
+        with self._lock:
+            lost = {name: value for name, (value, sent) in self._unsent.items() if sent.lost}
+            command, apply = self._command(lost)
+            self._unsent.update({name: (value, command) for name, value in lost.items()})
+        send_batch([command])
+        apply()
+
+    def _read(self) -> None:
+        with self._lock:
+            command, apply = self._command({})
+            self._store.connection.send(command)
+        command.wait()
+        apply()
+
+    def _command(self, changes: dict[str, str]) -> tuple[Command, Callable[[], None]]:
+        known = (self._epoch, json.dumps(self._stored), json.dumps(changes))
+        command = self._store.script("controls", self._store.worker, *known)
+        number = next(self._numbers)
+        acknowledged = [sent for _, sent in self._unsent.values() if sent.answered] + [command]
+
+        def apply() -> None:
+            with self._lock:
+                if not command.answered or number < self._applied:
+                    return
+                self._applied = number
+                words = [word.decode(errors="replace") for word in command.value]
+                self._stored = dict(zip(words[::2], words[1::2], strict=True))
+                self._epoch = self._stored.pop("epoch", "")
+                self._unsent = {n: u for n, u in self._unsent.items() if u[1] not in acknowledged}
+                self._announce()
+
+        return command, apply
+
+    def _announce(self) -> None:
+        controls = self._stored | {name: value for name, (value, _) in self._unsent.items()}
+        self._on_change({name: value for name, value in controls.items() if value})

@@ -1,0 +1,86 @@
+"""A filter's copy in Redis: its bits, a pointer to them, and the keys added lately."""
+
+from collections.abc import Iterable
+
+from dbguard._adapters.redis.store import RedisStore
+from dbguard._cache.filter.bloom import Bloom
+from dbguard._cache.remote import NO_CAP, Claim, Copy, Reply
+from dbguard._core.tags import digest
+from dbguard._core.waiting import Parker
+
+CHUNK = 1 << 18
+PAGE = 2000
+REPLACED_LASTS = 60_000
+"""Milliseconds for which replaced bits stay, for workers that are still reading them."""
+
+
+class SharedFilter:
+    """The pointer is an ordinary entry, so one worker builds while the others wait, and it
+    changes only when all the bits are there."""
+
+    def __init__(self, store: RedisStore, identity: str, every: float) -> None:
+        self._store = store
+        self.id = digest(identity)
+        self._every = every
+
+    def claim(self) -> Claim:
+        return Claim(self.id, self.id)
+
+    async def begin(self, claim: Claim, parker: Parker, *, force: bool) -> Reply | None:
+        share = 0.0 if force else 1.0
+        return await self._store.begin(
+            claim, parker, cap=NO_CAP, ttl=self._every, fresh_share=share, with_stale=True
+        )
+
+    def release(self, claim: Claim) -> None:
+        self._store.release(claim)
+
+    async def download(self, pointer: bytes, parker: Parker) -> Bloom | None:
+        send, key = self._store.send, self._bits(pointer)
+        size = await send("STRLEN", key).result(parker)
+        if not size or size % 8 or not pointer.endswith(b"-%d" % size):
+            return None
+        bloom = Bloom(size)
+        for start in range(0, size, CHUNK):
+            chunk = await send("GETRANGE", key, start, start + CHUNK - 1).result(parker)
+            if chunk is None or len(chunk) != min(CHUNK, size - start):
+                return None
+            bloom.data[start : start + len(chunk)] = chunk
+        return bloom
+
+    async def upload(self, claim: Claim, bloom: Bloom, old: bytes, parker: Parker) -> bytes:
+        """Returns the new pointer, or nothing if Redis did not take the bits."""
+        send, data = self._store.send, bloom.data
+        pointer = f"{claim.token}-{len(data)}".encode()
+        key, kept = self._bits(pointer), 2 * self._every
+        send("SET", key, b"", "PX", REPLACED_LASTS)
+        for start in range(0, len(data), CHUNK):
+            length = await send("APPEND", key, bytes(data[start : start + CHUNK])).result(parker)
+            send("PEXPIRE", key, REPLACED_LASTS)
+            if length != min(len(data), start + CHUNK):
+                return b""
+        send("PEXPIRE", key, int(kept * 1000) + REPLACED_LASTS)
+        copy = Copy(pointer, False, 0.0, self._every, 0.0)
+        await self._store.finish(claim, parker, copy, kept=kept, quick=False)
+        if old:
+            send("PEXPIRE", self._bits(old), REPLACED_LASTS)
+        return pointer
+
+    def add(self, hashes: list[int]) -> None:
+        for start in range(0, len(hashes), PAGE):
+            self._store.add_keys(self.id, (f"{each:x}" for each in hashes[start : start + PAGE]))
+
+    async def added(self, parker: Parker) -> list[int]:
+        key, hashes = f"{self._store.prefix}added:{self.id}", list[int]()
+        while page := await self._store.send(
+            "LRANGE", key, len(hashes), len(hashes) + PAGE - 1
+        ).result(parker):
+            hashes += parse(page)
+        return hashes
+
+    def _bits(self, pointer: bytes) -> bytes:
+        return f"{self._store.prefix}bits:{self.id}:".encode() + pointer
+
+
+def parse(words: Iterable[str | bytes]) -> list[int]:
+    return [int(word, 16) for word in words]

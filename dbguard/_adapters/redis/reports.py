@@ -1,0 +1,53 @@
+"""Asks every worker for its snapshot. Nothing is sent while nobody asks."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from dbguard._adapters.redis.store import RedisStore
+
+ANSWERED_WITHIN = 1.0
+STILL_GOOD = 250
+"""Milliseconds. A worker that is writing one report ignores the next request."""
+
+
+class Reports:
+    def __init__(self, store: RedisStore, own: Callable[[], bytes]) -> None:
+        self._store = store
+        self._own = own
+        self.after_fork()
+        store.listeners["report"] = lambda _: self._start_answer()
+
+    def after_fork(self) -> None:
+        self._answering = threading.Lock()
+
+    def of_others(self) -> list[bytes]:
+        store, ends = self._store, time.monotonic() + ANSWERED_WITHIN
+        asked = store.connection.send(store.script("ask", store.worker)).wait()
+        others: list[bytes] = []
+        while asked is not None and time.monotonic() < ends:
+            since = ("ZRANGEBYSCORE", f"{store.prefix}reporters", asked - STILL_GOOD, "+inf")
+            alive = store.send("ZCARD", f"{store.prefix}workers")
+            found = store.ask(*since) or ()
+            others = [worker for worker in found if worker != store.worker.encode()]
+            if len(others) + 1 >= (alive.wait() or 0):
+                break
+            time.sleep(0.02)
+        prefix = f"{store.prefix}report:".encode()
+        fetches = [store.send("GET", prefix + worker) for worker in others]
+        return [report for fetch in fetches if (report := fetch.wait())]
+
+    def _start_answer(self) -> None:
+        # Not on the thread that hears of it, which has invalidations to pass on.
+        if self._answering.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._answer, name="dbguard-report", daemon=True).start()
+            except RuntimeError:
+                self._answering.release()
+
+    def _answer(self) -> None:
+        store = self._store
+        with contextlib.suppress(Exception):  # The asker says that a worker is missing.
+            store.connection.send(store.script("report", store.worker, self._own()))
+        self._answering.release()

@@ -1,0 +1,268 @@
+"""The tier that the fleet shares, in Redis."""
+
+import hashlib
+import itertools
+import math
+import re
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from importlib import resources
+from typing import Any
+
+from dbguard._adapters.redis.address import Address
+from dbguard._adapters.redis.connection import HEARTBEAT_EVERY, Command, RedisConnection, SendBatch
+from dbguard._adapters.redis.events import EventStream
+from dbguard._admission.breaker import State
+from dbguard._admission.wait_policy import SHEDDING_LASTS
+from dbguard._cache.remote import Claim, Copy, Reply
+from dbguard._cache.store import MISS_SHARE
+from dbguard._core.waiting import Parker, Signal
+
+FORMAT = 1
+PARTITIONS = ("expiring", "forever", "misses")
+EVERY_TAG = "all"
+MOST_UNSENT = 10_000
+TAGS_PER_ITEM = 100
+
+# A part's functions are made anew at every call, so the script ends at the part that is wanted.
+_DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
+_SCRIPT = b"".join(
+    (resources.files(__package__) / f"{part}.lua").read_bytes() + _DISPATCH
+    for part in ("common", "cache", "jobs", "fleet")
+)
+_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+
+
+def key_prefix(name: str) -> str:
+    return f"{{dbguard:{name}}}:{FORMAT}:"
+
+
+class RedisStore:
+    """Implements `Remote`. Set the `on_` attributes before using it."""
+
+    on_invalidate: Callable[[Iterable[str]], None]
+    on_gap: Callable[[], None]
+    """Some news may have been missed."""
+
+    def __init__(
+        self,
+        target: Any,
+        name: str,
+        budget: int,
+        clock: Callable[[], float],
+        on_change: Callable[[State, str], None],
+    ) -> None:
+        self.prefix = key_prefix(name)
+        self.workers = 1
+        self.sizes = dict.fromkeys(PARTITIONS, 0)
+        self.heartbeats: list[Callable[[SendBatch], None]] = []
+        """Others who have something to say each second, and first on a new connection."""
+        self.listeners: dict[str, Callable[[list[str]], None]] = {}
+        """For each other kind of news, who hears its words."""
+        self._address = Address(target)
+        self._budget = budget
+        self._clock = clock
+        self._on_change = on_change
+        self._reset()
+
+    def _reset(self) -> None:
+        self.worker = secrets.token_hex(8)
+        self._serials = itertools.count()
+        self.connection = RedisConnection(
+            lambda: self._address.connect(self.prefix), self._upkeep, self._on_change
+        )
+        self._events = EventStream(
+            self._address,
+            self.prefix + "news",
+            self.connection.closed,
+            self._receive,
+            lambda: self.on_gap(),
+        )
+        self._lock = threading.RLock()
+        self._claims: set[Claim] = set()
+        """Those that Redis has granted, or may have."""
+        self._unreleased: deque[Command] = deque(maxlen=1000)
+        self._unsent: dict[str, Command] = {}
+        """Invalidated tags that Redis has not acknowledged."""
+
+    def after_fork(self) -> None:
+        if self._events.position:
+            self.on_gap()  # The child has the parent's entries, but hears no news until it starts.
+        self._reset()
+
+    def close(self) -> None:
+        if self._events.position:
+            self.send("ZREM", self.prefix + "workers", self.worker)
+        self.connection.close()
+
+    def send(self, *arguments: Any) -> Command:
+        return self.connection.send(Command(*arguments))
+
+    async def begin(
+        self,
+        claim: Claim,
+        parker: Parker,
+        *,
+        cap: int,
+        ttl: float,
+        fresh_share: float = 1.0,
+        with_stale: bool = False,
+    ) -> Reply | None:
+        if self.connection.away:
+            return None
+        claim.token = claim.token or f"{self.worker}{next(self._serials):x}"
+        options = (cap, _ms(ttl), fresh_share, int(with_stale), *claim.tags)
+        command = self.script("begin", claim.key, claim.token, claim.lane, *options)
+        with self._lock:  # It must not overtake invalidations that are being repeated.
+            self._claims.add(claim)
+            self.connection.enqueue(command)
+        found = await self.connection.result(command, parker)
+        if found is None:
+            self.release(claim)  # A frozen server will grant it when it thaws.
+            return None
+        verdict, stamp, shedding, moving, *copies = found
+        if verdict == b"go":
+            claim.stamp = stamp.decode()
+        else:
+            self._claims.discard(claim)
+        copy = None
+        for age, life, took, miss, payload in copies:
+            copy = Copy(payload, miss == b"1", age / 1000, life / 1000, took / 1000)
+        return Reply(verdict.decode(), copy, shedding / 1000, moving / 1000)
+
+    async def finish(
+        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
+    ) -> None:
+        misses = self._budget // MISS_SHARE
+        budget = misses if copy.miss else (self._budget - misses) // 2
+        times = (int(copy.took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
+        details = (int(quick), *times, int(copy.miss), budget, copy.payload, *claim.tags)
+        command = self.script("finish", *_named(claim), *details)
+        with self._lock:  # No renewal may follow it.
+            self._claims.discard(claim)
+            self.connection.enqueue(command)
+        await self.connection.result(command, parker)
+        if not command.answered:
+            self._release(claim)
+
+    def release(self, claim: Claim) -> None:
+        with self._lock:
+            if claim in self._claims:
+                self._claims.remove(claim)
+                self._release(claim)
+
+    def _release(self, claim: Claim) -> None:
+        with self._lock:
+            self._unreleased.append(self.connection.send(self.script("release", *_named(claim))))
+
+    def announce_shedding(self, lane: str) -> None:
+        self.connection.send(self.script("shedding", lane, _ms(SHEDDING_LASTS)))
+
+    def invalidate(self, tags: tuple[str, ...]) -> Signal:
+        with self._lock:
+            for start in range(0, max(1, len(tags)), TAGS_PER_ITEM):
+                some = tags[start : start + TAGS_PER_ITEM]
+                command = self.connection.send(self._invalidation(some))
+                self._unsent.update(dict.fromkeys(some, command))
+            if len(self._unsent) > MOST_UNSENT and self.connection.away:
+                self._unsent = {EVERY_TAG: self.connection.send(self._invalidation([EVERY_TAG]))}
+        return command.done
+
+    def add_keys(self, name: str, hashes: Iterable[str]) -> None:
+        self.connection.send(self.script("add_keys", self.worker, name, " ".join(hashes)))
+
+    def keys(self, pattern: str) -> Iterator[list[bytes]]:
+        """Blocks. The keys below the prefix, a page at a time."""
+        cursor, literal = b"0", re.sub(r"([][*?\\])", r"\\\1", self.prefix)
+        while page := self.ask("SCAN", cursor, "MATCH", literal + pattern, "COUNT", 1000):
+            cursor, keys = page
+            if keys:
+                yield keys
+            if cursor == b"0":
+                return
+
+    def ask(self, *arguments: Any) -> Any:
+        """Blocks. The reply, or None if there was none."""
+        return self.send(*arguments).wait()
+
+    def age(self, seconds: float) -> None:
+        """Make entries and jobs older, as the server's clock cannot be moved."""
+        for pattern in ("entry:*", "job:*"):
+            for keys in self.keys(pattern):
+                self.connection.send(self.script("age", round(seconds * 1000), *keys)).wait()
+
+    def forget_entries(self) -> None:
+        for pattern in ("entry:*", "tag:*", "shelf:*", "sizes:*", "shedding:*"):
+            for keys in self.keys(pattern):
+                self.ask("DEL", *keys)
+
+    def script(self, *arguments: Any) -> Command:
+        return Command("EVALSHA", _SHA, 1, self.prefix, *arguments)
+
+    def _invalidation(self, tags: Iterable[str]) -> Command:
+        return self.script("invalidate", self.worker, " ".join(tags))
+
+    def _upkeep(self, send_batch: SendBatch, new: bool) -> None:
+        position = self._events.position
+        beat = self.script("beat", self.worker, _ms(5 * HEARTBEAT_EVERY))
+        send_batch([Command("SCRIPT", "LOAD", _SCRIPT), beat] if new else [beat])
+        self.workers, newest, *sizes = beat.value
+        self.sizes = dict(zip(PARTITIONS, sizes, strict=True))
+        if not position:
+            if self.connection.away:
+                self.on_gap()
+            self._events.start(newest)
+        elif _order(position) > _order(newest):
+            # The server has gone back in time, so what was invalidated since may be valid again.
+            self._events.position = newest
+            send_batch([Command("DEL", f"{self.prefix}tag:{EVERY_TAG}")])
+            self.on_gap()
+        for other in list(self.heartbeats):
+            other(send_batch)
+        with self._lock:
+            self._unsent = {tag: sent for tag, sent in self._unsent.items() if not sent.answered}
+            self._unreleased = deque((c for c in self._unreleased if not c.answered), maxlen=1000)
+            if new:
+                self.connection.resume()
+            self._repeat_lost()
+            now = self._clock()
+            for claim in list(self._claims):
+                if claim.stamp:
+                    with_lease = int(now < claim.lease_until)
+                    self.connection.send(
+                        self.script("renew", *_named(claim), with_lease, *claim.tags)
+                    )
+
+    def _repeat_lost(self) -> None:
+        """Releases and invalidations are the only commands that do no harm if they ran already."""
+        lost = [tag for tag, sent in self._unsent.items() if sent.lost]
+        if lost:
+            self.invalidate(tuple(lost))
+        for _ in range(len(self._unreleased)):
+            release = self._unreleased.popleft()
+            self._unreleased.append(self.send(*release.arguments) if release.lost else release)
+
+    def _receive(self, worker: str, kind: str, body: str) -> None:
+        if worker == self.worker:
+            return
+        words = body.split()
+        if kind in self.listeners:
+            self.listeners[kind](words)
+        elif kind == "invalidate":
+            self.on_invalidate(words)
+            if EVERY_TAG in words:
+                self.on_gap()
+
+
+def _named(claim: Claim) -> tuple[str, ...]:
+    return claim.key, claim.token, claim.lane, claim.stamp
+
+
+def _order(position: bytes) -> list[int]:
+    return [int(part) for part in position.split(b"-")]
+
+
+def _ms(seconds: float) -> int:
+    return max(1, round(min(seconds, 1e9) * 1000))

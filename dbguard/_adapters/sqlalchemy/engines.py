@@ -1,0 +1,182 @@
+"""A guard's engines: their gates, and how each is divided."""
+
+import math
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+from sqlalchemy.engine import Engine
+
+from dbguard._adapters.prometheus.metrics import unique
+from dbguard._adapters.pybreaker import Listeners, Mirror
+from dbguard._adapters.sqlalchemy import pools, sessions
+from dbguard._adapters.sqlalchemy.hooks import Hooks, hooks_of
+from dbguard._admission.admission import Admission
+from dbguard._admission.breaker import State
+from dbguard._admission.gate import Gate, OnChange
+from dbguard._admission.lane import LaneSpec, Permit
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.log import logger
+
+
+class Engines:
+    """Holds them weakly, since some apps make an engine per event loop or per tenant."""
+
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        flags: RuntimeFlags,
+        on_change: Callable[[str, str, State], None],
+    ) -> None:
+        self.listeners = Listeners()
+        self._clock = clock
+        self._flags = flags
+        self._on_change = on_change
+        self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
+        self._all: tuple[weakref.ref[Hooks], ...] = ()
+        """The same, for readers, who need no lock."""
+        self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._any_critical = self._serving = False
+
+    def attach(
+        self, engine: Engine, capacity: int | None, reserve: int | None, name: str | None
+    ) -> None:
+        with self._lock:
+            if (hooks := hooks_of(engine)) is not None:
+                if hooks in self._reserves:
+                    return
+                raise ValueError(
+                    f'engine "{hooks.name}" already has another Guard; close() that one first'
+                )
+            name = unique(name or _name_of(engine), ["redis", *(h.name for h in self.all())])
+            capacity = _capacity(engine, name, capacity)
+            if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
+                raise ValueError(
+                    f'reserve must be less than the {capacity} connections of "{name}", '
+                    f"not {reserve}"
+                )
+            report = self.reporter(name)
+            admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
+            hooks = Hooks(engine, name, admission, self._clock, self._flags)
+            self._reserves[hooks] = reserve
+            self._all = tuple(map(weakref.ref, self._reserves))
+            self._divide(hooks)
+            for each in self._reserves:
+                each.admission.alone = len(self._reserves) == 1
+
+    def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
+        """Attach an engine in the middle of somebody's checkout, which must not fail for it."""
+        if engine.dialect in self._passed_over or hooks_of(engine) is not None:
+            return
+        bound = pools.bound(engine.pool)
+        try:
+            self.attach(
+                engine, min(capacity, bound) if capacity and bound else capacity, reserve, None
+            )
+        except ValueError as error:
+            self._passed_over.add(engine.dialect)
+            logger.warning("An engine is left unguarded: %s", error)
+
+    def divide(self, *, any_critical: bool = False, serving: bool = False) -> None:
+        with self._lock:
+            self._any_critical = any_critical
+            self._serving = self._serving or serving
+            for hooks in self.all():
+                self._divide(hooks)
+
+    def calm(self, lane: LaneSpec, late: float) -> bool:
+        return all(hooks.calm(lane, late) for hooks in self.all())
+
+    def knows(self, lane: LaneSpec) -> bool:
+        return any(lane in hooks.admission.gate.lanes for hooks in self.all())
+
+    def shared(self) -> int:
+        return max((h.admission.gate.scheduler.shared for h in self.all() if h.gated), default=0)
+
+    def first(self) -> Engine | None:
+        return next(filter(None, (hooks.engine() for hooks in self.all())), None)
+
+    def began(self, owner: int) -> float:
+        return min((permit.granted for permit in self._permits(owner)), default=math.inf)
+
+    def uncommitted(self, owner: int, arguments: tuple[object, ...]) -> bool:
+        flushed = any(permit.wrote for permit in self._permits(owner))
+        return flushed or any(map(sessions.has_unflushed, arguments))
+
+    def _permits(self, owner: int) -> list[Permit]:
+        held = (hooks.admission.gate.scheduler.permits.copy() for hooks in self.all())
+        return [permit for permits in held for permit in permits if permit.owner == owner]
+
+    def gates(self) -> Iterator[Gate]:
+        for hooks in self.all():
+            hooks.admission.bring_up_to_date()
+            yield hooks.admission.gate
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for hooks in self.all():
+            hooks.admission.after_fork()
+
+    def close(self) -> None:
+        with self._lock:
+            for hooks in self.all():
+                hooks.remove()
+            self._reserves.clear()
+            self._all = ()
+
+    def all(self) -> list[Hooks]:
+        return [hooks for each in self._all if (hooks := each()) is not None]
+
+    def _divide(self, hooks: Hooks) -> None:
+        capacity = hooks.admission.gate.scheduler.size
+        reserve = self._reserves[hooks]
+        if reserve is None:
+            reserve = max(1, round(capacity / 5))
+        # A script with no routes has nobody to keep connections for, and a pool of one has none
+        # to keep.
+        reserve = min(reserve, capacity - 1) if self._any_critical else 0
+        hooks.admission.divide(reserve, spare=int(self._serving))
+
+    def reporter(self, name: str) -> OnChange:
+        """What passes on the changes of the breakers of an engine, or of Redis."""
+        mirror = Mirror(name, self.listeners)
+
+        def report(lane: str, state: State, cause: str) -> None:
+            self._on_change(name, lane, state)
+            mirror.change(lane, state, cause)
+
+        return report
+
+
+def identity_of(engine: Engine) -> str:
+    """Alike for the engines of one database, whatever their driver and credentials."""
+    url = engine.url
+    if engine.dialect.name == "sqlite":
+        return os.path.realpath(url.database or "")
+    return f"{url.host or url.query.get('host')}/{url.database}"
+
+
+def _name_of(engine: Engine) -> str:
+    """The database's name or file name. The rest of the URL may hold credentials."""
+    name = re.split(r"[/\\]", engine.url.database or "")[-1]
+    return name if re.fullmatch(r"[\w.-]+", name) else engine.dialect.name
+
+
+def _capacity(engine: Engine, name: str, capacity: int | None) -> int:
+    if not pools.can_run_out(engine.pool):
+        return 1
+    bound = pools.bound(engine.pool)
+    if capacity is None and bound is None:
+        raise ValueError(
+            f'the {type(engine.pool).__name__} of "{name}" has no bound, so pass capacity=, '
+            "the most connections that this process should open"
+        )
+    if capacity is not None and bound is not None and capacity > bound:
+        raise ValueError(
+            f'capacity must be at most the {bound} connections that the pool of "{name}" allows, '
+            f"not {capacity}"
+        )
+    return capacity or bound or 1

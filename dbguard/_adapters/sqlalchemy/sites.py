@@ -1,0 +1,74 @@
+"""Which line of the app asked for a connection."""
+
+import os
+import sys
+from pathlib import Path
+from types import FrameType
+
+from greenlet import getcurrent
+
+from dbguard._admission.lane import Lane, Site
+
+_PASSED = frozenset({"sqlalchemy", "sqlmodel", "contextlib", "dbguard", "opentelemetry"})
+_BEYOND = frozenset({"asyncio", "anyio", "threading", "concurrent"})
+_MOST_FILES = 10_000
+_UNKNOWN: Site = ("", 0)
+
+_kinds: dict[str, int] = {}
+"""For each file: 1 for the app's, 0 to look further up, -1 if no line of the app's is above."""
+
+
+def of_task(_: Lane) -> Site:
+    # SQLAlchemy runs an async engine's work in a greenlet, whose parent has the app's frames.
+    parent = getcurrent().parent
+    return _nearest(sys._getframe(2) if parent is None else parent.gr_frame)[0]
+
+
+def of_thread(lane: Lane) -> Site:
+    """A session puts a dozen frames in between, so first look where the lane's last site was."""
+    if lane.last_site is not None:
+        depth, code, instruction, site = lane.last_site
+        try:
+            frame = sys._getframe(depth)
+            if frame.f_lasti == instruction and frame.f_code is code:
+                return site
+        except ValueError:  # This stack is not as deep.
+            pass
+    site, steps = _nearest(sys._getframe(2))
+    if site is not _UNKNOWN:
+        frame = sys._getframe(2 + steps)
+        lane.last_site = (2 + steps, frame.f_code, frame.f_lasti, site)
+    return site
+
+
+def _nearest(frame: FrameType | None) -> tuple[Site, int]:
+    """The first line of the app's from `frame` up, and how many frames are below it."""
+    steps = 0
+    while frame is not None:
+        file = frame.f_code.co_filename
+        kind = _kinds.get(file)
+        if kind is None:
+            kind = _kind(file, frame)
+        if kind:
+            return (file, frame.f_lineno) if kind > 0 else _UNKNOWN, steps
+        frame, steps = frame.f_back, steps + 1
+    return _UNKNOWN, steps
+
+
+def described(site: Site | None) -> str | None:
+    if not site or not site[0]:
+        return None
+    path = Path(site[0])
+    inside = path.is_relative_to(folder := os.getcwd()) and "site-packages" not in path.parts
+    shown = path.relative_to(folder) if inside else Path(*path.parts[-2:])
+    return f"{shown.as_posix()}:{site[1]}"
+
+
+def _kind(file: str, frame: FrameType) -> int:
+    module = str(frame.f_globals.get("__name__"))
+    package = "" if module.startswith("dbguard._demo") else module.partition(".")[0]
+    # SQLAlchemy compiles some of its methods from text.
+    kind = 0 if package in _PASSED or file == "<string>" else -1 if package in _BEYOND else 1
+    if len(_kinds) < _MOST_FILES:
+        _kinds[file] = kind
+    return kind

@@ -1,0 +1,141 @@
+"""Everything that happens around a statement: its cost, its deadline, and the gate's pings."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.engine import Engine
+
+from dbguard._adapters.sqlalchemy import deadlines
+from dbguard._adapters.sqlalchemy.commits import note_write
+from dbguard._adapters.sqlalchemy.deadlines import Statement
+from dbguard._adapters.sqlalchemy.overrides import override
+from dbguard._admission.admission import Admission
+from dbguard._admission.lane import Lane, Permit
+from dbguard._core.context import RequestContext, current
+from dbguard._core.flags import RuntimeFlags
+from dbguard._monitoring.statements import StatementStats
+
+# Any trivial statement would do for a ping, so it may as well be a useful one.
+_PINGS = {
+    "postgresql": "SELECT current_setting('max_connections'), pg_backend_pid()",
+    "mysql": "SELECT @@max_connections",
+    "mariadb": "SELECT @@max_connections",
+}
+
+Execute = Callable[[Any, str, Any, Any], None]
+
+
+class Statements:
+    """Wraps the dialect's methods. Events would cost more, and none brackets a failure too."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        admission: Admission,
+        clock: Callable[[], float],
+        flags: RuntimeFlags,
+        undo: contextlib.ExitStack,
+        *,
+        gated: bool,
+    ) -> None:
+        self.stats = StatementStats[Lane](clock())
+        self.max_connections: int | None = None
+        """The server's, as last read."""
+        self._admission = admission
+        self._clock = clock
+        self._gated = gated
+        self._flags = flags
+        self._enforce = deadlines.enforcer(engine, clock)
+        dialect = engine.dialect
+        self._dialect = dialect.name
+        plain = dialect.do_execute_no_params
+        no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
+        wrappers = {
+            "do_execute": self._watched(dialect.do_execute),
+            "do_executemany": self._watched(dialect.do_executemany, many=True),
+            "do_execute_no_params": lambda cursor, text, context=None: no_params(
+                cursor, text, None, context
+            ),
+        }
+        override(dialect, wrappers, undo)
+
+    def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
+        stats, clock, current_work = self.stats, self._clock, current.get
+        shapes, add = stats.shapes, stats.add
+
+        def prepared(cursor: Any, text: str, parameters: Any, context: Any, *rest: Any) -> None:
+            def run(text: str) -> None:
+                execute(cursor, text, parameters, context)
+
+            shape, permit, request = rest
+            self._run(Statement(text, shape, run, many, context, permit, None), request)
+
+        def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
+            if context is None:
+                return execute(cursor, text, parameters, context)
+            shape = shapes.get(text) or stats.shape(text)
+            request = current_work()
+            record = context._dbapi_connection._connection_record  # None once it is detached.
+            permit = getattr(record, "dbguard_permit", None)
+            if permit is None and record is not None and self._gated:
+                # The dialect's first look at the server, or the guard is off.
+                return execute(cursor, text, parameters, context)
+            if not shape.select or (request is not None and request.unsafe):
+                note_write(shape, context, permit, request)
+            if permit is None:
+                return prepared(cursor, text, parameters, context, shape, permit, request)
+            permit.began = began = clock()
+            permit.running = shape
+            try:
+                if permit.ping or permit.bounded or (request is not None and request.supervised):
+                    return prepared(cursor, text, parameters, context, shape, permit, request)
+                return execute(cursor, text, parameters, context)
+            finally:
+                now = clock()
+                permit.running = None
+                permit.sql += now - began
+                add(shape, permit.lane, now - began, now)
+
+        return watched
+
+    def _run(self, statement: Statement, request: RequestContext | None) -> None:
+        permit = statement.permit
+        if request is not None and request.job is not None and statement.shape.query:
+            request.job.check_statement()
+        if self._flags.enforcing:
+            if permit is not None and permit.ping and statement.shape.query:
+                self._ping(statement, permit)
+            if request is not None and request.deadline is not None and _works_for(request):
+                statement.request, statement.seconds = request, request.deadline
+        self._enforce(statement)
+
+    def _ping(self, statement: Statement, permit: Permit) -> None:
+        """On a request's own connection, so it meets the same queues and needs no permit."""
+        permit.ping = False
+        if self._dialect == "sqlite":
+            return
+        with self._admission.pinging(permit):
+            if self._dialect in _PINGS:
+                most, *process = statement.ask(_PINGS[self._dialect])
+                self.max_connections = int(most)
+                if process and (announced := _process_id(statement.connection.driver_connection)):
+                    self._admission.gate.scheduler.pooled = process != [announced]
+            else:
+                one = sa.select(sa.literal_column("1", sa.Integer))
+                statement.ask(str(one.compile(dialect=statement.context.dialect)))
+
+
+def _process_id(driver: Any) -> int | None:
+    """What PostgreSQL called itself on connecting. A pooler makes that number up."""
+    if hasattr(driver, "get_server_pid"):
+        return int(driver.get_server_pid())
+    return getattr(getattr(driver, "info", None), "backend_pid", None)
+
+
+def _works_for(request: RequestContext) -> bool:
+    loop = asyncio._get_running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return task is None or request.includes(task)

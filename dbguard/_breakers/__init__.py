@@ -1,1 +1,0 @@
-"""Circuit breakers: when they change state, and who is told."""

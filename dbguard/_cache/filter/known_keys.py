@@ -1,0 +1,223 @@
+"""A filter of the keys that exist, and its rebuilding."""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sqlalchemy import util
+from sqlalchemy.engine import Engine
+
+from dbguard._adapters.redis.filters import SharedFilter
+from dbguard._adapters.sqlalchemy.columns import Column
+from dbguard._adapters.sqlalchemy.pings import await_
+from dbguard._cache.filter.bloom import Bloom, hash_of
+from dbguard._cache.remote import Copy
+from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._core.log import LogOnce
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, spawn, spawn_thread
+
+RECENT = 100_000
+LEAST_HEADROOM = 10_000
+RETRY_AFTER = 1.0
+LONGEST_RETRY = 60.0
+PAUSE_BETWEEN_BATCHES = 0.0005
+"""Seconds between batches, in which requests get the interpreter."""
+
+
+class KnownKeys:
+    """Made by `Guard.known_keys`, for ``exists=``."""
+
+    def __init__(self, kept: "KeptFilter") -> None:
+        self._kept = kept
+
+    @property
+    def ready(self) -> bool:
+        """Whether this process has the filter. Until then, every key may exist."""
+        self._kept.keep_up()
+        return self._kept.bloom is not None
+
+    def add(self, *keys: Any) -> None:
+        """Note rows that were inserted other than by flushing ORM objects."""
+        self._kept.add(keys)
+
+
+class KeptFilter:
+    """Implements `Filter`. It is rebuilt by one worker, and copied by the others."""
+
+    def __init__(
+        self,
+        column: Column,
+        every: float,
+        engine: Callable[[], Engine | None],
+        route_state: RouteState,
+        shared: SharedFilter | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self._column = column
+        self._every = every
+        self._engine = engine
+        self._course = route_state
+        self.shared = shared
+        self._clock = clock
+        self._log = LogOnce(route_state.lane.name)
+        self.bloom: Bloom | None = None
+        self._pointer = b""
+        self._built_at = self._due = -math.inf
+        self._retry_after = RETRY_AFTER
+        self._headroom = math.inf
+        # A row that was flushed before a build and committed after it is in no snapshot.
+        self._recent: deque[int] = deque(maxlen=RECENT)
+        self._renewing = threading.Lock()
+        self.task: asyncio.Task[None] | None = None
+        self._closed = False
+        self._stop_watching = column.watch(self.add, self._log)
+
+    def add(self, keys: Iterable[Any]) -> None:
+        self._add([hashed for key in keys if (hashed := self._hash(key)) is not None])
+
+    def learn(self, hashed: int) -> None:
+        self._add([hashed])
+
+    def doubt(self, key: Any) -> int | None:
+        self.keep_up()
+        hashed = self._hash(key)
+        return None if hashed is None or self.may_have(hashed) else hashed
+
+    def may_have(self, hashed: int) -> bool:
+        return self.bloom is None or hashed in self.bloom
+
+    def _hash(self, key: Any) -> int | None:
+        try:
+            return hash_of(self._column.convert(key))
+        except ValueError:
+            return None
+
+    def _add(self, hashes: list[int]) -> None:
+        self.take(hashes)
+        if self.shared is not None:
+            self.shared.add(hashes)
+
+    def take(self, hashes: list[int]) -> None:
+        self._recent += hashes
+        if self.bloom is not None:
+            self.bloom.add(hashes)
+        self._headroom -= len(hashes)
+        if self._headroom < 0 and self._retry_after == RETRY_AFTER:
+            self._due = min(self._due, self._built_at + LONGEST_RETRY)
+
+    def keep_up(self) -> None:
+        """Start a renewal in the background, if one is due."""
+        if self._clock() < self._due or self._closed or (engine := self._engine()) is None:
+            return
+        # An async engine's connections belong to the app's loop.
+        if engine.dialect.is_async and asyncio._get_running_loop() is None:
+            return
+        if not self._renewing.acquire(blocking=False):
+            return
+        if engine.dialect.is_async:
+            self.task = spawn(self._renew(engine, TaskParker()))
+            self.task.add_done_callback(lambda _: self._renewing.release())
+        else:
+            spawn_thread(self._renew_in_thread(engine), "dbguard-filter", contextvars.Context())
+
+    async def _renew_in_thread(self, engine: Engine) -> None:
+        try:
+            await self._renew(engine, ThreadParker())
+        finally:
+            self._renewing.release()
+
+    async def _renew(self, engine: Engine, parker: Parker) -> None:
+        current.set(RequestContext(self._course, unsafe=False))
+        try:
+            renewed = await self._fetch_or_build(engine, parker)
+        except Exception as error:
+            if not self._closed:
+                self._log.problem("it could not be built, and will be tried again", error)
+            self._due = self._clock() + self._retry_after
+            self._retry_after = min(2 * self._retry_after, LONGEST_RETRY)
+            return
+        self._retry_after = RETRY_AFTER
+        # Jittered, so that workers without Redis do not all scan the table together.
+        later = self._built_at + self._every * random.uniform(1, 1.1)
+        self._due = later if renewed else self._clock() + RETRY_AFTER / 4
+
+    async def _fetch_or_build(self, engine: Engine, parker: Parker) -> bool:
+        """False if another worker is building."""
+        shared = self.shared
+        if shared is None:
+            await self._build(engine, [])
+            return True
+        claim = shared.claim()
+        try:
+            reply = await shared.begin(claim, parker, force=False)
+            copy = None if reply is None else reply.copy
+            copied = copy is not None and await self._copy(shared, copy, parker)
+            if reply is not None and reply.verdict == "hit":
+                if copied:
+                    return True
+                reply = await shared.begin(claim, parker, force=True)  # It is gone, or full.
+            if reply is not None and reply.verdict != "go":
+                return False
+            bloom = await self._build(engine, await shared.added(parker))
+            if reply is not None:
+                old = b"" if copy is None else copy.payload
+                self._pointer = await shared.upload(claim, bloom, old, parker)
+            return True
+        finally:
+            shared.release(claim)
+
+    async def _copy(self, shared: SharedFilter, copy: Copy, parker: Parker) -> bool:
+        """Whether Redis had a filter other than this one, which this one now is."""
+        if copy.payload == self._pointer or not (
+            bloom := await shared.download(copy.payload, parker)
+        ):
+            return False
+        self._install(bloom, await shared.added(parker))
+        self._pointer, self._built_at = copy.payload, self._clock() - copy.age
+        return True
+
+    async def _build(self, engine: Engine, added: list[int]) -> Bloom:
+        extra = max(len(added), len(self._recent))
+        if engine.dialect.is_async:
+            bloom = await util.greenlet_spawn(
+                self._scan, engine, extra, lambda: await_(asyncio.sleep(0))
+            )
+        else:
+            bloom = self._scan(engine, extra, lambda: time.sleep(PAUSE_BETWEEN_BATCHES))
+        self._install(bloom, added)
+        self._built_at = self._clock()
+        return bloom
+
+    def _scan(self, engine: Engine, extra: int, pause: Callable[[], None]) -> Bloom:
+        with engine.connect() as connection:
+            rows = self._column.count(connection)
+            bloom = Bloom.for_keys(rows + extra + max(LEAST_HEADROOM, rows // 4))
+            with contextlib.closing(self._column.batches(connection)) as batches:
+                for keys in batches:
+                    if self._closed:
+                        raise RuntimeError("the guard is closed")
+                    bloom.add(map(hash_of, keys))
+                    pause()
+        return bloom
+
+    def _install(self, bloom: Bloom, added: Iterable[int]) -> None:
+        bloom.add(added)
+        recent = self._recent.copy()
+        bloom.add(recent)
+        self.bloom, self._headroom = bloom, max(LEAST_HEADROOM, bloom.capacity // 5)
+        bloom.add(set(self._recent.copy()).difference(recent))  # Those that came meanwhile.
+
+    def after_fork(self) -> None:
+        self._renewing = threading.Lock()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._stop_watching()

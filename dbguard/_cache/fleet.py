@@ -1,0 +1,214 @@
+"""Getting a load its turn: the key's lease, and a place under the fleet's cap."""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+from dbguard._admission.wait_policy import SHEDDING_LASTS
+from dbguard._cache.entry import REFRESH_AFTER, Entry
+from dbguard._cache.remote import LOOK_ONLY, NO_CAP, UNLISTED, Claim, Copy, Remote
+from dbguard._cache.source import QUICK, Call, Gates, Source
+from dbguard._cache.store import Store
+from dbguard._core.errors import Overloaded
+from dbguard._core.lag import Lag
+
+POLL = 0.02
+LONGEST_POLL = 0.25
+LONGEST_WAIT = 5.0
+"""Seconds that a load waits for a place while the fleet's loads keep finishing quickly."""
+
+
+class Fleet:
+    """What this process knows of the others, lane by lane."""
+
+    def __init__(self, remote: Remote, gates: Gates, clock: Callable[[], float], lag: Lag) -> None:
+        self.remote = remote
+        self.clock = clock
+        self.lag = lag
+        self._gates = gates
+
+    def cap(self, source: Source) -> int:
+        """The most loads of `source` that the whole fleet may run at once."""
+        if source.lane.limit is not None:
+            return source.lane.limit
+        needs_no_database = source.slowest is not None and not self._gates.knows(source.lane)
+        if needs_no_database or not (shared := self._gates.shared()):
+            return NO_CAP
+        return max(shared, self.remote.workers // 2)
+
+    def shed(self, source: Source, now: float) -> None:
+        """Tell the others, whose callers may be waiting for this process's loads."""
+        source.shedding_until = now + SHEDDING_LASTS
+        if now - source.announced_at > SHEDDING_LASTS / 4:
+            source.announced_at = now
+            self.remote.announce_shedding(source.lane.name)
+
+    def finished(self, source: Source, took: float, now: float) -> bool:
+        """Whether a load was quick enough to show that the line for places is moving."""
+        quick = took < QUICK + self.lag.slack(now)
+        if quick:
+            source.moving_until = max(source.moving_until, now + QUICK)
+        return quick
+
+    def hopeless(self, source: Source, waited: float, now: float) -> bool:
+        """Whether a load that has waited this long for a place should be refused."""
+        lane = source.lane
+        if waited < lane.max_wait:
+            return False
+        if lane.wait is not None or now < source.shedding_until or waited > LONGEST_WAIT:
+            return True
+        return self._stuck(source, now, since=now - waited + lane.max_wait)
+
+    def calm(self, source: Source, late: float) -> bool:
+        """Loads that queue for a place behind slow ones are about to be shed."""
+        now = self.clock()
+        stuck = bool(source.line.parked) and self._stuck(source, now, since=source.queued_at)
+        return self._gates.calm(source.lane, late) and not stuck
+
+    def _stuck(self, source: Source, now: float, since: float) -> bool:
+        if source.lane.limit is None and source.working and not self._gates.knows(source.lane):
+            return False  # Those at work have not asked for a connection, and may never.
+        return now >= max(source.moving_until, since) + self.lag.slack(now)
+
+
+class FleetLoad:
+    """One load's dealings with the fleet."""
+
+    def __init__(self, fleet: Fleet, store: Store, call: Call, name: str, started: float) -> None:
+        self.claim = Claim(name, call.source.lane.name, call.tags)
+        self.fresh: Entry | None = None
+        """Another worker's entry, which makes the load needless."""
+        self.waited_for_others = False
+        """It gave up on another worker's load, which says nothing about this process."""
+        self._fleet = fleet
+        self._store = store
+        self._call = call
+        self._started = started
+        self._parker = call.parker()
+        self._fresh_share = REFRESH_AFTER if call.refresh else 1.0
+        self._busy = False
+        self.looked_up = False
+        """Whether any copy that Redis has is in the local store by now."""
+
+    async def ask(self) -> str:
+        """The first verdict, which comes at once. A full cap is asked about again."""
+        if self.claim.stamp:
+            return "go"
+        verdict = await self._ask(LOOK_ONLY if self._call.source.line.parked else None)
+        self._busy = verdict == "busy"
+        return verdict
+
+    async def take(self) -> None:
+        """Returns when the load may run, or need not. Raises `Overloaded` otherwise."""
+        call, source = self._call, self._call.source
+        verdict = "busy" if self._busy else await self.ask()
+        if verdict in ("hit", "go") or call.alone:
+            return
+        with call.waiting():
+            while verdict not in ("hit", "go"):
+                if verdict == "full":
+                    verdict = await self._wait_for_place()
+                    continue
+                waited = self._fleet.clock() - self._started
+                if call.urgent and waited >= source.lane.max_wait:
+                    return
+                await self._wait_for_lease(waited)
+                verdict = await self._ask(LOOK_ONLY if source.line.parked else None)
+
+    async def look(self) -> None:
+        await self._ask(LOOK_ONLY)
+
+    async def take_unlisted(self) -> None:
+        """Only learn the state of the tags, so that the result can be handed in."""
+        self.claim.lane, self.claim.lease_until = "", -math.inf
+        begin = self._fleet.remote.begin
+        await begin(
+            self.claim, self._parker, cap=UNLISTED, ttl=self._call.source.ttl, fresh_share=0
+        )
+
+    async def _wait_for_lease(self, waited: float) -> None:
+        source = self._call.source
+        late = await self._sleep(max(POLL, min(waited / 2, LONGEST_POLL)))
+        shedding = self._fleet.clock() < source.shedding_until
+        if self._call.urgent or waited < source.lane.max_wait:
+            return
+        if waited > source.hung_after or shedding or not self._fleet.calm(source, late):
+            self.waited_for_others = True
+            raise Overloaded(f"{source.lane.name} is shedding load.", "timeout")
+
+    async def _wait_for_place(self) -> str:
+        fleet, source = self._fleet, self._call.source
+        if not source.line.parked:
+            source.queued_at = fleet.clock()
+        with source.line.joined(self._parker):
+            await source.line.until_first(self._parker)
+            while (verdict := await self._ask(None)) == "full":
+                now = fleet.clock()
+                if fleet.hopeless(source, now - self._started, now):
+                    raise Overloaded(
+                        f"{source.lane.name} waited {now - self._started:.1f} s for a place: "
+                        f"the fleet is running its cap of {fleet.cap(source)} loads.",
+                        "timeout",
+                    )
+                await self._sleep(POLL)
+            return verdict
+
+    async def _sleep(self, seconds: float) -> float:
+        due = self._fleet.clock() + seconds
+        await self._parker.park(seconds)
+        now = self._fleet.clock()
+        self._fleet.lag.woke(now - due, now)
+        return now - due
+
+    async def _ask(self, cap: int | None) -> str:
+        fleet, call, source = self._fleet, self._call, self._call.source
+        if not call.capped:
+            cap = NO_CAP
+        elif cap is None:
+            cap = fleet.cap(source)
+        asked = fleet.clock()
+        self.claim.lease_until = asked + source.hung_after
+        reply = await fleet.remote.begin(
+            self.claim,
+            self._parker,
+            cap=cap,
+            ttl=source.ttl,
+            fresh_share=self._fresh_share,
+            with_stale=not self.looked_up,
+        )
+        if reply is None:
+            self.looked_up = True
+            share = cap and max(1, cap // fleet.remote.workers)
+            return "go" if cap == NO_CAP or len(source.working) < share else "full"
+        now = fleet.clock()
+        source.shedding_until = max(source.shedding_until, now + reply.shedding_for)
+        if reply.moving_for:
+            source.moving_until = max(source.moving_until, now + reply.moving_for)
+        entry = None if reply.copy is None else self._adopt(reply.copy, asked)
+        self.looked_up = True
+        if reply.verdict == "hit" and entry is None:
+            self._fresh_share = 0.0  # It cannot be decoded, so it is to be replaced.
+            return await self._ask(cap)
+        if reply.verdict == "hit":
+            self.fresh = entry
+        return reply.verdict
+
+    def _adopt(self, copy: Copy, asked: float) -> Entry | None:
+        call = self._call
+        with contextlib.suppress(Exception):
+            loaded = call.codec.decode(copy.payload, copy.miss)
+            life = min(copy.life, call.source.ttl)
+            entry = call.entry(loaded, asked - copy.age, life, copy.took)
+            own = self._store.get(call.key, asked)
+            if own is None or own.created < entry.created or entry.fresh_until > own.fresh_until:
+                self._store.put(call.key, entry, asked)
+            return entry
+        return None
+
+    async def share(self, entry: Entry, quick: bool) -> None:
+        """Share `entry` with the fleet."""
+        if self.claim.stamp:
+            life = entry.fresh_until - entry.created
+            copy = Copy(self._call.codec.encode(entry.value), entry.miss, 0.0, life, entry.took)
+            kept = entry.kept_until - entry.created
+            await self._fleet.remote.finish(self.claim, self._parker, copy, kept=kept, quick=quick)

@@ -1,0 +1,201 @@
+"""A function's results as bytes. Each caller gets its own copy, of the annotated type."""
+
+import contextlib
+import dataclasses
+import datetime
+import inspect
+import sys
+import typing
+import uuid
+from collections.abc import Callable
+from decimal import Decimal
+from functools import cached_property, partial
+from types import SimpleNamespace, UnionType
+from typing import Any
+
+import msgpack
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
+from starlette.exceptions import HTTPException
+
+from dbguard._cache.entry import LARGEST_VALUE
+from dbguard._cache.functions.copies import Copiers
+
+PASS = b""
+"""Stored in place of a result that cannot be: each caller runs the function itself."""
+_VALUE, _HTTP_MISS = b"v", b"h"
+_copiers = Copiers()
+
+
+def _pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, default=_extension, strict_types=True)
+    return packed
+
+
+def _unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, ext_hook=_restore, strict_map_key=False)
+
+
+# Types that keep their identity even where the annotation is only `dict` or `Any`. Each has its
+# number in the stored format, a way to make it plain, and a way back.
+_EXTENSIONS: dict[type, tuple[int, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    tuple: (1, list, tuple),
+    set: (2, list, set),
+    frozenset: (3, list, frozenset),
+    Decimal: (4, str, Decimal),
+    uuid.UUID: (5, str, uuid.UUID),
+    datetime.datetime: (6, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.date: (7, datetime.date.isoformat, datetime.date.fromisoformat),
+    datetime.time: (8, datetime.time.isoformat, datetime.time.fromisoformat),
+    datetime.timedelta: (
+        9,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+    int: (10, lambda number: str(int(number)), int),  # One that does not fit in 64 bits.
+}
+_RESTORERS = {number: restore for number, _, restore in _EXTENSIONS.values()}
+
+
+def _extension(value: Any) -> Any:
+    for kind in type(value).__mro__:
+        if kind in _EXTENSIONS:
+            number, simplify, _ = _EXTENSIONS[kind]
+            return msgpack.ExtType(number, _pack(simplify(value)))
+        if kind in (dict, list):
+            return kind(value)
+    return to_jsonable_python(value)  # An enum or a URL, say. The annotation restores it.
+
+
+def _restore(number: int, packed: bytes) -> Any:
+    return _RESTORERS[number](_unpack(packed))
+
+
+class Unstorable(Exception):
+    """Says why, without quoting the value."""
+
+
+class Results:
+    """Both tiers hold the same bytes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @cached_property
+    def _annotation(self) -> Any:
+        # At the first call, when names further down the module exist. Only the return is
+        # resolved, since the parameters may use names that are imported for type checkers alone.
+        function = inspect.unwrap(self._function)
+        only = SimpleNamespace(
+            __annotations__={"return": function.__annotations__.get("return", Any)}
+        )
+        try:
+            return typing.get_type_hints(only, function.__globals__, include_extras=True)["return"]
+        except NameError:
+            return Any
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any] | None:
+        with contextlib.suppress(Exception):
+            return TypeAdapter(self._annotation)
+        return None
+
+    @cached_property
+    def shape(self) -> str:
+        """Part of every key, so that a deploy that changes the type starts afresh."""
+        return _shape(self._annotation, ())
+
+    def dump(self, result: Any) -> bytes:
+        """Raises `Unstorable` unless the bytes are sure to give the result back."""
+        if result is None:
+            return _VALUE + _pack(None)
+        kind, adapter = type(result).__name__, self._adapter
+        if adapter is None:
+            raise Unstorable("Pydantic cannot handle its return annotation")
+        try:
+            typed = adapter.validate_python(result, from_attributes=True)
+            # Leaving out unset fields keeps them unset, unless their defaults differ each time.
+            for exclude_unset in (True, False):
+                plain = adapter.dump_python(
+                    typed,
+                    by_alias=True,
+                    round_trip=True,
+                    exclude_unset=exclude_unset,
+                    warnings=False,
+                )
+                payload = _VALUE + _pack(plain)
+                if len(payload) > LARGEST_VALUE or self.open(payload) == typed:
+                    break
+            else:
+                raise ValueError
+        except Exception:
+            raise Unstorable(
+                f"its {kind} would not come back the same; check its return annotation"
+            ) from None
+        if len(payload) > LARGEST_VALUE:
+            raise Unstorable(f"it is over {LARGEST_VALUE} bytes")
+        return payload
+
+    def dump_miss(self, error: HTTPException) -> bytes:
+        """Raises `Unstorable` for a subclass, which could not be raised again as it was."""
+        origin = type(error).__module__.partition(".")[0]
+        if origin in ("fastapi", "starlette"):
+            with contextlib.suppress(Exception):
+                return _HTTP_MISS + _pack([origin, error.status_code, error.detail, error.headers])
+        raise Unstorable(f"its {type(error).__name__} cannot be raised again")
+
+    def open(self, payload: bytes) -> Any:
+        """The result, or raises the 404 or 410 that the function raised."""
+        plain = _unpack(payload[1:])
+        if payload[:1] == _HTTP_MISS:
+            origin, *details = plain
+            kind = sys.modules["fastapi"].HTTPException if origin == "fastapi" else HTTPException
+            raise kind(*details)
+        if plain is None or self._adapter is None:
+            return None
+        return self._adapter.validator.validate_python(plain, strict=False)
+
+    def copy(self, payload: bytes) -> Any:
+        """`open`, for a hit. Equal payloads give equal results, so nothing here can go stale."""
+        copier = _copiers.kept.get((self, payload))
+        if copier is not None:
+            return copier()
+        return _copiers.first((self, payload), len(payload), partial(self.open, payload))
+
+    def generic_miss(self, payload: bytes) -> bytes:
+        """A miss of the same kind as `payload`, without what that says about its own key."""
+        if payload[:1] != _HTTP_MISS:
+            return payload
+        return _HTTP_MISS + _pack([_unpack(payload[1:])[0], 404, None, None])
+
+    def check(self, payload: bytes) -> list[Any]:
+        """The result in a list, or an empty one for a 404 or a `PASS`. Raises for anything else."""
+        if payload[:1] not in (PASS, _VALUE, _HTTP_MISS):
+            raise ValueError("unknown kind of entry")
+        try:
+            return [self.open(payload)] if payload != PASS else []
+        except HTTPException:
+            return []
+
+
+def _shape(kind: Any, within: tuple[Any, ...]) -> str:
+    """Names, fields and their types. Pydantic's schema would also change with its own version."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:
+        return _shape(arguments[0], within)
+    if origin is not None:
+        name = "Union" if origin is UnionType else _shape(origin, within)
+        return f"{name}[{', '.join(_shape(each, within) for each in arguments)}]"
+    if not isinstance(kind, type):
+        return getattr(kind, "__name__", None) or repr(kind)
+    fields: dict[str, Any] = {}
+    if issubclass(kind, BaseModel):
+        fields = {name: field.annotation for name, field in kind.model_fields.items()}
+    elif dataclasses.is_dataclass(kind) or issubclass(kind, dict | tuple):
+        fields = dict(getattr(kind, "__annotations__", {}))
+        with contextlib.suppress(NameError):
+            fields = typing.get_type_hints(kind)
+    if not fields or kind in within:
+        return kind.__name__
+    described = (f"{name}: {_shape(each, (*within, kind))}" for name, each in fields.items())
+    return f"{kind.__name__}({', '.join(sorted(described))})"

@@ -1,0 +1,92 @@
+"""One run of a cached function, on behalf of everyone who waits for it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from dbguard._cache.entry import MISSES, Loaded
+from dbguard._cache.functions.codec import PASS, Results, Unstorable
+from dbguard._cache.source import Degraded, NotForOthers
+from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
+
+
+class FunctionLoad:
+    """When its result cannot be shared, `own` gives it to the caller who started it.
+
+    It is also the load's `Codec`, so that a copy from Redis is decoded only once.
+    """
+
+    def __init__(
+        self,
+        invoke: Callable[[], Awaitable[Any]],
+        request: RequestContext,
+        results: Results,
+        *,
+        uncommitted: Callable[[], bool],
+        log_problem: Callable[[str], None],
+    ) -> None:
+        self.request = request
+        self.ran = False
+        self._invoke = invoke
+        self._results = results
+        self._uncommitted = uncommitted
+        self._log_failure = log_problem
+        self._result: Any = None
+        self._error: HTTPException | None = None
+        self._checked: tuple[bytes, list[Any]] = (PASS, [])
+
+    def encode(self, value: bytes) -> bytes:
+        return value
+
+    def decode(self, payload: bytes, miss: bool) -> Loaded:
+        self._checked = (payload, self._results.check(payload))
+        return Loaded(payload, len(payload), miss)
+
+    def found(self, payload: bytes) -> Any:
+        """The caller's own copy of a result that was there already."""
+        checked, results = self._checked
+        return results.pop() if results and checked is payload else self._results.copy(payload)
+
+    def own(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    async def load(self) -> Loaded:
+        await self._run()
+        if self._uncommitted():
+            raise NotForOthers
+        payload = self._payload()
+        if how := self.request.degraded or (self.request.failure and "fallback"):
+            raise Degraded(payload, how)
+        return Loaded(payload, len(payload), miss=payload == PASS or self._result is None)
+
+    async def _run(self) -> None:
+        request = self.request
+        token = current.set(request)
+        try:
+            self._result = await self._invoke()
+        except Exception as error:
+            if caused_by_overload(error) or (request.failure and isinstance(error, HTTPException)):
+                raise copy_of(request.failure or Overloaded()) from error
+            if not isinstance(error, HTTPException) or error.status_code >= 500:
+                raise
+            self._error = error
+        finally:
+            current.reset(token)
+            request.move(None)
+            request.tasks = None
+        self.ran = True
+
+    def _payload(self) -> bytes:
+        try:
+            if self._error is None:
+                return self._results.dump(self._result)
+            if self._error.status_code in MISSES:
+                return self._results.dump_miss(self._error)
+        except Unstorable as reason:
+            self._log_failure(f"a result was not cached because {reason}")
+        # A 403, say, is no failure that the old copy should cover for. This replaces that copy.
+        return PASS

@@ -1,0 +1,1 @@
+"""What every other layer needs: the request's context, policy, time, waiting and errors."""

@@ -1,0 +1,16 @@
+"""A guard's time."""
+
+from time import monotonic
+
+
+class Clock:
+    """Monotonic seconds. Decisions are given `now`, and read no other clock."""
+
+    __slots__ = ("ahead",)
+
+    def __init__(self) -> None:
+        self.ahead = 0.0
+        """Seconds that `dbguard.testing.advance` has skipped."""
+
+    def now(self) -> float:
+        return monotonic() + self.ahead

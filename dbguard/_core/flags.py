@@ -1,0 +1,39 @@
+"""What the operator has set."""
+
+from collections.abc import Mapping
+from typing import Literal, cast
+
+Mode = Literal["enforce", "observe", "off"]
+MODES = ("enforce", "observe", "off")
+MODE, DEGRADE, PAUSE = "mode", "degrade ", "pause "
+
+
+def mode_of(setting: str, value: object) -> Mode:
+    if not isinstance(value, str):
+        raise TypeError(f"{setting} must be a string, not {value!r}")
+    if value.strip().lower() not in MODES:
+        raise ValueError(f"{setting} must be enforce, observe or off, not {value!r}")
+    return cast(Mode, value.strip().lower())
+
+
+class RuntimeFlags:
+    """The controls in force, in the form that requests read."""
+
+    __slots__ = ("configured", "degraded", "enforcing", "mode", "overridden", "paused")
+
+    def __init__(self, configured: Mode) -> None:
+        self.configured = configured
+        self.set({})
+
+    def set(self, controls: Mapping[str, str]) -> None:
+        mode = controls.get(MODE)
+        self.mode = cast(Mode, mode) if mode in MODES else self.configured
+        self.enforcing = self.mode == "enforce"
+        self.degraded = _named(DEGRADE, controls)
+        self.paused = _named(PAUSE, controls)
+        self.overridden = not self.enforcing or bool(self.degraded)
+        """Whether a request may have to leave the usual path."""
+
+
+def _named(kind: str, controls: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(name.removeprefix(kind) for name in controls if name.startswith(kind))

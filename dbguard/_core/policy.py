@@ -1,0 +1,73 @@
+"""What users declare about routes."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dbguard._adapters.asgi.answers import Answer
+from dbguard._admission.lane import Tier
+from dbguard._cache.filter.lookups import Filters
+from dbguard._core import settings
+from dbguard._core.settings import Duration
+from dbguard._core.tags import Templates
+
+CREDENTIALS = frozenset({b"authorization", b"proxy-authorization", b"cookie"})
+_TOKEN = re.compile(r"[-!#$%&'+.^_`|~0-9a-z]+")
+
+
+class Public:
+    """One stored response for everyone.
+
+    Args:
+        ttl: How long a response is fresh.
+        stale: How long after its creation it may stand in when the database is overloaded.
+            ``math.inf`` keeps it for ever, 0 never uses it.
+        vary: Request headers that the response depends on.
+        tags: Templates over the path parameters, such as ``"city:{city}"``, for `invalidate`.
+    """
+
+    __slots__ = ("stale", "tags", "ttl", "vary")
+
+    def __init__(
+        self,
+        ttl: Duration,
+        *,
+        stale: Duration = 86_400,
+        vary: str | Iterable[str] = (),
+        tags: str | Iterable[str] = (),
+    ) -> None:
+        self.ttl = settings.seconds("ttl", ttl)
+        self.stale = settings.seconds("stale", stale, zero=True, infinite=True)
+        self.vary = frozenset(map(_header_name, vary.split(",") if isinstance(vary, str) else vary))
+        self.tags = Templates(tags)
+
+    def __repr__(self) -> str:
+        vary = sorted(name.decode() for name in self.vary)
+        tags = list(self.tags.all)
+        return f"Public(ttl={self.ttl}, stale={self.stale}, vary={vary}, tags={tags})"
+
+
+def _header_name(name: object) -> bytes:
+    if not isinstance(name, str) or not _TOKEN.fullmatch(name.strip().lower()):
+        raise ValueError(f"vary must list header names, and {name!r} is not one")
+    header = name.strip().lower().encode()
+    if header in CREDENTIALS:
+        raise ValueError(
+            f"vary cannot name {name!r}: a Public hit skips authentication. "
+            "Cache per-user data behind it, with guard.cached."
+        )
+    return header
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    tier: Tier
+    cache: Public | None = None
+    fallback: Answer | None = None
+    limit: int | None = None
+    wait: float | None = None
+    exists: Filters | None = None
+    deadline: float | None = None
+
+
+UNDECLARED = Policy(Tier.NORMAL)

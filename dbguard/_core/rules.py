@@ -1,0 +1,158 @@
+"""Patterns and marked endpoints, and which of them governs a route."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dbguard._adapters.asgi.discovery import METHODS, WEBSOCKET, without_convertors
+from dbguard._admission.lane import Tier
+from dbguard._core.log import logger
+from dbguard._core.policy import Policy
+
+_PATTERN = re.compile(r"(?:([A-Za-z]+)\s+)?(/[^*]*|(?=\*))(\*?)")
+_KNOWN_METHODS = (*METHODS, WEBSOCKET, "QUERY", "TRACE")
+
+
+class Exempt:
+    """An app that no control may degrade, since it is the way to lift them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """One method of one route, as patterns see it."""
+
+    method: str
+    template: str
+    handlers: Sequence[Any]
+
+    @property
+    def exempt(self) -> bool:
+        return any(isinstance(handler, Exempt) for handler in self.handlers)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Rule:
+    policy: Policy
+    text: str
+    method: str | None = None
+    path: str = ""
+    prefix: bool = False
+    endpoint: Any = None
+
+    @classmethod
+    def parse(cls, pattern: object, policy: Policy) -> "Rule":
+        if not isinstance(pattern, str):
+            raise TypeError(f"a pattern must be a string such as 'GET /feed', not {pattern!r}")
+        parts = _PATTERN.fullmatch(pattern.strip())
+        if parts is None or not parts[2].isprintable():
+            raise ValueError(
+                f"pattern {pattern!r} must be an optional method and a path that starts with '/' "
+                "and may end in '*', such as 'POST /orders' or '/checkout/*'"
+            )
+        method = parts[1] and parts[1].upper()
+        if method is not None and method not in _KNOWN_METHODS:
+            known = ", ".join(_KNOWN_METHODS)
+            raise ValueError(f"pattern {pattern!r} has an unknown method; use one of {known}")
+        if policy.cache is not None and method not in (None, "GET"):
+            raise ValueError(f"cache= stores only GET responses, but the pattern is {pattern!r}")
+        return cls(policy, repr(pattern), method, without_convertors(parts[2]), bool(parts[3]))
+
+    @classmethod
+    def marking(cls, endpoint: Any, policy: Policy) -> "Rule":
+        if not callable(endpoint):
+            raise TypeError(f"only an endpoint can be marked, not {endpoint!r}")
+        name = getattr(endpoint, "__qualname__", type(endpoint).__qualname__)
+        return cls(policy, f"the decorator on {name}()", endpoint=endpoint)
+
+    @property
+    def canonical(self) -> str:
+        """Alike for all spellings of a pattern."""
+        path = f"{self.path}*" if self.prefix else self.path.rstrip("/") or "/"
+        return f"{self.method or ''} {path}".strip()
+
+    def matches(self, target: Target) -> bool:
+        if self.endpoint is not None:
+            return any(handler == self.endpoint for handler in target.handlers)
+        if self.method not in (None, target.method):
+            return False
+        template = target.template.rstrip("/")
+        if self.prefix:
+            return f"{template}/".startswith(self.path)
+        return template == self.path.rstrip("/")
+
+    def rank(self, target: Target) -> tuple[bool | int, ...]:
+        """The most specific rule wins."""
+        literal = self.path == target.template
+        length = len(self.path) if self.prefix else 0
+        return self.endpoint is not None, not self.prefix, length, self.method is not None, literal
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._rules: list[Rule] = []
+        self.watchers: list[Callable[[], object]] = []
+        """Called after each change. One that raises undoes the change."""
+
+    @property
+    def any_critical(self) -> bool:
+        return any(rule.policy.tier is Tier.CRITICAL for rule in self._rules)
+
+    def add(self, rules: Iterable[Rule]) -> None:
+        before, self._rules = self._rules, [*self._rules, *rules]
+        try:
+            self._notify()
+        except ValueError:
+            self._rules = before
+            self._notify()
+            raise
+
+    def assign(self, targets: Sequence[Target]) -> list[Rule | None]:
+        """The rule for each target. Raises ValueError for a pattern that matches none."""
+        best: list[Rule | None] = [None] * len(targets)
+        ties: dict[int, Rule] = {}
+        for rule in self._rules:
+            matched = [index for index, target in enumerate(targets) if rule.matches(target)]
+            check(rule, [targets[index] for index in matched], targets)
+            for index in matched:
+                target, rival = targets[index], best[index]
+                if rival is None or rule.rank(target) > rival.rank(target):
+                    best[index] = rule
+                    ties.pop(index, None)
+                elif rule.rank(target) == rival.rank(target) and rule.policy != rival.policy:
+                    ties[index] = rule
+        for index, rule in ties.items():
+            target, rival = targets[index], best[index] or rule
+            raise ValueError(
+                f"{target.method} {target.template} is declared twice, by {rival.text} and by "
+                f"{rule.text}. Remove one, or make one more specific."
+            )
+        return best
+
+    def _notify(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
+
+def check(rule: Rule, matched: Sequence[Target], targets: Sequence[Target]) -> None:
+    if not matched and rule.endpoint is None:
+        raise ValueError(f"pattern {rule.text} matches no route{_nearest(rule, targets)}")
+    if not matched:  # Its router may be included only in some deployments.
+        logger.warning("No route leads to %s, so it has no effect", rule.text)
+    elif all(target.method != "GET" for target in matched):
+        if rule.policy.cache is not None:
+            raise ValueError(f"cache= stores only GET responses, but {rule.text} has no GET route")
+        if rule.policy.fallback is not None and rule.method is None:
+            logger.warning(
+                "The fallback of %s is never used: beyond GET and HEAD, it answers only a method "
+                "that the pattern names, as in '%s %s'",
+                *(rule.text, matched[0].method, matched[0].template),
+            )
+
+
+def _nearest(rule: Rule, targets: Sequence[Target]) -> str:
+    names = {f"{t.method} {t.template}".lower(): f"{t.method} {t.template}" for t in targets}
+    wanted = f"{rule.method or ''} {rule.path}".lower()
+    close = difflib.get_close_matches(wanted, names, n=1, cutoff=0)
+    return f"; the nearest is {names[close[0]]!r}" if close else "; the app has none"

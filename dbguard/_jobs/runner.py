@@ -1,0 +1,127 @@
+"""A guard's jobs, and the loop that starts those with a period."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from dbguard._adapters.files import FileLease
+from dbguard._adapters.redis.jobs import RedisLease
+from dbguard._adapters.redis.store import RedisStore
+from dbguard._core.context import RouteState
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.log import LogOnce
+from dbguard._core.tags import digest
+from dbguard._core.waiting import TaskParker, run_blocking, spawn
+from dbguard._jobs.job import Job
+from dbguard._jobs.lease import Lease
+
+LOOK_EVERY = 0.25
+ENDS_WITHIN = 5.0
+
+
+class JobRunner:
+    def __init__(
+        self,
+        scope: str,
+        shared: RedisStore | None,
+        clock: Callable[[], float],
+        flags: RuntimeFlags,
+        on_call: Callable[[], None],
+    ) -> None:
+        """`scope` tells this app from others whose lock files are in the same folder."""
+        self.jobs: dict[str, Job] = {}
+        self._scope = scope
+        self._shared = shared
+        self._clock = clock
+        self._flags = flags
+        self._on_call = on_call
+        self._log = LogOnce("Jobs")
+
+    def add(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        every: float | None,
+        route_state: RouteState,
+        count: Callable[[str], None],
+    ) -> Callable[..., Any]:
+        _check(function, every)
+        if name in self.jobs:
+            raise ValueError(f"name {name!r} is taken by another job")
+        lease: Lease
+        if self._shared is None:
+            lease = FileLease(digest(f"{self._scope}\n{name}"), route_state.lane.name, self._clock)
+        else:
+            lease = RedisLease(self._shared, digest(name), self._clock)
+        job = self.jobs[name] = Job(
+            name, function, every, route_state, lease, self._clock, self._flags, count
+        )
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._on_call()
+            return run_blocking(job.call(args, kwargs))
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            self._on_call()
+            return await job.call(args, kwargs)
+
+        return functools.wraps(function)(acall if job.is_async else call)
+
+    def up_to_date(self) -> list[Job]:
+        jobs = list(self.jobs.values())
+        for job in jobs:
+            job.lease.poll()
+            job.keep_accounts()
+        return jobs
+
+    def figures(self) -> list[tuple[str, float | None, bool, float]]:
+        """Each job's name and period, whether it is running, and the age of its last success."""
+        jobs, now = self.up_to_date(), self._clock()
+        return [
+            (job.name, job.every, bool(job.run), now - (job.lease.succeeded_at or job.known_since))
+            for job in jobs
+        ]
+
+    def without_lifespan(self) -> None:
+        if names := [name for name, job in self.jobs.items() if job.every is not None]:
+            self._log.problem(
+                f"{', '.join(names)} will not run, since GuardMiddleware saw no lifespan event. "
+                "Turn the server's lifespan on, and add the middleware to the outermost app"
+            )
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        ticking = spawn(self._tick())
+        try:
+            yield
+        finally:
+            ticking.cancel()
+            ending = [job.stop("is shutting down") for job in list(self.jobs.values())]
+            await asyncio.wait([ticking])
+            await asyncio.gather(*(end.wait(TaskParker(), ENDS_WITHIN) for end in ending if end))
+
+    async def _tick(self) -> None:
+        while True:
+            wait = LOOK_EVERY
+            for job in list(self.jobs.values()):
+                try:
+                    wait = min(wait, job.tick())
+                except Exception as error:  # No thread could be started, say.
+                    self._log.problem(f"{job.name} could not be started", error)
+            await asyncio.sleep(wait)
+
+
+def _check(function: Callable[..., Any], every: float | None) -> None:
+    if not callable(function):
+        raise TypeError(f"job decorates a function, not a {type(function).__name__}")
+    name = getattr(function, "__name__", type(function).__name__)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{name}() is a generator, which cannot be a job")
+    if every is not None:
+        try:
+            inspect.signature(function).bind()
+        except TypeError:
+            raise TypeError(f"{name}() needs arguments, which every= cannot give it") from None

@@ -1,0 +1,76 @@
+"""Reading SQL, with sqlglot's tokenizer. It is imported when first needed, being slow to load."""
+
+import contextlib
+import gc
+import re
+import sys
+from typing import Any
+
+from dbguard._core.log import printable
+from dbguard._monitoring.statements import LONGEST_TEXT, VERB, Shape
+
+LONGEST_FINGERPRINT = 600
+_DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
+_PARAMETER = re.compile(r"%\(\w+\)s|%s|\$\d+\b(?!\$)")
+_LIST = re.compile(r"\?(?:::\w+)?(?:, ?\?(?:::\w+)?)+")
+_ROWS = re.compile(r"(\(\?[^()]*\))(?:, ?\1)+")
+
+
+def fingerprint(shape: Shape, dialect: str) -> str:
+    """The statement without literals, parameters or comments, on one line."""
+    if shape.fingerprint is None:
+        text = _PARAMETER.sub("?", shape.text)
+        tokens, whole = _tokens(text, dialect)
+        whole = whole and len(shape.text) < LONGEST_TEXT
+        parts, end = [], 0
+        for token in tokens if whole else tokens[:-1]:
+            word = text[token.start : token.end + 1]
+            parts.append(
+                " " * (token.start > end) + ("?" if _hidden(token, word, dialect) else word)
+            )
+            end = token.end + 1
+        line = _ROWS.sub(r"\1", _LIST.sub("?, …", " ".join("".join(parts).split())))
+        line = printable(line)
+        cut = not whole or len(line) > LONGEST_FINGERPRINT
+        shape.fingerprint = line[:LONGEST_FINGERPRINT] + " …" * cut
+    return shape.fingerprint
+
+
+def prepare(dialect: str) -> None:
+    """Load the tokenizer now, rather than when an overload begins."""
+    first = "sqlglot" not in sys.modules
+    _tokens("", dialect)
+    if first:
+        gc.collect()  # Its objects bring a full collection due, which would stop the first traffic.
+
+
+def top_select_end(text: str) -> int | None:
+    """Where the keyword of a MySQL statement's first outermost `SELECT` ends."""
+    verb = VERB.match(text)
+    if verb is not None and verb[1].upper() == "SELECT":
+        return verb.end()
+    depth = 0
+    for token in _tokens(text, "mysql")[0]:
+        kind = token.token_type.name
+        depth += (kind == "L_PAREN") - (kind == "R_PAREN")
+        if depth == 0 and kind in ("SELECT", "UPDATE", "DELETE"):
+            return token.end + 1 if kind == "SELECT" else None
+    return None
+
+
+def _tokens(text: str, dialect: str) -> tuple[list[Any], bool]:
+    """As many as can be read, and whether that is all."""
+    from sqlglot import Dialect, TokenError  # noqa: PLC0415
+
+    tokenizer = (Dialect.get(_DIALECTS.get(dialect, dialect)) or Dialect)().tokenizer()
+    with contextlib.suppress(TokenError):
+        return tokenizer.tokenize(text), True
+    return tokenizer.tokens, False
+
+
+def _hidden(token: Any, word: str, dialect: str) -> bool:
+    kind = token.token_type.name
+    # SQLite takes "text" for a string wherever there is no such column.
+    maybe_string = dialect == "sqlite" and word.startswith('"')
+    literal = kind.endswith("STRING") or kind in ("NUMBER", "HINT", "TRUE", "FALSE")
+    return literal or maybe_string or word[:1].isdigit()

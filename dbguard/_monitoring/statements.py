@@ -1,0 +1,116 @@
+"""What each kind of statement has cost lately."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+
+WINDOW = 30.0
+"""Costs are kept for this many seconds at least, and twice as long at most."""
+SLOW = 1.0
+MOST_ROWS = 1000
+"""Per window. Twice as many for statements that are not `CHEAP`, which a flood must not hide."""
+CHEAP = 0.01
+LONGEST_TEXT = 4096
+REMEMBERED_BYTES = 2 << 20
+
+VERB = re.compile(r"(?:[\s(]+|--[^\n]*|#[^\n]*|/\*.*?\*/)*+([a-zA-Z]*)", re.DOTALL)
+_WRITES = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"})
+_QUERIES = _WRITES | {"SELECT", "VALUES", "TABLE"}
+_WRITING = re.compile(rf"\b(?:{'|'.join(_WRITES - {'REPLACE'})})\b", re.IGNORECASE)
+_VARYING = re.compile(r"'[^']*'|\b\d\w*")
+
+
+class Shape:
+    """Statements that differ at most in their literals."""
+
+    __slots__ = ("fingerprint", "query", "select", "text", "verb", "writes")
+
+    def __init__(self, verb: str, text: str) -> None:
+        self.verb = verb
+        self.select = verb == "SELECT"
+        self.writes = verb in _WRITES
+        self.query = verb in _QUERIES
+        """It reads or writes rows, as opposed to changing a schema, setting or transaction."""
+        self.text = text
+        """The start of one of them. It may hold literals, so it is never shown."""
+        self.fingerprint: str | None = None
+
+
+OTHERS = Shape("", "")
+OTHERS.fingerprint = "(other statements)"
+
+
+@dataclass(slots=True)
+class Cost:
+    calls: int = 0
+    seconds: float = 0.0
+    slowest: float = 0.0
+
+
+class StatementStats(Generic[K]):
+    """`K` is a lane. It has no lock: a race between threads loses a statement's count, no more."""
+
+    def __init__(self, now: float) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self.slow: deque[tuple[Shape, K, float]] = deque(maxlen=100)
+        """Statements that took `SLOW` or longer, for whoever logs them."""
+        self._alike: dict[tuple[str, str], Shape] = {}
+        self._remembered = 0
+        self._costs: dict[tuple[Shape, K], Cost] = {}
+        self._earlier: dict[tuple[Shape, K], Cost] = {}
+        self._turns_at = now + WINDOW
+        self.answered_at = now
+
+    def shape(self, statement: str) -> Shape:
+        """For a statement that is not in `shapes`."""
+        found = VERB.match(statement)
+        verb, start = found[1].upper() if found else "", statement[:LONGEST_TEXT]
+        if verb == "WITH":
+            verb = "UPDATE" if _WRITING.search(statement) else "SELECT"
+        if self._remembered > REMEMBERED_BYTES:
+            self.shapes.clear()
+            self._alike.clear()
+            self._remembered = 0
+        # Only a cheap way to keep the table small. Nobody sees it, so it may be wrong.
+        likeness = (verb, _VARYING.sub("", start))
+        shape = self._alike.get(likeness)
+        if shape is None:
+            shape = self._alike[likeness] = Shape(verb, start)
+            self._remembered += 2 * len(start) + 300
+        if len(statement) < REMEMBERED_BYTES // 16:
+            self.shapes[statement] = shape
+            self._remembered += len(statement) + 100
+        return shape
+
+    def add(self, shape: Shape, lane: K, took: float, now: float) -> None:
+        self.answered_at = now
+        if now >= self._turns_at:
+            self._turn(now)
+        cost = self._costs.get((shape, lane))
+        if cost is None:
+            room = len(self._costs) < (MOST_ROWS if took < CHEAP else 2 * MOST_ROWS)
+            cost = self._costs.setdefault((shape if room else OTHERS, lane), Cost())
+        cost.calls += 1
+        cost.seconds += took
+        if took > cost.slowest:
+            cost.slowest = took
+        if took >= SLOW:
+            self.slow.append((shape, lane, took))
+
+    def recent(self, now: float) -> list[tuple[Shape, K, Cost]]:
+        if now >= self._turns_at:
+            self._turn(now)
+        rows = [*self._earlier.copy().items(), *self._costs.copy().items()]
+        return [(shape, lane, cost) for (shape, lane), cost in rows]
+
+    def clear(self) -> None:
+        self._costs, self._earlier = {}, {}
+        self.slow.clear()
+
+    def _turn(self, now: float) -> None:
+        self._earlier = self._costs if now < self._turns_at + WINDOW else {}
+        self._costs = {}
+        self._turns_at = now + WINDOW

@@ -1,0 +1,73 @@
+"""A guarded app under a real server."""
+
+import asyncio
+import os
+import socket
+
+import httpx
+import pytest
+import uvicorn
+import websockets
+from fastapi import WebSocket
+
+from dbguard import Guard, Public
+from dbguard._demo.server import DemoError, serve
+from tests.support import Shop, held, until
+
+pytestmark = pytest.mark.server
+
+
+@pytest.fixture(params=["on", "off"])
+async def served(request, shop):
+    @shop.app.websocket("/chat")
+    async def chat(connection: WebSocket, early: bool = False):
+        if early:
+            await shop.query()
+        await connection.accept()
+        async with shop.engine.connect():
+            await connection.send_text("hello")
+            await connection.receive()
+
+    shop.app.get("/page")(shop.guard.protect(cache=Public(60))(shop.query))
+    shop.app.post("/orders")(shop.guard.critical()(lambda: None))
+    config = uvicorn.Config(shop.app, lifespan=request.param, log_config=None, root_path="/api")
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        await until(lambda: server.started)
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        server.should_exit = True
+        await serving
+
+
+async def test_websockets_that_hold_connections_are_capped(served, shop):
+    chats = [await websockets.connect(f"ws://{served}/chat", proxy=None) for _ in range(4)]
+    assert [await chat.recv() for chat in chats[:3]] == ["hello"] * 3
+    with pytest.raises(websockets.ConnectionClosed) as closed:
+        await chats[3].recv()
+    assert closed.value.rcvd.code == 1013
+    with pytest.raises(websockets.InvalidStatus) as denied:
+        await websockets.connect(f"ws://{served}/chat?early=true", proxy=None)
+    assert denied.value.response.status_code == 503
+    async with httpx.AsyncClient(trust_env=False) as http:
+        for status in ("fwd=uri-miss", "hit"):
+            assert status in (await http.get(f"http://{served}/page")).headers["cache-status"]
+    assert shop.requests("WS /chat", "refused") == 2
+    for chat in chats:
+        await chat.close()
+    await until(lambda: held(shop.engine) == 0)
+
+
+def mistyped_app():
+    shop = Shop(None, Guard(), None)
+    shop.app.post("/orders")(lambda: None)
+    shop.guard.critical(os.environ["PATTERN"])
+    return shop.app
+
+
+def test_a_mistyped_pattern_stops_the_server_from_starting():
+    with (
+        pytest.raises(DemoError, match="matches no route; the nearest is 'POST /orders'"),
+        serve("tests.adapters.asgi.test_uvicorn:mistyped_app", {"PATTERN": "POST /order"}),
+    ):
+        pass

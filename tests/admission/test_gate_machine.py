@@ -1,0 +1,109 @@
+"""Any order of acquire, release, cancel and time-out keeps the gate's books right."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from dbguard import Overloaded
+from dbguard._admission.lane import Tier
+from tests.support import Bench
+
+
+class GateMachine(RuleBasedStateMachine):
+    bench = None
+
+    @initialize(capacity=st.integers(1, 8), reserve=st.integers(0, 3))
+    def start(self, capacity, reserve):
+        self.bench = Bench(capacity, min(reserve, capacity - 1), pool_timeout=3.0)
+        self.gate = self.bench.gate
+        self.lanes = [self.bench.lane(tier.value, tier, warm=False) for tier in Tier]
+        self.lanes.append(self.bench.lane("limited", Tier.PROTECTED, warm=False, limit=1))
+        self.active, self.returned = [], []
+
+    def holders(self):
+        return [waiter for waiter in self.active if waiter.permit]
+
+    def waiters(self):
+        return [waiter for waiter in self.active if not waiter.permit and not waiter.refusal]
+
+    @rule(
+        lane=st.integers(0, 4),
+        times=st.integers(1, 6),
+        owner=st.sampled_from([None, None, 1, 2]),
+        committed=st.booleans(),
+        can_wait=st.sampled_from([True, True, False]),
+    )
+    def acquire(self, lane, times, owner, committed, can_wait):
+        options = {"committed": committed} | ({} if can_wait else {"wake": None})
+        self.active += [self.bench.ask(self.lanes[lane], owner, **options) for _ in range(times)]
+
+    @precondition(holders)
+    @rule(data=st.data(), ending=st.sampled_from(["used", "unreachable", "timeout", "error"]))
+    def release(self, data, ending):
+        waiter = data.draw(st.sampled_from(self.holders()))
+        if ending == "used":
+            self.gate.breaker.succeeded(waiter.permit.granted, self.bench.now)
+            self.bench.release(waiter)
+        else:
+            failure = None if ending == "error" else Overloaded("failed", ending)
+            self.gate.unused(waiter.permit, self.bench.now, failure)
+        self.active.remove(waiter)
+        self.returned.append(waiter)
+
+    @precondition(lambda self: self.returned)
+    @rule(data=st.data())
+    def release_again(self, data):
+        self.bench.release(data.draw(st.sampled_from(self.returned)))
+
+    @precondition(lambda self: self.active)
+    @rule(data=st.data())
+    def cancel(self, data):
+        waiter = data.draw(st.sampled_from(self.active))
+        self.gate.withdraw(waiter, self.bench.now)
+        self.active.remove(waiter)
+        self.bench.waiters = [each for each in self.bench.waiters if each is not waiter]
+
+    @rule(seconds=st.sampled_from([0.05, 0.11, 0.3, 1.0, 2.1, 40.0]))
+    def let_time_pass(self, seconds):
+        self.bench.advance(seconds, step=seconds)
+
+    @invariant()
+    def permits_match_their_holders(self):
+        assert self.gate.scheduler.permits == {waiter.permit for waiter in self.holders()}
+        held = Counter(waiter.lane for waiter in self.holders())
+        waiting = Counter(waiter.lane for waiter in self.waiters())
+        for lane in self.lanes:
+            assert (lane.held, lane.waiting) == (held[lane], waiting[lane])
+            assert 1 <= lane.limit <= lane.ceiling
+
+    @invariant()
+    def bounds_hold(self):
+        shares = self.gate.scheduler
+        assert len(shares.permits) <= shares.capacity
+        assert sum(not permit.lane.critical for permit in shares.permits) <= shares.shared
+
+    @invariant()
+    def nobody_waits_beside_a_permit_that_it_may_have(self):
+        assert not any(
+            self.gate.scheduler.has_room(waiter.lane, self.bench.now) for waiter in self.waiters()
+        )
+
+    @invariant()
+    def only_sheddable_work_meets_a_breaker(self):
+        for waiter in self.active:
+            assert not (waiter.permit and waiter.refusal)
+            assert not waiter.refusal or waiter.sheddable or waiter.refusal[1] != "breaker"
+
+    def teardown(self):
+        if self.bench is not None:
+            while holders := self.holders():
+                self.bench.release(holders[0])
+                self.active.remove(holders[0])
+            assert not self.waiters()
+            assert self.gate.scheduler.free() == self.gate.scheduler.shared
+
+
+TestGate = GateMachine.TestCase
+TestGate.settings = settings(max_examples=150, stateful_step_count=40)
