@@ -1,44 +1,41 @@
-"""The parts of a guard, wired together, and their life from start-up to close."""
+"""The parts of a guard, wired together."""
 
-import atexit
 import contextlib
-import os
-import weakref
-from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry
-from pydantic import TypeAdapter
+from sqlalchemy.engine import Engine
 
 from dbguard._adapters.asgi.table import Services
+from dbguard._adapters.files import FileLease
 from dbguard._adapters.prometheus.metrics import Metrics
+from dbguard._adapters.redis.controls import RedisControls
+from dbguard._adapters.redis.filters import RedisFilter
+from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.reports import Reports
 from dbguard._adapters.redis.store import RedisStore
+from dbguard._adapters.sqlalchemy.columns import Column
 from dbguard._adapters.sqlalchemy.engines import Engines
-from dbguard._admission.lane import LaneSpec
 from dbguard._cache.caching import Caching
+from dbguard._cache.filter.known_keys import KnownKeys
+from dbguard._cache.loads import Cache
 from dbguard._core.clock import Clock
 from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, RuntimeFlags
-from dbguard._core.policy import UNDECLARED, Policy
+from dbguard._core.lifecycle import Lifecycle
+from dbguard._core.policy import UNDECLARED, LaneSpec, Policy
 from dbguard._core.rules import Rules
+from dbguard._core.tags import digest
+from dbguard._core.thread_queue import ThreadQueue
+from dbguard._jobs.lease import Lease
 from dbguard._jobs.runner import JobRunner
-from dbguard._monitoring import fingerprints as tokens
 from dbguard._monitoring.collector import Collector
 from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.incidents import IncidentRecorder
-from dbguard._monitoring.merging import merged
+from dbguard._monitoring.merging import merged, snapshots
 from dbguard._monitoring.snapshot import Snapshot
-
-_alive: "weakref.WeakSet[Components]" = weakref.WeakSet()
-
-
-@cache
-def snapshots() -> TypeAdapter[Snapshot]:
-    """Turns them into JSON and back."""
-    return TypeAdapter(Snapshot)
 
 
 class Components:
@@ -56,28 +53,30 @@ class Components:
     ) -> None:
         self.time = Clock()
         self.clock = clock = self.time.now
+        self.lifecycle = Lifecycle()
         self.flags = flags = RuntimeFlags(mode)
         self.rules = Rules()
         self.route_states: dict[tuple[object, ...], RouteState] = {}
         self._undeclared = replace(UNDECLARED, deadline=deadline)
-        self.engines = Engines(clock, flags, lambda *news: self.metrics.breaker_changed(*news))
-        self.redis = self.reports = None
+        self._job_scope = f"{name}\n{database}"
+        """Tells this app from others whose lock files are in the same folder."""
+        self.engines = Engines(clock, flags, lambda *change: self.metrics.breaker_changed(*change))
+        self.redis = self._reports = shared_controls = None
         if redis is not None:
             report = partial(self.engines.reporter("redis"), "")
             self.redis = RedisStore(redis, name, redis_bytes, clock, report)
-            self.reports = Reports(self.redis, self._report)
-            atexit.register(self.redis.close)  # A script's last words are still on their way.
-        self.caching = Caching(self.engines, clock, flags, self.redis, cache_bytes)
-        self.cache = self.caching.cache
-        self.job_runner = JobRunner(
-            f"{name}\n{database}", self.redis, clock, flags, lambda: self.recorder.start()
-        )
+            self._reports = Reports(self.redis, lambda: snapshots().dump_json(self.snapshot()))
+            shared_controls = RedisControls(self.redis)
+        self.cache = Cache(cache_bytes, clock, self.engines, self.redis)
+        self.caching = Caching(self.cache, self.engines, flags)
+        self.job_runner = JobRunner(self._lease, clock, flags, lambda: self.recorder.start())
         self.metrics: Metrics = Metrics(
             registry,
             name,
+            self.lifecycle,
             self.engines.gates,
             self._queued_for_threads,
-            self.caching.sizes,
+            self.cache.sizes,
             self.job_runner.figures,
         )
         self.services = Services(
@@ -87,23 +86,24 @@ class Components:
             self.route_state,
             self.metrics.counter,
             self._serving,
-            self._running,
+            self.lifecycle.lifespan,
         )
-        self.controls = Controls(flags, self.redis, self.services.targets, self.job_runner.jobs)
-        self.collector = Collector(
+        self.controls = Controls(
+            flags, shared_controls, self.services.targets, self.job_runner.jobs
+        )
+        self._collector = Collector(
             name,
-            clock,
-            self.engines,
-            self.caching,
+            self.engines.all,
+            self.cache,
             self.job_runner,
-            self.metrics,
             flags,
             self.controls,
+            self.metrics.cached_outcomes,
             self._queued_for_threads,
         )
-        self.recorder: IncidentRecorder = IncidentRecorder(self.collector)
+        self.recorder: IncidentRecorder = IncidentRecorder(self._collector)
         self.rules.watchers.append(self._divide)
-        _alive.add(self)
+        self._plan_lifecycle([self._reports, shared_controls])
 
     def route_state(self, name: str, policy: Policy) -> RouteState:
         policy = self._undeclared if policy is UNDECLARED else policy
@@ -113,79 +113,64 @@ class Components:
             self.route_states[key] = RouteState(LaneSpec(*lane), self.clock, policy.deadline)
         return self.route_states[key]
 
-    def snapshot(self, *, fleet: bool) -> Snapshot:
+    def known_keys(
+        self, name: str, select: object, every: float, engine: Engine | None
+    ) -> KnownKeys:
+        column = Column(select, lambda: engine or self.engines.first())
+        shared = None if self.redis is None else RedisFilter(self.redis, f"filter\n{name}", every)
+        kept = self.caching.known_keys(name, column, every, shared)
+        if shared is not None:
+            shared.follow(kept.take)
+        return KnownKeys(kept)
+
+    def snapshot(self, *, fleet: bool = False) -> Snapshot:
         others = []
-        for report in self.reports.of_others() if fleet and self.reports else ():
+        for report in self._reports.of_others() if fleet and self._reports else ():
             with contextlib.suppress(ValueError):  # Of another release. It counts as missing.
                 others.append(snapshots().validate_json(report))
-        own = self.collector.take()
+        own = self._collector.take()
         return merged([own, *others]) if others else own
 
-    def close(self) -> None:
-        self.recorder.stop()
-        self.caching.close()
-        if self.redis is not None:
-            atexit.unregister(self.redis.close)
-            self.redis.close()
-        self.metrics.publish()
-        self.engines.close()
-        self.metrics.close()
-
-    def _report(self) -> bytes:
-        return snapshots().dump_json(self.collector.take())
+    def _plan_lifecycle(self, on_redis: list[Any]) -> None:
+        life, redis, store = self.lifecycle, self.redis, self.cache.store
+        life.on_start += [self._divide, self.recorder.start]
+        life.on_close += [self.recorder.stop, self.caching.close]
+        parts = [self.engines, self.caching, self.metrics, redis, *on_redis, self.recorder]
+        life.after_fork += [part.after_fork for part in (*parts, self.job_runner) if part]
+        life.after_fork += [self.controls._after_fork, self._empty_thread_queues]
+        if redis is not None:
+            redis.on_invalidate = lambda tags: store.invalidate(tags, self.clock())
+            redis.on_gap = lambda: store.distrust(self.clock())
+            life.on_start.append(lambda: redis.connection.start())  # It brings the controls.
+            life.during_lifespan.append(redis.connected)
+            life.on_exit(redis.close)  # A script's last commands may still be on their way.
+        life.during_lifespan += [
+            self.metrics.running,
+            self.recorder.running,
+            self.caching.running,
+            self.job_runner.running,
+        ]
+        life.on_close += [self.metrics.publish, self.engines.close, self.metrics.close]
 
     def _serving(self, lifespan: bool) -> None:
-        self._divide(serving=True)
-        self.metrics.serving = True
-        self.recorder.start()
-        if self.redis is not None:
-            self.redis.connection.start()  # It brings the controls.
+        self.lifecycle.start()
         if not lifespan:
             self.job_runner.without_lifespan()
 
-    @contextlib.asynccontextmanager
-    async def _running(self) -> AsyncIterator[None]:
-        for hooks in self.engines.all():
-            tokens.prepare(hooks.dialect.name)
-        self.recorder.start()
-        try:
-            async with self.caching.running(), self.job_runner.running():
-                yield
-        finally:
-            self.recorder.stop()
-        self.metrics.publish()
+    def _lease(self, job: str) -> Lease:
+        if self.redis is None:
+            return FileLease(digest(f"{self._job_scope}\n{job}"), f"job {job}", self.clock)
+        return RedisLease(self.redis, digest(job), self.clock)
 
-    def _divide(self, *, serving: bool = False) -> None:
-        self.engines.divide(any_critical=self.rules.any_critical, serving=serving)
+    def _divide(self) -> None:
+        self.engines.divide(any_critical=self.rules.any_critical, serving=self.lifecycle.serving)
+
+    def _thread_queues(self) -> list[ThreadQueue]:
+        return [queue for s in list(self.route_states.values()) for queue in (s.during, s.after)]
+
+    def _empty_thread_queues(self) -> None:
+        for queue in self._thread_queues():
+            queue.after_fork()
 
     def _queued_for_threads(self, lane: LaneSpec) -> int:
-        thread_queues = (e for c in list(self.route_states.values()) for e in (c.during, c.after))
-        return sum(
-            len(thread_queue.queue) for thread_queue in thread_queues if thread_queue.lane is lane
-        )
-
-    def _after_fork(self) -> None:
-        components = (
-            self.engines,
-            self.caching,
-            self.metrics,
-            self.redis,
-            self.reports,
-            self.recorder,
-        )
-        for part in (*components, *self.job_runner.jobs.values()):
-            if part is not None:
-                part.after_fork()
-        self.controls._after_fork()
-        for route_state in self.route_states.values():
-            route_state.during.after_fork()
-            route_state.after.after_fork()
-
-
-def _after_fork() -> None:
-    for components in _alive:
-        components._after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+        return sum(len(each.queue) for each in self._thread_queues() if each.lane is lane)

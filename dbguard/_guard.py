@@ -18,7 +18,6 @@ from dbguard._adapters.asgi.warming import Warming, scope_of
 from dbguard._adapters.sqlalchemy import sessions
 from dbguard._adapters.sqlalchemy.engines import identity_of
 from dbguard._adapters.sqlalchemy.everywhere import adopt_all
-from dbguard._admission.lane import Tier
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.filter.lookups import Filters
 from dbguard._cache.functions.cached import NO_FALLBACK
@@ -28,7 +27,7 @@ from dbguard._components import Components
 from dbguard._core import settings
 from dbguard._core.context import OUTSIDE, RouteState, current
 from dbguard._core.flags import Mode, mode_of
-from dbguard._core.policy import Policy, Public
+from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.rules import Rule
 from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates, digests
@@ -308,7 +307,7 @@ class Guard:
         It is built in the background, from the guard's first engine unless `engine` names
         another, and rebuilt `every` so often.
         """
-        return self._components.caching.known_keys(
+        return self._components.known_keys(
             settings.label("name", name),
             select,
             settings.seconds("every", every),
@@ -324,7 +323,9 @@ class Guard:
 
     def status_app(self, *, token: str) -> ASGIApp:
         """An app to mount: the status page, and the snapshot and controls that need `token`."""
-        return StatusApp(self._components, token)
+        return StatusApp(
+            token, partial(self.snapshot, fleet=True), self.controls, self._components.cache
+        )
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:
         """Have a pybreaker listener's ``state_change`` called for every breaker."""
@@ -337,7 +338,7 @@ class Guard:
         if self._stop_adopting is not None:
             self._stop_adopting()
             self._stop_adopting = None
-        self._components.close()
+        self._components.lifecycle.close()
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:
         if any(callable(pattern) for pattern in patterns):

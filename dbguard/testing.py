@@ -77,5 +77,5 @@ def reset(guard: Guard) -> None:
     advance(guard, _SETTLES_WITHIN)
     for hooks in components.engines.all():
         hooks.admission.after_fork()
-        hooks.statements.stats.clear()
+        hooks.stats.clear()
     components.recorder.forget()

@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import LaneSpec, Permit, Waiter
+from dbguard._admission.lane import Permit, Waiter
 from dbguard._admission.pooler import Survey
 from dbguard._admission.stall import StallDetector
 from dbguard._core.errors import Overloaded
 from dbguard._core.log import logger
+from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import Parker
 
 T = TypeVar("T")

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import LaneSpec, Permit
+from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
+from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import TaskParker
 
 KEPT_FOR = 0.1

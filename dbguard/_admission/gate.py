@@ -6,7 +6,7 @@ from functools import partial
 from operator import attrgetter
 
 from dbguard._admission.breaker import FIRST_PAUSE, WINDOW, Breaker, State
-from dbguard._admission.lane import PING, PROTECTED_WAIT, Lane, LaneSpec, Permit, Tier, Waiter
+from dbguard._admission.lane import PING, Lane, Permit, Waiter
 from dbguard._admission.limits import Limits
 from dbguard._admission.messages import breaker_open, explain
 from dbguard._admission.pooler import Pooler, Survey
@@ -14,10 +14,10 @@ from dbguard._admission.scheduler import Scheduler
 from dbguard._admission.server_limit import ServerLimit
 from dbguard._admission.wait_policy import LONGEST_WAIT, SHEDDING_LASTS, SHORTEST_POLL, WaitPolicy
 from dbguard._core.errors import Overloaded, Reason
+from dbguard._core.policy import LONGEST_QUEUE, PROTECTED_WAIT, LaneSpec, Tier
 
-LONGEST_QUEUE = 10_000
 CONNECT_PROBE_DEADLINE = 1.0
-FOLD_AT = 128
+FOLD_AT = 512
 OPENS_WITHIN = 0.15
 SPARE_LENT_FOR = 0.025
 

@@ -1,54 +1,24 @@
 """The nouns of admission: tiers, lanes, permits and waiters."""
 
-import enum
 import math
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import add, sub
+from itertools import pairwise
 from typing import Any
 
 from dbguard._admission.breaker import Breaker
 from dbguard._admission.recovery import Recovery
 from dbguard._core.errors import Reason
-from dbguard._monitoring.statements import Shape
+from dbguard._core.policy import PROTECTED_WAIT, LaneSpec, Tier
+from dbguard._core.shape import Shape
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
-NORMAL_WAIT = 2.0
-PROTECTED_WAIT = 0.1
 SOON = 0.025
 
 Site = tuple[str, int]
 """A file and a line."""
-
-
-class Tier(enum.Enum):
-    CRITICAL = "critical"
-    NORMAL = "normal"
-    PROTECTED = "protected"
-    BACKGROUND = "background"
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class LaneSpec:
-    """What was declared about a lane. Each gate keeps its own `Lane` for it."""
-
-    name: str
-    tier: Tier
-    limit: int | None = None
-    wait: float | None = None
-
-    @property
-    def sheddable(self) -> bool:
-        return self.tier in (Tier.NORMAL, Tier.PROTECTED)
-
-    @property
-    def max_wait(self) -> float:
-        """Seconds that a request waits in a queue that is not moving."""
-        if self.wait is not None:
-            return self.wait
-        return PROTECTED_WAIT if self.tier is Tier.PROTECTED else NORMAL_WAIT
 
 
 PING = LaneSpec("ping", Tier.BACKGROUND)
@@ -60,26 +30,28 @@ class BucketCounts:
     Append a duration to `recent`, and `fold` from time to time.
     """
 
-    __slots__ = ("__weakref__", "counts", "recent", "total")
+    __slots__ = ("__weakref__", "buckets", "recent")
 
     def __init__(self) -> None:
-        self.counts = [0] * (len(BUCKETS) + 1)
-        self.total = 0.0
+        self.buckets = [(0, 0.0)] * (len(BUCKETS) + 1)
+        """For each, how many durations it has and their sum. The list is replaced, not changed."""
         self.recent: list[float] = []
 
+    @property
+    def total(self) -> float:
+        return sum(seconds for _, seconds in self.buckets) + sum(self.recent)
+
     def fold(self) -> None:
-        recent = self.recent
-        if not recent:
-            return
-        if max(recent) <= BUCKETS[0]:  # As waits nearly always are.
-            added = [len(recent)]
-        else:
+        if recent := self.recent:
             recent.sort()
-            ends = [*(bisect_right(recent, bound) for bound in BUCKETS), len(recent)]
-            added = list(map(sub, ends, [0, *ends]))
-        self.counts = [*map(add, self.counts, added), *self.counts[len(added) :]]
-        self.total += sum(recent)
-        recent.clear()
+            ends = [0, *(bisect_right(recent, bound) for bound in BUCKETS), len(recent)]
+            self.add((end - start, sum(recent[start:end])) for start, end in pairwise(ends))
+            recent.clear()
+
+    def add(self, buckets: Iterable[tuple[int, float]]) -> None:
+        self.buckets = [
+            (a[0] + b[0], a[1] + b[1]) for a, b in zip(self.buckets, buckets, strict=True)
+        ]
 
 
 class Lane:

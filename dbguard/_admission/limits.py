@@ -3,11 +3,12 @@
 import math
 from collections.abc import Hashable
 
-from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
+from dbguard._admission.lane import Lane, Permit
 from dbguard._admission.latency import SEVERE, LatencySignal
 from dbguard._admission.recovery import Recovery
 from dbguard._admission.scheduler import Scheduler
 from dbguard._core.lag import Lag
+from dbguard._core.policy import PROTECTED_WAIT
 
 PERIOD = 0.2
 LAGGING = 0.01

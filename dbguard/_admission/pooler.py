@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from dbguard._admission.lane import PROTECTED_WAIT, Lane, Permit
+from dbguard._admission.lane import Lane, Permit
 from dbguard._admission.scheduler import Scheduler
+from dbguard._core.policy import PROTECTED_WAIT
 
 WIDEST = 8
 """The most places that one survey can win for its lane."""

@@ -2,8 +2,9 @@
 
 import math
 
-from dbguard._admission.lane import Lane, Permit, Tier, Waiter
+from dbguard._admission.lane import Lane, Permit, Waiter
 from dbguard._core.lag import Lag
+from dbguard._core.policy import Tier
 
 # Among lanes that hold equally many, a lower tier ranks as if it had come this much later.
 # So it goes after the higher tiers, but cannot be starved by them.

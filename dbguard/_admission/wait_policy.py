@@ -2,8 +2,9 @@
 
 import math
 
-from dbguard._admission.lane import Lane, Tier, Waiter
+from dbguard._admission.lane import Lane, Waiter
 from dbguard._core.lag import Lag
+from dbguard._core.policy import Tier
 
 LONGEST_WAIT = 10.0
 """Seconds that a request waits in a queue that keeps moving..."""

@@ -1,70 +1,37 @@
-"""A guard's cache: its tiers, its cached functions and its filters."""
+"""A guard's cached functions and filters."""
 
 import asyncio
 import contextlib
 import inspect
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from sqlalchemy.engine import Engine
-
-from dbguard._adapters.redis.filters import SharedFilter, parse
-from dbguard._adapters.redis.store import RedisStore
-from dbguard._adapters.sqlalchemy.columns import Column
-from dbguard._adapters.sqlalchemy.engines import Engines
-from dbguard._admission.lane import LaneSpec, Tier
-from dbguard._cache.filter.known_keys import KeptFilter, KnownKeys
+from dbguard._cache.filter.known_keys import KeptFilter, KeySource, SharedFilter
 from dbguard._cache.filter.lookups import Existence, Filters, by_parameter
-from dbguard._cache.functions.cached import CachedFunction
+from dbguard._cache.functions.cached import CachedFunction, Transactions
 from dbguard._cache.functions.keys import Keys
 from dbguard._cache.loads import Cache
 from dbguard._cache.source import Source
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.tags import Templates
-from dbguard._core.waiting import TaskParker, spawn
-from dbguard._monitoring import snapshot
+from dbguard._core.waiting import spawn
 
-CONNECTS_WITHIN = 1.0
 ENDS_WITHIN = 5.0
 KEEP_UP_EVERY = 0.25
 
 
 class Caching:
-    def __init__(
-        self,
-        engines: Engines,
-        clock: Callable[[], float],
-        flags: RuntimeFlags,
-        shared: RedisStore | None,
-        cache_bytes: int,
-    ) -> None:
-        self._engines = engines
-        self._clock = clock
+    def __init__(self, cache: Cache, transactions: Transactions, flags: RuntimeFlags) -> None:
+        self.cache = cache
+        self._transactions = transactions
+        self._clock = cache.clock
         self._flags = flags
         self._filters: dict[str, KeptFilter] = {}
         self._identities: set[str] = set()
-        self._shared = shared
-        if shared is not None:
-            shared.on_invalidate = lambda tags: self.cache.store.invalidate(tags, clock())
-            shared.on_gap = lambda: self.cache.store.distrust(clock())
-            shared.listeners["keys"] = lambda words: self._receive_keys(words[0], words[1:])
-        self.cache = Cache(cache_bytes, clock, engines, self._shared)
-
-    def sizes(self) -> tuple[int, Mapping[str, int]]:
-        return self.cache.store.size, {} if self._shared is None else self._shared.sizes
-
-    @property
-    def workers(self) -> int:
-        return 1 if self._shared is None else self._shared.workers
-
-    def summary(self, outcomes: dict[str, dict[str, int]]) -> snapshot.Cache:
-        (size, in_redis), shared = self.sizes(), self._shared
-        loading = sum(len(source.loads) for source in list(self.cache.sources))
-        state: Any = "none" if shared is None else "away" if shared.connection.away else "up"
-        return snapshot.Cache(size, loading, state, sum(in_redis.values()), outcomes)
 
     def function(
         self,
@@ -105,33 +72,24 @@ class Caching:
             route_state,
             made,
             self.cache,
-            self._engines,
+            self._transactions,
             self._flags,
             counter(name),
         )
         return cached.wrapper()
 
     def known_keys(
-        self, name: str, select: object, every: float, engine: Engine | None
-    ) -> KnownKeys:
+        self, name: str, column: KeySource, every: float, shared: SharedFilter | None
+    ) -> KeptFilter:
         if name in self._filters:
             raise ValueError(f"name {name!r} is taken by another filter")
-        column = Column(select)
-        identity = f"filter\n{name}"
-        shared = None if self._shared is None else SharedFilter(self._shared, identity, every)
         route_state = RouteState(LaneSpec(f"filter {name}", Tier.BACKGROUND), self._clock)
-        find_engine = self._engines.first if engine is None else lambda: engine
-        self._filters[name] = KeptFilter(
-            column, every, find_engine, route_state, shared, self._clock
-        )
-        return KnownKeys(self._filters[name])
+        kept = self._filters[name] = KeptFilter(column, every, route_state, shared, self._clock)
+        return kept
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Connect and build ahead of the first request, and leave no task behind."""
-        if self._shared is not None:
-            self._shared.connection.start()
-            await self._shared.connection.tried.wait(TaskParker(), CONNECTS_WITHIN)
+        """Build ahead of the first request, and leave no task behind."""
         upkeep = spawn(self._keep_filters_up())
         try:
             yield
@@ -158,17 +116,12 @@ class Caching:
                 kept.keep_up()
             await asyncio.sleep(KEEP_UP_EVERY)
 
-    def _receive_keys(self, filter_id: str, words: Iterable[str]) -> None:
-        for kept in list(self._filters.values()):
-            if kept.shared is not None and kept.shared.id == filter_id:
-                kept.take(parse(words))
-
     def _identity(self, name: str, key: str | None) -> str:
         identity = f"{name}\n{key or ''}"
         if identity not in self._identities:
             self._identities.add(identity)
             return identity
-        if self._shared is not None:
+        if self.cache.remote is not None:
             LogOnce(name).problem(
                 "another cached function has this name, so this one shares no entry with other "
                 "workers. Give each its own key="

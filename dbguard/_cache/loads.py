@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 from dbguard._admission.stall import OVERDUE
 from dbguard._admission.wait_policy import SHEDDING_LASTS
@@ -52,7 +52,7 @@ class Cache:
     ) -> None:
         self.store = Store(bound)
         self.clock = clock
-        self.shared = remote is not None
+        self.remote = remote
         self.sources: set[Source] = set()
         """Those that have ever loaded."""
         self.shed_at = -math.inf
@@ -109,6 +109,10 @@ class Cache:
         now = self.clock()
         if self._fleet is not None and self.store.get(call.key, now) is None:
             await self._fleet_load(self._fleet, call, now).look()
+
+    def sizes(self) -> tuple[int, Mapping[str, int]]:
+        """Bytes in this process, and in each part of the fleet's tier."""
+        return self.store.size, {} if self.remote is None else self.remote.sizes
 
     def wanted(self, source: Source, key: Hashable, now: float) -> None:
         source.started.append((now, hash(key)))

@@ -47,9 +47,12 @@ class Reply(NamedTuple):
 class Remote(Protocol):
     """No method raises. While the tier is away, each returns at once."""
 
+    workers: int
+    """How many processes were last known to share it."""
+    sizes: dict[str, int]
+
     @property
-    def workers(self) -> int:
-        """How many processes were last known to share it."""
+    def away(self) -> bool: ...
 
     async def begin(
         self,

@@ -8,9 +8,9 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from dbguard._admission.lane import LaneSpec
 from dbguard._cache.entry import Entry, Loaded
 from dbguard._core.errors import Overloaded
+from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, WaitQueue
 
 HUNG_AFTER = 5.0

@@ -15,8 +15,8 @@ from rich.text import Text
 
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
-from dbguard._components import snapshots
 from dbguard._core.log import printable
+from dbguard._monitoring.merging import snapshots
 from dbguard._monitoring.snapshot import Snapshot
 
 OVERLOADED, ONE_WORKER = 3, 4

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from dbguard._admission.lane import LaneSpec, Tier
 from dbguard._core.errors import Overloaded
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.thread_queue import ThreadQueue
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)

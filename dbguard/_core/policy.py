@@ -1,18 +1,51 @@
-"""What users declare about routes."""
+"""What users declare about routes, and the lanes that come of it."""
 
+import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from dbguard._adapters.asgi.answers import Answer
-from dbguard._admission.lane import Tier
-from dbguard._cache.filter.lookups import Filters
 from dbguard._core import settings
 from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates
 
+NORMAL_WAIT = 2.0
+PROTECTED_WAIT = 0.1
+LONGEST_QUEUE = 10_000
+
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+WEBSOCKET = "WS"
 CREDENTIALS = frozenset({b"authorization", b"proxy-authorization", b"cookie"})
 _TOKEN = re.compile(r"[-!#$%&'+.^_`|~0-9a-z]+")
+
+
+class Tier(enum.Enum):
+    CRITICAL = "critical"
+    NORMAL = "normal"
+    PROTECTED = "protected"
+    BACKGROUND = "background"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LaneSpec:
+    """What was declared about a lane. Each gate keeps its own `Lane` for it."""
+
+    name: str
+    tier: Tier
+    limit: int | None = None
+    wait: float | None = None
+
+    @property
+    def sheddable(self) -> bool:
+        return self.tier in (Tier.NORMAL, Tier.PROTECTED)
+
+    @property
+    def max_wait(self) -> float:
+        """Seconds that a request waits in a queue that is not moving."""
+        if self.wait is not None:
+            return self.wait
+        return PROTECTED_WAIT if self.tier is Tier.PROTECTED else NORMAL_WAIT
 
 
 class Public:
@@ -63,10 +96,11 @@ def _header_name(name: object) -> bytes:
 class Policy:
     tier: Tier
     cache: Public | None = None
-    fallback: Answer | None = None
+    fallback: Any = None
+    """In the form that the interface which declared it will send."""
     limit: int | None = None
     wait: float | None = None
-    exists: Filters | None = None
+    exists: Mapping[str | None, Any] | None = None
     deadline: float | None = None
 
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dbguard._adapters.asgi.discovery import METHODS, WEBSOCKET, without_convertors
-from dbguard._admission.lane import Tier
 from dbguard._core.log import logger
-from dbguard._core.policy import Policy
+from dbguard._core.policy import METHODS, WEBSOCKET, Policy, Tier
 
 _PATTERN = re.compile(r"(?:([A-Za-z]+)\s+)?(/[^*]*|(?=\*))(\*?)")
 _KNOWN_METHODS = (*METHODS, WEBSOCKET, "QUERY", "TRACE")
+
+
+def without_convertors(template: str) -> str:
+    return re.sub(r"\{(\w+):\w+\}", r"{\1}", template)
 
 
 class Exempt:

@@ -1,6 +1,7 @@
 """Checks on what users pass in. Each error names the setting."""
 
 import math
+from collections.abc import Iterable
 from datetime import timedelta
 
 Duration = float | timedelta
@@ -39,3 +40,9 @@ def label(setting: str, value: object) -> str:
     if not value.strip() or not value.isprintable():
         raise ValueError(f"{setting} must be printable and not empty, not {value!r}")
     return value.strip()
+
+
+def unique(name: str, taken: Iterable[str]) -> str:
+    taken = set(taken)
+    numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
+    return next(each for each in (name, *numbered) if each not in taken)

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 
-from dbguard._admission.gate import LONGEST_QUEUE
-from dbguard._admission.lane import LaneSpec
 from dbguard._core.errors import Overloaded
+from dbguard._core.policy import LONGEST_QUEUE, LaneSpec
 from dbguard._core.waiting import TaskParker, WaitQueue
 
 BATCH = 12

@@ -7,13 +7,9 @@ import inspect
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from dbguard._adapters.files import FileLease
-from dbguard._adapters.redis.jobs import RedisLease
-from dbguard._adapters.redis.store import RedisStore
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
-from dbguard._core.tags import digest
 from dbguard._core.waiting import TaskParker, run_blocking, spawn
 from dbguard._jobs.job import Job
 from dbguard._jobs.lease import Lease
@@ -25,16 +21,13 @@ ENDS_WITHIN = 5.0
 class JobRunner:
     def __init__(
         self,
-        scope: str,
-        shared: RedisStore | None,
+        new_lease: Callable[[str], Lease],
         clock: Callable[[], float],
         flags: RuntimeFlags,
         on_call: Callable[[], None],
     ) -> None:
-        """`scope` tells this app from others whose lock files are in the same folder."""
         self.jobs: dict[str, Job] = {}
-        self._scope = scope
-        self._shared = shared
+        self._new_lease = new_lease
         self._clock = clock
         self._flags = flags
         self._on_call = on_call
@@ -51,11 +44,7 @@ class JobRunner:
         _check(function, every)
         if name in self.jobs:
             raise ValueError(f"name {name!r} is taken by another job")
-        lease: Lease
-        if self._shared is None:
-            lease = FileLease(digest(f"{self._scope}\n{name}"), route_state.lane.name, self._clock)
-        else:
-            lease = RedisLease(self._shared, digest(name), self._clock)
+        lease = self._new_lease(name)
         job = self.jobs[name] = Job(
             name, function, every, route_state, lease, self._clock, self._flags, count
         )
@@ -84,6 +73,10 @@ class JobRunner:
             (job.name, job.every, bool(job.run), now - (job.lease.succeeded_at or job.known_since))
             for job in jobs
         ]
+
+    def after_fork(self) -> None:
+        for job in self.jobs.values():
+            job.after_fork()
 
     def without_lifespan(self) -> None:
         if names := [name for name, job in self.jobs.items() if job.every is not None]:

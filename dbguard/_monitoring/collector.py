@@ -4,77 +4,69 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from dbguard._adapters.prometheus.metrics import Metrics
-from dbguard._adapters.sqlalchemy import sites
-from dbguard._adapters.sqlalchemy.engines import Engines
-from dbguard._adapters.sqlalchemy.hooks import Hooks
-from dbguard._admission.lane import LaneSpec
-from dbguard._cache.caching import Caching
+from dbguard._admission.lane import Site
+from dbguard._cache.loads import Cache
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.policy import LaneSpec
+from dbguard._core.shape import Shape
 from dbguard._jobs.runner import JobRunner
 from dbguard._monitoring import diagnosis, merging, snapshot
 from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.fingerprints import fingerprint
-from dbguard._monitoring.gates import GateSnapshot
-from dbguard._monitoring.statements import Shape
+from dbguard._monitoring.gates import GateSnapshot, GuardedEngine, snapshot_of
 
 SHAPES_READ = 60
 """The costliest kinds of statement that a snapshot turns into fingerprints."""
 
 
+@dataclass(eq=False)
 class Collector:
-    def __init__(
-        self,
-        name: str,
-        clock: Callable[[], float],
-        engines: Engines,
-        caching: Caching,
-        job_runner: JobRunner,
-        metrics: Metrics,
-        flags: RuntimeFlags,
-        controls: Controls,
-        queued_for_threads: Callable[[LaneSpec], int],
-    ) -> None:
-        self.incidents: deque[snapshot.Incident] = deque(maxlen=merging.MOST_INCIDENTS)
-        self.use: dict[int, dict[str, float]] = {}
-        self.clock = clock
-        self.engines = engines
-        self.job_runner = job_runner
-        self.cache = caching.cache
-        self.flags = flags
-        self._name = name
-        self._caching = caching
-        self._metrics = metrics
-        self._controls = controls
-        self._queued_for_threads = queued_for_threads
+    name: str
+    engines: Callable[[], Sequence[GuardedEngine]]
+    cache: Cache
+    job_runner: JobRunner
+    flags: RuntimeFlags
+    controls: Controls
+    outcomes: Callable[[], dict[str, dict[str, int]]]
+    queued_for_threads: Callable[[LaneSpec], int]
+    incidents: deque[snapshot.Incident] = field(
+        default_factory=lambda: deque(maxlen=merging.MOST_INCIDENTS)
+    )
+    use: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    def gates(self) -> list[tuple[GuardedEngine, GateSnapshot]]:
+        return [(e, snapshot_of(e, enforcing=self.flags.enforcing)) for e in self.engines()]
 
     def take(self) -> snapshot.Snapshot:
-        worker, now = f"{socket.gethostname()}:{os.getpid()}", self.clock()
-        gates = [(hooks, hooks.snapshot()) for hooks in self.engines.all()]
+        worker, now = f"{socket.gethostname()}:{os.getpid()}", self.cache.clock()
+        gates = self.gates()
         jobs = self.job_runner.up_to_date()
         running = {j.route_state.lane: (now - run.began, j.every) for j in jobs if (run := j.run)}
-        found = [self._diagnose(hooks, gate, running) for hooks, gate in gates]
+        found = [self._diagnose(engine, gate, running) for engine, gate in gates]
         found += [
             diagnosis.overrun(lane.name, age, every)
             for lane, (age, every) in running.items()
             if every is not None and age > every
         ]
         return snapshot.Snapshot(
-            self._name,
+            self.name,
             time.time(),
             merging.gravest(found),
             self.flags.mode,
-            self._controls._described(),
+            self.controls._described(),
             [worker],
-            self._caching.workers,
+            1 if self.cache.remote is None else self.cache.remote.workers,
             [self._engine(*each) for each in gates],
             [lane for _, gate in gates for lane in self._lanes(gate)],
             merging.oldest(holder for each in gates for holder in _holders(*each, worker)),
             merging.costliest(row for each in gates for row in _statements(*each, now)),
-            self._caching.summary(self._metrics.cached_outcomes()),
+            self._cache(),
             [
                 snapshot.Job(
                     job.name,
@@ -91,13 +83,16 @@ class Collector:
         )
 
     def _diagnose(
-        self, hooks: Hooks, gate: GateSnapshot, jobs: dict[LaneSpec, tuple[float, float | None]]
+        self,
+        engine: GuardedEngine,
+        gate: GateSnapshot,
+        jobs: dict[LaneSpec, tuple[float, float | None]],
     ) -> snapshot.Diagnosis:
-        now = self.clock()
+        now = self.cache.clock()
         since, sources = now - diagnosis.RECENT, list(self.cache.sources)
 
         def costliest(spec: LaneSpec) -> Shape | None:
-            rows = hooks.statements.stats.recent(now)
+            rows = engine.stats.recent(now)
             own = [(c.seconds, shape) for shape, lane, c in rows if lane.spec is spec]
             return max(own, key=lambda row: row[0], default=(0, None))[1]
 
@@ -105,13 +100,19 @@ class Collector:
             {source.lane for source in sources if source.shed_at > since},
             {source.lane: source.keys_since(since) for source in sources},
             jobs,
-            partial(fingerprint, dialect=hooks.dialect.name),
+            partial(fingerprint, dialect=engine.dialect),
             costliest,
-            lambda hold: sites.described(hold.site),
+            lambda hold: _place(hold.site),
         )
         return diagnosis.diagnose(gate, context)
 
-    def _engine(self, hooks: Hooks, gate: GateSnapshot) -> snapshot.Engine:
+    def _cache(self) -> snapshot.Cache:
+        (size, in_redis), remote = self.cache.sizes(), self.cache.remote
+        loading = sum(len(source.loads) for source in list(self.cache.sources))
+        state: Any = "none" if remote is None else "away" if remote.away else "up"
+        return snapshot.Cache(size, loading, state, sum(in_redis.values()), self.outcomes())
+
+    def _engine(self, engine: GuardedEngine, gate: GateSnapshot) -> snapshot.Engine:
         return snapshot.Engine(
             gate.engine,
             gate.size,
@@ -120,7 +121,7 @@ class Collector:
             len(gate.holds),
             sum(lane.waiting for lane in self._lanes(gate)),
             gate.breaker,
-            hooks.statements.max_connections,
+            engine.max_connections,
         )
 
     def _lanes(self, gate: GateSnapshot) -> Iterator[snapshot.Lane]:
@@ -130,7 +131,7 @@ class Collector:
                 lane.spec.name,
                 lane.spec.tier.value,
                 len(lane.holds),
-                lane.waiting and lane.waiting + self._queued_for_threads(lane.spec),
+                lane.waiting and lane.waiting + self.queued_for_threads(lane.spec),
                 lane.limit,
                 lane.breaker,
                 lane.refused,
@@ -138,24 +139,26 @@ class Collector:
             )
 
 
-def _holders(hooks: Hooks, gate: GateSnapshot, worker: str) -> Iterator[snapshot.Holder]:
+def _holders(engine: GuardedEngine, gate: GateSnapshot, worker: str) -> Iterator[snapshot.Holder]:
     for hold in gate.holds:
         yield snapshot.Holder(
             gate.engine,
             hold.lane.name,
             hold.age,
             hold.sql / hold.age if hold.age else 0.0,
-            None if hold.running is None else fingerprint(hold.running, hooks.dialect.name),
-            sites.described(hold.site),
+            None if hold.running is None else fingerprint(hold.running, engine.dialect),
+            _place(hold.site),
             hold.leaked,
             worker,
         )
 
 
-def _statements(hooks: Hooks, gate: GateSnapshot, now: float) -> Iterator[snapshot.Statement]:
+def _statements(
+    engine: GuardedEngine, gate: GateSnapshot, now: float
+) -> Iterator[snapshot.Statement]:
     rows = [
         (shape, lane.spec.name, cost.calls, cost.seconds, cost.slowest, 0)
-        for shape, lane, cost in hooks.statements.stats.recent(now)
+        for shape, lane, cost in engine.stats.recent(now)
     ]
     rows += [
         (h.running, h.lane.name, 1, h.running_for, h.running_for, 1)
@@ -168,5 +171,14 @@ def _statements(hooks: Hooks, gate: GateSnapshot, now: float) -> Iterator[snapsh
         if len(read) < SHAPES_READ:
             read.add(shape)
         if shape in read:
-            text = fingerprint(shape, hooks.dialect.name)
+            text = fingerprint(shape, engine.dialect)
             yield snapshot.Statement(gate.engine, text, [lane], *figures)  # type: ignore[arg-type]
+
+
+def _place(site: Site | None) -> str | None:
+    if not site or not site[0]:
+        return None
+    path = Path(site[0])
+    inside = path.is_relative_to(folder := os.getcwd()) and "site-packages" not in path.parts
+    shown = path.relative_to(folder) if inside else Path(*path.parts[-2:])
+    return f"{shown.as_posix()}:{site[1]}"

@@ -3,17 +3,27 @@
 import asyncio
 import threading
 from collections.abc import Callable, Collection
+from typing import Protocol
 
-from dbguard._adapters.redis.controls import SharedControls
-from dbguard._adapters.redis.store import RedisStore
 from dbguard._core import settings
 from dbguard._core.flags import DEGRADE, MODE, PAUSE, Mode, RuntimeFlags, mode_of
 from dbguard._core.log import logger
 from dbguard._core.policy import UNDECLARED
 from dbguard._core.rules import Rule, Target, check
-from dbguard._core.waiting import ThreadParker, run_blocking
 
 MOST_CONTROLS = 200
+
+
+class SharedControls(Protocol):
+    """The fleet's copy."""
+
+    on_change: Callable[[dict[str, str]], None]
+
+    def change(self, name: str, value: str, *, wait: bool) -> bool: ...
+
+    def knows_job(self, name: str) -> bool: ...
+
+    def forget(self) -> None: ...
 
 
 class Controls:
@@ -27,7 +37,7 @@ class Controls:
     def __init__(
         self,
         flags: RuntimeFlags,
-        shared: RedisStore | None,
+        shared: SharedControls | None,
         targets: Callable[[], list[Target]],
         jobs: Collection[str],
     ) -> None:
@@ -36,7 +46,9 @@ class Controls:
         self._jobs = jobs
         self._in_force: dict[str, str] = {}
         self._lock = threading.Lock()
-        self._shared = None if shared is None else SharedControls(shared, self._apply)
+        self._shared = shared
+        if shared is not None:
+            shared.on_change = self._apply
 
     def degrade(self, pattern: str) -> bool:
         """Answer these routes without the app: from the cache, else the fallback, else 503."""
@@ -81,11 +93,7 @@ class Controls:
             with self._lock:
                 self._apply({n: v for n, v in (self._in_force | {name: value}).items() if v})
             return False
-        command = self._shared.change(name, value)
-        if asyncio._get_running_loop() is not None:
-            return False
-        command.wait()
-        return command.answered
+        return self._shared.change(name, value, wait=asyncio._get_running_loop() is None)
 
     def _apply(self, controls: dict[str, str]) -> None:
         before, self._in_force = self._in_force, controls
@@ -102,12 +110,10 @@ class Controls:
         if self._shared is None:
             self._apply({})
         else:
-            run_blocking(self._shared.forget().wait(ThreadParker(), 2.0))
+            self._shared.forget()
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
-        if self._shared is not None:
-            self._shared.after_fork()
 
 
 def _in_words(name: str, value: str) -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from dbguard._admission.lane import LaneSpec, Tier
 from dbguard._admission.stall import OVERDUE
+from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.shape import Shape
 from dbguard._monitoring.gates import SLOW, GateSnapshot, Hold, LaneSnapshot
 from dbguard._monitoring.snapshot import Diagnosis
-from dbguard._monitoring.statements import Shape
 
 RECENT = 1.5
 STUCK = 0.5

@@ -1,13 +1,12 @@
-"""Reading SQL, with sqlglot's tokenizer. It is imported when first needed, being slow to load."""
+"""Statements as the operator sees them. sqlglot is slow to load, so it is imported late."""
 
 import contextlib
-import gc
 import re
-import sys
 from typing import Any
 
 from dbguard._core.log import printable
-from dbguard._monitoring.statements import LONGEST_TEXT, VERB, Shape
+from dbguard._core.shape import Shape
+from dbguard._monitoring.statements import LONGEST_TEXT
 
 LONGEST_FINGERPRINT = 600
 _DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
@@ -20,7 +19,7 @@ def fingerprint(shape: Shape, dialect: str) -> str:
     """The statement without literals, parameters or comments, on one line."""
     if shape.fingerprint is None:
         text = _PARAMETER.sub("?", shape.text)
-        tokens, whole = _tokens(text, dialect)
+        tokens, whole = tokenize(text, dialect)
         whole = whole and len(shape.text) < LONGEST_TEXT
         parts, end = [], 0
         for token in tokens if whole else tokens[:-1]:
@@ -36,29 +35,7 @@ def fingerprint(shape: Shape, dialect: str) -> str:
     return shape.fingerprint
 
 
-def prepare(dialect: str) -> None:
-    """Load the tokenizer now, rather than when an overload begins."""
-    first = "sqlglot" not in sys.modules
-    _tokens("", dialect)
-    if first:
-        gc.collect()  # Its objects bring a full collection due, which would stop the first traffic.
-
-
-def top_select_end(text: str) -> int | None:
-    """Where the keyword of a MySQL statement's first outermost `SELECT` ends."""
-    verb = VERB.match(text)
-    if verb is not None and verb[1].upper() == "SELECT":
-        return verb.end()
-    depth = 0
-    for token in _tokens(text, "mysql")[0]:
-        kind = token.token_type.name
-        depth += (kind == "L_PAREN") - (kind == "R_PAREN")
-        if depth == 0 and kind in ("SELECT", "UPDATE", "DELETE"):
-            return token.end + 1 if kind == "SELECT" else None
-    return None
-
-
-def _tokens(text: str, dialect: str) -> tuple[list[Any], bool]:
+def tokenize(text: str, dialect: str) -> tuple[list[Any], bool]:
     """As many as can be read, and whether that is all."""
     from sqlglot import Dialect, TokenError  # noqa: PLC0415
 

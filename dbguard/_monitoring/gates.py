@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
+from dbguard._admission.admission import Admission
 from dbguard._admission.gate import Gate
-from dbguard._admission.lane import PING, Lane, LaneSpec, Permit, Site
-from dbguard._monitoring.statements import Shape
+from dbguard._admission.lane import PING, Lane, Permit, Site
+from dbguard._core.policy import LaneSpec
+from dbguard._core.shape import Shape
+from dbguard._monitoring.statements import StatementStats
 
 LEAKED_AFTER = 1.0
 SLOW = 0.05
@@ -72,7 +76,23 @@ class GateSnapshot:
         return [hold for lane in self.lanes for hold in lane.holds]
 
 
-def gate_snapshot(gate: Gate, answered_at: float, now: float, *, enforcing: bool) -> GateSnapshot:
+class GuardedEngine(Protocol):
+    admission: Admission
+    stats: StatementStats[Lane]
+    dialect: str
+
+    @property
+    def max_connections(self) -> int | None: ...
+
+
+def snapshot_of(engine: GuardedEngine, *, enforcing: bool) -> GateSnapshot:
+    answered_at = engine.stats.answered_at
+    return engine.admission.inspect(
+        lambda gate, now: _copy(gate, answered_at, now, enforcing=enforcing)
+    )
+
+
+def _copy(gate: Gate, answered_at: float, now: float, *, enforcing: bool) -> GateSnapshot:
     by_lane: dict[Lane, list[Hold]] = {}
     pings = [now - since for since in gate.limits.pings.values()]
     for permit in _real(gate):
@@ -130,5 +150,5 @@ def _lane_snapshot(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> Lan
         lane.breaker.state,
         lane.refused,
         lane.would_refuse,
-        lane.holds.total + sum(lane.holds.recent) + sum(hold.age for hold in holds),
+        lane.holds.total + sum(hold.age for hold in holds),
     )

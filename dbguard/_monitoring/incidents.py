@@ -3,18 +3,21 @@
 It is no task, since a blocked event loop is one of the things that it has to see.
 """
 
+import contextlib
 import math
 import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import AsyncIterator
 
 from dbguard._core.log import LogOnce, logger
+from dbguard._core.shape import Shape
 from dbguard._monitoring.collector import Collector
 from dbguard._monitoring.diagnosis import duration
-from dbguard._monitoring.fingerprints import fingerprint
+from dbguard._monitoring.fingerprints import fingerprint, tokenize
 from dbguard._monitoring.snapshot import Incident
-from dbguard._monitoring.statements import SLOW, Shape
+from dbguard._monitoring.statements import SLOW
 
 LOOK_EVERY = 0.25
 HISTORY = 120
@@ -30,7 +33,7 @@ SLOW_LOG_MOST = 10
 class IncidentRecorder:
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
-        self._log = LogOnce("The observer")
+        self._log = LogOnce("The incident recorder")
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -63,12 +66,22 @@ class IncidentRecorder:
             self._stop.set()
             self._stop = None
 
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        for engine in self._collector.engines():
+            tokenize("", engine.dialect)  # Loads it now, rather than when an overload begins.
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
     def look(self) -> None:
         collector = self._collector
         try:
             with self._lock:
-                now = collector.clock()
-                gates = [hooks.admission.keep_up() for hooks in collector.engines.all()]
+                now = collector.cache.clock()
+                gates = [engine.admission.keep_up() for engine in collector.engines()]
                 for job in list(collector.job_runner.jobs.values()):
                     job.keep_accounts()
                 shed = [collector.cache.shed_at, *(gate.wait_policy.refused_at for gate in gates)]
@@ -100,19 +113,19 @@ class IncidentRecorder:
 
     def _sample(self, now: float) -> None:
         collector, used = self._collector, Counter[str]()
-        for hooks in collector.engines.all():
-            gate, slow = hooks.snapshot(), hooks.statements.stats.slow
+        for engine, gate in collector.gates():
+            slow = engine.stats.slow
             for lane in gate.lanes:
                 used[lane.spec.name] += lane.used  # type: ignore[assignment]
             while slow:
                 shape, source, took = slow.popleft()
                 self._log_slow(
-                    shape, hooks.dialect.name, source.spec.name, f"took {duration(took)}", now
+                    shape, engine.dialect, source.spec.name, f"took {duration(took)}", now
                 )
             for hold in gate.holds:
                 if hold.running is not None and hold.running_for >= 5 * SLOW:
                     event = f"has run for {duration(hold.running_for)}"
-                    self._log_slow(hold.running, hooks.dialect.name, hold.lane.name, event, now)
+                    self._log_slow(hold.running, engine.dialect, hold.lane.name, event, now)
         seconds, second = now - self._sampled_at, int(time.time())
         if seconds < HISTORY:
             busiest = (used - Counter(self._used)).most_common(LANES_IN_HISTORY)

@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
+
+from pydantic import TypeAdapter
 
 from dbguard._monitoring.snapshot import Cache, Diagnosis, Holder, Snapshot, Statement
 
@@ -13,6 +16,12 @@ MOST_HOLDERS = 100
 MOST_STATEMENTS = 20
 MOST_INCIDENTS = 5
 _WORSE = ("closed", "half-open", "open").index
+
+
+@cache
+def snapshots() -> TypeAdapter[Snapshot]:
+    """Turns them into JSON and back."""
+    return TypeAdapter(Snapshot)
 
 
 def merged(parts: Sequence[Snapshot]) -> Snapshot:

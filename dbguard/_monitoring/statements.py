@@ -5,6 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from dbguard._core.shape import VERB, WRITES, Shape
+
 K = TypeVar("K")
 
 WINDOW = 30.0
@@ -16,27 +18,8 @@ CHEAP = 0.01
 LONGEST_TEXT = 4096
 REMEMBERED_BYTES = 2 << 20
 
-VERB = re.compile(r"(?:[\s(]+|--[^\n]*|#[^\n]*|/\*.*?\*/)*+([a-zA-Z]*)", re.DOTALL)
-_WRITES = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"})
-_QUERIES = _WRITES | {"SELECT", "VALUES", "TABLE"}
-_WRITING = re.compile(rf"\b(?:{'|'.join(_WRITES - {'REPLACE'})})\b", re.IGNORECASE)
+_WRITING = re.compile(rf"\b(?:{'|'.join(WRITES - {'REPLACE'})})\b", re.IGNORECASE)
 _VARYING = re.compile(r"'[^']*'|\b\d\w*")
-
-
-class Shape:
-    """Statements that differ at most in their literals."""
-
-    __slots__ = ("fingerprint", "query", "select", "text", "verb", "writes")
-
-    def __init__(self, verb: str, text: str) -> None:
-        self.verb = verb
-        self.select = verb == "SELECT"
-        self.writes = verb in _WRITES
-        self.query = verb in _QUERIES
-        """It reads or writes rows, as opposed to changing a schema, setting or transaction."""
-        self.text = text
-        """The start of one of them. It may hold literals, so it is never shown."""
-        self.fingerprint: str | None = None
 
 
 OTHERS = Shape("", "")

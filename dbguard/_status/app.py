@@ -16,11 +16,14 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from dbguard._adapters.asgi.index import route_path
-from dbguard._components import Components, snapshots
+from dbguard._cache.loads import Cache
 from dbguard._core.log import logger
 from dbguard._core.rules import Exempt
 from dbguard._core.tags import digests
 from dbguard._core.waiting import ThreadParker, run_blocking
+from dbguard._monitoring.controls import Controls
+from dbguard._monitoring.merging import snapshots
+from dbguard._monitoring.snapshot import Snapshot
 
 LARGEST_BODY = 4096
 _HEADERS = {
@@ -36,12 +39,14 @@ class Action(BaseModel, str_strip_whitespace=True):
 
 
 class StatusApp(Exempt):
-    def __init__(self, components: Components, token: object) -> None:
+    def __init__(
+        self, token: object, snapshot: Callable[[], Snapshot], controls: Controls, cache: Cache
+    ) -> None:
         if not isinstance(token, str):
             raise TypeError(f"token must be a string, not {type(token).__name__}")
         if not re.fullmatch(r"[!-~]+", token.strip()):
             raise ValueError("token must be printable ASCII without spaces, and not empty")
-        self._components = components
+        self._read, self._controls, self._cache = snapshot, controls, cache
         self._token = token.strip().encode()
         self._page, self._policy = _page()
         # Its own, since an overload may have taken every thread of the app's pools.
@@ -81,9 +86,7 @@ class StatusApp(Exempt):
             or reading.done()
             or reading.get_loop() is not asyncio.get_running_loop()
         ):
-            reading = self._reading = self._in_thread(
-                lambda: snapshots().dump_json(self._components.snapshot(fleet=True))
-            )
+            reading = self._reading = self._in_thread(lambda: snapshots().dump_json(self._read()))
         return await asyncio.shield(reading)
 
     async def _control(self, request: Request) -> Response:
@@ -101,7 +104,7 @@ class StatusApp(Exempt):
             return _error(400, str(error))
         if fleet:
             reach = "Every worker has it."
-        elif self._components.redis is None:
+        elif self._cache.remote is None:
             reach = "Without Redis it affects only the one worker that answered, until it restarts."
         else:
             reach = (
@@ -110,18 +113,15 @@ class StatusApp(Exempt):
         return JSONResponse({"fleet": fleet, "detail": f"Done. {reach}"})
 
     def _act(self, action: Action) -> bool:
-        controls, target = self._components.controls, action.target
+        controls, target = self._controls, action.target
         match action.action:
             case "invalidate":
                 # The tag itself may name a customer.
                 logger.warning("Control: a tag is invalidated")
-                done = self._components.cache.invalidate(digests([target]))
-                if done is None or self._components.redis is None:
+                done = self._cache.invalidate(digests([target]))
+                if done is None or self._cache.remote is None:
                     return False
-                return (
-                    run_blocking(done.wait(ThreadParker(), 2.0))
-                    and not self._components.redis.connection.away
-                )
+                return run_blocking(done.wait(ThreadParker(), 2.0)) and not self._cache.remote.away
             case "mode":
                 return controls.set_mode(None if target.lower() == "default" else target)  # type: ignore[arg-type]
         fleet: bool = getattr(controls, action.action)(target)

@@ -1,7 +1,6 @@
 """Lists an app's routes under their full templates, in the order in which it matches them."""
 
 import inspect
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,9 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Host, Mount, WebSocketRoute
 
 from dbguard._adapters.asgi.stack import chain
-
-METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-WEBSOCKET = "WS"
+from dbguard._core.policy import METHODS, WEBSOCKET
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +87,3 @@ def _methods(route: Any) -> tuple[str, ...]:
     else:
         methods = list(METHODS)
     return tuple(methods)
-
-
-def without_convertors(template: str) -> str:
-    return re.sub(r"\{(\w+):\w+\}", r"{\1}", template)

@@ -12,7 +12,7 @@ from dbguard._adapters import opentelemetry as tracing
 from dbguard._adapters.asgi import stack
 from dbguard._adapters.asgi.anonymous import AnonymousRequest
 from dbguard._adapters.asgi.answers import Answer
-from dbguard._adapters.asgi.discovery import WEBSOCKET, router_of
+from dbguard._adapters.asgi.discovery import router_of
 from dbguard._adapters.asgi.exchange import SAFE, Exchange, SocketExchange, Watched
 from dbguard._adapters.asgi.executors import follow_requests
 from dbguard._adapters.asgi.existence import look_up
@@ -22,7 +22,7 @@ from dbguard._adapters.asgi.route import DEFAULT_REFUSAL, REFUSED, Route
 from dbguard._adapters.asgi.table import Row, Table
 from dbguard._adapters.asgi.warming import Warming
 from dbguard._core.context import current
-from dbguard._guard import Guard
+from dbguard._core.policy import WEBSOCKET
 
 _BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
@@ -37,8 +37,8 @@ class GuardMiddleware:
             function of the request. The status stays 503.
     """
 
-    def __init__(self, app: ASGIApp, guard: Guard, *, refusal: Any = None) -> None:
-        if not isinstance(guard, Guard):
+    def __init__(self, app: ASGIApp, guard: Any, *, refusal: Any = None) -> None:
+        if not hasattr(guard, "_components"):
             raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
         self.app = app
         self._services = guard._components.services

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from dbguard._adapters.asgi import dependencies
 from dbguard._adapters.asgi.answers import Answer
-from dbguard._adapters.asgi.discovery import WEBSOCKET, Endpoint, discover, without_convertors
+from dbguard._adapters.asgi.discovery import Endpoint, discover
 from dbguard._adapters.asgi.index import Index, Matcher
 from dbguard._adapters.asgi.parameters import Parameters
 from dbguard._adapters.asgi.public import PublicRoute, Top
@@ -21,8 +21,8 @@ from dbguard._cache.loads import Cache
 from dbguard._cache.source import Source
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import UNDECLARED, Policy, Public
-from dbguard._core.rules import Rule, Rules, Target
+from dbguard._core.policy import UNDECLARED, WEBSOCKET, Policy, Public
+from dbguard._core.rules import Rule, Rules, Target, without_convertors
 
 Entry = tuple[Route, PublicRoute | None]
 

@@ -4,20 +4,23 @@ Lanes and routes keep their own plain counts, which are copied here at each scra
 mode a scrape reaches only one worker, so there a thread copies them instead.
 """
 
-import os
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 from prometheus_client.registry import Collector
 
 from dbguard._adapters.prometheus import processes
+from dbguard._adapters.prometheus.histograms import Histograms
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
-from dbguard._admission.lane import BUCKETS, BucketCounts, LaneSpec
+from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
+from dbguard._core.policy import LaneSpec
+from dbguard._core.settings import unique
 
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
 _ENGINE = ("guard", "engine")
@@ -31,7 +34,6 @@ class _Families(Collector):
         self.guards: weakref.WeakValueDictionary[str, Metrics] = weakref.WeakValueDictionary()
         summed = partial(Gauge, registry=None, multiprocess_mode="livesum")
         counter = partial(Counter, registry=None)
-        histogram = partial(Histogram, labelnames=_LANE, registry=None, buckets=BUCKETS)
         highest = partial(Gauge, registry=None, multiprocess_mode="livemax")
         self.state = highest(
             "dbguard_breaker_state",
@@ -72,8 +74,12 @@ class _Families(Collector):
         self.would_refuse = counter(
             "dbguard_would_refuse", "Checkouts that only `observe` mode let through.", _LANE
         )
-        self.waits = histogram("dbguard_acquire_seconds", "Time to get or be refused a connection.")
-        self.holds = histogram("dbguard_hold_seconds", "Time for which a connection was held.")
+        self.waits = Histograms(
+            "dbguard_acquire_seconds", "Time to get or be refused a connection.", _LANE
+        )
+        self.holds = Histograms(
+            "dbguard_hold_seconds", "Time for which a connection was held.", _LANE
+        )
         self.cache = summed("dbguard_cache_bytes", "Memory of the in-process cache.", ("guard",))
 
     def describe(self) -> Iterable[Metric]:
@@ -87,17 +93,11 @@ class _Families(Collector):
         for metrics in list(self.guards.values()):
             metrics.publish()
 
-    def _all(self) -> Iterator[Counter | Gauge | Histogram]:
-        return (v for v in vars(self).values() if isinstance(v, Counter | Gauge | Histogram))
+    def _all(self) -> Iterator[Counter | Gauge | Histograms]:
+        return (v for v in vars(self).values() if isinstance(v, Counter | Gauge | Histograms))
 
 
 _registries: weakref.WeakKeyDictionary[CollectorRegistry, _Families] = weakref.WeakKeyDictionary()
-
-
-def unique(name: str, taken: Iterable[str]) -> str:
-    taken = set(taken)
-    numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
-    return next(each for each in (name, *numbered) if each not in taken)
 
 
 class Metrics:
@@ -107,6 +107,7 @@ class Metrics:
         self,
         registry: CollectorRegistry,
         name: str,
+        lifecycle: Lifecycle,
         gates: Callable[[], Iterable[Gate]],
         queued_for_threads: Callable[[LaneSpec], int],
         sizes: Callable[[], tuple[int, Mapping[str, int]]],
@@ -122,28 +123,26 @@ class Metrics:
         self._queued_for_threads = queued_for_threads
         self._sizes = sizes
         self._jobs = jobs
-        self.serving = False
+        self._lifecycle = lifecycle
         self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
         self._failure_logged = False
         self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
-        self._reset()
+        self.after_fork()
         self._families.guards[self._name] = self
 
-    def _reset(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._published: weakref.WeakKeyDictionary[BucketCounts, BucketCounts] = (
-            weakref.WeakKeyDictionary()
-        )
         self._gauges.clear()
         self._added: dict[tuple[Counter, tuple[str, ...]], int] = {}
-        self.forked = False
         for counts in self._outcomes.values():
             counts.clear()
         if processes.folder() is not None:
             processes.keep_publishing(_publish_all)
 
-    def after_fork(self) -> None:
-        self._reset()
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        yield
+        self.publish()  # A worker may end without running its exit handlers.
 
     def close(self) -> None:
         self.publish()
@@ -226,13 +225,17 @@ class Metrics:
                 values[families.tier, (*labels, lane.spec.tier.value)] = 1
                 values[families.limit, labels] = lane.limit
                 values[families.state, labels] = _STATES[lane.breaker.state]
-                self._add(families.waits, labels, lane.waits)
-                self._add(families.holds, labels, lane.holds)
+                families.waits.add(labels, lane.waits)
+                families.holds.add(labels, lane.holds)
                 self._raise(families.would_refuse, labels, lane.would_refuse)
         for (family, name), counts in self._outcomes.copy().items():
             for outcome, total in counts.copy().items():
                 self._raise(family, (self._name, name, outcome), total)
-        if self.forked and not self.serving and processes.folder() is not None:
+        if (
+            self._lifecycle.forked
+            and not self._lifecycle.serving
+            and processes.folder() is not None
+        ):
             values = dict.fromkeys(self._gauges, 0.0)  # The master of workers, which is not one.
         for (gauge, names), number in values.items():
             if self._gauges.get((gauge, names)) != number:
@@ -244,18 +247,6 @@ class Metrics:
             counter.labels(*labels).inc(total - before)
             self._added[counter, labels] = total
 
-    def _add(self, histogram: Histogram, labels: tuple[str, ...], buckets: BucketCounts) -> None:
-        before = self._published.get(buckets) or self._published.setdefault(buckets, BucketCounts())
-        counts, total = list(buckets.counts), buckets.total
-        if counts == before.counts:
-            return
-        # The client has no public way to add many observations at once.
-        child = histogram.labels(*labels)
-        for bucket, now, then in zip(child._buckets, counts, before.counts, strict=True):
-            bucket.inc(now - then)  # type: ignore[no-untyped-call,unused-ignore]
-        child._sum.inc(total - before.total)
-        before.counts, before.total = counts, total
-
     def _log_failure(self) -> None:
         if not self._failure_logged:
             self._failure_logged = True
@@ -265,13 +256,3 @@ class Metrics:
 def _publish_all() -> None:
     for families in list(_registries.values()):
         families.publish()
-
-
-def _forked() -> None:
-    for families in list(_registries.values()):
-        for metrics in list(families.guards.values()):
-            metrics.forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_forked)

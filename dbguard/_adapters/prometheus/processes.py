@@ -12,19 +12,11 @@ from pathlib import Path
 from prometheus_client.multiprocess import mark_process_dead
 
 from dbguard._adapters.files import try_lock
+from dbguard._core.lifecycle import no_fork
 
 PUBLISH_EVERY = 0.25
 DROP_DEAD_EVERY = 4
 _THREAD = "dbguard-metrics"
-
-# Held across a fork, or the child could inherit the client's own lock in the taken state.
-_publishing = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_publishing.acquire,
-        after_in_parent=_publishing.release,
-        after_in_child=_publishing.release,
-    )
 
 
 def folder() -> str | None:
@@ -39,7 +31,7 @@ def keep_publishing(publish: Callable[[], None]) -> None:
 
 def _once(publish: Callable[[], None]) -> None:
     # A guard may come or go meanwhile, and is then published next time.
-    with _publishing, contextlib.suppress(RuntimeError):
+    with no_fork, contextlib.suppress(RuntimeError):
         publish()
 
 
@@ -48,7 +40,7 @@ def _run(publish: Callable[[], None]) -> None:
     own, lock = Path(folder() or "", f"dbguard_{os.getpid()}.lock"), None
     for turn in itertools.count():
         if turn % DROP_DEAD_EVERY == 0:
-            with _publishing, contextlib.suppress(OSError):
+            with no_fork, contextlib.suppress(OSError):
                 if lock is None or not own.exists():
                     lock = try_lock(own)
                 _drop_dead_workers(own)

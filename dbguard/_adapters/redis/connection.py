@@ -9,7 +9,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from hiredis import pack_command
 from redis import exceptions
 
 from dbguard._admission.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
@@ -208,7 +207,7 @@ class RedisConnection:
 def _exchange(connection: Any, batch: list[Command]) -> None:
     if not batch:
         return
-    connection.send_packed_command([b"".join([pack_command(c.arguments) for c in batch])])
+    connection.send_packed_command(connection.pack_commands([each.arguments for each in batch]))
     for command in batch:
         try:
             command.value = connection.read_response()

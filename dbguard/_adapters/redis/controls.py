@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dbguard._adapters.redis.connection import Command, SendBatch
 from dbguard._adapters.redis.store import RedisStore
 from dbguard._core.tags import digest
-from dbguard._core.waiting import Signal
 
 
-class SharedControls:
-    """A change counts here at once, and is sent until Redis has acknowledged it."""
+class RedisControls:
+    """Implements `SharedControls`. A change counts here at once, and is sent until acknowledged."""
 
-    def __init__(self, store: RedisStore, on_change: Callable[[dict[str, str]], None]) -> None:
+    on_change: Callable[[dict[str, str]], None]
+
+    def __init__(self, store: RedisStore) -> None:
         self._store = store
-        self._on_change = on_change
         self._stored: dict[str, str] = {}
         self._epoch = ""
         self._unsent: dict[str, tuple[str, Command]] = {}
@@ -24,28 +24,31 @@ class SharedControls:
         self._applied = -1
         self.after_fork()
         store.heartbeats.append(self._heartbeat)
-        store.listeners["controls"] = lambda _: self._read()
+        store.listeners.append(("controls", lambda _: self._read()))
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def change(self, name: str, value: str) -> Command:
+    def change(self, name: str, value: str, *, wait: bool) -> bool:
         """An empty `value` removes the control."""
         with self._lock:
             command, _ = self._command({name: value})
             self._unsent[name] = (value, command)
             self._store.connection.send(command)
             self._announce()
-        return command
+        if wait:
+            command.wait()
+        return wait and command.answered
 
     def knows_job(self, name: str) -> bool:
         return bool(self._store.ask("EXISTS", f"{self._store.prefix}job:{digest(name)}"))
 
-    def forget(self) -> Signal:
+    def forget(self) -> None:
         with self._lock:
             self._stored, self._unsent, self._applied = {}, {}, next(self._numbers)
             self._announce()
-            return self._store.send("DEL", f"{self._store.prefix}controls").done
+            command = self._store.send("DEL", f"{self._store.prefix}controls")
+        command.wait()
 
     def _heartbeat(self, send_batch: SendBatch) -> None:
         with self._lock:
@@ -83,4 +86,4 @@ class SharedControls:
 
     def _announce(self) -> None:
         controls = self._stored | {name: value for name, (value, _) in self._unsent.items()}
-        self._on_change({name: value for name, value in controls.items() if value})
+        self.on_change({name: value for name, value in controls.items() if value})

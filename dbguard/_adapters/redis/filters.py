@@ -1,6 +1,6 @@
 """A filter's copy in Redis: its bits, a pointer to them, and the keys added lately."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from dbguard._adapters.redis.store import RedisStore
 from dbguard._cache.filter.bloom import Bloom
@@ -14,14 +14,23 @@ REPLACED_LASTS = 60_000
 """Milliseconds for which replaced bits stay, for workers that are still reading them."""
 
 
-class SharedFilter:
-    """The pointer is an ordinary entry, so one worker builds while the others wait, and it
-    changes only when all the bits are there."""
+class RedisFilter:
+    """Implements `SharedFilter`. The pointer is an ordinary entry, so one worker builds while the
+    others wait, and it changes only when all the bits are there."""
 
     def __init__(self, store: RedisStore, identity: str, every: float) -> None:
         self._store = store
         self.id = digest(identity)
         self._every = every
+
+    def follow(self, take: Callable[[list[int]], None]) -> None:
+        """Pass on the keys that other workers add."""
+
+        def receive(words: list[str]) -> None:
+            if words[0] == self.id:
+                take(_parse(words[1:]))
+
+        self._store.listeners.append(("keys", receive))
 
     def claim(self) -> Claim:
         return Claim(self.id, self.id)
@@ -75,12 +84,12 @@ class SharedFilter:
         while page := await self._store.send(
             "LRANGE", key, len(hashes), len(hashes) + PAGE - 1
         ).result(parker):
-            hashes += parse(page)
+            hashes += _parse(page)
         return hashes
 
     def _bits(self, pointer: bytes) -> bytes:
         return f"{self._store.prefix}bits:{self.id}:".encode() + pointer
 
 
-def parse(words: Iterable[str | bytes]) -> list[int]:
+def _parse(words: Iterable[str | bytes]) -> list[int]:
     return [int(word, 16) for word in words]

@@ -17,7 +17,7 @@ class Reports:
         self._store = store
         self._own = own
         self.after_fork()
-        store.listeners["report"] = lambda _: self._start_answer()
+        store.listeners.append(("report", lambda _: self._start_answer()))
 
     def after_fork(self) -> None:
         self._answering = threading.Lock()

@@ -1,5 +1,6 @@
 """The tier that the fleet shares, in Redis."""
 
+import contextlib
 import hashlib
 import itertools
 import math
@@ -7,7 +8,7 @@ import re
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any
 
@@ -18,13 +19,14 @@ from dbguard._admission.breaker import State
 from dbguard._admission.wait_policy import SHEDDING_LASTS
 from dbguard._cache.remote import Claim, Copy, Reply
 from dbguard._cache.store import MISS_SHARE
-from dbguard._core.waiting import Parker, Signal
+from dbguard._core.waiting import Parker, Signal, TaskParker
 
 FORMAT = 1
 PARTITIONS = ("expiring", "forever", "misses")
 EVERY_TAG = "all"
 MOST_UNSENT = 10_000
 TAGS_PER_ITEM = 100
+CONNECTS_WITHIN = 1.0
 
 # A part's functions are made anew at every call, so the script ends at the part that is wanted.
 _DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
@@ -59,8 +61,8 @@ class RedisStore:
         self.sizes = dict.fromkeys(PARTITIONS, 0)
         self.heartbeats: list[Callable[[SendBatch], None]] = []
         """Others who have something to say each second, and first on a new connection."""
-        self.listeners: dict[str, Callable[[list[str]], None]] = {}
-        """For each other kind of news, who hears its words."""
+        self.listeners: list[tuple[str, Callable[[list[str]], None]]] = []
+        """Other kinds of event, and what is called with their words."""
         self._address = Address(target)
         self._budget = budget
         self._clock = clock
@@ -86,6 +88,17 @@ class RedisStore:
         self._unreleased: deque[Command] = deque(maxlen=1000)
         self._unsent: dict[str, Command] = {}
         """Invalidated tags that Redis has not acknowledged."""
+
+    @property
+    def away(self) -> bool:
+        return self.connection.away
+
+    @contextlib.asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        """Connect ahead of the first request."""
+        self.connection.start()
+        await self.connection.tried.wait(TaskParker(), CONNECTS_WITHIN)
+        yield
 
     def after_fork(self) -> None:
         if self._events.position:
@@ -248,9 +261,10 @@ class RedisStore:
         if worker == self.worker:
             return
         words = body.split()
-        if kind in self.listeners:
-            self.listeners[kind](words)
-        elif kind == "invalidate":
+        for wanted, listener in self.listeners:
+            if kind == wanted:
+                listener(words)
+        if kind == "invalidate":
             self.on_invalidate(words)
             if EVERY_TAG in words:
                 self.on_gap()

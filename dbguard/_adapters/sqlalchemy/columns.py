@@ -1,8 +1,10 @@
 """The column behind a filter: reading all its values, and seeing the ORM write new ones."""
 
+import asyncio
 import contextlib
+import time
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,16 +12,22 @@ from pydantic import TypeAdapter
 from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.orm.exc import UnmappedColumnError
 
+from dbguard._adapters.sqlalchemy.private import await_
 from dbguard._core.log import LogOnce
 
 BATCH = 1000
+PAUSE = 0.0005
+"""Seconds between batches, in which requests get the interpreter."""
 
 
 class Column:
-    def __init__(self, select: object) -> None:
+    """Implements `KeySource`."""
+
+    def __init__(self, select: object, engine: Callable[[], Any]) -> None:
         if not isinstance(select, sa.Select) or len(select.selected_columns) != 1:
             raise TypeError("select must select one column, such as select(Product.id)")
-        self.select = select
+        self._select = select
+        self._engine = engine
         column = select.selected_columns[0]
         self._column = column.element if isinstance(column, sa.Label) else column
         self._attributes: weakref.WeakKeyDictionary[Mapper[Any], str | None] = (
@@ -34,14 +42,28 @@ class Column:
         """The key as the column would give it, so that "007" is 7. May raise ValueError."""
         return self._convert(key)
 
-    def count(self, connection: sa.Connection) -> int:
-        rows = sa.select(sa.func.count()).select_from(self.select.order_by(None).subquery())
-        return connection.scalar(rows) or 0
+    @property
+    def is_async(self) -> bool | None:
+        return None if (engine := self._engine()) is None else bool(engine.dialect.is_async)
 
-    def batches(self, connection: sa.Connection) -> Generator[Sequence[Any], None, None]:
+    async def read(
+        self, counted: Callable[[int], None], add: Callable[[Sequence[Any]], None]
+    ) -> None:
         """Streamed, so that memory does not grow with the table."""
-        with connection.execute(self.select.execution_options(yield_per=BATCH)) as result:
-            yield from result.scalars().partitions(BATCH)
+        rows = sa.select(sa.func.count()).select_from(self._select.order_by(None).subquery())
+
+        def scan(pause: Callable[[], None]) -> None:
+            with self._engine().connect() as connection:
+                counted(connection.scalar(rows) or 0)
+                with connection.execute(self._select.execution_options(yield_per=BATCH)) as result:
+                    for keys in result.scalars().partitions(BATCH):
+                        add(keys)
+                        pause()
+
+        if self.is_async:
+            await sa.util.greenlet_spawn(scan, lambda: await_(asyncio.sleep(0)))
+        else:
+            scan(lambda: time.sleep(PAUSE))
 
     def watch(self, on_written: Callable[[list[Any]], None], log: LogOnce) -> Callable[[], None]:
         """Report what any session flushes to the column, until the returned function is called."""

@@ -12,7 +12,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext, current
-from dbguard._monitoring.statements import Shape
+from dbguard._core.shape import Shape
 
 # Engine-level events would do, but any listener there slows every statement down.
 _COMMITS = ("do_commit", "do_prepare_twophase", "do_commit_twophase")

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.prometheus.metrics import unique
 from dbguard._adapters.pybreaker import Listeners, Mirror
-from dbguard._adapters.sqlalchemy import pools, sessions
+from dbguard._adapters.sqlalchemy import pools, private, sessions
 from dbguard._adapters.sqlalchemy.hooks import Hooks, hooks_of
 from dbguard._admission.admission import Admission
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import LaneSpec, Permit
+from dbguard._admission.lane import Permit
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger
+from dbguard._core.policy import LaneSpec
+from dbguard._core.settings import unique
 
 
 class Engines:
@@ -51,6 +52,7 @@ class Engines:
                 raise ValueError(
                     f'engine "{hooks.name}" already has another Guard; close() that one first'
                 )
+            private.check(engine.pool)
             name = unique(name or _name_of(engine), ["redis", *(h.name for h in self.all())])
             capacity = _capacity(engine, name, capacity)
             if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
@@ -80,10 +82,9 @@ class Engines:
             self._passed_over.add(engine.dialect)
             logger.warning("An engine is left unguarded: %s", error)
 
-    def divide(self, *, any_critical: bool = False, serving: bool = False) -> None:
+    def divide(self, *, any_critical: bool, serving: bool) -> None:
         with self._lock:
-            self._any_critical = any_critical
-            self._serving = self._serving or serving
+            self._any_critical, self._serving = any_critical, serving
             for hooks in self.all():
                 self._divide(hooks)
 

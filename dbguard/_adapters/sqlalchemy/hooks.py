@@ -2,35 +2,34 @@
 
 import asyncio
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sqlalchemy import event
+from sqlalchemy import event, exc
 from sqlalchemy.engine import Engine, ExceptionContext
 from sqlalchemy.pool import Pool, PoolProxiedConnection
 
-from dbguard._adapters.sqlalchemy import commits, pools, sites
-from dbguard._adapters.sqlalchemy.failures import classify, no_room
+from dbguard._adapters.databases import classify
+from dbguard._adapters.sqlalchemy import commits, pools, private, sites
 from dbguard._adapters.sqlalchemy.overrides import override
-from dbguard._adapters.sqlalchemy.pings import Pings, await_
+from dbguard._adapters.sqlalchemy.pings import Pings
+from dbguard._adapters.sqlalchemy.private import await_, record_of
 from dbguard._adapters.sqlalchemy.statements import Statements
 from dbguard._admission import threads
 from dbguard._admission.admission import Admission
 from dbguard._admission.early import EarlyPermits
-from dbguard._admission.lane import LaneSpec, Permit, Tier
+from dbguard._admission.lane import Permit
 from dbguard._admission.latency import SEVERE
 from dbguard._core.context import BACKGROUND, RequestContext, current, unattached_owner
 from dbguard._core.errors import Overloaded, copy_of, mark
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.thread_queue import ThreadQueue
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
-from dbguard._monitoring.gates import GateSnapshot, gate_snapshot
 
 _HOOKS = "_dbguard_hooks"
-OPENS_AGAIN_AFTER = 30.0
 
 _running_loop = asyncio._get_running_loop
 _current_task = asyncio.current_task
@@ -65,11 +64,11 @@ class Hooks:
         self.admission = admission
         self.engine = weakref.ref(engine)
         self.blocking = not engine.dialect.is_async
-        self.dialect = engine.dialect
+        self.dialect = engine.dialect.name
+        self._dialect = engine.dialect
         self.gated = pools.can_run_out(engine.pool)
         self._clock = clock
         self._flags = flags
-        self._opens_from = -math.inf
         self._early = EarlyPermits(admission)
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
@@ -77,7 +76,8 @@ class Hooks:
         event.listen(*listener)
         self._undo.callback(event.remove, *listener)
         commits.watch_commits(engine, self._undo)
-        self.statements = Statements(engine, admission, clock, flags, self._undo, gated=self.gated)
+        self._statements = Statements(engine, admission, clock, flags, self._undo, gated=self.gated)
+        self.stats = self._statements.stats
         override(engine.dialect, {_HOOKS: self}, self._undo)
 
     def remove(self) -> None:
@@ -87,11 +87,9 @@ class Hooks:
     def calm(self, lane: LaneSpec, late: float) -> bool:
         return self.admission.calm(lane, late, self._pings.start)
 
-    def snapshot(self) -> GateSnapshot:
-        answered_at, enforcing = self.statements.stats.answered_at, self._flags.enforcing
-        return self.admission.inspect(
-            lambda gate, now: gate_snapshot(gate, answered_at, now, enforcing=enforcing)
-        )
+    @property
+    def max_connections(self) -> int | None:
+        return self._statements.max_connections
 
     def _wrap(self, pool: Pool) -> None:
         connect, recreate = pool.connect, pool.recreate
@@ -101,13 +99,12 @@ class Hooks:
             self._wrap(new)
             return new
 
-        self.pool, self._pings = pool, Pings(connect, self.dialect, self.admission)
+        self.pool, self._pings = pool, Pings(connect, self._dialect, self.admission)
         self._unwrap = contextlib.ExitStack()
         override(pool, {"recreate": recreate_gated, _HOOKS: self}, self._unwrap)
         if self.gated:
-            # Every kind of pool has this method, and detached connections pass through it too.
-            returning = self._returning(pool._do_return_conn)
-            gated = {"connect": self._gate(connect), "_do_return_conn": returning}
+            returning = self._returning(getattr(pool, private.RETURN))
+            gated = {"connect": self._gate(connect), private.RETURN: returning}
             override(pool, gated, self._unwrap)
 
     def _gate(self, connect: Connect) -> Connect:
@@ -147,12 +144,10 @@ class Hooks:
             try:
                 if run is not None:
                     run.check_connection()
-                if permit.lane.held > 1 and permit.lane.holds_long(permit.granted):
-                    self._leave_reserve_open(permit)
                 connection: Any = connect()
             except BaseException as error:
                 permit, connection = self._retry(connect, request, permit, error)
-            connection._connection_record.dbguard_permit = permit
+            record_of(connection).dbguard_permit = permit
             permit.site = site(permit.lane)
             admission.connected(permit)
             if request is not None:
@@ -179,23 +174,13 @@ class Hooks:
 
         return put_back_gated
 
-    def _leave_reserve_open(self, permit: Permit) -> None:
-        """A slow lane opens its own connections, so that critical work need not open any."""
-        scheduler, now = self.admission.gate.scheduler, self._clock()
-        on_loop = self.blocking and permit.task_id
-        if self._flags.enforcing and not on_loop and now >= self._opens_from:
-            try:
-                pools.top_up(self.pool, scheduler.reserve, scheduler.capacity)
-            except Exception:  # An idle one will do.
-                self._opens_from = now + OPENS_AGAIN_AFTER
-
     def _retry(
         self, connect: Connect, request: RequestContext | None, permit: Permit, error: BaseException
     ) -> tuple[Permit, PoolProxiedConnection]:
         """If the server has no room for another connection, queue for one that is open."""
         admission, lane, began = self.admission, permit.lane, permit.asked
         patience = lane.spec.max_wait if lane.sheddable else admission.gate.wait_policy.pool_timeout
-        while self._flags.enforcing and no_room(error) and self._clock() - began <= patience:
+        while self._flags.enforcing and _no_room(error) and self._clock() - began <= patience:
             if not admission.server_full(permit, pools.idle(self.pool)):
                 break
             permit = self._wait(request, lane.spec, permit.owner, permit.task_id)
@@ -264,7 +249,7 @@ class Hooks:
         failure = self._record(current.get(), error, disconnected=context.is_disconnect)
         if failure is None or connection.closed or connection.invalidated:
             return
-        permit = getattr(connection.connection._connection_record, "dbguard_permit", None)
+        permit = getattr(record_of(connection.connection), "dbguard_permit", None)
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
         if permit is not None and (failure.reason == "deadline" or permit.sql > SEVERE):
             self.admission.overran(permit, failure)
@@ -279,15 +264,25 @@ class Hooks:
     ) -> Overloaded | None:
         """Note on the request an `error` that means overload. The app gets the error itself."""
         verdict = classify(error, connecting=connecting)
-        if verdict is None and not disconnected:
+        if isinstance(error, exc.TimeoutError):
+            failure = Overloaded(
+                f'Database "{self.name}" timed out (the pool timed out).', "timeout"
+            )
+        elif verdict is None and not disconnected:
             return None
-        reason, what = verdict or ("unreachable", type(error).__name__)
-        event = "is unreachable" if reason == "unreachable" else "timed out"
-        failure = Overloaded(f'Database "{self.name}" {event} ({what}).', reason)
+        elif verdict is not None and verdict[0] in ("deadline", "lock"):
+            failure = Overloaded(f'Database "{self.name}" timed out ({verdict[1]}).', "deadline")
+        else:
+            what = type(error).__name__ if verdict is None else verdict[1]
+            failure = Overloaded(f'Database "{self.name}" is unreachable ({what}).', "unreachable")
         mark(error)
         if request is not None:
             request.failure = failure
         return failure
+
+
+def _no_room(error: BaseException) -> bool:
+    return (classify(error, connecting=True) or ("",))[0] == "no room"
 
 
 @contextlib.contextmanager

@@ -10,13 +10,12 @@ from sqlalchemy import util
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
+from dbguard._adapters.sqlalchemy.private import await_
 from dbguard._admission.admission import Admission
 from dbguard._admission.gate import OPENS_WITHIN
 from dbguard._admission.lane import Permit
 from dbguard._admission.pooler import Survey
 from dbguard._core.waiting import Signal, TaskParker, ThreadParker, run_blocking, spawn
-
-await_ = getattr(util, "await_", None) or util.await_only  # Renamed in SQLAlchemy 2.1.
 
 Ask = Callable[[Any], object]
 

@@ -1,8 +1,6 @@
 """Which line of the app asked for a connection."""
 
-import os
 import sys
-from pathlib import Path
 from types import FrameType
 
 from greenlet import getcurrent
@@ -53,15 +51,6 @@ def _nearest(frame: FrameType | None) -> tuple[Site, int]:
             return (file, frame.f_lineno) if kind > 0 else _UNKNOWN, steps
         frame, steps = frame.f_back, steps + 1
     return _UNKNOWN, steps
-
-
-def described(site: Site | None) -> str | None:
-    if not site or not site[0]:
-        return None
-    path = Path(site[0])
-    inside = path.is_relative_to(folder := os.getcwd()) and "site-packages" not in path.parts
-    shown = path.relative_to(folder) if inside else Path(*path.parts[-2:])
-    return f"{shown.as_posix()}:{site[1]}"
 
 
 def _kind(file: str, frame: FrameType) -> int:

@@ -5,25 +5,18 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import sqlalchemy as sa
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.sqlalchemy import deadlines
+from dbguard._adapters.databases import BY_DIALECT
+from dbguard._adapters.databases.base import Database, Statement
 from dbguard._adapters.sqlalchemy.commits import note_write
-from dbguard._adapters.sqlalchemy.deadlines import Statement
 from dbguard._adapters.sqlalchemy.overrides import override
+from dbguard._adapters.sqlalchemy.private import record_of_statement
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import Lane, Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.flags import RuntimeFlags
 from dbguard._monitoring.statements import StatementStats
-
-# Any trivial statement would do for a ping, so it may as well be a useful one.
-_PINGS = {
-    "postgresql": "SELECT current_setting('max_connections'), pg_backend_pid()",
-    "mysql": "SELECT @@max_connections",
-    "mariadb": "SELECT @@max_connections",
-}
 
 Execute = Callable[[Any, str, Any, Any], None]
 
@@ -48,9 +41,9 @@ class Statements:
         self._clock = clock
         self._gated = gated
         self._flags = flags
-        self._enforce = deadlines.enforcer(engine, clock)
         dialect = engine.dialect
-        self._dialect = dialect.name
+        self._database = BY_DIALECT.get(dialect.name, Database)(clock)
+        self._pings = dialect.name != "sqlite"  # It has no server whose queues a ping could meet.
         plain = dialect.do_execute_no_params
         no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
         wrappers = {
@@ -78,7 +71,7 @@ class Statements:
                 return execute(cursor, text, parameters, context)
             shape = shapes.get(text) or stats.shape(text)
             request = current_work()
-            record = context._dbapi_connection._connection_record  # None once it is detached.
+            record = record_of_statement(context)
             permit = getattr(record, "dbguard_permit", None)
             if permit is None and record is not None and self._gated:
                 # The dialect's first look at the server, or the guard is off.
@@ -110,29 +103,16 @@ class Statements:
                 self._ping(statement, permit)
             if request is not None and request.deadline is not None and _works_for(request):
                 statement.request, statement.seconds = request, request.deadline
-        self._enforce(statement)
+        self._database.run(statement)
 
     def _ping(self, statement: Statement, permit: Permit) -> None:
         """On a request's own connection, so it meets the same queues and needs no permit."""
         permit.ping = False
-        if self._dialect == "sqlite":
-            return
-        with self._admission.pinging(permit):
-            if self._dialect in _PINGS:
-                most, *process = statement.ask(_PINGS[self._dialect])
-                self.max_connections = int(most)
-                if process and (announced := _process_id(statement.connection.driver_connection)):
-                    self._admission.gate.scheduler.pooled = process != [announced]
-            else:
-                one = sa.select(sa.literal_column("1", sa.Integer))
-                statement.ask(str(one.compile(dialect=statement.context.dialect)))
-
-
-def _process_id(driver: Any) -> int | None:
-    """What PostgreSQL called itself on connecting. A pooler makes that number up."""
-    if hasattr(driver, "get_server_pid"):
-        return int(driver.get_server_pid())
-    return getattr(getattr(driver, "info", None), "backend_pid", None)
+        if self._pings:
+            with self._admission.pinging(permit):
+                self.max_connections, pooled = self._database.ping(statement)
+                if pooled is not None:
+                    self._admission.gate.scheduler.pooled = pooled
 
 
 def _works_for(request: RequestContext) -> bool:

@@ -1,24 +1,16 @@
 """A filter of the keys that exist, and its rebuilding."""
 
 import asyncio
-import contextlib
 import contextvars
 import math
 import random
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
-from sqlalchemy import util
-from sqlalchemy.engine import Engine
-
-from dbguard._adapters.redis.filters import SharedFilter
-from dbguard._adapters.sqlalchemy.columns import Column
-from dbguard._adapters.sqlalchemy.pings import await_
 from dbguard._cache.filter.bloom import Bloom, hash_of
-from dbguard._cache.remote import Copy
+from dbguard._cache.remote import Claim, Copy, Reply
 from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, spawn, spawn_thread
@@ -27,8 +19,42 @@ RECENT = 100_000
 LEAST_HEADROOM = 10_000
 RETRY_AFTER = 1.0
 LONGEST_RETRY = 60.0
-PAUSE_BETWEEN_BATCHES = 0.0005
-"""Seconds between batches, in which requests get the interpreter."""
+
+
+class KeySource(Protocol):
+    """The column whose values a filter holds."""
+
+    @property
+    def is_async(self) -> bool | None:
+        """None while there is no engine to read it from."""
+
+    def convert(self, key: Any) -> Any: ...
+
+    def watch(
+        self, on_written: Callable[[list[Any]], None], log: LogOnce
+    ) -> Callable[[], None]: ...
+
+    async def read(
+        self, counted: Callable[[int], None], add: Callable[[Sequence[Any]], None]
+    ) -> None: ...
+
+
+class SharedFilter(Protocol):
+    """The fleet's copy."""
+
+    def claim(self) -> Claim: ...
+
+    async def begin(self, claim: Claim, parker: Parker, *, force: bool) -> Reply | None: ...
+
+    def release(self, claim: Claim) -> None: ...
+
+    async def download(self, pointer: bytes, parker: Parker) -> Bloom | None: ...
+
+    async def upload(self, claim: Claim, bloom: Bloom, old: bytes, parker: Parker) -> bytes: ...
+
+    def add(self, hashes: list[int]) -> None: ...
+
+    async def added(self, parker: Parker) -> list[int]: ...
 
 
 class KnownKeys:
@@ -53,16 +79,14 @@ class KeptFilter:
 
     def __init__(
         self,
-        column: Column,
+        column: KeySource,
         every: float,
-        engine: Callable[[], Engine | None],
         route_state: RouteState,
         shared: SharedFilter | None,
         clock: Callable[[], float],
     ) -> None:
         self._column = column
         self._every = every
-        self._engine = engine
         self._course = route_state
         self.shared = shared
         self._clock = clock
@@ -114,29 +138,29 @@ class KeptFilter:
 
     def keep_up(self) -> None:
         """Start a renewal in the background, if one is due."""
-        if self._clock() < self._due or self._closed or (engine := self._engine()) is None:
+        if self._clock() < self._due or self._closed or (is_async := self._column.is_async) is None:
             return
         # An async engine's connections belong to the app's loop.
-        if engine.dialect.is_async and asyncio._get_running_loop() is None:
+        if is_async and asyncio._get_running_loop() is None:
             return
         if not self._renewing.acquire(blocking=False):
             return
-        if engine.dialect.is_async:
-            self.task = spawn(self._renew(engine, TaskParker()))
+        if is_async:
+            self.task = spawn(self._renew(TaskParker()))
             self.task.add_done_callback(lambda _: self._renewing.release())
         else:
-            spawn_thread(self._renew_in_thread(engine), "dbguard-filter", contextvars.Context())
+            spawn_thread(self._renew_in_thread(), "dbguard-filter", contextvars.Context())
 
-    async def _renew_in_thread(self, engine: Engine) -> None:
+    async def _renew_in_thread(self) -> None:
         try:
-            await self._renew(engine, ThreadParker())
+            await self._renew(ThreadParker())
         finally:
             self._renewing.release()
 
-    async def _renew(self, engine: Engine, parker: Parker) -> None:
+    async def _renew(self, parker: Parker) -> None:
         current.set(RequestContext(self._course, unsafe=False))
         try:
-            renewed = await self._fetch_or_build(engine, parker)
+            renewed = await self._fetch_or_build(parker)
         except Exception as error:
             if not self._closed:
                 self._log.problem("it could not be built, and will be tried again", error)
@@ -148,11 +172,11 @@ class KeptFilter:
         later = self._built_at + self._every * random.uniform(1, 1.1)
         self._due = later if renewed else self._clock() + RETRY_AFTER / 4
 
-    async def _fetch_or_build(self, engine: Engine, parker: Parker) -> bool:
+    async def _fetch_or_build(self, parker: Parker) -> bool:
         """False if another worker is building."""
         shared = self.shared
         if shared is None:
-            await self._build(engine, [])
+            await self._build([])
             return True
         claim = shared.claim()
         try:
@@ -165,7 +189,7 @@ class KeptFilter:
                 reply = await shared.begin(claim, parker, force=True)  # It is gone, or full.
             if reply is not None and reply.verdict != "go":
                 return False
-            bloom = await self._build(engine, await shared.added(parker))
+            bloom = await self._build(await shared.added(parker))
             if reply is not None:
                 old = b"" if copy is None else copy.payload
                 self._pointer = await shared.upload(claim, bloom, old, parker)
@@ -183,28 +207,22 @@ class KeptFilter:
         self._pointer, self._built_at = copy.payload, self._clock() - copy.age
         return True
 
-    async def _build(self, engine: Engine, added: list[int]) -> Bloom:
+    async def _build(self, added: list[int]) -> Bloom:
         extra = max(len(added), len(self._recent))
-        if engine.dialect.is_async:
-            bloom = await util.greenlet_spawn(
-                self._scan, engine, extra, lambda: await_(asyncio.sleep(0))
-            )
-        else:
-            bloom = self._scan(engine, extra, lambda: time.sleep(PAUSE_BETWEEN_BATCHES))
+        bloom = Bloom.for_keys(0)
+
+        def counted(rows: int) -> None:
+            nonlocal bloom
+            bloom = Bloom.for_keys(rows + extra + max(LEAST_HEADROOM, rows // 4))
+
+        def add(keys: Sequence[Any]) -> None:
+            if self._closed:
+                raise RuntimeError("the guard is closed")
+            bloom.add(map(hash_of, keys))
+
+        await self._column.read(counted, add)
         self._install(bloom, added)
         self._built_at = self._clock()
-        return bloom
-
-    def _scan(self, engine: Engine, extra: int, pause: Callable[[], None]) -> Bloom:
-        with engine.connect() as connection:
-            rows = self._column.count(connection)
-            bloom = Bloom.for_keys(rows + extra + max(LEAST_HEADROOM, rows // 4))
-            with contextlib.closing(self._column.batches(connection)) as batches:
-                for keys in batches:
-                    if self._closed:
-                        raise RuntimeError("the guard is closed")
-                    bloom.add(map(hash_of, keys))
-                    pause()
         return bloom
 
     def _install(self, bloom: Bloom, added: Iterable[int]) -> None:

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dbguard._admission.gate import LONGEST_QUEUE
 from dbguard._admission.wait_policy import LONGEST_WAIT
 from dbguard._core.errors import Overloaded
+from dbguard._core.policy import LONGEST_QUEUE
 from dbguard._core.waiting import Parker, WaitQueue
 
 WIDTH = 2

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from dbguard._admission import threads
-from dbguard._admission.lane import Tier
 from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.filter.lookups import Existence, Filtered
 from dbguard._cache.functions.codec import PASS, Results
@@ -31,6 +30,7 @@ from dbguard._core.context import (
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
+from dbguard._core.policy import Tier
 from dbguard._core.tags import Templates
 from dbguard._core.waiting import run_blocking
 
@@ -165,7 +165,7 @@ class CachedFunction:
         ):
             return await self._bypass(arguments)
         # A thread is worth starting only if there is something to give a caller who leaves.
-        can_leave = entry is not None or self.fallback is not NO_FALLBACK or self.cache.shared
+        can_leave = entry is not None or self.fallback is not NO_FALLBACK or bool(self.cache.remote)
         detached = not arguments.borrowed and (self._async or can_leave)
         call, run = self._call(arguments, detached=detached)
         try:

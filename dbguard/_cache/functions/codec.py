@@ -151,6 +151,9 @@ class Results:
             origin, *details = plain
             kind = sys.modules["fastapi"].HTTPException if origin == "fastapi" else HTTPException
             raise kind(*details)
+        return self._typed(plain)
+
+    def _typed(self, plain: Any) -> Any:
         if plain is None or self._adapter is None:
             return None
         return self._adapter.validator.validate_python(plain, strict=False)
@@ -160,7 +163,10 @@ class Results:
         copier = _copiers.kept.get((self, payload))
         if copier is not None:
             return copier()
-        return _copiers.first((self, payload), len(payload), partial(self.open, payload))
+        if payload[:1] != _VALUE:
+            return self.open(payload)
+        unpack = partial(_unpack, payload[1:])
+        return _copiers.first((self, payload), len(payload), unpack, self._typed)
 
     def generic_miss(self, payload: bytes) -> bytes:
         """A miss of the same kind as `payload`, without what that says about its own key."""

@@ -1,13 +1,12 @@
 """Copies of hot results, which are quicker to make than to decode."""
 
+import contextlib
 import datetime
 import enum
 import uuid
 from collections.abc import Callable, Hashable
 from decimal import Decimal
 from typing import Any
-
-from pydantic import BaseModel
 
 KEPT_BYTES = 1 << 20
 """Of payloads, for the whole process. As objects they take several times that."""
@@ -19,7 +18,6 @@ SCALARS = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, uuid.UUID}
     | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
 )
-_set = object.__setattr__
 
 Copier = Callable[[], Any]
 
@@ -35,21 +33,24 @@ class Copiers:
         self.kept: dict[Hashable, Copier] = {}
         self._size = self._rejected = 0
 
-    def first(self, key: Hashable, size: int, decode: Copier) -> Any:
+    def first(self, key: Hashable, size: int, unpack: Copier, typed: Callable[[Any], Any]) -> Any:
         """A result that has no copier yet. If there is room, it gets one."""
-        original = decode()
+        result = typed(unpack())
         if self._size + size > KEPT_BYTES or size > KEPT_BYTES // 8:
             self._rejected += 1
             if self._rejected > RENEWED_AFTER:
                 self.kept.clear()
                 self._size = self._rejected = 0
-            return original
+            return result
         self._size += size + OVERHEAD
         try:
-            copier = self.kept[key] = _copier(original) or (lambda: original)
-        except (_Unknown, RecursionError):
-            self.kept[key] = decode
-            return original
+            copier = _copier(result) or (lambda: result)
+        except (_Unknown, RecursionError):  # Models, say, are validated from a copy of their data.
+            with contextlib.suppress(_Unknown, RecursionError):
+                unpack = _copier(unpack()) or unpack
+            self.kept[key] = lambda: typed(unpack())
+            return result
+        self.kept[key] = copier
         return copier()
 
 
@@ -73,25 +74,4 @@ def _copier(value: Any) -> Copier | None:
         return copy_container if changeable else value.copy
     if kind in (tuple, frozenset, set) and not any(map(_copier, value)):
         return value.copy if kind is set else None
-    if isinstance(value, BaseModel) and _plain(value):
-        fields, names = _copier(value.__dict__) or dict, value.model_fields_set
-
-        def copy_model() -> Any:
-            new = object.__new__(kind)
-            _set(new, "__dict__", fields())
-            _set(new, "__pydantic_fields_set__", names.copy())
-            _set(new, "__pydantic_extra__", None)
-            _set(new, "__pydantic_private__", None)
-            return new
-
-        return copy_model
     raise _Unknown
-
-
-def _plain(model: BaseModel) -> bool:
-    """Whether its fields are all that there is to it."""
-    kind = type(model)
-    own = kind.__pydantic_post_init__ or model.__pydantic_private__ is not None
-    return (
-        not own and model.model_extra is None and model.__dict__.keys() == kind.model_fields.keys()
-    )

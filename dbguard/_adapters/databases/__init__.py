@@ -1,0 +1,48 @@
+"""What differs between databases, and which driver errors mean overload or outage."""
+
+import re
+
+from dbguard._adapters.databases.base import Database, Kind
+from dbguard._adapters.databases.mysql import MySQL
+from dbguard._adapters.databases.postgresql import PostgreSQL
+from dbguard._adapters.databases.sqlite import SQLite
+
+BY_DIALECT: dict[str, type[Database]] = {
+    "mariadb": MySQL,
+    "mysql": MySQL,
+    "postgresql": PostgreSQL,
+    "sqlite": SQLite,
+}
+# libpq gives no code when connecting fails. These mean that the server answered and said no.
+_REJECTED = re.compile(
+    "authentication failed|no password supplied|pg_hba.conf|does not exist|permission denied"
+    "|not permitted to log in|unrecognized configuration"
+)
+_NO_ROOM = re.compile(
+    "too many (clients|connections)|connection slots are reserved|no more connections allowed"
+    "|max_user_connections",
+    re.IGNORECASE,
+)
+
+
+def classify(error: BaseException, *, connecting: bool) -> tuple[Kind, str] | None:
+    """Its kind and a description. Its text is left out, as it can hold parameters."""
+    name = type(error).__name__
+    if connecting and _NO_ROOM.search(str(error)):
+        return "no room", f"{name}, too many connections"
+    for database in BY_DIALECT.values():  # Other dialects use these drivers too.
+        if code := database.code_of(error):
+            kind = database.errors.get(code)
+            return None if kind is None else (kind, f"{name} {code}")
+    if isinstance(error, TimeoutError):  # asyncpg's, unwrapped
+        return ("unreachable" if connecting else "deadline"), name
+    if isinstance(error, ConnectionError) or (connecting and _no_answer(error)):
+        return "unreachable", name
+    return None
+
+
+def _no_answer(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return True
+    operational = any(kind.__name__ == "OperationalError" for kind in type(error).__mro__)
+    return operational and not _REJECTED.search(str(error))

@@ -1,0 +1,82 @@
+"""What dbguard asks of a kind of database, and what it does on one that it does not know."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from dbguard._admission.lane import Permit
+from dbguard._core.context import RequestContext
+from dbguard._core.shape import Shape
+
+Kind = Literal["deadline", "lock", "unreachable", "no room"]
+"""What a driver's error can say about overload."""
+
+
+class Ping(NamedTuple):
+    max_connections: int | None = None
+    pooled: bool | None = None
+
+
+@dataclass(slots=True)
+class Statement:
+    """One that is about to run."""
+
+    text: str
+    shape: Shape
+    run: Callable[[str], None]
+    many: bool
+    context: Any
+    permit: Permit | None
+    request: RequestContext | None
+    """None if it has no deadline."""
+    seconds: float = math.inf
+
+    @property
+    def connection(self) -> Any:
+        return self.context.root_connection.connection
+
+    @property
+    def milliseconds(self) -> int:
+        return min(math.ceil(self.seconds * 1000), 2**31 - 1)
+
+    def send(self, *statements: str) -> None:
+        """Run statements of dbguard's own. SQLAlchemy treats their errors as this one's."""
+        with contextlib.closing(self.connection.cursor()) as cursor:
+            for statement in statements:
+                cursor.execute(statement)
+
+    def ask(self, statement: str) -> list[Any]:
+        with contextlib.closing(self.connection.cursor()) as cursor:
+            cursor.execute(statement)
+            (row,) = cursor.fetchall()
+        return list(row.values() if isinstance(row, dict) else row)
+
+
+class Database:
+    errors: ClassVar[dict[Any, Kind]] = {}
+    """By code. Drivers disagree on classes, and SQLAlchemy's wrapping changes between versions."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+
+    @staticmethod
+    def code_of(error: BaseException) -> object:
+        """None unless `error` comes from a driver for this database."""
+
+    def ping(self, statement: Statement) -> Ping:
+        """Send something trivial ahead of `statement`. It may as well be something useful."""
+        one = sa.select(sa.literal_column("1", sa.Integer))
+        statement.ask(str(one.compile(dialect=statement.context.dialect)))
+        return Ping()
+
+    def run(self, statement: Statement) -> None:
+        """Run it, and have the server stop it at its deadline.
+
+        Cancelling a task does not do that: most drivers leave the statement running, and so does
+        any driver once a `BaseHTTPMiddleware` is in the way.
+        """
+        statement.run(statement.text)

@@ -1,0 +1,55 @@
+"""SQLite."""
+
+import math
+from typing import Any, ClassVar
+
+from dbguard._adapters.databases.base import Database, Kind, Statement
+from dbguard._adapters.sqlalchemy import private
+
+LOOK_EVERY = 200_000
+"""Steps of SQLite's machine, a few milliseconds' worth. Each look needs the interpreter's lock."""
+
+_DUE = "dbguard.due"
+_HANDLER = "dbguard.progress_handler"
+
+
+class SQLite(Database):
+    errors: ClassVar[dict[Any, Kind]] = {
+        5: "lock",  # busy
+        6: "lock",
+        9: "deadline",  # interrupted
+        14: "unreachable",  # cannot open the file
+    }
+
+    @staticmethod
+    def code_of(error: BaseException) -> object:
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF or None  # The primary code.
+
+    def run(self, statement: Statement) -> None:
+        """SQLite also works while rows are fetched, so a deadline lasts to the next statement."""
+        connection, permit = statement.connection, statement.permit
+        record, kept = private.record_of(connection), connection.info
+        armed = statement.request is not None and statement.shape.query and record is not None
+        if permit is not None:
+            permit.bounded = armed or None
+        if not armed:
+            if _DUE in kept:
+                kept[_DUE] = math.inf
+            return statement.run(statement.text)
+        if _HANDLER not in kept:
+
+            def install(driver: Any) -> Any:
+                return driver.set_progress_handler(
+                    lambda: self.clock() > kept.get(_DUE, math.inf), LOOK_EVERY
+                )
+
+            if statement.context.dialect.is_async:
+                connection.dbapi_connection.run_async(install)
+            else:
+                install(connection.driver_connection)
+            kept[_HANDLER] = True
+        if _DUE not in kept:
+            # Runs at this checkin alone, where a listener would cost something at every one.
+            private.at_checkin(record, lambda _: kept.pop(_DUE, None))
+        kept[_DUE] = self.clock() + statement.seconds
+        return statement.run(statement.text)
