@@ -15,8 +15,8 @@ from benchmarks.overhead import request, shop
 from benchmarks.report import publish
 from dbguard import Guard, Public
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
-from dbguard._admission.lane import LaneSpec, Tier
 from dbguard._cache.filter.bloom import Bloom, hash_of
+from dbguard._core.policy import LaneSpec, Tier
 from tests.servers import Redis
 from tests.support import Bench
 
@@ -83,7 +83,7 @@ async def start_up(routes):
     stack = shop(routes, guard).build_middleware_stack()
     while not hasattr(stack, "_rows"):
         stack = stack.app
-    return await micros(stack._rows, 3)
+    return await micros(stack._build, 3)
 
 
 async def checkout_by_lanes(lanes):

@@ -3,12 +3,13 @@
 import contextlib
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from prometheus_client import CollectorRegistry
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.asgi.table import Services
+from dbguard._adapters.asgi.services import Services
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.prometheus.metrics import Metrics
 from dbguard._adapters.redis.controls import RedisControls
@@ -21,6 +22,7 @@ from dbguard._adapters.sqlalchemy.engines import Engines
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.loads import Cache
+from dbguard._cache.variables import Variables
 from dbguard._core.clock import Clock
 from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, RuntimeFlags
@@ -49,6 +51,7 @@ class Components:
         deadline: float | None,
         cache_bytes: int,
         redis_bytes: int,
+        ignore_context: list[str],
         registry: CollectorRegistry,
     ) -> None:
         self.time = Clock()
@@ -79,17 +82,22 @@ class Components:
             self.cache.sizes,
             self.job_runner.figures,
         )
-        self.services = Services(
+        self.services = services = Services(
             self.rules,
+            self.engines,
             self.cache,
+            Variables(ignore_context),
             flags,
+            self.lifecycle,
             self.route_state,
             self.metrics.counter,
-            self._serving,
-            self.lifecycle.lifespan,
+            self.job_runner.without_lifespan,
         )
         self.controls = Controls(
-            flags, shared_controls, self.services.targets, self.job_runner.jobs
+            flags,
+            shared_controls,
+            lambda: [*chain(*services.targets.values())],
+            self.job_runner.jobs,
         )
         self._collector = Collector(
             name,
@@ -151,11 +159,6 @@ class Components:
             self.job_runner.running,
         ]
         life.on_close += [self.metrics.publish, self.engines.close, self.metrics.close]
-
-    def _serving(self, lifespan: bool) -> None:
-        self.lifecycle.start()
-        if not lifespan:
-            self.job_runner.without_lifespan()
 
     def _lease(self, job: str) -> Lease:
         if self.redis is None:

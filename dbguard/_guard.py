@@ -1,6 +1,5 @@
 """`Guard`, which checks settings and wires the parts together."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -14,7 +13,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from starlette.types import ASGIApp
 
 from dbguard._adapters.asgi.answers import Answer
-from dbguard._adapters.asgi.warming import Warming, scope_of
+from dbguard._adapters.asgi.warming import scope_of, warm
 from dbguard._adapters.sqlalchemy import sessions
 from dbguard._adapters.sqlalchemy.engines import identity_of
 from dbguard._adapters.sqlalchemy.everywhere import adopt_all
@@ -25,12 +24,13 @@ from dbguard._cache.functions.signature import Cached
 from dbguard._cache.source import Source
 from dbguard._components import Components
 from dbguard._core import settings
-from dbguard._core.context import OUTSIDE, RouteState, current
+from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, mode_of
 from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.rules import Rule
 from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates, digests
+from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
 from dbguard._monitoring.snapshot import Snapshot
 from dbguard._status.app import StatusApp
@@ -58,6 +58,8 @@ class Guard:
         deadline: When the server stops a statement of an undeclared route. By default, never.
         cache_bytes: The most memory that entries take in this process.
         redis_bytes: The most that they take in Redis.
+        ignore_context: Names of context variables, and of `request.state`, that `Public` pages do
+            not depend on.
         registry: Where the Prometheus metrics go.
     """
 
@@ -72,6 +74,7 @@ class Guard:
         deadline: Duration | None = None,
         cache_bytes: int = 64 << 20,
         redis_bytes: int = 256 << 20,
+        ignore_context: str | Iterable[str] = (),
         registry: CollectorRegistry = REGISTRY,
     ) -> None:
         if not isinstance(registry, CollectorRegistry):
@@ -90,8 +93,10 @@ class Guard:
             deadline=settings.deadline(deadline),
             cache_bytes=settings.count("cache_bytes", cache_bytes),
             redis_bytes=settings.count("redis_bytes", redis_bytes),
+            ignore_context=settings.labels("ignore_context", ignore_context),
             registry=registry,
         )
+        self._services = self._components.services
         self.controls = self._components.controls
         """Degrade a route, pause a job or switch the mode, while the app runs."""
         try:
@@ -127,6 +132,7 @@ class Guard:
         if self._stop_adopting is None:
             adopt = partial(self._components.engines.adopt, self._capacity, self._reserve)
             self._stop_adopting = adopt_all(adopt)
+            self._components.engines.expected = True
 
     def critical(self, *patterns: str, deadline: Duration | None = None) -> Callable[[F], F]:
         """Declare routes that must survive. Without a pattern, decorates an endpoint.
@@ -272,8 +278,7 @@ class Guard:
             headers: Others that are part of the key, such as those in ``vary``.
             root_path: The server's, if it sets one. `url` then includes it.
         """
-        scope = scope_of(url, headers or {}, root_path.rstrip("/"), self._components.services.state)
-        await Warming(current.get(), OUTSIDE.route_state).warm(app, scope)
+        await warm(self._services, app, scope_of(url, headers or {}, root_path.rstrip("/")))
 
     def invalidate(self, *tags: str) -> None:
         """Remove the entries with any of these tags, stale copies too, from every worker.
@@ -282,7 +287,7 @@ class Guard:
         invalidation is sent when it is back.
         """
         done = self._components.cache.invalidate(digests(tags))
-        if done is not None and asyncio._get_running_loop() is None:
+        if done is not None and running_loop() is None:
             run_blocking(done.wait(ThreadParker(), _ACKNOWLEDGED_WITHIN))
 
     async def ainvalidate(self, *tags: str) -> None:

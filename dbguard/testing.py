@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from dbguard._adapters.sqlalchemy.hooks import Hooks
 from dbguard._core import settings
 from dbguard._core.context import current
-from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.errors import Overloaded
 from dbguard._core.settings import Duration
 from dbguard._guard import Guard
 
@@ -30,29 +31,25 @@ def degraded(guard: Guard, *patterns: str) -> Iterator[None]:
 def exhausted(guard: Guard) -> Iterator[None]:
     """Refuse connections as a full pool would, but at once, and with any kind of pool.
 
-    Critical routes, requests that have committed, jobs and the test's own queries get theirs.
+    Critical routes, requests that have committed, jobs and the test's own queries get theirs. An
+    unsafe request is refused before its handler starts.
     """
 
-    def refusing(connect: Any) -> Any:
-        request = current.get()
-        thread_queue = None if request is None else request.thread_queue
-        if (
-            request is not None
-            and thread_queue
-            and thread_queue.lane.sheddable
-            and not request.committed
-        ):
-            request.failure = Overloaded(
-                f"{thread_queue.lane.name} found the pool exhausted.", "timeout"
+    def refusing(hooks: Hooks, connect: Any) -> Any:
+        if (request := current.get()) is not None:
+            hooks.refuse(
+                request, Overloaded(f"{request.lane.name} found the pool exhausted.", "timeout")
             )
-            raise copy_of(request.failure)
         return connect()
 
+    flags = guard._components.flags
     with contextlib.ExitStack() as undo:
+        undo.callback(setattr, flags, "exhausted", flags.exhausted)
+        flags.exhausted = True
         for hooks in guard._components.engines.all():
             pool, connect = hooks.pool, hooks.pool.connect
             undo.callback(vars(pool).update, connect=connect)
-            vars(pool).update(connect=partial(refusing, connect))
+            vars(pool).update(connect=partial(refusing, hooks, connect))
         yield
 
 

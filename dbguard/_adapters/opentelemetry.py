@@ -1,40 +1,37 @@
 """Adds the outcome and the wait to OpenTelemetry's current span."""
 
 import sys
-from collections.abc import Callable
 
 from starlette.types import Message, Send
 
-from dbguard._core.context import current
+from dbguard._core.context import RequestContext
 
 
 def active() -> bool:
     """FastAPI always imports the API, which alone records nothing."""
     trace = sys.modules.get("opentelemetry.trace")
     installed = trace and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-    return bool(installed or "opentelemetry.sdk.trace" in sys.modules)
+    return bool(installed or "opentelemetry.sdk" in sys.modules)
 
 
-def annotating(send: Send, lane: str, clock: Callable[[], float]) -> Send:
+def annotating(send: Send, request: RequestContext) -> Send:
     """At the start of the response, since its end may end the span."""
     span = sys.modules["opentelemetry.trace"].get_current_span()
     if not span.is_recording():
         return send
-    began = clock()
 
     async def send_annotated(message: Message) -> None:
         if message["type"] == "http.response.start":
-            headers, request = dict(map(tuple, message.get("headers", ()))), current.get()
+            headers = dict(map(tuple, message.get("headers", ())))
             status = headers.get(b"cache-status", b"")
             outcome = "served"
             if status.startswith(b"dbguard") and b"bypass" not in status:
                 outcome = "hit" if b"hit" in status else "loaded"
             span.set_attributes(
                 {
-                    "dbguard.lane": lane,
+                    "dbguard.lane": request.route_state.lane.name,
                     "dbguard.outcome": headers.get(b"x-dbguard", b"").decode("latin-1") or outcome,
-                    # Without work of its own it waited for a load.
-                    "dbguard.wait": clock() - began if request is None else request.queued,
+                    "dbguard.wait": request.queued,
                 }
             )
         await send(message)

@@ -38,7 +38,7 @@ class Admission:
     ) -> None:
         self.alone = True
         """Its guard has no other, so no request could have gone to another database."""
-        self._clock = clock
+        self.clock = clock
         self._on_change = on_change
         self._new_gate = partial(Gate, name, capacity, pool_timeout)
         self._start()
@@ -49,7 +49,7 @@ class Admission:
         self._jobs: deque[Callable[[float], None]] = deque()
         changes: deque[tuple[str, State, str]] = deque()
         self._changes = changes
-        self.gate = self._new_gate(self._clock(), lambda *change: changes.append(change))
+        self.gate = self._new_gate(self.clock(), lambda *change: changes.append(change))
         self._stall = StallDetector(self.gate)
 
     def after_fork(self) -> None:
@@ -64,7 +64,7 @@ class Admission:
     def take(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
         self._lock.acquire()  # Half the cost of `with`.
         try:
-            permit = self.gate.take(spec, owner, task_id, self._clock())
+            permit = self.gate.take(spec, owner, task_id, self.clock())
         finally:
             self._lock.release()
         if self._jobs or self._changes:
@@ -77,7 +77,7 @@ class Admission:
         owner: int,
         task_id: int,
         parker: Parker | None,
-        committed: bool = False,
+        must_finish: bool = False,
         survey: Callable[[Survey], None] | None = None,
         waited: float = 0.0,
         behind: int = 0,
@@ -89,20 +89,17 @@ class Admission:
         """
         wake = None if parker is None else parker.wake
         with self._lock:
-            gate, now = self.gate, self._clock()
+            gate, now = self.gate, self.clock()
             lane = gate.lane(spec)
-            waiter = Waiter(lane, owner, task_id, now, now - waited, wake, committed, behind)
+            waiter = Waiter(lane, owner, task_id, now, now - waited, wake, must_finish, behind)
             gate.ask(waiter, now)
             poll_interval = gate.review(waiter, now)
         if self._jobs or self._changes:
             self._settle()
         if poll_interval is not None and parker is not None:
             try:
-                if while_waiting is None:
+                with while_waiting or contextlib.nullcontext():
                     await self._sleep(waiter, parker, poll_interval, survey)
-                else:
-                    with while_waiting:
-                        await self._sleep(waiter, parker, poll_interval, survey)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
@@ -110,19 +107,27 @@ class Admission:
             return waiter.permit
         raise Overloaded(*waiter.refusal or ())
 
+    def has_room(self, spec: LaneSpec) -> bool:
+        """It takes no lock, so the answer is only a forecast."""
+        lane = self.gate.lanes.get(spec)
+        return lane is None or self.gate.scheduler.has_room(lane, self.clock())
+
+    def permits(self, owner: int) -> list[Permit]:
+        return [permit for permit in self.gate.scheduler.permits.copy() if permit.owner == owner]
+
     def refuses(self, spec: LaneSpec) -> bool:
         with self._lock:
-            refused = self.alone and self.gate.refuses(spec, self._clock())
+            refused = self.alone and self.gate.refuses(spec, self.clock())
         if self._jobs or self._changes:
             self._settle()
         return refused
 
     def observe(
-        self, spec: LaneSpec, owner: int, task_id: int, *, committed: bool, can_wait: bool
+        self, spec: LaneSpec, owner: int, task_id: int, *, must_finish: bool, can_wait: bool
     ) -> Permit:
         with self._locked() as now:
             wake = (lambda: True) if can_wait else None
-            waiter = Waiter(self.gate.lane(spec), owner, task_id, now, now, wake, committed)
+            waiter = Waiter(self.gate.lane(spec), owner, task_id, now, now, wake, must_finish)
             return self.gate.observe(waiter, now)
 
     async def _sleep(
@@ -133,7 +138,7 @@ class Admission:
         survey: Callable[[Survey], None] | None,
     ) -> None:
         while poll_interval is not None:
-            now = self._clock()
+            now = self.clock()
             due = now + poll_interval
             if survey is not None and self.gate.scheduler.unproven(waiter.lane, now):
                 with self._locked() as now:
@@ -142,7 +147,7 @@ class Admission:
                     survey(begun)
             await parker.park(poll_interval)
             # Without the lock, since the worst that a race does is to lose one sample of lag.
-            now, permit = self._clock(), waiter.permit
+            now, permit = self.clock(), waiter.permit
             self.gate.wait_policy.lag.woke(now - (min(due, permit.granted) if permit else due), now)
             if permit is not None:
                 return
@@ -151,7 +156,7 @@ class Admission:
 
     def connected(self, permit: Permit) -> None:
         gate = self.gate
-        gate.connected(permit, self._clock())
+        gate.connected(permit, self.clock())
         breaker = gate.breaker
         if breaker.closed:
             breaker.successes += 1
@@ -162,7 +167,7 @@ class Admission:
         # `_soon`, spelt out: this runs on every checkin.
         if self._lock.acquire(False):
             try:
-                self.gate.release(permit, self._clock())
+                self.gate.release(permit, self.clock())
             finally:
                 self._lock.release()
         else:
@@ -236,7 +241,7 @@ class Admission:
     def _locked(self) -> Iterator[float]:
         try:
             with self._lock:
-                yield self._clock()
+                yield self.clock()
         finally:
             self._settle()
 
@@ -248,7 +253,7 @@ class Admission:
         while self._jobs and self._lock.acquire(False):
             try:
                 while self._jobs:
-                    self._jobs.popleft()(self._clock())
+                    self._jobs.popleft()(self.clock())
             finally:
                 self._lock.release()
         # Listeners run outside the gate's lock, one at a time, so they see changes in order.

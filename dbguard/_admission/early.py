@@ -1,42 +1,85 @@
-"""Permits for sync code on the event loop, which cannot wait when it asks for a connection."""
+"""Waiting for a permit before the handler starts."""
 
 import asyncio
-import contextlib
+from collections.abc import Awaitable, Callable
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Permit
+from dbguard._admission.lane import EARLY, Permit
+from dbguard._admission.pooler import Survey
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import TaskParker
 
 KEPT_FOR = 0.1
+IDLE_SHARE = 0.25
+"""Of its lane's mean hold, for which an unsafe request's permit is kept. So a handler that does
+something else first wastes little."""
 FUTILE_FOR = 10.0
-"""Seconds without permits for a route that let one lapse, since it does something else first."""
+"""Seconds without permits for sync code on the loop, after it has let one lapse."""
 
 
 class EarlyPermits:
-    """A route that has asked that way waits for a permit first, before the app runs."""
+    """Implements `EarlyGate`, for requests that could not be made to wait or refused later.
 
-    def __init__(self, admission: Admission) -> None:
+    Sync code on the event loop cannot wait, so it always gets a permit first. An unsafe request
+    cannot be refused once it has started, so it waits here when its lane has no room.
+    """
+
+    def __init__(
+        self,
+        admission: Admission,
+        connect: Callable[[], Awaitable[None]],
+        survey: Callable[[Survey], None],
+    ) -> None:
         self._admission = admission
+        self._connect = connect
+        self._survey = survey
         self.kept: dict[int, Permit] = {}
         """By owner."""
         self._futile_until: dict[LaneSpec, float] = {}
 
-    async def get(self, request: RequestContext) -> None:
-        admission, lane = self._admission, request.route_state.lane
-        if self._futile_until.get(lane, 0) > asyncio.get_running_loop().time():
+    async def admit(self, request: RequestContext, refuse: bool) -> None:
+        admission, state, owner = self._admission, request.route_state, request.owner
+        lane = state.lane
+        needed = state.blocks_loop and self._futile_until.get(lane, 0) <= admission.clock()
+        # With several databases, this request may be for one that has room.
+        last_chance = refuse and not state.several_gates
+        if last_chance and not admission.gate.breaker.closed:
+            await self._connect()
+        if owner in self.kept:
             return
-        with contextlib.suppress(Overloaded):  # The request may turn out to need none.
-            permit = admission.take(lane, request.owner, 0)
-            self._keep(
-                permit or await admission.wait(lane, request.owner, 0, TaskParker()), KEPT_FOR
+        if not needed and (not last_chance or admission.has_room(lane) or admission.permits(owner)):
+            return
+        began = admission.clock()
+        try:
+            permit = admission.take(lane, owner, EARLY) or await admission.wait(
+                lane, owner, EARLY, TaskParker(), False, self._survey, request.waited
             )
+        except Overloaded:
+            if last_chance:  # Any other may turn out to need no connection.
+                state.breaker = admission.refuses
+                raise
+        else:
+            self._keep(
+                permit, KEPT_FOR if needed else min(KEPT_FOR, IDLE_SHARE * permit.lane.mean_hold)
+            )
+        finally:
+            request.queued += admission.clock() - began
+
+    def claim(self, owner: int, task_id: int) -> Permit | None:
+        permit = self.kept.pop(owner, None)
+        if permit is not None:
+            scheduler = self._admission.gate.scheduler
+            if len(scheduler.permits) > scheduler.capacity:  # Its connection went to another.
+                self._admission.unused(permit, None)
+                return None
+            permit.task_id = task_id
+        return permit
 
     def hold_over(self, permit: Permit) -> None:
         """A commit has returned its connection, and a `refresh` may follow in the same breath."""
-        permit.request, permit.bounded, permit.wrote = None, None, False
+        permit.request, permit.bounded, permit.wrote, permit.task_id = None, None, False, EARLY
         self._keep(permit, 0)
 
     def drop(self, owner: int) -> None:
@@ -49,12 +92,10 @@ class EarlyPermits:
     def _keep(self, permit: Permit, seconds: float) -> None:
         self.drop(permit.owner)
         self.kept[permit.owner] = permit
-        asyncio.get_running_loop().call_later(seconds, self._lapse, permit)
+        asyncio.get_running_loop().call_later(seconds, self._lapse, permit, seconds)
 
-    def _lapse(self, permit: Permit) -> None:
+    def _lapse(self, permit: Permit, after: float) -> None:
         if self.kept.get(permit.owner) is permit:
             self.drop(permit.owner)
-            if permit.site is None:
-                self._futile_until[permit.lane.spec] = (
-                    asyncio.get_running_loop().time() + FUTILE_FOR
-                )
+            if after == KEPT_FOR:
+                self._futile_until[permit.lane.spec] = self._admission.clock() + FUTILE_FOR

@@ -6,7 +6,7 @@ from functools import partial
 from operator import attrgetter
 
 from dbguard._admission.breaker import FIRST_PAUSE, WINDOW, Breaker, State
-from dbguard._admission.lane import PING, Lane, Permit, Waiter
+from dbguard._admission.lane import EARLY, PING, Lane, Permit, Waiter
 from dbguard._admission.limits import Limits
 from dbguard._admission.messages import breaker_open, explain
 from dbguard._admission.pooler import Pooler, Survey
@@ -93,7 +93,7 @@ class Gate:
             self._grant_or_refuse(waiter, now)
         elif not (lane.breaker.closed or probing or waiter.nested) and waiter.sheddable:
             self._refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
-        elif lane.waiting >= LONGEST_QUEUE and not waiter.committed:
+        elif lane.waiting >= LONGEST_QUEUE and not waiter.must_finish:
             self._refuse(
                 waiter,
                 "full",
@@ -163,6 +163,10 @@ class Gate:
             return None
         if now < deadline:
             return self.wait_policy.poll_interval(waiter, deadline, now)
+        if waiter.must_finish and self.scheduler.free() > 0 and lane.held < lane.ceiling:
+            self.scheduler.dequeue(waiter)  # The pool would not have timed it out.
+            self._grant(waiter, now)
+            return None
         message = explain(
             self.name, self.scheduler, lane, f"waited {now - waiter.since:.1f} s", now
         )
@@ -340,10 +344,16 @@ class Gate:
         return waiter.permit
 
     def _grant_or_refuse(self, waiter: Waiter, now: float) -> None:
-        """A caller that cannot wait may pass the moving limit, but no other bound."""
+        """A caller that cannot wait may pass the moving limit. If it cannot be shed either, it
+        takes any connection that is not in use."""
         lane, scheduler = waiter.lane, self.scheduler
-        spare = 0 if waiter.committed or waiter.nested else scheduler.spare
-        if scheduler.free() > spare and (lane.held < lane.ceiling or waiter.nested):
+        if not waiter.sheddable:
+            room = sum(p.task_id != EARLY for p in scheduler.permits) < scheduler.capacity
+        elif waiter.nested:
+            room = scheduler.free() > 0
+        else:
+            room = scheduler.free() > scheduler.spare and lane.held < lane.ceiling
+        if room:
             self._grant(waiter, now)
             return
         message = explain(

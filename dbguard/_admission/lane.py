@@ -16,6 +16,8 @@ from dbguard._core.shape import Shape
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 SOON = 0.025
+EARLY = -1
+"""The `task_id` of a permit whose request has yet to ask for its connection."""
 
 Site = tuple[str, int]
 """A file and a line."""
@@ -224,7 +226,8 @@ class Waiter:
     """When it began to wait, which may have been at its lane's entrance."""
     wake: Callable[[], bool] | None
     """None for a caller that must not wait."""
-    committed: bool = False
+    must_finish: bool = False
+    """It is part-way through work that a refusal would leave half done."""
     behind: int = 0
     """Requests that queue behind it at the entrance."""
     shadow: bool = False
@@ -236,4 +239,4 @@ class Waiter:
 
     @property
     def sheddable(self) -> bool:
-        return self.lane.sheddable and not self.committed
+        return self.lane.sheddable and not self.must_finish

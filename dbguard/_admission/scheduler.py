@@ -2,7 +2,7 @@
 
 import math
 
-from dbguard._admission.lane import Lane, Permit, Waiter
+from dbguard._admission.lane import EARLY, Lane, Permit, Waiter
 from dbguard._core.lag import Lag
 from dbguard._core.policy import Tier
 
@@ -80,7 +80,7 @@ class Scheduler:
 
     def enqueue(self, waiter: Waiter) -> None:
         lane = waiter.lane
-        (lane.first if waiter.nested or waiter.committed else lane.queue)[waiter] = None
+        (lane.first if waiter.nested or waiter.must_finish else lane.queue)[waiter] = None
         lane.waiting += 1
         self.queued[lane] = None
 
@@ -122,6 +122,6 @@ class Scheduler:
         blocked = [waiter for waiter in lane.first if waiter.owner in owners]
         if not blocked or len({waiter.owner for waiter in blocked}) < len(owners):
             return None
-        waiting = {waiter.task_id for waiter in blocked} | {0}
+        waiting = {waiter.task_id for waiter in blocked} | {0, EARLY}
         running = {(p.owner, p.task_id) for p in permits if p.task_id not in waiting}
         return blocked[0] if len(running) == len({owner for owner, _ in running}) else None

@@ -73,7 +73,7 @@ class WaitPolicy:
                 wait = min(longer, self.pool_timeout)
             # A lane's first refusal follows a sleep at the gate, which would show up any lag.
             return max(waiter.since + wait, waiter.asked + min(wait, SHORTEST_POLL))
-        if waiter.nested or (lane.critical and not waiter.committed):
+        if waiter.nested or waiter.must_finish or lane.critical:
             return waiter.asked + self.pool_timeout
         return max(waiter.asked, self.shared_returned_at) + max(self.pool_timeout, STANDSTILL)
 

@@ -5,12 +5,13 @@ import pkgutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
+from starlette.applications import Starlette
 
-from dbguard._adapters.asgi.middleware import GuardMiddleware
-from dbguard._adapters.asgi.stack import chain
+from dbguard._adapters.asgi.frameworks import chain
+from dbguard._adapters.asgi.middleware import GuardMiddleware, added_to
 from dbguard._adapters.asgi.table import Row
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
@@ -24,7 +25,7 @@ def routes(options: Namespace) -> int:
     except (ImportError, AttributeError, ValueError) as error:
         raise Failure(f"cannot load {name!r}, which should look like main:app: {error}") from None
     try:
-        rows = _middleware(app() if options.factory else app, name)._rows()
+        rows = _middleware(app() if options.factory else app, name)._build().rows
     except ValueError as error:
         raise Failure(error) from None
     lines = (
@@ -39,10 +40,10 @@ def routes(options: Namespace) -> int:
 
 def _middleware(app: Any, name: str) -> GuardMiddleware:
     for link in chain(app):
-        build = getattr(link, "build_middleware_stack", None)
-        for each in chain(build()) if build else (link,):
-            if isinstance(each, GuardMiddleware):
-                return each
+        if isinstance(link, GuardMiddleware):
+            return link
+        for entry in added_to(link) if isinstance(link, Starlette) else ():
+            return cast(GuardMiddleware, entry.cls(link, *entry.args, **entry.kwargs))
     raise Failure(f"{name} has no GuardMiddleware. If it is a function, add --factory")
 
 
@@ -58,7 +59,7 @@ def _policy(row: Row) -> Iterator[str]:
         yield "filter"
     if policy.limit is not None:
         yield f"limit {policy.limit}"
-    if route.route_state.lane.sheddable:
-        yield f"wait {route.route_state.lane.max_wait:g} s"
-    if route.route_state.deadline is not None:
-        yield f"deadline {route.route_state.deadline:g} s"
+    if route.state.lane.sheddable:
+        yield f"wait {route.state.lane.max_wait:g} s"
+    if route.state.deadline is not None:
+        yield f"deadline {route.state.deadline:g} s"

@@ -1,18 +1,16 @@
-"""What the gate knows about the request on whose behalf code is running."""
+"""The request, load or job run on whose behalf code is running."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from dbguard._core.errors import Overloaded
+from dbguard._core.errors import Overloaded, caused_by_overload
 from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.tasks import new_number
 from dbguard._core.thread_queue import ThreadQueue
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
-# The outer coroutine of every task in an anyio group, which therefore identifies none of them.
-_ANY_GROUP_TASK = "TaskHandle._run_coro"
 KNOWN_AFTER = 20
 
 
@@ -24,14 +22,17 @@ class Run(Protocol):
     def check_statement(self) -> None: ...
 
 
-class Prepayment(Protocol):
-    async def get(self, request: "RequestContext") -> None: ...
+class EarlyGate(Protocol):
+    """A gate at which a request can wait before its handler starts."""
+
+    async def admit(self, request: "RequestContext", refuse: bool) -> None:
+        """With `refuse`, this is the last chance to raise `Overloaded`."""
 
     def drop(self, owner: int) -> None: ...
 
 
 class RouteState:
-    """The lanes that one route's requests go through."""
+    """The lanes of one route, function or job, and what its requests have shown."""
 
     def __init__(
         self, lane: LaneSpec, clock: Callable[[], float], deadline: float | None = None
@@ -43,12 +44,11 @@ class RouteState:
         # Background tasks and dependencies' exits run after the response. They get a background
         # lane of their own, so that one route's pile of tasks cannot delay another's commit.
         self.after = ThreadQueue(LaneSpec(f"{lane.name} (after response)", Tier.BACKGROUND), clock)
-        self.outliving: set[str] = set()
-        """Names of the coroutines that this route starts as tasks and does not wait for."""
-        self.own = {_ANY_GROUP_TASK}
-        """Names of the coroutines that always work for the request."""
-        self.early: Prepayment | None = None
-        """Set once it has used a sync engine on the event loop."""
+        self.gate: EarlyGate | None = None
+        """The one that it used last."""
+        self.several_gates = False
+        self.blocks_loop = False
+        """It has used a sync engine on the event loop."""
         self.optional = False
         """A request has succeeded without a connection, so others might."""
         self.refusals = 0
@@ -59,7 +59,7 @@ class RouteState:
     def note_refusal(self, failure: Overloaded | None) -> None:
         self.refusals += failure is not None and failure.reason == "breaker"
 
-    def shut(self) -> bool:
+    def sure_to_refuse(self) -> bool:
         """Whether to spare the app a request that is known to end in a refusal."""
         if self.optional or self.refusals < KNOWN_AFTER or self.breaker is None:
             return False
@@ -67,52 +67,53 @@ class RouteState:
 
 
 class RequestContext:
-    """One request. Threads and tasks get copies of the context, so they share this object."""
+    """Threads and tasks get copies of the context variable, so they all share this object.
 
-    __slots__ = (
-        "__weakref__",
-        "caller",
-        "committed",
-        "connected",
-        "deadline",
-        "degraded",
-        "failure",
-        "inside",
-        "job",
-        "owner",
-        "queued",
-        "route_state",
-        "supervised",
-        "tasks",
-        "thread_queue",
-        "unsafe",
-        "waited",
-    )
+    What most requests never set has its default on the class, which makes a new one cheap.
+    """
 
-    def __init__(self, route_state: RouteState, unsafe: bool) -> None:
+    parent: "RequestContext | None" = None
+    """Whoever called this load or job."""
+    holder: "RequestContext | None" = None
+    """For a load that runs within its caller's call, who is to return its connections."""
+    job: Run | None = None
+    task: asyncio.Task[Any] | None = None
+    """The task that awaits the answer, and will give another if it is `interrupted`."""
+    interrupted = False
+    answering = False
+    """dbguard has an answer on its way, which is not to be interrupted."""
+    unsafe = False
+    """Its method lets it write."""
+    refusable = True
+    """False once a refusal would leave something half done. Then it waits as the pool would."""
+    wrote = stored = connected = False
+    failure: Overloaded | None = None
+    failed_statement: tuple[str, Any] | None = None
+    """The text and parameters of the statement behind `failure`, if there was one."""
+    recovered = False
+    """The database has answered since `failure`, so a 4xx of the app's is a real answer."""
+    degraded = ""
+    """How a cached function that it called was answered, if not with a fresh value."""
+    checked = False
+    """It has passed whatever checks its credentials."""
+    inside = False
+    """It has its turn in the thread queue."""
+    queued = waited = 0.0
+    """Seconds spent waiting in all, and in the thread queue."""
+
+    def __init__(self, route_state: RouteState) -> None:
         self.route_state = route_state
-        self.unsafe = unsafe
-        """Whether the request's method lets it write."""
-        self.thread_queue: ThreadQueue | None = route_state.during
-        """The way into its present lane, or None once it has ended."""
-        self.deadline = route_state.deadline
-        self.job: Run | None = None
-        self.supervised = route_state.deadline is not None
-        """Whether it has a deadline or is part of a run."""
-        self.committed = self.connected = False
-        self.failure: Overloaded | None = None
-        self.degraded = ""
-        """How a cached function that it called was answered, if not with a fresh value."""
-        self.owner = id(self)
+        self.owner = new_number()
         """Who holds the connections that it takes."""
-        self.caller: RequestContext | None = None
-        """For a load that runs within its caller's call, that caller."""
-        self.inside = False
-        self.queued = 0.0
-        """Seconds spent waiting for connections."""
-        self.waited = 0.0
-        """Seconds spent at the entrance."""
-        self.tasks: dict[str, asyncio.Task[Any]] | None = None
+        self.thread_queue: ThreadQueue | None = route_state.during
+        """That of its present lane, or None once it has ended."""
+        self.deadline = route_state.deadline
+        self.supervised = route_state.deadline is not None
+        """Whether its statements need more than timing."""
+
+    @property
+    def lane(self) -> LaneSpec:
+        return BACKGROUND if self.thread_queue is None else self.thread_queue.lane
 
     def join(self, run: Run | None, deadline: float | None = None) -> None:
         """Become part of a job's run, if there is one. `deadline` applies if the job has none."""
@@ -120,69 +121,67 @@ class RequestContext:
             self.job, self.supervised = run, True
             self.deadline = self.deadline or deadline
 
-    def includes(self, task: asyncio.Task[Any]) -> bool:
-        """Whether `task` works for the request, as opposed to being left to run on its own."""
-        name = getattr(task.get_coro(), "__qualname__", _ANY_GROUP_TASK)
-        if name in self.route_state.own:
-            return True
-        if self.tasks is None:
-            self.tasks = {}
-        self.tasks[name] = task
-        return name not in self.route_state.outliving
+    def fail(self, failure: Overloaded, statement: tuple[str, Any] | None = None) -> None:
+        # Repeating the statement makes up for it only if nothing else has failed.
+        alone = self.failure is None or self.failed_statement == statement
+        self.failure, self.failed_statement = failure, statement if alone else None
+        self.recovered, self.supervised = False, True
 
-    def try_enter(self, thread_queue: ThreadQueue) -> bool:
-        """Pass `thread_queue` if that takes no waiting."""
-        self.inside = not thread_queue.queue and thread_queue.try_enter(id(self))
+    def succeed(self, statement: tuple[str, Any]) -> None:
+        """A statement has run after a failure."""
+        self.recovered = True
+        if statement == self.failed_statement:
+            self.failure = self.failed_statement = None
+
+    def note_write(self, *, stored: bool) -> None:
+        self.wrote, self.stored = True, self.stored or stored
+        if stored or self.unsafe:
+            self.refusable = False
+        if self.parent is not None:
+            self.parent.note_write(stored=stored)
+
+    def take_interruption(self) -> bool:
+        """For `task`, when the app is done. Whether it was cancelled for a refusal and no more."""
+        interrupted, self.interrupted = self.interrupted, False
+        return interrupted and self.task is not None and not self.task.uncancel()
+
+    def refused_by(self, error: BaseException) -> bool:
+        """Whether `error`, which has ended the app's code, comes of overload."""
+        return self.take_interruption() or (
+            isinstance(error, Exception) and caused_by_overload(error)
+        )
+
+    def try_enter(self, queue: ThreadQueue) -> bool:
+        """Pass `queue` if that takes no waiting."""
+        self.inside = not queue.queue and queue.try_enter(self.owner)
         return self.inside
 
-    async def enter(self, thread_queue: ThreadQueue) -> None:
-        if thread_queue.threaded and not self.try_enter(thread_queue):
-            self.waited = await thread_queue.enter(id(self))
+    async def enter(self, queue: ThreadQueue) -> None:
+        if queue.threaded and not self.try_enter(queue):
+            self.waited = await queue.enter(self.owner)
             self.queued += self.waited
             self.inside = True
 
     def leave(self) -> None:
-        """Make way at the entrance."""
-        self.inside = False
-        self.waited = 0.0
+        """Make way in the thread queue."""
+        self.inside, self.waited = False, 0.0
         if self.thread_queue is not None:
-            self.thread_queue.leave(id(self))
+            self.thread_queue.leave(self.owner)
 
-    def move(self, thread_queue: ThreadQueue | None) -> None:
+    def move(self, queue: ThreadQueue | None) -> None:
+        """Its answer has been given, so what still runs for it is background work."""
         if self.inside:
             self.leave()
-        self.thread_queue, self.deadline = thread_queue, None
-
-    def learn_tasks(self, *, succeeded: bool) -> None:
-        """Note which tasks outlive a successful request; the next such task is background work.
-
-        Otherwise a critical route could fill the pool with work that it only started.
-        """
-        tasks, self.tasks = self.tasks or {}, None
-        own = asyncio.current_task()
-        for name, task in tasks.items():
-            if task is own:
-                self.route_state.own.add(name)
-            if task is own or task.done():
-                self.route_state.outliving.discard(name)
-            elif succeeded:
-                self.route_state.outliving.add(name)
+        self.thread_queue, self.deadline, self.refusable = queue, None, False
 
 
-def for_refresh(parent: RequestContext | None, route_state: RouteState) -> RouteState:
+def for_refresh(parent: RequestContext | None, own: RouteState) -> RouteState:
     """A job refreshes an entry in its own lane. Anybody else does so in that of the entry."""
     in_job = parent is not None and parent.job is not None and parent.thread_queue is not None
-    return parent.route_state if parent is not None and in_job else route_state
+    return parent.route_state if parent is not None and in_job else own
 
 
-def unattached_owner() -> int:
-    """Who holds a connection that is taken outside any request: the task, else the thread."""
-    loop = asyncio._get_running_loop()
-    task = None if loop is None else asyncio.current_task(loop)
-    return threading.get_ident() if task is None else id(task)
-
-
-OUTSIDE = RequestContext(RouteState(BACKGROUND, float), unsafe=False)
+OUTSIDE = RequestContext(RouteState(BACKGROUND, float))
 """Stands for a caller that is no request, and never ends."""
 
-current: ContextVar[RequestContext | None] = ContextVar("dbguard.work", default=None)
+current: ContextVar[RequestContext | None] = ContextVar("dbguard.request", default=None)

@@ -40,15 +40,14 @@ def mark(error: BaseException) -> None:
     setattr(error, _MARK, True)
 
 
-def caused_by_overload(error: BaseException) -> bool:
+def caused_by_overload(error: BaseException, seen: frozenset[int] = frozenset()) -> bool:
     """Whether `error` is a refusal or a marked error, or was raised while handling one."""
-    seen: set[int] = set()
     link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
+    while link is not None and id(link) not in seen:  # A group can be its own member's context.
+        seen = seen | {id(link)}
         if isinstance(link, Overloaded) or getattr(link, _MARK, False):
             return True
         if isinstance(link, BaseExceptionGroup):
-            return all(caused_by_overload(member) for member in link.exceptions)
+            return all(caused_by_overload(member, seen) for member in link.exceptions)
         link = link.__cause__ or link.__context__
     return False

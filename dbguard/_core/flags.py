@@ -19,10 +19,12 @@ def mode_of(setting: str, value: object) -> Mode:
 class RuntimeFlags:
     """The controls in force, in the form that requests read."""
 
-    __slots__ = ("configured", "degraded", "enforcing", "mode", "overridden", "paused")
+    __slots__ = ("configured", "degraded", "enforcing", "exhausted", "mode", "overridden", "paused")
 
     def __init__(self, configured: Mode) -> None:
         self.configured = configured
+        self.exhausted = False
+        """Within `dbguard.testing.exhausted`."""
         self.set({})
 
     def set(self, controls: Mapping[str, str]) -> None:

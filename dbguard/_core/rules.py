@@ -101,6 +101,18 @@ class Rules:
     def any_critical(self) -> bool:
         return any(rule.policy.tier is Tier.CRITICAL for rule in self._rules)
 
+    @property
+    def declared(self) -> bool:
+        return bool(self._rules)
+
+    @property
+    def need_engine(self) -> bool:
+        """Caching is all that works without one."""
+        return any(rule.policy.cache is None or rule.policy.fallback for rule in self._rules)
+
+    def all_match(self, targets: Sequence[Target]) -> bool:
+        return all(any(map(rule.matches, targets)) for rule in self._rules)
+
     def add(self, rules: Iterable[Rule]) -> None:
         before, self._rules = self._rules, [*self._rules, *rules]
         try:

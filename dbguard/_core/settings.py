@@ -46,3 +46,12 @@ def unique(name: str, taken: Iterable[str]) -> str:
     taken = set(taken)
     numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
     return next(each for each in (name, *numbered) if each not in taken)
+
+
+def labels(setting: str, value: object) -> list[str]:
+    """A list of them, or a string with commas."""
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{setting} must be a list of names, not {value!r}")
+    return [
+        label(setting, each) for each in (value.split(",") if isinstance(value, str) else value)
+    ]

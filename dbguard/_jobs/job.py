@@ -13,6 +13,7 @@ from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger, trace_of
+from dbguard._core.tasks import cancelled, current_task
 from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
 from dbguard._jobs.lease import Lease
 
@@ -185,7 +186,8 @@ class Job:
         return late >= 0
 
     async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parent, request = current.get(), RequestContext(self.route_state, unsafe=True)
+        request = RequestContext(self.route_state)
+        request.parent, request.unsafe = current.get(), True
         self.run = run = JobRun(self, self._clock())
         request.join(run)
         token, outcome = current.set(request), "failed"
@@ -207,9 +209,6 @@ class Job:
         finally:
             current.reset(token)
             request.move(None)
-            request.tasks = None
-            if parent is not None and request.committed:
-                parent.committed = True
             self.keep_accounts()
             run.over, self.run = True, None
             self._note(outcome)
@@ -234,5 +233,4 @@ class Job:
 
 
 def _cancelling() -> bool:
-    task = asyncio.current_task() if asyncio._get_running_loop() else None
-    return task is not None and task.cancelling() > 0
+    return (task := current_task()) is not None and cancelled(task)

@@ -1,6 +1,5 @@
 """The operator's live controls."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Collection
 from typing import Protocol
@@ -10,6 +9,7 @@ from dbguard._core.flags import DEGRADE, MODE, PAUSE, Mode, RuntimeFlags, mode_o
 from dbguard._core.log import logger
 from dbguard._core.policy import UNDECLARED
 from dbguard._core.rules import Rule, Target, check
+from dbguard._core.tasks import running_loop
 
 MOST_CONTROLS = 200
 
@@ -93,7 +93,7 @@ class Controls:
             with self._lock:
                 self._apply({n: v for n, v in (self._in_force | {name: value}).items() if v})
             return False
-        return self._shared.change(name, value, wait=asyncio._get_running_loop() is None)
+        return self._shared.change(name, value, wait=running_loop() is None)
 
     def _apply(self, controls: dict[str, str]) -> None:
         before, self._in_force = self._in_force, controls

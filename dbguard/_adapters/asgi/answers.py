@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from dbguard._adapters.asgi.frameworks import copy_of_response
 from dbguard._core.errors import Overloaded
 
 Headers = list[tuple[bytes, bytes]]
@@ -43,6 +44,7 @@ class Ready(NamedTuple):
     status: int
     headers: Headers
     body: bytes
+    has_retry_after: bool = False
 
 
 class Answer:
@@ -61,8 +63,9 @@ class Answer:
             self._fixed = fixed = self._response(value)
             if type(fixed).__call__ is Response.__call__ and fixed.background is None:
                 how = "fallback" if setting == "fallback" else "refused"
+                headers = marked(fixed.raw_headers, how)
                 self.ready = Ready(
-                    fixed.status_code, marked(fixed.raw_headers, how), bytes(fixed.body)
+                    fixed.status_code, headers, bytes(fixed.body), b"retry-after" in dict(headers)
                 )
             return
         self._function = value
@@ -87,10 +90,7 @@ class Answer:
             else:
                 value = await run_in_threadpool(self._function, request)
             response = self._response(await value if inspect.isawaitable(value) else value)
-        response = copy.copy(response)
-        vars(response).pop("_headers", None)  # A view of the original's list.
-        response.raw_headers = list(response.raw_headers)
-        return response
+        return copy_of_response(response)
 
     def _response(self, value: Any) -> Response:
         if isinstance(value, Response):
@@ -116,7 +116,7 @@ def retry_after(failure: Overloaded) -> int:
 
 
 def through(cors: Sequence[CORSMiddleware], app: ASGIApp) -> ASGIApp:
-    """Put `app` behind the CORS middleware that a response made by dbguard would bypass."""
+    """Put `app` behind CORS middleware, for a request that was refused inside other middleware."""
     for middleware in reversed(cors):
         outer = copy.copy(middleware)
         outer.app, app = app, outer

@@ -1,14 +1,27 @@
 """What an endpoint's signature and FastAPI dependencies say about it."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, get_args
 
 from pydantic import AliasChoices, BaseModel
 
+from dbguard._adapters.asgi import frameworks
 from dbguard._adapters.asgi.discovery import Endpoint
+from dbguard._core.context import current
 from dbguard._core.policy import CREDENTIALS
+
+_CREDENTIAL = re.compile(
+    r"auth|token|api.?key|(^|[-_.])(key|sid|cookie)$|secret|sess|jwt|passw|credential|signature|login",
+    re.IGNORECASE,
+)
+
+
+def is_credential(name: str) -> bool:
+    """Whether a header or cookie is one by which callers usually prove who they are."""
+    return _CREDENTIAL.search(name) is not None
 
 
 def handlers(found: Endpoint, method: str) -> Iterator[Any]:
@@ -40,20 +53,74 @@ def uses_threads(found: Endpoint, method: str) -> bool:
 
 
 def credential(found: Endpoint) -> str | None:
-    """The way in which the route takes credentials, if it declares one."""
-    if found.dependant is None:
-        return None
-    from fastapi.security.base import SecurityBase  # noqa: PLC0415 (FastAPI is optional)
-
+    """The way in which the route signs callers in, if it declares one."""
     for node in _walk(found.dependant):
-        if isinstance(node.call, SecurityBase):
+        if _is_scheme(node):
             return f"the security dependency {type(node.call).__name__}"
         if getattr(node, "own_oauth_scopes", None) or getattr(node, "security_scopes", None):
             return "a dependency with security scopes"
-        if node.cookie_params:
-            return f"the cookie {node.cookie_params[0].name!r}"
+        for name in filter(is_credential, _declared(node.cookie_params)):
+            return f"the cookie {name!r}"
     named = sorted(declared_headers(found) & CREDENTIALS)
     return f"the header {named[0].decode()!r}" if named else None
+
+
+def watch_checks(found: Endpoint) -> bool:
+    """Whether the route may check a credential. If so, requests note when they have passed that.
+
+    An endpoint that is handed the credential itself checks it out of sight, so none ever does.
+    """
+    root = found.dependant
+    if root is None:
+        return False
+    if _takes_credential(root) or any(d.name and _is_scheme(d) for d in root.dependencies):
+        return True
+    checks = [at for at, each in enumerate(root.dependencies) if _may_check(each)]
+    if checks:
+        # FastAPI skips a dependency whose parameters are invalid, and goes on to the next.
+        skippable = any(
+            node.header_params
+            or node.cookie_params
+            or node.query_params
+            or node.path_params
+            or node.body_params
+            for at in checks
+            for node in _walk(root.dependencies[at])
+        )
+        frameworks.add_dependency(
+            root, len(root.dependencies) if skippable else checks[-1] + 1, _passed
+        )
+    return bool(checks)
+
+
+async def _passed() -> None:
+    if (request := current.get()) is not None:
+        request.checked = request.failure is None
+
+
+def _may_check(dependency: Any) -> bool:
+    """One that has no name is there only for what it raises."""
+    return dependency.name is None or any(
+        _is_scheme(node)
+        or _takes_credential(node)
+        or node.request_param_name
+        or node.http_connection_param_name
+        for node in _walk(dependency)
+    )
+
+
+def _takes_credential(node: Any) -> bool:
+    return any(map(is_credential, _declared([*node.header_params, *node.cookie_params])))
+
+
+def _is_scheme(node: Any) -> bool:
+    from fastapi.security.base import SecurityBase  # noqa: PLC0415 (FastAPI is optional)
+
+    return isinstance(node.call, SecurityBase)
+
+
+def _declared(fields: list[Any]) -> Iterator[str]:
+    return (name for field in fields for name in _names(field.name, field.field_info))
 
 
 def declared_headers(found: Endpoint) -> frozenset[bytes]:
@@ -61,8 +128,7 @@ def declared_headers(found: Endpoint) -> frozenset[bytes]:
     return frozenset(
         spelling.lower().encode()
         for node in _walk(found.dependant)
-        for field in node.header_params
-        for name in _names(field.name, field.field_info)
+        for name in _declared(node.header_params)
         for spelling in (name, name.replace("_", "-"))
     )
 

@@ -1,16 +1,14 @@
 """Lists an app's routes under their full templates, in the order in which it matches them."""
 
 import inspect
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.endpoints import HTTPEndpoint
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Host, Mount, WebSocketRoute
 
-from dbguard._adapters.asgi.stack import chain
+from dbguard._adapters.asgi import frameworks
 from dbguard._core.policy import METHODS, WEBSOCKET
 
 
@@ -26,55 +24,50 @@ class Endpoint:
     dependant: Any = None
     """FastAPI's tree of the endpoint's dependencies."""
     host: Any = None
-    cors: tuple[CORSMiddleware, ...] = ()
-    """CORS middleware between dbguard and the endpoint, from the outside in."""
+    route: Any = None
+    apps: tuple[Any, ...] = ()
+    """The apps on its way, each with the middleware around it, from the outside in."""
+    depth: int = 0
+    """How many segments its mounts add to the root path."""
+    by_path: bool = True
+    """False if it is picked by code of the app's own, perhaps among others of the same path."""
 
 
-def router_of(outermost: Any) -> tuple[Any, tuple[CORSMiddleware, ...]]:
-    """Look through middleware for something with routes, and note CORS middleware on the way."""
-    cors: list[CORSMiddleware] = []
-    for app in chain(outermost):
-        if isinstance(getattr(app, "routes", None), list):
-            for middleware in getattr(app, "user_middleware", ()):
-                kind = middleware.cls
-                if inspect.isclass(kind) and issubclass(kind, CORSMiddleware):
-                    cors.append(kind(app, *middleware.args, **middleware.kwargs))
-            return app, tuple(cors)
-        if isinstance(app, CORSMiddleware):
-            cors.append(app)
-    return None, tuple(cors)
+def router_of(app: Any) -> Any:
+    """Look through middleware for something with routes."""
+    links = frameworks.chain(app)
+    return next((each for each in links if isinstance(getattr(each, "routes", None), list)), None)
 
 
 def discover(routes: Iterable[Any], above: Endpoint) -> Iterator[Endpoint]:
-    # Since 0.137 FastAPI keeps included routers whole, and this gives their routes' full paths.
-    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    for route in flatten(routes):
-        original = getattr(route, "original_route", route)
-        if isinstance(original, Mount | Host):
-            yield from _below(route, above, is_host=isinstance(original, Host))
-        elif isinstance(getattr(route, "path", None), str) and hasattr(original, "endpoint"):
-            socket = isinstance(original, WebSocketRoute)
+    for route, declared in frameworks.each_route(routes):
+        if isinstance(declared, Host):
+            yield from _below(route, replace(above, host=route))
+        elif isinstance(declared, Mount):
+            depth = above.depth + route.path.count("/")
+            yield from _below(
+                route, replace(above, template=above.template + route.path, depth=depth)
+            )
+        elif isinstance(getattr(route, "path", None), str) and hasattr(declared, "endpoint"):
             yield replace(
                 above,
                 template=above.template + route.path,
-                methods=(WEBSOCKET,) if socket else _methods(route),
+                methods=(WEBSOCKET,) if isinstance(declared, WebSocketRoute) else _methods(route),
                 endpoint=route.endpoint,
                 dependant=getattr(route, "dependant", None),
-                cors=above.cors + router_of(getattr(route, "app", None))[1],
+                route=route,
+                by_path=frameworks.matches_by_path(declared),
             )
 
 
-def _below(route: Any, above: Endpoint, *, is_host: bool) -> Iterator[Endpoint]:
-    router, cors = router_of(route.app)
-    here = replace(above, cors=above.cors + cors)
-    if is_host:
-        here = replace(here, host=route)
+def _below(route: Any, here: Endpoint) -> Iterator[Endpoint]:
+    router = router_of(route.app)
+    if router is None and not route.routes:
+        yield replace(
+            here, methods=(*METHODS, WEBSOCKET), endpoint=route.app, opaque=True, route=route
+        )
     else:
-        here = replace(here, template=above.template + route.path)
-    if router is None:
-        yield replace(here, methods=(*METHODS, WEBSOCKET), endpoint=route.app, opaque=True)
-    else:
-        yield from discover(router.routes, here)
+        yield from discover((router or route).routes, replace(here, apps=(*here.apps, route.app)))
         yield here
 
 

@@ -4,27 +4,32 @@ import contextlib
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._adapters.asgi.route import Route
+from dbguard._adapters.asgi.route import FILTERED, Route, send_whole
 from dbguard._cache.entry import MISSES
-from dbguard._cache.filter.lookups import Filtered
+from dbguard._cache.filter.lookups import Existence, Filtered
 from dbguard._core.errors import Overloaded
 from dbguard._core.waiting import TaskParker
 
 
-async def look_up(route: Route, serve: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+async def look_up(
+    route: Route,
+    existence: Existence,
+    serve: ASGIApp,
+    checked: bool,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+) -> None:
     """Serve the request unless it is the excess of a flood, and learn from its answer."""
-    if route.existence is None or route.parameters is None:
-        return await serve(scope, receive, send)
-    entering = route.existence.look_up(
-        route.parameters.typed(scope), TaskParker(), contextlib.nullcontext
-    )
+    entering = existence.look_up(route.values(scope), TaskParker(), contextlib.nullcontext)
     async with contextlib.AsyncExitStack() as looking:
         try:
             lookup = await looking.enter_async_context(entering)
         except Filtered:
-            return await route.filter_out(scope, receive, send)
+            route.count("filtered")
+            return await send_whole(send, FILTERED.status, FILTERED.headers.copy(), FILTERED.body)
         except Overloaded as refusal:
-            return await route.degrade(scope, receive, send, refusal)
+            return await route.degrade(scope, receive, send, refusal, checked)
 
         async def watch(message: Message) -> None:
             if message["type"] == "http.response.start":

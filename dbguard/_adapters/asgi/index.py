@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from starlette.convertors import Convertor
 from starlette.routing import Match, compile_path
 from starlette.types import Scope
 
@@ -34,6 +33,12 @@ def route_path(scope: Scope) -> str:
     return path
 
 
+def outer_root(scope: Scope, depth: int) -> str:
+    """The root path as it was before mounts added `depth` segments to it."""
+    root: str = scope.get("root_path", "")
+    return root.rsplit("/", depth)[0]
+
+
 class Matcher:
     """One route's template, compiled when that is first needed."""
 
@@ -45,24 +50,15 @@ class Matcher:
         """It matches any path that has its literal segments, and no empty one."""
 
     @cached_property
-    def _compiled(self) -> tuple[re.Pattern[str], str, dict[str, Convertor[Any]]]:
-        return compile_path(self.template)
+    def _compiled(self) -> re.Pattern[str]:
+        return compile_path(self.template)[0]
 
     def matches(self, path: str) -> re.Match[str] | None:
-        return self._compiled[0].match(path)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._compiled[2])
-
-    def parameters(self, scope: Scope) -> dict[str, Any]:
-        match = self.matches(route_path(scope))
-        found = match.groupdict() if match else {}
-        return {name: self._compiled[2][name].convert(value) for name, value in found.items()}
+        return self._compiled.match(path)
 
 
 def _unique_names(template: str) -> str:
-    """A mount and a route below it may name a parameter alike. The route's keeps the name."""
+    """A mount and a route below it may name a parameter alike, which a template may not."""
 
     def rename(match: re.Match[str]) -> str:
         repeats = _PARAMETER.findall(template, match.end()).count(match[1])

@@ -1,34 +1,36 @@
-"""The ASGI middleware."""
+"""The outer piece of the middleware, which is ahead of all others wherever it was added."""
 
-import asyncio
 import contextlib
+import inspect
 from collections.abc import Awaitable
+from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
+from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._adapters import opentelemetry as tracing
-from dbguard._adapters.asgi import stack
-from dbguard._adapters.asgi.anonymous import AnonymousRequest
+from dbguard._adapters.asgi import frameworks
 from dbguard._adapters.asgi.answers import Answer
-from dbguard._adapters.asgi.discovery import router_of
-from dbguard._adapters.asgi.exchange import SAFE, Exchange, SocketExchange, Watched
-from dbguard._adapters.asgi.executors import follow_requests
-from dbguard._adapters.asgi.existence import look_up
-from dbguard._adapters.asgi.outposts import EXCHANGE, FOUND, Inner, Outer, front
-from dbguard._adapters.asgi.public import PublicRoute
-from dbguard._adapters.asgi.route import DEFAULT_REFUSAL, REFUSED, Route
-from dbguard._adapters.asgi.table import Row, Table
-from dbguard._adapters.asgi.warming import Warming
-from dbguard._core.context import current
+from dbguard._adapters.asgi.discovery import Endpoint, discover, router_of
+from dbguard._adapters.asgi.request import HttpRequest
+from dbguard._adapters.asgi.responder import Responder
+from dbguard._adapters.asgi.route import DEFAULT_REFUSAL
+from dbguard._adapters.asgi.services import REQUEST, Services, without_middleware
+from dbguard._adapters.asgi.table import Table, targets_of
+from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._core.policy import WEBSOCKET
+from dbguard._core.tasks import running_loop
 
-_BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
+_LIFESPAN = "dbguard.lifespan"
+
+
+class _Guard(Protocol):
+    _services: Services
 
 
 class GuardMiddleware:
-    """Gives each request its route's lane, and answers for it when the database cannot.
+    """Gives each request its route's lane, and answers for its endpoint when the database cannot.
 
     Args:
         app: The app, as passed by ``add_middleware``.
@@ -37,135 +39,71 @@ class GuardMiddleware:
             function of the request. The status stays 503.
     """
 
-    def __init__(self, app: ASGIApp, guard: Any, *, refusal: Any = None) -> None:
-        if not hasattr(guard, "_components"):
+    def __init__(self, app: ASGIApp, guard: _Guard, *, refusal: Any = None) -> None:
+        if not isinstance(getattr(guard, "_services", None), Services):
             raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
+        frameworks.check()
         self.app = app
-        self._services = guard._components.services
-        self._flags = self._services.flags
-        self._traced = False
+        self._services, self._flags = guard._services, guard._services.flags
+        without_middleware.discard(self._services)
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
         self._table: Table | None = None
-        self._wrapper: ASGIApp | None = None
-        self._outermost: dict[int, ASGIApp | None] = {}
-        self._router, self._cors = router_of(app)
+        self._loop: object = None
+        self._router = router_of(app)
         # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
         self._root_path: str = getattr(self._router, "root_path", "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        kind = scope["type"]
-        if kind == "http":
-            method = scope["method"]
-        elif kind == "websocket":
-            method = WEBSOCKET
-        else:
-            await (self._lifespan if kind == "lifespan" else self.app)(scope, receive, send)
-            return
-        request = current.get()
-        if request is not None and scope.get("dbguard") is self._services:
-            await self.app(scope, receive, send)  # The same guard again, on a mounted app.
-            return
-        scope["dbguard"] = self._services
-        table = self._table or self._start(scope)
+        await self._enter(scope, receive, send)
+
+    def _enter(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        # Not a coroutine, since every request would pay for that.
+        kind, flags = scope["type"], self._flags
+        if kind != "http" and kind != "websocket":
+            first = kind == "lifespan" and scope.get(_LIFESPAN) is not self._services
+            return (self._lifespan if first else self.app)(scope, receive, send)
         if self._root_path:
             scope["root_path"] = self._root_path
-        unready = scope.pop(FOUND, None)
-        entry = unready or table.find(method, scope)
-        if entry is None and table.outdated:
-            entry = self._build().find(method, scope)
-        route, public = entry or table.unmatched
-        if self._traced and not isinstance(request, AnonymousRequest):
-            send = tracing.annotating(send, route.name, self._services.cache.clock)
-        if (
-            request is not None
-            and isinstance(request, AnonymousRequest)
-            and request.expected_at is self
-        ):
-            key = None if public is None else public.key(scope)
-            await self.app(scope, receive, request.arrive(key, send))
-        elif request is not None and isinstance(request, Warming):
-            await request.arrive(route.name, public, scope, receive, send)
-        elif (
-            request is not None and scope.get(EXCHANGE) is request and isinstance(request, Exchange)
-        ):
-            await self._within(request, table, route, public, scope, receive, send)
-        elif self._flags.overridden and (not self._flags.enforcing or table.degraded(route)):
-            await self._as_switched(route, public, scope, receive, send)
-        elif kind == "websocket":
-            await SocketExchange(route.route_state, True).run(route, self.app, scope, receive, send)
-        elif public is None and route.existence is None:
-            route_state = route.route_state
-            if route_state.refusals and route_state.shut():
-                await route.degrade(scope, receive, send, REFUSED)
-                return
-            if unsafe := method not in SAFE:
-                follow_requests(asyncio.get_running_loop())
-            await Exchange(route_state, unsafe).run(route, self.app, scope, receive, send)
-        elif public and not unready and (replay := public.replay(scope, receive, send)):
-            await replay
-        elif route.existence is not None and not (public is not None and public.knows(scope)):
-            await look_up(route, partial(self._serve, route, public), scope, receive, send)
-        else:
-            await self._serve(route, public, scope, receive, send)
+        if REQUEST in scope and self._passes_on(scope):
+            return self.app(scope, receive, send)
+        table, method = self._table or self._start(scope), scope.get("method", WEBSOCKET)
+        route = table.find(method, scope)
+        if route is None:
+            table = self._build() if table.outdated else table
+            route = table.find(method, scope) or table.unmatched
+        if flags.overridden:
+            if flags.mode == "off":
+                return self.app(scope, receive, send)
+        elif route.direct:
+            if route.public is not None:
+                if (replay := route.public.replay(scope, send)) is not None:
+                    return replay
+            elif route.state.refusals and route.fixed and route.state.sure_to_refuse():
+                return route.degrade(scope, receive, send)
+        if (loop := running_loop()) is not self._loop and loop is not None:
+            follow_requests(loop)
+            self._loop = loop
+        request = scope[REQUEST] = HttpRequest(table, route, scope)
+        if route.direct:  # The two pieces are one step, which is taken at the endpoint.
+            return self.app(scope, receive, send)
+        if route.hook is None and request.unsafe:  # Nothing will tell when its handler starts.
+            request.start()
+        return Responder(request, False).run(self.app, scope, receive, send)
 
-    async def _within(
-        self, outer: Exchange, table: Table, route: Route, public: PublicRoute | None, *call: Any
-    ) -> None:
-        """The exchange began further out, so only what dbguard answers itself is left to do."""
-        scope, receive, send = call
-        outer.reroute(route, scope)
-
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            if public is not None:
-                if (replay := public.replay(scope, receive, send)) is not None:
-                    return await replay
-                if await public.load(scope, receive, send):
-                    return None
-                send = _bypassing(send)
-            outer.outcome = "served"
-            return await self.app(scope, receive, send)
-
-        outer.outcome = ""  # Whatever answers counts it.
-        if table.degraded(route):
-            await self._as_switched(route, public, scope, receive, send)
-        elif route.existence is not None and not (public is not None and public.knows(scope)):
-            await look_up(route, app, scope, receive, send)
-        else:
-            await app(scope, receive, send)
-
-    def _rows(self) -> list[Row]:
-        """Each route with its policy, for `dbguard routes`."""
-        return self._build().rows
-
-    async def _as_switched(
-        self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        if self._flags.mode == "off":
-            await self.app(scope, receive, send)
-        elif self._flags.mode == "observe":
-            watched = Watched(route.route_state, scope.get("method") not in SAFE)
-            await watched.run(route, self.app, scope, receive, send)
-        elif scope["type"] == "websocket":
-            await route.turn_away(scope, receive, send, REFUSED, accepted=False)
-        elif public is None or not await public.without_load(scope, receive, send):
-            await route.degrade(scope, receive, send, REFUSED)
-
-    def _serve(
-        self, route: Route, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
-    ) -> Awaitable[None]:
-        if public is not None:
-            return self._load(route, public, scope, receive, send)
-        exchange = Exchange(route.route_state, scope["method"] not in SAFE)
-        return exchange.run(route, self.app, scope, receive, send)
-
-    async def _load(
-        self, route: Route, public: PublicRoute, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        if not await public.load(scope, receive, send):
-            await self._serve(route, None, scope, receive, _bypassing(send))
+    def _passes_on(self, scope: Scope) -> bool:
+        """Whether the request has met this guard further out."""
+        request = scope[REQUEST]
+        if request.thread_queue is None:  # It has ended, and its scope is used again.
+            return False
+        if request.table is None:  # A warming.
+            request.table = self._table or self._start(scope, lifespan=True)
+        elif request.table.services is not self._services and request.unsafe:
+            request.start()  # The outer guard will not see that happen.
+        return request.table.services is self._services
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
-        running = contextlib.AsyncExitStack()
+        running, services = contextlib.AsyncExitStack(), self._services
+        scope[_LIFESPAN], services.variables.inherited = services, copy_context()
 
         async def receive_event() -> Message:
             message = await receive()
@@ -174,68 +112,81 @@ class GuardMiddleware:
             return message
 
         async def send_event(message: Message) -> None:
-            # Only now, since the app's own start-up may add routes and rules. An exception
-            # unwinds that start-up, and the app reports it to the server as a failure.
+            # Only now, since the app's own start-up may add routes, rules and engines. An
+            # exception unwinds that start-up, and the app reports it to the server as a failure.
             if message["type"] == "lifespan.startup.complete":
-                self._services.state = scope.get("state", {})
-                self._start(scope)
-                await running.enter_async_context(self._services.running())
+                services.state = scope.get("state", {})
+                self._start(scope, lifespan=True)
+                await running.enter_async_context(services.lifecycle.lifespan())
             await send(message)
 
         async with running:
             await self.app(scope, receive_event, send_event)
 
-    def _start(self, scope: Scope) -> Table:
+    def _start(self, scope: Scope, *, lifespan: bool = False) -> Table:
+        services, first = self._services, self._table is None
         if self._router is None:  # Hidden behind middleware that is a closure.
             self._router = getattr(scope.get("app"), "router", None)
-        first, self._traced = self._table is None, tracing.active()
-        self._wrapper = stack.outermost_caller() or self._wrapper
+        if first and services.rules.need_engine and not services.engines.expected:
+            raise RuntimeError(
+                "This Guard has declared routes but no engine, so it can protect nothing. Pass "
+                "the engine to Guard(...), or call guard.attach(engine) or guard.attach_all() "
+                "before start-up ends."
+            )
         table = self._build()
         if first:
-            self._services.rules.watchers.append(self._build)
-            self._post_outposts(scope)
-            # A warming may come before the lifespan, or from a process that serves nobody.
-            self._services.serving(scope["type"] == "lifespan" or type(current.get()) is Warming)
+            services.rules.watchers.append(self._build)
+            services.lifecycle.start()
+            if not lifespan:
+                services.without_lifespan()
         return table
 
-    def _post_outposts(self, scope: Scope) -> None:
-        def find(scope: Scope) -> Route:
-            table = self._table or self._build()
-            return (table.find(scope["method"], scope) or table.unmatched)[0]
-
-        follow_requests(asyncio.get_running_loop())
-        app = self._router if hasattr(self._router, "user_middleware") else scope.get("app")
-        outside, inside = stack.neighbours(app, type(self))
-        if outside and (link := stack.ahead_of_custom(app)) is not None:
-            link.app = Outer(link.app, find, self._flags)
-        if not self._traced and stack.only_errors_ahead(scope.get("app"), self):
-            owner = scope["app"]
-            owner.middleware_stack = front(owner.middleware_stack, self._services, self)
-        if inside and (router := getattr(app, "router", None)) is not None:
-            router.middleware_stack = Inner(router.middleware_stack, find)
-
     def _build(self) -> Table:
-        self._table = Table(
-            self._services, self._router, self._cors, self._refusal, top=self._top, middleware=self
-        )
+        self._table = Table(self._services, self.app, self._router, self._refusal, GuardMiddleware)
+        self._services.targets[self] = [row.target for row in self._table.rows]
         return self._table
 
-    def _top(self, scope: Scope) -> tuple[ASGIApp, dict[str, Any]] | None:
-        """The outermost app, which may be a wrapper, or one that this one is mounted on."""
-        top = self._wrapper
-        if top is None and "router" in scope:
-            if id(router := scope["router"]) not in self._outermost:
-                self._outermost[id(router)] = stack.app_of(router)
-            top = self._outermost[id(router)]
-        elif top is None:
-            top = scope.get("app", self)
-        return None if top is None else (top, self._services.state)
+
+def added_to(app: Starlette) -> list[Any]:
+    """The app's `add_middleware` entries that are dbguard's."""
+    entries = (each for each in app.user_middleware if inspect.isclass(each.cls))
+    return [each for each in entries if issubclass(each.cls, GuardMiddleware)]  # type: ignore[arg-type]
 
 
-def _bypassing(send: Send) -> Send:
-    async def send_marked(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message = {**message, "headers": [*message.get("headers", ()), _BYPASS]}
-        await send(message)
+def _around(app: Starlette, stack: ASGIApp) -> ASGIApp:
+    """Wrap an app's whole stack as it has asked for one link. That one then passes requests on."""
+    for entry in added_to(app):
+        outer = entry.cls(stack, *entry.args, **entry.kwargs)
+        outer._router = app.router
+        stack = partial(outer._enter)
+        vars(stack)["app"] = outer.app  # For whoever walks the stack.
+    return _refuse_to_start if any(_forgot(app, each) for each in without_middleware) else stack
 
-    return send_marked
+
+def _forgot(app: Starlette, services: Services) -> bool:
+    """Whether a guard has declared this app's routes, and no app has its middleware."""
+    if services.lifecycle.closed or services.flags.mode == "off" or not services.rules.declared:
+        return False
+    given = (
+        x
+        for each in list(frameworks.apps)
+        for e in added_to(each)
+        for x in (*e.args, *e.kwargs.values())
+    )
+    if any(getattr(each, "_services", None) is services for each in given):
+        return False
+    return services.rules.all_match(targets_of(list(discover(app.routes, Endpoint()))))
+
+
+async def _refuse_to_start(scope: Scope, receive: Receive, send: Send) -> None:
+    message = (
+        "A Guard has declared this app's routes, but the app has no GuardMiddleware, so they are "
+        "not protected. Call app.add_middleware(GuardMiddleware, guard=guard)."
+    )
+    if scope["type"] == "lifespan":
+        await receive()
+        await send({"type": "lifespan.startup.failed", "message": message})
+    raise RuntimeError(message)
+
+
+frameworks.on_build(_around)

@@ -5,8 +5,6 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import starmap
 
 from pydantic_core import from_json
 
@@ -14,7 +12,7 @@ from dbguard._adapters.asgi.answers import Headers
 from dbguard._cache.entry import MISSES
 from dbguard._core.policy import CREDENTIALS
 
-MOST_VARY = 16
+MOST_VARY = 32
 _SUCCESSES = frozenset({200, 203, 204})
 _FORBIDDING = frozenset({b"private", b"no-store", b"no-cache"})
 _PER_REQUEST = re.compile(
@@ -41,12 +39,6 @@ def listed(headers: Iterable[Sequence[bytes]], name: bytes) -> frozenset[bytes]:
     )
 
 
-@lru_cache(maxsize=256)
-def _kept(name: bytes, value: bytes) -> tuple[bytes, bytes] | None:
-    """Pages have most headers in common, and a hit is quicker if they share the objects."""
-    return None if _PER_REQUEST.fullmatch(name) else (name, value)
-
-
 def size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:
     return sum(_HEADER_OVERHEAD + len(name) + len(value) for name, value in headers)
 
@@ -55,16 +47,14 @@ def objection(status: int, headers: Headers, vary: frozenset[bytes]) -> str | No
     """Why a response that starts like this may not be shared, if it may not."""
     names = {name for name, _ in headers}
     if status not in _SUCCESSES and status not in MISSES:
-        return f"an anonymous request gets status {status}"
+        return f"its status is {status}"
     if b"set-cookie" in names:
         return "it sets a cookie"
     if listed(headers, b"cache-control") & _FORBIDDING:
         return "its Cache-Control forbids it"
     if b"*" in vary or vary & CREDENTIALS or len(vary) > MOST_VARY:
         return "it varies by caller"
-    # Compression drops the length of a body that reaches it in parts. But only a response that
-    # was stored uncompressed brings Accept-Encoding into the key, so this one is no stream.
-    if status != 204 and not names & {b"content-length", b"content-encoding"}:
+    if status != 204 and b"content-length" not in names:
         return "it is streamed"
     return None
 
@@ -76,10 +66,11 @@ class Page:
     body: bytes
     etag: bytes | None
     vary: frozenset[bytes]
+    """The headers in its `Vary`, and what its load read of the caller."""
 
     @classmethod
     def of(cls, status: int, headers: Headers, body: bytes, vary: frozenset[bytes]) -> "Page":
-        kept = list(filter(None, starmap(_kept, headers)))
+        kept = [header for header in headers if not _PER_REQUEST.fullmatch(header[0])]
         if status != 204:
             kept.append((b"content-length", b"%d" % len(body)))
         etag = dict(kept).get(b"etag")

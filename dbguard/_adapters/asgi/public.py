@@ -1,286 +1,264 @@
 """Serves a `Public` route from the cache."""
 
-from collections.abc import Awaitable, Callable
-from contextvars import Context
-from functools import lru_cache, partial
-from operator import itemgetter
-from typing import Any
+from collections.abc import Awaitable
+from contextvars import copy_context
+from functools import partial
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from dbguard._adapters.asgi.anonymous import (
-    AnonymousRequest,
-    Broken,
-    Key,
-    Unshareable,
-    anonymous_scope,
-)
-from dbguard._adapters.asgi.answers import Headers, marked, through
-from dbguard._adapters.asgi.page import MOST_VARY, PASS, Page, size_of
-from dbguard._adapters.asgi.route import Route
+from dbguard._adapters.asgi import dependencies
+from dbguard._adapters.asgi.answers import Headers, marked
+from dbguard._adapters.asgi.keys import Key, Keys, Known, Unshareable
+from dbguard._adapters.asgi.loading import Broken, PageLoad
+from dbguard._adapters.asgi.page import PASS, Page, size_of
+from dbguard._adapters.asgi.reads import Reads
+from dbguard._adapters.asgi.route import Route, send_whole
+from dbguard._adapters.asgi.services import Services
 from dbguard._cache.entry import LONGEST_KEY, MISSES, Entry, Loaded
-from dbguard._cache.loads import Cache, Load
 from dbguard._cache.source import Call, Degraded, Source
 from dbguard._core.context import RequestContext, for_refresh
 from dbguard._core.errors import Overloaded, copy_of
-from dbguard._core.tags import Templates
+from dbguard._core.policy import Public
 
-_ALWAYS_IN_KEY = frozenset({b"host", b"x-forwarded-host"})
-_name = itemgetter(0)
 
-Top = Callable[[Scope], tuple[ASGIApp, dict[str, Any]] | None]
-"""Gives the outermost app for a request, and the state that its lifespan made."""
+class _Outdated(Exception):
+    """A load read something that its key lacked. The key has it now."""
 
 
 class PublicRoute:
     """Also the `Codec` of its pages."""
 
-    def __init__(
-        self,
-        route: Route,
-        cache: Cache,
-        source: Source,
-        headers: frozenset[bytes],
-        tags: Templates,
-        *,
-        top: Top,
-        middleware: object,
-    ) -> None:
-        self._route = route
-        self._cache = cache
-        self._now, self._get, self._count = cache.clock, cache.store.get, route.count
-        self._cors = route.cors
-        self._source = source
-        self._tags = tags
-        self._top = top
-        self._middleware = middleware
-        self._declared = self._names = headers | _ALWAYS_IN_KEY
-        self._last_headers: object = None
+    def __init__(self, route: Route, public: Public, services: Services) -> None:
+        public.tags.check(route.parameters, route.name)
+        if (credential := dependencies.credential(route.endpoint)) is not None:
+            raise ValueError(
+                f"{route.name} cannot be Public: it uses {credential}, and a Public hit skips "
+                "its dependencies. Cache per-user data behind it, with guard.cached."
+            )
+        self._route, self._cache, self._tags = route, services.cache, public.tags
+        self._permits = services.engines.permits
+        self._keys = Keys(route, public.vary, services)
+        self._source = Source(route.state.lane, public.ttl, public.stale)
+        self._now, self._get = self._cache.clock, self._cache.store.get
+        self._open_to_all = False
+        """A load that knew nothing of its caller has passed the route's checks."""
 
-    def key(self, scope: Scope) -> tuple[Any, ...]:
-        """The fields of a `Key`, in a plain tuple, which is equal to it and quicker to make."""
-        names, headers = self._names, []
-        for name, value in scope["headers"]:
-            if name in names:
-                headers.append((name, value))
-        if len(headers) > 1:
-            headers.sort(key=_name)
-        return (
-            scope.get("scheme", "http"),
-            scope.get("root_path", ""),
-            scope["path"],
-            scope.get("raw_path"),
-            scope.get("query_string", b""),
-            tuple(headers),
-        )
+    def replay(
+        self, scope: Scope, send: Send, request: RequestContext | None = None
+    ) -> Awaitable[None] | None:
+        """What sends the fresh page if there is one, or the stale one if no load could run.
 
-    def replay(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None] | None:
-        """What sends the fresh page if there is one, or the stale one if no load could run."""
-        key, now = self.key(scope), self._now()
+        Without a `request`, the scope is yet to be routed, and so can start no refresh.
+        """
+        key, now = self._keys.of(scope, request is not None), self._now()
         entry = self._get(key, now)
-        if entry is None:
+        if entry is None or key is None:
             return None
         if now >= entry.replay_until or now >= entry.fresh_until:
-            return self._replay_anew(entry, key, now, scope, receive, send)
-        self._count("hit")
-        return self._send(entry.replay, scope, receive, send)
-
-    def _replay_anew(
-        self, entry: Entry, key: tuple[Any, ...], now: float, scope: Scope, *call: Any
-    ) -> Awaitable[None] | None:
-        if entry.value is PASS:
-            return None
-        if now >= entry.fresh_until:
-            if not self._route.route_state.shut():
+            if entry.value is PASS:
                 return None
-            self._cache.wanted(self._source, key, now)
-            return self._send_stale(entry, now, scope, *call)
-        if entry.hit(now) and (refresh := self._call(Key(*key), scope)) is not None:
-            refresh.refresh = True
-            self._cache.refresh(refresh)
-        self._count("hit")
-        changes_in = min((entry.fresh_until - now) % 1, 1 - (now - entry.created) % 1)
-        entry.replay = page = entry.value.plus(_replayed(entry, now))
-        entry.replay_until = min(now + changes_in, entry.refresh_at)
-        return self._send(page, scope, *call)
+            if now >= entry.fresh_until:
+                if not self._route.state.sure_to_refuse():
+                    return None
+                self._cache.wanted(self._source, key, now)
+                return self._send_copy(entry, now, scope, send)
+            if request is None and now >= entry.refresh_at:
+                return None
+            if (
+                entry.hit(now)
+                and request
+                and (call := self._call(key, scope, request))
+                and call.context is not None
+            ):
+                call.refresh = True
+                self._cache.refresh(call)
+            changes_in = min((entry.fresh_until - now) % 1, 1 - (now - entry.created) % 1)
+            entry.replay = entry.value.plus(_replayed(entry, now))
+            entry.replay_until = min(now + changes_in, entry.refresh_at)
+        self._route.count("hit")
+        return _send(entry.replay, scope, send)
 
-    async def without_load(self, scope: Scope, receive: Receive, send: Send) -> bool:
+    async def without_load(self, request: RequestContext, scope: Scope, send: Send) -> bool:
         """Answer with whatever copy there is, in this worker or in Redis."""
-        key = Key(*self.key(scope))
-        if (call := self._call(key, scope)) is not None:
-            await self._cache.look_up(call)
-        now = self._cache.clock()
-        entry = self._cache.store.get(self.key(scope), now)
+        known = None
+        while known is not self._keys.known:
+            known, key = self._keys.known, self._keys.of(scope)
+            if key is not None and (call := self._call(key, scope, request)) is not None:
+                await self._cache.look_up(call)
+        entry = self._get(key, now := self._now())
         if entry is None or entry.value is PASS:
             return False
-        if now >= entry.fresh_until:
-            await self._send_stale(entry, now, scope, receive, send)
-        else:
-            self._route.count("hit")
-            await self._send(entry.value.plus(_replayed(entry, now)), scope, receive, send)
+        await self._send_copy(entry, now, scope, send)
         return True
 
     def knows(self, scope: Scope) -> bool:
         """Whether the request would start no load, or one for a page that has existed."""
-        key = self.key(scope)
-        entry = self._cache.store.get(key, self._cache.clock())
+        entry = self._get(key := self._keys.of(scope), self._now())
         return self._cache.loading(key) or (entry is not None and entry.value is not PASS)
 
-    async def load(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        """Answer the request by a load, or return False to have it go through the app."""
-        names, key, route = self._names, self._lasting_key(scope), self._route
-        before = self._cache.store.get(key, self._cache.clock())
-        call = None if before and before.value is PASS else self._call(key, scope)
+    async def load(
+        self, request: RequestContext, checked: bool, scope: Scope, receive: Receive, send: Send
+    ) -> bool:
+        """Answer the request by a load, or return False to have it go to the endpoint."""
+        known, key, began = self._keys.known, self._keys.of(scope), self._now()
+        before = self._get(key, began)
+        call = (
+            None
+            if key is None or (before and before.value is PASS)
+            else self._call(key, scope, request)
+        )
         if call is None:
             return False
         load = await self._cache.fetch(call)
-        now = self._cache.clock()
+        now, error, entry = self._now(), load.error, load.entry
+        request.queued += now - began
+        if isinstance(error, _Outdated) and self._keys.borrows:
+            return False  # The load may have used this caller's session.
+        if isinstance(error, _Outdated) or (
+            known is not self._keys.known and self._keys.of(scope, used=True) != key
+        ):
+            return await self.load(request, checked, scope, receive, send)
         forward = b"dbguard; fwd=" + (b"uri-miss" if before is None else b"stale")
-        if load.entry is None:
-            return await self._instead(
-                load, key, [(b"cache-status", forward)], scope, receive, send
+        headers = [(b"cache-status", forward)]
+        if entry is not None:
+            if entry.value is PASS:
+                return False
+            headers = [
+                (b"cache-status", forward + (b"; stored" if load.call is call else b"; collapsed"))
+            ]
+            self._route.count("loaded" if load.ran else "hit")
+            await _send(
+                entry.value.plus(headers if load.ran else _replayed(entry, now)), scope, send
             )
-        if self._names is not names and self.key(scope) != key:
-            # The response varies by a header that this caller sent.
-            return await self.load(scope, receive, send)
-        if load.entry.value is PASS:
+        elif (stale := self._get(key, now)) and not stale.miss:
+            await self._send_copy(stale, now, scope, send)
+        elif isinstance(error, Degraded):
+            self._route.count(error.how)
+            await _send(_degraded(error.value, error.how).plus(headers), scope, send)
+        elif isinstance(error, Overloaded):
+            await self._route.degrade(
+                scope, receive, send, error, checked or self._open_to_all, headers
+            )
+        else:
             return False
-        status = forward + (b"; stored" if load.call is call else b"; collapsed")
-        route.count("loaded" if load.ran else "hit")
-        headers = [(b"cache-status", status)] if load.ran else _replayed(load.entry, now)
-        await self._send(load.entry.value.plus(headers), scope, receive, send)
         return True
 
-    async def warm(self, scope: Scope, parent: RequestContext | None) -> None:
+    async def warm(self, request: RequestContext, scope: Scope) -> None:
         """Replace the page, or raise and leave the old one."""
-        key, route = Key(*self.key(scope)), self._route
-        call, top = self._call(key, scope), self._top(scope)
-        if call is None or top is None:
-            raise ValueError(f"this URL of {route.name} is too long to be cached")
-        app, state = top
-
-        async def load() -> Loaded:
-            request = AnonymousRequest(
-                for_refresh(parent, route.route_state), key, self._middleware
+        key, name = self._keys.of(scope), self._route.name
+        if key is None or (call := self._call(key, scope, request)) is None:
+            raise ValueError(
+                f"this request to {name} is too long to be cached, or not for everyone"
             )
-            request.join(None if parent is None else parent.job, route.route_state.deadline)
-            return self._loaded(await request.fetch(app, anonymous_scope(key, scope, state)))
-
-        call.loader = load
+        call.loader = partial(self._fetch, self._keys.known, key, scope, request, request.parent)
         try:
             await self._cache.replace(call)
+        except _Outdated:
+            await self.warm(request, scope)
         except (Unshareable, Broken) as failure:
-            message = f"{route.name} was not warmed because {failure}"
-            raise RuntimeError(message) from failure.__cause__
+            raise RuntimeError(f"{name} was not warmed because {failure}") from failure.__cause__
         except Overloaded as refusal:
             raise copy_of(refusal) from None
-        if self.key(scope) != key:  # The response varies by a header that was given.
-            await self.warm(scope, parent)
 
     def encode(self, value: Page) -> bytes:
         return value.encode()
 
     def decode(self, payload: bytes, miss: bool) -> Loaded:
-        return self._loaded(Page.decode(payload))
+        self._keys.learn((page := Page.decode(payload)).vary)
+        return _loaded(page)
 
-    async def _instead(
-        self, load: Load, key: Key, headers: Headers, scope: Scope, receive: Receive, send: Send
-    ) -> bool:
-        now, route, error = self._cache.clock(), self._route, load.error
-        if (stale := self._cache.store.get(self.key(scope), now)) and not stale.miss:
-            await self._send_stale(stale, now, scope, receive, send)
-        elif isinstance(error, Degraded) and self._fits(error.value, key, scope):
-            route.count(error.how)
-            await self._send(_degraded(error.value, error.how).plus(headers), scope, receive, send)
-        elif isinstance(error, Overloaded):
-            await route.degrade(scope, receive, send, error, headers)
-        else:
-            return False
-        return True
-
-    def _fits(self, page: Page, key: Key, scope: Scope) -> bool:
-        """Whether the caller sent no header that `page` varies by and its load lacked."""
-        sent = {name for name, _ in scope["headers"]}
-        return page.vary & sent <= {name for name, _ in key.headers}
-
-    def _lasting_key(self, scope: Scope) -> Key:
-        """Keys that are stored share their headers, which mostly are just the host."""
-        *fields, headers = self.key(scope)
-        last = self._last_headers
-        self._last_headers = headers = last if headers == last else headers
-        return Key._make((*fields, headers))
-
-    def _call(self, key: Key, scope: Scope) -> Call | None:
-        size = len(key.path) + len(key.raw_path or b"") + len(key.query) + size_of(key.headers)
-        top, route = self._top(scope), self._route
-        if size > LONGEST_KEY or top is None:
+    def _call(self, key: Key, scope: Scope, request: RequestContext) -> Call | None:
+        _, _, path, raw_path, query, inputs = key
+        size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
+        if size > LONGEST_KEY:
             return None
-        app, state = top
-        values = route.parameters.typed(scope) if route.parameters and self._tags.all else {}
+        scope = {**scope, "state": {**scope.get("state", {})}}  # The load may outlast its caller.
+        borrows = self._keys.borrows or (request.connected and self._permits(request.owner))
         return Call(
             self._source,
             key,
-            f"{route.name}\n{tuple(key)!a}",
+            f"{route.name}\n{key!a}",
             size,
-            self._tags.fill(values),
-            partial(self._fetch, key, app, anonymous_scope(key, scope, state)),
+            self._tags.fill(route.values(scope) if self._tags.all else {}),
+            partial(self._fetch_or_pass, self._keys.known, key, scope, request),
             self,
-            Context(),
+            None if borrows else copy_context(),
         )
 
-    async def _fetch(self, key: Key, app: ASGIApp, scope: Scope) -> Loaded:
-        route = self._route
+    async def _fetch_or_pass(
+        self, known: Known, key: Key, scope: Scope, request: RequestContext
+    ) -> Loaded:
         try:
-            request = AnonymousRequest(route.route_state, key, self._middleware)
-            return self._loaded(await request.fetch(app, scope))
+            return await self._fetch(known, key, scope, request, None)
         except Unshareable as verdict:
-            route.log.problem(f"a response was not cached because {verdict}")
-            return self._loaded(PASS)
+            self._route.log.problem(f"a response was not cached because {verdict}")
+            return _loaded(PASS)
         except Broken as failure:
-            route.log.problem(f"a load failed because {failure}", failure.__cause__)
+            self._route.log.problem(f"a load failed because {failure}", failure.__cause__)
             raise
 
-    def _loaded(self, page: Page) -> Loaded:
-        """What the page varies by joins the key here, before anyone could be given the page."""
-        if not page.vary <= self._names:
-            names = self._names | page.vary
-            if len(names - self._declared) > MOST_VARY:
-                raise Unshareable("it varies by too many headers")
-            self._names = names
-        return Loaded(page, page.size, miss=page is PASS or page.status in MISSES)
+    async def _fetch(
+        self,
+        known: Known,
+        key: Key,
+        scope: Scope,
+        request: RequestContext,
+        warmer: RequestContext | None,
+    ) -> Loaded:
+        route, keys, inputs = self._route, self._keys, key[-1]
+        keys.note_load(key)
+        held = [(permit, permit.sql) for permit in self._permits(request.owner)]
+        reads = Reads(scope, [pair for pair in inputs if b":" not in pair[0]])
+        load = PageLoad(route, for_refresh(warmer, route.state), reads.scope, reads.names)
+        load.join(warmer.job if warmer else None, route.state.deadline)
+        load.running.add_done_callback(lambda _: self._note_end(load))
+        result: Page | Exception
+        try:
+            result = await load.page()
+        except (Unshareable, Broken, Overloaded) as error:
+            result = error
+        if not isinstance(result, Unshareable):
+            keys.learn(load.vary)
+        keys.learn(frozenset(reads.names))
+        if keys.of(scope, used=True) != key:
+            raise Unshareable("it changes what it reads") if keys.known is known else _Outdated
+        if reads.everything:
+            raise Unshareable(
+                f"it goes through every {reads.everything} of the request, rather than ask by name"
+            )
+        if any(permit.sql != before for permit, before in held):
+            raise Unshareable("it uses a connection on which middleware may have set anything")
+        self._open_to_all |= load.checked and all(b":" not in name for name, _ in inputs)
+        if isinstance(result, Exception):
+            raise result
+        return _loaded(result)
 
-    def _send_stale(
-        self, entry: Entry, now: float, scope: Scope, receive: Receive, send: Send
-    ) -> Awaitable[None]:
-        self._route.count("stale")
-        page = _degraded(entry.value, "stale")
-        return self._send(page.plus(_replayed(entry, now)), scope, receive, send)
+    def _note_end(self, load: PageLoad) -> None:
+        """A connection that outlasts the endpoint is one that middleware is to close."""
+        self._keys.borrows |= not self._route.direct and bool(self._permits(load.owner))
 
-    def _send(self, page: Page, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        for name, value in scope["headers"]:
-            if name == b"if-none-match" and page.known_to(value):
-                page = page.not_modified()
-        if self._cors and b"origin" not in self._names:
-            # Older versions of the middleware do not say that their answer varies.
-            return through(self._cors, partial(_replay, page))(scope, receive, send)
-        return _replay(page, scope, receive, send)
+    def _send_copy(self, entry: Entry, now: float, scope: Scope, send: Send) -> Awaitable[None]:
+        fresh = now < entry.fresh_until
+        self._route.count("hit" if fresh else "stale")
+        page = entry.value if fresh else _degraded(entry.value, "stale")
+        return _send(page.plus(_replayed(entry, now)), scope, send)
 
 
-async def _replay(page: Page, scope: Scope, receive: Receive, send: Send) -> None:
-    # Middleware changes the list in place, so each reply gets its own.
-    headers = page.headers.copy()
-    await send({"type": "http.response.start", "status": page.status, "headers": headers})
+def _loaded(page: Page) -> Loaded:
+    return Loaded(page, page.size, miss=page is PASS or page.status in MISSES)
+
+
+def _send(page: Page, scope: Scope, send: Send) -> Awaitable[None]:
+    for name, value in scope["headers"]:
+        if name == b"if-none-match" and page.known_to(value):
+            page = page.not_modified()
     body = b"" if scope["method"] == "HEAD" else page.body
-    await send({"type": "http.response.body", "body": body})
+    return send_whole(send, page.status, page.headers.copy(), body)
 
 
 def _replayed(entry: Entry, now: float) -> Headers:
-    return _hit_headers(int((entry.fresh_until - now) // 1), int(now - entry.created))
-
-
-@lru_cache(maxsize=1024)
-def _hit_headers(ttl: int, age: int) -> Headers:
-    return [(b"cache-status", b"dbguard; hit; ttl=%d" % ttl), (b"age", b"%d" % age)]
+    status = b"dbguard; hit; ttl=%d" % ((entry.fresh_until - now) // 1)
+    return [(b"cache-status", status), (b"age", b"%d" % (now - entry.created))]
 
 
 def _degraded(page: Page, how: str) -> Page:

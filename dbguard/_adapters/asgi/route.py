@@ -1,96 +1,114 @@
 """One method of one route: its lanes, its policy and its degraded answers."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from starlette.middleware.cors import CORSMiddleware
+from pydantic import TypeAdapter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from dbguard._adapters.asgi.answers import PROBLEM, Answer, Headers, marked, retry_after, through
-from dbguard._adapters.asgi.parameters import Parameters
+from dbguard._adapters.asgi import dependencies, frameworks
+from dbguard._adapters.asgi.answers import PROBLEM, Answer, Headers, Ready, marked, retry_after
+from dbguard._adapters.asgi.discovery import Endpoint
 from dbguard._cache.filter.lookups import Existence
 from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded, caused_by_overload
 from dbguard._core.log import LogOnce
 
+if TYPE_CHECKING:
+    from dbguard._adapters.asgi.public import PublicRoute
+
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
 REFUSED = Overloaded()
 """Stands for a refusal that was made before the app could ask."""
 _NOT_FOUND = JSONResponse({"detail": "Not Found"}, 404)
-_FILTERED = marked(_NOT_FOUND.raw_headers, "filtered")
-
-
-async def _send_not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 404, "headers": _FILTERED.copy()})
-    await send({"type": "http.response.body", "body": _NOT_FOUND.body})
+FILTERED = Ready(404, marked(_NOT_FOUND.raw_headers, "filtered"), bytes(_NOT_FOUND.body))
 
 
 class Route:
+    hook: Any = None
+    """What stands in front of its endpoint."""
+    direct: bool | None = False
+    """No middleware is on its way. None until a request has come, and the stacks are built."""
+    fallback: Answer | None = None
+    public: "PublicRoute | None" = None
+    existence: Existence | None = None
+    checks = False
+    """Its own code may check a credential."""
+    reads = False
+    """Whatever its method, it counts as safe until it writes."""
+
     def __init__(
-        self,
-        route_state: RouteState,
-        count: Callable[[str], None],
-        refusal: Answer,
-        *,
-        fallback: Answer | None = None,
-        parameters: Parameters | None = None,
-        existence: Existence | None = None,
-        cors: Sequence[CORSMiddleware] = (),
+        self, state: RouteState, count: Callable[[str], None], refusal: Answer, endpoint: Endpoint
     ) -> None:
-        self.name = route_state.lane.name
-        self.route_state = route_state
+        self.name = state.lane.name
+        self.state = state
         self.count = count
         """Counts one request under an outcome."""
-        self.cors = cors
-        self.fallback = fallback
-        self._refusal = refusal
-        self._adds_retry_after = b"retry-after" not in dict(
-            refusal.ready.headers if refusal.ready else ()
-        )
-        self.parameters = parameters
-        self.existence = existence
+        self.endpoint = endpoint
         self.log = LogOnce(self.name)
-        self.fixed = None if cors else (fallback or refusal).ready
+        self._refusal = refusal
+
+    def links(self) -> Iterator[Any]:
+        """Everything that a request passes on its way to the route."""
+        return (link for app in self.endpoint.apps for link in frameworks.chain(app))
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(dict.fromkeys(re.findall(r"\{(\w+)", self.endpoint.template)))
+
+    def values(self, scope: Scope) -> dict[str, Any]:
+        """As the endpoint will get them, so that /items/007 and /items/7 are the same item."""
+        values = dict(scope.get("path_params", ()))
+        for name, adapter in self._adapters.items():
+            with contextlib.suppress(ValueError, KeyError):  # The app will say what is wrong.
+                values[name] = adapter.validate_python(values[name])
+        return values
+
+    @cached_property
+    def _adapters(self) -> dict[str, TypeAdapter[Any]]:
+        return {n: TypeAdapter(kind) for n, kind in dependencies.path_types(self.endpoint).items()}
+
+    @cached_property
+    def fixed(self) -> Ready | None:
         """The degraded answer, if it is always the same."""
+        return (self.fallback or self._refusal).ready
 
     async def degrade(
         self,
         scope: Scope,
         receive: Receive,
         send: Send,
-        failure: Overloaded,
+        failure: Overloaded = REFUSED,
+        checked: bool = False,
         headers: Headers | None = None,
     ) -> None:
-        """Send the fallback, else a refusal."""
+        """Send the fallback, else a refusal. Only a `checked` caller gets what a function makes."""
+        if scope["type"] == "websocket":
+            return await self.turn_away(scope, receive, send, failure, accepted=False)
         if (ready := self.fixed) is not None:
             status, own = ready.status, ready.headers + (headers or [])
             if self.fallback is None:
                 status = 503
-                if self._adds_retry_after:
+                if not ready.has_retry_after:
                     own.append((b"retry-after", b"%d" % retry_after(failure)))
             self.count("refused" if self.fallback is None else "fallback")
-            await send({"type": "http.response.start", "status": status, "headers": own})
-            await send({"type": "http.response.body", "body": ready.body})
-            return
-        if self.parameters is not None:
-            scope = {**scope, "path_params": self.parameters.as_routed(scope)}
-        request = Request(scope, receive)
-        response = await self._make(self.fallback, request, "fallback")
-        how = "refused" if response is None else "fallback"
+            return await send_whole(send, status, own, ready.body)
+        request, how, response = Request(scope, receive), "fallback", None
+        if self.fallback is not None and (checked or not self.fallback.reads_request):
+            response = await self._make(self.fallback, request, "fallback")
         if response is None:
-            response = await self._make(self._refusal, request, "refusal")
+            how, response = "refused", await self._make(self._refusal, request, "refusal")
             response = response or await DEFAULT_REFUSAL.make(request)
             response.status_code = 503
             response.headers.setdefault("retry-after", str(retry_after(failure)))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
         self.count(how)
-        await through(self.cors, response)(scope, receive, send)
-
-    async def filter_out(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.count("filtered")
-        await through(self.cors, _send_not_found)(scope, receive, send)
+        return await response(scope, receive, send)
 
     async def turn_away(
         self, scope: Scope, receive: Receive, send: Send, failure: Overloaded, *, accepted: bool
@@ -109,11 +127,9 @@ class Route:
                 self.count("refused")
                 await send({"type": "websocket.close", "code": 1013})
 
-    async def _make(self, answer: Answer | None, request: Request, what: str) -> Response | None:
-        if answer is None:
-            return None
+    async def _make(self, answer: Answer, request: Request, what: str) -> Response | None:
         # A function that queries does so in this route's lane, and is refused as promptly.
-        token = current.set(context := RequestContext(self.route_state, unsafe=False))
+        token = current.set(context := RequestContext(self.state))
         try:
             return await answer.make(request)
         except Exception as error:
@@ -123,3 +139,9 @@ class Route:
         finally:
             current.reset(token)
             context.move(None)
+
+
+async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> None:
+    """Middleware changes `headers` in place, so each answer needs a list of its own."""
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

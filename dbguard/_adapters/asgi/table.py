@@ -1,52 +1,38 @@
 """Joins an app's routes with the rules declared for them."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field
-from functools import partial
-from operator import itemgetter
+from collections.abc import Awaitable
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dbguard._adapters.asgi import dependencies
+from dbguard._adapters import opentelemetry
+from dbguard._adapters.asgi import dependencies, frameworks
 from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.discovery import Endpoint, discover
-from dbguard._adapters.asgi.index import Index, Matcher
-from dbguard._adapters.asgi.parameters import Parameters
-from dbguard._adapters.asgi.public import PublicRoute, Top
+from dbguard._adapters.asgi.index import Index, Matcher, outer_root, route_path
+from dbguard._adapters.asgi.public import PublicRoute
 from dbguard._adapters.asgi.route import Route
+from dbguard._adapters.asgi.services import REQUEST, Services
 from dbguard._cache.filter.lookups import Existence, by_parameter
-from dbguard._cache.loads import Cache
-from dbguard._cache.source import Source
-from dbguard._core.context import RouteState
-from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import UNDECLARED, WEBSOCKET, Policy, Public
-from dbguard._core.rules import Rule, Rules, Target, without_convertors
-
-Entry = tuple[Route, PublicRoute | None]
+from dbguard._core.policy import UNDECLARED, WEBSOCKET, Policy, Tier
+from dbguard._core.rules import Rule, Target, without_convertors
 
 
-@dataclass(slots=True)
-class Services:
-    """What the middleware needs of its guard."""
+class Hook:
+    """Stands in front of an endpoint. Apps may share a route, so it belongs to no guard."""
 
-    rules: Rules
-    cache: Cache
-    flags: RuntimeFlags
-    route_state: Callable[[str, Policy], RouteState]
-    counter: Callable[[str], Callable[[str], None]]
-    serving: Callable[[bool], None]
-    """Tells the guard that there are routes to keep connections for, and if there is a lifespan."""
-    running: Callable[[], AbstractAsyncContextManager[None]]
-    """Brackets the app's lifespan."""
-    state: dict[str, Any] = field(default_factory=dict)
-    """What the lifespan made."""
-    tables: dict[object, "Table"] = field(default_factory=dict)
-    """That of each middleware."""
+    __slots__ = ("app",)
 
-    def targets(self) -> list[Target]:
-        return [row.target for table in list(self.tables.values()) for row in table.rows]
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        request = scope.get(REQUEST)
+        if request is None or request.thread_queue is None:
+            return self.app(scope, receive, send)
+        return request.arrive(self, scope, receive, send)  # type: ignore[no-any-return]
 
 
 class Row(NamedTuple):
@@ -57,43 +43,56 @@ class Row(NamedTuple):
 
 class Table:
     def __init__(
-        self,
-        services: Services,
-        router: Any,
-        cors: tuple[CORSMiddleware, ...],
-        refusal: Answer,
-        *,
-        top: Top,
-        middleware: object,
+        self, services: Services, app: ASGIApp, router: Any, refusal: Answer, own: type
     ) -> None:
-        self._services = services
+        """`app` is what `router` is called through, and `own` the class of dbguard's middleware."""
+        self.services, self.flags = services, services.flags
+        self.traced = opentelemetry.active()
         self.rows: list[Row] = []
+        self._refusal, self._own = refusal, own
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
-        self._refusal = refusal
-        self._new_public = partial(PublicRoute, top=top, middleware=middleware)
+        self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
         self._routes = [] if router is None else router.routes
         self._length = len(self._routes)
-        found = list(discover(self._routes, Endpoint(cors=cors)))
-        targets = [_target(each, method) for each in found for method in _lanes(each)]
+        endpoints = list(discover(self._routes, top := Endpoint(apps=(app,))))
+        self._by_path = all(each.by_path for each in endpoints)
+        targets = targets_of(endpoints)
         assigned = iter(zip(targets, services.rules.assign(targets), strict=True))
-        entries: list[tuple[Matcher, dict[str, Entry] | None]] = []
-        for each in found:
+        entries: list[tuple[Matcher, dict[str, Route] | None]] = []
+        for each in endpoints:
             matcher = Matcher(each)
-            methods = {m: self._entry(each, matcher, *next(assigned)) for m in _lanes(each)}
-            if "HEAD" in each.methods and "GET" in methods:
-                methods["HEAD"] = methods["GET"]
-            entries.append((matcher, methods or None))
-        self.find = Index(entries, hot=itemgetter(1)).find
-        self.unmatched: Entry = (self._route("unmatched", UNDECLARED, cors=cors), None)
-        services.tables[middleware] = self
+            routes = {method: self._route(each, *next(assigned)) for method in _lanes(each)}
+            if "HEAD" in each.methods and "GET" in routes:
+                routes["HEAD"] = routes["GET"]
+            for hook in {route.hook for route in routes.values()}:
+                self._hooked.setdefault(hook, []).append((matcher, each.depth, routes))
+            entries.append((matcher, routes or None))
+        self.find = Index(entries, hot=attrgetter("public")).find
+        self.unmatched = self._new_route("unmatched", UNDECLARED, top)
 
     @property
     def outdated(self) -> bool:
         return len(self._routes) != self._length
 
+    def at(self, hook: Hook, scope: Scope) -> Route:
+        """The route that the app has picked. One endpoint may be included in several places."""
+        places, method = self._hooked.get(hook, ()), scope.get("method", WEBSOCKET)
+        for matcher, depth, routes in places:
+            if len(places) == 1 or matcher.matches(
+                route_path({**scope, "root_path": outer_root(scope, depth)})
+            ):
+                return routes.get(method) or routes.get(
+                    method.replace("HEAD", "GET"), self.unmatched
+                )
+        return self.unmatched
+
+    def is_direct(self, route: Route) -> bool:
+        plain = all(frameworks.is_plain(x) or isinstance(x, self._own) for x in route.links())
+        return plain and self._by_path and not self.traced
+
     def degraded(self, route: Route) -> bool:
         """Whether the operator has forced it to degrade."""
-        patterns = self._services.flags.degraded
+        patterns = self.flags.degraded
         if patterns != self._degraded[0]:
             rules = []
             for pattern in patterns:
@@ -106,55 +105,48 @@ class Table:
             )
         return route in self._degraded[1]
 
-    def _entry(self, found: Endpoint, matcher: Matcher, target: Target, rule: Rule | None) -> Entry:
-        policy = UNDECLARED if rule is None else rule.policy
-        method = target.method
-        answers = method in ("GET", "HEAD") or (
-            rule is not None and rule.method == method != WEBSOCKET
-        )
-        name = f"{method} {'' if found.host is None else found.host.host}{target.template}"
-        existence = None
-        if policy.exists is not None and answers:
-            filters = by_parameter(policy.exists, matcher.names, name)
-            existence = Existence(name, filters, self._services.cache.clock)
-        route = self._route(
-            name,
-            policy,
-            fallback=policy.fallback if answers else None,
-            parameters=Parameters(matcher, found),
-            existence=existence,
-            cors=found.cors,
-        )
+    def _route(self, endpoint: Endpoint, target: Target, rule: Rule | None) -> Route:
+        policy, method = UNDECLARED if rule is None else rule.policy, target.method
+        name = f"{method} {'' if endpoint.host is None else endpoint.host.host}{target.template}"
+        route = self._new_route(name, policy, endpoint)
         self.rows.append(Row(target, route, policy))
-        if dependencies.uses_threads(found, method):
-            route.route_state.during.threaded = True
-        if policy.cache is None or method != "GET":
-            return route, None
-        policy.cache.tags.check(matcher.names, name)
-        return route, self._public(route, found, policy.cache)
+        route.hook, middleware, inside = frameworks.hook_endpoint(endpoint.route, Hook)
+        if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
+            route.direct = None
+        route.state.during.threaded |= dependencies.uses_threads(endpoint, method)
+        named = rule is not None and rule.method == method != WEBSOCKET
+        route.reads = named and policy.tier is Tier.PROTECTED
+        if route.reads or method in ("GET", "HEAD"):
+            route.fallback = policy.fallback
+            if route.fallback is not None and route.fallback.reads_request:
+                route.checks = dependencies.watch_checks(endpoint) or not inside
+            if policy.exists is not None:
+                filters = by_parameter(policy.exists, route.parameters, name)
+                route.existence = Existence(name, filters, self.services.cache.clock)
+        if policy.cache is not None and method == "GET":
+            route.public = PublicRoute(route, policy.cache, self.services)
+            if not inside:
+                route.public = None
+                route.log.problem("it is not cached, since its own middleware hides its endpoint")
+        return route
 
-    def _route(self, name: str, policy: Policy, **details: Any) -> Route:
-        services = self._services
-        return Route(
-            services.route_state(name, policy), services.counter(name), self._refusal, **details
+    def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:
+        state, count = self.services.route_state(name, policy), self.services.counter(name)
+        return Route(state, count, self._refusal, endpoint)
+
+
+def targets_of(endpoints: list[Endpoint]) -> list[Target]:
+    return [
+        Target(
+            method,
+            without_convertors(each.template) + "/*" * each.opaque,
+            list(dependencies.handlers(each, method)),
         )
-
-    def _public(self, route: Route, found: Endpoint, public: Public) -> PublicRoute:
-        if (credential := dependencies.credential(found)) is not None:
-            raise ValueError(
-                f"{route.name} cannot be Public: it uses {credential}, and a Public hit skips "
-                "authentication. Cache per-user data behind it, with guard.cached."
-            )
-        source = Source(route.route_state.lane, public.ttl, public.stale)
-        headers = public.vary | dependencies.declared_headers(found)
-        return self._new_public(route, self._services.cache, source, headers, public.tags)
+        for each in endpoints
+        for method in _lanes(each)
+    ]
 
 
-def _lanes(found: Endpoint) -> list[str]:
+def _lanes(endpoint: Endpoint) -> list[str]:
     """The methods that get a lane. HEAD shares that of GET."""
-    return [m for m in found.methods if m != "HEAD" or "GET" not in found.methods]
-
-
-def _target(found: Endpoint, method: str) -> Target:
-    template = without_convertors(found.template) + ("/*" if found.opaque else "")
-    return Target(method, template, list(dependencies.handlers(found, method)))
+    return [m for m in endpoint.methods if m != "HEAD" or "GET" not in endpoint.methods]

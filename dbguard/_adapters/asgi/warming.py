@@ -1,55 +1,61 @@
 """Loads a `Public` page ahead of its callers."""
 
+import asyncio
 from collections.abc import Mapping
-from typing import Any
+from contextvars import copy_context
 from urllib.parse import quote, unquote, urlsplit
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._adapters.asgi.anonymous import Key, anonymous_scope
-from dbguard._adapters.asgi.public import PublicRoute
-from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._adapters.asgi.services import REQUEST, Services
+from dbguard._adapters.asgi.table import Hook, Table
+from dbguard._core.context import OUTSIDE, RequestContext, current
 
 _PORTS = {"http": 80, "https": 443}
 _SAFE = "/%:@!$&'()*+,;=?[]"
 
 
-class Warming(RequestContext):
-    """A request that goes through the app only as far as dbguard, as a caller's would.
+async def warm(services: Services, app: ASGIApp, scope: Scope) -> None:
+    warming, context = (
+        _Warming((current.get() or OUTSIDE).route_state),
+        services.variables.inherited.copy(),
+    )
+    warming.parent = current.get()
+    for variable, value in copy_context().items():
+        context.run(variable.set, value)
+    scope = {**scope, "state": services.state.copy(), REQUEST: warming}
+    await asyncio.create_task(warming.run(app, scope), context=context)
 
-    That gives it a caller's key, whatever the middleware on its way does to it.
-    """
 
-    __slots__ = ("_asked", "_error", "_parent", "_status")
+class _Warming(RequestContext):
+    """A request that goes through all middleware, so that it gets a caller's key."""
 
-    def __init__(self, parent: RequestContext | None, route_state: RouteState) -> None:
-        super().__init__(route_state if parent is None else parent.route_state, unsafe=False)
-        self._parent = parent
-        self._asked = False
-        self._status = 0
-        self._error: Exception | None = None
+    table: Table | None = None
+    _asked = False
+    _status = 0
+    _error: Exception | None = None
 
-    async def warm(self, app: ASGIApp, scope: Scope) -> None:
-        self._error = ValueError("the request did not reach this guard's GuardMiddleware")
-        token = current.set(self)
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
+        self._error = ValueError(
+            "url is unmatched, or the request did not reach this guard's GuardMiddleware"
+        )
+        current.set(self)
         try:
             await app(scope, self._receive, self._send)
         finally:
-            current.reset(token)
             self.move(None)
         if self._error is not None:
             self._error.add_note(f"The app answered {self._status}." * (self._status != 204))
             raise self._error
 
-    async def arrive(
-        self, name: str, public: PublicRoute | None, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        self._error = None
+    async def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if public is None:
-                raise ValueError(f"url leads to {name}, which has no cache=Public(...)")
-            await public.warm(scope, self._parent)
+            if self.table is not None:
+                self._error, route = None, self.table.at(hook, scope)
+                if route.public is None:
+                    raise ValueError(f"url leads to {route.name}, which has no cache=Public(...)")
+                await route.public.warm(self, scope)
         except Exception as error:  # Kept from the app's middleware, which might swallow it.
             self._error = error
         await Response(status_code=204)(scope, receive, send)
@@ -62,7 +68,7 @@ class Warming(RequestContext):
         self._status = message.get("status", self._status)
 
 
-def scope_of(url: str, headers: Mapping[str, str], root_path: str, state: dict[str, Any]) -> Scope:
+def scope_of(url: str, headers: Mapping[str, str], root_path: str) -> Scope:
     """What a server would make of a browser's request for `url`."""
     parts = urlsplit(url.strip()) if isinstance(url, str) else None
     if parts is None or parts.scheme not in _PORTS or not parts.hostname:
@@ -71,15 +77,20 @@ def scope_of(url: str, headers: Mapping[str, str], root_path: str, state: dict[s
             "are part of the key, as in 'https://shop.example/feed/oslo'"
         )
     host = parts.netloc.rpartition("@")[2].lower().removesuffix(f":{_PORTS[parts.scheme]}")
-    named = {name.strip().lower(): value.strip() for name, value in headers.items()}
-    pairs = {"host": host, **named}.items()
+    named = {"host": host} | {
+        name.strip().lower(): value.strip() for name, value in headers.items()
+    }
     path = quote(parts.path or "/", _SAFE)
-    key = Key(
-        parts.scheme,
-        root_path,
-        unquote(path),
-        path.encode(),
-        quote(parts.query, _SAFE).encode(),
-        tuple((name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs),
-    )
-    return anonymous_scope(key, {}, state)
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.1",
+        "method": "GET",
+        "scheme": parts.scheme,
+        "root_path": root_path,
+        "path": unquote(path),
+        "raw_path": path.encode(),
+        "query_string": quote(parts.query, _SAFE).encode(),
+        "headers": [(n.encode("latin-1"), value.encode("latin-1")) for n, value in named.items()],
+        "client": None,
+    }

@@ -2,6 +2,8 @@
 
 import re
 
+from sqlalchemy import exc
+
 from dbguard._adapters.databases.base import Database, Kind
 from dbguard._adapters.databases.mysql import MySQL
 from dbguard._adapters.databases.postgresql import PostgreSQL
@@ -23,17 +25,24 @@ _NO_ROOM = re.compile(
     "|max_user_connections",
     re.IGNORECASE,
 )
+_NO_WAIT = re.compile(r"\b(?:NOWAIT|WAIT\s+0)\b(?!\.)", re.IGNORECASE)
 
 
-def classify(error: BaseException, *, connecting: bool) -> tuple[Kind, str] | None:
+def classify(
+    error: BaseException, *, connecting: bool = False, statement: str = ""
+) -> tuple[Kind, str] | None:
     """Its kind and a description. Its text is left out, as it can hold parameters."""
     name = type(error).__name__
+    if isinstance(error, exc.TimeoutError):
+        return "timeout", "the pool timed out"
     if connecting and _NO_ROOM.search(str(error)):
         return "no room", f"{name}, too many connections"
     for database in BY_DIALECT.values():  # Other dialects use these drivers too.
         if code := database.code_of(error):
             kind = database.errors.get(code)
-            return None if kind is None else (kind, f"{name} {code}")
+            if kind is None or (kind == "lock" and _NO_WAIT.search(statement)):
+                return None
+            return kind, f"{name} {code}"
     if isinstance(error, TimeoutError):  # asyncpg's, unwrapped
         return ("unreachable" if connecting else "deadline"), name
     if isinstance(error, ConnectionError) or (connecting and _no_answer(error)):

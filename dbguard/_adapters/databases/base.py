@@ -12,7 +12,7 @@ from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
 
-Kind = Literal["deadline", "lock", "unreachable", "no room"]
+Kind = Literal["timeout", "deadline", "lock", "unreachable", "no room"]
 """What a driver's error can say about overload."""
 
 

@@ -56,7 +56,7 @@ class PostgreSQL(Database):
         tighten = _TIGHTEN.format(statement.milliseconds)
         if _between_transactions(statement):
             return _in_own_transaction(statement, tighten)
-        borrowed = request.caller is not None or (
+        borrowed = request.holder is not None or (
             permit is not None and permit.owner != request.owner
         )
         statement.send(*[_SAVEPOINT] * borrowed, tighten)

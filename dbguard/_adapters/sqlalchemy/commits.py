@@ -1,4 +1,4 @@
-"""Notes commits, after which a request is never refused, and writes that await one."""
+"""Notes writes and their commits. A request that has stored something is never refused."""
 
 import contextlib
 import weakref
@@ -31,27 +31,36 @@ def watch_raw_commits(connection: PoolProxiedConnection) -> None:
 
 def _noting(commit: Callable[..., None]) -> Callable[..., None]:
     def noted(*args: Any, **kwargs: Any) -> None:
-        # Noted first: a commit that fails on the way back has still happened.
-        if (request := current.get()) is not None:
-            request.committed = True
+        _note_commit(current.get())  # First: a commit that fails on the way back has happened.
         commit(*args, **kwargs)
 
     return noted
 
 
-@_noting
+def _note_commit(request: RequestContext | None) -> None:
+    if request is not None and request.wrote:
+        request.note_write(stored=True)
+
+
 def _raw_commit(connection: Any) -> None:
+    if (request := current.get()) is not None:
+        request.note_write(stored=True)  # What its cursors did was not seen.
     connection.dbapi_connection.commit()
 
 
 def note_write(
     shape: Shape, context: Any, permit: Permit | None, request: RequestContext | None
 ) -> None:
-    """A statement that may write is about to run."""
-    if permit is not None and (shape.writes or context.is_crud):
+    """A statement that is not harmless is about to run."""
+    if shape.verb in ("COMMIT", "END"):
+        return _note_commit(request)
+    rows = shape.writes or context.is_crud
+    if permit is not None and rows:
         permit.wrote = True
-    if request is not None and not request.committed:
+    if request is not None and not request.stored:
+        stored = not rows  # A procedure, or a change of the schema, may commit by itself.
         with contextlib.suppress(NotImplementedError):
             driver = context.root_connection.connection.dbapi_connection
-            if shape.verb == "COMMIT" or context.dialect.detect_autocommit_setting(driver):
-                request.committed = True
+            stored = stored or context.dialect.detect_autocommit_setting(driver)
+        request.note_write(stored=stored)
+    return None

@@ -32,6 +32,8 @@ class Engines:
         on_change: Callable[[str, str, State], None],
     ) -> None:
         self.listeners = Listeners()
+        self.expected = False
+        """It has been given an engine, or will adopt those that it meets."""
         self._clock = clock
         self._flags = flags
         self._on_change = on_change
@@ -63,7 +65,7 @@ class Engines:
             report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
             hooks = Hooks(engine, name, admission, self._clock, self._flags)
-            self._reserves[hooks] = reserve
+            self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
             for each in self._reserves:
@@ -101,15 +103,14 @@ class Engines:
         return next(filter(None, (hooks.engine() for hooks in self.all())), None)
 
     def began(self, owner: int) -> float:
-        return min((permit.granted for permit in self._permits(owner)), default=math.inf)
+        return min((permit.granted for permit in self.permits(owner)), default=math.inf)
 
     def uncommitted(self, owner: int, arguments: tuple[object, ...]) -> bool:
-        flushed = any(permit.wrote for permit in self._permits(owner))
+        flushed = any(permit.wrote for permit in self.permits(owner))
         return flushed or any(map(sessions.has_unflushed, arguments))
 
-    def _permits(self, owner: int) -> list[Permit]:
-        held = (hooks.admission.gate.scheduler.permits.copy() for hooks in self.all())
-        return [permit for permits in held for permit in permits if permit.owner == owner]
+    def permits(self, owner: int) -> list[Permit]:
+        return [permit for hooks in self.all() for permit in hooks.admission.permits(owner)]
 
     def gates(self) -> Iterator[Gate]:
         for hooks in self.all():

@@ -1,40 +1,39 @@
 """Puts a gate in front of one engine's pool."""
 
-import asyncio
 import contextlib
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from asyncio import current_task
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, cast
 
-from sqlalchemy import event, exc
+from anyio import to_thread
+from sqlalchemy import event
 from sqlalchemy.engine import Engine, ExceptionContext
 from sqlalchemy.pool import Pool, PoolProxiedConnection
+from sqlalchemy.util import greenlet_spawn
 
 from dbguard._adapters.databases import classify
+from dbguard._adapters.databases.base import Kind
 from dbguard._adapters.sqlalchemy import commits, pools, private, sites
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.pings import Pings
-from dbguard._adapters.sqlalchemy.private import await_, record_of
+from dbguard._adapters.sqlalchemy.private import record_of
 from dbguard._adapters.sqlalchemy.statements import Statements
-from dbguard._admission import threads
+from dbguard._admission import checkouts
 from dbguard._admission.admission import Admission
 from dbguard._admission.early import EarlyPermits
 from dbguard._admission.lane import Permit
 from dbguard._admission.latency import SEVERE
-from dbguard._core.context import BACKGROUND, RequestContext, current, unattached_owner
-from dbguard._core.errors import Overloaded, copy_of, mark
+from dbguard._core.context import BACKGROUND, RequestContext, RouteState, current
+from dbguard._core.errors import Overloaded, Reason, caused_by_overload, mark
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.thread_queue import ThreadQueue
-from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
+from dbguard._core.policy import LaneSpec
+from dbguard._core.tasks import own_number, running_loop
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 
 _HOOKS = "_dbguard_hooks"
 
-_running_loop = asyncio._get_running_loop
-_current_task = asyncio.current_task
-_current_work = current.get
-
+T = TypeVar("T")
 Connect = Callable[[], PoolProxiedConnection]
 
 
@@ -67,9 +66,8 @@ class Hooks:
         self.dialect = engine.dialect.name
         self._dialect = engine.dialect
         self.gated = pools.can_run_out(engine.pool)
-        self._clock = clock
         self._flags = flags
-        self._early = EarlyPermits(admission)
+        self._early = EarlyPermits(admission, self._try_to_connect, lambda s: self._pings.survey(s))
         self._undo = contextlib.ExitStack()
         self._wrap(engine.pool)
         listener = (engine.dialect, "handle_error", self._failed)
@@ -86,6 +84,11 @@ class Hooks:
 
     def calm(self, lane: LaneSpec, late: float) -> bool:
         return self.admission.calm(lane, late, self._pings.start)
+
+    def refuse(self, request: RequestContext, refusal: Overloaded) -> None:
+        """Do to the running checkout what the gate would."""
+        while request.lane.sheddable and request.refusable:
+            self._run(checkouts.refuse(self.admission, request, refusal, self._parker()))
 
     @property
     def max_connections(self) -> int | None:
@@ -109,54 +112,46 @@ class Hooks:
 
     def _gate(self, connect: Connect) -> Connect:
         admission, flags, blocking = self.admission, self._flags, self.blocking
-        early, ref = self._early, weakref.ref
+        early, ref, current_request = self._early, weakref.ref, current.get
         site = sites.of_thread if blocking else sites.of_task
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
-            loop = _running_loop()
-            task = None if loop is None else _current_task(loop)
-            task_id = 0 if task is None else id(task)
-            request = _current_work()
+            loop, request = running_loop(), current_request()
+            task_id = 0 if loop is None else id(current_task(loop))
             run = None if request is None else request.job
             if run is not None:
                 run.check_connection()
             if flags.overridden and flags.mode == "off":
                 return connect()
-            thread_queue = None if request is None else request.thread_queue
-            if (
-                request is None
-                or thread_queue is None
-                or (task is not None and not request.includes(task))
-            ):
-                request, lane, owner = None, BACKGROUND, unattached_owner()
+            if request is None or (queue := request.thread_queue) is None:
+                request, lane, owner = None, BACKGROUND, own_number()
             else:
-                lane, owner = thread_queue.lane, request.owner
-                if blocking and task_id:
-                    request.route_state.early = early
-            permit = early.kept.pop(owner, None) if early.kept else None
-            if permit is None:
-                permit = admission.take(lane, owner, task_id) or self._wait(
-                    request, lane, owner, task_id
-                )
-            else:
-                permit.task_id = task_id
+                lane, owner, state = queue.lane, request.owner, request.route_state
+                if queue is state.during and (state.gate is not early or (blocking and task_id)):
+                    self._note_use(state, on_loop=bool(task_id))
+            permit = early.claim(owner, task_id) if early.kept else None
+            permit = (
+                permit
+                or admission.take(lane, owner, task_id)
+                or self._wait(request, owner, task_id)
+            )
             try:
                 if run is not None:
                     run.check_connection()
-                connection: Any = connect()
+                connection = connect()
             except BaseException as error:
                 permit, connection = self._retry(connect, request, permit, error)
             record_of(connection).dbguard_permit = permit
             permit.site = site(permit.lane)
             admission.connected(permit)
             if request is not None:
-                permit.request, request.connected = ref(request.caller or request), True
+                permit.request, request.connected = ref(request.holder or request), True
                 if request.inside:
                     request.leave()
-                if request.unsafe:
+                if request.unsafe and not request.stored:
                     commits.watch_raw_commits(connection)
-            return connection  # type: ignore[no-any-return]
+            return connection
 
         return connect_gated
 
@@ -174,129 +169,101 @@ class Hooks:
 
         return put_back_gated
 
+    def _note_use(self, state: RouteState, *, on_loop: bool) -> None:
+        state.several_gates |= state.gate not in (None, self._early)
+        state.blocks_loop = self.blocking and (on_loop or state.blocks_loop)
+        state.gate = self._early
+
     def _retry(
         self, connect: Connect, request: RequestContext | None, permit: Permit, error: BaseException
     ) -> tuple[Permit, PoolProxiedConnection]:
         """If the server has no room for another connection, queue for one that is open."""
-        admission, lane, began = self.admission, permit.lane, permit.asked
-        patience = lane.spec.max_wait if lane.sheddable else admission.gate.wait_policy.pool_timeout
-        while self._flags.enforcing and _no_room(error) and self._clock() - began <= patience:
-            if not admission.server_full(permit, pools.idle(self.pool)):
+        admission, until = (
+            self.admission,
+            permit.asked + self.admission.gate.wait_policy.pool_timeout,
+        )
+        if permit.lane.sheddable and request is not None and request.refusable:
+            until = permit.asked + permit.lane.spec.max_wait
+        while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
+            in_time = self._flags.enforcing and admission.clock() <= until
+            if not (in_time and admission.server_full(permit, pools.idle(self.pool))):
                 break
-            permit = self._wait(request, lane.spec, permit.owner, permit.task_id)
+            permit = self._wait(request, permit.owner, permit.task_id)
             try:
                 return permit, connect()
             except BaseException as again:
                 error = again
-        admission.unused(permit, self._record(request, error, connecting=True))
+        failure = verdict and self._failure(error, *verdict)
+        if failure and request is not None:
+            request.fail(failure)
+        admission.unused(permit, failure)
         raise error
 
-    def _wait(
-        self, request: RequestContext | None, lane: LaneSpec, owner: int, task_id: int
-    ) -> Permit:
-        committed = request is not None and request.committed
-        if not self._flags.enforcing:
-            can_wait = not self.blocking or _running_loop() is None
-            return self.admission.observe(
-                lane, owner, task_id, committed=committed, can_wait=can_wait
+    def _wait(self, request: RequestContext | None, owner: int, task_id: int) -> Permit:
+        parker = self._parker()
+        if self._flags.enforcing:
+            survey = self._pings.survey
+            return self._run(
+                checkouts.wait(self.admission, request, owner, task_id, parker, survey)
             )
-        began, wait, survey = self._clock(), self.admission.wait, self._pings.survey
-        thread_queue = None if request is None else request.thread_queue
+        lane = BACKGROUND if request is None else request.lane
+        must_finish = lane.sheddable and request is not None and not request.refusable
+        return self.admission.observe(
+            lane, owner, task_id, must_finish=must_finish, can_wait=bool(parker)
+        )
+
+    def _parker(self) -> Parker | None:
+        """None for sync code on the event loop, which must not wait."""
+        if self.blocking:
+            return ThreadParker() if running_loop() is None else None
+        return TaskParker()
+
+    def _run(self, flow: Coroutine[Any, Any, T]) -> T:
+        return cast(T, (run_blocking if self.blocking else private.await_)(flow))
+
+    async def _try_to_connect(self) -> None:
+        """Raises `Overloaded` unless the database can be reached, as far as a checkout shows."""
+        run: Any = to_thread.run_sync if self.blocking else greenlet_spawn
         try:
-            if not self.blocking:
-                permit: Permit = await_(wait(lane, owner, task_id, TaskParker(), committed, survey))
-                return permit
-            if _running_loop() is not None:
-                return run_blocking(wait(lane, owner, task_id, None, committed))
-            blocked = _blocked(
-                thread_queue, lane, essential=committed or lane.tier is Tier.CRITICAL
-            )
-            waited = 0.0 if request is None else request.waited
-            behind = 0 if thread_queue is None else len(thread_queue.queue)
-            flow = wait(
-                lane, owner, task_id, ThreadParker(), committed, survey, waited, behind, blocked
-            )
-            return run_blocking(flow)
-        except Overloaded as refusal:
-            if request is None:
+            await run(lambda: self.pool.connect().close())
+        except Exception as error:
+            if caused_by_overload(error):  # The handler will meet any other itself.
                 raise
-            if request.thread_queue is not thread_queue:
-                # A task that has outlived its request is background work now, and is not shed.
-                lane = BACKGROUND if request.thread_queue is None else request.thread_queue.lane
-                return self._wait(request if request.thread_queue else None, lane, owner, task_id)
-            request.failure = copy_of(refusal)
-            request.route_state.breaker = self.admission.refuses
-            raise
-        finally:
-            if request is not None:
-                request.queued += self._clock() - began
 
     def _keep(self, permit: Permit) -> bool:
         """Whether sync code on the loop has committed, and so keeps its permit for a moment."""
-        request = _current_work()
+        request = current.get()
         own = request is not None and request.job is None and request.owner == permit.owner
-        if own and request is not None and request.committed and _running_loop():
+        if own and request is not None and request.stored and running_loop():
             self._early.hold_over(permit)
             return True
         return False
 
     def _failed(self, context: ExceptionContext) -> None:
-        connection = context.connection
+        """Note on the request an error that means overload. The app gets the error itself."""
+        connection, error = context.connection, context.original_exception
         # Without a connection it is a failed connect, seen already, or a pre-ping that recovers.
-        if connection is None or not isinstance(context.original_exception, Exception):
+        if connection is None or not isinstance(error, Exception):
             return
-        error = context.original_exception
-        failure = self._record(current.get(), error, disconnected=context.is_disconnect)
-        if failure is None or connection.closed or connection.invalidated:
+        verdict = classify(error, statement=context.statement or "")
+        if verdict is None and not context.is_disconnect:
+            return
+        kind, what = verdict or ("unreachable", type(error).__name__)
+        failure = self._failure(error, kind, what)
+        if (request := current.get()) is not None:
+            parameters = getattr(context.execution_context, "parameters", None)
+            request.fail(failure, (context.statement or "", repr(parameters)))
+            request.recovered = kind == "lock"  # Apps limit lock waits in order to answer 409.
+        if connection.closed or connection.invalidated:
             return
         permit = getattr(record_of(connection.connection), "dbguard_permit", None)
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
         if permit is not None and (failure.reason == "deadline" or permit.sql > SEVERE):
             self.admission.overran(permit, failure)
 
-    def _record(
-        self,
-        request: RequestContext | None,
-        error: BaseException,
-        *,
-        connecting: bool = False,
-        disconnected: bool = False,
-    ) -> Overloaded | None:
-        """Note on the request an `error` that means overload. The app gets the error itself."""
-        verdict = classify(error, connecting=connecting)
-        if isinstance(error, exc.TimeoutError):
-            failure = Overloaded(
-                f'Database "{self.name}" timed out (the pool timed out).', "timeout"
-            )
-        elif verdict is None and not disconnected:
-            return None
-        elif verdict is not None and verdict[0] in ("deadline", "lock"):
-            failure = Overloaded(f'Database "{self.name}" timed out ({verdict[1]}).', "deadline")
-        else:
-            what = type(error).__name__ if verdict is None else verdict[1]
-            failure = Overloaded(f'Database "{self.name}" is unreachable ({what}).', "unreachable")
+    def _failure(self, error: BaseException, kind: Kind, what: str) -> Overloaded:
         mark(error)
-        if request is not None:
-            request.failure = failure
-        return failure
-
-
-def _no_room(error: BaseException) -> bool:
-    return (classify(error, connecting=True) or ("",))[0] == "no room"
-
-
-@contextlib.contextmanager
-def _blocked(
-    thread_queue: ThreadQueue | None, lane: LaneSpec, *, essential: bool
-) -> Iterator[None]:
-    """Brackets the time that a thread spends waiting at the gate."""
-    thread = threading.get_ident()
-    if thread_queue is not None:
-        thread_queue.threaded = True
-        thread_queue.blocked.add(thread)
-    try:
-        with threads.replaced(lane.name, essential=essential):
-            yield
-    finally:
-        if thread_queue is not None:
-            thread_queue.blocked.discard(thread)
+        if kind in ("unreachable", "no room"):
+            return Overloaded(f'Database "{self.name}" is unreachable ({what}).', "unreachable")
+        reason: Reason = "timeout" if kind == "timeout" else "deadline"
+        return Overloaded(f'Database "{self.name}" timed out ({what}).', reason)

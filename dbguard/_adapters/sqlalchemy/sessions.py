@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import event
+from sqlalchemy.engine import Engine
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
@@ -16,6 +17,16 @@ def session_of(value: Any) -> Session | None:
     if isinstance(value, AsyncSession):
         value = value.sync_session
     return value if isinstance(value, Session) else None
+
+
+def identity_of(session: Session) -> object:
+    """What decides the rows that an unused session will see. None if that is not all."""
+    engine, events = session.bind, (session.dispatch.after_begin, session.dispatch.do_orm_execute)
+    routed = getattr(session, "binds", None) or type(session).get_bind is not Session.get_bind
+    if not isinstance(engine, Engine) or routed or any(getattr(e, "listeners", ()) for e in events):
+        return None
+    options = {**engine.get_execution_options(), **getattr(session, "execution_options", {})}
+    return engine.url.render_as_string(), options, session.info
 
 
 def has_unflushed(value: object) -> bool:

@@ -1,6 +1,5 @@
 """Everything that happens around a statement: its cost, its deadline, and the gate's pings."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +55,7 @@ class Statements:
         override(dialect, wrappers, undo)
 
     def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
-        stats, clock, current_work = self.stats, self._clock, current.get
+        stats, clock, current_request = self.stats, self._clock, current.get
         shapes, add = stats.shapes, stats.add
 
         def prepared(cursor: Any, text: str, parameters: Any, context: Any, *rest: Any) -> None:
@@ -65,18 +64,20 @@ class Statements:
 
             shape, permit, request = rest
             self._run(Statement(text, shape, run, many, context, permit, None), request)
+            if request is not None and request.failure is not None and shape.query:
+                request.succeed((text, repr(context.parameters)))
 
         def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
             if context is None:
                 return execute(cursor, text, parameters, context)
             shape = shapes.get(text) or stats.shape(text)
-            request = current_work()
+            request = current_request()
             record = record_of_statement(context)
             permit = getattr(record, "dbguard_permit", None)
             if permit is None and record is not None and self._gated:
                 # The dialect's first look at the server, or the guard is off.
                 return execute(cursor, text, parameters, context)
-            if not shape.select or (request is not None and request.unsafe):
+            if not shape.harmless:
                 note_write(shape, context, permit, request)
             if permit is None:
                 return prepared(cursor, text, parameters, context, shape, permit, request)
@@ -101,7 +102,7 @@ class Statements:
         if self._flags.enforcing:
             if permit is not None and permit.ping and statement.shape.query:
                 self._ping(statement, permit)
-            if request is not None and request.deadline is not None and _works_for(request):
+            if request is not None and request.deadline is not None:
                 statement.request, statement.seconds = request, request.deadline
         self._database.run(statement)
 
@@ -113,9 +114,3 @@ class Statements:
                 self.max_connections, pooled = self._database.ping(statement)
                 if pooled is not None:
                     self._admission.gate.scheduler.pooled = pooled
-
-
-def _works_for(request: RequestContext) -> bool:
-    loop = asyncio._get_running_loop()
-    task = None if loop is None else asyncio.current_task(loop)
-    return task is None or request.includes(task)

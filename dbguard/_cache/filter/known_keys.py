@@ -13,6 +13,7 @@ from dbguard._cache.filter.bloom import Bloom, hash_of
 from dbguard._cache.remote import Claim, Copy, Reply
 from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.log import LogOnce
+from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, spawn, spawn_thread
 
 RECENT = 100_000
@@ -141,7 +142,7 @@ class KeptFilter:
         if self._clock() < self._due or self._closed or (is_async := self._column.is_async) is None:
             return
         # An async engine's connections belong to the app's loop.
-        if is_async and asyncio._get_running_loop() is None:
+        if is_async and running_loop() is None:
             return
         if not self._renewing.acquire(blocking=False):
             return
@@ -158,7 +159,7 @@ class KeptFilter:
             self._renewing.release()
 
     async def _renew(self, parker: Parker) -> None:
-        current.set(RequestContext(self._course, unsafe=False))
+        current.set(RequestContext(self._course))
         try:
             renewed = await self._fetch_or_build(parker)
         except Exception as error:

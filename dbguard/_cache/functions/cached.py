@@ -1,6 +1,5 @@
 """A cached function: from its arguments to a fresh value, a stale one or its fallback."""
 
-import asyncio
 import contextlib
 import contextvars
 import copy
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from dbguard._admission import threads
+from dbguard._admission import refusals, threads
 from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.filter.lookups import Existence, Filtered
 from dbguard._cache.functions.codec import PASS, Results
@@ -25,16 +24,18 @@ from dbguard._core.context import (
     RouteState,
     current,
     for_refresh,
-    unattached_owner,
 )
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import Tier
 from dbguard._core.tags import Templates
+from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import run_blocking
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
+_FINAL = ("deadline", "unreachable")
+"""Waiting would not help with these."""
 
 
 class Transactions(Protocol):
@@ -148,9 +149,6 @@ class CachedFunction:
         except Overloaded as refusal:
             self.count("refused")
             raise _refused(refusal) from refusal.__cause__
-        finally:
-            if run.request.committed and parent is not None:
-                parent.committed = True
         self.count("loaded")
         return run.own() if entry.value == PASS else self._results.open(entry.value)
 
@@ -173,13 +171,10 @@ class CachedFunction:
         except Filtered:
             if self._last_miss is None:
                 flood = Overloaded(f"{self.route_state.lane.name} is flooded with unknown keys.")
-                return await self._instead(arguments, flood)
+                return await self._instead(arguments, call, flood)
             return self._degraded(self._results.generic_miss(self._last_miss), "filtered")
         except Overloaded as refusal:
-            return await self._instead(arguments, refusal)
-        finally:
-            if run.request.committed and parent is not None:
-                parent.committed = True
+            return await self._instead(arguments, call, refusal)
         if load.entry is not None and load.entry.value != PASS:
             self.count("loaded" if load.ran else "hit")
             if load.entry.miss:
@@ -191,7 +186,7 @@ class CachedFunction:
         if isinstance(error, NotForOthers) or (anothers and not isinstance(error, Overloaded)):
             error = None
         if error is not None:
-            return await self._instead(arguments, error, run)
+            return await self._instead(arguments, call, error, run)
         if not run.ran:
             return await self._bypass(arguments)
         self.count("served")
@@ -208,7 +203,7 @@ class CachedFunction:
             return load
 
     async def _instead(
-        self, arguments: _Arguments, error: Exception, run: FunctionLoad | None = None
+        self, arguments: _Arguments, call: Call, error: Exception, run: FunctionLoad | None = None
     ) -> Any:
         """There is no fresh value."""
         entry, fresh = self._stored(arguments)
@@ -227,6 +222,14 @@ class CachedFunction:
         if self.fallback is not NO_FALLBACK:
             self._mark("fallback")
             return await self._fall_back(arguments)
+        parent, parker = current.get(), None if call.alone else call.parker()
+        shed = parent is not None and not call.urgent and error.reason not in _FINAL
+        if (
+            shed
+            and parent
+            and not (parent.refusable and await refusals.deliver(parent, error, parker))
+        ):
+            return await self._resolve(arguments)  # Nobody awaits it, so it must finish.
         self.count("refused")
         raise _refused(error) from error.__cause__
 
@@ -275,26 +278,23 @@ class CachedFunction:
         self, arguments: _Arguments, *, detached: bool, route_state: RouteState | None = None
     ) -> tuple[Call, FunctionLoad]:
         parent, refresh = current.get(), arguments.refresh
-        thread_queue = None if parent is None or (refresh and detached) else parent.thread_queue
-        critical = thread_queue is not None and thread_queue.lane.tier is Tier.CRITICAL
-        committed = thread_queue is not None and parent is not None and parent.committed
-        urgent = critical or committed
-        alone = not self._async and asyncio._get_running_loop() is not None
+        waits = None if refresh and detached else parent
+        critical = waits is not None and waits.lane.tier is Tier.CRITICAL
+        must_finish = waits is not None and not waits.refusable
+        urgent = critical or must_finish
+        alone = not self._async and running_loop() is not None
         detached = detached and (refresh or not (alone or (urgent and not self._async)))
-        request = RequestContext(
-            parent.route_state if critical and parent else route_state or self.route_state,
-            unsafe=False,
-        )
-        request.committed = committed
+        route_state = parent.route_state if critical and parent else route_state
+        request = RequestContext(route_state or self.route_state)
+        request.parent, request.refusable = waits, not must_finish
         args, kwargs = arguments.args, arguments.kwargs
         if detached:
             if not scalars(arguments.values):  # The caller may change its lists once it has left.
                 args, kwargs = copy.deepcopy((args, kwargs))
         else:
             request.owner = _owner()
-            request.caller = (
-                OUTSIDE if parent is None or thread_queue is None else parent.caller or parent
-            )
+            request.holder = parent.holder or parent if parent and parent.thread_queue else OUTSIDE
+            request.wrote = parent is not None and parent.wrote
             request.join(None if parent is None else parent.job, self.route_state.deadline)
         run = FunctionLoad(
             partial(self._invoke, args, kwargs),
@@ -328,10 +328,10 @@ class CachedFunction:
 
 def _refused(refusal: Overloaded) -> Overloaded:
     if (parent := current.get()) is not None:
-        parent.failure = copy_of(refusal)
+        parent.fail(copy_of(refusal))
     return copy_of(refusal)
 
 
 def _owner() -> int:
     request = current.get()
-    return unattached_owner() if request is None or request.thread_queue is None else request.owner
+    return own_number() if request is None or request.thread_queue is None else request.owner

@@ -1,12 +1,11 @@
 """Copies of hot results, which are quicker to make than to decode."""
 
 import contextlib
-import datetime
 import enum
-import uuid
 from collections.abc import Callable, Hashable
-from decimal import Decimal
 from typing import Any
+
+from dbguard._cache.values import SCALARS
 
 KEPT_BYTES = 1 << 20
 """Of payloads, for the whole process. As objects they take several times that."""
@@ -14,10 +13,6 @@ OVERHEAD = 200
 RENEWED_AFTER = 20_000
 """Results that found no room, after which the hot ones are picked afresh."""
 
-SCALARS = frozenset(
-    {type(None), bool, int, float, str, bytes, Decimal, uuid.UUID}
-    | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
-)
 
 Copier = Callable[[], Any]
 

@@ -1,41 +1,18 @@
 """Turns a call's arguments into its key."""
 
-import enum
 import inspect
 import string
-import uuid
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
 from typing import Any, get_args
 
-from dbguard._cache.functions.copies import SCALARS
+from dbguard._cache.values import SCALARS, NotPlain, text_of
 from dbguard._core.tags import check_names, fields
 
 _CARRY_STATE = ("Session", "AsyncSession", "Connection", "AsyncConnection", "Request")
-_DEEPEST = 20
-
-
-class _NotPlain(Exception):
-    pass
 
 
 def scalars(values: tuple[Any, ...]) -> bool:
     return SCALARS.issuperset(map(type, values))
-
-
-def _text(value: Any, depth: int = 0) -> str:
-    """Text that no different value has. So 1, 1.0, True and "1" all differ."""
-    kind = type(value)
-    if kind in SCALARS or isinstance(value, PurePath):
-        return repr(value)
-    if isinstance(value, uuid.UUID):  # A driver's own subclass.
-        return repr(uuid.UUID(int=value.int))
-    if isinstance(value, enum.Enum):
-        return f"{kind.__module__}.{kind.__qualname__}({_text(value.value, depth + 1)})"
-    if kind not in (tuple, list, dict, set, frozenset) or depth > _DEEPEST:
-        raise _NotPlain
-    items = [_text(item, depth + 1) for item in (value.items() if kind is dict else value)]
-    return f"{kind.__name__}({', '.join(sorted(items) if kind in (set, frozenset) else items)})"
 
 
 class Keys:
@@ -83,8 +60,8 @@ class Keys:
         parts, borrowed = [], False
         for name, value in zip(self.names, values, strict=True):
             try:
-                parts.append(_text(value))
-            except _NotPlain:
+                parts.append(text_of(value))
+            except NotPlain:
                 if self._template is None or name in self._fields:
                     raise self._needs_key(name, f"is a {type(value).__name__}") from None
                 parts.append("_")
@@ -97,8 +74,8 @@ class Keys:
         for field in self._fields:
             value = string.Formatter().get_field(field, (), arguments)[0]
             try:
-                yield _text(value)
-            except _NotPlain:
+                yield text_of(value)
+            except NotPlain:
                 raise self._needs_key(field, f"is a {type(value).__name__}") from None
 
     def _known_not_plain(self) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """One run of a cached function, on behalf of everyone who waits for it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from dbguard._cache.entry import MISSES, Loaded
 from dbguard._cache.functions.codec import PASS, Results, Unstorable
 from dbguard._cache.source import Degraded, NotForOthers
 from dbguard._core.context import RequestContext, current
-from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
+from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.tasks import current_task
 
 
 class FunctionLoad:
@@ -32,7 +34,7 @@ class FunctionLoad:
         self._invoke = invoke
         self._results = results
         self._uncommitted = uncommitted
-        self._log_failure = log_problem
+        self._log_problem = log_problem
         self._result: Any = None
         self._error: HTTPException | None = None
         self._checked: tuple[bytes, list[Any]] = (PASS, [])
@@ -65,19 +67,23 @@ class FunctionLoad:
 
     async def _run(self) -> None:
         request = self.request
-        token = current.set(request)
+        token, request.task = current.set(request), current_task()
         try:
             self._result = await self._invoke()
-        except Exception as error:
-            if caused_by_overload(error) or (request.failure and isinstance(error, HTTPException)):
+        except (Exception, asyncio.CancelledError) as error:
+            refused = request.refused_by(error)
+            if refused or (
+                request.failure and not request.recovered and isinstance(error, HTTPException)
+            ):
                 raise copy_of(request.failure or Overloaded()) from error
             if not isinstance(error, HTTPException) or error.status_code >= 500:
                 raise
             self._error = error
         finally:
+            request.take_interruption()
             current.reset(token)
             request.move(None)
-            request.tasks = None
+            request.task = request.parent = None
         self.ran = True
 
     def _payload(self) -> bytes:
@@ -87,6 +93,6 @@ class FunctionLoad:
             if self._error.status_code in MISSES:
                 return self._results.dump_miss(self._error)
         except Unstorable as reason:
-            self._log_failure(f"a result was not cached because {reason}")
+            self._log_problem(f"a result was not cached because {reason}")
         # A 403, say, is no failure that the old copy should cover for. This replaces that copy.
         return PASS

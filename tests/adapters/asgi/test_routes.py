@@ -21,8 +21,13 @@ from dbguard._core.context import current
 from tests.support import client, lifespan
 
 
+@pytest.fixture
+def new_guard(new_guard, sync_engine):
+    return lambda *engines, **options: new_guard(*engines or [sync_engine()], **options)
+
+
 def own_lane():
-    lane = current.get().thread_queue.lane
+    lane = current.get().lane
     return PlainTextResponse(f"{lane.name} {lane.tier.value}")
 
 

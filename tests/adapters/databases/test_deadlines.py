@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
 from dbguard import Overloaded, Public
-from dbguard._adapters.sqlalchemy.deadlines import hinted
+from dbguard._adapters.databases.mysql import hinted
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, tripped
 from tests.servers import PgBouncer
 from tests.support import gate_of, until

@@ -36,7 +36,7 @@ async def test_pgbouncers_own_timeout_counts_against_the_lane(
 async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_traffic(
     open_shop, pgbouncer, driver, monkeypatch
 ):
-    monkeypatch.setattr("dbguard._adapters.sqlalchemy.statements._process_id", lambda _: None)
+    monkeypatch.setattr("dbguard._adapters.databases.postgresql._process_id", lambda _: None)
     shop = open_shop(pgbouncer(2).url(driver), size=20, connect_args=PgBouncer.connect_args(driver))
     shop.page("SELECT pg_sleep(0.3)")
     shop.app.get("/cheap")(shop.query)

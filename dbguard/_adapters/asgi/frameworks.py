@@ -1,0 +1,141 @@
+"""All that dbguard knows of the insides of Starlette and FastAPI, and all that it changes there."""
+
+import copy
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import starlette
+from starlette.applications import Starlette
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.routing import Router
+from starlette.types import ASGIApp, Scope
+
+COOKIES = "dbguard.cookies"
+"""In a scope, what `request.cookies` is to give."""
+SCOPE_KEYS = ("fastapi", "starlette")
+"""How the keys begin that the frameworks keep for themselves."""
+
+_OWN = ("starlette.", "fastapi.")
+_FOR_ERRORS = {"ServerErrorMiddleware", "ExceptionMiddleware", "ExceptionTelemetryMiddleware"}
+_FOR_BODIES = {"AsyncExitStackMiddleware", "AppBodyLimitMiddleware", "RequestBodyLimitMiddleware"}
+
+apps = weakref.WeakSet[Starlette]()
+
+
+def on_build(wrap: Callable[[Starlette, ASGIApp], ASGIApp]) -> None:
+    """Have `wrap` see each app's stack of middleware before that gets its first request.
+
+    A middleware is given only what is inside it, and hears of its app only once a request has
+    passed the others. Reading the attribute stays as it is, since this has no `__get__`.
+    """
+
+    class Stack:
+        def __set__(self, app: Starlette, stack: ASGIApp | None) -> None:
+            apps.add(app)
+            vars(app)["middleware_stack"] = None if stack is None else wrap(app, stack)
+
+    Starlette.middleware_stack = Stack()  # type: ignore[assignment]
+    original = vars(HTTPConnection)["cookies"].fget
+
+    def cookies(self: HTTPConnection) -> Any:
+        return self.scope[COOKIES] if COOKIES in self.scope else original(self)
+
+    HTTPConnection.cookies = property(cookies)  # type: ignore[assignment,method-assign]
+
+
+def check() -> None:
+    """Fail now, and not in some later request, if what dbguard builds on has moved."""
+    if "middleware_stack" not in Starlette.__init__.__code__.co_names:
+        raise RuntimeError(
+            f"dbguard does not work with Starlette {starlette.__version__}, whose apps have no "
+            "middleware_stack. Install a version that dbguard's requirements allow."
+        )
+
+
+def chain(app: Any) -> Iterator[Any]:
+    """`app` and what it wraps, from the outside in, as far as the first router."""
+    seen: set[int] = set()
+    while app is not None and id(app) not in seen:
+        seen.add(id(app))
+        yield app
+        app = getattr(app, "middleware_stack" if hasattr(app, "routes") else "app", None)
+
+
+def is_plain(link: Any) -> bool:
+    """Whether it is part of the framework, and does nothing that a ready answer would miss."""
+    if isinstance(link, Starlette | Router):
+        return _own(type(link).__call__)
+    if inspect.ismethod(link):
+        return _own(link)
+    return _own(type(link)) and type(link).__name__ in _FOR_ERRORS | _FOR_BODIES
+
+
+def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each as it is included, and as it was declared. Since 0.137 FastAPI keeps routers whole."""
+    flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    return ((route, getattr(route, "original_route", route)) for route in flatten(routes))
+
+
+def matches_by_path(declared: Any) -> bool:
+    return _own(type(declared).matches)
+
+
+def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
+    """Put a `kind` in front of a route's endpoint, unless one is there.
+
+    Gives that, the route's own middleware, and whether the hook is inside all of it.
+    """
+    endpoint = getattr(route, "_base_app", None) or getattr(route, "endpoint", None) or route.app
+    outside: list[Any] = []
+    for link in chain(route.app):
+        if isinstance(link, kind):
+            return link, outside, True
+        if found := link is endpoint or (inspect.isfunction(link) and _own(link)):
+            break
+        outside.append(link)
+    if found and not all(map(is_plain, outside)):
+        outside[-1].app = kind(link)
+        return outside[-1].app, outside, True
+    # FastAPI passes the `app` of an included route by, but not its `handle`.
+    handle = getattr(route, "handle", None) or route.original_route.handle
+    if not isinstance(handle, kind):
+        owner = getattr(handle, "__self__", getattr(route, "original_route", route))
+        owner.handle = handle = kind(handle)
+    return handle, outside, found
+
+
+def add_dependency(dependant: Any, position: int, call: Callable[[], Any]) -> None:
+    from fastapi.dependencies.utils import get_dependant  # noqa: PLC0415 (FastAPI is optional)
+
+    if all(each.call is not call for each in dependant.dependencies):
+        dependant.dependencies.insert(position, get_dependant(path="", call=call))
+
+
+def reads_parameters(frame: FrameType | None) -> bool:
+    """Whether this is FastAPI, which goes through all headers to pick the declared ones."""
+    passed = ("starlette.datastructures", "collections.abc", "_collections_abc")
+    while frame is not None and frame.f_globals.get("__name__") in passed:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "fastapi.dependencies.utils"
+
+
+def own_keys(scope: Scope) -> Scope:
+    """What the frameworks have put in `scope`, for another request to the same route."""
+    own = {key: value for key, value in scope.items() if str(key).startswith(SCOPE_KEYS)}
+    return own | ({"fastapi": own["fastapi"].copy()} if "fastapi" in own else {})
+
+
+def copy_of_response(response: Response) -> Response:
+    response = copy.copy(response)
+    vars(response).pop("_headers", None)  # A view of the original's list.
+    response.raw_headers = list(response.raw_headers)
+    return response
+
+
+def _own(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith(_OWN)

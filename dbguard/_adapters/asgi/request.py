@@ -1,0 +1,142 @@
+"""One request, and the inner piece of the middleware, which stands in for its endpoint."""
+
+from collections.abc import Awaitable
+from functools import partial
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dbguard._adapters import opentelemetry
+from dbguard._adapters.asgi.existence import look_up
+from dbguard._adapters.asgi.responder import Responder
+from dbguard._adapters.asgi.route import Route
+from dbguard._adapters.asgi.table import Hook, Table
+from dbguard._core.context import RequestContext
+from dbguard._core.errors import Overloaded
+
+_SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
+_BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
+
+
+class HttpRequest(RequestContext):
+    """Or a websocket, whose handshake is a GET."""
+
+    opened = started = False
+    """Its context has been opened; its handler has started, and may have done anything."""
+    outcome = "served"
+    """What to count it as at its end. Empty when dbguard has answered, and so counted it."""
+
+    def __init__(self, table: Table, route: Route, scope: Scope) -> None:
+        RequestContext.__init__(self, route.state)
+        self.table, self.route = table, route
+        self._path, self._method = scope["path"], scope.get("method", "GET")
+        self.unsafe = self._method not in _SAFE
+
+    def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """It has passed all middleware, and the router has picked its endpoint."""
+        route, table = self.route, self.table
+        if (
+            hook is not route.hook
+            or scope["path"] != self._path
+            or scope.get("method", "GET") != self._method
+        ):
+            route = self._reroute(hook, scope)
+        if route.direct is None:
+            route.direct = table.is_direct(route)
+        if table.traced:
+            send = opentelemetry.annotating(send, self)
+        self.checked = self.failure is None and not route.checks
+        if route.public is None and route.existence is None and not table.flags.overridden:
+            return Responder(self, True).run(hook.app, scope, receive, send)
+        stand_in = partial(self._stand_in, hook.app)
+        if self.opened:
+            return stand_in(scope, receive, send)
+        return Responder(self, False).run(stand_in, scope, receive, send)
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether "try again" would be true."""
+        return not (self.stored or self.started) and self.table.flags.enforcing
+
+    async def admit(self, scope: Scope) -> None:
+        """Queue for whatever must be had before the handler starts. Raises `Overloaded`."""
+        state, flags = self.route_state, self.table.flags
+        if not flags.enforcing:
+            return
+        # A fallback function waits for the route's checks, so those must run.
+        skippable = self.route.fixed or self._checked_ahead(scope)
+        if state.refusals and skippable and state.sure_to_refuse():
+            raise Overloaded
+        unsafe = self.unsafe and not self.route.reads
+        if unsafe and flags.exhausted and state.lane.sheddable and not state.optional:
+            raise Overloaded(f"{state.lane.name} found the pool exhausted.", "timeout")
+        early = state.blocks_loop or unsafe
+        if early and state.gate is not None:
+            await state.gate.admit(self, unsafe)
+        await self.enter(state.during)
+        if early and self.waited and state.gate is not None:
+            await state.gate.admit(self, unsafe)
+
+    def start(self) -> None:
+        if not self.route.reads and self.table.flags.enforcing:
+            self.started, self.refusable = True, False
+
+    def end(self) -> None:
+        self.move(None)
+        if (gate := self.route_state.gate) is not None and (
+            self.unsafe or self.route_state.blocks_loop
+        ):
+            gate.drop(self.owner)
+        if self.outcome:
+            self.route.count(self.outcome)
+
+    def _checked_ahead(self, scope: Scope) -> bool:
+        """For an answer that never enters the endpoint, around which `requires` may be wrapped."""
+        return self.checked and not (
+            "auth" in scope and hasattr(self.route.endpoint.endpoint, "__wrapped__")
+        )
+
+    def _reroute(self, hook: Hook, scope: Scope) -> Route:
+        """Middleware has rewritten the request."""
+        self.route = route = self.table.at(hook, scope)
+        self.unsafe = scope.get("method", "GET") not in _SAFE
+        if self.thread_queue is self.route_state.during:
+            self.move(route.state.during)
+            self.started, self.refusable = False, not self.stored
+            self.route_state, self.deadline = route.state, route.state.deadline
+            self.supervised |= self.deadline is not None
+        return route
+
+    async def _stand_in(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        route, public = self.route, self.route.public
+        if not self.table.flags.enforcing:
+            return await Responder(self, True).run(app, scope, receive, send)
+        checked = self._checked_ahead(scope)
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            if public is not None:
+                if await public.load(self, checked, scope, receive, send):
+                    return
+                send = _bypassing(send)
+            self.outcome, self.answering = "served", False
+            await Responder(self, True).run(app, scope, receive, send)
+
+        self.outcome, self.answering = "", True
+        if self.table.degraded(route):
+            if public is None or not await public.without_load(self, scope, send):
+                await route.degrade(scope, receive, send, checked=checked)
+        elif public is not None and (replay := public.replay(scope, send, self)) is not None:
+            await replay
+        elif route.existence is not None and not (public is not None and public.knows(scope)):
+            await look_up(route, route.existence, serve, checked, scope, receive, send)
+        else:
+            await serve(scope, receive, send)
+        return None
+
+
+def _bypassing(send: Send) -> Send:
+    async def send_marked(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), _BYPASS]}
+        await send(message)
+
+    return send_marked

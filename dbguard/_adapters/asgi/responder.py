@@ -1,0 +1,197 @@
+"""Runs part of the app for a request, and answers in its place if the request was refused."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dbguard._adapters.asgi.answers import marked, through
+from dbguard._core.context import current
+from dbguard._core.errors import Overloaded, copy_of
+
+if TYPE_CHECKING:
+    from dbguard._adapters.asgi.request import HttpRequest
+
+LARGEST_KEPT = 1 << 20
+"""Bytes of an error response, or of a request body, that are kept in memory."""
+_LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
+_HANDSHAKES = frozenset({"websocket.accept", "websocket.close", "websocket.http.response.start"})
+
+
+class Responder:
+    """Apps turn exceptions into 500s, 400s and empty 200s, so the gate's own record decides.
+
+    An error response that follows a refusal is held back until the app has returned. A
+    dependency may still commit on its way out, and then the app's answer must stand.
+
+    A request has one around its endpoint, and one around any middleware. The outermost opens the
+    request's context and ends it.
+    """
+
+    __slots__ = ("_at_endpoint", "_held", "_held_size", "_opens", "_request", "_send", "_status")
+
+    def __init__(self, request: "HttpRequest", at_endpoint: bool) -> None:
+        self._request, self._at_endpoint = request, at_endpoint
+        self._opens, request.opened = not request.opened, True
+        self._status = 0
+        self._held: list[Message] | None = None
+
+    async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        request, self._send = self._request, send
+        token = current.set(request) if self._opens else None
+        outer_task, request.task = request.task, asyncio.current_task()
+        try:
+            try:
+                if self._at_endpoint:
+                    state = request.route_state
+                    if (
+                        request.unsafe
+                        or state.during.threaded
+                        or state.blocks_loop
+                        or state.refusals
+                    ):
+                        await request.admit(scope)
+                    if request.unsafe:
+                        request.start()
+                        if (fallback := request.route.fallback) and fallback.reads_request:
+                            receive = _Recorder(receive)
+                await app(scope, receive, self.send)
+            except (Exception, asyncio.CancelledError) as error:
+                if not await self._replaces(error, scope):
+                    raise
+            else:
+                if self._held is None:
+                    if (
+                        self._at_endpoint
+                        and self._status < 400
+                        and (request.failure or not request.connected)
+                    ):
+                        request.route_state.optional = True
+                    return
+                if not request.replaceable:
+                    await self._release()
+                    return
+            finally:
+                if request.interrupted:  # The app has swallowed the cancellation.
+                    request.take_interruption()
+                request.task = outer_task
+            await self._degrade(
+                scope, receive.replay if isinstance(receive, _Recorder) else receive
+            )
+        finally:
+            if token is not None:
+                current.reset(token)
+                request.end()
+
+    def send(self, message: Message) -> Awaitable[None]:
+        # Not a coroutine itself: most messages need only a look, and this saves a frame for each.
+        kind, request = message["type"], self._request
+        if self._held is not None:
+            return self._hold(self._held, message)
+        if kind == "http.response.start":
+            status = message["status"]
+            if request.failure is not None:
+                if self._follows_refusal(status):
+                    self._held, self._held_size = [], 0
+                    return self._hold(self._held, message)
+                if status < 400 and request.replaceable:
+                    request.degraded = request.degraded or "fallback"  # The app's own.
+            if request.degraded or not request.outcome:
+                message = self._marked(message)
+            self._status, request.refusable = status, False
+        elif kind in _LAST_PARTS:
+            if self._opens and not message.get("more_body") and request.thread_queue is not None:
+                request.move(after := request.route_state.after)
+                if after.threaded and request.table.flags.enforcing:
+                    return self._send_and_queue(message)
+        elif kind in _HANDSHAKES:
+            self._status, request.refusable = 101, False
+        return self._send(message)
+
+    def _follows_refusal(self, status: int) -> bool:
+        request = self._request
+        open_ = request.failure and request.outcome and request.replaceable and not self._status
+        return bool(open_) and status >= (500 if request.recovered else 400)
+
+    def _marked(self, message: Message) -> Message:
+        """Also for dbguard's own answers, whose `no-store` middleware may have overwritten."""
+        request, headers = self._request, message.get("headers", ())
+        how = next(
+            (value.decode() for name, value in headers if name == b"x-dbguard"), request.degraded
+        )
+        if request.outcome:
+            request.outcome = how
+        return {**message, "headers": marked(headers, how)} if how else message
+
+    async def _replaces(self, error: BaseException, scope: Scope) -> bool:
+        request = self._request
+        refused = request.refused_by(error)
+        if isinstance(error, HTTPException) and not refused:  # Its response is made further out.
+            return self._follows_refusal(error.status_code)
+        if refused and request.replaceable and (not self._status or scope["type"] == "websocket"):
+            request.failure = request.failure or (
+                copy_of(error) if isinstance(error, Overloaded) else Overloaded()
+            )
+            return True
+        if refused or isinstance(error, Exception):
+            request.outcome = request.outcome and "failed"
+            await self._release()
+        if refused and not isinstance(error, Exception):
+            raise copy_of(request.failure or Overloaded()) from None
+        return False
+
+    async def _degrade(self, scope: Scope, receive: Receive) -> None:
+        request, route = self._request, self._request.route
+        failure, request.failure = request.failure or Overloaded(), None
+        request.route_state.note_refusal(failure)
+        request.outcome, request.answering = "", True
+        if scope["type"] == "websocket":
+            accepted = bool(self._status)
+            return await route.turn_away(scope, receive, self._send, failure, accepted=accepted)
+        answer: ASGIApp = partial(route.degrade, failure=failure, checked=request.checked)
+        if not self._at_endpoint:
+            answer = through([x for x in route.links() if isinstance(x, CORSMiddleware)], answer)
+        return await answer(scope, receive, self._send)
+
+    async def _send_and_queue(self, message: Message) -> None:
+        """Background tasks start when this returns, so here is where they can wait off-thread."""
+        await self._send(message)
+        await self._request.enter(self._request.route_state.after)
+
+    async def _hold(self, held: list[Message], message: Message) -> None:
+        held.append(message)
+        self._held_size += 1 + len(message.get("body", b""))
+        if self._held_size > LARGEST_KEPT:
+            await self._release()
+
+    async def _release(self) -> None:
+        held, self._held = self._held, None
+        for message in held or ():
+            self._status = message.get("status", self._status)
+            await self._send(message)
+
+
+class _Recorder:
+    """Keeps a request's body, so that a fallback can read it after the app has."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._messages: deque[Message] = deque()
+        self._size = 0
+
+    async def __call__(self) -> Message:
+        message = await self._receive()
+        self._size += 1 + len(message.get("body", b""))
+        if self._size <= LARGEST_KEPT:
+            self._messages.append(message)
+        return message
+
+    async def replay(self) -> Message:
+        if self._size > LARGEST_KEPT:
+            return {"type": "http.disconnect"}
+        return self._messages.popleft() if self._messages else await self._receive()

@@ -1,0 +1,40 @@
+"""What the middleware needs of its guard."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dbguard._adapters.sqlalchemy.engines import Engines
+from dbguard._cache.loads import Cache
+from dbguard._cache.variables import Variables
+from dbguard._core.context import RouteState
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.lifecycle import Lifecycle
+from dbguard._core.policy import Policy
+from dbguard._core.rules import Rules, Target
+
+REQUEST = "dbguard"
+"""The key of a request's context in its scope."""
+
+without_middleware = weakref.WeakSet["Services"]()
+
+
+@dataclass(eq=False)
+class Services:
+    rules: Rules
+    engines: Engines
+    cache: Cache
+    variables: Variables
+    flags: RuntimeFlags
+    lifecycle: Lifecycle
+    route_state: Callable[[str, Policy], RouteState]
+    counter: Callable[[str], Callable[[str], None]]
+    without_lifespan: Callable[[], None]
+    state: dict[str, Any] = field(default_factory=dict)
+    """What the lifespan made."""
+    targets: dict[object, list[Target]] = field(default_factory=dict)
+    """The routes of each middleware."""
+
+    def __post_init__(self) -> None:
+        without_middleware.add(self)

@@ -1,0 +1,56 @@
+"""Tells a worker thread whose request it works for, and what awaits its result."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+from anyio import to_thread
+
+from dbguard._core import tasks
+from dbguard._core.context import RequestContext, current
+
+_MARK = "_dbguard_follows"
+
+
+def follow_requests(loop: asyncio.AbstractEventLoop) -> None:
+    _follow_anyio()
+    run_in_executor = loop.run_in_executor
+
+    def following(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
+        request = current.get()
+        if request is None or not (executor is None or type(executor) is ThreadPoolExecutor):
+            return run_in_executor(executor, func, *args)
+        origin = SimpleQueue[tasks.Future]()  # The thread may start before there is a future.
+        future = run_in_executor(executor, lambda: _run_for(request, origin.get(), func, *args))
+        origin.put(future)
+        return future
+
+    if not hasattr(loop, _MARK):
+        with contextlib.suppress(TypeError):  # A loop that takes no attributes.
+            vars(loop).update({"run_in_executor": following, _MARK: True})
+
+
+@functools.cache
+def _follow_anyio() -> None:
+    run_sync = to_thread.run_sync
+
+    @functools.wraps(run_sync)
+    async def following(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if (request := current.get()) is not None:
+            func = functools.partial(_run_for, request, asyncio.current_task(), func)
+        return await run_sync(func, *args, **options)
+
+    to_thread.run_sync = following  # type: ignore[assignment]
+
+
+def _run_for(request: RequestContext, origin: tasks.Future | None, func: Any, *args: Any) -> Any:
+    token, tasks.thread.origin = current.set(request), origin
+    try:
+        return func(*args)
+    finally:
+        tasks.thread.origin = None
+        current.reset(token)

@@ -1,0 +1,80 @@
+"""A checkout that did not get its permit at once."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from dbguard._admission import refusals, threads
+from dbguard._admission.admission import Admission
+from dbguard._admission.lane import Permit
+from dbguard._admission.pooler import Survey
+from dbguard._core.context import BACKGROUND, OUTSIDE, RequestContext
+from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.policy import Tier
+from dbguard._core.waiting import Parker, ThreadParker
+
+
+async def wait(
+    admission: Admission,
+    request: RequestContext | None,
+    owner: int,
+    task_id: int,
+    parker: Parker | None,
+    survey: Callable[[Survey], None],
+) -> Permit:
+    """The request may move on meanwhile, and the checkout then asks again in its new lane."""
+    request = request or OUTSIDE
+    while True:
+        lane, refusable, began = request.lane, request.refusable, admission.clock()
+        blocked, behind = None, 0
+        if type(parker) is ThreadParker:
+            blocked = _blocked(request, essential=not refusable or lane.tier is Tier.CRITICAL)
+            behind = len(request.thread_queue.queue) if request.thread_queue else 0
+        must_finish = lane.sheddable and not refusable
+        try:
+            permit = await admission.wait(
+                lane, owner, task_id, parker, must_finish, survey, request.waited, behind, blocked
+            )
+        except Overloaded as refusal:
+            if lane is BACKGROUND:
+                raise
+            if request.lane is lane and request.refusable is refusable:
+                await refuse(admission, request, refusal, parker)
+            continue
+        finally:
+            request.queued += admission.clock() - began
+        if request.lane is lane or lane.tier is not Tier.CRITICAL:
+            return permit
+        admission.unused(permit, None)  # It may be one of the reserve.
+
+
+async def refuse(
+    admission: Admission, request: RequestContext, refusal: Overloaded, parker: Parker | None
+) -> None:
+    """Raises `refusal`, unless the checkout is to try again."""
+    request.route_state.breaker = admission.refuses
+    final = not (request.lane.sheddable and request.refusable)
+    if final or await refusals.deliver(
+        request, refusal, parker, partial(_busy, admission, request)
+    ):
+        request.fail(copy_of(refusal))
+        raise refusal
+
+
+def _busy(admission: Admission, request: RequestContext) -> bool:
+    own = (0, id(request.task))
+    return any(p.running and p.task_id in own for p in admission.permits(request.owner))
+
+
+@contextlib.contextmanager
+def _blocked(request: RequestContext, *, essential: bool) -> Iterator[None]:
+    """Brackets the time that a thread spends waiting at the gate."""
+    thread, queue = threading.get_ident(), request.thread_queue or request.route_state.after
+    queue.threaded = True
+    queue.blocked.add(thread)
+    try:
+        with threads.replaced(request.lane.name, essential=essential):
+            yield
+    finally:
+        queue.blocked.discard(thread)
