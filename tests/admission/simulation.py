@@ -1,5 +1,6 @@
 """Workers with real gates, on a modelled database and a clock that jumps from event to event."""
 
+import gc
 import heapq
 import itertools
 import math
@@ -160,12 +161,23 @@ class World:
                 self.later(at, self._arrive, route)
         for step in range(int(seconds * 5)):
             self.later(step / 5, self._note_limits, step)
-        while self._events:
-            self.now, _, act, arguments = heapq.heappop(self._events)
-            act(*arguments)
+        gc.disable()  # Nearly everything that a run makes is kept until its end.
+        try:
+            self._play()
+        finally:
+            gc.enable()
         for worker in self.workers:
             assert (worker.gate.scheduler.permits, worker.gate.scheduler.queued) == (set(), {})
         return self
+
+    def _play(self):
+        """What was planned beforehand stays out of the heap, which is then small and quick."""
+        planned, events = sorted(self._events, reverse=True), []
+        self._events = events
+        while planned or events:
+            planned_first = planned and not (events and events[0] < planned[-1])
+            self.now, _, act, arguments = planned.pop() if planned_first else heapq.heappop(events)
+            act(*arguments)
 
     def limits(self, route, start, end=math.inf):
         """The fleet's mean limit for `route`, five times a second."""
