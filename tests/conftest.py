@@ -1,6 +1,7 @@
 import contextlib
+import gc
+import inspect
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,43 +11,64 @@ from prometheus_client import CollectorRegistry
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Guard
+from tests.clock import Clock
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
-from tests.servers import MariaDB, PgBouncer, PostgreSQL, Redis
+from tests.install_servers import advice, missing_packages
+from tests.servers import MariaDB, PgBouncer, PostgreSQL, Redis, Server
 from tests.support import Shop, Style, age_entries
+from tests.virtual_time import VirtualTime
+
+SERVER_FIXTURES = {"postgresql", "mariadb", "shared_redis", "redis_server"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(obj):
+    """Has anyio run every async test. Its `anyio_mode` setting is newer than its floor."""
+    if inspect.iscoroutinefunction(obj) and obj.__name__.startswith("test_"):
+        pytest.mark.usefixtures("anyio_backend")(obj)
+    return (yield)
+
+
+def pytest_itemcollected(item):
+    """Marks the tests whose fixtures or driver show that they need a server."""
+    driver = item.callspec.params.get("driver") if hasattr(item, "callspec") else None
+    if driver in POSTGRESQL + MARIADB or SERVER_FIXTURES.intersection(item.fixturenames):
+        item.add_marker("server")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection goes through every module and every test.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    yield
+    if "skipped" in terminalreporter.stats and (packages := missing_packages()):
+        terminalreporter.write_line(advice(packages), yellow=True)
+
+
 @pytest.fixture
-def anyio_backend():
+def anyio_backend(virtual_time):
+    """The loop is made after virtual time is installed, and closed before that ends."""
     return "asyncio"
 
 
-class Clock:
-    """Real time until it is stopped, plus whatever a test skips."""
-
-    skipped = 0.0
-    stopped_at = None
-
-    def __init__(self):
-        self.listeners = []
-
-    def __call__(self):
-        return (self.stopped_at or time.monotonic()) + self.skipped
-
-    def stop(self):
-        self.stopped_at = time.monotonic()
-
-    def skip(self, seconds):
-        self.skipped += seconds
-        for listener in self.listeners:
-            listener(seconds)
+@pytest.fixture(autouse=True)
+def virtual_time(request):
+    """None for a test that deals with other processes, since their time is real."""
+    if any(map(request.node.get_closest_marker, ("server", "real_time"))):
+        yield None
+    else:
+        with VirtualTime().installed() as virtual_time:
+            yield virtual_time
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr("dbguard._core.clock.monotonic", clock := Clock())
+@pytest.fixture(autouse=True)
+def clock(monkeypatch, virtual_time):
+    monkeypatch.setattr("dbguard._core.clock.monotonic", clock := Clock(virtual_time))
     return clock
 
 
@@ -56,7 +78,7 @@ def registry():
 
 
 @pytest.fixture
-def new_guard(clock, registry):
+def new_guard(registry):
     guards = []
 
     def new(*engines, **options):
@@ -114,6 +136,13 @@ def need(server):
     if server.missing():
         message = f"needs Debian's {server.package}, or `make test` to install it"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_start_servers(request, monkeypatch):
+    """Otherwise `make check` would fail, but only on a machine without the servers."""
+    if not request.node.get_closest_marker("server"):
+        monkeypatch.setattr(Server, "__enter__", lambda _: pytest.fail("needs the mark `server`"))
 
 
 def running(server):

@@ -1,7 +1,4 @@
-"""Throw-away servers on free loopback ports.
-
-Run as a program, this installs the ones that are missing, or says how to.
-"""
+"""Throw-away servers on free loopback ports."""
 
 import contextlib
 import glob
@@ -10,7 +7,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 import uuid
@@ -21,16 +17,19 @@ import psutil
 import redis
 import sqlalchemy as sa
 
-from dbguard._demo.server import free_port
+from tests.ports import free_port, reserved_port
 
 ROOT = os.geteuid() == 0
 # Neither server runs as root.
 AS_USER = {"user": "nobody", "group": "nogroup", "extra_groups": []} if ROOT else {}
+# Debian keeps PostgreSQL's programs off the path, and the other servers off an ordinary user's.
+BEFORE_PATH = ["/usr/lib/postgresql/*/bin"]
+AFTER_PATH = ["/usr/sbin"]
 
 
 def find(program):
-    debian = sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
-    return shutil.which(program, path=os.pathsep.join([*debian, os.environ["PATH"], "/usr/sbin"]))
+    first = [path for pattern in BEFORE_PATH for path in sorted(glob.glob(pattern), reverse=True)]
+    return shutil.which(program, path=os.pathsep.join([*first, os.environ["PATH"], *AFTER_PATH]))
 
 
 class Server:
@@ -43,7 +42,8 @@ class Server:
         return not all(map(find, cls.programs))
 
     def __enter__(self):
-        self.port = free_port()
+        self._reservation = contextlib.ExitStack()
+        self.port = self._reservation.enter_context(reserved_port())
         self.folder = Path(tempfile.mkdtemp(prefix="dbguard-"))
         self.process = None
         if ROOT:
@@ -59,6 +59,7 @@ class Server:
     def __exit__(self, *_):
         self.kill()
         shutil.rmtree(self.folder)
+        self._reservation.close()
 
     def run(self, program, *arguments):
         command = [find(program), *arguments]
@@ -190,7 +191,9 @@ class MariaDB(Server):
     programs = ("mariadb-install-db", "mariadbd")
 
     def options(self):
-        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=8M"]
+        # As it starts, it deletes the temporary tables that it finds, another server's too.
+        folders = [f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
+        return ["--no-defaults", *folders, "--innodb-log-file-size=8M"]
 
     def create(self):
         self.run("mariadb-install-db", *self.options(), "--auth-root-authentication-method=normal")
@@ -305,29 +308,3 @@ class Chromium(Server):
 
 
 SERVERS = (PostgreSQL, PgBouncer, MariaDB, Redis, Prometheus, Chromium)
-
-
-def install_missing(*programs):
-    """Further `programs` are in the packages of their own names."""
-
-    def missing():
-        servers = [server.package for server in SERVERS if server.missing()]
-        return servers + [program for program in programs if not find(program)]
-
-    if not (packages := missing()):
-        return
-    sudo = [] if ROOT else ["sudo", "-n"]
-    if shutil.which("apt-get") and (ROOT or shutil.which("sudo")):
-        print("Installing", *packages, flush=True)
-        apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-        if subprocess.run([*apt, "update"]).returncode == 0:
-            subprocess.run([*apt, "install", "-y", "--no-install-recommends", *packages])
-    if packages := missing():
-        names = " ".join(packages)
-        print(f"Missing: {names}. Tests that need these will be skipped.")
-        print(f"On Debian or Ubuntu, install them with: sudo apt-get install {names}")
-        sys.exit(1 if os.environ.get("CI") else 0)
-
-
-if __name__ == "__main__":
-    install_missing(*sys.argv[1:])

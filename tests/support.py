@@ -15,13 +15,17 @@ from dbguard._admission.gate import Gate
 from dbguard._admission.lane import LaneSpec, Tier, Waiter
 
 ONE = sa.text("SELECT 1")
+POLL_EVERY = 0.002
 
 
 async def until(condition):
-    deadline = time.monotonic() + 30
+    """Polls for up to 30 s, real or virtual. What the test skips meanwhile does not count."""
+    deadline, slept = time.monotonic() + 30, 0.0
     while not condition():
+        assert slept < 30, "the condition never came true"
         assert time.monotonic() < deadline, "the condition never came true"
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(POLL_EVERY)
+        slept += POLL_EVERY
 
 
 def gate_of(engine):

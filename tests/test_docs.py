@@ -12,8 +12,8 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncSession
 
 import dbguard
-from dbguard._demo.server import free_port
 from tests.cache.test_filter import Product
+from tests.ports import free_port
 from tests.support import client, lifespan
 
 ROOT = Path(__file__).parent.parent

@@ -7,7 +7,8 @@ import sys
 import httpx
 import pytest
 
-from dbguard._demo.server import free_port, listening
+from dbguard._demo.server import listening
+from tests.ports import free_port
 from tests.support import until
 from tests.test_integrations import ROOT, process
 

@@ -19,17 +19,18 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from dbguard import Guard, GuardMiddleware, Public
-from dbguard._demo.server import free_port, listening
+from dbguard._demo.server import listening
 from tests.conftest import need
+from tests.ports import free_port
 from tests.servers import Prometheus, find
 from tests.support import until
 
-pytestmark = pytest.mark.server
 ROOT = Path(__file__).parent.parent
 RULES = ROOT / "integrations/prometheus"
 ALERTS = re.findall(r"alert: (\w+)", (RULES / "alerts.yml").read_text())
 
 
+@pytest.mark.server
 def test_alert_rules():
     need(Prometheus)
     command = [find("promtool"), "test", "rules", "alerts_test.yml"]
@@ -83,6 +84,7 @@ def counting_app():
     return app
 
 
+@pytest.mark.server
 @pytest.mark.parametrize(
     "server",
     [

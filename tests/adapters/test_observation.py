@@ -73,7 +73,8 @@ async def test_a_breaker_reports_each_change_and_no_refusal(shop, clock, caplog)
     name = "shop.db: GET /page"
     assert recorder.seen[0] == (name, "closed", "open")
     assert recorder.seen[-1] == (name, "half-open", "closed")
-    opened, closed = (record.message for record in caplog.records)
+    # The incident is logged too, by a thread of its own, as time passes during the recovery.
+    opened, closed = (m for m in caplog.messages if not m.startswith("Shedding began"))
     assert opened.startswith(f"Breaker [{name}] opened: GET /page waited")
     assert closed == f"Breaker [{name}] closed"
 
@@ -119,6 +120,7 @@ with engine.connect():
 """
 
 
+@pytest.mark.real_time
 async def test_workers_add_up_in_multi_process_mode(tmp_path):
     registry = CollectorRegistry()
     MultiProcessCollector(registry, str(tmp_path))

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from dbguard._cli import main
 from dbguard._demo import replay
-from dbguard._demo.server import free_port
+from tests.ports import free_port
 
-pytestmark = pytest.mark.server
+pytestmark = pytest.mark.real_time
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,7 @@ def own_signals(monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
 
+@pytest.mark.server
 @pytest.mark.parametrize("database", [None, "postgresql", "mariadb"])
 def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, capsys, monkeypatch):
     monkeypatch.setattr(replay, "OUTAGE_AT", 1.0)

@@ -13,8 +13,8 @@ from playwright.async_api import async_playwright, expect
 
 from dbguard import Public
 from dbguard._cli import main
-from dbguard._demo.server import free_port
 from tests.conftest import need
+from tests.ports import free_port
 from tests.servers import Chromium, find
 from tests.support import until
 

@@ -16,7 +16,8 @@ from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, tripped
 from tests.servers import PgBouncer
 from tests.support import gate_of, until
 
-pytestmark = pytest.mark.server
+# Virtual time would stand still while SQLite runs a statement, so no deadline would pass.
+pytestmark = pytest.mark.real_time
 everywhere = pytest.mark.parametrize("driver", POSTGRESQL + MARIADB + SQLITE)
 on_postgresql = pytest.mark.parametrize("driver", POSTGRESQL)
 

@@ -6,11 +6,11 @@ import pytest
 import sqlalchemy as sa
 
 from dbguard import Public
-from dbguard._demo.server import free_port
 from tests.drivers import POSTGRESQL, tripped
+from tests.ports import free_port
 from tests.support import gate_of, held, until
 
-pytestmark = pytest.mark.server
+pytestmark = pytest.mark.real_time
 
 
 @pytest.fixture

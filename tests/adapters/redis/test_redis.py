@@ -16,11 +16,11 @@ from pybreaker import CircuitBreakerListener
 from dbguard import Guard, Overloaded
 from dbguard._adapters.redis.connection import Command
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
-from dbguard._demo.server import free_port
+from tests.ports import free_port
 from tests.servers import Redis, Sentinel
 from tests.support import settled, until
 
-pytestmark = pytest.mark.server
+pytestmark = pytest.mark.real_time
 
 
 def away(guard):
@@ -64,6 +64,7 @@ def pair(new_guard):
         lambda s: redis.asyncio.Redis(host="127.0.0.1", port=s.port, db=3, password="secret"),
     ],
 )
+@pytest.mark.server
 async def test_urls_and_clients(pair, target):
     with Redis("requirepass secret", "unixsocket socket") as server:
         await shares_and_invalidates(*pair(target(server)))
