@@ -4,22 +4,38 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --frozen
 
-.PHONY: demo test lint bench
+# Tests on real servers mostly wait, so the whole suite gets more processes than there are cores.
+# Each process starts one of each server, and its tests share them.
+WORKERS ?= 3
+PYTEST := python -m pytest --dist worksteal
+SUITE = $(PYTEST) --numprocesses $(WORKERS) $(ARGS)
+LOWEST := .venv-lowest
+find_python = "$$($(RUN) python tests/pythons.py $(1))"
+
+.PHONY: demo check test test-newest test-lowest lint servers bench
 
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dbguard demo $(ARGS)
 
-OLDEST := --with 'fastapi==0.115.*' --with 'sqlalchemy==2.0.*'
-PYTEST := python -m pytest --deselect tests/test_simulation.py --deselect tests/test_package.py
-on = $(RUN) --isolated --python "$$($(RUN) python tests/pythons.py $(1))"
+# The linters, and every test that needs no server.
+check: lint
+	$(RUN) $(PYTEST) --numprocesses auto --maxprocesses 8 -m 'not server' $(ARGS)
 
-# Everything once; then the oldest dependencies and the newest, on the oldest Python and the newest.
-test: lint
-	$(RUN) python -m tests.servers
-	$(RUN) pytest $(ARGS)
-	$(call on,oldest) $(OLDEST) $(PYTEST) -k 'not demo' $(ARGS)
-	$(call on,newest) $(PYTEST) --deselect tests/test_faults.py $(ARGS)
-	$(call on,newest) $(OLDEST) $(PYTEST) -m 'not server' $(ARGS)
+# Everything once, with the locked versions.
+test: lint servers
+	$(RUN) $(SUITE)
+
+# The suite on the newest Python that is installed.
+test-newest: servers
+	$(RUN) --isolated --python $(call find_python,newest) $(SUITE)
+
+# The suite on the oldest Python that is installed, with the lowest versions that pyproject.toml
+# allows. `uv pip` neither reads nor writes uv.lock.
+test-lowest: servers
+	$(UV) venv --quiet --clear --python $(call find_python,oldest) $(LOWEST)
+	$(UV) pip install --python $(LOWEST) --resolution lowest-direct \
+		--editable . --requirements pyproject.toml --all-extras --group dev
+	UV="$(abspath $(UV))" $(LOWEST)/bin/$(SUITE)
 
 lint: $(UV)
 	$(RUN) ruff check .
@@ -27,9 +43,12 @@ lint: $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports --no-logo
 
+servers: $(UV)
+	$(RUN) python -m tests.install_servers
+
 # A missed target fails the run, but only at its end.
 bench: $(UV)
-	$(RUN) python -m tests.servers wrk
+	$(RUN) python -m tests.install_servers wrk
 	@status=0; for name in outages throughput functions overhead scaling replay fleet deadlines soak; \
 		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
