@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -107,7 +108,11 @@ class VirtualTime:
     @contextlib.contextmanager
     def installed(self):
         """Applies to the loops, parkers and thread pools that are made meanwhile."""
-        make_parker, join = ThreadParker.__init__, threading.Thread.join
+        make_loop, make_parker = asyncio.SelectorEventLoop.__init__, ThreadParker.__init__
+        join = threading.Thread.join
+
+        def make_virtual_loop(loop):
+            make_loop(loop, WatchedSelector(self))
 
         def make_virtual_parker(parker):
             make_parker(parker)
@@ -127,13 +132,14 @@ class VirtualTime:
 
         with pytest.MonkeyPatch.context() as patch, _own_anyio_workers(patch):
             patch.setattr(asyncio.BaseEventLoop, "time", lambda _: self.now())
-            patch.setattr(selectors, "DefaultSelector", functools.partial(WatchedSelector, self))
+            patch.setattr(asyncio.SelectorEventLoop, "__init__", make_virtual_loop)
             patch.setattr(ThreadParker, "__init__", make_virtual_parker)
             patch.setattr(threading.Thread, "join", watched_join)
             # Events, semaphores, barriers, queues and futures all sleep on a lock from here.
             patch.setattr(threading, "_allocate_lock", functools.partial(WatchedLock, self))
-            # Idle workers wait on these queues, which are written in C and so cannot be watched.
-            patch.setattr(queue, "SimpleQueue", queue.Queue)
+            # Idle workers wait on a SimpleQueue, which is written in C and so cannot be watched.
+            watched_queues = SimpleNamespace(SimpleQueue=queue.Queue, Empty=queue.Empty)
+            patch.setattr("concurrent.futures.thread.queue", watched_queues)
             patch.setattr("aiosqlite.core.SimpleQueue", queue.Queue)
             try:
                 yield self
