@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -100,7 +101,8 @@ async def test_metrics_stay_right_when_a_worker_dies(server, tmp_path):
     def figures():
         capacity = {"guard": "default", "engine": "sqlite"}
         served = {"guard": "default", "route": "GET /pid", "outcome": "served"}
-        with contextlib.suppress(FileNotFoundError):
+        # A worker's file may be gone, or still empty, which older clients cannot read.
+        with contextlib.suppress(FileNotFoundError, struct.error):
             value = registry.get_sample_value
             return value("dbguard_capacity", capacity), value("dbguard_requests_total", served)
 
