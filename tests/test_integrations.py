@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -19,17 +20,18 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from dbguard import Guard, GuardMiddleware, Public
-from dbguard._demo.server import free_port, listening
+from dbguard._demo.server import listening
 from tests.conftest import need
+from tests.ports import free_port
 from tests.servers import Prometheus, find
 from tests.support import until
 
-pytestmark = pytest.mark.server
 ROOT = Path(__file__).parent.parent
 RULES = ROOT / "integrations/prometheus"
 ALERTS = re.findall(r"alert: (\w+)", (RULES / "alerts.yml").read_text())
 
 
+@pytest.mark.server
 def test_alert_rules():
     need(Prometheus)
     command = [find("promtool"), "test", "rules", "alerts_test.yml"]
@@ -83,6 +85,7 @@ def counting_app():
     return app
 
 
+@pytest.mark.server
 @pytest.mark.parametrize(
     "server",
     [
@@ -98,7 +101,8 @@ async def test_metrics_stay_right_when_a_worker_dies(server, tmp_path):
     def figures():
         capacity = {"guard": "default", "engine": "sqlite"}
         served = {"guard": "default", "route": "GET /pid", "outcome": "served"}
-        with contextlib.suppress(FileNotFoundError):
+        # A worker's file may be gone, or still empty, which older clients cannot read.
+        with contextlib.suppress(FileNotFoundError, struct.error):
             value = registry.get_sample_value
             return value("dbguard_capacity", capacity), value("dbguard_requests_total", served)
 
