@@ -37,7 +37,7 @@ async def wait(
                 lane, owner, task_id, parker, must_finish, survey, request.waited, behind, blocked
             )
         except Overloaded as refusal:
-            if lane is BACKGROUND:
+            if lane is BACKGROUND or refusals.abandoned(request):
                 raise
             if request.lane is lane and request.refusable is refusable:
                 await refuse(admission, request, refusal, parker)

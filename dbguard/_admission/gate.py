@@ -129,7 +129,7 @@ class Gate:
         self.ask(waiter, now)
         if waiter.permit is not None:
             return waiter.permit
-        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, now, now)
+        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, now, now, now)
         self.shadows[permit] = waiter
         return permit
 
@@ -163,7 +163,8 @@ class Gate:
             return None
         if now < deadline:
             return self.wait_policy.poll_interval(waiter, deadline, now)
-        if waiter.must_finish and self.scheduler.free() > 0 and lane.held < lane.ceiling:
+        kept = self.scheduler.spare if lane.held and not waiter.nested else 0
+        if waiter.must_finish and self.scheduler.free() > kept and lane.held < lane.ceiling:
             self.scheduler.dequeue(waiter)  # The pool would not have timed it out.
             self._grant(waiter, now)
             return None

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -56,80 +56,55 @@ class BucketCounts:
         ]
 
 
+@dataclass(eq=False, slots=True)
 class Lane:
     """One lane's standing at one gate."""
 
-    __slots__ = (
-        "breaker",
-        "ceiling",
-        "critical",
-        "cut_at",
-        "first",
-        "grew_at",
-        "held",
-        "holds",
-        "last_site",
-        "limit",
-        "mean_hold",
-        "mean_sql",
-        "moved_at",
-        "moving_until",
-        "nests",
-        "peak",
-        "proven",
-        "queue",
-        "quick",
-        "recovery",
-        "refusal_rate",
-        "refused",
-        "refused_at",
-        "sheddable",
-        "spare_until",
-        "spec",
-        "stopped",
-        "waiting",
-        "waits",
-        "would_refuse",
-    )
+    spec: LaneSpec
+    limit: int
+    ceiling: int
+    breaker: Breaker
+    critical: bool = field(init=False)
+    sheddable: bool = field(init=False)
+    quick: float = field(init=False)
+    """A hold shorter than this shows that the queue is moving."""
+    proven: int = 1
+    """Behind a pooler, how many it may hold while its work is slow."""
+    held: int = 0
+    waiting: int = 0
+    queue: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
+    first: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
+    """Waiters that are part-way through their work. They go before `queue`."""
+    mean_hold: float = 0.0
+    """Of recent holds, in seconds, or 0 before the first."""
+    mean_sql: float = 0.0
+    refused: int = 0
+    would_refuse: int = 0
+    peak: int = 0
+    """The greatest length of the present queue, reached at `grew_at`."""
+    grew_at: float = -math.inf
+    refusal_rate: float = 0.0
+    """Refusals a second, as of `refused_at`."""
+    refused_at: float = -math.inf
+    moving_until: float = -math.inf
+    cut_at: float = -math.inf
+    moved_at: float = -math.inf
+    """When it last returned a connection, or took its only one."""
+    recovery: Recovery | None = None
+    spare_until: float = -math.inf
+    """While all holds are short, a newcomer's wait is too, so it may take the spare."""
+    nests: bool = False
+    """One of its requests has wanted two at once, and the spare may be its only way out."""
+    stopped: bool = False
+    """Its statements keep meeting their deadline, so it runs one at a time."""
+    last_site: tuple[int, object, int, Site] | None = None
+    """Where in the stack the adapter last found a `Site`."""
+    waits: BucketCounts = field(default_factory=BucketCounts)
+    holds: BucketCounts = field(default_factory=BucketCounts)
 
-    def __init__(self, spec: LaneSpec, limit: int, ceiling: int, breaker: Breaker) -> None:
-        self.spec = spec
-        self.critical = spec.tier is Tier.CRITICAL
-        self.sheddable = spec.sheddable
-        self.breaker = breaker
-        self.limit = limit
-        self.ceiling = ceiling
-        self.proven = 1
-        """Behind a pooler, how many it may hold while its work is slow."""
-        self.held = 0
-        self.waiting = 0
-        self.queue: OrderedDict[Waiter, None] = OrderedDict()
-        self.first: OrderedDict[Waiter, None] = OrderedDict()
-        """Waiters that are part-way through their work. They go before `queue`."""
-        self.quick = max(spec.max_wait, PROTECTED_WAIT) / 2
-        """A hold shorter than this shows that the queue is moving."""
-        self.mean_hold = 0.0
-        """The recent mean hold in seconds, or 0 before the first."""
-        self.mean_sql = 0.0
-        self.refused = self.would_refuse = 0
-        self.peak = 0
-        """The greatest length of the present queue, reached at `grew_at`."""
-        self.refusal_rate = 0.0
-        """Refusals a second, as of `refused_at`."""
-        self.moving_until = self.grew_at = self.refused_at = self.cut_at = -math.inf
-        self.moved_at = -math.inf
-        """When it last returned a connection, or took its only one."""
-        self.recovery: Recovery | None = None
-        self.spare_until = -math.inf
-        """While all holds are short, a newcomer's wait is too, so it may take the spare."""
-        self.nests = False
-        """A request of its has wanted two at once, and the spare may be its only way out."""
-        self.stopped = False
-        """Its statements keep meeting their deadline, so it runs one at a time."""
-        self.last_site: tuple[int, object, int, Site] | None = None
-        """Where in the stack the adapter last found a `Site`."""
-        self.waits = BucketCounts()
-        self.holds = BucketCounts()
+    def __post_init__(self) -> None:
+        self.critical, self.sheddable = self.spec.tier is Tier.CRITICAL, self.spec.sheddable
+        self.quick = max(self.spec.max_wait, PROTECTED_WAIT) / 2
 
     def head(self) -> "Waiter":
         return next(iter(self.first or self.queue))
@@ -165,52 +140,38 @@ class Lane:
         return self.held + self.waiting + refused
 
 
+@dataclass(eq=False, slots=True)
 class Permit:
     """The right to hold one connection.
 
-    `owner` (the request) and `task_id` (the task, or 0) are ids, not references. A reference could
-    reach a leaked session and keep the garbage collector from returning its connection.
+    `owner` (the request) and `task_id` (0 for a thread) are numbers, not references. A reference
+    could reach a leaked session and keep the garbage collector from returning its connection.
     """
 
-    __slots__ = (
-        "asked",
-        "began",
-        "bounded",
-        "granted",
-        "lane",
-        "overran",
-        "owner",
-        "ping",
-        "request",
-        "running",
-        "since",
-        "site",
-        "sql",
-        "task_id",
-        "wrote",
-    )
-
-    def __init__(self, lane: Lane, owner: int, task_id: int, asked: float, granted: float) -> None:
-        self.lane = lane
-        self.owner = owner
-        self.task_id = task_id
-        self.asked = asked
-        self.granted = granted
-        self.wrote = self.overran = False
-        self.ping = False
-        """Whether its first query is to be preceded by a ping."""
-        self.bounded: Any = None
-        """What the adapter has done to the connection for the sake of a deadline."""
-        self.running: Shape | None = None
-        """The statement that has been running since `began`."""
-        self.site: Site | None = None
-        """The app's line that took it, once it has its connection."""
-        self.request: Any = None
-        """A weak reference to the request or run that is to return it."""
-        self.sql = 0.0
-        """Seconds that its finished statements took."""
-        self.since = self.began = granted
-        """When the connection was handed over, which is later if it had to be opened."""
+    lane: Lane
+    owner: int
+    task_id: int
+    asked: float
+    granted: float
+    since: float
+    """When the connection was handed over, which is later if it had to be opened."""
+    began: float = -math.inf
+    running: Shape | None = None
+    """The statement that has been running since `began`."""
+    sql: float = 0.0
+    """Seconds that its finished statements took."""
+    wrote: bool = False
+    overran: bool = False
+    borrowed: bool = False
+    """Another than its owner has run a statement on it."""
+    ping: bool = False
+    """Whether its first query is to be preceded by a ping."""
+    bounded: Any = None
+    """What the adapter has done to the connection for the sake of a deadline."""
+    site: Site | None = None
+    """The app's line that took it, once it has its connection."""
+    request: Any = None
+    """A weak reference to the request or run that is to return it."""
 
 
 @dataclass(eq=False, slots=True)

@@ -1,13 +1,12 @@
 """Gets a refusal to whoever awaits the answer, and spares tasks that nobody awaits."""
 
-import asyncio
+import weakref
 from collections.abc import Callable
-from typing import Any
 
 from dbguard._core import tasks
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
-from dbguard._core.waiting import Parker, Signal
+from dbguard._core.waiting import Parker
 
 POLL = 0.01
 MOST_POLLS = 100
@@ -27,31 +26,39 @@ async def deliver(
     on, and is never refused again. `busy` says that the task is at work, and so awaits nobody.
     """
     task = request.task
-    origin = None if task is None else tasks.origin(task.get_loop())
-    if task is None or origin is None or tasks.awaits(task, origin):
+    origin = task and next((x for x in tasks.origins() if x.get_loop() is task.get_loop()), None)
+    if task is None or origin is None or _reaches(request, origin):
         return True
     if parker is None:
         request.refusable = False
         return False
-    if busy():
-        await parker.park(POLL)
-        return False
-    awaited, decided = False, Signal()
+    decided: list[bool] = []
 
-    def decide(task: asyncio.Task[Any]) -> None:
-        nonlocal awaited
-        awaited = tasks.awaits(task, origin)  # From a thread, the first look may have been early.
-        if not awaited and request.task is task and request.refusable:
+    def decide() -> None:
+        awaited = _reaches(request, origin)
+        if not (awaited or busy()) and request.task is task and request.refusable:
             request.refusable = False
             if not request.answering:
                 request.fail(copy_of(refusal))
                 request.interrupted = task.cancel()
-        decided.set()
+        decided.append(awaited)
 
-    task.get_loop().call_soon_threadsafe(decide, task)
-    await decided.wait(parker, POLL * MOST_POLLS)
+    # A moment later, since the task may be about to await this one, or to answer.
+    task.get_loop().call_soon_threadsafe(task.get_loop().call_later, POLL, decide)
     for _ in range(MOST_POLLS):
-        if not request.interrupted or tasks.cancelled(origin):
-            break
         await parker.park(POLL)
-    return awaited or tasks.cancelled(origin)
+        if decided and (tasks.cancelled(origin) or not request.interrupted):
+            break
+    return any(decided) or tasks.cancelled(origin)
+
+
+def abandoned(request: RequestContext) -> bool:
+    """Whether this was gathered with a task that was refused, so that nobody needs its result."""
+    return request.refused is not None and not request.refused.isdisjoint(tasks.origins())
+
+
+def _reaches(request: RequestContext, origin: tasks.Future) -> bool:
+    awaited = tasks.awaited_by(request.task)
+    if origin in awaited and origin is not request.task:
+        request.refused = weakref.WeakSet(awaited[1:])
+    return origin in awaited

@@ -59,7 +59,7 @@ class Scheduler:
         return beyond and lane.holds_long(now, self._lag.slack(now))
 
     def grant(self, lane: Lane, owner: int, task_id: int, asked: float, now: float) -> Permit:
-        permit = Permit(lane, owner, task_id, asked, now)
+        permit = Permit(lane, owner, task_id, asked, now, now)
         self.permits.add(permit)
         if not lane.held:
             lane.moved_at = now

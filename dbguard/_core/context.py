@@ -1,13 +1,14 @@
 """The request, load or job run on whose behalf code is running."""
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from dbguard._core.errors import Overloaded, caused_by_overload
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tasks import new_number
+from dbguard._core.tasks import Future, new_number
 from dbguard._core.thread_queue import ThreadQueue
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
@@ -80,6 +81,8 @@ class RequestContext:
     task: asyncio.Task[Any] | None = None
     """The task that awaits the answer, and will give another if it is `interrupted`."""
     interrupted = False
+    refused: "weakref.WeakSet[Future] | None" = None
+    """What `task` was awaiting when one of those was refused."""
     answering = False
     """dbguard has an answer on its way, which is not to be interrupted."""
     unsafe = False

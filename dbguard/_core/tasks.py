@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from anyio import from_thread
+
 Future = asyncio.Future[Any]
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
@@ -28,18 +30,25 @@ def own_number() -> int:
     return _numbers.get(running) or _numbers.setdefault(running, new_number())
 
 
-def origin(loop: asyncio.AbstractEventLoop) -> Future | None:
-    """What on `loop` would get an exception that is raised here, if that is known."""
-    return asyncio.current_task() if running_loop() is loop else getattr(thread, "origin", None)
+def origins() -> list[Future]:
+    """What would get an exception that is raised here: the task, and whatever awaits the thread."""
+    return [each for each in (current_task(), getattr(thread, "origin", None)) if each is not None]
 
 
-def awaits(waiter: Future | None, target: Future) -> bool:
-    """Whether `waiter` is seen to await `target`, directly or through `gather`."""
-    if waiter is None or waiter is target:
-        return waiter is target
+def awaited_by(waiter: Future | None) -> list[Future]:
+    """`waiter`, and all that it is seen to await: directly, or through `gather`."""
+    if waiter is None:
+        return []
     awaited = getattr(waiter, "_children", None) or [getattr(waiter, "_fut_waiter", None)]
-    return any(awaits(each, target) for each in awaited)
+    return [waiter, *(each for one in awaited for each in awaited_by(one))]
 
 
 def cancelled(future: Future) -> bool:
+    """Whether it has been, or for a worker thread of anyio's, the scope that it runs for."""
+    try:
+        from_thread.check_cancelled()
+    except asyncio.CancelledError:
+        return True
+    except RuntimeError:  # No such thread.
+        pass
     return future.cancelled() or (isinstance(future, asyncio.Task) and future.cancelling() > 0)

@@ -127,12 +127,6 @@ class GuardMiddleware:
         services, first = self._services, self._table is None
         if self._router is None:  # Hidden behind middleware that is a closure.
             self._router = getattr(scope.get("app"), "router", None)
-        if first and services.rules.need_engine and not services.engines.expected:
-            raise RuntimeError(
-                "This Guard has declared routes but no engine, so it can protect nothing. Pass "
-                "the engine to Guard(...), or call guard.attach(engine) or guard.attach_all() "
-                "before start-up ends."
-            )
         table = self._build()
         if first:
             services.rules.watchers.append(self._build)
@@ -142,9 +136,16 @@ class GuardMiddleware:
         return table
 
     def _build(self) -> Table:
-        self._table = Table(self._services, self.app, self._router, self._refusal, GuardMiddleware)
-        self._services.targets[self] = [row.target for row in self._table.rows]
-        return self._table
+        services = self._services
+        table = Table(services, self.app, self._router, self._refusal, GuardMiddleware)
+        if services.rules.need_engine and not services.engines.expected:
+            raise ValueError(
+                "This Guard has declared routes but no engine, so it can protect nothing. Pass "
+                "the engine to Guard(...), or call guard.attach(engine) or guard.attach_all() "
+                "before start-up ends."
+            )
+        self._table, services.targets[self] = table, [row.target for row in table.rows]
+        return table
 
 
 def added_to(app: Starlette) -> list[Any]:

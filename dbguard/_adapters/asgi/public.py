@@ -207,7 +207,7 @@ class PublicRoute:
     ) -> Loaded:
         route, keys, inputs = self._route, self._keys, key[-1]
         keys.note_load(key)
-        held = [(permit, permit.sql) for permit in self._permits(request.owner)]
+        held = self._permits(request.owner)
         reads = Reads(scope, [pair for pair in inputs if b":" not in pair[0]])
         load = PageLoad(route, for_refresh(warmer, route.state), reads.scope, reads.names)
         load.join(warmer.job if warmer else None, route.state.deadline)
@@ -226,7 +226,7 @@ class PublicRoute:
             raise Unshareable(
                 f"it goes through every {reads.everything} of the request, rather than ask by name"
             )
-        if any(permit.sql != before for permit, before in held):
+        if any(permit.borrowed for permit in held):
             raise Unshareable("it uses a connection on which middleware may have set anything")
         self._open_to_all |= load.checked and all(b":" not in name for name, _ in inputs)
         if isinstance(result, Exception):

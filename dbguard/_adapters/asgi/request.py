@@ -63,7 +63,7 @@ class HttpRequest(RequestContext):
         if not flags.enforcing:
             return
         # A fallback function waits for the route's checks, so those must run.
-        skippable = self.route.fixed or self._checked_ahead(scope)
+        skippable = self.route.inside and (self.route.fixed or self._checked_ahead(scope))
         if state.refusals and skippable and state.sure_to_refuse():
             raise Overloaded
         unsafe = self.unsafe and not self.route.reads

@@ -32,6 +32,8 @@ FILTERED = Ready(404, marked(_NOT_FOUND.raw_headers, "filtered"), bytes(_NOT_FOU
 class Route:
     hook: Any = None
     """What stands in front of its endpoint."""
+    inside = True
+    """False if the hook could not be put inside middleware of the route's own."""
     direct: bool | None = False
     """No middleware is on its way. None until a request has come, and the stacks are built."""
     fallback: Answer | None = None

@@ -110,7 +110,7 @@ class Table:
         name = f"{method} {'' if endpoint.host is None else endpoint.host.host}{target.template}"
         route = self._new_route(name, policy, endpoint)
         self.rows.append(Row(target, route, policy))
-        route.hook, middleware, inside = frameworks.hook_endpoint(endpoint.route, Hook)
+        route.hook, middleware, route.inside = frameworks.hook_endpoint(endpoint.route, Hook)
         if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
             route.direct = None
         route.state.during.threaded |= dependencies.uses_threads(endpoint, method)
@@ -119,13 +119,13 @@ class Table:
         if route.reads or method in ("GET", "HEAD"):
             route.fallback = policy.fallback
             if route.fallback is not None and route.fallback.reads_request:
-                route.checks = dependencies.watch_checks(endpoint) or not inside
+                route.checks = dependencies.watch_checks(endpoint) or not route.inside
             if policy.exists is not None:
                 filters = by_parameter(policy.exists, route.parameters, name)
                 route.existence = Existence(name, filters, self.services.cache.clock)
         if policy.cache is not None and method == "GET":
             route.public = PublicRoute(route, policy.cache, self.services)
-            if not inside:
+            if not route.inside:
                 route.public = None
                 route.log.problem("it is not cached, since its own middleware hides its endpoint")
         return route

@@ -83,6 +83,8 @@ class Statements:
                 return prepared(cursor, text, parameters, context, shape, permit, request)
             permit.began = began = clock()
             permit.running = shape
+            if request is not None and request.owner != permit.owner:
+                permit.borrowed = True
             try:
                 if permit.ping or permit.bounded or (request is not None and request.supervised):
                     return prepared(cursor, text, parameters, context, shape, permit, request)

@@ -223,7 +223,12 @@ class CachedFunction:
             self._mark("fallback")
             return await self._fall_back(arguments)
         parent, parker = current.get(), None if call.alone else call.parker()
-        shed = parent is not None and not call.urgent and error.reason not in _FINAL
+        shed = (
+            parent is not None
+            and not call.urgent
+            and error.reason not in _FINAL
+            and not refusals.abandoned(parent)
+        )
         if (
             shed
             and parent

@@ -87,6 +87,7 @@ async def test_a_fallback_answers_a_post_only_where_named(shop, pattern, status)
         return await request.json()
 
     shop.guard.protect(pattern, fallback=echo, wait=0)
+    await shop.post("/page", json={})
     response = await refused(shop, "POST", json={"q": 1})
     assert response.status_code == status
     assert status == 503 or response.json() == {"q": 1}
@@ -297,9 +298,9 @@ async def test_a_task_that_outlives_its_request_is_background_work(shop):
     @shop.app.post("/orders")
     @shop.guard.critical()
     async def order():
+        answer = await asyncio.gather(shop.query())
         tasks.append(asyncio.create_task(chore()))
-        await asyncio.sleep(0)
-        return await asyncio.gather(shop.query())
+        return answer
 
     for _ in range(20):
         assert (await shop.post("/orders")).json() == [1]

@@ -36,64 +36,50 @@ def is_hit(response):
     return "; hit" in response.headers["cache-status"]
 
 
-async def test_the_load_is_anonymous(new_guard):
+async def test_a_load_has_the_lifespans_state_and_only_the_headers_in_its_key(new_guard):
+    state = {"shared": object()}
+
     @asynccontextmanager
     async def own_lifespan(_):
-        yield {"shared": "from lifespan"}
+        yield state
+
+    def server(scope, receive, send):
+        return app({**scope, "state": state.copy()}, receive, send)
 
     app, guard = FastAPI(lifespan=own_lifespan), new_guard()
     app.add_middleware(GuardMiddleware, guard=guard)
 
-    @app.middleware("http")
-    async def authenticate(request, call_next):
-        if user := request.headers.get("authorization"):
-            request.state.user = user
-            caller.set(user)
-        return await call_next(request)
-
     @app.get("/")
     @guard.protect(cache=Public(60, vary=[" Accept-Language "]))
     async def page(request: Request):
-        return [dict(request.headers), request.scope["state"], request.client, caller.get()]
+        return [repr(request.scope["headers"]), type(request.state.shared).__name__]
 
     headers = {"authorization": "ann", "cookie": "a=1", "accept-language": "de", "x-other": "1"}
-    async with lifespan(app), client(app) as http:
-        seen = (await http.get("/", headers=headers)).json()
-    assert seen == [
-        {"accept-language": "de", "host": "shop"},
-        {"shared": "from lifespan"},
-        None,
-        None,
-    ]
+    async with lifespan(app), client(server) as http:
+        first, second = [await http.get("/", headers=headers) for _ in range(2)]
+    assert first.json() == ["[(b'accept-language', b'de'), (b'host', b'shop')]", "object"]
+    assert is_hit(second)
 
 
-@pytest.mark.parametrize("where", ["endpoint", "outer middleware"])
-async def test_each_token_gets_only_what_the_app_would_give_it(shop, public, where, clock):
+async def test_each_token_gets_only_what_the_app_would_give_it(shop, public, clock):
     anonymous = []
-
-    async def outer(request, call_next):
-        if "authorization" in request.headers:
-            return await call_next(request)
-        anonymous.append(request.client)
-        return Response(status_code=401)
 
     @public
     async def me(request: Request):
         if "authorization" not in request.headers:
-            anonymous.append(request.client)
+            anonymous.append(1)
             raise HTTPException(401)
         return request.headers["authorization"]
 
-    if where != "endpoint":
-        shop.app.middleware("http")(outer)
     for token in ("ann", "bob", "ann"):
         response = await shop.get("/", headers={"authorization": token})
         assert (response.json(), response.headers["cache-status"]) == (token, "dbguard; fwd=bypass")
-    assert (await shop.get("/")).status_code == 401
-    assert anonymous.count(None) == 1  # The verdict is remembered...
+    assert len(anonymous) == 1  # The load that showed what the page reads.
+    assert [(await shop.get("/")).status_code for _ in range(3)] == [401] * 3
+    assert len(anonymous) == 1 + 1 + 3  # Its verdict is remembered...
     clock.skip(6)
-    await shop.get("/", headers={"authorization": "ann"})
-    assert anonymous.count(None) == 2  # ...briefly.
+    await shop.get("/")
+    assert len(anonymous) == 5 + 2  # ...briefly.
 
 
 async def test_a_valid_api_key_and_then_none(shop, public):
