@@ -205,7 +205,7 @@ class Admission:
             self.gate.bring_up_to_date(now)
 
     def keep_up(self) -> Gate:
-        """Ghosts have no timers of their own."""
+        """Shadow waiters have no timers of their own."""
         if self.gate.shadows:
             with self._locked() as now:
                 self.gate.review_shadows(now)

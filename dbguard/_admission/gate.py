@@ -124,8 +124,8 @@ class Gate:
         return True
 
     def observe(self, waiter: Waiter, now: float) -> Permit:
-        """Let the caller go ahead at once, and queue a ghost in its place."""
-        waiter.shadow, self.scheduler.pooled = True, False  # A ghost can start no survey.
+        """Let the caller go ahead at once, and queue a shadow waiter in its place."""
+        waiter.shadow, self.scheduler.pooled = True, False  # It can start no survey.
         self.ask(waiter, now)
         if waiter.permit is not None:
             return waiter.permit
@@ -177,7 +177,7 @@ class Gate:
         return None
 
     def survey(self, lane: Lane, now: float) -> Survey | None:
-        """What a waiter that is `unproven` is to start before each nap."""
+        """What a waiter that is `unproven` is to start before each sleep."""
         return self.pooler.begin(lane, self.lane(PING), now, self.wait_policy.lag.seconds(now))
 
     def surveyed(self, permit: Permit, now: float) -> None:

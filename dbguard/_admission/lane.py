@@ -184,13 +184,13 @@ class Waiter:
     asked: float
     """When it came to the gate."""
     since: float
-    """When it began to wait, which may have been at its lane's entrance."""
+    """When it began to wait, which may have been in its lane's thread queue."""
     wake: Callable[[], bool] | None
     """None for a caller that must not wait."""
     must_finish: bool = False
     """It is part-way through work that a refusal would leave half done."""
     behind: int = 0
-    """Requests that queue behind it at the entrance."""
+    """Requests that queue behind it for a thread."""
     shadow: bool = False
     """Its caller has gone ahead, since the gate only observes."""
     nested: bool = False

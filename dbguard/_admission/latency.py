@@ -11,7 +11,7 @@ NOISE = 0.002
 SEVERE = 0.02
 """Milder slowness is common in healthy apps."""
 LEAST_SAMPLES = 3
-PATIENCE = 0.6
+FEWER_AFTER = 0.6
 """Seconds after which fewer samples will do, if they agree."""
 VERDICT_LASTS = 2.0
 DOUBLING = 1800.0
@@ -58,7 +58,7 @@ class LatencySignal:
         total = len(samples) + len(late)
         slow = late + [took for kind, took in samples if self._late(kind, took - slack)]
         agreed = (total and not slow) or len(slow) == total > 1
-        if total < LEAST_SAMPLES and not (agreed and now - self._judged_at >= PATIENCE):
+        if total < LEAST_SAMPLES and not (agreed and now - self._judged_at >= FEWER_AFTER):
             return False
         self.samples = []
         congested = 2 * len(slow) > total

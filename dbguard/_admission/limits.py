@@ -31,7 +31,7 @@ PING_SPREAD = 3.0
 
 
 class Limits:
-    """Critical work is the best witness, since it is what the limits are for. Pings testify
+    """Critical work is the best signal, since it is what the limits are for. Pings stand in
     where there is none, and tell a stalled database from a critical route of mixed cost."""
 
     def __init__(self, scheduler: Scheduler, now: float) -> None:

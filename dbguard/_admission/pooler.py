@@ -13,7 +13,7 @@ LEFT = 2
 """Places that stay free in a pooler that has been found full: any lane may take its first."""
 OPENS_A_PLACE_WITHIN = 0.03
 HAS_A_PLACE_WITHIN = 0.005
-MOST_PATIENCE = 0.05
+LONGEST_TIMEOUT = 0.05
 STARTS_WITHIN = 0.05
 """Seconds from a permit to its first statement, if that is to come at once."""
 ENDS_WITHIN = 0.3
@@ -36,7 +36,7 @@ class Survey:
     wanted: int
     promised: int
     """Slow work that has its permit, but has yet to take its place."""
-    patience: float
+    timeout: float
     """Seconds that the pings wait for the next answer. Critical work may wait twice that."""
     answers: list[Permit] = field(default_factory=list)
     """The pings that were in a transaction at the same time."""
@@ -66,8 +66,8 @@ class Pooler:
         promised = sum(p.lane.holds_long(now) and not (p.running or p.sql) for p in fresh)
         width = min(wanted + promised + LEFT, scheduler.free())
         permits = [scheduler.grant(pings, 0, 0, now, now) for _ in range(width)]
-        patience = HAS_A_PLACE_WITHIN if self._scarce(now) else OPENS_A_PLACE_WITHIN + lag
-        self._survey = Survey(lane, permits, now, wanted, promised, min(patience, MOST_PATIENCE))
+        timeout = HAS_A_PLACE_WITHIN if self._scarce(now) else OPENS_A_PLACE_WITHIN + lag
+        self._survey = Survey(lane, permits, now, wanted, promised, min(timeout, LONGEST_TIMEOUT))
         return self._survey
 
     def conclude(self, now: float) -> Lane | None:

@@ -16,7 +16,7 @@ class Recovery:
 
     def __init__(self) -> None:
         self.hold = math.inf
-        """The lane's shortest usual hold at any cut."""
+        """The lane's shortest mean hold at any cut."""
         self.harmful = 0
         """How many it held at its last cut."""
         self.before = 0

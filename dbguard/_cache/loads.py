@@ -318,7 +318,8 @@ class Cache:
         return asking and self.store.get(load.call.key, now) is None
 
     def _shed(self, source: Source, *, own: bool) -> None:
-        """Only what this process has seen for itself is passed on, or rumour would feed rumour."""
+        """Report only overload that this worker measured. If workers repeated each other's
+        reports, the state would never clear."""
         self.shed_at = source.shed_at = self.clock()
         if own and self._fleet is not None:
             self._fleet.shed(source, self.clock())

@@ -70,7 +70,7 @@ class Source:
     """The loads that are in the app's code, and when each is overdue by its key's last load."""
     finished_at: float = -math.inf
     in_time_at: float = -math.inf
-    """When a load last finished within the lane's patience."""
+    """When a load last finished within the lane's `max_wait`."""
     line: WaitQueue = field(default_factory=WaitQueue)
     """The loads that wait for a place under the fleet's cap."""
     queued_at: float = -math.inf

@@ -3,9 +3,9 @@
 local LEASE = 3000
 local FOR_EVER = -1
 local UNSEEN = -2 -- a cap for a load that nobody is to wait for
-local KEY_COST = 250 -- bytes that a key and its rows in a shelf take, besides its value
+local KEY_COST = 250 -- bytes that a key and its rows in a partition take, besides its value
 local ADDED_KEPT, ADDED_LASTS = 100000, 7 * 86400000
-local SHELVES = { 'expiring', 'forever', 'misses' }
+local PARTITIONS = { 'expiring', 'forever', 'misses' }
 
 local function keep_for(name, time)
   local left = redis.call('PTTL', name)
@@ -55,14 +55,14 @@ local function header_of(name)
   end
 end
 
--- Shelves. Each lists keys in the order in which they are to go, and adds up their sizes.
+-- Partitions. Each lists keys in the order in which they are to go, and adds up their sizes.
 
-local function shelf_keys(shelf)
-  return of_type('zset', key('shelf', shelf)), of_type('hash', key('sizes', shelf))
+local function partition_keys(partition)
+  return of_type('zset', key('shelf', partition)), of_type('hash', key('sizes', partition))
 end
 
-local function unshelve(shelf, name)
-  local order, sizes = shelf_keys(shelf)
+local function unlist(partition, name)
+  local order, sizes = partition_keys(partition)
   local size = redis.call('HGET', sizes, name)
   redis.call('ZREM', order, name)
   if size then
@@ -71,8 +71,8 @@ local function unshelve(shelf, name)
   end
 end
 
-local function shelve(shelf, name, size, rank)
-  local order, sizes = shelf_keys(shelf)
+local function list_in(partition, name, size, rank)
+  local order, sizes = partition_keys(partition)
   rank = math.max(rank, redis.call('ZSCORE', order, name) or 0)
   local before = redis.call('HGET', sizes, name) or 0
   redis.call('ZADD', order, rank, name)
@@ -80,11 +80,11 @@ local function shelve(shelf, name, size, rank)
   redis.call('HINCRBY', sizes, 'total', size - before)
 end
 
-local function tidy(shelf, budget, most)
-  local order, sizes = shelf_keys(shelf)
-  if shelf ~= 'forever' then
+local function tidy(partition, budget, most)
+  local order, sizes = partition_keys(partition)
+  if partition ~= 'forever' then
     for _, name in ipairs(redis.call('ZRANGEBYSCORE', order, 0, now, 'LIMIT', 0, most)) do
-      unshelve(shelf, name)
+      unlist(partition, name)
     end
   end
   while budget and tonumber(redis.call('HGET', sizes, 'total') or 0) > budget do
@@ -93,15 +93,15 @@ local function tidy(shelf, budget, most)
       break
     end
     -- A flood of misses must not take a tag from the real entries that share it.
-    if shelf ~= 'misses' or not string.find(first, key('tag'), 1, true) then
+    if partition ~= 'misses' or not string.find(first, key('tag'), 1, true) then
       redis.call('DEL', first)
     end
-    unshelve(shelf, first)
+    unlist(partition, first)
   end
   local last = redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2]
   if not last then
     redis.call('DEL', sizes)
-  elseif shelf ~= 'forever' then
+  elseif partition ~= 'forever' then
     redis.call('PEXPIREAT', order, last)
     redis.call('PEXPIREAT', sizes, last)
   end
@@ -206,20 +206,20 @@ function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss
   write_even_if_full()
   kept = tonumber(kept)
   if stored then
-    local shelf = miss == '1' and 'misses' or kept == FOR_EVER and 'forever' or 'expiring'
+    local partition = miss == '1' and 'misses' or kept == FOR_EVER and 'forever' or 'expiring'
     local rank = now + math.max(kept, 0)
     if kept ~= FOR_EVER then
       redis.call('PEXPIRE', entry, kept)
     end
-    for _, each in ipairs(SHELVES) do
-      unshelve(each, entry)
+    for _, each in ipairs(PARTITIONS) do
+      unlist(each, entry)
     end
-    shelve(shelf, entry, KEY_COST + #value, rank)
+    list_in(partition, entry, KEY_COST + #value, rank)
     for _, tag in ipairs(tags) do
       keep_for(tag, kept)
-      shelve(shelf, tag, KEY_COST, rank + 1)
+      list_in(partition, tag, KEY_COST, rank + 1)
     end
-    tidy(shelf, tonumber(budget), 4 + 2 * #tags)
+    tidy(partition, tonumber(budget), 4 + 2 * #tags)
   elseif valid and miss == '1' then
     redis.call('DEL', entry)
   end
@@ -264,11 +264,11 @@ function operations.beat(worker, lasts)
     redis.call('PEXPIRE', workers, lasts)
   end
   local id = newest() or publish(worker, 'start', '')
-  redis.call('PEXPIRE', key('news'), NEWS_LASTS)
+  redis.call('PEXPIRE', key('news'), EVENTS_LASTS)
   local found = { redis.call('ZCARD', workers), id }
-  for _, shelf in ipairs(SHELVES) do
-    tidy(shelf, nil, 500)
-    found[#found + 1] = tonumber(redis.call('HGET', key('sizes', shelf), 'total') or 0)
+  for _, partition in ipairs(PARTITIONS) do
+    tidy(partition, nil, 500)
+    found[#found + 1] = tonumber(redis.call('HGET', key('sizes', partition), 'total') or 0)
   end
   return found
 end

@@ -6,7 +6,7 @@ local prefix = KEYS[1]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
-local NEWS_KEPT, NEWS_LASTS = 10000, 86400000
+local EVENTS_KEPT, EVENTS_LASTS = 10000, 86400000
 
 local function key(...)
   return prefix .. table.concat({ ... }, ':')
@@ -31,7 +31,7 @@ local function text(name)
   return type(value) == 'string' and value or nil
 end
 
--- News. Each item names the one before it, so a reader can tell that it has missed some.
+-- The event stream. Each item names the one before it, so a reader can tell that it has missed some.
 
 local function newest()
   local item = redis.call('XREVRANGE', of_type('stream', key('news')), '+', '-', 'COUNT', 1)[1]
@@ -39,10 +39,10 @@ local function newest()
 end
 
 local function publish(worker, kind, body)
-  local news = key('news')
-  local id = redis.call('XADD', news, 'MAXLEN', '~', NEWS_KEPT, '*',
+  local stream = key('news')
+  local id = redis.call('XADD', stream, 'MAXLEN', '~', EVENTS_KEPT, '*',
     'after', newest() or '', 'from', worker, 'kind', kind, 'body', body)
-  redis.call('PEXPIRE', news, NEWS_LASTS)
+  redis.call('PEXPIRE', stream, EVENTS_LASTS)
   return id
 end
 

@@ -61,7 +61,7 @@ class RedisConnection:
     A thread that finds the connection idle uses it itself, which saves two hand-overs.
     The time-outs run in the kernel, so a busy process does not mistake itself for a dead server.
     The first failure opens the breaker: every command then ends at once, unanswered, until the
-    thread has connected again. The link sends nothing twice.
+    thread has connected again. Nothing is sent twice.
     """
 
     def __init__(
@@ -171,7 +171,7 @@ class RedisConnection:
         if self._sending.acquire(False):
             try:
                 if self._connection and len(self._queue) == 1 and self._queue[0] is command:
-                    with contextlib.suppress(Exception):  # The link's thread reports it.
+                    with contextlib.suppress(Exception):  # The connection's thread reports it.
                         self._send_batch(self._connection, [self._queue.popleft()])
                     return
             finally:

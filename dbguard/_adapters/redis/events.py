@@ -29,7 +29,7 @@ class EventStream:
         self._on_gap = on_gap
         self.position = b""
         self._received = False
-        self._thread = threading.Thread(target=self._run, name="dbguard-news", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="dbguard-events", daemon=True)
 
     def start(self, position: bytes) -> None:
         self.position = position
@@ -37,7 +37,7 @@ class EventStream:
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            with contextlib.suppress(Exception):  # The link reports what is wrong with Redis.
+            with contextlib.suppress(Exception):  # `RedisConnection` reports what is wrong.
                 connection = self._address.connect(self._stream, blocks_for=3 * BLOCK)
                 try:
                     while not self._closed.is_set():

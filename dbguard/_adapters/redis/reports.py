@@ -39,7 +39,7 @@ class Reports:
         return [report for fetch in fetches if (report := fetch.wait())]
 
     def _start_answer(self) -> None:
-        # Not on the thread that hears of it, which has invalidations to pass on.
+        # Not on the thread that reads the events, which has invalidations to pass on.
         if self._answering.acquire(blocking=False):
             try:
                 threading.Thread(target=self._answer, name="dbguard-report", daemon=True).start()

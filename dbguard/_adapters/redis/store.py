@@ -46,7 +46,7 @@ class RedisStore:
 
     on_invalidate: Callable[[Iterable[str]], None]
     on_gap: Callable[[], None]
-    """Some news may have been missed."""
+    """Some events may have been missed."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class RedisStore:
 
     def after_fork(self) -> None:
         if self._events.position:
-            self.on_gap()  # The child has the parent's entries, but hears no news until it starts.
+            self.on_gap()  # The child has the parent's entries, but gets no events until it starts.
         self._reset()
 
     def close(self) -> None:

@@ -48,7 +48,7 @@ class Pings:
             self._meet(connected, permit, width, ready, OPENS_WITHIN)
             with contextlib.closing(connection.cursor()) as cursor:
                 cursor.execute("SELECT 1")
-            self._meet(survey.answers, permit, width, over, survey.patience)
+            self._meet(survey.answers, permit, width, over, survey.timeout)
             connection.rollback()  # The pool may have been told not to.
 
         for permit in survey.permits:
