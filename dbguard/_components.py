@@ -11,18 +11,22 @@ from sqlalchemy.engine import Engine
 
 from dbguard._adapters.asgi.services import Services
 from dbguard._adapters.files import FileLease
+from dbguard._adapters.host import Host
 from dbguard._adapters.prometheus.metrics import Metrics
 from dbguard._adapters.redis.controls import RedisControls
 from dbguard._adapters.redis.filters import RedisFilter
+from dbguard._adapters.redis.invalidations import RedisInvalidations
 from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.reports import Reports
 from dbguard._adapters.redis.store import RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
-from dbguard._adapters.sqlalchemy.engines import Engines
+from dbguard._adapters.sqlalchemy.engines import Engines, identity_of
+from dbguard._adapters.sqlalchemy.sessions import Sessions
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
+from dbguard._cache.invalidation import Invalidations
+from dbguard._cache.keys import KeyBuilder
 from dbguard._cache.loads import Cache
-from dbguard._cache.variables import Variables
 from dbguard._core.clock import Clock
 from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, RuntimeFlags
@@ -43,8 +47,8 @@ from dbguard._monitoring.snapshot import Snapshot
 class Components:
     def __init__(
         self,
-        name: str,
-        database: str,
+        given_name: str | None,
+        first: Engine | None,
         *,
         redis: Any,
         mode: Mode,
@@ -61,17 +65,37 @@ class Components:
         self.rules = Rules()
         self.route_states: dict[tuple[object, ...], RouteState] = {}
         self._undeclared = replace(UNDECLARED, deadline=deadline)
-        self._job_scope = f"{name}\n{database}"
-        """Tells this app from others whose lock files are in the same folder."""
-        self.engines = Engines(clock, flags, lambda *change: self.metrics.breaker_changed(*change))
-        self.redis = self._reports = shared_controls = None
+        self.name = name = given_name or "default"
+        self.database = identity_of(first) if first else ""
+        """That of the first engine that it was given. It tells this app from others."""
+        self._former_database = identity_of(first, port=False) if first else ""
+        self.engines = Engines(
+            clock,
+            flags,
+            lambda *change: self.metrics.breaker_changed(*change),
+            lambda: self.invalidations.committed(),
+        )
+        self.redis = self._reports = None
         if redis is not None:
             report = partial(self.engines.reporter("redis"), "")
-            self.redis = RedisStore(redis, name, redis_bytes, clock, report)
-            self._reports = Reports(self.redis, lambda: snapshots().dump_json(self.snapshot()))
-            shared_controls = RedisControls(self.redis)
+            self.redis = RedisStore(
+                redis, name, redis_bytes, clock, report, lambda: "" if given_name else self.database
+            )
         self.cache = Cache(cache_bytes, clock, self.engines, self.redis)
-        self.caching = Caching(self.cache, self.engines, flags)
+        others: Host | RedisInvalidations
+        controls: Host | RedisControls
+        if self.redis is None:
+            others = controls = Host(lambda: digest(f"{name}\n{self.database}"), self.cache)
+            flags.refresh = others.refresh
+            self.lifecycle.on_close.append(others.close)
+        else:
+            others, controls = RedisInvalidations(self.redis, self.cache), RedisControls(self.redis)
+            self._reports = Reports(self.redis, lambda: snapshots().dump_json(self.snapshot()))
+        keys = KeyBuilder(Sessions(self.engines.held), ignore_context)
+        self.invalidations: Invalidations = Invalidations(
+            self.cache.store, clock, keys.databases, others.publish
+        )
+        self.caching = Caching(self.cache, keys, flags)
         self.job_runner = JobRunner(self._lease, clock, flags, lambda: self.recorder.start())
         self.metrics: Metrics = Metrics(
             registry,
@@ -86,7 +110,8 @@ class Components:
             self.rules,
             self.engines,
             self.cache,
-            Variables(ignore_context),
+            keys,
+            self.invalidations,
             flags,
             self.lifecycle,
             self.route_state,
@@ -95,7 +120,7 @@ class Components:
         )
         self.controls = Controls(
             flags,
-            shared_controls,
+            controls,
             lambda: [*chain(*services.targets.values())],
             self.job_runner.jobs,
         )
@@ -111,7 +136,7 @@ class Components:
         )
         self.recorder: IncidentRecorder = IncidentRecorder(self._collector)
         self.rules.watchers.append(self._divide)
-        self._plan_lifecycle([self._reports, shared_controls])
+        self._plan_lifecycle([self._reports, others, controls])
 
     def route_state(self, name: str, policy: Policy) -> RouteState:
         policy = self._undeclared if policy is UNDECLARED else policy
@@ -139,16 +164,14 @@ class Components:
         own = self._collector.take()
         return merged([own, *others]) if others else own
 
-    def _plan_lifecycle(self, on_redis: list[Any]) -> None:
-        life, redis, store = self.lifecycle, self.redis, self.cache.store
+    def _plan_lifecycle(self, shared: list[Any]) -> None:
+        life, redis = self.lifecycle, self.redis
         life.on_start += [self._divide, self.recorder.start]
         life.on_close += [self.recorder.stop, self.caching.close]
-        parts = [self.engines, self.caching, self.metrics, redis, *on_redis, self.recorder]
+        parts = [self.engines, self.caching, self.metrics, redis, *shared, self.recorder]
         life.after_fork += [part.after_fork for part in (*parts, self.job_runner) if part]
-        life.after_fork += [self.controls._after_fork, self._empty_thread_queues]
+        life.after_fork.append(self._empty_thread_queues)
         if redis is not None:
-            redis.on_invalidate = lambda tags: store.invalidate(tags, self.clock())
-            redis.on_gap = lambda: store.distrust(self.clock())
             life.on_start.append(lambda: redis.connection.start())  # It brings the controls.
             life.during_lifespan.append(redis.connected)
             life.on_exit(redis.close)  # A script's last commands may still be on their way.
@@ -162,7 +185,12 @@ class Components:
 
     def _lease(self, job: str) -> Lease:
         if self.redis is None:
-            return FileLease(digest(f"{self._job_scope}\n{job}"), f"job {job}", self.clock)
+            return FileLease(
+                lambda: digest(f"{self.name}\n{self.database}\n{job}"),
+                digest(f"{self.name}\n{self._former_database}\n{job}"),
+                f"job {job}",
+                self.clock,
+            )
         return RedisLease(self.redis, digest(job), self.clock)
 
     def _divide(self) -> None:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.warming import scope_of, warm
-from dbguard._adapters.sqlalchemy import sessions
+from dbguard._adapters.sqlalchemy import commits, sessions
 from dbguard._adapters.sqlalchemy.engines import identity_of
 from dbguard._adapters.sqlalchemy.everywhere import adopt_all
 from dbguard._cache.filter.known_keys import KnownKeys
@@ -42,7 +42,6 @@ R = TypeVar("R")
 Exists = KnownKeys | Mapping[str, KnownKeys]
 
 DEADLINE = 30
-_ACKNOWLEDGED_WITHIN = 2.0
 
 
 class Guard:
@@ -51,15 +50,16 @@ class Guard:
     Args:
         engines: `Engine` or `AsyncEngine` objects. Each gets its own gate and breakers.
         redis: A URL or a redis-py client, to share the cache between processes.
-        name: Separates apps that share a Redis, and labels the metrics.
+        name: Separates apps that share a Redis, and labels the metrics. By default, ``default``,
+            which only the guards of one database may use on one Redis.
         mode: ``enforce``, ``observe`` or ``off``. By default, ``DBGUARD_MODE``, else ``enforce``.
         capacity: Connections per engine. By default, as many as its pool allows.
         reserve: Connections kept for critical routes. By default, a fifth of the capacity.
         deadline: When the server stops a statement of an undeclared route. By default, never.
         cache_bytes: The most memory that entries take in this process.
         redis_bytes: The most that they take in Redis.
-        ignore_context: Names of context variables, and of `request.state`, that `Public` pages do
-            not depend on.
+        ignore_context: Names of context variables, and of `request.state`, that cached results
+            do not depend on.
         registry: Where the Prometheus metrics go.
     """
 
@@ -67,7 +67,7 @@ class Guard:
         self,
         *engines: Engine | AsyncEngine,
         redis: Any = None,
-        name: str = "default",
+        name: str | None = None,
         mode: Mode | None = None,
         capacity: int | None = None,
         reserve: int | None = None,
@@ -79,13 +79,13 @@ class Guard:
     ) -> None:
         if not isinstance(registry, CollectorRegistry):
             raise TypeError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
-        name = settings.label("name", name)
+        name = None if name is None else settings.label("name", name)
         self._capacity, self._reserve = _checked(capacity, reserve)
         self._stop_adopting: Callable[[], None] | None = None
         from_environment = os.environ.get("DBGUARD_MODE", "").strip() or "enforce"
         self._components = Components(
             name,
-            identity_of(_sync(engines[0])) if engines else "",
+            _sync(engines[0]) if engines else None,
             redis=redis,
             mode=mode_of("DBGUARD_MODE", from_environment)
             if mode is None
@@ -126,6 +126,7 @@ class Guard:
             self._reserve if reserve is None else reserve,
             None if name is None else settings.label("name", name),
         )
+        self._components.database = self._components.database or identity_of(_sync(engine))
 
     def attach_all(self) -> None:
         """Guard every engine of this process, present and future, from its next checkout on."""
@@ -167,6 +168,8 @@ class Guard:
         """
         if cache is not None and not isinstance(cache, Public):
             raise TypeError(f"cache must be a Public, such as Public(ttl=60), not {cache!r}")
+        if cache is not None:
+            sessions.follow_sessions()
         policy = Policy(
             Tier.PROTECTED,
             cache,
@@ -183,6 +186,7 @@ class Guard:
         ttl: Duration,
         *,
         key: str | None = None,
+        ignore: str | Iterable[str] = (),
         stale: Duration = 86_400,
         tags: str | Iterable[str] = (),
         fallback: Any = NO_FALLBACK,
@@ -196,8 +200,9 @@ class Guard:
 
         Args:
             ttl: How long a result is fresh.
-            key: A template such as ``"cart:{user.id}"``. Needed if any argument is not a plain
-                value, as a session is not.
+            key: A template such as ``"{user.id}"``, whose fields stand for an argument that is
+                neither a plain value, a model nor a session.
+            ignore: Arguments that the result does not depend on.
             stale: How long after its creation a result may stand in for one that cannot be had.
             tags: Templates over the arguments, for `invalidate`.
             fallback: The result when the database refused and there is no stale copy: a value,
@@ -208,6 +213,7 @@ class Guard:
         """
         if callable(ttl):
             raise TypeError("to cache a function, write @guard.cached(ttl=60) with a ttl")
+        sessions.follow_sessions()
         fresh = settings.seconds("ttl", ttl)
         kept = settings.seconds("stale", stale, zero=True, infinite=True)
         limit = None if limit is None else settings.count("limit", limit)
@@ -220,6 +226,7 @@ class Guard:
         decorate = partial(
             self._components.caching.function,
             key=key,
+            ignore=settings.labels("ignore", ignore),
             tags=Templates(tags),
             fallback=fallback,
             exists=_filters(exists),
@@ -238,7 +245,8 @@ class Guard:
     ) -> Callable[[Callable[P, R]], Callable[P, R]]:
         """Make a sync or async function a job, whose runs never overlap.
 
-        A call that would overlap a run, here or in another worker, is skipped and returns None.
+        A call with the arguments of a run that is alive, here or in another worker, is skipped and
+        returns None. Any other call that cannot run raises `Overloaded`.
 
         Args:
             name: The same in every process that may run it.
@@ -283,21 +291,27 @@ class Guard:
     def invalidate(self, *tags: str) -> None:
         """Remove the entries with any of these tags, stale copies too, from every worker.
 
-        It waits briefly for Redis, unless it is called on an event loop. If Redis is away, the
-        invalidation is sent when it is back.
+        It waits briefly for the others to have it. On a server's event loop it is the request's
+        response that waits. If the caller goes on to commit a write, they are removed again then.
+
+        If Redis is away, it is sent when that is back. A process that serves no app may have
+        ended by then, so there this raises `ConnectionError`.
         """
-        done = self._components.cache.invalidate(digests(tags))
-        if done is not None and running_loop() is None:
-            run_blocking(done.wait(ThreadParker(), _ACKNOWLEDGED_WITHIN))
+        receipt = self._components.invalidations.invalidate(digests(tags))
+        if running_loop() is None or not self._components.lifecycle.serving:
+            self._check(run_blocking(receipt.wait(ThreadParker())))
 
     async def ainvalidate(self, *tags: str) -> None:
-        """`invalidate`, waiting for Redis without blocking the loop."""
-        if (done := self._components.cache.invalidate(digests(tags))) is not None:
-            await done.wait(TaskParker(), _ACKNOWLEDGED_WITHIN)
+        """`invalidate`, waiting without blocking the loop."""
+        self._check(
+            await self._components.invalidations.invalidate(digests(tags)).wait(TaskParker())
+        )
 
     def invalidate_on_commit(self, session: Any, *tags: str) -> None:
-        """`invalidate` when the session's transaction commits, and not if it rolls back."""
-        sessions.on_commit(session, partial(self._components.cache.invalidate, digests(tags)))
+        """`invalidate` when the session's writes are committed, and not if they are rolled back."""
+        commits.on_commit(
+            session, partial(self._components.invalidations.invalidate, digests(tags))
+        )
 
     def known_keys(
         self,
@@ -329,7 +343,11 @@ class Guard:
     def status_app(self, *, token: str) -> ASGIApp:
         """An app to mount: the status page, and the snapshot and controls that need `token`."""
         return StatusApp(
-            token, partial(self.snapshot, fleet=True), self.controls, self._components.cache
+            token,
+            partial(self.snapshot, fleet=True),
+            self.controls,
+            self._components.invalidations,
+            self._components.redis is not None,
         )
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:
@@ -344,6 +362,15 @@ class Guard:
             self._stop_adopting()
             self._stop_adopting = None
         self._components.lifecycle.close()
+
+    def _check(self, sent: bool) -> None:
+        if not (
+            sent or (redis := self._components.redis) is None or self._components.lifecycle.serving
+        ):
+            raise ConnectionError(
+                redis.conflict
+                or "Redis is unavailable, so no worker has heard of this invalidation."
+            )
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:
         if any(callable(pattern) for pattern in patterns):

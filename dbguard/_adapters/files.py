@@ -1,13 +1,14 @@
 """Files by which the processes of one host agree."""
 
 import contextlib
+import functools
 import getpass
 import json
 import os
 import stat
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -32,15 +33,31 @@ def try_lock(path: Path) -> IO[bytes] | None:
     return file
 
 
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Waits for the lock, which is only ever held for a moment."""
+    with path.open("ab") as file:
+        portalocker.lock(file, portalocker.LOCK_EX)
+        try:
+            yield
+        finally:
+            portalocker.unlock(file)
+
+
 class FileLease:
     """Implements `Lease` for the processes of one user on one host."""
 
     lost = False
 
-    def __init__(self, identity: str, label: str, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, identity: Callable[[], str], former: str, label: str, clock: Callable[[], float]
+    ) -> None:
+        """`former` is the identity under which an earlier release may have kept the times."""
+        self.holder = ""
+        self._former = former
         self.period_began: float | None = None
         self.succeeded_at: float | None = None
-        self._identity = identity
+        self._identity = functools.cache(identity)
         self._clock = clock
         self._log = LogOnce(label)
         self._lock: IO[bytes] | None = None
@@ -54,14 +71,21 @@ class FileLease:
         if self._lock is None:
             self._read()
 
-    async def take(self, parker: Parker) -> Verdict:
+    async def take(self, parker: Parker, call: str) -> Verdict:
         try:
-            self._lock = try_lock(self._path("lock"))
+            with exclusive(self._path("taking")):
+                self._lock = try_lock(path := self._path("lock"))
+                if self._lock is not None:
+                    path.write_text(call)
+                self.holder = path.read_text()
         except OSError as error:
             self._log.problem(f"its lock cannot be made; set DBGUARD_JOB_DIR. {error}")
             return "away"
         self._read()
         return "busy" if self._lock is None else "taken"
+
+    async def confirm(self, parker: Parker) -> None:
+        """The kernel takes a lock from no process that is alive."""
 
     def save(self) -> None:
         now = self._clock()
@@ -82,7 +106,8 @@ class FileLease:
                 portalocker.unlock(lock)  # Closing would leave it to any child that the run forked.
 
     def forget(self) -> None:
-        self._path("json").unlink(missing_ok=True)
+        for path in (self._path("json"), self._path("json").with_stem(self._former)):
+            path.unlink(missing_ok=True)
         self.period_began = self.succeeded_at = None
 
     def after_fork(self) -> None:
@@ -92,7 +117,8 @@ class FileLease:
 
     def _read(self) -> None:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            text = self._path("json").read_text()
+            path = self._path("json")
+            text = (path if path.exists() else path.with_stem(self._former)).read_text()
             if text == self._seen:
                 return
             state, now = json.loads(text), self._clock()
@@ -105,19 +131,19 @@ class FileLease:
             self._seen = text
 
     def _path(self, suffix: str) -> Path:
-        return _folder() / f"{self._identity}.{suffix}"
+        return folder() / f"{self._identity()}.{suffix}"
 
 
-def _folder() -> Path:
+def folder() -> Path:
     if chosen := os.environ.get("DBGUARD_JOB_DIR", "").strip():
-        (folder := Path(chosen)).mkdir(parents=True, exist_ok=True)
-        return folder
+        (path := Path(chosen)).mkdir(parents=True, exist_ok=True)
+        return path
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
-    (folder := Path(tempfile.gettempdir(), f"dbguard-{user}")).mkdir(0o700, exist_ok=True)
-    found = folder.lstat()
+    (path := Path(tempfile.gettempdir(), f"dbguard-{user}")).mkdir(0o700, exist_ok=True)
+    found = path.lstat()
     if isinstance(user, int) and not (stat.S_ISDIR(found.st_mode) and found.st_uid == user):
-        raise PermissionError(f"{folder} belongs to another user")
-    return folder
+        raise PermissionError(f"{path} belongs to another user")
+    return path
 
 
 def _boot() -> str:

@@ -14,6 +14,8 @@ from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Tier
 from dbguard._core.waiting import Parker, ThreadParker
 
+BLOCKING_POLLS = 1000
+
 
 async def wait(
     admission: Admission,
@@ -36,6 +38,8 @@ async def wait(
             permit = await admission.wait(
                 lane, owner, task_id, parker, must_finish, survey, request.waited, behind, blocked
             )
+            if parker is None:
+                await _block(admission, permit)
         except Overloaded as refusal:
             if lane is BACKGROUND or refusals.abandoned(request):
                 raise
@@ -60,6 +64,20 @@ async def refuse(
     ):
         request.fail(copy_of(refusal))
         raise refusal
+
+
+async def _block(admission: Admission, permit: Permit) -> None:
+    """Stop the event loop for a moment, as the pool would, rather than leave work half done."""
+    scheduler, parker = admission.gate.scheduler, ThreadParker()
+    for _ in range(BLOCKING_POLLS):
+        if scheduler.in_use() <= scheduler.capacity:
+            return
+        await parker.park(0.001)
+    admission.unused(permit, None)
+    raise Overloaded(
+        f"{permit.lane.spec.name} cannot block the event loop any longer. "
+        "Use `def`, or an AsyncEngine."
+    )
 
 
 def _busy(admission: Admission, request: RequestContext) -> bool:

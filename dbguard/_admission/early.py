@@ -74,12 +74,12 @@ class EarlyPermits:
             if len(scheduler.permits) > scheduler.capacity:  # Its connection went to another.
                 self._admission.unused(permit, None)
                 return None
-            permit.task_id = task_id
+            permit.task_id, permit.returned = task_id, False
         return permit
 
     def hold_over(self, permit: Permit) -> None:
         """A commit has returned its connection, and a `refresh` may follow in the same breath."""
-        permit.request, permit.bounded, permit.wrote, permit.task_id = None, None, False, EARLY
+        permit.request, permit.bounded, permit.task_id = None, None, EARLY
         self._keep(permit, 0)
 
     def drop(self, owner: int) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from operator import attrgetter
 
 from dbguard._admission.breaker import FIRST_PAUSE, WINDOW, Breaker, State
-from dbguard._admission.lane import EARLY, PING, Lane, Permit, Waiter
+from dbguard._admission.lane import PING, Lane, Permit, Waiter
 from dbguard._admission.limits import Limits
 from dbguard._admission.messages import breaker_open, explain
 from dbguard._admission.pooler import Pooler, Survey
@@ -349,7 +349,10 @@ class Gate:
         takes any connection that is not in use."""
         lane, scheduler = waiter.lane, self.scheduler
         if not waiter.sheddable:
-            room = sum(p.task_id != EARLY for p in scheduler.permits) < scheduler.capacity
+            # One too many, if a thread may return its own while the caller blocks.
+            room = scheduler.in_use() < scheduler.capacity + any(
+                not p.task_id for p in scheduler.permits
+            )
         elif waiter.nested:
             room = scheduler.free() > 0
         else:

@@ -161,9 +161,13 @@ class Permit:
     sql: float = 0.0
     """Seconds that its finished statements took."""
     wrote: bool = False
+    """Its transaction has changes that may be rolled back."""
     overran: bool = False
-    borrowed: bool = False
-    """Another than its owner has run a statement on it."""
+    returned: bool = False
+    settings: tuple[str, ...] = ()
+    """Digests of the statements that have changed what its later ones see, such as `SET`."""
+    session: Any = None
+    """A weak reference to the session that uses it."""
     ping: bool = False
     """Whether its first query is to be preceded by a ping."""
     bounded: Any = None

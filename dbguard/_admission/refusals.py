@@ -38,7 +38,8 @@ async def deliver(
         awaited = _reaches(request, origin)
         if not (awaited or busy()) and request.task is task and request.refusable:
             request.refusable = False
-            if not request.answering:
+            # A task that awaits a thread would go on all the same.
+            if tasks.watched(origin) and request.threads.isdisjoint(tasks.awaited_by(task)):
                 request.fail(copy_of(refusal))
                 request.interrupted = task.cancel()
         decided.append(awaited)

@@ -42,6 +42,9 @@ class Scheduler:
         """Shared connections that nobody holds."""
         return min(self.capacity - len(self.permits), self.shared - self._lent)
 
+    def in_use(self) -> int:
+        return sum(permit.task_id != EARLY for permit in self.permits.copy())
+
     def has_room(self, lane: Lane, now: float) -> bool:
         if lane.critical:
             return len(self.permits) < self.capacity

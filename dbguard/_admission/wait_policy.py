@@ -55,7 +55,7 @@ class WaitPolicy:
         return now - latest < SHEDDING_LASTS
 
     def just_came(self, waiter: Waiter, now: float) -> bool:
-        """Whether it is sure to sleep at least once, so that its deadline need not be worked out."""
+        """Whether it is sure to sleep once, so that its deadline need not be worked out."""
         least = min(waiter.lane.spec.max_wait, self.pool_timeout)
         return now == waiter.asked and now - waiter.since + SHORTEST_POLL <= least
 

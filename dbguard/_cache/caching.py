@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import inspect
 import secrets
+import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from dbguard._cache.filter.known_keys import KeptFilter, KeySource, SharedFilter
 from dbguard._cache.filter.lookups import Existence, Filters, by_parameter
-from dbguard._cache.functions.cached import CachedFunction, Transactions
-from dbguard._cache.functions.keys import Keys
+from dbguard._cache.functions.arguments import Arguments, closure_text
+from dbguard._cache.functions.cached import CachedFunction
+from dbguard._cache.keys import Inputs, KeyBuilder
 from dbguard._cache.loads import Cache
 from dbguard._cache.source import Source
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tags import Templates
+from dbguard._core.tags import Templates, digest
+from dbguard._core.values import code_version
 from dbguard._core.waiting import spawn
 
 ENDS_WITHIN = 5.0
@@ -25,19 +28,20 @@ KEEP_UP_EVERY = 0.25
 
 
 class Caching:
-    def __init__(self, cache: Cache, transactions: Transactions, flags: RuntimeFlags) -> None:
+    def __init__(self, cache: Cache, keys: KeyBuilder, flags: RuntimeFlags) -> None:
         self.cache = cache
-        self._transactions = transactions
+        self._keys = keys
         self._clock = cache.clock
         self._flags = flags
         self._filters: dict[str, KeptFilter] = {}
-        self._identities: set[str] = set()
+        self._identities = weakref.WeakValueDictionary[str, Any]()
 
     def function(
         self,
         function: Callable[..., Any],
         *,
         key: str | None,
+        ignore: list[str],
         tags: Templates,
         fallback: Any,
         exists: Filters | None,
@@ -50,29 +54,31 @@ class Caching:
             raise TypeError(f"{function.__name__}() is a generator, which cannot be cached")
         # A worker that was spawned runs the main module under another name.
         name = f"{function.__module__.replace('__mp_main__', '__main__')}.{function.__qualname__}"
-        keys = Keys(function, key)
-        tags.check(keys.names, f"{function.__qualname__}()")
+        arguments = Arguments(function, key, ignore)
+        tags.check(arguments.names, f"{function.__qualname__}()")
         existence = None
         if exists is not None:
             filters = by_parameter(
                 exists,
-                keys.candidates if None in exists else keys.names,
+                arguments.candidates if None in exists else arguments.names,
                 f"{function.__qualname__}()",
             )
             existence = Existence(name, filters, self._clock)
-        identity = self._identity(name, key)
+        identity = self._identity(name, key, function)
         route_state, made = source(f"{name}()")
+        self.cache.sources.add(made)
+        made.version = code_version([function]) + "0" * 8
         cached = CachedFunction(
             function,
             identity,
-            keys,
+            arguments,
             tags,
             fallback,
             existence,
             route_state,
             made,
             self.cache,
-            self._transactions,
+            self._keys,
             self._flags,
             counter(name),
         )
@@ -116,10 +122,10 @@ class Caching:
                 kept.keep_up()
             await asyncio.sleep(KEEP_UP_EVERY)
 
-    def _identity(self, name: str, key: str | None) -> str:
-        identity = f"{name}\n{key or ''}"
-        if identity not in self._identities:
-            self._identities.add(identity)
+    def _identity(self, name: str, key: str | None, function: Callable[..., Any]) -> str:
+        closure = closure_text(function, Inputs(self._keys.databases))
+        identity = f"{name}\n{key or ''}{closure and digest(closure)}"
+        if self._identities.setdefault(identity, function) is function:
             return identity
         if self.cache.remote is not None:
             LogOnce(name).problem(

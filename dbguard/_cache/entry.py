@@ -8,6 +8,8 @@ JITTER = 0.1
 """The largest share of `ttl` that is taken off, so that entries made together expire apart."""
 REFRESH_AFTER = 0.8
 MISS_TTL = 5.0
+OUTAGES = frozenset({502, 503, 504})
+MOST_TAGS = 500
 MISSES = frozenset({404, 410})
 LARGEST_VALUE = 1 << 20
 LONGEST_KEY = 8192
@@ -23,6 +25,11 @@ class Loaded:
     value: Any
     size: int
     miss: bool = False
+    tags: tuple[str, ...] = ()
+    """Besides those of its call."""
+    ttl: float = math.inf
+    stale: float = math.inf
+    """Bounds that the value itself sets."""
 
 
 def lifetime(ttl: float, miss: bool, jitter: float) -> float:
@@ -31,22 +38,6 @@ def lifetime(ttl: float, miss: bool, jitter: float) -> float:
 
 
 class Entry:
-    __slots__ = (
-        "created",
-        "fresh_until",
-        "hit_before",
-        "kept_until",
-        "miss",
-        "moved_at",
-        "refresh_at",
-        "replay",
-        "replay_until",
-        "size",
-        "tags",
-        "took",
-        "value",
-    )
-
     def __init__(
         self, loaded: Loaded, created: float, life: float, stale: float, tags: tuple[str, ...] = ()
     ) -> None:
@@ -55,8 +46,9 @@ class Entry:
         self.size = OVERHEAD + loaded.size + TAG_OVERHEAD * len(tags)
         self.tags = tags
         self.created = created
+        self.life = life
         self.fresh_until = created + life
-        self.kept_until = created + (life if self.miss else max(life, stale))
+        self.kept_until = created + (life if self.miss else max(life, min(stale, loaded.stale)))
         self.refresh_at = math.inf if self.miss else created + life * REFRESH_AFTER
         self.took = math.inf
         """Seconds that its load ran."""

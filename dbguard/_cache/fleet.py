@@ -75,7 +75,7 @@ class FleetLoad:
     """One load's dealings with the fleet."""
 
     def __init__(self, fleet: Fleet, store: Store, call: Call, name: str, started: float) -> None:
-        self.claim = Claim(name, call.source.lane.name, call.tags)
+        self.claim = Claim(name, call.source.lane.name, call.tags, call.source.version)
         self.fresh: Entry | None = None
         """Another worker's entry, which makes the load needless."""
         self.waited_for_others = False
@@ -197,7 +197,7 @@ class FleetLoad:
         call = self._call
         with contextlib.suppress(Exception):
             loaded = call.codec.decode(copy.payload, copy.miss)
-            life = min(copy.life, call.source.ttl)
+            life, loaded.tags = min(copy.life, call.source.ttl), copy.tags
             entry = call.entry(loaded, asked - copy.age, life, copy.took)
             own = self._store.get(call.key, asked)
             if own is None or own.created < entry.created or entry.fresh_until > own.fresh_until:
@@ -208,7 +208,8 @@ class FleetLoad:
     async def share(self, entry: Entry, quick: bool) -> None:
         """Share `entry` with the fleet."""
         if self.claim.stamp:
-            life = entry.fresh_until - entry.created
-            copy = Copy(self._call.codec.encode(entry.value), entry.miss, 0.0, life, entry.took)
+            call, life = self._call, entry.life
+            more = tuple(tag for tag in entry.tags if tag not in call.tags)
+            copy = Copy(call.codec.encode(entry.value), entry.miss, 0.0, life, entry.took, more)
             kept = entry.kept_until - entry.created
             await self._fleet.remote.finish(self.claim, self._parker, copy, kept=kept, quick=quick)

@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 
 from dbguard._admission.stall import OVERDUE
@@ -11,7 +12,16 @@ from dbguard._admission.wait_policy import SHEDDING_LASTS
 from dbguard._cache.entry import Entry, Loaded, lifetime
 from dbguard._cache.fleet import Fleet, FleetLoad
 from dbguard._cache.remote import Remote
-from dbguard._cache.source import QUICK, Call, Degraded, Gates, NotForOthers, Source
+from dbguard._cache.source import (
+    QUICK,
+    Call,
+    Degraded,
+    Gates,
+    KeyChanged,
+    NotForOthers,
+    Outage,
+    Source,
+)
 from dbguard._cache.store import Store
 from dbguard._core.errors import Overloaded
 from dbguard._core.lag import Lag
@@ -53,8 +63,7 @@ class Cache:
         self.store = Store(bound)
         self.clock = clock
         self.remote = remote
-        self.sources: set[Source] = set()
-        """Those that have ever loaded."""
+        self.sources = weakref.WeakSet[Source]()
         self.shed_at = -math.inf
         self._gates = gates
         self._lag = Lag()
@@ -116,17 +125,9 @@ class Cache:
 
     def wanted(self, source: Source, key: Hashable, now: float) -> None:
         source.started.append((now, hash(key)))
-        self.sources.add(source)
 
     def loading(self, key: Hashable) -> bool:
         return (key, False) in self._loads
-
-    def invalidate(self, tags: tuple[str, ...]) -> Signal | None:
-        """Takes effect here at once. The signal is set when Redis has it, or is found away."""
-        # Redis first: a load that starts in between then finds the old copy in neither tier.
-        done = None if self._fleet is None else self._fleet.remote.invalidate(tags)
-        self.store.invalidate(tags, self.clock())
-        return done
 
     def cancel_loads(self) -> list[asyncio.Task[None]]:
         """Cancel the loads on the running loop, and return their tasks."""
@@ -220,7 +221,9 @@ class Cache:
                 await self._work(load, fleet_load)
         except Exception as error:
             load.error = error
-            if isinstance(error, Overloaded) and not isinstance(error, Degraded):
+            if not isinstance(error, Overloaded | Outage | KeyChanged | NotForOthers):
+                self._remove(call)  # The row may be gone, or the right to it revoked.
+            elif isinstance(error, Overloaded) and not isinstance(error, Degraded):
                 self._shed(call.source, own=fleet_load is None or not fleet_load.waited_for_others)
         finally:
             self._end(load)
@@ -240,6 +243,11 @@ class Cache:
         load.entry, wanted = self._keep(call, loaded, began)
         if wanted and fleet_load is not None and self._fleet is not None:
             await fleet_load.share(load.entry, self._fleet.finished(source, now - began, now))
+
+    def _remove(self, call: Call) -> None:
+        self.store.remove(call.key)
+        if self.remote is not None:
+            self.remote.remove(digest(call.name))
 
     def _keep(self, call: Call, loaded: Loaded, began: float) -> tuple[Entry, bool]:
         """The entry, and whether it is still wanted."""

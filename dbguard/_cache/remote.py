@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from dbguard._core.waiting import Parker, Signal
+from dbguard._core.waiting import Parker
 
 NO_CAP = -1
 LOOK_ONLY = 0
@@ -19,10 +19,13 @@ class Claim:
     key: str
     lane: str
     tags: tuple[str, ...] = ()
+    version: str = ""
     token: str = ""
     """Unique in the fleet, from the first `begin` on."""
     stamp: str = ""
     """The state of the tags when the claim was granted."""
+    position: bytes = b""
+    """The last event that this process had heard by then."""
     lease_until: float = math.inf
     """A load that hangs loses its lease, but keeps its place."""
 
@@ -34,6 +37,8 @@ class Copy(NamedTuple):
     life: float
     took: float
     """Seconds that its load ran."""
+    tags: tuple[str, ...] = ()
+    """Besides those of its claim."""
 
 
 class Reply(NamedTuple):
@@ -76,5 +81,4 @@ class Remote(Protocol):
 
     def announce_shedding(self, lane: str) -> None: ...
 
-    def invalidate(self, tags: tuple[str, ...]) -> Signal:
-        """Ordered before any later `begin`, even if it has to be retried."""
+    def remove(self, key: str) -> None: ...

@@ -3,13 +3,15 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterable
 from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dbguard._cache.entry import Entry, Loaded
+from dbguard._cache.keys import NOT_IN_CONTEXT
 from dbguard._core.errors import Overloaded
+from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, WaitQueue
 
@@ -20,6 +22,7 @@ FIRST_HUNG_AFTER = 30.0
 """...or after this many seconds while none of its source's loads has finished."""
 QUICK = 0.05
 SEVERAL = 3
+NEW_VALUES = 20
 
 
 class Gates(Protocol):
@@ -53,17 +56,31 @@ class Degraded(Overloaded):
         self.how = how
 
 
+class Outage(Exception):
+    """The app itself answered 502, 503 or 504, which a stale copy may stand in for."""
+
+
+class KeyChanged(Exception):
+    """A load read something that its key lacked. Its callers are to make their keys again."""
+
+
 class NotForOthers(Exception):
     """A load has nothing for the callers who joined it, so one of them must make another."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Source:
     """One cached route or function."""
 
     lane: LaneSpec
     ttl: float
     stale: float
+    version: str = ""
+    """Eight digits for its code, and eight for the type of its values."""
+    uncached: str = ""
+    """Why, if any of its calls could not be cached."""
+    has_hit: bool = False
+    new_values: dict[str, set[int]] = field(default_factory=dict)
     slowest: float | None = None
     loads: set[object] = field(default_factory=set)
     working: dict[object, float] = field(default_factory=dict)
@@ -80,6 +97,23 @@ class Source:
     shed_at: float = -math.inf
     started: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=32))
     """When its latest loads began, and their keys' hashes."""
+
+    def report(self, reason: object) -> None:
+        if not self.uncached:
+            self.uncached = str(reason)
+            logger.warning("%s is not cached when %s", self.lane.name, reason)
+
+    def note_inputs(self, inputs: Iterable[tuple[str, object]]) -> None:
+        """Of a load. One that is new each time keeps the source from ever hitting."""
+        for name, value in () if self.has_hit else inputs:
+            values = self.new_values.setdefault(name, set())
+            if len(values) < NEW_VALUES:
+                values.add(hash(value))
+            elif hash(value) not in values:
+                self.report(
+                    f"{name} is new, as it was in {NEW_VALUES} loads without a hit. "
+                    f"{NOT_IN_CONTEXT}"
+                )
 
     def keys_since(self, since: float) -> int:
         return max(len(self.loads), len({key for at, key in self.started.copy() if at > since}))
@@ -125,7 +159,8 @@ class Call:
     """Brackets any long wait."""
 
     def entry(self, loaded: Loaded, created: float, life: float, took: float) -> Entry:
-        entry = Entry(loaded, created, life, self.source.stale, self.tags)
+        tags = tuple(dict.fromkeys(self.tags + loaded.tags))
+        entry = Entry(loaded, created, min(life, loaded.ttl), self.source.stale, tags)
         entry.size += self.key_size
         entry.took = took
         return entry

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from dbguard._cache.entry import Entry
 
@@ -30,6 +30,11 @@ class Store:
         self._forgotten_at = -math.inf
         """Any tag may have been invalidated up to this time."""
         self._puts = 0
+        self.behind: Callable[[], bool] = bool
+        """Whether other processes have invalidated something that `catch_up` would apply."""
+        self.catch_up: Callable[[], object] = bool
+        self.deaf = False
+        """Invalidations cannot reach it now, so no tagged entry is fresh."""
         self._lock = threading.Lock()
 
     @property
@@ -40,8 +45,10 @@ class Store:
         """The fresh or stale entry."""
         entry = self._values.entries.get(key)
         # Order matters only when something is put, so one move in between is enough.
-        if entry is not None and entry.moved_at == self._puts and now < entry.kept_until:
+        settled = entry is not None and entry.moved_at == self._puts and now < entry.kept_until
+        if settled and entry is not None and not (entry.tags and self.behind()):
             return entry
+        self.catch_up()
         with self._lock:
             for partition in (self._values, self._misses):
                 if (entry := partition.entries.get(key)) is not None:
@@ -55,11 +62,14 @@ class Store:
 
     def put(self, key: Hashable, entry: Entry, began: float) -> bool:
         """Store what was read from `began` on. False if an invalidation has overtaken it."""
+        self.catch_up()
         with self._lock:
             if self.invalidated_since(entry.tags, began):
                 return False
             self._remove(key)
             self._puts += 1
+            if self.deaf and entry.tags:
+                entry.fresh_until = min(entry.fresh_until, entry.created)
             partition = self._misses if entry.miss else self._values
             if entry.size <= partition.bound:
                 partition.entries[key] = entry
@@ -97,6 +107,10 @@ class Store:
                 for entry in partition.entries.values():
                     if entry.tags:
                         entry.fresh_until = min(entry.fresh_until, now)
+
+    def remove(self, key: Hashable) -> None:
+        with self._lock:
+            self._remove(key)
 
     def clear(self) -> None:
         with self._lock:

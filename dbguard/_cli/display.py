@@ -36,6 +36,8 @@ def _heading(seen: Snapshot) -> Iterator[Text]:
     yield Text(printable(f"{seen.name}: mode {seen.mode}, {workers}"))
     for control in seen.controls:
         yield Text(printable(f"In force: {control}"), "yellow")
+    for name, why in seen.cache.uncached.items():
+        yield Text(printable(f"{name} is not cached when {why}"))
 
 
 def _tables(seen: Snapshot) -> Iterator[RenderableType]:

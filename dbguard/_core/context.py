@@ -8,19 +8,22 @@ from typing import Any, Protocol
 
 from dbguard._core.errors import Overloaded, caused_by_overload
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tasks import Future, new_number
+from dbguard._core.tasks import Future, new_number, own_number
 from dbguard._core.thread_queue import ThreadQueue
+from dbguard._core.waiting import Parker
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 KNOWN_AFTER = 20
 
 
 class Run(Protocol):
-    """A job's run, which can lose its right to the database. Either method then raises."""
+    """A job's run, which can lose its right to the database. Each method then raises."""
 
     def check_connection(self) -> None: ...
 
     def check_statement(self) -> None: ...
+
+    async def check_commit(self, parker: Parker) -> None: ...
 
 
 class EarlyGate(Protocol):
@@ -50,6 +53,8 @@ class RouteState:
         self.several_gates = False
         self.blocks_loop = False
         """It has used a sync engine on the event loop."""
+        self.endpoint: tuple[list[Any], Any] = ([], None)
+        """The functions that FastAPI calls for it, and its response model."""
         self.optional = False
         """A request has succeeded without a connection, so others might."""
         self.refusals = 0
@@ -83,13 +88,13 @@ class RequestContext:
     interrupted = False
     refused: "weakref.WeakSet[Future] | None" = None
     """What `task` was awaiting when one of those was refused."""
-    answering = False
-    """dbguard has an answer on its way, which is not to be interrupted."""
     unsafe = False
     """Its method lets it write."""
     refusable = True
     """False once a refusal would leave something half done. Then it waits as the pool would."""
     wrote = stored = connected = False
+    called = False
+    """It has selected from a function of the database's, which may have written."""
     failure: Overloaded | None = None
     failed_statement: tuple[str, Any] | None = None
     """The text and parameters of the statement behind `failure`, if there was one."""
@@ -97,6 +102,17 @@ class RequestContext:
     """The database has answered since `failure`, so a 4xx of the app's is a real answer."""
     degraded = ""
     """How a cached function that it called was answered, if not with a fresh value."""
+    tags: set[str] | None = None
+    """For a load, those of the entries that it has used."""
+    receipt: Any = None
+    """For its last invalidation, which is to be in force before its response is sent."""
+    scopes: Any = None
+    """For a load that runs apart from its caller, its scoped sessions."""
+    first_session = 0
+    older_sessions: tuple[Any, ...] = ()
+    """For a page's load, the sessions that it has begun although they were made before it."""
+    threads: "frozenset[Future]" = frozenset()
+    """What awaits each of its worker threads."""
     checked = False
     """It has passed whatever checks its credentials."""
     inside = False
@@ -137,9 +153,7 @@ class RequestContext:
             self.failure = self.failed_statement = None
 
     def note_write(self, *, stored: bool) -> None:
-        self.wrote, self.stored = True, self.stored or stored
-        if stored or self.unsafe:
-            self.refusable = False
+        self.wrote, self.stored, self.refusable = True, self.stored or stored, False
         if self.parent is not None:
             self.parent.note_write(stored=stored)
 
@@ -182,6 +196,12 @@ def for_refresh(parent: RequestContext | None, own: RouteState) -> RouteState:
     """A job refreshes an entry in its own lane. Anybody else does so in that of the entry."""
     in_job = parent is not None and parent.job is not None and parent.thread_queue is not None
     return parent.route_state if parent is not None and in_job else own
+
+
+def own_owner() -> int:
+    """Who holds the connections that the running code takes."""
+    request = current.get()
+    return own_number() if request is None or request.thread_queue is None else request.owner
 
 
 OUTSIDE = RequestContext(RouteState(BACKGROUND, float))

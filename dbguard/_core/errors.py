@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Reason = Literal["timeout", "breaker", "full", "unreachable", "deadline", "stopped"]
+Reason = Literal["timeout", "breaker", "full", "unreachable", "deadline", "stopped", "skipped"]
 
 _MARK = "_dbguard_overload"
 
@@ -15,7 +15,8 @@ class Overloaded(Exception):
     Attributes:
         reason: ``timeout`` (waited too long), ``breaker`` (a breaker is open), ``full`` (could
             not wait at all), ``unreachable`` (no answer from the database), ``deadline``
-            (a statement or a load ran too long) or ``stopped`` (a job's run must end).
+            (a statement or a load ran too long), ``stopped`` (a job's run must end) or
+            ``skipped`` (a call of a job was not run).
         retry_after: Seconds after which another attempt makes sense.
     """
 

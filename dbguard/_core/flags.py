@@ -1,6 +1,6 @@
 """What the operator has set."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, cast
 
 Mode = Literal["enforce", "observe", "off"]
@@ -19,10 +19,21 @@ def mode_of(setting: str, value: object) -> Mode:
 class RuntimeFlags:
     """The controls in force, in the form that requests read."""
 
-    __slots__ = ("configured", "degraded", "enforcing", "exhausted", "mode", "overridden", "paused")
+    __slots__ = (
+        "configured",
+        "degraded",
+        "enforcing",
+        "exhausted",
+        "mode",
+        "overridden",
+        "paused",
+        "refresh",
+    )
 
     def __init__(self, configured: Mode) -> None:
         self.configured = configured
+        self.refresh: Callable[[], object] = bool
+        """Takes in the controls that other processes of this host have set."""
         self.exhausted = False
         """Within `dbguard.testing.exhausted`."""
         self.set({})

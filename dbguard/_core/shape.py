@@ -29,18 +29,46 @@ _HARMLESS = frozenset(
         "ROLLBACK",
     ]  #
 )
+_SETTING = frozenset({"SET", "RESET", "USE", "PRAGMA", "CALL", "DO", "ATTACH", "ALTER"})
+_FROM = re.compile(r"\bFROM\b", re.IGNORECASE)
+_UNKNOWN = (
+    r"(?!pg_|current_|json|(?:select|set_config|now|version|sleep|exists|cast|unnest"
+    r"|generate_series)\b)\w+\("
+)
+_FUNCTION = re.compile(rf"\b{_UNKNOWN}", re.IGNORECASE)
+_TABLE_FUNCTION = re.compile(rf"\bFROM\s+(?:\w+\.)?{_UNKNOWN}", re.IGNORECASE)
+_CALL = re.compile(r"\w\(|@")
 
 
 class Shape:
     """Statements that differ at most in their literals."""
 
-    __slots__ = ("fingerprint", "harmless", "query", "select", "text", "verb", "writes")
+    __slots__ = (
+        "calls",
+        "fingerprint",
+        "harmless",
+        "plain",
+        "query",
+        "select",
+        "sets",
+        "text",
+        "verb",
+        "writes",
+    )
 
     def __init__(self, verb: str, text: str) -> None:
         self.verb = verb
         self.select = verb == "SELECT"
         self.harmless = verb in _HARMLESS
         """It stores nothing, as far as its verb shows."""
+        without_rows = self.select and not _FROM.search(text) and bool(_CALL.search(text))
+        self.sets = verb in _SETTING or without_rows or "set_config" in text.lower()
+        """It may change what later statements on its connection see, as a search path does."""
+        self.calls = self.select and bool(
+            (_FUNCTION if without_rows else _TABLE_FUNCTION).search(text)
+        )
+        """It selects from a function that is not known, and that may write."""
+        self.plain = self.harmless and not (self.sets or self.calls)
         self.writes = verb in WRITES
         self.query = verb in _QUERIES
         """It reads or writes rows, as opposed to changing a schema, setting or transaction."""

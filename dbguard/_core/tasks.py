@@ -24,10 +24,13 @@ def current_task() -> asyncio.Task[Any] | None:
     return None if (loop := running_loop()) is None else asyncio.current_task(loop)
 
 
+def running() -> object:
+    return current_task() or threading.current_thread()
+
+
 def own_number() -> int:
     """That of the running task, else of the thread."""
-    running = current_task() or threading.current_thread()
-    return _numbers.get(running) or _numbers.setdefault(running, new_number())
+    return _numbers.get(own := running()) or _numbers.setdefault(own, new_number())
 
 
 def origins() -> list[Future]:
@@ -41,6 +44,14 @@ def awaited_by(waiter: Future | None) -> list[Future]:
         return []
     awaited = getattr(waiter, "_children", None) or [getattr(waiter, "_fut_waiter", None)]
     return [waiter, *(each for one in awaited for each in awaited_by(one))]
+
+
+def watched(future: Future) -> bool:
+    """False if its end would wake nobody, and at most take it off a list."""
+    owners = (
+        getattr(call, "__self__", None) for call, _ in getattr(future, "_callbacks", None) or ()
+    )
+    return not all(isinstance(owner, set | list | dict) for owner in owners)
 
 
 def cancelled(future: Future) -> bool:

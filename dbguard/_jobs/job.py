@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import math
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger, trace_of
+from dbguard._core.tags import digest
 from dbguard._core.tasks import cancelled, current_task
+from dbguard._core.values import NotPlain, text_of
 from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
 from dbguard._jobs.lease import Lease
 
@@ -21,6 +24,12 @@ RETRY_AFTER = 1.0
 PUNCTUAL = 1.0
 """A run that starts no later than this keeps the schedule's rhythm. A later one starts another."""
 RELEASED_WITHIN = 1.0
+_INTERRUPTED = ("is shutting down", "was cancelled")
+_NOT_RUN = {
+    "busy": "it is running with other arguments",
+    "paused": "it is paused",
+    "away": "its lease cannot be reached",
+}
 
 
 class JobRun:
@@ -28,6 +37,8 @@ class JobRun:
 
     def __init__(self, job: "Job", began: float) -> None:
         self.began = began
+        self.period: float | None = None
+        """When the period began that it was started for. It is saved once the run has ended."""
         self.overran = False
         self.stopped = ""
         """Why it gets no further connections."""
@@ -35,12 +46,22 @@ class JobRun:
         self._job = job
 
     def check_connection(self) -> None:
+        self._job.flags.refresh()
         if not (self.over or self.stopped):
             if self._job.paused:
                 self.stopped = "is paused"
             elif self._job.lease.lost:
                 self.stopped = "has lost its lease"
         if self.stopped:
+            raise Overloaded(f"{self._job.route_state.lane.name} {self.stopped}.", "stopped")
+
+    async def check_commit(self, parker: Parker) -> None:
+        """Another run may have started if the lease was lost, and only one of them may commit."""
+        if not self.over:
+            await self._job.lease.confirm(parker)
+            if self._job.lease.lost:
+                self.stopped = "has lost its lease"
+        if self.stopped and (self.over or self._job.lease.lost):
             raise Overloaded(f"{self._job.route_state.lane.name} {self.stopped}.", "stopped")
 
     def check_statement(self) -> None:
@@ -73,17 +94,18 @@ class Job:
         self.is_async = inspect.iscoroutinefunction(function)
         self._function = function
         self._clock = clock
-        self._flags = flags
+        self.flags = flags
         self._count = count
         self._skipped_at = self._retry_at = -math.inf
         self.after_fork()
 
     @property
     def paused(self) -> bool:
-        return self.name in self._flags.paused
+        return self.name in self.flags.paused
 
     def after_fork(self) -> None:
         self.run = None
+        self._call = ""
         self._task: asyncio.Task[None] | None = None
         self._attempt: Signal | None = None
         self._alone = threading.Lock()
@@ -93,18 +115,23 @@ class Job:
     async def call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], *, due: bool = False
     ) -> Any:
-        """Run now, or return None. With `due`, only if a period has passed."""
-        parker = self._parker()
-        if not self._alone.acquire(blocking=False):
-            return self._skip("busy", due)
+        """Run now, unless this very call is running. With `due`, only if a period has passed."""
+        parker, call = self._parker(), self._identify(args, kwargs)
+        self.flags.refresh()
+        with self._accounting:
+            running, taken = self._call, self._alone.acquire(blocking=False)
+            self._call = call if taken else running
+        if not taken:
+            return self._skip("busy", due, same=running == call)
         try:
             try:
-                verdict = await self.lease.take(parker)
+                verdict = await self.lease.take(parker, call)
                 if verdict != "taken" or self.paused:
-                    return self._skip("paused" if verdict == "taken" else verdict, due)
-                if due and not self._begin_period():
+                    same = verdict == "busy" and self.lease.holder.startswith(call)
+                    return self._skip("paused" if verdict == "taken" else verdict, due, same=same)
+                if due and self.due_in() > 0:
                     return None
-                return await self._run(args, kwargs)
+                return await self._run(args, kwargs, self._period() if due else None)
             finally:
                 released = self.lease.release()
                 if released is not None and not _cancelling():
@@ -114,6 +141,7 @@ class Job:
 
     def tick(self) -> float:
         """Start a run if one is due, and return the seconds until the next look."""
+        self.flags.refresh()
         self.keep_accounts()
         if self.paused and self.run is not None and self._task is not None:
             self.stop("is paused")
@@ -157,10 +185,9 @@ class Job:
                 logger.warning(
                     "Job %s has run for longer than its period of %g s", self.name, every
                 )
-            began = self.lease.period_began
+            began = self.lease.period_began if run.period is None else run.period
             if began is not None and now >= began + every and not self.lease.lost:
-                self.lease.period_began = now - (now - began) % every
-                self.lease.save()
+                run.period = now - (now - began) % every
                 # Periods that ended before a run by hand began were missed, not skipped.
                 for _ in range(int((now - max(began, run.began - every)) // every)):
                     self._note("skipped")
@@ -177,18 +204,26 @@ class Job:
         finally:
             ended.set()
 
-    def _begin_period(self) -> bool:
+    def _period(self) -> float:
         late = -self.due_in()
-        if late >= 0 and self.every is not None:
-            punctual = late < min(PUNCTUAL, self.every / 2)
-            self.lease.period_began = self._clock() - (late if punctual else 0.0)
-            self.lease.save()
-        return late >= 0
+        return self._clock() - (late if late < min(PUNCTUAL, (self.every or 0) / 2) else 0.0)
 
-    async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _identify(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """Alike in every process for the same plain arguments. Any others are like none."""
+        try:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            return digest(text_of(dict(bound.arguments)))[:16]
+        except (NotPlain, TypeError, ValueError):
+            return secrets.token_hex(8)
+
+    async def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], period: float | None
+    ) -> Any:
         request = RequestContext(self.route_state)
         request.parent, request.unsafe = current.get(), True
         self.run = run = JobRun(self, self._clock())
+        run.period = period
         request.join(run)
         token, outcome = current.set(request), "failed"
         try:
@@ -210,10 +245,20 @@ class Job:
             current.reset(token)
             request.move(None)
             self.keep_accounts()
+            if run.stopped in _INTERRUPTED and outcome == "failed":
+                logger.warning(
+                    "Job %s %s before it had finished%s",
+                    self.name,
+                    run.stopped,
+                    ", and is still due" * (period is not None),
+                )
+            elif run.period is not None:
+                self.lease.period_began = run.period
+                self.lease.save()
             run.over, self.run = True, None
             self._note(outcome)
 
-    def _skip(self, why: str, due: bool) -> None:
+    def _skip(self, why: str, due: bool, *, same: bool = False) -> None:
         now = self._clock()
         if due and (why == "busy" or now < self._skipped_at + (self.every or 0)):
             return
@@ -223,6 +268,8 @@ class Job:
             logger.warning("Job %s is skipped, since its lease cannot be reached", self.name)
         else:
             logger.info("Job %s is skipped, being %s", self.name, why)
+        if not (due or same):  # Its caller must not take it for done.
+            raise Overloaded(f"Job {self.name} was not run, since {_NOT_RUN[why]}.", "skipped")
 
     def _note(self, event: str) -> None:
         self.counts[event] += 1

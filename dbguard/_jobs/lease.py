@@ -15,6 +15,8 @@ class Lease(Protocol):
 
     period_began: float | None
     succeeded_at: float | None
+    holder: str
+    """What the last `take` found to be running: it starts with the `call` that was given."""
 
     @property
     def lost(self) -> bool:
@@ -26,8 +28,11 @@ class Lease(Protocol):
     def poll(self) -> None:
         """The same, as far as it goes without waiting."""
 
-    async def take(self, parker: Parker) -> Verdict:
+    async def take(self, parker: Parker, call: str) -> Verdict:
         """Brings the times up to date too."""
+
+    async def confirm(self, parker: Parker) -> None:
+        """Bring `lost` up to date, as far as that is possible."""
 
     def save(self) -> None:
         """Share the times. Only the holder does."""

@@ -45,6 +45,7 @@ class Collector:
 
     def take(self) -> snapshot.Snapshot:
         worker, now = f"{socket.gethostname()}:{os.getpid()}", self.cache.clock()
+        self.flags.refresh()
         gates = self.gates()
         jobs = self.job_runner.up_to_date()
         running = {j.route_state.lane: (now - run.began, j.every) for j in jobs if (run := j.run)}
@@ -109,8 +110,11 @@ class Collector:
     def _cache(self) -> snapshot.Cache:
         (size, in_redis), remote = self.cache.sizes(), self.cache.remote
         loading = sum(len(source.loads) for source in list(self.cache.sources))
+        uncached = {s.lane.name: s.uncached for s in list(self.cache.sources) if s.uncached}
         state: Any = "none" if remote is None else "away" if remote.away else "up"
-        return snapshot.Cache(size, loading, state, sum(in_redis.values()), self.outcomes())
+        return snapshot.Cache(
+            size, loading, state, sum(in_redis.values()), self.outcomes(), uncached
+        )
 
     def _engine(self, engine: GuardedEngine, gate: GateSnapshot) -> snapshot.Engine:
         return snapshot.Engine(

@@ -1,6 +1,5 @@
 """The operator's live controls."""
 
-import threading
 from collections.abc import Callable, Collection
 from typing import Protocol
 
@@ -29,15 +28,15 @@ class SharedControls(Protocol):
 class Controls:
     """`Guard.controls`. Each method returns whether the whole fleet has the change.
 
-    Without Redis that is never so: only this worker has it, until it restarts. While Redis is away,
-    this worker has it at once and the others when Redis is back. On an event loop a method does
-    not wait for Redis, and so returns False.
+    Without Redis the fleet is the workers of this host, and a control lasts while any of them
+    does. While Redis is away, this worker has it at once and the others when Redis is back. On an
+    event loop a method does not wait for Redis, and so returns False.
     """
 
     def __init__(
         self,
         flags: RuntimeFlags,
-        shared: SharedControls | None,
+        shared: SharedControls,
         targets: Callable[[], list[Target]],
         jobs: Collection[str],
     ) -> None:
@@ -45,10 +44,8 @@ class Controls:
         self._targets = targets
         self._jobs = jobs
         self._in_force: dict[str, str] = {}
-        self._lock = threading.Lock()
         self._shared = shared
-        if shared is not None:
-            shared.on_change = self._apply
+        shared.on_change = self._apply
 
     def degrade(self, pattern: str) -> bool:
         """Answer these routes without the app: from the cache, else the fallback, else 503."""
@@ -60,6 +57,7 @@ class Controls:
     def restore(self, pattern: str) -> bool:
         """Undo `degrade`."""
         name = Rule.parse(pattern, UNDECLARED).canonical
+        self._flags.refresh()
         degraded = self._flags.degraded
         if degraded and name not in degraded:
             raise ValueError(f"{name!r} is not degraded; these are: {', '.join(sorted(degraded))}")
@@ -81,7 +79,7 @@ class Controls:
         """Redis also knows the jobs of other processes, such as cron's."""
         name, known = settings.label("job", name), {*self._jobs, *self._flags.paused}
         for each in (name, name.removeprefix("job ")):  # As the diagnosis calls it.
-            if each in known or (self._shared is not None and self._shared.knows_job(each)):
+            if each in known or self._shared.knows_job(each):
                 return each
         here = ", ".join(sorted(known)) or "none"
         raise ValueError(f"no job is called {name!r}; in this process there is {here}")
@@ -89,10 +87,6 @@ class Controls:
     def _change(self, name: str, value: str) -> bool:
         if value and name not in self._in_force and len(self._in_force) >= MOST_CONTROLS:
             raise ValueError(f"{MOST_CONTROLS} controls are in force already")
-        if self._shared is None:
-            with self._lock:
-                self._apply({n: v for n, v in (self._in_force | {name: value}).items() if v})
-            return False
         return self._shared.change(name, value, wait=running_loop() is None)
 
     def _apply(self, controls: dict[str, str]) -> None:
@@ -107,13 +101,7 @@ class Controls:
         return [_in_words(*control) for control in sorted(self._in_force.items())]
 
     def _forget(self) -> None:
-        if self._shared is None:
-            self._apply({})
-        else:
-            self._shared.forget()
-
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._shared.forget()
 
 
 def _in_words(name: str, value: str) -> str:

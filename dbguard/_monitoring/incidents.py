@@ -81,6 +81,7 @@ class IncidentRecorder:
         try:
             with self._lock:
                 now = collector.cache.clock()
+                collector.flags.refresh()
                 gates = [engine.admission.keep_up() for engine in collector.engines()]
                 for job in list(collector.job_runner.jobs.values()):
                     job.keep_accounts()

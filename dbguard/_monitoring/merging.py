@@ -101,7 +101,8 @@ def costliest(statements: Iterable[Statement]) -> list[Statement]:
 def _cache(parts: Sequence[Cache]) -> Cache:
     names = {name: None for part in parts for name in part.outcomes}
     outcomes = {name: _sum(part.outcomes.get(name, {}) for part in parts) for name in names}
-    return replace(_added(parts, "bytes", "loading"), outcomes=outcomes)
+    uncached = {name: why for part in parts for name, why in part.uncached.items()}
+    return replace(_added(parts, "bytes", "loading"), outcomes=outcomes, uncached=uncached)
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:

@@ -77,6 +77,8 @@ class Cache:
     redis_bytes: int = 0
     outcomes: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each cached route and function, its answers since start-up."""
+    uncached: dict[str, str] = field(default_factory=dict)
+    """For those that could not cache some call, why, and the way out."""
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from dbguard._adapters.asgi.index import route_path
-from dbguard._cache.loads import Cache
+from dbguard._cache.invalidation import Invalidations
 from dbguard._core.log import logger
 from dbguard._core.rules import Exempt
 from dbguard._core.tags import digests
@@ -40,13 +40,19 @@ class Action(BaseModel, str_strip_whitespace=True):
 
 class StatusApp(Exempt):
     def __init__(
-        self, token: object, snapshot: Callable[[], Snapshot], controls: Controls, cache: Cache
+        self,
+        token: object,
+        snapshot: Callable[[], Snapshot],
+        controls: Controls,
+        invalidations: Invalidations,
+        redis: bool,
     ) -> None:
         if not isinstance(token, str):
             raise TypeError(f"token must be a string, not {type(token).__name__}")
         if not re.fullmatch(r"[!-~]+", token.strip()):
             raise ValueError("token must be printable ASCII without spaces, and not empty")
-        self._read, self._controls, self._cache = snapshot, controls, cache
+        self._read, self._controls = snapshot, controls
+        self._invalidations, self._redis = invalidations, redis
         self._token = token.strip().encode()
         self._page, self._policy = _page()
         # Its own, since an overload may have taken every thread of the app's pools.
@@ -103,13 +109,13 @@ class StatusApp(Exempt):
         except ValueError as error:
             return _error(400, str(error))
         if fleet:
-            reach = "Every worker has it."
-        elif self._cache.remote is None:
-            reach = "Without Redis it affects only the one worker that answered, until it restarts."
-        else:
+            reach = "Every worker has it." if self._redis else "Every worker on this host has it."
+        elif self._redis:
             reach = (
                 "Redis is away, so only one worker has it. The others get it when Redis is back."
             )
+        else:
+            reach = "It affects only the one worker that answered, whose log says why."
         return JSONResponse({"fleet": fleet, "detail": f"Done. {reach}"})
 
     def _act(self, action: Action) -> bool:
@@ -118,10 +124,8 @@ class StatusApp(Exempt):
             case "invalidate":
                 # The tag itself may name a customer.
                 logger.warning("Control: a tag is invalidated")
-                done = self._cache.invalidate(digests([target]))
-                if done is None or self._cache.remote is None:
-                    return False
-                return run_blocking(done.wait(ThreadParker(), 2.0)) and not self._cache.remote.away
+                receipt = self._invalidations.invalidate(digests([target]), False)
+                return run_blocking(receipt.wait(ThreadParker()))
             case "mode":
                 return controls.set_mode(None if target.lower() == "default" else target)  # type: ignore[arg-type]
         fleet: bool = getattr(controls, action.action)(target)

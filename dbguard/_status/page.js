@@ -8,7 +8,7 @@ const KINDS = {
   saturated: "Database saturated", traffic: "Too much traffic",
 };
 const UNDO = { degrade: "restore", pause: "resume", mode: "mode" };
-const OUTCOMES = ["hit", "loaded", "stale", "fallback", "refused", "filtered"];
+const OUTCOMES = ["hit", "loaded", "stale", "fallback", "refused"];
 const base = location.pathname.replace(/\/?$/, "/");
 const byId = (id) => document.getElementById(id);
 const colours = new Map(), drawn = new Map();
@@ -161,6 +161,9 @@ function showTables(seen) {
   table("cache", Object.entries(cache.outcomes), [
     ["Route or function", ([name]) => name],
     ...OUTCOMES.map((name) => [name[0].toUpperCase() + name.slice(1), ([, n]) => `${n[name] ?? 0}`, "number"]),
+  ]);
+  table("uncached", Object.entries(cache.uncached), [
+    ["Route or function", ([name]) => name], ["Is not cached when", ([, why]) => why, "text"],
   ]);
   table("jobs", seen.jobs, [
     ["Job", (job) => job.name + (job.paused ? " (paused)" : "")], time("Every", "every"),

@@ -42,13 +42,17 @@ def handlers(found: Endpoint, method: str) -> Iterator[Any]:
                 )
 
 
+def calls(found: Endpoint, method: str) -> list[Any]:
+    nodes = (node.call for node in _walk(found.dependant) if node.call is not _passed)
+    return [*handlers(found, method), *nodes]
+
+
 def uses_threads(found: Endpoint, method: str) -> bool:
-    calls = [*handlers(found, method), *(node.call for node in _walk(found.dependant))]
     return any(
         inspect.isfunction(call)
         and not inspect.iscoroutinefunction(call)
         and not inspect.isasyncgenfunction(call)
-        for call in calls
+        for call in calls(found, method)
     )
 
 
@@ -63,6 +67,11 @@ def credential(found: Endpoint) -> str | None:
             return f"the cookie {name!r}"
     named = sorted(declared_headers(found) & CREDENTIALS)
     return f"the header {named[0].decode()!r}" if named else None
+
+
+def takes_request(found: Endpoint) -> bool:
+    root = found.dependant
+    return root is None or bool(root.request_param_name or root.http_connection_param_name)
 
 
 def watch_checks(found: Endpoint) -> bool:

@@ -23,12 +23,15 @@ class Endpoint:
     """A mounted app whose routes cannot be listed."""
     dependant: Any = None
     """FastAPI's tree of the endpoint's dependencies."""
+    model: Any = None
+    """Its response model."""
     host: Any = None
     route: Any = None
     apps: tuple[Any, ...] = ()
     """The apps on its way, each with the middleware around it, from the outside in."""
     depth: int = 0
     """How many segments its mounts add to the root path."""
+    number: int = 0
     by_path: bool = True
     """False if it is picked by code of the app's own, perhaps among others of the same path."""
 
@@ -41,22 +44,23 @@ def router_of(app: Any) -> Any:
 
 def discover(routes: Iterable[Any], above: Endpoint) -> Iterator[Endpoint]:
     for route, declared in frameworks.each_route(routes):
+        here = replace(above, by_path=above.by_path and frameworks.matches_by_path(declared))
         if isinstance(declared, Host):
-            yield from _below(route, replace(above, host=route))
+            yield from _below(route, replace(here, host=route))
         elif isinstance(declared, Mount):
             depth = above.depth + route.path.count("/")
             yield from _below(
-                route, replace(above, template=above.template + route.path, depth=depth)
+                route, replace(here, template=above.template + route.path, depth=depth)
             )
         elif isinstance(getattr(route, "path", None), str) and hasattr(declared, "endpoint"):
             yield replace(
-                above,
+                here,
                 template=above.template + route.path,
                 methods=(WEBSOCKET,) if isinstance(declared, WebSocketRoute) else _methods(route),
                 endpoint=route.endpoint,
                 dependant=getattr(route, "dependant", None),
+                model=getattr(route, "response_model", None),
                 route=route,
-                by_path=frameworks.matches_by_path(declared),
             )
 
 

@@ -82,7 +82,7 @@ def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def matches_by_path(declared: Any) -> bool:
-    return _own(type(declared).matches)
+    return _own(getattr(type(declared), "matches", None))
 
 
 def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
@@ -106,7 +106,7 @@ def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
     if not isinstance(handle, kind):
         owner = getattr(handle, "__self__", getattr(route, "original_route", route))
         owner.handle = handle = kind(handle)
-    return handle, outside, found
+    return handle, outside, found and _own(type(getattr(route, "original_route", route)).handle)
 
 
 def add_dependency(dependant: Any, position: int, call: Callable[[], Any]) -> None:
@@ -116,12 +116,14 @@ def add_dependency(dependant: Any, position: int, call: Callable[[], Any]) -> No
         dependant.dependencies.insert(position, get_dependant(path="", call=call))
 
 
-def reads_parameters(frame: FrameType | None) -> bool:
-    """Whether this is FastAPI, which goes through all headers to pick the declared ones."""
+def is_reading(frame: FrameType | None) -> bool:
+    """Whether it is the framework that goes through a whole request, to pick what it needs."""
     passed = ("starlette.datastructures", "collections.abc", "_collections_abc")
-    while frame is not None and frame.f_globals.get("__name__") in passed:
+    while frame and (
+        frame.f_globals.get("__name__") in passed or frame.f_code.co_name == "__iter__"
+    ):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == "fastapi.dependencies.utils"
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_OWN)
 
 
 def own_keys(scope: Scope) -> Scope:

@@ -1,43 +1,31 @@
-"""The key of a `Public` page: whatever its load could see that differs between callers."""
+"""The key of a `Public` page: its URL, and what its route has been seen to read of a request."""
 
-import dataclasses
 import threading
 from collections.abc import Iterator
 from contextvars import Context, copy_context
-from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pydantic import BaseModel
-from starlette.authentication import AuthCredentials, SimpleUser, UnauthenticatedUser
 from starlette.types import Scope
 
 from dbguard._adapters.asgi import dependencies
+from dbguard._adapters.asgi.discovery import Endpoint
 from dbguard._adapters.asgi.index import outer_root
 from dbguard._adapters.asgi.page import MOST_VARY
 from dbguard._adapters.asgi.reads import sources
-from dbguard._adapters.asgi.route import Route
 from dbguard._adapters.asgi.services import Services
-from dbguard._adapters.sqlalchemy import sessions
-from dbguard._cache.values import NotPlain, text_of
+from dbguard._admission.lane import Permit
+from dbguard._cache.keys import NOT_IN_CONTEXT, Inputs, Uncacheable, unkeyable
+from dbguard._cache.source import Source
+from dbguard._core.values import NotPlain
 
-NEW_VALUES = 100
-"""In as many loads running. Such an input is reported, since it probably differs each time."""
-_ALWAYS = frozenset({b"host", b"x-forwarded-host"})
-_WAY_OUT = "If pages do not depend on it, name it in Guard(ignore_context=)"
+BODY = (b"content-length", b"transfer-encoding")
+_ALWAYS = frozenset({b"host", b"x-forwarded-host", *BODY})
 _name = itemgetter(0)
 
 Pairs = tuple[tuple[bytes, bytes], ...]
 Key = tuple[str, str, str, bytes | None, bytes, Pairs]
 """The scheme, root path, path, raw path and query, and then headers and other inputs by name."""
-
-
-class Unshareable(Exception):
-    """Says why a page may not be stored."""
-
-
-class _Private(Exception):
-    """This caller's page is not to be shared."""
 
 
 class Known(NamedTuple):
@@ -49,20 +37,30 @@ class Known(NamedTuple):
     others: list[tuple[str, str]]
 
 
-class Keys:
-    def __init__(self, route: Route, vary: frozenset[bytes], services: Services) -> None:
-        self._log, self._services, self._variables = route.log, services, services.variables
-        self._endpoint = route.endpoint
-        declared = dependencies.declared_headers(route.endpoint)
-        self._declared = _ALWAYS | vary | {b"header:" + name for name in declared}
-        self._lock = threading.Lock()
-        self._new_values: dict[bytes, set[bytes]] = {}
-        self.known = _known(self._declared)
-        self.borrows = False
-        """Its loads use a session of their caller's, and so must end before that caller does."""
+class _Private(Exception):
+    """The caller has sent a credential that the route reads."""
 
-    def of(self, scope: Scope, routed: bool = True, used: bool = False) -> Key | None:
-        """None if the caller must bypass the cache. With `used`, a load has had its sessions."""
+
+class Keys:
+    def __init__(
+        self, endpoint: Endpoint, vary: frozenset[bytes], source: Source, services: Services
+    ) -> None:
+        self._endpoint, self._source, self._services, self._builder = (
+            endpoint,
+            source,
+            services,
+            services.keys,
+        )
+        self._declared = (
+            _ALWAYS | vary | {b"header:" + name for name in dependencies.declared_headers(endpoint)}
+        )
+        self._lock = threading.Lock()
+        self.known = _known(self._declared)
+
+    def of(
+        self, scope: Scope, held: list[Permit] | None, inputs: Inputs | None = None
+    ) -> Key | None:
+        """None if the caller must bypass the cache. `held` is None before the scope is routed."""
         _, headers, credentials, others = known = self.known
         pairs = []
         for name, value in scope["headers"]:
@@ -70,14 +68,36 @@ class Keys:
                 pairs.append((name, value))
         if len(pairs) > 1:
             pairs.sort(key=_name)
-        if (context := copy_context()) or credentials or others:
+        context = copy_context()
+        if (
+            (context and self._builder.any_variable(context))
+            or credentials
+            or others
+            or held
+            or self._builder.databases.registries
+            or not self._endpoint.by_path
+        ):
+            inputs = inputs or Inputs(self._builder.databases)
             try:
                 if not credentials.isdisjoint(map(_name, pairs)):
                     return None
-                pairs += sorted(self._other_inputs(known, scope, context, used))
+                found = sorted(self._other_inputs(known, scope, context, held or [], inputs))
             except _Private:
                 return None
-        root = outer_root(scope, self._endpoint.depth) if routed else scope.get("root_path", "")
+            except Uncacheable as reason:
+                self._source.report(reason)
+                return None
+            if any(
+                map(
+                    self._builder.databases.has_changes,
+                    (*(held or ()), *(x for x, _ in inputs.lent.values())),
+                )
+            ):
+                return None
+            pairs += [(_bytes(name), _bytes(text)) for name, text in found]
+        root = (
+            scope.get("root_path", "") if held is None else outer_root(scope, self._endpoint.depth)
+        )
         query = scope.get("query_string", b"")
         return (
             scope.get("scheme", "http"),
@@ -93,72 +113,39 @@ class Keys:
         with self._lock:
             if not names <= self.known.names:
                 if len((names := names | self.known.names) - self._declared) > MOST_VARY:
-                    raise Unshareable(f"it depends on over {MOST_VARY} inputs")
+                    raise Uncacheable(f"it depends on over {MOST_VARY} inputs")
                 self.known = _known(names)
 
-    def note_load(self, key: Key) -> None:
-        for name, value in key[-1]:
-            if name.startswith((b"context:", b"state:")):
-                values = self._new_values.setdefault(name, set())
-                if value in values or len(values) >= NEW_VALUES:
-                    if value not in values:
-                        self._log.problem(
-                            f"{name.decode()} was new in each of {NEW_VALUES} loads. {_WAY_OUT}"
-                        )
-                    values.clear()
-                values.add(value)
-
     def _other_inputs(
-        self, known: Known, scope: Scope, context: Context, used: bool
-    ) -> Iterator[tuple[bytes, bytes]]:
-        variables = self._variables
+        self, known: Known, scope: Scope, context: Context, held: list[Permit], inputs: Inputs
+    ) -> Iterator[tuple[str, str]]:
         if not self._endpoint.by_path:
-            yield b"endpoint:", getattr(self._endpoint.endpoint, "__qualname__", "").encode()
-        for variable, value in context.items():
-            if name := variables.name_of(variable, value):
-                common = value is variables.inherited.get(variable, self)
-                yield from self._pair("context", name, value, used, common=common)
+            yield "endpoint:", str(self._endpoint.number)
+        for session in (permit.session() for permit in held if permit.session):
+            try:
+                yield "session:", inputs.text(session)
+            except NotPlain:
+                raise unkeyable("a session of middleware's", session, "Close it sooner") from None
+        yield from self._builder.surroundings(inputs, context, held)
         for kind, name in known.others:
             value = sources(scope, kind).get(name, self)
             if value is self or (kind == "state" and value is self._services.state.get(name, self)):
                 continue
-            if kind == "cookie" and dependencies.is_credential(name):
-                raise _Private
-            if kind == "cookie" or not variables.ignores(name):
-                yield from self._pair(kind, name, value, used, common=False)
-
-    def _pair(
-        self, kind: str, name: str, value: object, used: bool, *, common: bool
-    ) -> Iterator[tuple[bytes, bytes]]:
-        try:
-            text = text_of(value, partial(self._simplify, used))
-        except NotPlain:
-            if common:  # Every request has this very object.
-                return
-            self._log.problem(
-                f"it is not cached where {kind}:{name} is this {type(value).__name__}, which "
-                f"cannot be part of a key. {_WAY_OUT}"
-            )
-            raise _Private from None
-        yield f"{kind}:{name}".encode(errors="surrogatepass"), text.encode(errors="surrogatepass")
-
-    def _simplify(self, used: bool, value: Any) -> object:
-        if (session := sessions.session_of(value)) is not None:
-            self.borrows = True
-            # Once it has begun, middleware may have set anything on it.
-            if (used or not session.in_transaction()) and (
-                identity := sessions.identity_of(session)
+            if (
+                dependencies.is_credential(name)
+                if kind == "cookie"
+                else (kind, name) == ("scope", "session") and value
             ):
-                return identity
-        elif isinstance(value, BaseModel) and not value.__private_attributes__:
-            return {**dict(value), **vars(value)}
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return {f.name: getattr(value, f.name) for f in dataclasses.fields(value)} | getattr(
-                value, "__dict__", {}
-            )
-        elif type(value) in (AuthCredentials, SimpleUser, UnauthenticatedUser):
-            return vars(value)
-        raise NotPlain
+                raise _Private
+            if kind == "cookie" or not self._builder.ignores(name):
+                try:
+                    yield f"{kind}:{name}", inputs.text(value)
+                except NotPlain:
+                    raise unkeyable(f"{kind}:{name}", value, NOT_IN_CONTEXT) from None
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def _known(names: frozenset[bytes]) -> Known:

@@ -7,29 +7,31 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp, Message, Scope
 
 from dbguard._adapters.asgi.answers import Headers
-from dbguard._adapters.asgi.keys import Unshareable
 from dbguard._adapters.asgi.page import Page, listed, objection
 from dbguard._adapters.asgi.route import Route
-from dbguard._cache.entry import LARGEST_VALUE
-from dbguard._cache.source import Degraded
+from dbguard._cache.entry import LARGEST_VALUE, OUTAGES
+from dbguard._cache.keys import Uncacheable
+from dbguard._cache.source import Degraded, KeyChanged, Outage
 from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.waiting import spawn
-
-_DISCONNECTS_WITHIN = 1.0
 
 
 class Broken(Exception):
     """The app failed for reasons of its own."""
 
 
+class _Discarded(Exception):
+    """Each caller will run the endpoint itself, so this run is to do no more."""
+
+
 class PageLoad(RequestContext):
-    _asked = _whole = False
+    _asked = _whole = _discarded = False
     _status = 0
 
     def __init__(self, route: Route, state: RouteState, scope: Scope, read: set[bytes]) -> None:
         super().__init__(state)
-        self._route, self._read = route, read
+        self._route, self._read, self.tags = route, read, set()
         self._answer: asyncio.Future[Page] = asyncio.get_running_loop().create_future()
         self._over = asyncio.Event()
         self._headers: Headers = []
@@ -47,10 +49,6 @@ class PageLoad(RequestContext):
             task.cancel()
             await asyncio.wait([task])
             raise
-        finally:
-            if not self._over.is_set() and not task.done():  # An endless stream, say.
-                self._over.set()
-                asyncio.get_running_loop().call_later(_DISCONNECTS_WITHIN, task.cancel)
 
     async def _run(self, app: ASGIApp, scope: Scope) -> None:
         current.set(self)
@@ -69,6 +67,8 @@ class PageLoad(RequestContext):
                 self._settle(self.failure or Overloaded())
             elif isinstance(error, asyncio.CancelledError):
                 raise
+            elif self._discarded or isinstance(error, Uncacheable | KeyChanged):
+                self._settle(error)
             elif self._whole:
                 self._route.log.problem("the work after a load's response failed", error)
             else:
@@ -78,6 +78,7 @@ class PageLoad(RequestContext):
         finally:
             self.move(None)
             self.task, self.interrupted = None, False
+            await self.scopes.close()
 
     async def _receive(self) -> Message:
         if not self._asked:
@@ -94,18 +95,19 @@ class PageLoad(RequestContext):
             if self._status < 400 and objection(self._status, self._headers, self.vary):
                 self._settle(self._verdict())
         elif message["type"] == "http.response.body":
-            if self._answer.done():
-                await asyncio.sleep(0)  # Nothing else would make an endless stream yield.
-            elif len(self._body) + len(body := message.get("body", b"")) > LARGEST_VALUE:
-                self._settle(Unshareable(f"its body is over {LARGEST_VALUE} bytes"))
+            if len(self._body) + len(body := message.get("body", b"")) > LARGEST_VALUE:
+                self._settle(Uncacheable(f"its body is over {LARGEST_VALUE} bytes"))
             else:
                 self._body += body
             if not message.get("more_body"):
+                self._settle(self._verdict())
                 self._whole = True
                 self._over.set()
                 self.move(self.route_state.after)
-                self._settle(self._verdict())
-                await self.enter(self.route_state.after)
+        if self._discarded:
+            raise _Discarded
+        if self._whole:
+            await self.enter(self.route_state.after)
 
     def _verdict(self) -> Page | Exception:
         status, vary = self._status, self.vary | self._read
@@ -116,8 +118,8 @@ class PageLoad(RequestContext):
         if self.degraded and reason is None:
             return Degraded(page, self.degraded)
         if status >= 500:
-            return Broken(f"the app answered {status}")
-        return page if reason is None else Unshareable(reason)
+            return (Outage if status in OUTAGES else Broken)(f"the app answered {status}")
+        return page if reason is None else Uncacheable(reason)
 
     def _settle(self, result: Page | Exception) -> None:
         if self._answer.done():  # The first word stands.
@@ -127,4 +129,5 @@ class PageLoad(RequestContext):
             self._answer.set_result(result)
         else:
             self.route_state.note_refusal(result if isinstance(result, Overloaded) else None)
+            self._discarded = not isinstance(result, Overloaded)
             self._answer.set_exception(result)

@@ -71,6 +71,7 @@ class GuardMiddleware:
         if route is None:
             table = self._build() if table.outdated else table
             route = table.find(method, scope) or table.unmatched
+        flags.refresh()
         if flags.overridden:
             if flags.mode == "off":
                 return self.app(scope, receive, send)
@@ -103,7 +104,7 @@ class GuardMiddleware:
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         running, services = contextlib.AsyncExitStack(), self._services
-        scope[_LIFESPAN], services.variables.inherited = services, copy_context()
+        scope[_LIFESPAN], services.keys.inherited = services, copy_context()
 
         async def receive_event() -> Message:
             message = await receive()

@@ -1,10 +1,13 @@
 """A stored response, and which responses may become one."""
 
+import contextlib
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 
 from pydantic_core import from_json
 
@@ -23,7 +26,7 @@ _PER_REQUEST = re.compile(
 )
 _ON_304 = frozenset(
     {b"etag", b"cache-control", b"content-location", b"expires", b"vary"}
-    | {b"age", b"cache-status"}
+    | {b"age", b"cache-status", b"last-modified"}
 )
 _HEADER_OVERHEAD = 130
 
@@ -43,6 +46,15 @@ def size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:
     return sum(_HEADER_OVERHEAD + len(name) + len(value) for name, value in headers)
 
 
+def bounds(headers: Headers) -> tuple[float, float]:
+    """For how long its Cache-Control lets a shared cache call it fresh, and serve it stale."""
+    control = b",".join(value for name, value in headers if name == b"cache-control").lower()
+    if b"s-maxage" not in control and b"-revalidate" not in control:
+        return math.inf, math.inf  # A bare max-age is taken to be for browsers.
+    ages = dict(re.findall(rb'(s-maxage|max-age)\s*=\s*"?(\d{1,10})', control))
+    return float(ages.get(b"s-maxage", ages.get(b"max-age", "inf"))), 0.0
+
+
 def objection(status: int, headers: Headers, vary: frozenset[bytes]) -> str | None:
     """Why a response that starts like this may not be shared, if it may not."""
     names = {name for name, _ in headers}
@@ -50,7 +62,7 @@ def objection(status: int, headers: Headers, vary: frozenset[bytes]) -> str | No
         return f"its status is {status}"
     if b"set-cookie" in names:
         return "it sets a cookie"
-    if listed(headers, b"cache-control") & _FORBIDDING:
+    if listed(headers, b"cache-control") & _FORBIDDING or not bounds(headers)[0]:
         return "its Cache-Control forbids it"
     if b"*" in vary or vary & CREDENTIALS or len(vary) > MOST_VARY:
         return "it varies by caller"
@@ -107,11 +119,21 @@ class Page:
     def plus(self, headers: Headers) -> "Page":
         return Page(self.status, self.headers + headers, self.body, self.etag, self.vary)
 
-    def known_to(self, if_none_match: bytes) -> bool:
+    def __bool__(self) -> bool:
+        return self.status != 0
+
+    def known_to(self, request: Headers) -> bool:
+        """By the conditions among a request's headers."""
         if self.etag is None:
             return False
-        tags = {tag.strip().removeprefix(b"W/") for tag in if_none_match.split(b",")}
-        return b"*" in tags or self.etag.removeprefix(b"W/") in tags
+        if matching := b",".join(value for name, value in request if name == b"if-none-match"):
+            tags = {tag.strip().removeprefix(b"W/") for tag in matching.split(b",")}
+            return b"*" in tags or self.etag.removeprefix(b"W/") in tags
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            dates = dict(self.headers)[b"last-modified"], dict(request)[b"if-modified-since"]
+            modified, known = (parsedate_to_datetime(each.decode("latin-1")) for each in dates)
+            return modified <= known
+        return False
 
     def not_modified(self) -> "Page":
         headers = [

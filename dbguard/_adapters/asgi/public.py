@@ -1,45 +1,70 @@
 """Serves a `Public` route from the cache."""
 
+import copy
+import math
 from collections.abc import Awaitable
 from contextvars import copy_context
 from functools import partial
+from typing import Any, NamedTuple
 
 from starlette.types import Receive, Scope, Send
 
 from dbguard._adapters.asgi import dependencies
 from dbguard._adapters.asgi.answers import Headers, marked
-from dbguard._adapters.asgi.keys import Key, Keys, Known, Unshareable
+from dbguard._adapters.asgi.keys import BODY, Key, Keys, Known
 from dbguard._adapters.asgi.loading import Broken, PageLoad
-from dbguard._adapters.asgi.page import PASS, Page, size_of
+from dbguard._adapters.asgi.page import PASS, Page, bounds, size_of
 from dbguard._adapters.asgi.reads import Reads
 from dbguard._adapters.asgi.route import Route, send_whole
 from dbguard._adapters.asgi.services import Services
-from dbguard._cache.entry import LONGEST_KEY, MISSES, Entry, Loaded
-from dbguard._cache.source import Call, Degraded, Source
+from dbguard._admission.lane import Permit
+from dbguard._cache import ladder
+from dbguard._cache.entry import LONGEST_KEY, MISSES, MOST_TAGS, Entry, Loaded
+from dbguard._cache.functions.codec import shape_of
+from dbguard._cache.keys import Inputs, Uncacheable
+from dbguard._cache.source import Call, KeyChanged, Outage, Source
 from dbguard._core.context import RequestContext, for_refresh
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Public
+from dbguard._core.tags import digest
+from dbguard._core.values import code_version
+
+_CONDITIONS = frozenset({b"if-none-match", b"if-modified-since"})
 
 
-class _Outdated(Exception):
-    """A load read something that its key lacked. The key has it now."""
+class _Asked(NamedTuple):
+    """A caller's key, with all that is needed to make it again."""
+
+    key: Key
+    known: Known
+    scope: Scope
+    held: list[Permit]
+    inputs: Inputs
+    scopes: Any
 
 
 class PublicRoute:
     """Also the `Codec` of its pages."""
 
     def __init__(self, route: Route, public: Public, services: Services) -> None:
+        endpoint = route.endpoint
         public.tags.check(route.parameters, route.name)
-        if (credential := dependencies.credential(route.endpoint)) is not None:
+        if (credential := dependencies.credential(endpoint)) is not None:
             raise ValueError(
                 f"{route.name} cannot be Public: it uses {credential}, and a Public hit skips "
                 "its dependencies. Cache per-user data behind it, with guard.cached."
             )
         self._route, self._cache, self._tags = route, services.cache, public.tags
-        self._permits = services.engines.permits
-        self._keys = Keys(route, public.vary, services)
-        self._source = Source(route.state.lane, public.ttl, public.stale)
+        self._databases = services.keys.databases
+        version = (
+            code_version(dependencies.calls(endpoint, "GET")) + digest(shape_of(endpoint.model))[:8]
+        )
+        self.source = Source(route.state.lane, public.ttl, public.stale, version)
+        self._cache.sources.add(self.source)
+        self._keys = Keys(endpoint, public.vary, self.source, services)
         self._now, self._get = self._cache.clock, self._cache.store.get
+        self.written_to = False
+        """Its URLs also take unsafe requests, which invalidate their pages."""
         self._open_to_all = False
         """A load that knew nothing of its caller has passed the route's checks."""
 
@@ -50,9 +75,12 @@ class PublicRoute:
 
         Without a `request`, the scope is yet to be routed, and so can start no refresh.
         """
-        key, now = self._keys.of(scope, request is not None), self._now()
+        key, now = (
+            self._keys.of(scope, None if request is None else self._held(request)),
+            self._now(),
+        )
         entry = self._get(key, now)
-        if entry is None or key is None:
+        if entry is None:
             return None
         if now >= entry.replay_until or now >= entry.fresh_until:
             if entry.value is PASS:
@@ -60,20 +88,20 @@ class PublicRoute:
             if now >= entry.fresh_until:
                 if not self._route.state.sure_to_refuse():
                     return None
-                self._cache.wanted(self._source, key, now)
-                return self._send_copy(entry, now, scope, send)
+                self._cache.wanted(self.source, key, now)
+                return self._send_copy("stale", entry, scope, send)
             if request is None and now >= entry.refresh_at:
                 return None
             if (
                 entry.hit(now)
                 and request
-                and (call := self._call(key, scope, request))
+                and (call := self._call(scope, request))
                 and call.context is not None
             ):
                 call.refresh = True
                 self._cache.refresh(call)
             changes_in = min((entry.fresh_until - now) % 1, 1 - (now - entry.created) % 1)
-            entry.replay = entry.value.plus(_replayed(entry, now))
+            entry.replay, self.source.has_hit = entry.value.plus(_replayed(entry, now)), True
             entry.replay_until = min(now + changes_in, entry.refresh_at)
         self._route.count("hit")
         return _send(entry.replay, scope, send)
@@ -82,80 +110,69 @@ class PublicRoute:
         """Answer with whatever copy there is, in this worker or in Redis."""
         known = None
         while known is not self._keys.known:
-            known, key = self._keys.known, self._keys.of(scope)
-            if key is not None and (call := self._call(key, scope, request)) is not None:
-                await self._cache.look_up(call)
-        entry = self._get(key, now := self._now())
-        if entry is None or entry.value is PASS:
+            known = self._keys.known
+            if (call := self._call(scope, request)) is None:
+                return False
+            await self._cache.look_up(call)
+        if (
+            call is None
+            or (kept := ladder.kept_copy(self._cache, call.key)) is None
+            or not kept.entry
+        ):
             return False
-        await self._send_copy(entry, now, scope, send)
+        await self._send_copy(kept.how, kept.entry, scope, send)
         return True
-
-    def knows(self, scope: Scope) -> bool:
-        """Whether the request would start no load, or one for a page that has existed."""
-        entry = self._get(key := self._keys.of(scope), self._now())
-        return self._cache.loading(key) or (entry is not None and entry.value is not PASS)
 
     async def load(
         self, request: RequestContext, checked: bool, scope: Scope, receive: Receive, send: Send
     ) -> bool:
         """Answer the request by a load, or return False to have it go to the endpoint."""
-        known, key, began = self._keys.known, self._keys.of(scope), self._now()
-        before = self._get(key, began)
-        call = (
-            None
-            if key is None or (before and before.value is PASS)
-            else self._call(key, scope, request)
-        )
-        if call is None:
+        route, began, asked = self._route, self._now(), self._ask(scope, request)
+        if asked is None or (call := self._call(scope, request, asked)) is None:
             return False
-        load = await self._cache.fetch(call)
-        now, error, entry = self._now(), load.error, load.entry
-        request.queued += now - began
-        if isinstance(error, _Outdated) and self._keys.borrows:
-            return False  # The load may have used this caller's session.
-        if isinstance(error, _Outdated) or (
-            known is not self._keys.known and self._keys.of(scope, used=True) != key
+        forward = b"dbguard; fwd=" + (b"stale" if self._get(call.key, began) else b"uri-miss")
+        values = route.values(scope) if route.existence else None
+        how, entry, error, load = await ladder.resolve(self._cache, call, route.existence, values)
+        request.queued += self._now() - began
+        if isinstance(error, KeyChanged) or (
+            asked.known is not self._keys.known and self._changed(asked)
         ):
             return await self.load(request, checked, scope, receive, send)
-        forward = b"dbguard; fwd=" + (b"uri-miss" if before is None else b"stale")
-        headers = [(b"cache-status", forward)]
-        if entry is not None:
-            if entry.value is PASS:
-                return False
-            headers = [
-                (b"cache-status", forward + (b"; stored" if load.call is call else b"; collapsed"))
-            ]
-            self._route.count("loaded" if load.ran else "hit")
+        if how == "loaded" and entry is not None and load is not None:
+            route.count(how)
+            forward += b"; stored" if load.call is call else b"; collapsed"
+            await _send(entry.value.plus([(b"cache-status", forward)]), scope, send)
+        elif how in ("hit", "stale") and entry is not None:
+            await self._send_copy(how, entry, scope, send)
+        elif how == "degraded":
+            route.count(error.how)
             await _send(
-                entry.value.plus(headers if load.ran else _replayed(entry, now)), scope, send
+                _degraded(error.value, error.how).plus([(b"cache-status", forward)]), scope, send
             )
-        elif (stale := self._get(key, now)) and not stale.miss:
-            await self._send_copy(stale, now, scope, send)
-        elif isinstance(error, Degraded):
-            self._route.count(error.how)
-            await _send(_degraded(error.value, error.how).plus(headers), scope, send)
-        elif isinstance(error, Overloaded):
-            await self._route.degrade(
-                scope, receive, send, error, checked or self._open_to_all, headers
+        elif how == "refused":
+            await route.degrade(
+                scope,
+                receive,
+                send,
+                error,
+                (checked or self._open_to_all) and not route.reads_credential,
+                [(b"cache-status", forward)],
             )
-        else:
-            return False
-        return True
+        return how not in ("own", "failed")
 
     async def warm(self, request: RequestContext, scope: Scope) -> None:
         """Replace the page, or raise and leave the old one."""
-        key, name = self._keys.of(scope), self._route.name
-        if key is None or (call := self._call(key, scope, request)) is None:
+        asked, name = self._ask(scope, request), self._route.name
+        if asked is None or (call := self._call(scope, request, asked)) is None:
             raise ValueError(
                 f"this request to {name} is too long to be cached, or not for everyone"
             )
-        call.loader = partial(self._fetch, self._keys.known, key, scope, request, request.parent)
+        call.loader = partial(self._fetch, asked, request.parent)
         try:
             await self._cache.replace(call)
-        except _Outdated:
+        except KeyChanged:
             await self.warm(request, scope)
-        except (Unshareable, Broken) as failure:
+        except (Uncacheable, Broken, Outage) as failure:
             raise RuntimeError(f"{name} was not warmed because {failure}") from failure.__cause__
         except Overloaded as refusal:
             raise copy_of(refusal) from None
@@ -167,90 +184,120 @@ class PublicRoute:
         self._keys.learn((page := Page.decode(payload)).vary)
         return _loaded(page)
 
-    def _call(self, key: Key, scope: Scope, request: RequestContext) -> Call | None:
-        _, _, path, raw_path, query, inputs = key
-        size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
-        if size > LONGEST_KEY:
-            return None
-        scope = {**scope, "state": {**scope.get("state", {})}}  # The load may outlast its caller.
-        borrows = self._keys.borrows or (request.connected and self._permits(request.owner))
-        return Call(
-            self._source,
-            key,
-            f"{route.name}\n{key!a}",
-            size,
-            self._tags.fill(route.values(scope) if self._tags.all else {}),
-            partial(self._fetch_or_pass, self._keys.known, key, scope, request),
-            self,
-            None if borrows else copy_context(),
+    def _held(self, request: RequestContext) -> list[Permit]:
+        return self._databases.held(request.owner) if request.connected else []
+
+    def _ask(self, scope: Scope, request: RequestContext) -> _Asked | None:
+        scope = {**scope, "state": {**scope.get("state", {})}}  # A load may outlast its caller.
+        known, held, inputs = self._keys.known, self._held(request), Inputs(self._databases)
+        key = self._keys.of(scope, held, inputs)
+        # As they are now, since the load may set more on them.
+        return key and _Asked(
+            key, known, scope, list(map(copy.copy, held)), inputs, self._databases.new_scopes()
         )
 
-    async def _fetch_or_pass(
-        self, known: Known, key: Key, scope: Scope, request: RequestContext
-    ) -> Loaded:
+    def _changed(self, asked: _Asked) -> bool:
+        return self._keys.of(asked.scope, asked.held, asked.inputs) != asked.key
+
+    def _call(
+        self, scope: Scope, request: RequestContext, asked: _Asked | None = None
+    ) -> Call | None:
+        if (asked := asked or self._ask(scope, request)) is None:
+            return None
+        _, _, path, raw_path, query, inputs = asked.key
+        size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
+        if size > LONGEST_KEY or any(name in BODY and value != b"0" for name, value in inputs):
+            return None
+        return Call(
+            self.source,
+            asked.key,
+            f"{route.name}\n{asked.key!a}",
+            size,
+            self._tags.fill(route.values(scope) if self._tags.all else {}),
+            partial(self._fetch_or_pass, asked),
+            self,
+            None if asked.held or asked.inputs.lent else copy_context(),
+            reads_from=min((permit.granted for permit in asked.held), default=math.inf),
+        )
+
+    async def _fetch_or_pass(self, asked: _Asked) -> Loaded:
         try:
-            return await self._fetch(known, key, scope, request, None)
-        except Unshareable as verdict:
-            self._route.log.problem(f"a response was not cached because {verdict}")
+            return await self._fetch(asked, None)
+        except Uncacheable as reason:
+            self.source.report(reason)
             return _loaded(PASS)
         except Broken as failure:
             self._route.log.problem(f"a load failed because {failure}", failure.__cause__)
             raise
 
-    async def _fetch(
-        self,
-        known: Known,
-        key: Key,
-        scope: Scope,
-        request: RequestContext,
-        warmer: RequestContext | None,
-    ) -> Loaded:
-        route, keys, inputs = self._route, self._keys, key[-1]
-        keys.note_load(key)
-        held = self._permits(request.owner)
-        reads = Reads(scope, [pair for pair in inputs if b":" not in pair[0]])
+    async def _fetch(self, asked: _Asked, warmer: RequestContext | None) -> Loaded:
+        route, keys, inputs = self._route, self._keys, asked.key[-1]
+        self.source.note_inputs(
+            (n.decode(), v) for n, v in inputs if n.startswith((b"context:", b"state:"))
+        )
+
+        def before_reading(name: bytes) -> None:
+            """Stop the handler before it is given, or goes without, what the key lacks."""
+            if name not in asked.known.names:
+                keys.learn(frozenset([name]))
+                if context.copy().run(self._changed, asked):
+                    raise KeyChanged
+
+        context = copy_context()
+        reads = Reads(asked.scope, [pair for pair in inputs if b":" not in pair[0]], before_reading)
         load = PageLoad(route, for_refresh(warmer, route.state), reads.scope, reads.names)
         load.join(warmer.job if warmer else None, route.state.deadline)
-        load.running.add_done_callback(lambda _: self._note_end(load))
+        load.scopes, load.first_session = asked.scopes, self._databases.newest_session()
         result: Page | Exception
         try:
             result = await load.page()
-        except (Unshareable, Broken, Overloaded) as error:
+        except (Uncacheable, Broken, Outage, Overloaded, KeyChanged) as error:
             result = error
-        if not isinstance(result, Unshareable):
+        if not isinstance(result, Uncacheable):
             keys.learn(load.vary)
-        keys.learn(frozenset(reads.names))
-        if keys.of(scope, used=True) != key:
-            raise Unshareable("it changes what it reads") if keys.known is known else _Outdated
-        if reads.everything:
-            raise Unshareable(
-                f"it goes through every {reads.everything} of the request, rather than ask by name"
+        if reads.stopped is not None:  # The app may have swallowed it.
+            raise reads.stopped
+        if self._changed(asked):
+            raise (
+                Uncacheable("it changes what it reads") if keys.known is asked.known else KeyChanged
             )
-        if any(permit.borrowed for permit in held):
-            raise Unshareable("it uses a connection on which middleware may have set anything")
-        self._open_to_all |= load.checked and all(b":" not in name for name, _ in inputs)
+        lent = [value for value, _ in asked.inputs.lent.values()]
+        if not all(
+            any(self._databases.same_session(x, each) for x in lent) for each in load.older_sessions
+        ):
+            raise Uncacheable(
+                "it uses a session that dbguard cannot find. Keep that in request.state"
+            )
+        route.note_reads(reads.names)
+        self._open_to_all |= (load.checked or (route.opaque and not route.checks)) and all(
+            b":" not in name for name, _ in inputs
+        )
         if isinstance(result, Exception):
             raise result
-        return _loaded(result)
+        tags = {*(load.tags or ()), *[url_tag(asked.scope["path"])] * self.written_to}
+        if len(tags) > MOST_TAGS:
+            raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
+        return _loaded(result, tuple(tags))
 
-    def _note_end(self, load: PageLoad) -> None:
-        """A connection that outlasts the endpoint is one that middleware is to close."""
-        self._keys.borrows |= not self._route.direct and bool(self._permits(load.owner))
-
-    def _send_copy(self, entry: Entry, now: float, scope: Scope, send: Send) -> Awaitable[None]:
-        fresh = now < entry.fresh_until
-        self._route.count("hit" if fresh else "stale")
-        page = entry.value if fresh else _degraded(entry.value, "stale")
-        return _send(page.plus(_replayed(entry, now)), scope, send)
+    def _send_copy(self, how: str, entry: Entry, scope: Scope, send: Send) -> Awaitable[None]:
+        self._route.count(how)
+        page = entry.value if how == "hit" else _degraded(entry.value, how)
+        return _send(page.plus(_replayed(entry, self._now())), scope, send)
 
 
-def _loaded(page: Page) -> Loaded:
-    return Loaded(page, page.size, miss=page is PASS or page.status in MISSES)
+def url_tag(path: str) -> str:
+    return digest(f"\nurl {path}")
+
+
+def _loaded(page: Page, tags: tuple[str, ...] = ()) -> Loaded:
+    return Loaded(
+        page, page.size, page is PASS or page.status in MISSES, tags, *bounds(page.headers)
+    )
 
 
 def _send(page: Page, scope: Scope, send: Send) -> Awaitable[None]:
-    for name, value in scope["headers"]:
-        if name == b"if-none-match" and page.known_to(value):
+    for name, _ in scope["headers"]:
+        if name in _CONDITIONS and page.known_to(scope["headers"]):
             page = page.not_modified()
     body = b"" if scope["method"] == "HEAD" else page.body
     return send_whole(send, page.status, page.headers.copy(), body)

@@ -1,25 +1,24 @@
 """The scope of a page's load, which notes what the handler reads of its caller."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from starlette.requests import cookie_parser
 from starlette.types import Scope
 
 from dbguard._adapters.asgi import frameworks
-from dbguard._adapters.asgi.page import MOST_VARY
 from dbguard._adapters.asgi.services import REQUEST
-from dbguard._cache.variables import TRACING
+from dbguard._cache.keys import TRACING, Uncacheable
+
+Note = Callable[[str, object], None]
 
 _SAME_FOR_ALL = frozenset(
     {"type", "http_version", "scheme", "server", "root_path", "app_root_path", "path", "raw_path"}
     | {"query_string", "app", "router", "route", "endpoint", "path_params"}
 )
 # The cache answers these itself, so a load does not get them and does not depend on them.
-_FOR_THE_CACHE = frozenset(
-    {b"if-none-match", b"if-modified-since", b"cache-control", b"pragma", b"content-length"}
-)
+_FOR_THE_CACHE = frozenset({b"if-none-match", b"if-modified-since", b"cache-control", b"pragma"})
 
 
 def sources(scope: Scope, kind: str) -> Mapping[str, Any]:
@@ -36,48 +35,69 @@ def sources(scope: Scope, kind: str) -> Mapping[str, Any]:
 class Reads:
     """A load gets only the headers that are in its key, so no other can leak through it.
 
-    It gets any cookie, state or other part of the scope that it asks for by name. If that was not
-    in its key, its page is thrown away.
+    It gets any cookie, state or other part of the scope that it asks for by name, unless
+    `before_reading` raises.
     """
 
-    def __init__(self, caller: Scope, headers: Iterable[tuple[bytes, bytes]]) -> None:
+    def __init__(
+        self,
+        caller: Scope,
+        headers: Iterable[tuple[bytes, bytes]],
+        before_reading: Callable[[bytes], None],
+    ) -> None:
         self.names: set[bytes] = set()
         """Such as `header:accept` or `cookie:currency`."""
-        self.everything = ""
-        """A kind of input that it went through, rather than ask for by name."""
-        self.scope = _Watched(self, "scope", sources(caller, "scope"))
+        self.stopped: Exception | None = None
+        self._before_reading = before_reading
+        self.scope = _Watched(self.note, "scope", sources(caller, "scope"))
         self.scope.update({key: caller[key] for key in _SAME_FOR_ALL if key in caller})
         self.scope.update(
             frameworks.own_keys(caller),
             asgi={"version": "3.0", "spec_version": "2.3"},
             method="GET",
             extensions={},
-            headers=[(_HeaderName(name, self), value) for name, value in headers],
-            state=_Watched(self, "state", sources(caller, "state")),
+            headers=[(_HeaderName(name, self.note), value) for name, value in headers],
+            state=_Watched(self.note, "state", sources(caller, "state")),
         )
-        self.scope[frameworks.COOKIES] = _Watched(self, "cookie", sources(caller, "cookie"))
+        self.scope[frameworks.COOKIES] = _Watched(self.note, "cookie", sources(caller, "cookie"))
 
     def note(self, kind: str, name: object) -> None:
-        if not isinstance(name, str) or len(self.names) > MOST_VARY:
-            self.everything = kind
-        elif kind != "scope" or not (
-            name in _SAME_FOR_ALL or name.startswith((*frameworks.SCOPE_KEYS, REQUEST))
-        ):
-            self.names.add(f"{kind}:{name}".encode(errors="surrogatepass"))
+        """`name` is None if the handler goes through all of this kind."""
+        if kind == "scope" and str(name).startswith((*frameworks.SCOPE_KEYS, REQUEST)):
+            return
+        try:
+            if not isinstance(name, str):
+                raise Uncacheable(f"it goes through every {kind} entry. Ask for each by name")
+            if (
+                named := f"{kind}:{name}".encode(errors="surrogatepass")
+            ) not in self.names and not (kind == "scope" and name in _SAME_FOR_ALL):
+                self._before_reading(named)
+                self.names.add(named)
+        except Exception as error:
+            self.stopped = self.stopped or error
+            raise
 
-    def note_all(self, kind: str) -> None:
-        if kind != "scope" and not frameworks.reads_parameters(sys._getframe(2)):
-            self.everything = kind
+
+def watching(scope: Scope, note: Note) -> None:
+    """Have `note` hear of the headers and cookies that are read from `scope`, and hide none."""
+    cookies = sources(scope, "cookie")
+    scope[frameworks.COOKIES] = _Watched(note, "cookie", cookies, cookies)
+    scope["headers"] = [(_HeaderName(name, note), value) for name, value in scope["headers"]]
+
+
+def _note_all(note: Note, kind: str) -> None:
+    if not frameworks.is_reading(sys._getframe(2)):
+        note(kind, None)
 
 
 class _HeaderName(bytes):
     """Looking a header up compares the wanted name with each one that is there."""
 
-    _reads: Reads
+    _note: Note
 
-    def __new__(cls, name: bytes, reads: Reads) -> "_HeaderName":
+    def __new__(cls, name: bytes, note: Note) -> "_HeaderName":
         self = super().__new__(cls, name)
-        self._reads = reads
+        self._note = note
         return self
 
     def __eq__(self, wanted: object) -> bool:
@@ -86,30 +106,37 @@ class _HeaderName(bytes):
             and wanted not in _FOR_THE_CACHE
             and not TRACING.fullmatch(name := wanted.decode("latin-1"))
         ):
-            self._reads.note("header", name)
+            self._note("header", name)
         return bytes.__eq__(self, wanted)
 
     def __ne__(self, wanted: object) -> bool:
         return not self == wanted
 
     def __hash__(self) -> int:
-        self._reads.note_all("header")
+        _note_all(self._note, "header")
         return bytes.__hash__(self)
 
     def __getattribute__(self, name: str) -> Any:
         if not name.startswith("_"):  # Such as `decode`.
-            self._reads.note_all("header")
+            _note_all(self._note, "header")
         return super().__getattribute__(name)
 
 
 class _Watched(dict[Any, Any]):
     """Holds what the load has put there. All else is looked up in `source`, and noted."""
 
-    def __init__(self, reads: Reads, kind: str, source: Mapping[str, Any]) -> None:
-        self._reads, self._kind, self._source = reads, kind, source
+    def __init__(
+        self,
+        note: Note,
+        kind: str,
+        source: Mapping[str, Any],
+        whole: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._whole = whole
+        self._note, self._kind, self._source = note, kind, source
 
     def __missing__(self, key: Any) -> Any:
-        self._reads.note(self._kind, key)
+        self._note(self._kind, key)
         return self._source[key]
 
     def __contains__(self, key: Any) -> bool:
@@ -127,8 +154,9 @@ class _Watched(dict[Any, Any]):
 
 def _noting_all(name: str) -> Any:
     def method(self: _Watched, *args: Any) -> Any:
-        self._reads.note_all(self._kind)
-        return getattr(dict, name)(self, *args)
+        if name != "__len__" or self._kind != "scope":
+            _note_all(self._note, self._kind)
+        return getattr(dict, name)(self if self._whole is None else self._whole, *args)
 
     return method
 

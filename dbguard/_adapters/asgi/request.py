@@ -7,6 +7,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters import opentelemetry
 from dbguard._adapters.asgi.existence import look_up
+from dbguard._adapters.asgi.public import url_tag
+from dbguard._adapters.asgi.reads import watching
 from dbguard._adapters.asgi.responder import Responder
 from dbguard._adapters.asgi.route import Route
 from dbguard._adapters.asgi.table import Hook, Table
@@ -62,6 +64,9 @@ class HttpRequest(RequestContext):
         state, flags = self.route_state, self.table.flags
         if not flags.enforcing:
             return
+        if not self.refusable:  # Middleware has written.
+            await self.enter(state.during)
+            return
         # A fallback function waits for the route's checks, so those must run.
         skippable = self.route.inside and (self.route.fixed or self._checked_ahead(scope))
         if state.refusals and skippable and state.sure_to_refuse():
@@ -80,6 +85,9 @@ class HttpRequest(RequestContext):
         if not self.route.reads and self.table.flags.enforcing:
             self.started, self.refusable = True, False
 
+    def outdate_page(self) -> None:
+        self.table.services.invalidations.invalidate((url_tag(self._path),))
+
     def end(self) -> None:
         self.move(None)
         if (gate := self.route_state.gate) is not None and (
@@ -89,16 +97,26 @@ class HttpRequest(RequestContext):
         if self.outcome:
             self.route.count(self.outcome)
 
+    def watch_reads(self, scope: Scope) -> None:
+        def note(kind: str, name: object) -> None:
+            if self.checked:  # Before that, it is a dependency that reads.
+                self.route.note_reads([f"{kind}:{name or 'cookie'}".encode(errors="replace")])
+
+        self.route.note_reads([])
+        watching(scope, note)
+
     def _checked_ahead(self, scope: Scope) -> bool:
-        """For an answer that never enters the endpoint, around which `requires` may be wrapped."""
-        return self.checked and not (
-            "auth" in scope and hasattr(self.route.endpoint.endpoint, "__wrapped__")
+        """For an answer that never enters the endpoint, which may check `request.user` itself."""
+        return (
+            self.checked
+            and self.route.reads_credential is False
+            and not (self.route.opaque and "auth" in scope)
         )
 
     def _reroute(self, hook: Hook, scope: Scope) -> Route:
         """Middleware has rewritten the request."""
         self.route = route = self.table.at(hook, scope)
-        self.unsafe = scope.get("method", "GET") not in _SAFE
+        self._path, self.unsafe = scope["path"], scope.get("method", "GET") not in _SAFE
         if self.thread_queue is self.route_state.during:
             self.move(route.state.during)
             self.started, self.refusable = False, not self.stored
@@ -117,16 +135,17 @@ class HttpRequest(RequestContext):
                 if await public.load(self, checked, scope, receive, send):
                     return
                 send = _bypassing(send)
-            self.outcome, self.answering = "served", False
+            self.outcome, self.refusable = "served", refusable and not self.wrote
             await Responder(self, True).run(app, scope, receive, send)
 
-        self.outcome, self.answering = "", True
+        refusable, self.refusable = self.refusable, False  # Nothing is to spoil the answer.
+        self.outcome = ""
         if self.table.degraded(route):
             if public is None or not await public.without_load(self, scope, send):
                 await route.degrade(scope, receive, send, checked=checked)
         elif public is not None and (replay := public.replay(scope, send, self)) is not None:
             await replay
-        elif route.existence is not None and not (public is not None and public.knows(scope)):
+        elif route.existence is not None and public is None:
             await look_up(route, route.existence, serve, checked, scope, receive, send)
         else:
             await serve(scope, receive, send)

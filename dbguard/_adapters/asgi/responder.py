@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dbguard._adapters.asgi.answers import marked, through
 from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.waiting import TaskParker
 
 if TYPE_CHECKING:
     from dbguard._adapters.asgi.request import HttpRequest
@@ -56,6 +57,8 @@ class Responder:
                         or state.refusals
                     ):
                         await request.admit(scope)
+                    if request.route.opaque and not request.route.reads_credential:
+                        request.watch_reads(scope)
                     if request.unsafe:
                         request.start()
                         if (fallback := request.route.fallback) and fallback.reads_request:
@@ -73,7 +76,7 @@ class Responder:
                     ):
                         request.route_state.optional = True
                     return
-                if not request.replaceable:
+                if not self._may_answer():
                     await self._release()
                     return
             finally:
@@ -104,6 +107,10 @@ class Responder:
             if request.degraded or not request.outcome:
                 message = self._marked(message)
             self._status, request.refusable = status, False
+            if request.route.invalidates and self._at_endpoint and status < 400:
+                request.outdate_page()
+            if request.receipt is not None:
+                return self._send_once_invalidated(message)
         elif kind in _LAST_PARTS:
             if self._opens and not message.get("more_body") and request.thread_queue is not None:
                 request.move(after := request.route_state.after)
@@ -115,8 +122,12 @@ class Responder:
 
     def _follows_refusal(self, status: int) -> bool:
         request = self._request
-        open_ = request.failure and request.outcome and request.replaceable and not self._status
+        open_ = request.failure and self._may_answer() and not self._status
         return bool(open_) and status >= (500 if request.recovered else 400)
+
+    def _may_answer(self) -> bool:
+        """Middleware commits after any response, so after a write it must see the error."""
+        return self._request.replaceable and (self._opens or not self._request.wrote)
 
     def _marked(self, message: Message) -> Message:
         """Also for dbguard's own answers, whose `no-store` middleware may have overwritten."""
@@ -133,7 +144,7 @@ class Responder:
         refused = request.refused_by(error)
         if isinstance(error, HTTPException) and not refused:  # Its response is made further out.
             return self._follows_refusal(error.status_code)
-        if refused and request.replaceable and (not self._status or scope["type"] == "websocket"):
+        if refused and self._may_answer() and (not self._status or scope["type"] == "websocket"):
             request.failure = request.failure or (
                 copy_of(error) if isinstance(error, Overloaded) else Overloaded()
             )
@@ -149,14 +160,24 @@ class Responder:
         request, route = self._request, self._request.route
         failure, request.failure = request.failure or Overloaded(), None
         request.route_state.note_refusal(failure)
-        request.outcome, request.answering = "", True
+        request.outcome, request.refusable = "", False
         if scope["type"] == "websocket":
             accepted = bool(self._status)
             return await route.turn_away(scope, receive, self._send, failure, accepted=accepted)
-        answer: ASGIApp = partial(route.degrade, failure=failure, checked=request.checked)
+        answer: ASGIApp = partial(
+            route.degrade,
+            failure=failure,
+            checked=request.checked and route.reads_credential is False,
+        )
         if not self._at_endpoint:
             answer = through([x for x in route.links() if isinstance(x, CORSMiddleware)], answer)
         return await answer(scope, receive, self._send)
+
+    async def _send_once_invalidated(self, message: Message) -> None:
+        """The caller's next request may go to any worker."""
+        receipt, self._request.receipt = self._request.receipt, None
+        await receipt.wait(TaskParker())
+        await self._send(message)
 
     async def _send_and_queue(self, message: Message) -> None:
         """Background tasks start when this returns, so here is where they can wait off-thread."""

@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from dbguard._adapters.asgi import dependencies, frameworks
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
 REFUSED = Overloaded()
 """Stands for a refusal that was made before the app could ask."""
-_NOT_FOUND = JSONResponse({"detail": "Not Found"}, 404)
-FILTERED = Ready(404, marked(_NOT_FOUND.raw_headers, "filtered"), bytes(_NOT_FOUND.body))
 
 
 class Route:
@@ -41,6 +39,12 @@ class Route:
     existence: Existence | None = None
     checks = False
     """Its own code may check a credential."""
+    invalidates = False
+    """A success of its own outdates the cached page at its URL."""
+    opaque = False
+    """It has a fallback function, and its endpoint is given the whole request."""
+    reads_credential: bool | None = False
+    """Whether that has read one, and so checks it out of sight. None until it has run."""
     reads = False
     """Whatever its method, it counts as safe until it writes."""
 
@@ -54,6 +58,14 @@ class Route:
         self.endpoint = endpoint
         self.log = LogOnce(self.name)
         self._refusal = refusal
+
+    def note_reads(self, names: Iterable[bytes]) -> None:
+        read = (name.decode("latin-1").partition(":") for name in names)
+        if self.opaque and not self.reads_credential:
+            self.reads_credential = any(
+                kind in ("header", "cookie") and dependencies.is_credential(name)
+                for kind, _, name in read
+            )
 
     def links(self) -> Iterator[Any]:
         """Everything that a request passes on its way to the route."""
@@ -99,7 +111,9 @@ class Route:
                 if not ready.has_retry_after:
                     own.append((b"retry-after", b"%d" % retry_after(failure)))
             self.count("refused" if self.fallback is None else "fallback")
-            return await send_whole(send, status, own, ready.body)
+            return await send_whole(
+                send, status, own, b"" if scope["method"] == "HEAD" else ready.body
+            )
         request, how, response = Request(scope, receive), "fallback", None
         if self.fallback is not None and (checked or not self.fallback.reads_request):
             response = await self._make(self.fallback, request, "fallback")
@@ -110,6 +124,8 @@ class Route:
             response.headers.setdefault("retry-after", str(retry_after(failure)))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
         self.count(how)
+        if scope["method"] == "HEAD":
+            return await send_whole(send, response.status_code, response.raw_headers, b"")
         return await response(scope, receive, send)
 
     async def turn_away(

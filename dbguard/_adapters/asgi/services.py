@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dbguard._adapters.sqlalchemy.engines import Engines
+from dbguard._cache.invalidation import Invalidations
+from dbguard._cache.keys import KeyBuilder
 from dbguard._cache.loads import Cache
-from dbguard._cache.variables import Variables
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
@@ -25,7 +26,8 @@ class Services:
     rules: Rules
     engines: Engines
     cache: Cache
-    variables: Variables
+    keys: KeyBuilder
+    invalidations: Invalidations
     flags: RuntimeFlags
     lifecycle: Lifecycle
     route_state: Callable[[str, Policy], RouteState]

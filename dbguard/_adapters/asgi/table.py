@@ -1,7 +1,9 @@
 """Joins an app's routes with the rules declared for them."""
 
+from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from dbguard._adapters.asgi.services import REQUEST, Services
 from dbguard._cache.filter.lookups import Existence, by_parameter
 from dbguard._core.policy import UNDECLARED, WEBSOCKET, Policy, Tier
 from dbguard._core.rules import Rule, Target, without_convertors
+
+_WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 
 class Hook:
@@ -55,6 +59,21 @@ class Table:
         self._routes = [] if router is None else router.routes
         self._length = len(self._routes)
         endpoints = list(discover(self._routes, top := Endpoint(apps=(app,))))
+        names = Counter(
+            (each.host and each.host.host, each.template, each.methods) for each in endpoints
+        )
+        endpoints = [
+            replace(
+                each,
+                number=at,
+                by_path=each.by_path
+                and (
+                    not each.methods
+                    or names[each.host and each.host.host, each.template, each.methods] == 1
+                ),
+            )
+            for at, each in enumerate(endpoints)
+        ]
         self._by_path = all(each.by_path for each in endpoints)
         targets = targets_of(endpoints)
         assigned = iter(zip(targets, services.rules.assign(targets), strict=True))
@@ -67,6 +86,10 @@ class Table:
             for hook in {route.hook for route in routes.values()}:
                 self._hooked.setdefault(hook, []).append((matcher, each.depth, routes))
             entries.append((matcher, routes or None))
+        pages = {row.target.template: row.route.public for row in self.rows if row.route.public}
+        for target, route, _ in self.rows:
+            if target.method in _WRITES and not route.reads and target.template in pages:
+                route.invalidates = pages[target.template].written_to = True
         self.find = Index(entries, hot=attrgetter("public")).find
         self.unmatched = self._new_route("unmatched", UNDECLARED, top)
 
@@ -114,20 +137,25 @@ class Table:
         if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
             route.direct = None
         route.state.during.threaded |= dependencies.uses_threads(endpoint, method)
+        route.state.endpoint = list(target.handlers), endpoint.model
         named = rule is not None and rule.method == method != WEBSOCKET
         route.reads = named and policy.tier is Tier.PROTECTED
         if route.reads or method in ("GET", "HEAD"):
             route.fallback = policy.fallback
             if route.fallback is not None and route.fallback.reads_request:
                 route.checks = dependencies.watch_checks(endpoint) or not route.inside
+                if dependencies.takes_request(endpoint):
+                    route.opaque, route.reads_credential = True, None
             if policy.exists is not None:
                 filters = by_parameter(policy.exists, route.parameters, name)
                 route.existence = Existence(name, filters, self.services.cache.clock)
         if policy.cache is not None and method == "GET":
             route.public = PublicRoute(route, policy.cache, self.services)
             if not route.inside:
+                route.public.source.report(
+                    "its route has middleware, or a `handle`, that dbguard cannot get inside"
+                )
                 route.public = None
-                route.log.problem("it is not cached, since its own middleware hides its endpoint")
         return route
 
     def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:

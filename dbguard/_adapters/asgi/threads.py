@@ -27,6 +27,8 @@ def follow_requests(loop: asyncio.AbstractEventLoop) -> None:
         origin = SimpleQueue[tasks.Future]()  # The thread may start before there is a future.
         future = run_in_executor(executor, lambda: _run_for(request, origin.get(), func, *args))
         origin.put(future)
+        request.threads |= {future}
+        future.add_done_callback(functools.partial(_ended, request))
         return future
 
     if not hasattr(loop, _MARK):
@@ -40,14 +42,25 @@ def _follow_anyio() -> None:
 
     @functools.wraps(run_sync)
     async def following(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if (request := current.get()) is not None:
-            func = functools.partial(_run_for, request, asyncio.current_task(), func)
-        return await run_sync(func, *args, **options)
+        request, task = current.get(), asyncio.current_task()
+        if request is None or task is None:
+            return await run_sync(func, *args, **options)
+        request.threads |= {task}
+        try:
+            return await run_sync(
+                functools.partial(_run_for, request, task, func), *args, **options
+            )
+        finally:
+            _ended(request, task)
 
     to_thread.run_sync = following  # type: ignore[assignment]
 
 
-def _run_for(request: RequestContext, origin: tasks.Future | None, func: Any, *args: Any) -> Any:
+def _ended(request: RequestContext, origin: tasks.Future) -> None:
+    request.threads -= {origin}
+
+
+def _run_for(request: RequestContext, origin: tasks.Future, func: Any, *args: Any) -> Any:
     token, tasks.thread.origin = current.set(request), origin
     try:
         return func(*args)

@@ -19,7 +19,7 @@ _SAFE = "/%:@!$&'()*+,;=?[]"
 async def warm(services: Services, app: ASGIApp, scope: Scope) -> None:
     warming, context = (
         _Warming((current.get() or OUTSIDE).route_state),
-        services.variables.inherited.copy(),
+        services.keys.inherited.copy(),
     )
     warming.parent = current.get()
     for variable, value in copy_context().items():

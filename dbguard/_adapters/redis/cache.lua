@@ -2,7 +2,8 @@
 
 local LEASE = 3000
 local FOR_EVER = -1
-local UNSEEN = -2 -- a cap for a load that nobody is to wait for
+local UNLISTED = -2 -- a cap for a load that nobody is to wait for
+local TAG_LENGTH = 32
 local KEY_COST = 250 -- bytes that a key and its rows in a partition take, besides its value
 local ADDED_KEPT, ADDED_LASTS = 100000, 7 * 86400000
 local PARTITIONS = { 'expiring', 'forever', 'misses' }
@@ -41,18 +42,50 @@ local function stamp_of(tags)
   return #tags == 0 and '0' or string.sub(redis.sha1hex(table.concat(tokens, ' ')), 1, 16)
 end
 
-local function header_of(name)
-  local start = redis.pcall('GETRANGE', name, 0, 79)
-  if type(start) == 'string' then
-    local created, life, took, miss, stamp, rest =
-      string.match(start, '^(%d+) (%d+) (%d+) ([01]) (%x+)\n()')
-    if created then
-      return {
-        age = now - created, life = tonumber(life), took = tonumber(took),
-        miss = miss, stamp = stamp, rest = rest - 1,
-      }
+local function with_inherited(tags, inherited)
+  local names = { unpack(tags) }
+  for at = 1, #inherited, TAG_LENGTH do
+    names[#names + 1] = key('tag', string.sub(inherited, at, at + TAG_LENGTH - 1))
+  end
+  if #tags == 0 and #names > 0 then
+    names[#names + 1] = key('tag', 'all')
+  end
+  return names
+end
+
+-- The header of an entry that is valid under `tags` and under those that it has inherited.
+local function header_of(name, tags)
+  local start = redis.pcall('GETRANGE', name, 0, 127)
+  if type(start) ~= 'string' then
+    return nil
+  end
+  local created, life, took, miss, stamp, more, rest =
+    string.match(start, '^(%d+) (%d+) (%d+) ([01]) (%x+)([ %x]*)\n()')
+  if not created then
+    return nil
+  end
+  local version, count = string.match(more, '^ (%x+) (%d+)$')
+  local payload = rest - 1 + (count or 0) * TAG_LENGTH
+  local inherited = payload >= rest and redis.call('GETRANGE', name, rest - 1, payload - 1) or ''
+  if stamp_of(with_inherited(tags, inherited)) == stamp then
+    return {
+      age = now - created, life = tonumber(life), took = tonumber(took),
+      miss = miss, version = version, inherited = inherited, rest = payload,
+    }
+  end
+end
+
+-- Whether any of these tags may have been invalidated after `position` in the stream.
+local function invalidated_since(position, inherited)
+  local events = redis.call('XRANGE', of_type('stream', key('news')), '(' .. position, '+', 'COUNT', 1000)
+  for _, event in ipairs(events) do
+    for tag in string.gmatch(event[2][6] == 'invalidate' and event[2][8] or '', '%S+') do
+      if tag == 'all' or string.find(inherited, tag, 1, true) then
+        return true
+      end
     end
   end
+  return #events == 1000
 end
 
 -- Partitions. Each lists keys in the order in which they are to go, and adds up their sizes.
@@ -121,21 +154,24 @@ local function let_go(id, token, lane, stamp)
   redis.call('ZREM', of_type('zset', key('places', lane)), token)
 end
 
-function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
-  local tags, entry = tags_from(9), key('entry', id)
-  local stamp, header = stamp_of(tags), header_of(entry)
-  if header and header.stamp ~= stamp then
-    header = nil
+function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale, version)
+  local tags, entry = tags_from(10), key('entry', id)
+  local stamp, header = stamp_of(tags), header_of(entry, tags)
+  -- What other code made is stale, and what was made for another type is of no use.
+  local outdated = header and header.version and header.version ~= version
+  if outdated then
+    header.life = 0
+    header = string.sub(header.version, 9) == string.sub(version, 9) and header or nil
   end
   local function reply(verdict, with_copy)
-    local found = { verdict, stamp, 0, 0 }
+    local found = { verdict, stamp or '', 0, 0 }
     if verdict ~= 'hit' then
       found[3] = math.max(0, redis.call('PTTL', key('shedding', lane)))
       found[4] = math.max(0, redis.call('PTTL', key('moving', lane)))
     end
     if header and with_copy then
       local payload = redis.call('GETRANGE', entry, header.rest, -1)
-      found[5] = { math.max(0, header.age), header.life, header.took, header.miss, payload }
+      found[5] = { math.max(0, header.age), header.life, header.took, header.miss, header.inherited, payload }
     end
     return found
   end
@@ -143,7 +179,7 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
     return reply('hit', true)
   end
   write_even_if_full()
-  if not header then
+  if not (header or outdated) then
     redis.call('DEL', entry)
   end
   for _, tag in ipairs(tags) do
@@ -153,7 +189,7 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale)
     keep_for(tag, LEASE)
   end
   stamp = stamp_of(tags)
-  if tonumber(cap) == UNSEEN then
+  if tonumber(cap) == UNLISTED then
     return reply('go', false)
   end
   -- The stamp is part of the lease's name, so nobody waits for a load that is already void.
@@ -196,13 +232,22 @@ function operations.release(id, token, lane, stamp)
   redis.call('DEL', key('claim', token))
 end
 
-function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss, budget, payload)
-  local tags, entry = tags_from(13), key('entry', id)
-  local header = header_of(entry)
-  local overtaken = header and header.stamp == stamp and header.age >= 0 and header.age < tonumber(took)
+function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss, budget, payload, version, inherited, position)
+  local tags, entry = tags_from(16), key('entry', id)
+  local header = header_of(entry, tags)
+  local overtaken = header and header.age >= 0 and header.age < tonumber(took)
   local valid = stamp_of(tags) == stamp and not overtaken
-  local value = string.format('%d %d %d %s %s\n', now, life, took, miss, stamp) .. payload
-  local stored = valid and redis.pcall('SET', entry, value)['ok']
+  valid = valid and (inherited == '' or position ~= '' and not invalidated_since(position, inherited))
+  tags = with_inherited(tags, inherited)
+  for _, tag in ipairs(valid and tags or {}) do
+    if not text(tag) then
+      redis.pcall('SET', tag, token .. now, 'PX', LEASE)
+    end
+  end
+  local whole = stamp_of(tags)
+  local more = version == '' and '' or string.format(' %s %d', version, #inherited / TAG_LENGTH)
+  local value = string.format('%d %d %d %s %s%s\n', now, life, took, miss, whole or '', more) .. inherited .. payload
+  local stored = valid and whole and redis.pcall('SET', entry, value)['ok']
   write_even_if_full()
   kept = tonumber(kept)
   if stored then
@@ -230,9 +275,45 @@ function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss
   end
 end
 
+function operations.remove(id)
+  redis.call('DEL', key('entry', id))
+  for _, each in ipairs(PARTITIONS) do
+    unlist(each, key('entry', id))
+  end
+end
+
 function operations.shedding(lane, time)
   write_even_if_full()
   redis.call('SET', key('shedding', lane), 1, 'PX', time)
+end
+
+-- Each worker says how far it has read the stream, as a number, or `inf` while it cannot read it.
+function operations.heard(worker, rank)
+  write_even_if_full()
+  redis.call('ZADD', of_type('zset', key('heard')), rank, worker)
+  redis.call('PEXPIRE', key('heard'), 10000)
+end
+
+-- How many other workers are behind `rank`, of those whose heartbeats are good until `now + least`.
+function operations.behind(worker, rank, least)
+  local count, heard = 0, of_type('zset', key('heard'))
+  for _, other in ipairs(redis.call('ZRANGEBYSCORE', heard, '-inf', '(' .. rank)) do
+    local alive = tonumber(redis.call('ZSCORE', of_type('zset', key('workers')), other))
+    if not alive then
+      redis.call('ZREM', heard, other)
+    elseif other ~= worker and alive > now + least then
+      count = count + 1
+    end
+  end
+  return count
+end
+
+function operations.claim(database)
+  write_even_if_full()
+  if not text(key('database')) then
+    redis.call('SET', key('database'), database)
+  end
+  return text(key('database'))
 end
 
 function operations.invalidate(worker, body)
@@ -240,7 +321,7 @@ function operations.invalidate(worker, body)
   for tag in string.gmatch(body, '%S+') do
     redis.call('DEL', key('tag', tag))
   end
-  publish(worker, 'invalidate', body)
+  return publish(worker, 'invalidate', body)
 end
 
 function operations.add_keys(worker, filter, hashes)
@@ -258,6 +339,9 @@ function operations.beat(worker, lasts)
   write_even_if_full()
   local workers = of_type('zset', key('workers'))
   redis.call('ZADD', workers, now + lasts, worker)
+  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', workers, 0, now)) do
+    redis.call('ZREM', of_type('zset', key('heard')), gone)
+  end
   redis.call('ZREMRANGEBYSCORE', workers, 0, now)
   keep_for(workers, tonumber(lasts))
   if redis.call('PTTL', workers) == -1 then

@@ -1,9 +1,10 @@
-"""Follows what other workers have to say: invalidations, and keys that they have inserted."""
+"""Follows what other workers say: invalidations, controls, and keys that they have added."""
 
-import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+
+from redis.exceptions import ResponseError
 
 from dbguard._adapters.redis.address import Address, command
 from dbguard._admission.breaker import FIRST_PAUSE
@@ -11,49 +12,56 @@ from dbguard._admission.breaker import FIRST_PAUSE
 BLOCK = 0.5
 
 
+def rank(position: bytes) -> int:
+    """A number that orders the positions in a stream, and that Redis can hold as a score."""
+    milliseconds, serial = map(int, position.split(b"-"))
+    return milliseconds * 1000 + min(serial, 999)
+
+
+@dataclass(eq=False)
 class EventStream:
     """Reads a stream rather than a channel, so that it catches up after a lost connection."""
 
-    def __init__(
-        self,
-        address: Address,
-        stream: str,
-        closed: threading.Event,
-        on_item: Callable[[str, str, str], None],
-        on_gap: Callable[[], None],
-    ) -> None:
-        self._address = address
-        self._stream = stream
-        self._closed = closed
-        self._on_item = on_item
-        self._on_gap = on_gap
-        self.position = b""
-        self._received = False
-        self._thread = threading.Thread(target=self._run, name="dbguard-events", daemon=True)
+    address: Address
+    stream: str
+    closed: threading.Event
+    on_event: Callable[[str, str, str], None]
+    on_gap: Callable[[], None]
+    on_read: Callable[[str, bool], None]
+    """After each attempt: why it failed, if it did, and whether it brought anything."""
+    position: bytes = b""
 
     def start(self, position: bytes) -> None:
         self.position = position
-        self._thread.start()
+        threading.Thread(target=self._run, name="dbguard-events", daemon=True).start()
 
     def _run(self) -> None:
-        while not self._closed.is_set():
-            with contextlib.suppress(Exception):  # `RedisConnection` reports what is wrong.
-                connection = self._address.connect(self._stream, blocks_for=3 * BLOCK)
+        while not self.closed.is_set():
+            reads = 0
+            try:
+                connection = self.address.connect(self.stream, blocks_for=BLOCK + 0.5)
                 try:
-                    while not self._closed.is_set():
-                        self._read(connection)
+                    while not self.closed.is_set():
+                        # The first does not wait, so that catching up is known at once.
+                        self._read(connection, int(BLOCK * 1000) if reads else 1)
+                        reads += 1
                 finally:
                     connection.disconnect()
-            self._closed.wait(FIRST_PAUSE / 10 if self._received else FIRST_PAUSE)
-            self._received = False
+            except Exception as error:
+                # A refusal's text names the command or the limit. Any other may quote an address.
+                refused = isinstance(error, ResponseError) or "max number of clients" in str(error)
+                self.on_read(str(error) if refused else type(error).__name__, False)
+            self.closed.wait(FIRST_PAUSE / 10 if reads else FIRST_PAUSE)
 
-    def _read(self, connection: Any) -> None:
-        options = ("COUNT", 1000, "BLOCK", int(BLOCK * 1000))
-        reply = command(connection, "XREAD", *options, "STREAMS", self._stream, self.position)
-        self._received = True
-        for position, fields in reply[0][1] if reply else ():
+    def _read(self, connection: object, block: int) -> None:
+        options = ("COUNT", 1000, "BLOCK", block)
+        reply = command(connection, "XREAD", *options, "STREAMS", self.stream, self.position)
+        events = reply[0][1] if reply else ()
+        for position, fields in events:
             _, after, _, worker, _, kind, _, body = fields
             if after != self.position:
-                self._on_gap()
+                self.on_gap()
+            self.on_event(worker.decode(), kind.decode(), body.decode())
             self.position = position
-            self._on_item(worker.decode(), kind.decode(), body.decode())
+        if len(events) < 1000:
+            self.on_read("", bool(events))

@@ -43,5 +43,6 @@ function operations.job(id, action, token, dropped, known, save, lasts, ...)
     end
     found[i + 1] = at and now - at or -1
   end
+  found[#found + 1] = holder or ''
   return found
 end

@@ -26,6 +26,7 @@ class RedisLease:
         self._identity = identity
         self._clock = clock
         self._known = False
+        self.holder = ""
         self.after_fork()
         store.heartbeats.append(self._heartbeat)
 
@@ -47,8 +48,8 @@ class RedisLease:
     def poll(self) -> None:
         """Each beat is a look."""
 
-    async def take(self, parker: Parker) -> Verdict:
-        token = secrets.token_hex(8)
+    async def take(self, parker: Parker, call: str) -> Verdict:
+        token = call + secrets.token_hex(8)
         asked = self._clock()
         command, apply = self._send("take", token)
         try:
@@ -61,6 +62,13 @@ class RedisLease:
                 elif mine is None:
                     self._dropped = token  # A frozen server will grant it when it thaws.
         return "away" if mine is None else "taken" if mine else "busy"
+
+    async def confirm(self, parker: Parker) -> None:
+        token = self._token
+        command, apply = self._send("renew" if token else "", token)
+        await command.result(parker)
+        if apply() is False and token == self._token:
+            self._held_until = -math.inf
 
     def save(self) -> None:
         with self._lock:
@@ -107,7 +115,9 @@ class RedisLease:
         def apply() -> bool | None:
             if not command.answered:
                 return None
-            mine, *ages = command.value
+            mine, *ages, holder = command.value
+            if action == "take":
+                self.holder = holder.decode(errors="replace")
             with self._lock:
                 self._known, self._saved = True, max(self._saved, saves)
                 if self._dropped == dropped:

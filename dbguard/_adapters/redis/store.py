@@ -13,19 +13,19 @@ from importlib import resources
 from typing import Any
 
 from dbguard._adapters.redis.address import Address
-from dbguard._adapters.redis.connection import HEARTBEAT_EVERY, Command, RedisConnection, SendBatch
-from dbguard._adapters.redis.events import EventStream
+from dbguard._adapters.redis.connection import Command, RedisConnection, SendBatch
+from dbguard._adapters.redis.events import EventStream, rank
 from dbguard._admission.breaker import State
 from dbguard._admission.wait_policy import SHEDDING_LASTS
 from dbguard._cache.remote import Claim, Copy, Reply
 from dbguard._cache.store import MISS_SHARE
-from dbguard._core.waiting import Parker, Signal, TaskParker
+from dbguard._core.log import logger
+from dbguard._core.waiting import Parker, TaskParker
 
 FORMAT = 1
 PARTITIONS = ("expiring", "forever", "misses")
 EVERY_TAG = "all"
-MOST_UNSENT = 10_000
-TAGS_PER_ITEM = 100
+ALIVE_FOR = 5.0
 CONNECTS_WITHIN = 1.0
 
 # A part's functions are made anew at every call, so the script ends at the part that is wanted.
@@ -44,9 +44,11 @@ def key_prefix(name: str) -> str:
 class RedisStore:
     """Implements `Remote`. Set the `on_` attributes before using it."""
 
-    on_invalidate: Callable[[Iterable[str]], None]
     on_gap: Callable[[], None]
     """Some events may have been missed."""
+    on_read: Callable[[str, bool], None]
+    on_resume: Callable[[], None]
+    """Each second, and on a new connection before any other command."""
 
     def __init__(
         self,
@@ -55,7 +57,11 @@ class RedisStore:
         budget: int,
         clock: Callable[[], float],
         on_change: Callable[[State, str], None],
+        database: Callable[[], str],
     ) -> None:
+        """`database` gives what this fleet must agree on, if anything."""
+        self._database = database
+        self.conflict = ""
         self.prefix = key_prefix(name)
         self.workers = 1
         self.sizes = dict.fromkeys(PARTITIONS, 0)
@@ -73,7 +79,7 @@ class RedisStore:
         self.worker = secrets.token_hex(8)
         self._serials = itertools.count()
         self.connection = RedisConnection(
-            lambda: self._address.connect(self.prefix), self._upkeep, self._on_change
+            lambda: self._address.connect(self.prefix), self._upkeep, self._changed
         )
         self._events = EventStream(
             self._address,
@@ -81,23 +87,29 @@ class RedisStore:
             self.connection.closed,
             self._receive,
             lambda: self.on_gap(),
+            lambda *read: self.on_read(*read),
         )
-        self._lock = threading.RLock()
+        self.order = threading.RLock()
+        """Keeps a look-up from overtaking invalidations that are being repeated."""
         self._claims: set[Claim] = set()
         """Those that Redis has granted, or may have."""
         self._unreleased: deque[Command] = deque(maxlen=1000)
-        self._unsent: dict[str, Command] = {}
-        """Invalidated tags that Redis has not acknowledged."""
 
     @property
     def away(self) -> bool:
         return self.connection.away
+
+    @property
+    def position(self) -> bytes:
+        return self._events.position
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Connect ahead of the first request."""
         self.connection.start()
         await self.connection.tried.wait(TaskParker(), CONNECTS_WITHIN)
+        if self.conflict:
+            raise ValueError(self.conflict)
         yield
 
     def after_fork(self) -> None:
@@ -125,10 +137,11 @@ class RedisStore:
     ) -> Reply | None:
         if self.connection.away:
             return None
+        claim.position = self.position
         claim.token = claim.token or f"{self.worker}{next(self._serials):x}"
-        options = (cap, _ms(ttl), fresh_share, int(with_stale), *claim.tags)
+        options = (cap, _ms(ttl), fresh_share, int(with_stale), claim.version, *claim.tags)
         command = self.script("begin", claim.key, claim.token, claim.lane, *options)
-        with self._lock:  # It must not overtake invalidations that are being repeated.
+        with self.order:
             self._claims.add(claim)
             self.connection.enqueue(command)
         found = await self.connection.result(command, parker)
@@ -141,8 +154,9 @@ class RedisStore:
         else:
             self._claims.discard(claim)
         copy = None
-        for age, life, took, miss, payload in copies:
-            copy = Copy(payload, miss == b"1", age / 1000, life / 1000, took / 1000)
+        for age, life, took, miss, inherited, payload in copies:
+            tags = tuple(re.findall(".{32}", inherited.decode("latin-1")))
+            copy = Copy(payload, miss == b"1", age / 1000, life / 1000, took / 1000, tags)
         return Reply(verdict.decode(), copy, shedding / 1000, moving / 1000)
 
     async def finish(
@@ -151,9 +165,10 @@ class RedisStore:
         misses = self._budget // MISS_SHARE
         budget = misses if copy.miss else (self._budget - misses) // 2
         times = (int(copy.took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
-        details = (int(quick), *times, int(copy.miss), budget, copy.payload, *claim.tags)
-        command = self.script("finish", *_named(claim), *details)
-        with self._lock:  # No renewal may follow it.
+        details = (int(quick), *times, int(copy.miss), budget, copy.payload)
+        more = (claim.version, "".join(copy.tags), claim.position)
+        command = self.script("finish", *_named(claim), *details, *more, *claim.tags)
+        with self.order:  # No renewal may follow it.
             self._claims.discard(claim)
             self.connection.enqueue(command)
         await self.connection.result(command, parker)
@@ -161,27 +176,20 @@ class RedisStore:
             self._release(claim)
 
     def release(self, claim: Claim) -> None:
-        with self._lock:
+        with self.order:
             if claim in self._claims:
                 self._claims.remove(claim)
                 self._release(claim)
 
     def _release(self, claim: Claim) -> None:
-        with self._lock:
+        with self.order:
             self._unreleased.append(self.connection.send(self.script("release", *_named(claim))))
 
     def announce_shedding(self, lane: str) -> None:
         self.connection.send(self.script("shedding", lane, _ms(SHEDDING_LASTS)))
 
-    def invalidate(self, tags: tuple[str, ...]) -> Signal:
-        with self._lock:
-            for start in range(0, max(1, len(tags)), TAGS_PER_ITEM):
-                some = tags[start : start + TAGS_PER_ITEM]
-                command = self.connection.send(self._invalidation(some))
-                self._unsent.update(dict.fromkeys(some, command))
-            if len(self._unsent) > MOST_UNSENT and self.connection.away:
-                self._unsent = {EVERY_TAG: self.connection.send(self._invalidation([EVERY_TAG]))}
-        return command.done
+    def remove(self, key: str) -> None:
+        self.connection.send(self.script("remove", key))
 
     def add_keys(self, name: str, hashes: Iterable[str]) -> None:
         self.connection.send(self.script("add_keys", self.worker, name, " ".join(hashes)))
@@ -214,28 +222,31 @@ class RedisStore:
     def script(self, *arguments: Any) -> Command:
         return Command("EVALSHA", _SHA, 1, self.prefix, *arguments)
 
-    def _invalidation(self, tags: Iterable[str]) -> Command:
-        return self.script("invalidate", self.worker, " ".join(tags))
+    def _changed(self, state: State, cause: str) -> None:
+        if state == "open" and not self.position:  # From then on, the stream's reader says so.
+            self.on_read(cause, False)
+        self._on_change(state, cause)
 
     def _upkeep(self, send_batch: SendBatch, new: bool) -> None:
         position = self._events.position
-        beat = self.script("beat", self.worker, _ms(5 * HEARTBEAT_EVERY))
-        send_batch([Command("SCRIPT", "LOAD", _SCRIPT), beat] if new else [beat])
+        beat = self.script("beat", self.worker, _ms(ALIVE_FOR))
+        send_batch([Command("SCRIPT", "LOAD", _SCRIPT)] * new)
+        self._claim_name(send_batch)
+        send_batch([beat])
         self.workers, newest, *sizes = beat.value
         self.sizes = dict(zip(PARTITIONS, sizes, strict=True))
         if not position:
             if self.connection.away:
                 self.on_gap()
             self._events.start(newest)
-        elif _order(position) > _order(newest):
+        elif rank(position) > rank(newest):
             # The server has gone back in time, so what was invalidated since may be valid again.
             self._events.position = newest
             send_batch([Command("DEL", f"{self.prefix}tag:{EVERY_TAG}")])
             self.on_gap()
         for other in list(self.heartbeats):
             other(send_batch)
-        with self._lock:
-            self._unsent = {tag: sent for tag, sent in self._unsent.items() if not sent.answered}
+        with self.order:
             self._unreleased = deque((c for c in self._unreleased if not c.answered), maxlen=1000)
             if new:
                 self.connection.resume()
@@ -248,11 +259,24 @@ class RedisStore:
                         self.script("renew", *_named(claim), with_lease, *claim.tags)
                     )
 
+    def _claim_name(self, send_batch: SendBatch) -> None:
+        """Without a name of their own, two apps would share entries, controls and schedules."""
+        if own := self._database():
+            send_batch([claim := self.script("claim", own)])
+            first, known = claim.value.decode(errors="replace"), self.conflict
+            self.conflict = (first != own) * (
+                f'This Redis already serves a guard of the database "{first}", and this one is '
+                f'for "{own}". Give each its own name=, as in Guard(engine, name="staging"). If '
+                'they are one database, pass name="default".'
+            )
+            if self.conflict:
+                if not known:
+                    logger.error("%s", self.conflict)
+                raise ValueError
+
     def _repeat_lost(self) -> None:
         """Releases and invalidations are the only commands that do no harm if they ran already."""
-        lost = [tag for tag, sent in self._unsent.items() if sent.lost]
-        if lost:
-            self.invalidate(tuple(lost))
+        self.on_resume()
         for _ in range(len(self._unreleased)):
             release = self._unreleased.popleft()
             self._unreleased.append(self.send(*release.arguments) if release.lost else release)
@@ -264,18 +288,10 @@ class RedisStore:
         for wanted, listener in self.listeners:
             if kind == wanted:
                 listener(words)
-        if kind == "invalidate":
-            self.on_invalidate(words)
-            if EVERY_TAG in words:
-                self.on_gap()
 
 
 def _named(claim: Claim) -> tuple[str, ...]:
     return claim.key, claim.token, claim.lane, claim.stamp
-
-
-def _order(position: bytes) -> list[int]:
-    return [int(part) for part in position.split(b"-")]
 
 
 def _ms(seconds: float) -> int:

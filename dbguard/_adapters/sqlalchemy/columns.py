@@ -1,16 +1,14 @@
-"""The column behind a filter: reading all its values, and seeing the ORM write new ones."""
+"""The column behind a filter: reading all its values, and seeing new ones written."""
 
 import asyncio
 import contextlib
+import re
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from pydantic import TypeAdapter
-from sqlalchemy.orm import Mapper, Session
-from sqlalchemy.orm.exc import UnmappedColumnError
 
 from dbguard._adapters.sqlalchemy.private import await_
 from dbguard._core.log import LogOnce
@@ -30,9 +28,6 @@ class Column:
         self._engine = engine
         column = select.selected_columns[0]
         self._column = column.element if isinstance(column, sa.Label) else column
-        self._attributes: weakref.WeakKeyDictionary[Mapper[Any], str | None] = (
-            weakref.WeakKeyDictionary()
-        )
         self._convert: Callable[[Any], Any] = str
         with contextlib.suppress(NotImplementedError):
             if column.type.python_type.__name__ in ("int", "UUID"):
@@ -66,28 +61,39 @@ class Column:
             scan(lambda: time.sleep(PAUSE))
 
     def watch(self, on_written: Callable[[list[Any]], None], log: LogOnce) -> Callable[[], None]:
-        """Report what any session flushes to the column, until the returned function is called."""
+        """Report what any engine writes to the column, until the returned function is called.
 
-        def flushed(session: Session, _: object) -> None:
+        The ORM's flushes are Core statements too.
+        """
+
+        def executed(connection: object, statement: Any, *details: Any) -> None:
             try:
-                rows = (*session.new, *session.dirty)
-                if written := [value for row in rows for value in self._written(row)]:
+                changes = getattr(statement, "is_insert", False) or getattr(
+                    statement, "is_update", False
+                )
+                if changes and (written := self._written(details[-1].context)):
                     on_written(written)
             except Exception as error:  # It must not fail the app's write.
-                log.problem("a flushed row could not be added", error)
+                log.problem("a written row could not be added", error)
 
-        sa.event.listen(Session, "after_flush", flushed)
-        return lambda: sa.event.remove(Session, "after_flush", flushed)
+        sa.event.listen(sa.Engine, "after_execute", executed)
+        return lambda: sa.event.remove(sa.Engine, "after_execute", executed)
 
-    def _written(self, row: object) -> Sequence[Any]:
-        state: Any = sa.inspect(row)
-        mapper = state.mapper
-        if mapper not in self._attributes:
-            try:
-                self._attributes[mapper] = mapper.get_property_by_column(self._column).key
-            except UnmappedColumnError:
-                self._attributes[mapper] = None
-        name = self._attributes[mapper]
-        if name is None or name not in state.dict:
-            return ()
-        return [state.dict[name]] if state.pending else state.attrs[name].history.added
+    def _written(self, context: Any) -> list[Any]:
+        column: Any = self._column
+        table = context.compiled.statement.table
+        if getattr(getattr(column, "table", None), "fullname", None) != getattr(
+            table, "fullname", ""
+        ):
+            return []
+        name = re.compile(rf"{re.escape(column.key)}(_m\d+)?")  # Several rows in one VALUES.
+        keys = [
+            value
+            for row in context.compiled_parameters
+            for key, value in row.items()
+            if name.fullmatch(key)
+        ]
+        if context.isinsert and column.primary_key:
+            at = list(table.primary_key.columns.keys()).index(column.key)
+            keys += [row[at] for row in context.inserted_primary_key_rows or () if row]
+        return [key for key in keys if key is not None]

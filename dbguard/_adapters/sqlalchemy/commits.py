@@ -1,66 +1,149 @@
-"""Notes writes and their commits. A request that has stored something is never refused."""
+"""Writes and their commits: who may make them, and what follows from them."""
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from sqlalchemy.engine import Engine
+from sqlalchemy import event
+from sqlalchemy.engine import Dialect
+from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
+from dbguard._adapters.sqlalchemy import private, sessions
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._admission.lane import Permit
-from dbguard._core.context import RequestContext, current
+from dbguard._core.context import current
 from dbguard._core.shape import Shape
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 
-# Engine-level events would do, but any listener there slows every statement down.
-_COMMITS = ("do_commit", "do_prepare_twophase", "do_commit_twophase")
-
-
-def watch_commits(engine: Engine, undo: contextlib.ExitStack) -> None:
-    dialect = engine.dialect
-    override(dialect, {name: _noting(getattr(dialect, name)) for name in _COMMITS}, undo)
+_PENDING = "_dbguard_on_commit"
 
 
-def watch_raw_commits(connection: PoolProxiedConnection) -> None:
-    """Cover `engine.raw_connection().commit()`, which bypasses the dialect."""
-    # A strong reference would be a cycle, and would delay the return of a dropped connection.
-    connection.commit = partial(_raw_commit, weakref.proxy(connection))  # type: ignore[method-assign]
+class Commits:
+    """Wraps the dialect's methods. Engine-level events would slow every statement down."""
 
+    def __init__(
+        self, dialect: Dialect, on_commit: Callable[[], None], undo: contextlib.ExitStack
+    ) -> None:
+        self._dialect, self._on_commit = dialect, on_commit
+        names = ("do_commit", "do_prepare_twophase", "do_commit_twophase")
+        override(
+            dialect, {name: partial(self._commit, getattr(dialect, name)) for name in names}, undo
+        )
 
-def _noting(commit: Callable[..., None]) -> Callable[..., None]:
-    def noted(*args: Any, **kwargs: Any) -> None:
-        _note_commit(current.get())  # First: a commit that fails on the way back has happened.
-        commit(*args, **kwargs)
+    def watch_raw(self, connection: PoolProxiedConnection) -> None:
+        """Cover `engine.raw_connection().commit()`, which bypasses the dialect."""
 
-    return noted
+        def commit(connection: Any) -> None:
+            if (request := current.get()) is not None:
+                request.note_write(stored=False)  # What its cursors did was not seen.
+            self._commit(lambda _: connection.dbapi_connection.commit(), connection)
 
+        # A strong reference would be a cycle, and would delay the return of a dropped connection.
+        connection.commit = partial(commit, weakref.proxy(connection))  # type: ignore[method-assign]
 
-def _note_commit(request: RequestContext | None) -> None:
-    if request is not None and request.wrote:
+    @contextlib.contextmanager
+    def writing(self, shape: Shape, context: Any, permit: Permit | None) -> Iterator[None]:
+        """Brackets a statement that is not harmless."""
+        connection, ends = context.root_connection.connection, shape.verb in ("COMMIT", "END")
+        at_once = ends or autocommits(self._dialect, connection)
+        # A procedure, or a change of the schema, may commit by itself.
+        may_commit = at_once or not (shape.writes or context.is_crud)
+        if not ends:
+            if permit is not None:
+                permit.wrote = True
+            if (request := current.get()) is not None:
+                request.note_write(stored=False)
+        if may_commit:
+            self._before(connection)
+        yield
+        if may_commit:
+            self._after(
+                permit if ends or (at_once and not in_own_transaction(connection)) else None
+            )
+
+    def _commit(
+        self, commit: Callable[..., None], connection: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        proxied = getattr(connection, "connection", connection) if args else connection
+        self._before(proxied)
+        commit(connection, *args, **kwargs)
+        permit = getattr(private.record_if_any(proxied), "dbguard_permit", None)
+        if permit is None or permit.wrote or permit.settings:
+            self._after(permit)
+
+    def _before(self, connection: Any) -> None:
+        """A commit that fails on the way back has still happened, so it is noted first."""
+        if (request := current.get()) is None or not (request.wrote or request.called):
+            return
+        if request.job is not None:
+            parker: Parker = TaskParker() if self._dialect.is_async else ThreadParker()
+            try:
+                (private.await_ if self._dialect.is_async else run_blocking)(
+                    request.job.check_commit(parker)
+                )
+            except BaseException:
+                self._dialect.do_rollback(connection)
+                raise
         request.note_write(stored=True)
 
+    def _after(self, ended: Permit | None) -> None:
+        wrote = ended is None or ended.wrote
+        if ended is not None:
+            sessions.note_commit(ended)
+        if wrote:
+            self._on_commit()
 
-def _raw_commit(connection: Any) -> None:
-    if (request := current.get()) is not None:
-        request.note_write(stored=True)  # What its cursors did was not seen.
-    connection.dbapi_connection.commit()
+
+def autocommits(dialect: Dialect, connection: Any) -> bool:
+    with contextlib.suppress(NotImplementedError):
+        return dialect.detect_autocommit_setting(connection.dbapi_connection)
+    return False
 
 
-def note_write(
-    shape: Shape, context: Any, permit: Permit | None, request: RequestContext | None
-) -> None:
-    """A statement that is not harmless is about to run."""
-    if shape.verb in ("COMMIT", "END"):
-        return _note_commit(request)
-    rows = shape.writes or context.is_crud
-    if permit is not None and rows:
-        permit.wrote = True
-    if request is not None and not request.stored:
-        stored = not rows  # A procedure, or a change of the schema, may commit by itself.
-        with contextlib.suppress(NotImplementedError):
-            driver = context.root_connection.connection.dbapi_connection
-            stored = stored or context.dialect.detect_autocommit_setting(driver)
-        request.note_write(stored=stored)
-    return None
+def in_own_transaction(connection: Any) -> bool:
+    """SQLAlchemy's recipe for SQLite has the driver in autocommit, and sends BEGIN itself."""
+    return bool(getattr(connection.driver_connection, "in_transaction", False))
+
+
+def on_commit(value: object, action: Callable[[bool], object]) -> None:
+    """Run `action` when the session commits, and at once if its writes are committed already.
+
+    It is told whether a write that commits by itself may follow.
+    """
+    session = sessions.session_of(value)
+    if session is None:
+        raise TypeError(f"session must be a Session or AsyncSession, not {type(value).__name__}")
+    if _PENDING not in vars(session):
+        vars(session)[_PENDING] = []
+        event.listen(session, "after_commit", _committed)
+        event.listen(session, "after_soft_rollback", _rolled_back)
+        event.listen(session, "after_transaction_end", _ended)
+    vars(session)[_PENDING].append((session.get_nested_transaction(), action))
+    if (at_once := sessions.autocommits(session)) or sessions.has_committed(session):
+        action(at_once)
+
+
+def _committed(session: Session) -> None:
+    if not session.in_nested_transaction():  # The event fires for a released savepoint too.
+        pending, vars(session)[_PENDING] = vars(session)[_PENDING], []
+        for _, action in pending:
+            action(False)
+
+
+def _rolled_back(session: Session, transaction: SessionTransaction) -> None:
+    pending = vars(session)[_PENDING]
+    pending[:] = [item for item in pending if not _within(item[0], transaction)]
+
+
+def _ended(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None:  # Rolled back, or closed without a commit.
+        vars(session)[_PENDING].clear()
+
+
+def _within(savepoint: SessionTransaction | None, transaction: SessionTransaction) -> bool:
+    while savepoint is not None and savepoint is not transaction:
+        savepoint = savepoint.parent
+    return savepoint is transaction

@@ -1,6 +1,5 @@
 """A guard's engines: their gates, and how each is divided."""
 
-import math
 import os
 import re
 import threading
@@ -10,12 +9,13 @@ from collections.abc import Callable, Iterator
 from sqlalchemy.engine import Engine
 
 from dbguard._adapters.pybreaker import Listeners, Mirror
-from dbguard._adapters.sqlalchemy import pools, private, sessions
+from dbguard._adapters.sqlalchemy import pools, private
 from dbguard._adapters.sqlalchemy.hooks import Hooks, hooks_of
 from dbguard._admission.admission import Admission
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import Permit
+from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
@@ -30,13 +30,14 @@ class Engines:
         clock: Callable[[], float],
         flags: RuntimeFlags,
         on_change: Callable[[str, str, State], None],
+        on_commit: Callable[[], None],
     ) -> None:
         self.listeners = Listeners()
         self.expected = False
         """It has been given an engine, or will adopt those that it meets."""
         self._clock = clock
         self._flags = flags
-        self._on_change = on_change
+        self._on_change, self._on_commit = on_change, on_commit
         self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
         self._all: tuple[weakref.ref[Hooks], ...] = ()
         """The same, for readers, who need no lock."""
@@ -64,7 +65,7 @@ class Engines:
                 )
             report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
-            hooks = Hooks(engine, name, admission, self._clock, self._flags)
+            hooks = Hooks(engine, name, admission, self._clock, self._flags, self._on_commit)
             self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
@@ -102,15 +103,12 @@ class Engines:
     def first(self) -> Engine | None:
         return next(filter(None, (hooks.engine() for hooks in self.all())), None)
 
-    def began(self, owner: int) -> float:
-        return min((permit.granted for permit in self.permits(owner)), default=math.inf)
-
-    def uncommitted(self, owner: int, arguments: tuple[object, ...]) -> bool:
-        flushed = any(permit.wrote for permit in self.permits(owner))
-        return flushed or any(map(sessions.has_unflushed, arguments))
-
-    def permits(self, owner: int) -> list[Permit]:
-        return [permit for hooks in self.all() for permit in hooks.admission.permits(owner)]
+    def held(self, owner: int | None = None) -> list[Permit]:
+        found: list[Permit] = []
+        for each in self._all:
+            if (hooks := each()) is not None and hooks.admission.gate.scheduler.permits:
+                found += hooks.admission.permits(owner := owner or own_owner())
+        return found
 
     def gates(self) -> Iterator[Gate]:
         for hooks in self.all():
@@ -153,12 +151,13 @@ class Engines:
         return report
 
 
-def identity_of(engine: Engine) -> str:
+def identity_of(engine: Engine, *, port: bool = True) -> str:
     """Alike for the engines of one database, whatever their driver and credentials."""
     url = engine.url
     if engine.dialect.name == "sqlite":
         return os.path.realpath(url.database or "")
-    return f"{url.host or url.query.get('host')}/{url.database}"
+    unusual = port and url.port not in (None, 3306, 5432)
+    return f"{url.host or url.query.get('host')}{f':{url.port}' * unusual}/{url.database}"
 
 
 def _name_of(engine: Engine) -> str:

@@ -14,10 +14,12 @@ from sqlalchemy.util import greenlet_spawn
 
 from dbguard._adapters.databases import classify
 from dbguard._adapters.databases.base import Kind
-from dbguard._adapters.sqlalchemy import commits, pools, private, sites
+from dbguard._adapters.sqlalchemy import pools, private, sites
+from dbguard._adapters.sqlalchemy.commits import Commits
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._adapters.sqlalchemy.private import record_of
+from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
 from dbguard._admission import checkouts
 from dbguard._admission.admission import Admission
@@ -56,6 +58,7 @@ class Hooks:
         admission: Admission,
         clock: Callable[[], float],
         flags: RuntimeFlags,
+        on_commit: Callable[[], None],
     ) -> None:
         if hasattr(engine.pool, _HOOKS):
             raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
@@ -69,12 +72,14 @@ class Hooks:
         self._flags = flags
         self._early = EarlyPermits(admission, self._try_to_connect, lambda s: self._pings.survey(s))
         self._undo = contextlib.ExitStack()
+        self._commits = Commits(engine.dialect, on_commit, self._undo)
         self._wrap(engine.pool)
         listener = (engine.dialect, "handle_error", self._failed)
         event.listen(*listener)
         self._undo.callback(event.remove, *listener)
-        commits.watch_commits(engine, self._undo)
-        self._statements = Statements(engine, admission, clock, flags, self._undo, gated=self.gated)
+        self._statements = Statements(
+            engine, admission, clock, flags, self._commits, self._undo, gated=self.gated
+        )
         self.stats = self._statements.stats
         override(engine.dialect, {_HOOKS: self}, self._undo)
 
@@ -149,8 +154,8 @@ class Hooks:
                 permit.request, request.connected = ref(request.holder or request), True
                 if request.inside:
                     request.leave()
-                if request.unsafe and not request.stored:
-                    commits.watch_raw_commits(connection)
+                if request.unsafe and (request.refusable or request.job):
+                    self._commits.watch_raw(connection)
             return connection
 
         return connect_gated
@@ -164,8 +169,10 @@ class Hooks:
             try:
                 put_back(record)  # First, or the next in line would find the pool empty.
             finally:
-                if permit is not None and not (blocking and permit.task_id and self._keep(permit)):
-                    release(permit)
+                if permit is not None:
+                    permit.returned, permit.wrote = True, False
+                    if not (blocking and permit.task_id and self._keep(permit)):
+                        release(permit)
 
         return put_back_gated
 
@@ -254,9 +261,7 @@ class Hooks:
             parameters = getattr(context.execution_context, "parameters", None)
             request.fail(failure, (context.statement or "", repr(parameters)))
             request.recovered = kind == "lock"  # Apps limit lock waits in order to answer 409.
-        if connection.closed or connection.invalidated:
-            return
-        permit = getattr(record_of(connection.connection), "dbguard_permit", None)
+        permit = permit_of(connection)
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
         if permit is not None and (failure.reason == "deadline" or permit.sql > SEVERE):
             self.admission.overran(permit, failure)

@@ -19,8 +19,26 @@ record_of_statement = attrgetter("_dbapi_connection._connection_record")
 await_: Any = getattr(sa.util, "await_", None) or getattr(sa.util, "await_only", None)
 
 
+def record_if_any(connection: Any) -> Any:
+    return getattr(connection, "_connection_record", None)
+
+
 def max_overflow(pool: QueuePool) -> int:
     return pool._max_overflow
+
+
+def isolation_level(dialect: Any) -> str | None:
+    """As given to `create_engine`."""
+    return getattr(dialect, "_on_connect_isolation_level", None)
+
+
+def number_of(session: Any) -> int:
+    """Each new session has a higher one."""
+    return int(session.hash_key)
+
+
+def creator_of(pool: Pool) -> Any:
+    return pool._creator
 
 
 def at_checkin(record: Any, callback: Callable[[Any], object]) -> None:
@@ -32,6 +50,7 @@ def check(pool: Pool) -> None:
     record = getattr(base, "_ConnectionRecord", object)
     found = {
         RETURN: hasattr(pool, RETURN),
+        "_creator": hasattr(pool, "_creator"),
         "_max_overflow": hasattr(pool, "_max_overflow") or not isinstance(pool, QueuePool),
         "_connection_record": hasattr(
             getattr(base, "_ConnectionFairy", None), "_connection_record"

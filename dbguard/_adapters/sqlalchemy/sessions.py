@@ -1,14 +1,78 @@
-"""Acting when an ORM session commits, and knowing whether it has anything to commit."""
+"""What a session or a connection leads to, and whether it has changes that may be rolled back."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import event
-from sqlalchemy.engine import Engine
-from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
-from sqlalchemy.orm import Session, SessionTransaction, scoped_session
+import sqlalchemy as sa
+from sqlalchemy.engine import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
+from sqlalchemy.orm import InstanceState, Session, scoped_session
 
-_PENDING = "_dbguard_on_commit"
+from dbguard._adapters.sqlalchemy import private, scoped
+from dbguard._admission.lane import Permit
+from dbguard._core.context import current
+from dbguard._core.tags import digest
+from dbguard._core.values import NotPlain, closure_of, text_of
+
+MOST_SETTINGS = 50
+_USED, _COMMITTED = "_dbguard_permits", "_dbguard_committed"
+_OWN_ATTRIBUTES = frozenset({*vars(Session()), *dir(Session)})
+_of_pools = weakref.WeakKeyDictionary[Any, str]()
+
+
+class Sessions:
+    """Implements `Databases`."""
+
+    def __init__(self, held: Callable[[int | None], list[Permit]]) -> None:
+        self.held: Any = held
+        self.registries, self.new_scopes = scoped.registries, scoped.Scopes
+        self._defaults: dict[Any, object] = {}
+
+    def scoped(self) -> Iterator[tuple[Any, bool]]:
+        for registry, session in scoped.open_sessions():
+            if session_of(session) is not None:
+                if registry not in self._defaults:
+                    self._defaults[registry] = _identity(registry.createfunc())
+                yield (
+                    session,
+                    _identity(session) is None or _identity(session) != self._defaults[registry],
+                )
+
+    def newest_session(self) -> int:
+        return private.number_of(Session())
+
+    def identify(self, value: Any) -> object:
+        if (session := session_of(value)) is not None:
+            return _of_session(session)
+        if isinstance(value, AsyncConnection | AsyncEngine):
+            value = value.sync_engine if isinstance(value, AsyncEngine) else value.sync_connection
+        if isinstance(value, Connection | Engine):
+            return _of_bind(value)
+        if isinstance(state := sa.inspect(value, raiseerr=False), InstanceState):
+            if state.identity is None or state.modified:
+                raise NotPlain
+            return state.identity, state.session and _of_session(state.session)
+        return None
+
+    def same_session(self, one: Any, other: Any) -> bool:
+        return session_of(one) is other
+
+    def is_mapped(self, value: Any) -> bool:
+        return isinstance(sa.inspect(value, raiseerr=False), InstanceState)
+
+    @classmethod
+    def has_changes(cls, value: Any) -> bool:
+        if isinstance(value, Permit):
+            return value.wrote or (value.session is not None and cls.has_changes(value.session()))
+        if (session := session_of(value)) is not None:
+            unflushed = session.new or session.deleted or session.dirty
+            wrote = any(permit is not None and permit.wrote for permit in _used(session))
+            return bool(unflushed) or wrote or cls.has_changes(session.bind)
+        value = getattr(value, "sync_connection", value)
+        return isinstance(value, Connection) and (p := permit_of(value)) is not None and p.wrote
 
 
 def session_of(value: Any) -> Session | None:
@@ -19,52 +83,126 @@ def session_of(value: Any) -> Session | None:
     return value if isinstance(value, Session) else None
 
 
-def identity_of(session: Session) -> object:
-    """What decides the rows that an unused session will see. None if that is not all."""
-    engine, events = session.bind, (session.dispatch.after_begin, session.dispatch.do_orm_execute)
-    routed = getattr(session, "binds", None) or type(session).get_bind is not Session.get_bind
-    if not isinstance(engine, Engine) or routed or any(getattr(e, "listeners", ()) for e in events):
+def permit_of(connection: Connection) -> Permit | None:
+    if connection.closed or connection.invalidated:
         return None
-    options = {**engine.get_execution_options(), **getattr(session, "execution_options", {})}
-    return engine.url.render_as_string(), options, session.info
+    return getattr(private.record_of(connection.connection), "dbguard_permit", None)
 
 
-def has_unflushed(value: object) -> bool:
-    session = session_of(value)
-    return session is not None and bool(session.new or session.deleted or session.dirty)
+def autocommits(session: Session) -> bool:
+    bind = session.bind
+    levels = (
+        (bind.get_execution_options().get("isolation_level"), private.isolation_level(bind.dialect))
+        if bind
+        else ()
+    )
+    return "AUTOCOMMIT" in levels
 
 
-def on_commit(value: object, action: Callable[[], object]) -> None:
-    """Run `action` when the session's transaction commits. Forget it on a rollback."""
-    session = session_of(value)
-    if session is None:
-        raise TypeError(f"session must be a Session or AsyncSession, not {type(value).__name__}")
-    if _PENDING not in vars(session):
-        vars(session)[_PENDING] = []
-        event.listen(session, "after_commit", _committed)
-        event.listen(session, "after_soft_rollback", _rolled_back)
-        event.listen(session, "after_transaction_end", _ended)
-    vars(session)[_PENDING].append((session.get_nested_transaction(), action))
+def has_committed(session: Session) -> bool:
+    """Whether it may have committed a write, and has begun no other."""
+    followed = follow_sessions.cache_info().currsize and None not in _used(session)
+    begun = session.in_nested_transaction() or Sessions.has_changes(session)
+    return (_COMMITTED in vars(session) or not followed) and not begun
 
 
-def _committed(session: Session) -> None:
-    if not session.in_nested_transaction():  # The event fires for a released savepoint too.
-        pending, vars(session)[_PENDING] = vars(session)[_PENDING], []
-        for _, action in pending:
-            action()
+def note_commit(permit: Permit) -> None:
+    if permit.wrote and (session := permit.session and permit.session()) is not None:
+        vars(session)[_COMMITTED] = True
+    permit.wrote = False
+    if permit.settings and len(permit.settings) <= MOST_SETTINGS:
+        permit.settings += ("commit",)  # Some of them end here.
 
 
-def _rolled_back(session: Session, transaction: SessionTransaction) -> None:
-    pending = vars(session)[_PENDING]
-    pending[:] = [item for item in pending if not _within(item[0], transaction)]
+@functools.cache
+def follow_sessions() -> None:
+    """Only apps that cache pay for this."""
+
+    def began(session: Session, _: object, connection: Connection) -> None:
+        # A setting may outlast its transaction, so the permits that have any are remembered.
+        used = [p for p in _used(session) if p is None or p.settings or not p.returned]
+        if (permit := permit_of(connection)) is not None:
+            permit.session = weakref.ref(session)
+        if (request := current.get()) is not None and private.number_of(
+            session
+        ) < request.first_session:
+            request.older_sessions += (session,)
+        vars(session)[_USED] = list(dict.fromkeys([*used, permit]))[-MOST_SETTINGS - 1 :]
+
+    sa.event.listen(Session, "after_begin", began)
+    scoped.follow_registries()
 
 
-def _ended(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None:  # Rolled back, or closed without a commit.
-        vars(session)[_PENDING].clear()
+def _used(session: Session) -> list[Permit | None]:
+    """None stands for a connection whose statements were not seen."""
+    return vars(session).get(_USED) or []
 
 
-def _within(savepoint: SessionTransaction | None, transaction: SessionTransaction) -> bool:
-    while savepoint is not None and savepoint is not transaction:
-        savepoint = savepoint.parent
-    return savepoint is transaction
+def _identity(session: Any) -> object:
+    with contextlib.suppress(NotPlain):
+        return _of_session(session_of(session) or session)
+    return None
+
+
+def _of_session(session: Session) -> object:
+    used = _used(session)
+    if len(used) > MOST_SETTINGS or None in used:
+        raise NotPlain
+    binds = [session.bind, *getattr(session, "binds", {}).values()]
+    events = session.dispatch.after_begin, session.dispatch.do_orm_execute
+    return (
+        [_of_bind(bind) for bind in binds if bind is not None],
+        [_settings(permit) for permit in used if permit is not None and permit.settings],
+        dict(getattr(session, "execution_options", {})),
+        dict(session.info),
+        {k: v for k, v in vars(session).items() if k not in _OWN_ATTRIBUTES and k[0] != "_"},
+        _of_listeners(events),
+    )
+
+
+def _of_bind(bind: Connection | Engine) -> object:
+    engine, settings = bind.engine, None
+    if isinstance(bind, Connection):
+        if (permit := permit_of(bind)) is None:
+            raise NotPlain
+        settings = _settings(permit)
+    if (pool := engine.pool) not in _of_pools:
+        # Its `connect_args` are there, and a search path or a role may be among them.
+        made = (
+            _outline(private.creator_of(pool)),
+            _of_listeners([pool.dispatch.connect, pool.dispatch.checkout]),
+        )
+        in_memory = engine.dialect.name == "sqlite" and engine.url.database in (
+            None,
+            "",
+            ":memory:",
+        )
+        _of_pools[pool] = digest(f"{engine.url} {made} {in_memory and id(pool)}")
+    return (
+        _of_pools[pool],
+        dict(bind.get_execution_options()),
+        settings,
+        _of_listeners([engine.dispatch.begin]),
+    )
+
+
+def _settings(permit: Permit) -> object:
+    if len(permit.settings) > MOST_SETTINGS:
+        raise NotPlain
+    return permit.settings, permit.returned
+
+
+def _of_listeners(events: Iterable[Any]) -> list[str]:
+    listeners = (each for event in events for each in getattr(event, "listeners", ()))
+    return [
+        _outline(each) for each in listeners if not str(each.__module__).startswith("sqlalchemy.")
+    ]
+
+
+def _outline(function: Any) -> str:
+    """The plain values that it was made with, and the types of the others."""
+
+    def simplify(value: Any) -> object:
+        return dict(value) if isinstance(value, dict) else getattr(value, "keywords", None)
+
+    return text_of((getattr(function, "__qualname__", function), closure_of(function)), simplify)

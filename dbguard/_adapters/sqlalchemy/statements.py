@@ -8,13 +8,16 @@ from sqlalchemy.engine import Engine
 
 from dbguard._adapters.databases import BY_DIALECT
 from dbguard._adapters.databases.base import Database, Statement
-from dbguard._adapters.sqlalchemy.commits import note_write
+from dbguard._adapters.sqlalchemy.commits import Commits
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
+from dbguard._adapters.sqlalchemy.sessions import MOST_SETTINGS
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import Lane, Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.shape import Shape
+from dbguard._core.tags import digest
 from dbguard._monitoring.statements import StatementStats
 
 Execute = Callable[[Any, str, Any, Any], None]
@@ -29,6 +32,7 @@ class Statements:
         admission: Admission,
         clock: Callable[[], float],
         flags: RuntimeFlags,
+        commits: Commits,
         undo: contextlib.ExitStack,
         *,
         gated: bool,
@@ -39,6 +43,7 @@ class Statements:
         self._admission = admission
         self._clock = clock
         self._gated = gated
+        self._commits = commits
         self._flags = flags
         dialect = engine.dialect
         self._database = BY_DIALECT.get(dialect.name, Database)(clock)
@@ -56,7 +61,7 @@ class Statements:
 
     def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
         stats, clock, current_request = self.stats, self._clock, current.get
-        shapes, add = stats.shapes, stats.add
+        shapes, add, commits = stats.shapes, stats.add, self._commits
 
         def prepared(cursor: Any, text: str, parameters: Any, context: Any, *rest: Any) -> None:
             def run(text: str) -> None:
@@ -66,6 +71,49 @@ class Statements:
             self._run(Statement(text, shape, run, many, context, permit, None), request)
             if request is not None and request.failure is not None and shape.query:
                 request.succeed((text, repr(context.parameters)))
+
+        def timed(
+            cursor: Any,
+            text: str,
+            parameters: Any,
+            context: Any,
+            shape: Shape,
+            permit: Permit | None,
+            request: RequestContext | None,
+        ) -> None:
+            if permit is None:
+                return prepared(cursor, text, parameters, context, shape, permit, request)
+            permit.began = began = clock()
+            permit.running = shape
+            try:
+                if permit.ping or permit.bounded or (request is not None and request.supervised):
+                    return prepared(cursor, text, parameters, context, shape, permit, request)
+                return execute(cursor, text, parameters, context)
+            finally:
+                now = clock()
+                permit.running = None
+                permit.sql += now - began
+                add(shape, permit.lane, now - began, now)
+
+        def changing(
+            cursor: Any,
+            text: str,
+            parameters: Any,
+            context: Any,
+            shape: Shape,
+            permit: Permit | None,
+            request: RequestContext | None,
+        ) -> None:
+            if shape.calls and request is not None:
+                request.called = True
+            if shape.sets and permit is not None and len(permit.settings) <= MOST_SETTINGS:
+                permit.settings += (digest(f"{text}\n{parameters!r}"),)
+            with (
+                contextlib.nullcontext()
+                if shape.harmless
+                else commits.writing(shape, context, permit)
+            ):
+                timed(cursor, text, parameters, context, shape, permit, request)
 
         def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
             if context is None:
@@ -77,23 +125,9 @@ class Statements:
             if permit is None and record is not None and self._gated:
                 # The dialect's first look at the server, or the guard is off.
                 return execute(cursor, text, parameters, context)
-            if not shape.harmless:
-                note_write(shape, context, permit, request)
-            if permit is None:
-                return prepared(cursor, text, parameters, context, shape, permit, request)
-            permit.began = began = clock()
-            permit.running = shape
-            if request is not None and request.owner != permit.owner:
-                permit.borrowed = True
-            try:
-                if permit.ping or permit.bounded or (request is not None and request.supervised):
-                    return prepared(cursor, text, parameters, context, shape, permit, request)
-                return execute(cursor, text, parameters, context)
-            finally:
-                now = clock()
-                permit.running = None
-                permit.sql += now - began
-                add(shape, permit.lane, now - began, now)
+            if not shape.plain:
+                return changing(cursor, text, parameters, context, shape, permit, request)
+            return timed(cursor, text, parameters, context, shape, permit, request)
 
         return watched
 

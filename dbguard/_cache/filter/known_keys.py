@@ -71,7 +71,7 @@ class KnownKeys:
         return self._kept.bloom is not None
 
     def add(self, *keys: Any) -> None:
-        """Note rows that were inserted other than by flushing ORM objects."""
+        """Note rows that were inserted by SQL text, or by another program."""
         self._kept.add(keys)
 
 

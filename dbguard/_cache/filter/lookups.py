@@ -1,22 +1,17 @@
-"""What happens to look-ups that a filter calls absent. That is only a hint, so most are let by."""
+"""Look-ups that a filter calls absent. That is only a hint, so they go ahead when there is room."""
 
 import contextlib
-import math
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dbguard._admission.wait_policy import LONGEST_WAIT
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LONGEST_QUEUE
 from dbguard._core.waiting import Parker, WaitQueue
 
 WIDTH = 2
-"""Doubtful look-ups that run at once. The rest wait, since these may show that it is a flood."""
-FLOOD = 8.0
-"""Different keys a second that turn out not to exist."""
-IN_FLOOD_EVERY = 1.0
+"""Doubtful look-ups that run at once. The rest wait."""
+LONGEST_WAIT = 2.0
 CROWD = 16
 STEP = 0.025
 STUCK_STEPS = 4
@@ -50,14 +45,9 @@ def by_parameter(filters: Filters, names: Collection[str], where: str) -> dict[s
     return named
 
 
-class Filtered(Exception):
-    """A look-up is the excess of a flood, and is to be answered as a miss."""
-
-
 @dataclass(eq=False, slots=True)
 class Lookup:
-    found: bool | None = None
-    """Set by the caller, unless the look-up ends without a verdict."""
+    found: bool = False
 
 
 class Existence:
@@ -71,9 +61,6 @@ class Existence:
         self._clock = clock
         self._line = WaitQueue()
         self._running: set[Lookup] = set()
-        self._recent: deque[int] = deque(maxlen=32)
-        self._rate = 0.0
-        self._missed_at = self._passed_at = -math.inf
         self._still = 0
         """Steps for which the line has not moved. Counted, not timed, so that lag is excused."""
 
@@ -81,7 +68,7 @@ class Existence:
     async def look_up(
         self, values: Mapping[str, Any], parker: Parker | None, waiting: Waiting
     ) -> AsyncIterator[Lookup]:
-        """Raises `Filtered` or `Overloaded` instead of entering. Without `parker`, never waits."""
+        """Raises `Overloaded` instead of entering. Without `parker`, never waits."""
         lookup = Lookup()
         doubts = [
             (known, hashed)
@@ -98,8 +85,6 @@ class Existence:
             if lookup.found:
                 for known, hashed in doubts:
                     known.learn(hashed)
-            elif lookup.found is not None:
-                self._missed(doubts[0][1])
             self._running.discard(lookup)
             self._still = 0
             self._line.wake_first()
@@ -107,42 +92,19 @@ class Existence:
     async def _admit(
         self, lookup: Lookup, known: Filter, hashed: int, parker: Parker | None, waiting: Waiting
     ) -> None:
-        if self._flooded() or parker is None:
-            self._limit_flood(hashed)
-        elif self._line.parked or len(self._running) >= WIDTH:
+        if parker is not None and (self._line.parked or len(self._running) >= WIDTH):
+            came, refusal = (
+                self._clock(),
+                Overloaded(f"{self._name} has too many look-ups of unknown keys.", "timeout"),
+            )
             if len(self._line.parked) >= LONGEST_QUEUE:
-                raise self._refusal(hashed)
-            came = self._clock()
+                raise refusal
             with waiting(), self._line.joined(parker):
                 await self._line.until_first(parker)
-                while len(self._running) >= WIDTH and not self._flooded():
+                while len(self._running) >= WIDTH and not known.may_have(hashed):
                     stuck = self._still >= STUCK_STEPS and len(self._line.parked) > CROWD
                     if stuck or self._clock() - came > LONGEST_WAIT:
-                        raise self._refusal(hashed)
+                        raise refusal
                     self._still += 1
                     await parker.park(STEP)
-                if not known.may_have(hashed):
-                    self._limit_flood(hashed)
         self._running.add(lookup)
-
-    def _limit_flood(self, hashed: int) -> None:
-        now = self._clock()
-        if self._flooded() and (now - self._passed_at < IN_FLOOD_EVERY or self._running):
-            self._missed(hashed)
-            raise Filtered
-        self._passed_at = now
-
-    def _refusal(self, hashed: int) -> Overloaded:
-        self._missed(hashed)
-        return Overloaded(f"{self._name} has too many look-ups of unknown keys.", "timeout")
-
-    def _missed(self, hashed: int) -> None:
-        if hashed not in self._recent:  # One dead link that is popular is no flood.
-            self._recent.append(hashed)
-            now = self._clock()
-            # Capped, so that a flood of any size is forgotten within a second of its end.
-            self._rate = min(self._rate * math.exp(self._missed_at - now) + 1, 2 * FLOOD)
-            self._missed_at = now
-
-    def _flooded(self) -> bool:
-        return self._rate * math.exp(self._missed_at - self._clock()) > FLOOD

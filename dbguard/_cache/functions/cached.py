@@ -5,32 +5,37 @@ import contextvars
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from dbguard._admission import refusals, threads
+from dbguard._admission.lane import Permit
+from dbguard._cache import ladder
 from dbguard._cache.entry import LONGEST_KEY, Entry
-from dbguard._cache.filter.lookups import Existence, Filtered
+from dbguard._cache.filter.lookups import Existence
+from dbguard._cache.functions.arguments import Arguments
 from dbguard._cache.functions.codec import PASS, Results
-from dbguard._cache.functions.keys import Keys, scalars
 from dbguard._cache.functions.load import FunctionLoad
-from dbguard._cache.loads import Cache, Load
-from dbguard._cache.source import Call, Degraded, NotForOthers, Source
+from dbguard._cache.keys import Inputs, KeyBuilder, Uncacheable
+from dbguard._cache.loads import Cache
+from dbguard._cache.source import Call, NotForOthers, Outage, Source
 from dbguard._core.context import (
     OUTSIDE,
     RequestContext,
     RouteState,
     current,
     for_refresh,
+    own_owner,
 )
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.log import LogOnce
 from dbguard._core.policy import Tier
 from dbguard._core.tags import Templates
-from dbguard._core.tasks import own_number, running_loop
+from dbguard._core.tasks import running_loop
+from dbguard._core.values import SCALARS
 from dbguard._core.waiting import run_blocking
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
@@ -38,21 +43,16 @@ _FINAL = ("deadline", "unreachable")
 """Waiting would not help with these."""
 
 
-class Transactions(Protocol):
-    """What a caller's own connections mean for a load that borrows them."""
-
-    def began(self, owner: int) -> float:
-        """When `owner` took its oldest connection, or infinity if it holds none."""
-
-    def uncommitted(self, owner: int, arguments: tuple[Any, ...]) -> bool: ...
-
-
-class _Arguments(NamedTuple):
+class _Asked(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     values: tuple[Any, ...]
-    key: tuple[object, str]
-    borrowed: bool
+    results: Results
+    text: str | None = None
+    """None if the call is not to be cached."""
+    surroundings: tuple[tuple[str, str], ...] = ()
+    lent: list[Any] | None = None
+    """None if the load needs nothing of its caller's. Otherwise the sessions among what it does."""
     refresh: bool = False
 
 
@@ -61,41 +61,41 @@ class CachedFunction:
     function: Callable[..., Any]
     identity: str
     """Names the function alike in every process."""
-    keys: Keys
+    arguments: Arguments
     tags: Templates
     fallback: Any
     existence: Existence | None
     route_state: RouteState
     source: Source
     cache: Cache
-    transactions: Transactions
+    keys: KeyBuilder
     flags: RuntimeFlags
     count: Callable[[str], None]
 
     def __post_init__(self) -> None:
         self._async = inspect.iscoroutinefunction(self.function)
-        self._results = Results(self.function)
-        self._log = LogOnce(self.route_state.lane.name)
-        self._last_miss: bytes | None = None
-        """Shows whether the function returns None for what is missing, or raises a 404."""
+        self._databases = self.keys.databases
+        self._results = Results(self.function, self._databases.is_mapped)
+        self._by_route: dict[RouteState, Results] = {}
+        self._live = False
+        """It has returned something that belongs to a session, so it runs within its call."""
         if inspect.iscoroutinefunction(self.fallback) and not self._async:
             raise TypeError(f"fallback cannot be async, since {self.function.__name__}() is not")
 
     def wrapper(self) -> Callable[..., Any]:
-        look_up, resolve, open_ = self._look_up, self._resolve, self._results.copy
-        function, flags = self.function, self.flags
+        look_up, resolve, function, flags = self._look_up, self._resolve, self.function, self.flags
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if not flags.enforcing:
                 return function(*args, **kwargs)
             found = look_up(args, kwargs)
-            return open_(found) if type(found) is bytes else run_blocking(resolve(found))
+            return run_blocking(resolve(found)) if type(found) is _Asked else found
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             if not flags.enforcing:
                 return await function(*args, **kwargs)
             found = look_up(args, kwargs)
-            return open_(found) if type(found) is bytes else await resolve(found)
+            return await resolve(found) if type(found) is _Asked else found
 
         def refresh(*args: Any, **kwargs: Any) -> Any:
             """Load now, however fresh the entry is. If that fails, the old copy stays."""
@@ -112,116 +112,140 @@ class CachedFunction:
         return wrapper  # type: ignore[no-any-return]
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The payload of a fresh entry, or else the `_Arguments` to resolve."""
-        values = self.keys.bind(args, kwargs)
-        text, borrowed = self.keys.key(values)
-        key, now = (self, text), self.cache.clock()
+        """The result of a fresh entry, or else what was `_Asked`."""
+        values, request, asked = self.arguments.bind(args, kwargs), current.get(), None
+        results = self._results if request is None else self._results_for(request.route_state)
+        held, context = self._databases.held(), contextvars.copy_context()
+        if (
+            held
+            or self._databases.registries
+            or (context and self.keys.any_variable(context))
+            or not (self.arguments.only_values and SCALARS.issuperset(map(type, values)))
+        ):
+            asked = self._ask(_Asked(args, kwargs, values, results), held)
+            text = asked.text
+        else:
+            text = repr(values)
+        key, now = (results, text), self.cache.clock()
         entry = self.cache.store.get(key, now)
         if entry is None or now >= entry.fresh_until or not entry.value:
-            return _Arguments(args, kwargs, values, key, borrowed)
+            return asked or _Asked(args, kwargs, values, results, text)
         if entry.hit(now) and not self.cache.loading(key):
-            arguments = _Arguments(args, kwargs, values, key, borrowed, refresh=True)
-            if borrowed:  # Then it can be refreshed only during a call, so this caller does it.
-                return arguments
-            self.cache.refresh(self._call(arguments, detached=True)[0])
+            asked = (asked or _Asked(args, kwargs, values, results, text))._replace(refresh=True)
+            if asked.lent is not None:  # It can be refreshed only during a call, so by this one.
+                return asked
+            self.cache.refresh(self._call(asked, detached=True)[0])
         self.count("hit")
-        return entry.value
+        self.source.has_hit = True
+        if entry.tags and request is not None and request.tags is not None:
+            request.tags.update(entry.tags)
+        return results.copy(entry.value)
+
+    def _results_for(self, state: RouteState) -> Results:
+        """As an endpoint, it may leave the type of its result to the route's response model."""
+        if (results := self._by_route.get(state)) is None:
+            (handlers, model), results = state.endpoint, self._results
+            if (
+                model is not None
+                and self.function in handlers
+                and (results.annotation is Any or results.mentions_rows)
+            ):
+                results = Results(self.function, self._databases.is_mapped, model)
+            self._by_route[state] = results
+        return results
+
+    def _ask(self, asked: _Asked, held: list[Permit]) -> _Asked:
+        inputs = Inputs(self._databases)
+        try:
+            text, opaque = self.arguments.text(asked.values, inputs)
+            around = tuple(sorted(self.keys.surroundings(inputs, contextvars.copy_context(), held)))
+        except Uncacheable as reason:
+            if not any(map(self._databases.has_changes, (*held, *asked.values))):
+                self.source.report(reason)
+            return asked
+        lent = [value for value, _ in inputs.lent.values()]
+        if any(map(self._databases.has_changes, (*held, *lent, *asked.values))):
+            return asked  # It must see its own writes, and nobody else may.
+        within = opaque or lent or any(permit.settings for permit in held)
+        text += "".join(f"\n{name}={value}" for name, value in around)
+        return asked._replace(
+            text=text, surroundings=around, lent=[*lent, *asked.values] if within else None
+        )
 
     async def _refresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = self.keys.bind(args, kwargs)
-        text, borrowed = self.keys.key(values)
-        arguments = _Arguments(args, kwargs, values, (self, text), borrowed)
-        if len(text) > LONGEST_KEY:
-            return await self._bypass(arguments)
-        parent = current.get()
-        call, run = self._call(
-            arguments, detached=False, route_state=for_refresh(parent, self.route_state)
-        )
+        asked = _Asked(args, kwargs, self.arguments.bind(args, kwargs), self._results)
+        asked, name = self._ask(asked, self._databases.held()), self.route_state.lane.name
         try:
-            if self._uncommitted(arguments):
+            if self._uncommitted(asked):
                 raise NotForOthers
+            if asked.text is None:
+                raise RuntimeError(f"{name} cannot be refreshed, since {self.source.uncached}")
+            if len(asked.text) > LONGEST_KEY:
+                return await self._bypass(asked)
+            own = for_refresh(current.get(), self.route_state)
+            call, run = self._call(asked, detached=False, route_state=own)
             entry = await self.cache.replace(call)
         except NotForOthers:
             raise RuntimeError(
-                f"{self.route_state.lane.name} cannot be refreshed from a transaction that has "
-                "written and may yet roll back. Commit first."
+                f"{name} cannot be refreshed from a transaction that has written and may yet roll "
+                "back. Commit first."
             ) from None
+        except Outage as outage:
+            raise outage.__cause__ or outage from None
         except Overloaded as refusal:
             self.count("refused")
             raise _refused(refusal) from refusal.__cause__
         self.count("loaded")
         return run.own() if entry.value == PASS else self._results.open(entry.value)
 
-    async def _resolve(self, arguments: _Arguments) -> Any:
+    async def _resolve(self, asked: _Asked) -> Any:
         if (parent := current.get()) is not None and parent.job is not None:
             parent.job.check_connection()
-        entry, _ = self._stored(arguments)
-        if (
-            len(arguments.key[1]) > LONGEST_KEY
-            or (entry is not None and entry.value == PASS)
-            or self._uncommitted(arguments)
-        ):
-            return await self._bypass(arguments)
+        if asked.text is None or len(asked.text) > LONGEST_KEY:
+            return await self._bypass(asked)
         # A thread is worth starting only if there is something to give a caller who leaves.
-        can_leave = entry is not None or self.fallback is not NO_FALLBACK or bool(self.cache.remote)
-        detached = not arguments.borrowed and (self._async or can_leave)
-        call, run = self._call(arguments, detached=detached)
-        try:
-            load = await self._fetch(call, arguments, known=entry is not None)
-        except Filtered:
-            if self._last_miss is None:
-                flood = Overloaded(f"{self.route_state.lane.name} is flooded with unknown keys.")
-                return await self._instead(arguments, call, flood)
-            return self._degraded(self._results.generic_miss(self._last_miss), "filtered")
-        except Overloaded as refusal:
-            return await self._instead(arguments, call, refusal)
-        if load.entry is not None and load.entry.value != PASS:
-            self.count("loaded" if load.ran else "hit")
-            if load.entry.miss:
-                self._last_miss = load.entry.value
-            return (self._results.open if load.ran else run.found)(load.entry.value)
-        error = load.error
+        kept = self.cache.store.get((asked.results, asked.text), self.cache.clock())
+        can_leave = kept is not None or self.fallback is not NO_FALLBACK or bool(self.cache.remote)
+        call, run = self._call(
+            asked, detached=asked.lent is None and not self._live and (self._async or can_leave)
+        )
+        self.source.note_inputs(asked.surroundings)
+        how, entry, error, load = await ladder.resolve(
+            self.cache, call, self.existence, self._named(asked)
+        )
+        _inherit(parent, call.tags if entry is None else entry.tags)
+        self._live |= run.live
+        if entry is not None and how != "own":
+            return self._from_entry(how, entry, asked.results, run)
+        if how == "refused":
+            return await self._instead(asked, call, error)
+        if how == "degraded":
+            self._mark(error.how)
+            if error.value != PASS:
+                return asked.results.open(error.value)
         # The app's own error may come of what another caller lent, so this one tries its own.
-        anothers = arguments.borrowed and load.call is not call and entry is None
-        if isinstance(error, NotForOthers) or (anothers and not isinstance(error, Overloaded)):
-            error = None
-        if error is not None:
-            return await self._instead(arguments, call, error, run)
-        if not run.ran:
-            return await self._bypass(arguments)
+        if how == "failed" and (asked.lent is None or (load is not None and load.call is call)):
+            self.count("failed")
+            raise (error.__cause__ if isinstance(error, Outage) else None) or error
+        # What a load of its own thread or task returns may belong to a session of that one's.
+        if not run.ran or (run.live and call.context is not None):
+            return await self._bypass(asked)
         self.count("served")
+        _inherit(parent, run.request.tags or ())
         return run.own()
 
-    async def _fetch(self, call: Call, arguments: _Arguments, *, known: bool) -> Load:
-        if self.existence is None or known or call.urgent or self.cache.loading(call.key):
-            return await self.cache.fetch(call)
-        parker = None if call.alone else call.parker()
-        async with self.existence.look_up(self._named(arguments), parker, call.waiting) as lookup:
-            load = await self.cache.fetch(call)
-            if load.entry is not None and load.entry.value != PASS:
-                lookup.found = not load.entry.miss
-            return load
+    def _from_entry(self, how: str, entry: Entry, results: Results, run: FunctionLoad) -> Any:
+        if how == "stale":
+            self._mark(how)
+        else:
+            self.count(how)
+            self.source.has_hit |= how == "hit"
+        return run.found(entry.value) if how == "hit" else results.open(entry.value)
 
-    async def _instead(
-        self, arguments: _Arguments, call: Call, error: Exception, run: FunctionLoad | None = None
-    ) -> Any:
-        """There is no fresh value."""
-        entry, fresh = self._stored(arguments)
-        if not isinstance(error, Overloaded) and entry is not None:
-            self._log.problem("a load failed", error)
-        if entry is not None and not entry.miss:
-            return self._degraded(entry.value, "" if fresh else "stale")
-        if isinstance(error, Degraded) and error.value != PASS:
-            return self._degraded(error.value, error.how)
-        if isinstance(error, Degraded) and run is not None and run.ran:
-            self._mark(error.how)
-            return run.own()
-        if not isinstance(error, Overloaded):
-            self.count("failed")
-            raise error
+    async def _instead(self, asked: _Asked, call: Call, error: Overloaded) -> Any:
         if self.fallback is not NO_FALLBACK:
             self._mark("fallback")
-            return await self._fall_back(arguments)
+            return await self._fall_back(asked)
         parent, parker = current.get(), None if call.alone else call.parker()
         shed = (
             parent is not None
@@ -234,55 +258,50 @@ class CachedFunction:
             and parent
             and not (parent.refusable and await refusals.deliver(parent, error, parker))
         ):
-            return await self._resolve(arguments)  # Nobody awaits it, so it must finish.
+            return await self._resolve(asked)  # Nobody awaits it, so it must finish.
         self.count("refused")
         raise _refused(error) from error.__cause__
 
-    async def _fall_back(self, arguments: _Arguments) -> Any:
+    async def _fall_back(self, asked: _Asked) -> Any:
         if not callable(self.fallback):
             return copy.deepcopy(self.fallback)
         if isinstance(self.fallback, type) or not inspect.signature(self.fallback).parameters:
             value = self.fallback()
         else:
-            value = self.fallback(*arguments.args, **arguments.kwargs)
+            value = self.fallback(*asked.args, **asked.kwargs)
         return await value if self._async and inspect.isawaitable(value) else value
 
-    def _degraded(self, payload: bytes, how: str) -> Any:
-        self._mark(how)
-        return self._results.open(payload)
-
     def _mark(self, how: str) -> None:
-        self.count(how or "hit")
-        if how and (parent := current.get()) is not None:
+        self.count(how)
+        if (parent := current.get()) is not None:
             parent.degraded = how
 
-    async def _bypass(self, arguments: _Arguments) -> Any:
+    async def _bypass(self, asked: _Asked) -> Any:
         self.count("served")
-        return await self._invoke(arguments.args, arguments.kwargs)
+        if (parent := current.get()) is not None and parent.tags is not None:
+            parent.tags.update(self.tags.fill(self._named(asked)))
+        return await self._invoke(asked.args, asked.kwargs)
 
     async def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.function(*args, **kwargs)
         return await result if self._async else result
 
-    def _stored(self, arguments: _Arguments) -> tuple[Entry | None, bool]:
-        now = self.cache.clock()
-        entry = self.cache.store.get(arguments.key, now)
-        return entry, entry is not None and now < entry.fresh_until
+    def _named(self, asked: _Asked) -> dict[str, Any]:
+        return dict(zip(self.arguments.names, asked.values, strict=True))
 
-    def _named(self, arguments: _Arguments) -> dict[str, Any]:
-        return dict(zip(self.keys.names, arguments.values, strict=True))
-
-    def _uncommitted(self, arguments: _Arguments) -> bool:
-        """Whether a load might see writes of its caller's that may yet be rolled back.
-
-        Plain arguments do not rule that out: a scoped session needs none.
-        """
-        return self.transactions.uncommitted(_owner(), arguments.values)
+    def _uncommitted(self, asked: _Asked, owner: int | None = None) -> bool:
+        """Whether a load may have seen writes that can yet be rolled back."""
+        return any(
+            map(
+                self._databases.has_changes,
+                (*self._databases.held(owner), *(asked.lent or asked.values)),
+            )
+        )
 
     def _call(
-        self, arguments: _Arguments, *, detached: bool, route_state: RouteState | None = None
+        self, asked: _Asked, *, detached: bool, route_state: RouteState | None = None
     ) -> tuple[Call, FunctionLoad]:
-        parent, refresh = current.get(), arguments.refresh
+        parent, refresh, text = current.get(), asked.refresh, asked.text or ""
         waits = None if refresh and detached else parent
         critical = waits is not None and waits.lane.tier is Tier.CRITICAL
         must_finish = waits is not None and not waits.refusable
@@ -292,28 +311,32 @@ class CachedFunction:
         route_state = parent.route_state if critical and parent else route_state
         request = RequestContext(route_state or self.route_state)
         request.parent, request.refusable = waits, not must_finish
-        args, kwargs = arguments.args, arguments.kwargs
-        if detached:
-            if not scalars(arguments.values):  # The caller may change its lists once it has left.
-                args, kwargs = copy.deepcopy((args, kwargs))
-        else:
-            request.owner = _owner()
+        args, kwargs, began = asked.args, asked.kwargs, math.inf
+        if not detached:
+            request.owner, request.wrote = own_owner(), parent is not None and parent.wrote
             request.holder = parent.holder or parent if parent and parent.thread_queue else OUTSIDE
-            request.wrote = parent is not None and parent.wrote
             request.join(None if parent is None else parent.job, self.route_state.deadline)
+        elif not SCALARS.issuperset(map(type, asked.values)):
+            args, kwargs = copy.deepcopy(
+                (args, kwargs)
+            )  # The caller may change them once it has left.
+        request.scopes = self._databases.new_scopes() if detached else parent and parent.scopes
+        if asked.lent is not None:
+            began = min((permit.granted for permit in self._databases.held()), default=began)
         run = FunctionLoad(
             partial(self._invoke, args, kwargs),
             request,
-            self._results,
-            uncommitted=lambda: not detached and self._uncommitted(arguments),
-            log_problem=self._log.problem,
+            asked.results,
+            uncommitted=partial(self._uncommitted, asked, request.owner),
+            report=self.source.report,
+            detached=detached,
         )
         call = Call(
             self.source,
-            arguments.key,
-            f"{self.identity}\n{self._results.shape}\n{arguments.key[1]}",
-            len(arguments.key[1].encode(errors="replace")),
-            self.tags.fill(self._named(arguments)),
+            (asked.results, text),
+            f"{self.identity}\n{asked.results.shape}\n{text}",
+            len(text.encode(errors="replace")),
+            self.tags.fill(self._named(asked)),
             run.load,
             run,
             contextvars.copy_context() if detached else None,
@@ -323,20 +346,20 @@ class CachedFunction:
             # A function that calls itself must not wait for the place that it holds.
             capped=not urgent and (parent is None or parent.route_state is not self.route_state),
             refresh=refresh,
+            reads_from=began,
         )
-        if arguments.borrowed:
-            call.reads_from = self.transactions.began(request.owner)
         if not self._async:
             call.waiting = partial(threads.replaced, self.route_state.lane.name, essential=urgent)
         return call, run
+
+
+def _inherit(parent: RequestContext | None, tags: Any) -> None:
+    """An entry that is made from another goes when that one does."""
+    if parent is not None and parent.tags is not None:
+        parent.tags.update(tags)
 
 
 def _refused(refusal: Overloaded) -> Overloaded:
     if (parent := current.get()) is not None:
         parent.fail(copy_of(refusal))
     return copy_of(refusal)
-
-
-def _owner() -> int:
-    request = current.get()
-    return own_number() if request is None or request.thread_queue is None else request.owner

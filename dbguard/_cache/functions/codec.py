@@ -7,7 +7,7 @@ import inspect
 import sys
 import typing
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator
 from decimal import Decimal
 from functools import cached_property, partial
 from types import SimpleNamespace, UnionType
@@ -20,6 +20,8 @@ from starlette.exceptions import HTTPException
 
 from dbguard._cache.entry import LARGEST_VALUE
 from dbguard._cache.functions.copies import Copiers
+from dbguard._cache.keys import Uncacheable
+from dbguard._core.values import SCALARS
 
 PASS = b""
 """Stored in place of a result that cannot be: each caller runs the function itself."""
@@ -71,18 +73,24 @@ def _restore(number: int, packed: bytes) -> Any:
     return _RESTORERS[number](_unpack(packed))
 
 
-class Unstorable(Exception):
-    """Says why, without quoting the value."""
+class Live(Uncacheable):
+    """A result belongs to the session or cursor that made it."""
 
 
 class Results:
     """Both tiers hold the same bytes."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], is_mapped: Callable[[Any], bool], model: Any = None
+    ) -> None:
+        """With a response `model`, results go straight to FastAPI, so copies of rows will do."""
+        self._function, self._model = function, model
+        self._is_live = is_mapped if model is None else lambda _: False
 
     @cached_property
-    def _annotation(self) -> Any:
+    def annotation(self) -> Any:
+        if self._model is not None:
+            return self._model
         # At the first call, when names further down the module exist. Only the return is
         # resolved, since the parameters may use names that are imported for type checkers alone.
         function = inspect.unwrap(self._function)
@@ -97,23 +105,35 @@ class Results:
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
         with contextlib.suppress(Exception):
-            return TypeAdapter(self._annotation)
+            return TypeAdapter(self.annotation)
         return None
 
     @cached_property
     def shape(self) -> str:
         """Part of every key, so that a deploy that changes the type starts afresh."""
-        return _shape(self._annotation, ())
+        return shape_of(self.annotation) + " (response)" * (self._model is not None)
 
     def dump(self, result: Any) -> bytes:
-        """Raises `Unstorable` unless the bytes are sure to give the result back."""
+        """Raises `Uncacheable` unless the bytes are sure to give the result back."""
         if result is None:
             return _VALUE + _pack(None)
         kind, adapter = type(result).__name__, self._adapter
+        if any(
+            isinstance(x, Iterable | AsyncIterable) and not isinstance(x, Collection | BaseModel)
+            for x in _within(result)
+        ):
+            raise Live("it returns an iterator, which a copy would use up. Return a list")
+        typed = result
+        with contextlib.suppress(Exception):
+            typed = adapter.validate_python(result, from_attributes=True) if adapter else result
+        if any(map(self._is_live, _within(typed))):
+            raise Live(
+                "it returns mapped objects, which belong to a session. "
+                "Annotate it to return a model of them"
+            )
         if adapter is None:
-            raise Unstorable("Pydantic cannot handle its return annotation")
+            raise Uncacheable("Pydantic cannot handle its return annotation")
         try:
-            typed = adapter.validate_python(result, from_attributes=True)
             # Leaving out unset fields keeps them unset, unless their defaults differ each time.
             for exclude_unset in (True, False):
                 plain = adapter.dump_python(
@@ -124,25 +144,25 @@ class Results:
                     warnings=False,
                 )
                 payload = _VALUE + _pack(plain)
-                if len(payload) > LARGEST_VALUE or self.open(payload) == typed:
+                if len(payload) > LARGEST_VALUE or _same(self.open(payload), typed):
                     break
             else:
                 raise ValueError
         except Exception:
-            raise Unstorable(
-                f"its {kind} would not come back the same; check its return annotation"
+            raise Uncacheable(
+                f"its {kind} would not come back the same. Check its return annotation"
             ) from None
         if len(payload) > LARGEST_VALUE:
-            raise Unstorable(f"it is over {LARGEST_VALUE} bytes")
+            raise Uncacheable(f"its result is over {LARGEST_VALUE} bytes")
         return payload
 
     def dump_miss(self, error: HTTPException) -> bytes:
-        """Raises `Unstorable` for a subclass, which could not be raised again as it was."""
+        """Raises `Uncacheable` for a subclass, which could not be raised again as it was."""
         origin = type(error).__module__.partition(".")[0]
         if origin in ("fastapi", "starlette"):
             with contextlib.suppress(Exception):
                 return _HTTP_MISS + _pack([origin, error.status_code, error.detail, error.headers])
-        raise Unstorable(f"its {type(error).__name__} cannot be raised again")
+        raise Uncacheable(f"its {type(error).__name__} cannot be raised again")
 
     def open(self, payload: bytes) -> Any:
         """The result, or raises the 404 or 410 that the function raised."""
@@ -168,30 +188,65 @@ class Results:
         unpack = partial(_unpack, payload[1:])
         return _copiers.first((self, payload), len(payload), unpack, self._typed)
 
-    def generic_miss(self, payload: bytes) -> bytes:
-        """A miss of the same kind as `payload`, without what that says about its own key."""
-        if payload[:1] != _HTTP_MISS:
-            return payload
-        return _HTTP_MISS + _pack([_unpack(payload[1:])[0], 404, None, None])
-
     def check(self, payload: bytes) -> list[Any]:
         """The result in a list, or an empty one for a 404 or a `PASS`. Raises for anything else."""
         if payload[:1] not in (PASS, _VALUE, _HTTP_MISS):
             raise ValueError("unknown kind of entry")
         try:
-            return [self.open(payload)] if payload != PASS else []
+            results = [self.open(payload)] if payload != PASS else []
         except HTTPException:
             return []
+        if self.mentions_rows and any(map(self._is_live, _within(results))):
+            raise ValueError("copies of mapped objects")
+        return results
+
+    @cached_property
+    def mentions_rows(self) -> bool:
+        """Whether its annotation names a mapped class."""
+        return _names_table(self.annotation)
 
 
-def _shape(kind: Any, within: tuple[Any, ...]) -> str:
+def _names_table(kind: Any) -> bool:
+    return hasattr(kind, "__table__") or any(map(_names_table, typing.get_args(kind)))
+
+
+def _within(value: Any, depth: int = 0) -> Iterator[Any]:
+    """`value` and the objects in it, other than scalars."""
+    if type(value) in SCALARS or depth > 50:
+        return
+    yield value
+    if isinstance(value, dict):
+        members: Iterable[Any] = [*value.keys(), *value.values()]
+    elif isinstance(value, list | tuple):
+        members = value
+    elif isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value)):
+        members = (
+            []
+            if hasattr(value, "__table__")
+            else [v for _, v in sorted(getattr(value, "__dict__", {}).items())]
+        )
+    else:
+        return
+    for member in members:
+        yield from _within(member, depth + 1)
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Equal is not enough: a `defaultdict` equals a `dict`, and a `StrEnum` a string."""
+    kinds = (
+        [type(x) for x in _within(each) if not isinstance(x, uuid.UUID)] for each in (one, other)
+    )
+    return bool(one == other) and next(kinds) == next(kinds)
+
+
+def shape_of(kind: Any, within: tuple[Any, ...] = ()) -> str:
     """Names, fields and their types. Pydantic's schema would also change with its own version."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Annotated:
-        return _shape(arguments[0], within)
+        return shape_of(arguments[0], within)
     if origin is not None:
-        name = "Union" if origin is UnionType else _shape(origin, within)
-        return f"{name}[{', '.join(_shape(each, within) for each in arguments)}]"
+        name = "Union" if origin is UnionType else shape_of(origin, within)
+        return f"{name}[{', '.join(shape_of(each, within) for each in arguments)}]"
     if not isinstance(kind, type):
         return getattr(kind, "__name__", None) or repr(kind)
     fields: dict[str, Any] = {}
@@ -203,5 +258,5 @@ def _shape(kind: Any, within: tuple[Any, ...]) -> str:
             fields = typing.get_type_hints(kind)
     if not fields or kind in within:
         return kind.__name__
-    described = (f"{name}: {_shape(each, (*within, kind))}" for name, each in fields.items())
+    described = (f"{name}: {shape_of(each, (*within, kind))}" for name, each in fields.items())
     return f"{kind.__name__}({', '.join(sorted(described))})"

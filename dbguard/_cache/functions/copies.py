@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from dbguard._cache.values import SCALARS
+from dbguard._core.values import SCALARS
 
 KEPT_BYTES = 1 << 20
 """Of payloads, for the whole process. As objects they take several times that."""

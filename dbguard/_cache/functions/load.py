@@ -6,9 +6,10 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from dbguard._cache.entry import MISSES, Loaded
-from dbguard._cache.functions.codec import PASS, Results, Unstorable
-from dbguard._cache.source import Degraded, NotForOthers
+from dbguard._cache.entry import MISSES, MOST_TAGS, OUTAGES, Loaded
+from dbguard._cache.functions.codec import PASS, Live, Results
+from dbguard._cache.keys import Uncacheable
+from dbguard._cache.source import Degraded, NotForOthers, Outage
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.tasks import current_task
@@ -27,14 +28,16 @@ class FunctionLoad:
         results: Results,
         *,
         uncommitted: Callable[[], bool],
-        log_problem: Callable[[str], None],
+        report: Callable[[object], None],
+        detached: bool,
     ) -> None:
         self.request = request
-        self.ran = False
+        self.ran = self.live = False
+        request.tags = self._tags = set[str]()
         self._invoke = invoke
         self._results = results
         self._uncommitted = uncommitted
-        self._log_problem = log_problem
+        self._report, self._detached = report, detached
         self._result: Any = None
         self._error: HTTPException | None = None
         self._checked: tuple[bytes, list[Any]] = (PASS, [])
@@ -57,13 +60,19 @@ class FunctionLoad:
         return self._result
 
     async def load(self) -> Loaded:
-        await self._run()
-        if self._uncommitted():
-            raise NotForOthers
-        payload = self._payload()
+        try:
+            await self._run()
+            if self._uncommitted():
+                raise NotForOthers
+            payload = self._payload()
+        finally:
+            if self._detached:
+                await self.request.scopes.close()
         if how := self.request.degraded or (self.request.failure and "fallback"):
             raise Degraded(payload, how)
-        return Loaded(payload, len(payload), miss=payload == PASS or self._result is None)
+        return Loaded(
+            payload, len(payload), payload == PASS or self._result is None, tuple(self._tags)
+        )
 
     async def _run(self) -> None:
         request = self.request
@@ -76,6 +85,8 @@ class FunctionLoad:
                 request.failure and not request.recovered and isinstance(error, HTTPException)
             ):
                 raise copy_of(request.failure or Overloaded()) from error
+            if isinstance(error, HTTPException) and error.status_code in OUTAGES:
+                raise Outage from error
             if not isinstance(error, HTTPException) or error.status_code >= 500:
                 raise
             self._error = error
@@ -88,11 +99,14 @@ class FunctionLoad:
 
     def _payload(self) -> bytes:
         try:
+            if len(self._tags) > MOST_TAGS:
+                raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
             if self._error is None:
                 return self._results.dump(self._result)
             if self._error.status_code in MISSES:
                 return self._results.dump_miss(self._error)
-        except Unstorable as reason:
-            self._log_problem(f"a result was not cached because {reason}")
+        except Uncacheable as reason:
+            self.live = isinstance(reason, Live)
+            self._report(reason)
         # A 403, say, is no failure that the old copy should cover for. This replaces that copy.
         return PASS

@@ -1,12 +1,16 @@
 """Values as they stand in a key."""
 
+import contextlib
 import datetime
 import enum
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
+
+from dbguard._core.tags import digest
 
 SCALARS = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, uuid.UUID}
@@ -43,3 +47,32 @@ def text_of(value: Any, simplify: Callable[[Any], Any] | None = None, depth: int
     else:
         value = simplify(value)
     return f"{kind.__module__}.{kind.__qualname__}({text_of(value, simplify, depth + 1)})"
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The cells that have a value, in `function` and whatever it wraps."""
+    cells: dict[str, Any] = {}
+    for each in unwrapped(function):
+        for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                cells[name + "'" * (name in cells)] = cell.cell_contents
+    return cells
+
+
+def unwrapped(function: Any) -> list[Any]:
+    layers: list[Any] = []
+    while hasattr(function, "__code__") and function not in layers:
+        layers.append(function)
+        function = getattr(function, "__wrapped__", None)
+    return layers
+
+
+def code_version(functions: Iterable[Any]) -> str:
+    """It changes with what the functions do, and not with their comments or place in a file."""
+
+    def parts(code: Any) -> object:
+        if isinstance(code, CodeType):
+            return code.co_code, code.co_names, tuple(map(parts, code.co_consts))
+        return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
+
+    return digest(repr([parts(x.__code__) for each in functions for x in unwrapped(each)]))[:8]

@@ -1,0 +1,98 @@
+"""Turns a call's arguments, and its function's closure, into their part of its key."""
+
+import contextlib
+import inspect
+import re
+import string
+from collections.abc import Callable
+from typing import Any
+
+from dbguard._cache.keys import Inputs, unkeyable
+from dbguard._core.tags import check_names, fields
+from dbguard._core.values import SCALARS, NotPlain, closure_of
+
+
+class Arguments:
+    """The `key=` template only names fields. It is never filled in, so no value can pass for its
+    separators."""
+
+    def __init__(
+        self, function: Callable[..., Any], template: str | None, ignored: list[str]
+    ) -> None:
+        self._signature = inspect.signature(function)
+        parameters, where = self._signature.parameters, f"{function.__qualname__}()"
+        self.names = tuple(parameters)
+        self._simple = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters.values())
+        self._name_set, self._ignored = frozenset(self.names), frozenset(ignored)
+        self._fields: list[str] = []
+        if template is not None:
+            check_names("key", template, self.names, where)
+            self._fields = fields("key", template)
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            for name in self._ignored - self._name_set:
+                raise ValueError(
+                    f"ignore names {name!r}, which is no parameter of {where}; "
+                    f"it has {', '.join(self.names) or 'none'}"
+                )
+        self._gathers = next((n for n, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
+        self._with_fields = {
+            re.split(r"[.\[]", each)[0] for each in self._fields if each not in self.names
+        }
+        named = [name for name in self.names if name in self._fields]
+        self.candidates = named or [name for name in self.names if name not in self._ignored]
+        """The parameters that `exists=` may mean."""
+        self.only_values = not (self._with_fields or self._ignored)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The arguments in the order of `names`, however they were passed."""
+        if self._simple:
+            if not kwargs and len(args) == len(self.names):
+                return args
+            if not args and kwargs.keys() == self._name_set:
+                return tuple(map(kwargs.__getitem__, self.names))
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def text(self, values: tuple[Any, ...], inputs: Inputs) -> tuple[str, bool]:
+        """Also whether any argument is an object that only this call may use."""
+        if self.only_values and SCALARS.issuperset(map(type, values)):
+            return repr(values), False
+        parts, opaque, arguments = [], False, dict(zip(self.names, values, strict=True))
+        for name, value in arguments.items():
+            if name == self._gathers and not self._ignored.isdisjoint(value):
+                value, opaque = {k: v for k, v in value.items() if k not in self._ignored}, True
+            if name in self._ignored:
+                parts.append("_")
+                opaque = opaque or type(value) not in SCALARS
+                continue
+            try:
+                parts.append(inputs.text(value))
+            except NotPlain:
+                if name not in self._with_fields:
+                    way_out = (
+                        f'Name the fields that identify it, as in key="{{{name}.id}}", '
+                        f'or if results do not depend on it, pass ignore="{name}"'
+                    )
+                    raise unkeyable(f"its argument {name!r}", value, way_out) from None
+                parts.append(f"<{type(value).__module__}.{type(value).__qualname__}>")
+                opaque = True
+        for field in self._fields if self._with_fields else ():
+            value = string.Formatter().get_field(field, (), arguments)[0]
+            try:
+                parts.append(inputs.text(value))
+            except NotPlain:
+                if field not in self._with_fields:
+                    raise unkeyable(f"{{{field}}} of key=", value, "Name a plain field") from None
+        return ", ".join(parts), opaque
+
+
+def closure_text(function: Callable[..., Any], inputs: Inputs) -> str:
+    """As it is when the function is decorated. A bound method's object counts as a cell."""
+    cells, texts = closure_of(function), []
+    if inspect.ismethod(function):
+        cells["self"] = function.__self__
+    for name, value in cells.items():
+        with contextlib.suppress(NotPlain):
+            texts.append(f"\n{name}={inputs.text(value)}")
+    return "".join(texts)

@@ -1,0 +1,62 @@
+"""Invalidation: here at once, again at the commit that it was meant for, and in every worker."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from dbguard._cache.keys import Databases
+from dbguard._cache.store import Store
+from dbguard._core import tasks
+from dbguard._core.context import current
+from dbguard._core.waiting import Parker
+
+MOST_REPEATED = 10_000
+
+
+class Receipt(Protocol):
+    async def wait(self, parker: Parker) -> bool:
+        """Until every healthy worker has it, within a short bound. False if none can get it now."""
+
+
+class Invalidations:
+    def __init__(
+        self,
+        store: Store,
+        clock: Callable[[], float],
+        databases: Databases,
+        publish: Callable[[tuple[str, ...]], Receipt],
+    ) -> None:
+        self._store, self._clock, self._databases, self._publish = store, clock, databases, publish
+        self._repeated = weakref.WeakKeyDictionary[Any, dict[str, None]]()
+        """For each request, task or thread, the tags to invalidate again at its next commit."""
+
+    def invalidate(self, tags: tuple[str, ...], write_may_follow: bool = True) -> Receipt:
+        """Until the caller's write commits, a load would only store the old value again."""
+        if write_may_follow or self._writing():
+            repeated = self._repeated.setdefault(_caller(), {})
+            repeated.update(dict.fromkeys(tags if len(repeated) < MOST_REPEATED else ()))
+        return self._send(tags)
+
+    def committed(self) -> None:
+        if self._repeated and (tags := self._repeated.get(caller := _caller())):
+            self._send(tuple(tags))
+            if not self._writing():
+                self._repeated.pop(caller, None)
+
+    def _writing(self) -> bool:
+        return any(permit.wrote for permit in self._databases.held())
+
+    def _send(self, tags: tuple[str, ...]) -> Receipt:
+        # The others first: a load that starts in between then finds the old copy in neither tier.
+        receipt, request = self._publish(tags), current.get()
+        self._store.invalidate(tags, self._clock())
+        while request is not None:
+            request.receipt, request = receipt, request.parent
+        return receipt
+
+
+def _caller() -> Any:
+    request = current.get()
+    while request is not None and request.parent is not None:
+        request = request.parent
+    return request or tasks.running()

@@ -1,0 +1,151 @@
+"""The rule for pages and functions alike: whatever a load could see that differs between callers
+is in its key, or the call is not cached."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator
+from contextvars import Context, ContextVar, copy_context
+from typing import Any, Protocol
+
+from pydantic import BaseModel
+
+from dbguard._admission.lane import Permit
+from dbguard._core.context import current
+from dbguard._core.values import NotPlain, text_of
+
+MOST_VARIABLES = 1000
+
+TRACING = re.compile(
+    r"(?:[\w.]*\.)?_*(?:(?:x|amzn|b3|cloud|datadog|current|ctx)[-_])*"
+    r"(?:(?:request|req|correlation|trace|span)[-_ ]?id(?:_(?:ctx|context|var|contextvar))*"
+    r"|traceparent|tracestate|baggage|sentry-trace)",
+    re.IGNORECASE,
+)
+"""The names, of headers too, under which a request's or a trace's own id travels."""
+_OF_LIBRARIES = re.compile(
+    r"(?:structlog|loguru|sentry|datadog|ddtrace|elasticapm|newrelic|logfire|numpy)[_.].*"
+    r"|current_async_library_cvar"
+)
+_BY_TYPE = ("opentelemetry.", "sentry_sdk.", "ddtrace.", "decimal.Context", "_py_warnings.")
+"""Some libraries give their variables names that an app might use too."""
+_USERS = {"AuthCredentials", "SimpleUser", "UnauthenticatedUser"}
+NOT_IN_CONTEXT = "If results do not depend on it, name it in Guard(ignore_context=)"
+
+
+class Uncacheable(Exception):
+    """Says why, and the way out, without quoting a value."""
+
+
+class Databases(Protocol):
+    """What keys and loads need to know of sessions, mapped objects and open transactions."""
+
+    registries: list[Any]
+    """Empty unless the app has scoped sessions."""
+    new_scopes: Any
+
+    def scoped(self) -> Iterator[tuple[Any, bool]]:
+        """The scoped sessions of the running code, and whether each differs from a new one."""
+
+    def newest_session(self) -> int: ...
+
+    def same_session(self, one: Any, other: Any) -> bool: ...
+
+    def held(self, owner: int | None = None) -> list[Permit]:
+        """The connections of `owner`, or of the code that is running."""
+
+    def identify(self, value: Any) -> object:
+        """Plain values that decide which rows `value` leads to. None if it is no such thing."""
+
+    def is_mapped(self, value: Any) -> bool: ...
+
+    def has_changes(self, value: Any) -> bool:
+        """Whether it is a session, a connection or a permit with writes that may be rolled back."""
+
+
+class Inputs:
+    """One call's, as they are turned into text."""
+
+    def __init__(self, databases: Databases) -> None:
+        self._databases = databases
+        self.lent: dict[int, tuple[Any, object]] = {}
+        """Sessions and the like, which are the caller's, with what they were before any load."""
+
+    def text(self, value: Any) -> str:
+        try:
+            return text_of(value, self._simplify)
+        except Exception:  # Reading a field may run the app's code.
+            raise NotPlain from None
+
+    def _simplify(self, value: Any) -> object:
+        if id(value) in self.lent:
+            return self.lent[id(value)][1]
+        if (identity := self._databases.identify(value)) is not None:
+            self.lent[id(value)] = value, identity
+            return identity
+        kind = type(value)
+        if isinstance(value, BaseModel) and not value.__private_attributes__:
+            return {**dict(value), **vars(value)}
+        if dataclasses.is_dataclass(kind):
+            fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
+            return fields | getattr(value, "__dict__", {})
+        if kind.__module__ == "starlette.authentication" and kind.__name__ in _USERS:
+            return vars(value)
+        raise NotPlain
+
+
+class KeyBuilder:
+    def __init__(self, databases: Databases, ignored: Iterable[str]) -> None:
+        self.databases = databases
+        self._ignored = frozenset(name.casefold() for name in ignored)
+        self._names: dict[ContextVar[Any], str] = {current: ""}
+        self.inherited = copy_context()
+        """What all requests start with."""
+
+    def ignores(self, name: str) -> bool:
+        return name.casefold() in self._ignored or bool(TRACING.fullmatch(name))
+
+    def any_variable(self, context: Context) -> bool:
+        """A quick test. False if `surroundings` would find no variable."""
+        return any(map(self._names.get, context, context))
+
+    def surroundings(
+        self, inputs: Inputs, context: Context, held: list[Permit]
+    ) -> Iterator[tuple[str, str]]:
+        """By name: context variables, scoped sessions, and what was set on the connections held."""
+        for variable, value in context.items():
+            if name := self._name_of(variable, value):
+                try:
+                    yield f"context:{name}", inputs.text(value)
+                except NotPlain:
+                    if value is not self.inherited.get(variable, self):  # Else all callers have it.
+                        raise unkeyable(f"context:{name}", value, NOT_IN_CONTEXT) from None
+        for session, special in self.databases.scoped():
+            try:
+                text = inputs.text(session)
+            except NotPlain:
+                raise unkeyable("its scoped session", session, "Guard its engine") from None
+            if special:
+                yield "scoped session:", text
+        for permit in held:
+            if permit.settings:
+                yield "connection:", repr(permit.settings)
+
+    def _name_of(self, variable: ContextVar[Any], value: object) -> str:
+        """Its name in a key, or nothing if results do not depend on it."""
+        name = self._names.get(variable)
+        if name is None:
+            name, kind = variable.name or "(unnamed)", type(value)
+            library = f"{kind.__module__}.{kind.__name__}".startswith(_BY_TYPE)
+            if library or _OF_LIBRARIES.fullmatch(name) or self.ignores(name):
+                name = ""
+            elif name in self._names.values():
+                name = f"{name}#{id(variable)}"
+            if len(self._names) < MOST_VARIABLES:
+                self._names[variable] = name
+        return name
+
+
+def unkeyable(name: str, value: object, way_out: str) -> Uncacheable:
+    return Uncacheable(
+        f"{name} is this {type(value).__name__}, which cannot be part of a key. {way_out}"
+    )
