@@ -46,7 +46,8 @@ class App:
     """Only while `recording` can it make anything itself."""
 
     def __init__(self, url, recording):
-        engine = sa.create_engine("sqlite://", poolclass=sa.NullPool)
+        # A guard does not keep its engines alive.
+        self.engine = engine = sa.create_engine("sqlite://", poolclass=sa.NullPool)
         self.guard = guard = Guard(engine, capacity=2, redis=url, registry=CollectorRegistry())
         self.app = FastAPI()
         self.app.add_middleware(GuardMiddleware, guard=guard)
