@@ -44,6 +44,8 @@ async def test_example(code, sync_engine, new_guard, monkeypatch, tmp_path):
         names["guard"].close()
         names["engine"].dispose()
         return
+    if not names["guard"].snapshot().engines:
+        names["guard"].attach(names["engine"])
     if "add_middleware" not in code:
         app.add_middleware(dbguard.GuardMiddleware, guard=names["guard"])
     for test in [each for name, each in names.items() if name.startswith("test_")]:

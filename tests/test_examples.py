@@ -47,14 +47,14 @@ async def test_an_app(example, server, tmp_path, redis_server):
 
 CALLER = """
 import tasks, time
-first = tasks.rebuild.delay(50)
+first = tasks.rebuild.delay(6)
 while not any(job.running_for for job in tasks.guard.snapshot(fleet=True).jobs):
     time.sleep(0.05)
-print(tasks.rebuild.delay(0).get(40), first.ready())
+print(tasks.rebuild.delay(6).get(40), first.ready(), tasks.rebuild.delay(0).get(60), first.ready())
 """
 
 
-def test_a_celery_task_that_would_overlap_is_skipped(tmp_path, redis_server):
+def test_a_celery_task_is_skipped_only_for_a_run_with_its_arguments(tmp_path, redis_server):
     folder = ROOT / "integrations/celery_worker"
     settings = {
         "PYTHONPATH": str(folder),
@@ -66,4 +66,4 @@ def test_a_celery_task_that_would_overlap_is_skipped(tmp_path, redis_server):
         output = subprocess.check_output(
             [sys.executable, "-c", CALLER], text=True, timeout=90, **options
         )
-    assert output.split() == ["None", "False"]
+    assert output.split() == ["None", "False", "rebuilt", "True"]

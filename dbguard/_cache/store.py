@@ -106,7 +106,7 @@ class Store:
             for partition in (self._values, self._misses):
                 for entry in partition.entries.values():
                     if entry.tags:
-                        entry.fresh_until = min(entry.fresh_until, now)
+                        entry.fresh_until = min(entry.fresh_until, entry.created)
 
     def remove(self, key: Hashable) -> None:
         with self._lock:

@@ -12,6 +12,8 @@ from collections import OrderedDict
 from collections.abc import Coroutine, Iterator
 from typing import Any, Protocol, TypeVar, cast
 
+from dbguard._core.tasks import running_loop
+
 T = TypeVar("T")
 
 # The loop holds its tasks only weakly.
@@ -66,7 +68,7 @@ class TaskParker:
                 timer.cancel()
 
     def wake(self) -> bool:
-        if asyncio._get_running_loop() is self._loop:
+        if running_loop() is self._loop:
             self._resume()
             return True
         try:

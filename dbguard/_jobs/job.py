@@ -26,7 +26,7 @@ PUNCTUAL = 1.0
 RELEASED_WITHIN = 1.0
 _INTERRUPTED = ("is shutting down", "was cancelled")
 _NOT_RUN = {
-    "busy": "it is running with other arguments",
+    "busy": "a run that may have other arguments holds its lease",
     "paused": "it is paused",
     "away": "its lease cannot be reached",
 }

@@ -239,7 +239,7 @@ class World:
             if not over:
                 survey.answers.append(permit)
             last = over or len(survey.answers) == len(survey.permits)
-            self.later(TRIP if last else survey.patience, end)
+            self.later(TRIP if last else survey.timeout, end)
 
         for permit in survey.permits:
             opening, worker.idle = 0.005 * (not worker.idle), max(0, worker.idle - 1)

@@ -201,12 +201,12 @@ def test_a_fan_out_is_held_to_the_lanes_limit(bench):
 def test_a_request_that_has_committed_goes_first_and_is_not_shed(bench):
     lane = bench.lane("write")
     holders = bench.fill(lane)
-    refresh = bench.ask(lane, committed=True)
+    refresh = bench.ask(lane, must_finish=True)
     others = [bench.ask(lane) for _ in range(10)]
     bench.advance(5)
     assert all(waiter.refusal for waiter in others)
     assert not lane.breaker.closed
-    again = bench.ask(lane, committed=True)
+    again = bench.ask(lane, must_finish=True)
     bench.release(holders[0])
     assert refresh.permit
     assert again.refusal is None

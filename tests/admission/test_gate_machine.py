@@ -32,11 +32,11 @@ class GateMachine(RuleBasedStateMachine):
         lane=st.integers(0, 4),
         times=st.integers(1, 6),
         owner=st.sampled_from([None, None, 1, 2]),
-        committed=st.booleans(),
+        must_finish=st.booleans(),
         can_wait=st.sampled_from([True, True, False]),
     )
-    def acquire(self, lane, times, owner, committed, can_wait):
-        options = {"committed": committed} | ({} if can_wait else {"wake": None})
+    def acquire(self, lane, times, owner, must_finish, can_wait):
+        options = {"must_finish": must_finish} | ({} if can_wait else {"wake": None})
         self.active += [self.bench.ask(self.lanes[lane], owner, **options) for _ in range(times)]
 
     @precondition(holders)
@@ -80,9 +80,11 @@ class GateMachine(RuleBasedStateMachine):
 
     @invariant()
     def bounds_hold(self):
-        shares = self.gate.scheduler
-        assert len(shares.permits) <= shares.capacity
-        assert sum(not permit.lane.critical for permit in shares.permits) <= shares.shared
+        """Work that can neither wait nor be shed goes to the pool, as it would unguarded."""
+        scheduler = self.gate.scheduler
+        bound = [each for each in self.holders() if each.wake or each.sheddable]
+        assert len(bound) <= scheduler.capacity >= len(scheduler.permits) - 1
+        assert sum(not each.lane.critical for each in bound) <= scheduler.shared
 
     @invariant()
     def nobody_waits_beside_a_permit_that_it_may_have(self):

@@ -119,15 +119,16 @@ async def test_a_copy_may_last_for_ever(counter, clock):
     assert await version() == 1
 
 
-async def test_a_bug_gives_the_stale_copy_but_never_the_fallback(counter, clock, caplog):
+async def test_a_bug_reaches_the_caller_and_removes_the_copy(counter, clock, caplog):
     version = counter(fallback=0)
     await version(1)
     clock.skip(61)
     counter.error = KeyError("secret")
-    assert [await version(1), await version(1)] == [1, 1]
-    with pytest.raises(KeyError):
-        await version(2)
-    assert caplog.text.count("a load failed (KeyError") == 1
+    for n in (1, 1, 2):
+        with pytest.raises(KeyError):
+            await version(n)
+    counter.error = Overloaded()
+    assert await version(1) == 0
     assert "secret" not in caplog.text
 
 
@@ -156,7 +157,7 @@ async def test_a_result_that_cannot_be_stored_is_returned_and_logged_once(guard,
     unstorable = style.cached(guard, lambda n: threading.Lock())
     results = [await unstorable(n) for n in (1, 1, 2)]
     assert len(set(results)) == style.loads == 3
-    assert caplog.text.count("a result was not cached because its lock") == 1
+    assert caplog.text.count("is not cached when its lock") == 1
 
 
 async def test_a_huge_key_or_result_passes_through(guard, style):
@@ -204,7 +205,7 @@ async def test_invalidation_beats_a_load_in_flight(counter, guard, style):
 async def test_a_borrowed_argument_is_not_used_after_its_call(guard):
     users, go = [], asyncio.Event()
 
-    @guard.cached(60, key="{n}", fallback=0)
+    @guard.cached(60, ignore="session", fallback=0)
     async def load(session: object, n: int) -> int:
         users.append(session)
         try:
@@ -284,7 +285,7 @@ async def test_several_keys_that_turn_slow_together_give_their_stale_copies(
 async def test_an_error_from_a_borrowed_argument_reaches_only_its_owner(guard):
     go = asyncio.Event()
 
-    @guard.cached(60, key="all")
+    @guard.cached(60, ignore="session")
     async def load(session: Exception | type) -> str:
         await go.wait()
         if isinstance(session, Exception):
@@ -302,7 +303,7 @@ async def test_an_error_from_a_borrowed_argument_reaches_only_its_owner(guard):
 
 
 async def test_one_caller_refreshes_a_hot_key_that_borrows(guard, style, clock):
-    version = style.cached(guard, lambda session: style.loads, key="all")
+    version = style.cached(guard, lambda session: style.loads, ignore="session")
     assert [await version(object()), await version(object())] == [1, 1]
     clock.skip(50)
     assert [await version(object()), await version(object())] == [2, 2]

@@ -42,7 +42,7 @@ async def test_an_endpoint_keeps_its_signature(shop, kind):
     async def waiting(db: Annotated[object, Depends(connection)], n: int = Query(1, gt=0)) -> Page:
         return Page(n=n, load=next(loads))
 
-    shop.app.get("/")(shop.guard.cached(60, key="{n}")(waiting if kind == "async" else blocking))
+    shop.app.get("/")(shop.guard.cached(60, ignore="db")(waiting if kind == "async" else blocking))
     assert [(await shop.get(url)).json()["load"] for url in ("/", "/?n=01", "/?n=2")] == [1, 1, 2]
     assert (await shop.get("/?n=0")).status_code == 422
     assert "Page" in shop.app.openapi()["components"]["schemas"]
@@ -153,7 +153,7 @@ def stock(sync_engine, new_guard, store):
     with engine.begin() as db:
         db.exec_driver_sql("CREATE TABLE stock AS SELECT 10 AS n")
 
-    @guard.cached(60, key="stock", tags="stock")
+    @guard.cached(60, tags="stock")
     def stock(db: Session) -> int:
         return db.scalar(STOCK)
 
@@ -208,7 +208,7 @@ def test_a_snapshot_from_before_an_invalidation_is_not_cached(
 ):
     engine = sync_engine(url=mariadb.url())
     guard = new_guard(engine, **store)
-    stock = guard.cached(60, key="stock", tags="stock")(lambda db: db.scalar(STOCK))
+    stock = guard.cached(60, tags="stock")(lambda db: db.scalar(STOCK))
     mariadb.execute("CREATE TABLE stock AS SELECT 10 AS n")
     try:
         with Session(engine) as early:

@@ -13,11 +13,10 @@ import sqlmodel
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, HttpUrl, SecretStr, field_validator
-from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from dbguard._cache.functions.codec import Results, Unstorable
-from dbguard._cache.functions.keys import Keys
+from dbguard._cache.functions.codec import Results
+from dbguard._cache.keys import Uncacheable
 
 
 class Colour(enum.Enum):
@@ -63,7 +62,7 @@ def results(annotation):
     def function(): ...
 
     function.__annotations__["return"] = annotation
-    return Results(function)
+    return Results(function, is_mapped=lambda value: isinstance(value, Hero))
 
 
 NOW = dt.datetime(2027, 1, 1, 12, 30, 0, 5)
@@ -83,7 +82,6 @@ LINE = Line(Decimal("1.10"), Colour.RED)
         (dict[int, tuple[str, ...]], {1: ("a",)}),
         (dict, {"at": NOW, "price": Decimal("2.50"), (1, 2): {uuid.uuid4()}}),
         ("list[Line]", [LINE]),
-        (Hero, Hero(id=1)),
     ],
 )
 def test_values_come_back_as_they_were(annotation, value):
@@ -108,10 +106,11 @@ def test_a_result_becomes_the_annotated_type_and_keeps_what_was_unset():
         (Secretive, Secretive(token="a")),
         (Cart, Subcart(extra=1)),
         (Session, Session()),
+        (Hero, Hero(id=1)),
     ],
 )
 def test_what_would_come_back_changed_is_not_stored(annotation, value):
-    with pytest.raises(Unstorable):
+    with pytest.raises(Uncacheable):
         results(annotation).dump(value)
 
 
@@ -157,10 +156,15 @@ TRICKY = st.sampled_from([1, 1.0, True, "1", b"1", (1,), [1], None, "None", "a:b
 
 
 @pytest.mark.parametrize("template", [None, "{a}:{b}", "{a}"])
-@given(one=st.tuples(TRICKY | PLAIN, TRICKY), other=st.tuples(TRICKY | PLAIN, TRICKY))
-def test_different_arguments_never_share_a_key(template, one, other):
-    keys = Keys(lambda a, b: None, template)
-    assert (keys.key(one) == keys.key(other)) == (repr(one) == repr(other))
+def test_different_arguments_never_share_an_entry(new_guard, template):
+    guard = new_guard()
+    echo = guard.cached(60, key=template)(lambda a, b: repr((a, b)))
+
+    @given(st.tuples(TRICKY | PLAIN, TRICKY))
+    def check(arguments):
+        assert echo(*arguments) == repr(arguments)
+
+    check()
 
 
 def test_a_method_is_keyed_by_what_its_template_names(new_guard):
@@ -182,9 +186,6 @@ def test_a_method_is_keyed_by_what_its_template_names(new_guard):
     assert list(inspect.signature(Shop.page).parameters) == ["self", "number", "more", "size"]
 
 
-def with_session(db: Annotated[AsyncSession, "a dependency"], n: int): ...
-def with_sqlmodel_session(db: sqlmodel.Session): ...
-def method(self): ...
 def generator():
     yield
 
@@ -195,11 +196,7 @@ def two(a, b): ...
 @pytest.mark.parametrize(
     ("declare", "message"),
     [
-        (lambda g: g.cached(60)(with_session), "argument 'db'.*Pass key="),
-        (lambda g: g.cached(60)(with_sqlmodel_session), "argument 'db'.*Pass key="),
-        (lambda g: g.cached(60)(method), "argument 'self'.*Pass key="),
-        (lambda g: g.cached(60)(two)(1, [object()]), "argument 'b', which is a list"),
-        (lambda g: g.cached(60, key="{a}")(two)(Session(), 1), "'a', which is a Session"),
+        (lambda g: g.cached(60, ignore="c")(two), "no parameter of two.*it has a, b"),
         (lambda g: g.cached(60, key="{c}")(two), "no parameter of two.*it has a, b"),
         (lambda g: g.cached(60, key="{}")(two), "no parameter"),
         (lambda g: g.cached(60, key=str)(two), "key takes templates"),

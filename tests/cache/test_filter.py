@@ -1,6 +1,7 @@
 """`known_keys` and `exists=`."""
 
 import asyncio
+import contextlib
 import uuid
 from functools import partial
 
@@ -68,13 +69,22 @@ def guard_options(store):
 
 @pytest.fixture(params=["public", "uncached", "function", "sync function", "cached endpoint"])
 async def catalogue(request, shop, other_program):
-    keys = shop.guard.known_keys("products", IDS)
-    shop.queries = 0
+    shop.keys = keys = shop.guard.known_keys("products", IDS)
+    shop.running = shop.most = 0
+
+    @contextlib.contextmanager
+    def counted():
+        shop.running += 1
+        shop.most = max(shop.most, shop.running)
+        try:
+            yield
+        finally:
+            shop.running -= 1
 
     async def find(product: int) -> int | None:
-        shop.queries += 1
-        async with shop.engine.connect() as db:
-            return await db.scalar(IDS.where(Product.id == product))
+        with counted():
+            async with shop.engine.connect() as db:
+                return await db.scalar(IDS.where(Product.id == product))
 
     if request.param == "function":
         find = shop.guard.cached(60, exists=keys)(find)
@@ -83,8 +93,7 @@ async def catalogue(request, shop, other_program):
 
         @shop.guard.cached(60, exists=keys)
         def find_blocking(product: int) -> int | None:
-            shop.queries += 1
-            with other_program.connect() as db:
+            with counted(), other_program.connect() as db:
                 return db.scalar(IDS.where(Product.id == product))
 
         find = partial(run_in_threadpool, find_blocking)
@@ -109,35 +118,51 @@ async def flood(shop, ids):
     return await asyncio.gather(*(shop.get(f"/{n}") for n in ids))
 
 
-async def test_only_a_trickle_of_a_flood_reaches_the_database(catalogue, clock):
-    clock.stop()
-    responses = await flood(catalogue, range(1000, 1015))
-    for start in range(2000, 3000, 100):
-        responses += await flood(catalogue, range(start, start + 100))
-    assert {response.status_code for response in responses} == {404}
-    assert catalogue.queries < 0.02 * len(responses)
-    last = responses[-1]
-    assert (last.headers["x-dbguard"], last.headers["cache-control"]) == ("filtered", "no-store")
-    assert "1000" not in last.text
+async def test_a_flood_of_absent_keys_takes_few_connections(catalogue):
+    responses = await flood(catalogue, [n for n in range(1000, 1300) if doubts(catalogue.keys, n)])
+    assert {response.status_code for response in responses} <= {404, 503}
+    assert all(
+        r.json() == {"detail": f"No product {r.url.path[1:]}"}
+        for r in responses
+        if r.status_code == 404
+    )
+    assert catalogue.most <= 2
     assert [(await catalogue.get(url)).json() for url in ("/7", "/007", "/+8")] == [7, 7, 8]
     assert (await catalogue.get("/seven")).status_code == 422
 
 
-async def test_an_existing_row_is_never_missing_while_calm(catalogue, other_program, clock):
-    clock.stop()
-    with other_program.begin() as db:
-        db.execute(sa.insert(Product), [{"id": n} for n in range(200, 400)])
+def insert_unseen(engine, ids):
+    """As another program would, of whose inserts no filter hears."""
+    with engine.begin() as db:
+        db.exec_driver_sql("INSERT INTO filtered_products VALUES (?, '', '')", [(n,) for n in ids])
+
+
+async def test_a_row_that_the_filter_lacks_is_never_missing(catalogue, other_program):
+    insert_unseen(other_program, range(200, 400))
     assert [page.json() for page in await flood(catalogue, range(200, 215))] == [*range(200, 215)]
-    for n in range(300, 340):  # Among a dead link that is popular, and a few other misses.
-        clock.skip(0.25)
-        await flood(catalogue, [5000] * 5 + [6000 + n])
-        assert (await catalogue.get(f"/{n}")).json() == n
     for start in range(1000, 1060, 15):
         await flood(catalogue, range(start, start + 15))
-    assert (await catalogue.get("/0200")).json() == 200  # It was added when it was found.
-    assert (await catalogue.get("/399")).headers["x-dbguard"] == "filtered"
-    clock.skip(1)
-    assert (await catalogue.get("/399")).json() == 399  # That answer was not stored.
+    assert (await catalogue.get("/399")).json() == 399
+    amid = await flood(catalogue, [*range(2000, 2100), 398, *range(2100, 2200)])
+    assert amid[100].status_code in (200, 503)
+
+
+@pytest.mark.parametrize(
+    "insert",
+    [
+        lambda db: db.execute(sa.insert(Product).values(id=500)),
+        lambda db: db.execute(Product.__table__.insert(), [{"id": 499}, {"id": 500}]),
+        lambda db: db.execute(sa.insert(Product).values([{"id": 499}, {"id": 500}])),
+        lambda db: db.execute(sa.update(Product).where(Product.id == 1).values(id=500)),
+    ],
+)
+async def test_core_statements_feed_the_filter(sync_engine, other_program, new_guard, insert):
+    keys = new_guard(engine := sync_engine()).known_keys("products", IDS)
+    await until(lambda: keys.ready)
+    assert doubts(keys, 500)
+    with engine.begin() as db:
+        insert(db)
+    assert not doubts(keys, 500)
 
 
 async def test_orm_writes_feed_every_workers_filter(sync_engine, other_program, new_guard, store):
@@ -173,8 +198,7 @@ async def test_it_is_rebuilt_on_schedule_and_never_half_built(
     assert not doubts(keys, 500)  # A missing filter says "maybe".
     guard.attach(sync_engine())
     await until(lambda: keys.ready and not keys._kept._renewing.locked())
-    with other_program.begin() as db:
-        db.execute(sa.insert(Product), [{"id": n} for n in range(101, 20_000)])
+    insert_unseen(other_program, range(101, 20_000))
     assert doubts(keys, 19_999)
     clock.skip(70)
     await until(lambda: doubts(keys, 1) or not doubts(keys, 19_999))

@@ -17,9 +17,11 @@ def guard_options(store):
 
 
 def counting(guard, values, **options):
+    take = values.pop  # A list in the closure would be part of the key.
+
     @guard.cached(60, **options)
     async def price(item: int) -> int:
-        value = values.pop(0)
+        value = take(0)
         if isinstance(value, Exception):
             raise value
         return await value if isinstance(value, asyncio.Future) else value
@@ -64,7 +66,7 @@ def test_a_sync_job_refreshes_in_its_own_lane_and_only_what_is_committed(
 ):
     guard = new_guard(engine := sync_engine(), **store)
 
-    @guard.cached(60, key="all")
+    @guard.cached(60)
     def total(db) -> int:
         return db.scalar(sa.text("SELECT count(*) FROM sold"))
 
@@ -78,7 +80,8 @@ def test_a_sync_job_refreshes_in_its_own_lane_and_only_what_is_committed(
             db.commit()
             return total.refresh(db)
 
-    assert (job(), total(object())) == (1, 1)
+    with Session(engine) as unused:
+        assert (job(), total(unused)) == (1, 1)
     assert [lane.name for lane in gate_of(engine).lanes] == ["job totals"]
 
 

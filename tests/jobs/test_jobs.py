@@ -1,6 +1,7 @@
 """Jobs. Each guard here stands for a worker."""
 
 import asyncio
+import contextlib
 import json
 import threading
 import time
@@ -84,6 +85,43 @@ async def test_a_call_that_would_overlap_is_skipped_and_counted(worker, registry
     assert metric(registry, "runs_total", "default-2", outcome="skipped") == 1
     assert metric(registry, "runs_total", outcome="succeeded") == 1
     assert metric(registry, "running") == 0
+
+
+async def test_a_call_with_other_arguments_is_never_dropped(new_guard, store):
+    go, mailed = asyncio.Event(), []
+
+    async def mail(to, urgent=False):
+        mailed.append(to)
+        await go.wait()
+
+    here, there = (new_guard(**store).job("mail")(mail) for _ in range(2))
+    running = asyncio.create_task(here("ann"))
+    await until(lambda: mailed)
+    for job in (here, there):
+        assert await job(to="ann", urgent=False) is None
+        for other in ("bob", object()):
+            with pytest.raises(Overloaded, match="was not run"):
+                await job(other)
+    go.set()
+    await running
+    await there("bob")
+    assert mailed == ["ann", "bob"]
+
+
+async def test_a_run_that_a_deploy_cancels_is_still_due(new_guard, store, caplog):
+    runs = []
+
+    async def tidy():
+        runs.append(1)
+        await asyncio.Event().wait()
+
+    for number in (1, 2):
+        app, guard = FastAPI(), new_guard(**store)
+        app.add_middleware(GuardMiddleware, guard=guard)
+        guard.job("tidy", every=86_400)(tidy)
+        async with lifespan(app):
+            await until(lambda number=number: len(runs) == number)
+    assert caplog.text.count("and is still due") == 2
 
 
 async def test_a_failure_reaches_its_caller_and_frees_the_lease(worker, registry, clock):
@@ -212,7 +250,8 @@ async def test_after_a_reboot_the_wall_clock_decides_and_damage_means_due(worker
 @local
 async def test_a_folder_that_cannot_be_used_skips_the_run(worker, job_folder, caplog):
     job_folder.write_text("")
-    assert await worker().call() is None
+    with pytest.raises(Overloaded, match="its lease cannot be reached"):
+        await worker().call()
     assert "DBGUARD_JOB_DIR" in caplog.text
 
 
@@ -228,7 +267,8 @@ class TestRedisFaults:
     async def test_while_it_is_away_runs_are_skipped(self, worker, redis_server, runs, registry):
         one = worker(every=3600)
         redis_server.kill()
-        assert await one.call() is None
+        with pytest.raises(Overloaded, match="its lease cannot be reached"):
+            await one.call()
         assert metric(registry, "runs_total", outcome="skipped") == 1
         async with lifespan(one.app):
             await until(lambda: one.job._attempt and one.job._attempt.is_set)
@@ -255,6 +295,29 @@ class TestRedisFaults:
             await running
         assert held(engine) == 0
 
+    @pytest.mark.parametrize("how", ["paused for long", "taken"])
+    async def test_a_run_that_may_have_lost_its_lease_cannot_commit(
+        self, worker, redis_server, sync_engine, clock, how
+    ):
+        one = worker(engine := sync_engine())
+        with engine.begin() as db:
+            db.exec_driver_sql("CREATE TABLE sent (n)")
+
+        def write():
+            with engine.begin() as db:
+                db.exec_driver_sql("INSERT INTO sent VALUES (1)")
+                if how == "taken":
+                    redis_server.execute("SET", *redis_server.execute("KEYS", "*:lease"), "other")
+                else:
+                    redis_server.kill()
+                    clock.skip(15)
+
+        one.then = write
+        with pytest.raises(Overloaded, match="lost its lease"):
+            await one.call()
+        with engine.connect() as db:
+            assert db.exec_driver_sql("SELECT count(*) FROM sent").scalar() == 0
+
     @pytest.mark.parametrize("fault", ["flush", "evict", "restart"])
     async def test_a_run_keeps_its_lease_when_redis_forgets_it(
         self, worker, redis_server, runs, fault
@@ -274,7 +337,8 @@ class TestRedisFaults:
             redis_server.execute("MGET", "none", *redis_server.execute("KEYS", "*:lease"))[-1]
             != token
         ):
-            assert await other.call() is None
+            with contextlib.suppress(Overloaded):  # It cannot know the holder's arguments.
+                assert await other.call() is None
         one.go.set()
         assert (await running, runs) == ("done", [one])
 

@@ -4,6 +4,7 @@ import asyncio
 import threading
 
 import pytest
+import sqlalchemy as sa
 from fastapi import FastAPI, HTTPException
 
 from dbguard import Guard, GuardMiddleware, Overloaded, Public
@@ -12,6 +13,8 @@ from tests.support import ONE, client, gate_of, held, lifespan, until
 
 def worker(guard):
     app = FastAPI()
+    app.state.engine = sa.create_engine("sqlite://", poolclass=sa.QueuePool)
+    guard.attach(app.state.engine)
     app.add_middleware(GuardMiddleware, guard=guard)
     app.get("/feed/{city}")(guard.protect(cache=Public(60), fallback="fallback")(lambda: "real"))
     app.get("/report")(lambda: "real")
@@ -30,7 +33,7 @@ async def test_a_degraded_route_gives_what_it_has_and_skips_the_app(
     app = worker(guard := new_guard(**store))
     await answer(app, "/feed/oslo")
     for pattern in ("get  /feed/{city}/ ", "/report*"):
-        assert await asyncio.to_thread(guard.controls.degrade, pattern) is bool(store)
+        assert await asyncio.to_thread(guard.controls.degrade, pattern)
     paths = ("/feed/oslo", "/feed/rome", "/report")
     assert [await answer(app, path) for path in paths] == ["real", "fallback", "refused"]
     clock.skip(61)
@@ -76,7 +79,9 @@ async def test_a_pause_ends_the_run_that_is_alive_and_skips_the_next(new_guard, 
     guard.controls.pause("tidy")
     with pytest.raises(Overloaded, match="job tidy is paused"):
         await running
-    assert (tidy(False), held(engine)) == (None, 0)
+    with pytest.raises(Overloaded, match="not run, since it is paused"):
+        tidy(False)
+    assert held(engine) == 0
     guard.controls.resume("tidy")
     assert tidy(False) == "done"
 
@@ -123,7 +128,8 @@ class TestFleet:
         new().job("cron")(lambda: "ran")()
         old.controls.degrade("/feed/*"), old.controls.pause("cron")
         await asyncio.to_thread(old.close)
-        assert new_guard(redis=redis_server.url()).job("cron")(lambda: "ran")() is None
+        with pytest.raises(Overloaded, match="it is paused"):
+            new_guard(redis=redis_server.url()).job("cron")(lambda: "ran")()
         async with lifespan(app := worker(new_guard(redis=redis_server.url()))):
             assert await answer(app, "/feed/oslo") == "stale"
 

@@ -161,11 +161,11 @@ class TestCommands:
             ["enforce"] * 3,
         )
 
-    async def test_controls_say_that_they_reach_one_worker(self, run, shop):
+    async def test_controls_say_that_they_reach_one_host(self, run, shop):
         await shop.get("/feed")
         for command in ("degrade GET /feed", "pause tidy", "invalidate feed"):
             status, output = await run(*command.split())
-            assert (status, "only the one worker" in output) == (4, True)
+            assert (status, "Every worker on this host" in output) == (0, True)
         assert (await shop.get("/feed")).json() == 0
         await run("mode", "OBSERVE")
         assert (await run("status"))[1].count("In force: ") == 3
@@ -232,7 +232,7 @@ async def test_in_a_browser(address, overloaded, shop, scheme):
             await expect(page.locator("#statements")).to_contain_text(MARKUP)
             await expect(page.locator("#legend")).to_contain_text(MARKUP)
             await page.click("#remedy button")
-            await expect(page.locator("#result")).to_contain_text("only the one worker")
+            await expect(page.locator("#result")).to_contain_text("Every worker on this host")
         assert shop.guard.snapshot().controls == [f"degrade GET /{MARKUP}"]
         await page.click("#controls button")
         await until(lambda: not shop.guard.snapshot().controls)

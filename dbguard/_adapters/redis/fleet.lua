@@ -43,10 +43,10 @@ end
 -- For users' tests.
 function operations.age(by, ...)
   for _, name in ipairs({ ... }) do
-    local header, left = header_of(name), redis.call('PTTL', name)
-    if header then
-      local rest = string.match(text(name), '^%d+(.*)')
-      redis.call('SET', name, string.format('%d', math.max(0, now - header.age - by)) .. rest)
+    local created, rest = string.match(text(name) or '', '^(%d+)( .*)')
+    if created then
+      local left = redis.call('PTTL', name)
+      redis.call('SET', name, string.format('%d', math.max(0, created - by)) .. rest)
       if left >= 0 then
         redis.call('PEXPIRE', name, left - by)
       end

@@ -11,6 +11,7 @@ from dbguard._core.log import logger
 from dbguard._core.waiting import Parker
 
 MOST_UNSENT = 10_000
+MOST_CAUSES = 5
 TAGS_PER_EVENT = 100
 HEARD_WITHIN = 0.5
 
@@ -51,6 +52,8 @@ class RedisInvalidations:
     def after_fork(self) -> None:
         self._unsent: dict[str, Command] = {}
         """Tags that Redis has not acknowledged."""
+        self._causes: set[str] = set()
+        """Those that have been logged since it last heard."""
         self._local.deaf = False
 
     def publish(self, tags: tuple[str, ...]) -> _Receipt:
@@ -85,12 +88,15 @@ class RedisInvalidations:
         was_deaf, self._local.deaf = self._local.deaf, bool(failure)
         if failure and not was_deaf:
             self._missed()
+        if failure and failure not in self._causes and len(self._causes) < MOST_CAUSES:
+            self._causes.add(failure)
             logger.warning(
                 "This worker cannot hear invalidations, so no tagged entry in its "
                 "memory is fresh: %s",
                 failure,
             )
         elif was_deaf and not failure:
+            self._causes.clear()
             logger.info("This worker hears invalidations again")
         if (any_event or was_deaf != bool(failure)) and not self._store.away:
             self._store.connection.send(self._heard())

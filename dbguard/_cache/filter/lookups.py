@@ -107,4 +107,5 @@ class Existence:
                         raise refusal
                     self._still += 1
                     await parker.park(STEP)
+                self._running.add(lookup)  # Before the next in line is woken.
         self._running.add(lookup)

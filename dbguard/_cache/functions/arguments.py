@@ -4,12 +4,14 @@ import contextlib
 import inspect
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dbguard._cache.keys import Inputs, unkeyable
 from dbguard._core.tags import check_names, fields
 from dbguard._core.values import SCALARS, NotPlain, closure_of
+
+_ID = re.compile(r"(^|_)id$")
 
 
 class Arguments:
@@ -93,6 +95,25 @@ def closure_text(function: Callable[..., Any], inputs: Inputs) -> str:
     if inspect.ismethod(function):
         cells["self"] = function.__self__
     for name, value in cells.items():
-        with contextlib.suppress(NotPlain):
+        try:
             texts.append(f"\n{name}={inputs.text(value)}")
+        except NotPlain:
+            texts += (f"\n{name}{each}" for each in _identifying(value, inputs))
     return "".join(texts)
+
+
+def _identifying(value: Any, inputs: Inputs, depth: int = 2) -> Iterator[str]:
+    """An object's names, ids and engines. Its counters and times would differ between workers."""
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    if not isinstance(members, dict) or inspect.ismodule(value):
+        return
+    for name, member in list(members.items()):
+        if not isinstance(name, str) or name.startswith("__"):
+            continue
+        with contextlib.suppress(NotPlain):
+            text = inputs.text(member)
+            if isinstance(member, str) or id(member) in inputs.lent or _ID.search(name):
+                yield f".{name}={text}"
+                continue
+        if depth > 1:
+            yield from (f".{name}{each}" for each in _identifying(member, inputs, depth - 1))

@@ -277,10 +277,17 @@ class CachedFunction:
             parent.degraded = how
 
     async def _bypass(self, asked: _Asked) -> Any:
-        self.count("served")
-        if (parent := current.get()) is not None and parent.tags is not None:
-            parent.tags.update(self.tags.fill(self._named(asked)))
-        return await self._invoke(asked.args, asked.kwargs)
+        """Uncached, but still within the function's limit and deadline, and with its fallback."""
+        call, run = self._call(asked, detached=False)
+        try:
+            await run.run()
+        except Overloaded as refusal:
+            return await self._instead(asked, call, refusal)
+        except Outage as outage:
+            raise outage.__cause__ or outage from None
+        _inherit(current.get(), (*call.tags, *(run.request.tags or ())))
+        self._mark(run.degraded) if run.degraded else self.count("served")
+        return run.own()
 
     async def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.function(*args, **kwargs)

@@ -59,22 +59,27 @@ class FunctionLoad:
             raise self._error
         return self._result
 
+    @property
+    def degraded(self) -> str | None:
+        """How, if its result was made without some answer of the database's."""
+        return self.request.degraded or ("fallback" if self.request.failure else None)
+
     async def load(self) -> Loaded:
         try:
-            await self._run()
+            await self.run()
             if self._uncommitted():
                 raise NotForOthers
             payload = self._payload()
         finally:
             if self._detached:
                 await self.request.scopes.close()
-        if how := self.request.degraded or (self.request.failure and "fallback"):
-            raise Degraded(payload, how)
+        if self.degraded:
+            raise Degraded(payload, self.degraded)
         return Loaded(
             payload, len(payload), payload == PASS or self._result is None, tuple(self._tags)
         )
 
-    async def _run(self) -> None:
+    async def run(self) -> None:
         request = self.request
         token, request.task = current.set(request), current_task()
         try:

@@ -169,8 +169,7 @@ async def test_middleware_that_queries_and_commits_around_a_mounted_api(
     guard.protect("/api/feed", cache=Public(60))
     for _ in range(2):
         assert how(await http.post("/api/orders")) == 200
-    for _ in range(3):  # The middleware has used the session, and may have set a tenant on it.
-        assert "bypass" in (await http.get("/api/feed")).headers["cache-status"]
+    assert "hit" in [await http.get("/api/feed") for _ in range(3)][-1].headers["cache-status"]
     with exhausted(engine):
         assert [how(await http.post("/api/orders")), how(await http.get("/api/report"))] == [
             200,

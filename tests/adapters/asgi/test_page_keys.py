@@ -238,7 +238,7 @@ async def test_what_is_left_out_of_the_key(shop, name, caplog):
     decimal.getcontext()
     answers = [await shop.get("/") for _ in range(105 if name == "tick" else 3)]
     assert is_hit(answers[-1]) is (name != "tick")
-    assert caplog.text.count("context:tick was new in each of 100 loads") == (name == "tick")
+    assert caplog.text.count("context:tick") == (name == "tick")
 
 
 async def test_variables_of_one_name_are_told_apart(shop):
@@ -327,7 +327,7 @@ async def test_tenants_that_middleware_sets_on_a_session(new_guard, sync_engine,
     async with client(app) as http:
         answers = [await ask(http, who) for who in "787878"]
     assert [answer.json() for answer in answers] == [7, 8] * 3
-    assert is_hit(answers[-1]) is (by == "schema map")
+    assert is_hit(answers[-1])
 
 
 async def test_routes_that_are_picked_by_a_header_have_their_own_pages(shop):

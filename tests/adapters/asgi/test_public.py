@@ -196,18 +196,29 @@ async def test_a_miss_is_cached_briefly_and_replaces_the_old_copy(feed, clock, s
 
 
 @pytest.mark.parametrize("error", [KeyError("secret"), HTTPException(500)])
-async def test_a_bug_gives_the_stale_copy_but_never_the_fallback(feed, clock, shop, caplog, error):
+async def test_a_bug_reaches_the_caller_and_removes_the_copy(feed, clock, shop, caplog, error):
     feed.declare(fallback=0)
     await feed.get()
     clock.skip(61)
     feed.error = error
     async with client(shop.app, raise_app_exceptions=False) as http:
-        assert (await http.get("/feed/a")).headers["x-dbguard"] == "stale"
-        assert (await http.get("/feed/b")).status_code == 500
+        assert [(await http.get(f"/feed/{x}")).status_code for x in "ab"] == [500, 500]
+    async with shop.exhausted():
+        assert (await feed.get()).headers["x-dbguard"] == "fallback"
     assert caplog.text.count("a load failed") == 1
     assert "secret" not in caplog.text
     feed.error = None
     assert (await feed.get("b")).status_code == 200
+
+
+@pytest.mark.parametrize("status", [502, 503, 504])
+async def test_the_apps_own_outage_gives_the_stale_copy(feed, clock, status):
+    feed.declare()
+    await feed.get()
+    clock.skip(61)
+    feed.error = HTTPException(status)
+    assert (await feed.get()).headers["x-dbguard"] == "stale"
+    assert (await feed.get("b")).status_code == status
 
 
 async def test_a_page_made_without_the_database_is_not_stored(shop):

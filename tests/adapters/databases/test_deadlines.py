@@ -257,7 +257,7 @@ async def test_mariadb_keeps_its_batching_and_bounds_a_wait_for_a_row(
 @everywhere
 async def test_a_load_on_its_callers_session_leaves_that_transaction_whole(shop, driver):
     stop = sa.text(endless(driver))
-    cached = shop.guard.cached(60, key="all", deadline=0.02, fallback=-1)
+    cached = shop.guard.cached(60, deadline=0.02, fallback=-1)
 
     def caller(db, load):
         db.execute(sa.text("CREATE TEMPORARY TABLE kept AS SELECT 7 AS n"))

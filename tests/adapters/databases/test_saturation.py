@@ -86,7 +86,7 @@ async def test_the_server_itself_is_not_taken_for_a_pooler(open_shop, postgresql
     shop = open_shop(postgresql.url(driver))
     shop.page("SELECT 1")
     assert await shop.read() == "real"
-    assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).statements.max_connections
+    assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).max_connections
     assert not gate_of(shop.engine).scheduler.pooled
 
 

@@ -32,7 +32,7 @@ def random_value(guard, **options):
 
 
 async def shares_and_invalidates(guards, functions, n=1):
-    await until(lambda: not any(map(away, guards)))
+    await until(lambda: not any(away(x) or x._components.cache.store.deaf for x in guards))
     value = functions[0](n)
     assert functions[1](n) == value
     await guards[0].ainvalidate(f"item:{n}")
@@ -132,26 +132,27 @@ async def test_a_dead_redis_costs_one_wait_and_misses_no_invalidation(
     await shares_and_invalidates(guards, (here, there))
     old = here(1)
     getattr(redis_server, fault)()
-    assert here(2) == here(2)
+    untagged = guards[0].cached(60)(lambda: os.urandom(8))
+    assert untagged() == untagged()
     assert away(guards[0])
     assert guards[0]._components.redis.send("PING").lost  # At once, without waiting.
-    await guards[0].ainvalidate("item:1")
+    with pytest.raises(ConnectionError, match="no worker has heard"):
+        await guards[0].ainvalidate("item:1")
     assert here(1) != old
-    assert there(1) == old
+    await until(lambda: "cannot hear invalidations" in caplog.text and there(1) != old)
     getattr(redis_server, cure)()
-    await until(lambda: there(1) != old)
     await shares_and_invalidates(guards, (here, there), n=3)
+    assert old not in (there(1), pair(redis_server.url())[1][0](1))
     await until(lambda: not redis_server.execute("KEYS", "*:lease:*"))
     assert (states.seen[0], states.seen[-1]) == (("redis", "open"), ("redis", "closed"))
     assert "Redis is unavailable" in caplog.text
 
 
 async def test_it_works_with_no_redis_from_the_start(new_guard):
-    value = random_value(guard := new_guard(redis=f"redis://127.0.0.1:{free_port()}"))
-    first = value(1)
-    assert value(1) == first
-    guard.invalidate("item:1")
-    assert value(1) != first
+    guard = new_guard(redis=f"redis://127.0.0.1:{free_port()}")
+    untagged, tagged = guard.cached(60)(lambda: os.urandom(8)), random_value(guard)
+    assert untagged() == untagged()
+    await until(lambda: tagged(1) != tagged(1))  # It would not hear of an invalidation.
 
 
 async def test_without_redis_each_worker_keeps_to_its_share(new_guard, redis_server, style):
@@ -175,10 +176,12 @@ async def test_too_many_unsent_invalidations_become_one_of_everything(pair, redi
     old = there(1)
     redis_server.freeze()
     here(2)
-    guards[0].invalidate("item:1", *map(str, range(20_000)))
-    assert len(guards[0]._components.redis._unsent) == 1
+    with pytest.raises(ConnectionError):
+        guards[0].invalidate("item:1", *map(str, range(20_000)))
+    assert len(guards[0]._components.invalidations._publish.__self__._unsent) == 1
     redis_server.thaw()
-    await until(lambda: there(1) != old)
+    await shares_and_invalidates(guards, (here, there), n=3)
+    assert there(1) != old
 
 
 @pytest.mark.usefixtures("patient")

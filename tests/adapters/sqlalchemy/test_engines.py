@@ -1,7 +1,6 @@
 """The gate on real engines: every pool class, and every way a connection comes back."""
 
 import asyncio
-import contextlib
 import gc
 import multiprocessing
 import random
@@ -269,41 +268,3 @@ def test_a_permit_is_handed_on_only_once_its_connection_is_back(sync_engine, new
         wake = lambda: idle.append(engine.pool.checkedin())  # noqa: E731
         gate.ask(Waiter(permit.lane, 1, 0, permit.since, permit.since, wake), permit.since)
     assert idle == [1]
-
-
-@pytest.mark.parametrize(
-    ("capacity", "server_is_full", "idle"), [(10, False, 2), (6, False, 1), (10, True, 0)]
-)
-def test_slow_work_leaves_open_connections_for_critical_work(
-    sync_engine, new_guard, capacity, server_is_full, idle
-):
-    engine = sync_engine(10)
-    opened = [engine.connect() for _ in range(5 if server_is_full else 3)]
-    for connection in opened:
-        connection.close()
-    new_guard(engine, capacity=capacity).critical("/orders")
-    tries = []
-
-    @sa.event.listens_for(engine, "do_connect")
-    def refuse(*_):
-        if server_is_full:
-            tries.append(1)
-            raise OSError("no room")
-
-    with contextlib.ExitStack() as slow:
-        for _ in range(5):
-            slow.enter_context(engine.connect())
-        assert engine.pool.checkedin() == idle
-    assert (held(engine), engine.pool.checkedout(), len(tries)) == (0, 0, server_is_full)
-
-
-def test_quick_work_opens_no_connection_to_spare(sync_engine, new_guard, clock):
-    engine = sync_engine(10)
-    with engine.connect(), engine.connect():
-        new_guard(engine).critical("/orders")
-    clock.stop()
-    with engine.connect():
-        clock.skip(0.001)
-    clock.skip(5)
-    with engine.connect(), engine.connect():
-        assert engine.pool.checkedin() == 0

@@ -1,0 +1,250 @@
+"""An invalidation takes effect at the real commit, in enclosing entries, and in every worker."""
+
+import asyncio
+import contextlib
+import itertools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+import sqlalchemy as sa
+from fastapi import FastAPI
+from sqlalchemy.orm import Session
+
+from dbguard import GuardMiddleware, Public
+from tests.ports import free_port
+from tests.support import client, lifespan, until
+
+STOCK = sa.text("SELECT n FROM stock")
+SELL = sa.text("UPDATE stock SET n = n - 1")
+
+
+@pytest.fixture
+def worker(sync_engine, new_guard, store):
+    with sync_engine().begin() as db:
+        db.exec_driver_sql("CREATE TABLE stock AS SELECT 10 AS n")
+
+    def new(**options):
+        guard = new_guard(engine := sync_engine(), **store | options)
+
+        @guard.cached(60, tags="stock")
+        def stock() -> int:
+            with engine.connect() as db:
+                return db.scalar(STOCK)
+
+        stock.guard, stock.engine = guard, engine
+        return stock
+
+    return new
+
+
+def elsewhere(function):
+    with ThreadPoolExecutor() as other:
+        return other.submit(function).result()
+
+
+def after_the_commit(stock):
+    with Session(stock.engine) as db:
+        db.execute(SELL)
+        db.commit()
+        stock.guard.invalidate_on_commit(db, "stock")
+
+
+def before_the_commit(stock):
+    with stock.engine.begin() as db:
+        db.execute(SELL)
+        stock.guard.invalidate("stock")
+        assert elsewhere(stock) == 10
+
+
+def before_the_write(stock):
+    stock.guard.invalidate("stock")
+    assert elsewhere(stock) == 10
+    with stock.engine.begin() as db:
+        db.execute(SELL)
+
+
+def under_autocommit(stock):
+    with Session(stock.engine.execution_options(isolation_level="AUTOCOMMIT")) as db:
+        stock.guard.invalidate_on_commit(db, "stock")
+        assert elsewhere(stock) == 10
+        db.execute(SELL)
+
+
+def in_an_outer_transaction(stock):
+    with stock.engine.begin() as outer, Session(outer) as db:
+        db.execute(SELL)
+        stock.guard.invalidate_on_commit(db, "stock")
+        db.commit()
+        assert elsewhere(stock) == 10
+
+
+@pytest.mark.parametrize(
+    "sell",
+    [
+        after_the_commit,
+        before_the_commit,
+        before_the_write,
+        under_autocommit,
+        in_an_outer_transaction,
+    ],
+)
+def test_it_takes_effect_at_the_real_commit(worker, sell):
+    stock = worker()
+    assert stock() == 10
+    sell(stock)
+    assert elsewhere(stock) == 9
+
+
+@pytest.mark.parametrize("inner_is_warm", [False, True])
+async def test_enclosing_entries_inherit_tags(new_guard, store, style, inner_is_warm):
+    version = itertools.count(1)
+
+    def worker():
+        guard = new_guard(**store)
+        inner = guard.cached(60, tags="a")(lambda: next(version))
+        middle = guard.cached(60)(lambda: inner() * 10)
+        assert not inner_is_warm or inner()
+        return guard, style.cached(guard, lambda: middle() * 10)
+
+    guard, outer = worker()
+    assert [await outer(), await outer()] == [100, 100]
+    if store:
+        _, outer = worker()
+        assert await outer() == 100
+    await guard.ainvalidate("a")
+    assert await outer() == 200
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+async def test_every_worker_has_it_before_the_response(worker, kind):
+    writer, reader, app = worker(), worker(), FastAPI()
+    app.add_middleware(GuardMiddleware, guard=writer.guard)
+
+    def sell():
+        with Session(writer.engine) as db, db.begin():
+            db.execute(SELL)
+            writer.guard.invalidate_on_commit(db, "stock")
+
+    async def on_the_loop():
+        sell()
+
+    app.post("/")(sell if kind == "sync" else on_the_loop)
+    other = FastAPI()
+    other.add_middleware(GuardMiddleware, guard=reader.guard)
+    async with lifespan(app), lifespan(other), client(app) as http:
+        for left in range(9, -30, -1):
+            await http.post("/")
+            assert reader() == left
+
+
+async def test_a_write_to_a_cached_url_invalidates_its_page(shop):
+    versions = itertools.count(1)
+    shop.app.get("/{n}")(shop.guard.protect(cache=Public(60))(lambda: next(versions)))
+    shop.app.put("/{n}")(lambda ok: None)
+
+    async def pages():
+        return [(await shop.get(url)).json() for url in ("/a", "/a?x=1", "/b")]
+
+    assert await pages() == [1, 2, 3]
+    assert (await shop.client.put("/a")).status_code == 422
+    assert await pages() == [1, 2, 3]
+    await shop.client.put("/a?ok=1")
+    assert await pages() == [4, 5, 3]
+
+
+SCRIPT = """
+import sys, dbguard, sqlalchemy
+guard = dbguard.Guard(sqlalchemy.create_engine(sys.argv[1]), redis=sys.argv[2] or None)
+guard.controls.set_mode("enforce")
+guard.invalidate("stock")
+"""
+
+
+def script(stock, redis=""):
+    command = [sys.executable, "-c", SCRIPT, str(stock.engine.url), redis]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.real_time
+def test_it_and_controls_reach_other_processes(worker, store):
+    stock = worker()
+    assert stock() == 10
+    with stock.engine.begin() as db:
+        db.execute(SELL)
+    assert script(stock, store.get("redis", "")).returncode == 0
+    assert (stock(), stock.guard.snapshot().controls) == (9, ["mode enforce"])
+
+
+local = pytest.mark.parametrize("store", ["local"], indirect=True)
+
+
+@local
+@pytest.mark.real_time
+def test_a_script_fails_while_redis_is_down(worker):
+    ended = script(worker(), f"redis://127.0.0.1:{free_port()}")
+    assert (ended.returncode, "ConnectionError" in ended.stderr) == (1, True)
+
+
+@local
+def test_a_worker_that_has_missed_too_many_trusts_no_tagged_entry(worker):
+    writer, reader = worker(), worker()
+    assert reader() == 10
+    with writer.engine.begin() as db:
+        db.execute(SELL)
+    writer.guard.invalidate("stock", *map(str, range(20_000)))
+    assert reader() == 9
+
+
+@local
+def test_apps_of_one_host_share_nothing(worker, new_guard, sync_engine, tmp_path):
+    production = worker().guard
+    staging = new_guard(sync_engine(url=f"sqlite:///{tmp_path}/staging.db"))
+    staging.controls.set_mode("off")
+    assert [guard.snapshot().mode for guard in (production, worker().guard)] == ["enforce"] * 2
+
+
+@local
+@pytest.mark.parametrize(
+    ("fault", "cure", "named"),
+    [
+        ("ACL SETUSER default -xread", "ACL SETUSER default +xread", "xread"),
+        ("CONFIG SET maxclients 1", "CONFIG SET maxclients 100", "max number of clients"),
+    ],
+)
+async def test_a_worker_that_cannot_hear_serves_nothing_old(
+    worker, redis_server, caplog, monkeypatch, fault, cure, named
+):
+    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+    caplog.set_level("INFO")
+    writer, reader = worker(redis=redis_server.url()), worker(redis=redis_server.url())
+    assert writer() == reader() == 10
+    with contextlib.closing(redis.Redis.from_url(redis_server.url())) as admin:
+        await until(lambda: sum(each["cmd"] == "xread" for each in admin.client_list()) == 2)
+        admin.execute_command(*fault.split())
+        for each in admin.client_list():
+            if each["cmd"] == "xread":
+                admin.client_kill_filter(_id=each["id"])
+        await until(lambda: caplog.text.lower().count(named) >= 2)
+        before_the_write(writer)
+        await until(lambda: reader() == 9)
+        admin.execute_command(*cure.split())
+    await until(lambda: "hears invalidations again" in caplog.text)
+
+
+async def test_a_second_database_on_one_redis_needs_a_name(
+    new_guard, sync_engine, redis_server, tmp_path
+):
+    async def start(database, **options):
+        app, engine = FastAPI(), sync_engine(url=f"sqlite:///{tmp_path}/{database}.db")
+        guard = new_guard(engine, redis=redis_server.url(), **options)
+        app.add_middleware(GuardMiddleware, guard=guard)
+        async with lifespan(app):
+            return await asyncio.to_thread(guard.cached(60)(lambda: engine.url.database))
+
+    assert await start("production") == await start("production")
+    with pytest.raises(ValueError, match=r"production\.db.*staging\.db.*name="):
+        await start("staging")
+    assert "staging" in await start("staging", name="staging")
