@@ -87,7 +87,6 @@ class Components:
         if self.redis is None:
             others = controls = Host(lambda: digest(f"{name}\n{self.database}"), self.cache)
             flags.refresh = others.refresh
-            self.lifecycle.on_close.append(others.close)
         else:
             others, controls = RedisInvalidations(self.redis, self.cache), RedisControls(self.redis)
             self._reports = Reports(self.redis, lambda: snapshots().dump_json(self.snapshot()))
@@ -136,7 +135,7 @@ class Components:
         )
         self.recorder: IncidentRecorder = IncidentRecorder(self._collector)
         self.rules.watchers.append(self._divide)
-        self._plan_lifecycle([self._reports, others, controls])
+        self._plan_lifecycle(others, controls)
 
     def route_state(self, name: str, policy: Policy) -> RouteState:
         policy = self._undeclared if policy is UNDECLARED else policy
@@ -164,17 +163,28 @@ class Components:
         own = self._collector.take()
         return merged([own, *others]) if others else own
 
-    def _plan_lifecycle(self, shared: list[Any]) -> None:
+    def _plan_lifecycle(self, others: Host | RedisInvalidations, controls: Any) -> None:
         life, redis = self.lifecycle, self.redis
         life.on_start += [self._divide, self.recorder.start]
         life.on_close += [self.recorder.stop, self.caching.close]
-        parts = [self.engines, self.caching, self.metrics, redis, *shared, self.recorder]
+        parts = [
+            self.engines,
+            self.caching,
+            self.metrics,
+            redis,
+            self._reports,
+            others,
+            controls,
+            self.recorder,
+        ]
         life.after_fork += [part.after_fork for part in (*parts, self.job_runner) if part]
         life.after_fork.append(self._empty_thread_queues)
         if redis is not None:
             life.on_start.append(lambda: redis.connection.start())  # It brings the controls.
             life.during_lifespan.append(redis.connected)
-            life.on_exit(redis.close)  # A script's last commands may still be on their way.
+            life.on_exit(others.close)  # A script's last commands may still be on their way.
+        else:
+            life.on_close.append(others.close)
         life.during_lifespan += [
             self.metrics.running,
             self.recorder.running,

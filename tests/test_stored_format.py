@@ -78,13 +78,13 @@ class App:
         )
         self.keys = guard.known_keys("items", rows, every=CENTURY)
 
-    async def check(self):
+    async def check(self, marks=(None,)):
         assert self.cart(7, dt.date(2027, 1, 1)) == Cart(total=Decimal("9.90"), items=["tea"])
         assert self.plain() == PLAIN
         async with client(self.app) as http:
             page = await http.get("/feed/oslo?a=1")
         assert (page.content, page.headers["x-total"]) == (b"page\n\xff", "3")
-        assert "x-dbguard" not in page.headers
+        assert page.headers.get("x-dbguard") in marks
         await until(lambda: self.keys.ready and self.keys._kept._pointer)
         assert [self.keys._kept.doubt(n) is None for n in (1, 2, 3, 4)] == [True, True, True, False]
 
@@ -102,7 +102,8 @@ async def test_it_opens(file, redis_server, monkeypatch):
         redis_server.execute("SETRANGE", key, 0, now)
     app = App(redis_server.url(), recording=False)
     try:
-        await app.check()
+        # An entry that names its code is stale under another Python, whose bytecode differs.
+        await app.check((None,) if file.stem == "format-1" else (None, "stale"))
         await app.guard.ainvalidate("user:7")
         with pytest.raises(Overloaded):
             app.cart(7, dt.date(2027, 1, 1))
@@ -136,6 +137,9 @@ def record(file):
         app.keys.add(3)
         asyncio.run(app.check())
         app.guard.close()
+        server.execute(
+            "DEL", *server.execute("KEYS", "*:database")
+        )  # It is a path of this machine.
         keys = sorted(server.execute("KEYS", "*"))
         commands = [command for key in keys for command in remaking(server, key)]
     lines = (json.dumps([word.decode("latin-1") for word in command]) for command in commands)

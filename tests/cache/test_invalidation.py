@@ -189,6 +189,14 @@ def test_a_script_fails_while_redis_is_down(worker):
 
 
 @local
+@pytest.mark.real_time
+def test_what_a_commit_could_not_invalidate_is_logged_at_the_end(worker, caplog):
+    after_the_commit(stock := worker(redis=f"redis://127.0.0.1:{free_port()}"))
+    stock.guard.close()
+    assert "1 tags were never invalidated" in caplog.text
+
+
+@local
 def test_a_worker_that_has_missed_too_many_trusts_no_tagged_entry(worker):
     writer, reader = worker(), worker()
     assert reader() == 10

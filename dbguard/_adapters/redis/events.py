@@ -48,6 +48,8 @@ class EventStream:
                 finally:
                     connection.disconnect()
             except Exception as error:
+                if self.closed.is_set():
+                    return
                 # A refusal's text names the command or the limit. Any other may quote an address.
                 refused = isinstance(error, ResponseError) or "max number of clients" in str(error)
                 self.on_read(str(error) if refused else type(error).__name__, False)

@@ -70,6 +70,12 @@ class RedisInvalidations:
                 return self.publish((EVERY_TAG,))
         return _Receipt(store, command)
 
+    def close(self) -> None:
+        self._store.close()
+        unsent, self._unsent = self._unsent, {}
+        if lost := sum(not command.answered for command in unsent.values()):
+            logger.error("Redis is unavailable, so %d tags were never invalidated there", lost)
+
     def _repeat_lost(self) -> None:
         with self._store.order:
             self._unsent = {tag: sent for tag, sent in self._unsent.items() if not sent.answered}
