@@ -167,7 +167,7 @@ class Components:
         life, redis = self.lifecycle, self.redis
         life.on_start += [self._divide, self.recorder.start]
         life.on_close += [self.recorder.stop, self.caching.close]
-        parts = [
+        parts: list[Any] = [
             self.engines,
             self.caching,
             self.metrics,

@@ -72,6 +72,13 @@ def clock(monkeypatch, virtual_time):
     return clock
 
 
+@pytest.fixture(autouse=True)
+def untraced(request, monkeypatch):
+    """Requests take a longer way once any module has imported the SDK, as some tests do."""
+    if not hasattr(request.module, "TracerProvider"):
+        monkeypatch.setattr("dbguard._adapters.opentelemetry.active", bool)
+
+
 @pytest.fixture
 def registry():
     return CollectorRegistry()

@@ -8,10 +8,10 @@ from dbguard._core.context import RequestContext
 
 
 def active() -> bool:
-    """FastAPI always imports the API, which alone records nothing."""
+    """FastAPI always imports the API, and redis-py the SDK's metrics. Neither records a span."""
     trace = sys.modules.get("opentelemetry.trace")
     installed = trace and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-    return bool(installed or "opentelemetry.sdk" in sys.modules)
+    return bool(installed or "opentelemetry.sdk.trace" in sys.modules)
 
 
 def annotating(send: Send, request: RequestContext) -> Send:

@@ -3,6 +3,7 @@ is in its key, or the call is not cached."""
 
 import dataclasses
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, Protocol
@@ -22,12 +23,11 @@ TRACING = re.compile(
     re.IGNORECASE,
 )
 """The names, of headers too, under which a request's or a trace's own id travels."""
-_OF_LIBRARIES = re.compile(
-    r"(?:structlog|loguru|sentry|datadog|ddtrace|elasticapm|newrelic|logfire|numpy)[_.].*"
-    r"|current_async_library_cvar"
+_LIBRARIES = re.compile(
+    r"(?:structlog|loguru|sentry|sentry_sdk|opentelemetry|datadog|ddtrace|elasticapm|newrelic"
+    r"|logfire|numpy|sniffio|decimal|_py_warnings)[_.].*|last-seen"
 )
-_BY_TYPE = ("opentelemetry.", "sentry_sdk.", "ddtrace.", "decimal.Context", "_py_warnings.")
-"""Some libraries give their variables names that an app might use too."""
+"""Matches the modules of those that keep no app's data, and the names of their variables."""
 _USERS = {"AuthCredentials", "SimpleUser", "UnauthenticatedUser"}
 NOT_IN_CONTEXT = "If results do not depend on it, name it in Guard(ignore_context=)"
 
@@ -134,15 +134,28 @@ class KeyBuilder:
         """Its name in a key, or nothing if results do not depend on it."""
         name = self._names.get(variable)
         if name is None:
-            name, kind = variable.name or "(unnamed)", type(value)
-            library = f"{kind.__module__}.{kind.__name__}".startswith(_BY_TYPE)
-            if library or _OF_LIBRARIES.fullmatch(name) or self.ignores(name):
+            name = variable.name or "(unnamed)"
+            room = len(self._names) < MOST_VARIABLES
+            if self.ignores(name) or _of_library(variable, value, search=room):
                 name = ""
             elif name in self._names.values():
                 name = f"{name}#{id(variable)}"
-            if len(self._names) < MOST_VARIABLES:
+            if room:
                 self._names[variable] = name
         return name
+
+
+def _of_library(variable: ContextVar[Any], value: object, *, search: bool) -> bool:
+    """Many have names that an app might use too, so they are looked for among its globals."""
+    kind = type(value)
+    if _LIBRARIES.fullmatch(variable.name) or (
+        kind.__name__ != "Decimal" and _LIBRARIES.fullmatch(f"{kind.__module__}.")
+    ):
+        return True
+    modules = (
+        each for name, each in sys.modules.copy().items() if _LIBRARIES.fullmatch(name + ".")
+    )
+    return search and any(x is variable for each in modules for x in list(vars(each).values()))
 
 
 def unkeyable(name: str, value: object, way_out: str) -> Uncacheable:

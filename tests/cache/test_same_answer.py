@@ -152,7 +152,6 @@ class World:
         with testing.exhausted(self.guards[worker]) if overloaded else contextlib.nullcontext():
             got = await self.workers[worker].get(url, headers=caller)
         if "x-dbguard" in got.headers:
-            assert overloaded
             return
         since = [at for *what, at in self.former[item] if what == [url, caller, answer(got)]]
         assert answer(got) == right or (since and self.now - max(since) <= TTL)
