@@ -68,7 +68,7 @@ class Components:
         self.name = name = given_name or "default"
         self.database = identity_of(first) if first else ""
         """That of the first engine that it was given. It tells this app from others."""
-        self._former_database = identity_of(first, port=False) if first else ""
+        self._former_database = identity_of(first, exact=False) if first else ""
         self.engines = Engines(
             clock,
             flags,
@@ -95,7 +95,9 @@ class Components:
             self.cache.store, clock, keys.databases, others.publish
         )
         self.caching = Caching(self.cache, keys, flags)
-        self.job_runner = JobRunner(self._lease, clock, flags, lambda: self.recorder.start())
+        self.job_runner = JobRunner(
+            self._lease, clock, flags, keys.caller, lambda: self.recorder.start()
+        )
         self.metrics: Metrics = Metrics(
             registry,
             name,

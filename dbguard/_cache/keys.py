@@ -56,6 +56,11 @@ class Databases(Protocol):
     def identify(self, value: Any) -> object:
         """Plain values that decide which rows `value` leads to. None if it is no such thing."""
 
+    def is_session(self, value: Any) -> bool: ...
+
+    def reads_from(self, value: Any) -> float:
+        """For a session, how long ago it may have read the rows that it holds, as a time."""
+
     def is_mapped(self, value: Any) -> bool: ...
 
     def has_changes(self, value: Any) -> bool:
@@ -76,6 +81,13 @@ class Inputs:
         except Exception:  # Reading a field may run the app's code.
             raise NotPlain from None
 
+    def is_session(self, value: Any) -> bool:
+        return self._databases.is_session(value)
+
+    def sessions_in(self, value: Any) -> str:
+        """Among its attributes."""
+        return self.text(list(filter(self.is_session, getattr(value, "__dict__", {}).values())))
+
     def _simplify(self, value: Any) -> object:
         if id(value) in self.lent:
             return self.lent[id(value)][1]
@@ -84,10 +96,12 @@ class Inputs:
             return identity
         kind = type(value)
         if isinstance(value, BaseModel) and not value.__private_attributes__:
-            return {**dict(value), **vars(value)}
+            return {**dict(value), **vars(value)}, value.model_fields_set
         if dataclasses.is_dataclass(kind):
             fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
             return fields | getattr(value, "__dict__", {})
+        if isinstance(value, type) and "<" not in value.__qualname__:
+            return value.__module__, value.__qualname__
         if kind.__module__ == "starlette.authentication" and kind.__name__ in _USERS:
             return vars(value)
         raise NotPlain
@@ -96,13 +110,13 @@ class Inputs:
 class KeyBuilder:
     def __init__(self, databases: Databases, ignored: Iterable[str]) -> None:
         self.databases = databases
-        self._ignored = frozenset(name.casefold() for name in ignored)
+        self.ignored = frozenset(name.casefold() for name in ignored)
         self._names: dict[ContextVar[Any], str] = {current: ""}
         self.inherited = copy_context()
         """What all requests start with."""
 
     def ignores(self, name: str) -> bool:
-        return name.casefold() in self._ignored or bool(TRACING.fullmatch(name))
+        return name.casefold() in self.ignored or bool(TRACING.fullmatch(name))
 
     def any_variable(self, context: Context) -> bool:
         """A quick test. False if `surroundings` would find no variable."""
@@ -129,6 +143,18 @@ class KeyBuilder:
         for permit in held:
             if permit.settings:
                 yield "connection:", repr(permit.settings)
+
+    def variables(self) -> dict[str, object]:
+        """Those of the running code that results may depend on, by name."""
+        items = copy_context().items()
+        return {name: value for each, value in items if (name := self._name_of(each, value))}
+
+    def caller(self) -> str | None:
+        """The context of the running code as text. None if that cannot be had."""
+        try:
+            return repr(sorted(self.surroundings(Inputs(self.databases), copy_context(), [])))
+        except Uncacheable:
+            return None
 
     def _name_of(self, variable: ContextVar[Any], value: object) -> str:
         """Its name in a key, or nothing if results do not depend on it."""

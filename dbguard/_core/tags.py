@@ -1,5 +1,6 @@
 """Tags, and the templates that make them."""
 
+import enum
 import hashlib
 import re
 import string
@@ -31,9 +32,13 @@ def fields(setting: str, template: object) -> list[str]:
         raise ValueError(f"{setting} has a bad template {template!r}: {error}") from None
 
 
+def root_of(field: str) -> str:
+    return re.split(r"[.\[]", field)[0]
+
+
 def check_names(setting: str, template: str, names: Collection[str], where: str) -> None:
     for field in fields(setting, template):
-        if re.split(r"[.\[]", field)[0] not in names:
+        if root_of(field) not in names:
             known = ", ".join(names) or "none"
             raise ValueError(
                 f"{setting} template {template!r} names {{{field}}}, which is no parameter of "
@@ -44,12 +49,23 @@ def check_names(setting: str, template: str, names: Collection[str], where: str)
 class Templates:
     def __init__(self, templates: str | Iterable[str]) -> None:
         self.all = (templates,) if isinstance(templates, str) else tuple(templates)
-        for template in self.all:
-            fields("tags", template)
+        self._of_objects = {
+            template: [root_of(x) for x in fields("tags", template) if root_of(x) != x]
+            for template in self.all
+        }
 
     def check(self, names: Collection[str], where: str) -> None:
         for template in self.all:
             check_names("tags", template, names, where)
 
     def fill(self, values: Mapping[str, Any]) -> tuple[str, ...]:
-        return digests(template.format_map(values) for template in self.all)
+        """A field of None makes no tag. An enum makes two: as it prints, and by its value."""
+        if not self.all:
+            return ()
+        plain = {k: v.value if isinstance(v, enum.Enum) else v for k, v in values.items()}
+        return digests(
+            template.format_map(each)
+            for template, objects in self._of_objects.items()
+            if all(values[name] is not None for name in objects)
+            for each in (values, plain | {name: values[name] for name in objects})
+        )

@@ -1,6 +1,7 @@
 """One job: its runs, and the periods that they belong to."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import math
@@ -113,10 +114,15 @@ class Job:
         self.lease.after_fork()
 
     async def call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, due: bool = False
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        caller: str | None,
+        *,
+        due: bool = False,
     ) -> Any:
         """Run now, unless this very call is running. With `due`, only if a period has passed."""
-        parker, call = self._parker(), self._identify(args, kwargs)
+        parker, call = self._parker(), self._identify(args, kwargs, caller)
         self.flags.refresh()
         with self._accounting:
             running, taken = self._call, self._alone.acquire(blocking=False)
@@ -198,7 +204,7 @@ class Job:
             if not await self.lease.look(self._parker()):
                 self._skip("away", due=True)
             elif self.due_in() <= 0:
-                await self.call((), {}, due=True)
+                await self.call((), {}, repr([]), due=True)
         except Exception as error:
             logger.error("Job %s failed with %s", self.name, trace_of(error))
         finally:
@@ -208,14 +214,16 @@ class Job:
         late = -self.due_in()
         return self._clock() - (late if late < min(PUNCTUAL, (self.every or 0) / 2) else 0.0)
 
-    def _identify(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """Alike in every process for the same plain arguments. Any others are like none."""
-        try:
-            bound = inspect.signature(self._function).bind(*args, **kwargs)
-            bound.apply_defaults()
-            return digest(text_of(dict(bound.arguments)))[:16]
-        except (NotPlain, TypeError, ValueError):
-            return secrets.token_hex(8)
+    def _identify(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str | None) -> str:
+        """Alike in every process for the same plain arguments and context. Any other call is like
+        none, and so is one that the run makes itself."""
+        request = current.get()
+        if caller is not None and not (request and request.job and request.job is self.run):
+            with contextlib.suppress(NotPlain, TypeError, ValueError):
+                bound = inspect.signature(self._function).bind(*args, **kwargs)
+                bound.apply_defaults()
+                return digest(text_of(dict(bound.arguments)) + caller)[:16]
+        return secrets.token_hex(8)
 
     async def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], period: float | None

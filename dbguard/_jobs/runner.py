@@ -24,13 +24,14 @@ class JobRunner:
         new_lease: Callable[[str], Lease],
         clock: Callable[[], float],
         flags: RuntimeFlags,
+        caller: Callable[[], str | None],
         on_call: Callable[[], None],
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self._new_lease = new_lease
         self._clock = clock
         self._flags = flags
-        self._on_call = on_call
+        self._caller, self._on_call = caller, on_call
         self._log = LogOnce("Jobs")
 
     def add(
@@ -51,11 +52,11 @@ class JobRunner:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._on_call()
-            return run_blocking(job.call(args, kwargs))
+            return run_blocking(job.call(args, kwargs, self._caller()))
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             self._on_call()
-            return await job.call(args, kwargs)
+            return await job.call(args, kwargs, self._caller())
 
         return functools.wraps(function)(acall if job.is_async else call)
 

@@ -1,21 +1,25 @@
 """Whatever a function's load could see of its caller is in its key, or the call is not cached."""
 
+import asyncio
 import contextvars
 import dataclasses
+import functools
 import itertools
+import threading
+import types
 import uuid
 from typing import Annotated
 
 import pytest
 import sqlalchemy as sa
-from fastapi import Depends, Header
+from fastapi import Depends, FastAPI, Header, Request
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from dbguard import Overloaded
+from dbguard import GuardMiddleware, Overloaded
 from tests.cache.test_filter import Product, fill
-from tests.support import ONE, settled
+from tests.support import ONE, client, settled
 
 tenant = contextvars.ContextVar("tenant")
 
@@ -160,6 +164,112 @@ def test_a_tenant_in_a_closure_whichever_a_worker_meets_first(new_guard, store, 
         guard = new_guard(**store)
         readers = [reader(guard, kind(name)) for name in order]
         assert "".join(read() for read in readers) == order
+
+
+def only(statement, name):
+    statement.statement = statement.statement.where(Product.slug == getattr(name, "name", name))
+
+
+@pytest.mark.parametrize(
+    "listener",
+    [
+        lambda name: lambda statement: only(statement, name),
+        lambda name: lambda statement, name=name: only(statement, name),
+        lambda name: functools.partial(only, name=name),
+        lambda name: types.MethodType(lambda name, statement: only(statement, name), name),
+    ],
+)
+@pytest.mark.parametrize("kind", [str, Record, Opaque])
+def test_a_tenant_in_a_sessions_listener(guard, engine, listener, kind):
+    slugs = guard.cached(60)(lambda db: db.scalars(sa.select(Product.slug)).all())
+    for name in ["Item-1", "Item-2"] * 2:
+        with Session(engine) as db:
+            sa.event.listen(db, "do_orm_execute", listener(kind(name)))
+            assert slugs(db) == [name]
+
+
+@pytest.mark.parametrize("attribute", ["tenant", "_tenant"])
+@pytest.mark.parametrize("on", ["session", "async session", "row", "connection"])
+async def test_a_tenant_that_is_set_on_an_argument(shop, engine, on, attribute):
+    shop.guard.attach(engine, name="sync")
+
+    @shop.guard.cached(60)
+    def name_of(holder) -> str:
+        if on == "connection":
+            return holder.connection().get_execution_options()[attribute]
+        return getattr(holder, attribute)
+
+    for name in "abab":
+        with Session(engine) as db:
+            holder = {
+                "async session": AsyncSession(shop.engine),
+                "row": on == "row" and db.get(Product, 1),
+            }.get(on, db)
+            if on == "connection":
+                db.connection(execution_options={attribute: name})
+            else:
+                setattr(holder, attribute, name)
+            assert name_of(holder) == name
+
+
+def test_a_tenant_in_a_thread_local(guard):
+    local = threading.local()
+    name_of = guard.cached(60, fallback="")(lambda: local.name)
+    for local.name in "abab":
+        assert name_of() == local.name
+
+
+async def test_a_function_that_sets_a_variable_sets_its_callers(guard):
+    @guard.cached(60)
+    async def enter(name: str) -> str:
+        tenant.set(name)
+        return name
+
+    async def call():
+        return await enter("a"), tenant.get()
+
+    assert [await asyncio.create_task(call()) for _ in range(3)] == [("a", "a")] * 3
+
+
+async def test_a_closure_of_one_request_is_not_anothers(new_guard, store):
+    for name in "ab":
+        app, guard = FastAPI(), new_guard(**store)
+        app.add_middleware(GuardMiddleware, guard=guard)
+
+        @app.get("/")
+        def page(request: Request):
+            return guard.cached(60)(lambda: request.headers["x-user"])()  # noqa: B023
+
+        async with client(app) as http:
+            assert (await http.get("/", headers={"x-user": name})).json() == name
+
+
+def test_a_field_that_was_set_is_not_one_that_was_left_out(guard):
+    class Filter(BaseModel):
+        note: str | None = None
+
+    given = guard.cached(60)(lambda wanted: wanted.model_dump(exclude_unset=True))
+    assert [given(Filter()), given(Filter(note=None))] == [{}, {"note": None}]
+
+
+def test_an_argument_whose_fields_are_named_may_be_none(guard):
+    name_of = guard.cached(60, key="{user.name}", tags="{user.name}")(
+        lambda user: user and user.name
+    )
+    assert [name_of(None), name_of(Opaque("a")), name_of(None)] == [None, "a", None]
+
+
+def test_a_method_sees_the_changes_of_its_objects_session(guard, engine):
+    class Repository(Opaque):
+        @guard.cached(60, key="{self.name}")
+        def count(self) -> int:
+            return self.db.scalar(sa.select(sa.func.count(Product.id)))
+
+    with Session(engine) as db:
+        (repository := Repository("a")).db = db
+        assert repository.count() == 100
+        db.add(Product())
+        assert repository.count() == 101
 
 
 async def test_a_variable_that_always_differs_is_reported(guard, style, caplog):

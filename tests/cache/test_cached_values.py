@@ -1,5 +1,6 @@
 """The keys and values of cached functions."""
 
+import collections
 import dataclasses
 import datetime as dt
 import enum
@@ -7,6 +8,7 @@ import inspect
 import uuid
 from decimal import Decimal
 from typing import Annotated, Any
+from zoneinfo import ZoneInfo
 
 import pytest
 import sqlmodel
@@ -76,6 +78,7 @@ LINE = Line(Decimal("1.10"), Colour.RED)
         (list[Line] | None, [LINE]),
         (Decimal, Decimal("0.10")),
         (dt.datetime, NOW.replace(tzinfo=dt.timezone(dt.timedelta(hours=2)))),
+        (dt.datetime, NOW.replace(tzinfo=ZoneInfo("Europe/Oslo"))),
         (uuid.UUID, uuid.uuid4()),
         (bytes, b"\xff"),
         (Colour, Colour.RED),
@@ -102,6 +105,7 @@ def test_a_result_becomes_the_annotated_type_and_keeps_what_was_unset():
     [
         (Any, LINE),
         (int, "text"),
+        (dict[str, int], collections.Counter("aa")),
         (Doubling, Doubling(n=1)),
         (Secretive, Secretive(token="a")),
         (Cart, Subcart(extra=1)),

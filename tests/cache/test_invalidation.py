@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import enum
 import itertools
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from fastapi import FastAPI
 from sqlalchemy.orm import Session
 
 from dbguard import GuardMiddleware, Public
+from tests.cache.test_filter import Product, fill
 from tests.ports import free_port
 from tests.support import client, lifespan, until
 
@@ -81,6 +83,12 @@ def in_an_outer_transaction(stock):
         assert elsewhere(stock) == 10
 
 
+def left_to_an_outer_transaction(stock):
+    with stock.engine.begin() as outer, Session(outer) as db:
+        db.execute(SELL)
+        stock.guard.invalidate_on_commit(db, "stock")
+
+
 @pytest.mark.parametrize(
     "sell",
     [
@@ -89,6 +97,7 @@ def in_an_outer_transaction(stock):
         before_the_write,
         under_autocommit,
         in_an_outer_transaction,
+        left_to_an_outer_transaction,
     ],
 )
 def test_it_takes_effect_at_the_real_commit(worker, sell):
@@ -96,6 +105,27 @@ def test_it_takes_effect_at_the_real_commit(worker, sell):
     assert stock() == 10
     sell(stock)
     assert elsewhere(stock) == 9
+
+
+def test_a_row_that_a_session_has_held_since_before_is_not_stored(sync_engine, new_guard, store):
+    guard = new_guard(engine := fill(sync_engine(), 1), **store)
+    slug = guard.cached(60, tags="slug")(lambda db: db.get(Product, 1).slug)
+    with Session(engine, expire_on_commit=False) as early, Session(engine) as late:
+        held = early.get(Product, 1)
+        early.commit()
+        late.get(Product, 1).slug = "new"
+        guard.invalidate_on_commit(late, "slug")
+        late.commit()
+        assert (slug(early), slug(late)) == (held.slug, "new")
+
+
+@pytest.mark.parametrize("tag", ["size:s", "size:Size.SMALL"])
+def test_an_enum_in_a_tag(new_guard, tag):
+    guard, size, loads = new_guard(), enum.Enum("Size", {"SMALL": "s"}).SMALL, itertools.count()
+    version = guard.cached(60, tags="size:{size}")(lambda size: next(loads))
+    assert version(size) == version(size)
+    guard.invalidate(tag)
+    assert version(size) == 1
 
 
 @pytest.mark.parametrize("inner_is_warm", [False, True])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import json
 import threading
 import time
@@ -102,6 +103,10 @@ async def test_a_call_with_other_arguments_is_never_dropped(new_guard, store):
         for other in ("bob", object()):
             with pytest.raises(Overloaded, match="was not run"):
                 await job(other)
+        token = (tenant := contextvars.ContextVar("tenant")).set("another")
+        with pytest.raises(Overloaded, match="was not run"):
+            await job("ann")
+        tenant.reset(token)
     go.set()
     await running
     await there("bob")

@@ -28,6 +28,8 @@ class _Discarded(Exception):
 class PageLoad(RequestContext):
     _asked = _whole = _discarded = False
     _status = 0
+    own: Page | Exception | None = None
+    """All that the app answered or raised, for the caller who started it if nobody may share it."""
 
     def __init__(self, route: Route, state: RouteState, scope: Scope, read: set[bytes]) -> None:
         super().__init__(state)
@@ -72,7 +74,7 @@ class PageLoad(RequestContext):
             elif self._whole:
                 self._route.log.problem("the work after a load's response failed", error)
             else:
-                broken = Broken("the app raised an exception")
+                self.own, broken = error, Broken("the app raised an exception")
                 broken.__cause__ = error
                 self._settle(broken)
         finally:
@@ -92,7 +94,8 @@ class PageLoad(RequestContext):
             self._status, self.refusable = message["status"], False
             self._headers = [(bytes(n).lower(), bytes(v)) for n, v in message.get("headers", ())]
             self.vary = listed(self._headers, b"vary")
-            if self._status < 400 and objection(self._status, self._headers, self.vary):
+            streamed = all(name != b"content-length" for name, _ in self._headers)
+            if streamed and 200 <= self._status < 300 and self._status != 204:
                 self._settle(self._verdict())
         elif message["type"] == "http.response.body":
             if len(self._body) + len(body := message.get("body", b"")) > LARGEST_VALUE:
@@ -100,6 +103,8 @@ class PageLoad(RequestContext):
             else:
                 self._body += body
             if not message.get("more_body"):
+                if not self._discarded:
+                    self.own = Page(self._status, self._headers, bytes(self._body), None, self.vary)
                 self._settle(self._verdict())
                 self._whole = True
                 self._over.set()
@@ -129,5 +134,5 @@ class PageLoad(RequestContext):
             self._answer.set_result(result)
         else:
             self.route_state.note_refusal(result if isinstance(result, Overloaded) else None)
-            self._discarded = not isinstance(result, Overloaded)
+            self._discarded = not (isinstance(result, Overloaded) or isinstance(self.own, Page))
             self._answer.set_exception(result)

@@ -156,7 +156,11 @@ def added_to(app: Starlette) -> list[Any]:
 
 
 def _around(app: Starlette, stack: ASGIApp) -> ASGIApp:
-    """Wrap an app's whole stack as it has asked for one link. That one then passes requests on."""
+    """Wrap an app's whole stack as it has asked for one link. That one would only pass requests on,
+    so it is taken out where it can be found."""
+    for link in frameworks.chain(stack):
+        while type(inner := getattr(link, "app", None)) is GuardMiddleware and added_to(app):
+            link.app = inner.app
     for entry in added_to(app):
         outer = entry.cls(stack, *entry.args, **entry.kwargs)
         outer._router = app.router

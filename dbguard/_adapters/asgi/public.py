@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Awaitable
 from contextvars import copy_context
 from functools import partial
@@ -29,6 +30,11 @@ from dbguard._core.policy import Public
 from dbguard._core.tags import digest
 from dbguard._core.values import code_version
 
+BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
+_CREDENTIAL_IN_QUERY = re.compile(
+    rb"(?:^|&)(?:(?:api|access|auth|secret)[-_]?(?:key|token)|token|secret|password|signature|jwt)=",
+    re.IGNORECASE,
+)
 _CONDITIONS = frozenset({b"if-none-match", b"if-modified-since"})
 
 
@@ -41,6 +47,8 @@ class _Asked(NamedTuple):
     held: list[Permit]
     inputs: Inputs
     scopes: Any
+    own: list[tuple[Page | Exception, dict[str, Any]]]
+    """What its own load answered, and put in the request's state."""
 
 
 class PublicRoute:
@@ -55,7 +63,7 @@ class PublicRoute:
                 "its dependencies. Cache per-user data behind it, with guard.cached."
             )
         self._route, self._cache, self._tags = route, services.cache, public.tags
-        self._databases = services.keys.databases
+        self._databases, self._ignored = services.keys.databases, services.keys.ignored
         version = (
             code_version(dependencies.calls(endpoint, "GET")) + digest(shape_of(endpoint.model))[:8]
         )
@@ -158,7 +166,21 @@ class PublicRoute:
                 (checked or self._open_to_all) and not route.reads_credential,
                 [(b"cache-status", forward)],
             )
-        return how not in ("own", "failed")
+        elif asked.own:
+            await self._hand_over(*asked.own[0], scope, send)
+        else:
+            return False
+        return True
+
+    async def _hand_over(
+        self, answer: Page | Exception, state: dict[str, Any], scope: Scope, send: Send
+    ) -> None:
+        """The load has seen all that this caller's own request would, so it is not run again."""
+        scope.setdefault("state", {}).update(state)
+        self._route.count("failed" if isinstance(answer, Exception) else "served")
+        if isinstance(answer, Exception):
+            raise answer
+        await _send(answer.plus([BYPASS]), scope, send)
 
     async def warm(self, request: RequestContext, scope: Scope) -> None:
         """Replace the page, or raise and leave the old one."""
@@ -193,7 +215,7 @@ class PublicRoute:
         key = self._keys.of(scope, held, inputs)
         # As they are now, since the load may set more on them.
         return key and _Asked(
-            key, known, scope, list(map(copy.copy, held)), inputs, self._databases.new_scopes()
+            key, known, scope, list(map(copy.copy, held)), inputs, self._databases.new_scopes(), []
         )
 
     def _changed(self, asked: _Asked) -> bool:
@@ -207,6 +229,8 @@ class PublicRoute:
         _, _, path, raw_path, query, inputs = asked.key
         size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
         if size > LONGEST_KEY or any(name in BODY and value != b"0" for name, value in inputs):
+            return None
+        if _CREDENTIAL_IN_QUERY.search(query):  # It may be revoked at any time.
             return None
         return Call(
             self.source,
@@ -269,11 +293,20 @@ class PublicRoute:
                 "it uses a session that dbguard cannot find. Keep that in request.state"
             )
         route.note_reads(reads.names)
+        state = dict(dict.items(reads.state))
+        if load.own is not None:
+            asked.own.append((load.own, state))
         self._open_to_all |= (load.checked or (route.opaque and not route.checks)) and all(
             b":" not in name for name, _ in inputs
         )
         if isinstance(result, Exception):
             raise result
+        for name in () if route.direct else state:
+            if str(name).casefold() not in self._ignored:
+                raise Uncacheable(
+                    f"it sets state:{name}, which middleware may read. "
+                    "If none does, name it in Guard(ignore_context=)"
+                )
         tags = {*(load.tags or ()), *[url_tag(asked.scope["path"])] * self.written_to}
         if len(tags) > MOST_TAGS:
             raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")

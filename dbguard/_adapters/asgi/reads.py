@@ -49,6 +49,7 @@ class Reads:
         """Such as `header:accept` or `cookie:currency`."""
         self.stopped: Exception | None = None
         self._before_reading = before_reading
+        self.state = _Watched(self.note, "state", sources(caller, "state"))
         self.scope = _Watched(self.note, "scope", sources(caller, "scope"))
         self.scope.update({key: caller[key] for key in _SAME_FOR_ALL if key in caller})
         self.scope.update(
@@ -57,7 +58,7 @@ class Reads:
             method="GET",
             extensions={},
             headers=[(_HeaderName(name, self.note), value) for name, value in headers],
-            state=_Watched(self.note, "state", sources(caller, "state")),
+            state=self.state,
         )
         self.scope[frameworks.COOKIES] = _Watched(self.note, "cookie", sources(caller, "cookie"))
 

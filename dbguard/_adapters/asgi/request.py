@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters import opentelemetry
 from dbguard._adapters.asgi.existence import look_up
-from dbguard._adapters.asgi.public import url_tag
+from dbguard._adapters.asgi.public import BYPASS, url_tag
 from dbguard._adapters.asgi.reads import watching
 from dbguard._adapters.asgi.responder import Responder
 from dbguard._adapters.asgi.route import Route
@@ -16,7 +16,6 @@ from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
-_BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
 
 class HttpRequest(RequestContext):
@@ -155,7 +154,7 @@ class HttpRequest(RequestContext):
 def _bypassing(send: Send) -> Send:
     async def send_marked(message: Message) -> None:
         if message["type"] == "http.response.start":
-            message = {**message, "headers": [*message.get("headers", ()), _BYPASS]}
+            message = {**message, "headers": [*message.get("headers", ()), BYPASS]}
         await send(message)
 
     return send_marked

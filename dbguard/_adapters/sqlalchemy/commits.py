@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sqlalchemy import event
-from sqlalchemy.engine import Dialect
+from sqlalchemy.engine import Connection, Dialect
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
@@ -111,7 +111,7 @@ def in_own_transaction(connection: Any) -> bool:
 def on_commit(value: object, action: Callable[[bool], object]) -> None:
     """Run `action` when the session commits, and at once if its writes are committed already.
 
-    It is told whether a write that commits by itself may follow.
+    It is told whether a commit may follow that is not the session's.
     """
     session = sessions.session_of(value)
     if session is None:
@@ -122,8 +122,9 @@ def on_commit(value: object, action: Callable[[bool], object]) -> None:
         event.listen(session, "after_soft_rollback", _rolled_back)
         event.listen(session, "after_transaction_end", _ended)
     vars(session)[_PENDING].append((session.get_nested_transaction(), action))
-    if (at_once := sessions.autocommits(session)) or sessions.has_committed(session):
-        action(at_once)
+    joined = isinstance(session.bind, Connection) and session.bind.in_transaction()
+    if (unseen := joined or sessions.autocommits(session)) or sessions.has_committed(session):
+        action(unseen)
 
 
 def _committed(session: Session) -> None:

@@ -151,13 +151,18 @@ class Engines:
         return report
 
 
-def identity_of(engine: Engine, *, port: bool = True) -> str:
+def identity_of(engine: Engine, *, exact: bool = True) -> str:
     """Alike for the engines of one database, whatever their driver and credentials."""
     url = engine.url
     if engine.dialect.name == "sqlite":
         return os.path.realpath(url.database or "")
-    unusual = port and url.port not in (None, 3306, 5432)
-    return f"{url.host or url.query.get('host')}{f':{url.port}' * unusual}/{url.database}"
+    host = url.host or url.query.get("host")
+    if not exact:  # As in stored format 1.
+        return f"{host}/{url.database}"
+    host = "localhost" if host in ("127.0.0.1", "::1") else host
+    port = f":{url.port}" * (url.port not in (None, 3306, 5432))
+    schemas = re.findall(r"search_path=\S+", str(url.query.get("options", "")))
+    return " ".join([f"{host}{port}/{url.database}", *schemas])
 
 
 def _name_of(engine: Engine) -> str:

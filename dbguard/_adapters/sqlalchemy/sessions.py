@@ -2,13 +2,21 @@
 
 import contextlib
 import functools
+import inspect
+import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.engine import Connection, Engine
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
+from sqlalchemy.ext.asyncio import (
+    AsyncConnection,
+    AsyncEngine,
+    AsyncSession,
+    async_scoped_session,
+    async_session,
+)
 from sqlalchemy.orm import InstanceState, Session, scoped_session
 
 from dbguard._adapters.sqlalchemy import private, scoped
@@ -19,7 +27,10 @@ from dbguard._core.values import NotPlain, closure_of, text_of
 
 MOST_SETTINGS = 50
 _USED, _COMMITTED = "_dbguard_permits", "_dbguard_committed"
-_OWN_ATTRIBUTES = frozenset({*vars(Session()), *dir(Session)})
+_CONNECTIONS, _SINCE = "_dbguard_connections", "_dbguard_since"
+_OWN_ATTRIBUTES = frozenset(
+    {*vars(Session()), *dir(Session), *vars(AsyncSession()), *dir(AsyncSession)}
+)
 _of_pools = weakref.WeakKeyDictionary[Any, str]()
 
 
@@ -54,8 +65,16 @@ class Sessions:
         if isinstance(state := sa.inspect(value, raiseerr=False), InstanceState):
             if state.identity is None or state.modified:
                 raise NotPlain
-            return state.identity, state.session and _of_session(state.session)
+            added = _added_to(value, state.mapper.attrs.keys())
+            return state.identity, state.session and _of_session(state.session), added
         return None
+
+    def is_session(self, value: Any) -> bool:
+        return session_of(value) is not None
+
+    def reads_from(self, value: Any) -> float:
+        session = session_of(value)
+        return vars(session).get(_SINCE, math.inf) if session and session.identity_map else math.inf
 
     def same_session(self, one: Any, other: Any) -> bool:
         return session_of(one) is other
@@ -123,6 +142,11 @@ def follow_sessions() -> None:
         used = [p for p in _used(session) if p is None or p.settings or not p.returned]
         if (permit := permit_of(connection)) is not None:
             permit.session = weakref.ref(session)
+            vars(session).setdefault(_SINCE, permit.granted)
+        vars(session)[_CONNECTIONS] = [
+            *map(weakref.ref, _connections(session)),
+            weakref.ref(connection),
+        ]
         if (request := current.get()) is not None and private.number_of(
             session
         ) < request.first_session:
@@ -136,6 +160,17 @@ def follow_sessions() -> None:
 def _used(session: Session) -> list[Permit | None]:
     """None stands for a connection whose statements were not seen."""
     return vars(session).get(_USED) or []
+
+
+def _connections(session: Session) -> list[Connection]:
+    known = (each() for each in vars(session).get(_CONNECTIONS, ()))
+    return list(dict.fromkeys(each for each in known if each is not None and not each.closed))
+
+
+def _added_to(value: object, own: Container[str]) -> dict[str, Any]:
+    """The attributes that the app has set on it."""
+    attributes = getattr(value, "__dict__", {}).items()
+    return {k: v for k, v in attributes if k not in own and not k.startswith(("_dbguard", "_sa_"))}
 
 
 def _identity(session: Any) -> object:
@@ -155,8 +190,13 @@ def _of_session(session: Session) -> object:
         [_settings(permit) for permit in used if permit is not None and permit.settings],
         dict(getattr(session, "execution_options", {})),
         dict(session.info),
-        {k: v for k, v in vars(session).items() if k not in _OWN_ATTRIBUTES and k[0] != "_"},
-        _of_listeners(events),
+        [_added_to(each, _OWN_ATTRIBUTES) or None for each in (session, async_session(session))],
+        [
+            dict(own)
+            for each in _connections(session)
+            if (own := each.get_execution_options()) != each.engine.get_execution_options()
+        ],
+        [_made_with(each, session) for each in _listeners(events)],
     )
 
 
@@ -192,17 +232,42 @@ def _settings(permit: Permit) -> object:
     return permit.settings, permit.returned
 
 
-def _of_listeners(events: Iterable[Any]) -> list[str]:
+def _listeners(events: Iterable[Any]) -> list[Any]:
     listeners = (each for event in events for each in getattr(event, "listeners", ()))
-    return [
-        _outline(each) for each in listeners if not str(each.__module__).startswith("sqlalchemy.")
-    ]
+    return [each for each in listeners if not _of_sqlalchemy(each)]
+
+
+def _of_sqlalchemy(value: object) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("sqlalchemy.")
+
+
+def _of_listeners(events: Iterable[Any]) -> list[str]:
+    return list(map(_outline, _listeners(events)))
+
+
+def _made_with(value: Any, *within: Any) -> object:
+    """A function as its name and the values that it carries. Anything else as it is."""
+    if any(each is value or each is session_of(value) for each in within):
+        return None
+    if isinstance(value, functools.partial):
+        name, carried = "partial", [value.func, *value.args, *sum(value.keywords.items(), ())]
+    elif inspect.ismethod(value):
+        name, carried = "method", [value.__func__, value.__self__]
+    elif inspect.isfunction(value):
+        defaults = *(value.__defaults__ or ()), value.__kwdefaults__
+        name, carried = value.__qualname__, [*closure_of(value).values(), *defaults]
+    else:
+        return value
+    return name, [_made_with(each, *within, value) for each in carried]
 
 
 def _outline(function: Any) -> str:
-    """The plain values that it was made with, and the types of the others."""
+    """For an engine's, which all its callers share. An object counts by its type and strings."""
 
     def simplify(value: Any) -> object:
-        return dict(value) if isinstance(value, dict) else getattr(value, "keywords", None)
+        if isinstance(value, dict):
+            return dict(value)
+        attributes = {} if _of_sqlalchemy(type(value)) else getattr(value, "__dict__", {})
+        return {name: each for name, each in attributes.items() if isinstance(each, str)}
 
-    return text_of((getattr(function, "__qualname__", function), closure_of(function)), simplify)
+    return text_of(_made_with(function), simplify)

@@ -3,12 +3,16 @@
 import contextlib
 import inspect
 import re
+import secrets
 import string
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from dbguard._cache.keys import Inputs, unkeyable
-from dbguard._core.tags import check_names, fields
+from dbguard._core.context import current
+from dbguard._core.tags import check_names, fields, root_of
 from dbguard._core.values import SCALARS, NotPlain, closure_of
 
 _ID = re.compile(r"(^|_)id$")
@@ -37,13 +41,11 @@ class Arguments:
                     f"it has {', '.join(self.names) or 'none'}"
                 )
         self._gathers = next((n for n, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
-        self._with_fields = {
-            re.split(r"[.\[]", each)[0] for each in self._fields if each not in self.names
-        }
+        self._with_fields = [each for each in self._fields if each not in self.names]
         named = [name for name in self.names if name in self._fields]
         self.candidates = named or [name for name in self.names if name not in self._ignored]
         """The parameters that `exists=` may mean."""
-        self.only_values = not (self._with_fields or self._ignored)
+        self.only_values = not self._ignored
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The arguments in the order of `names`, however they were passed."""
@@ -71,22 +73,41 @@ class Arguments:
             try:
                 parts.append(inputs.text(value))
             except NotPlain:
-                if name not in self._with_fields:
-                    way_out = (
-                        f'Name the fields that identify it, as in key="{{{name}.id}}", '
-                        f'or if results do not depend on it, pass ignore="{name}"'
-                    )
-                    raise unkeyable(f"its argument {name!r}", value, way_out) from None
-                parts.append(f"<{type(value).__module__}.{type(value).__qualname__}>")
+                parts.append(self._by_fields(name, arguments, inputs))
                 opaque = True
-        for field in self._fields if self._with_fields else ():
-            value = string.Formatter().get_field(field, (), arguments)[0]
-            try:
-                parts.append(inputs.text(value))
-            except NotPlain:
-                if field not in self._with_fields:
-                    raise unkeyable(f"{{{field}}} of key=", value, "Name a plain field") from None
         return ", ".join(parts), opaque
+
+    def _by_fields(self, name: str, arguments: dict[str, Any], inputs: Inputs) -> str:
+        value, named = arguments[name], [x for x in self._with_fields if root_of(x) == name]
+        if not named and inputs.is_session(value):
+            way_out = "Guard its engine, and give its listeners and `info` only plain values"
+            raise unkeyable(f"its argument {name!r}", value, way_out)
+        if not named:
+            way_out = (
+                f'Name the fields that identify it, as in key="{{{name}.id}}", '
+                f'or if results do not depend on it, pass ignore="{name}"'
+            )
+            raise unkeyable(f"its argument {name!r}", value, way_out)
+        try:
+            found = [string.Formatter().get_field(field, (), arguments)[0] for field in named]
+            kind = f"<{type(value).__module__}.{type(value).__qualname__}>"
+            return kind + inputs.text(found) + inputs.sessions_in(value)
+        except (NotPlain, AttributeError, LookupError):
+            way_out = "In key=, name only plain fields that it has"
+            raise unkeyable(f"its argument {name!r}", value, way_out) from None
+
+
+def thread_locals(function: Callable[..., Any]) -> list[threading.local]:
+    """Those in its closure, and among the globals of its package."""
+    package = str(function.__module__).partition(".")[0]
+    modules = (
+        each for name, each in sys.modules.copy().items() if name.partition(".")[0] == package
+    )
+    spaces = [closure_of(function), *(getattr(each, "__dict__", {}).copy() for each in modules)]
+    found = (each for space in spaces for each in space.values())
+    return list(
+        {id(each): each for each in found if threading.local in type(each).__mro__}.values()
+    )
 
 
 def closure_text(function: Callable[..., Any], inputs: Inputs) -> str:
@@ -98,6 +119,8 @@ def closure_text(function: Callable[..., Any], inputs: Inputs) -> str:
         try:
             texts.append(f"\n{name}={inputs.text(value)}")
         except NotPlain:
+            if current.get() is not None:  # Made for one request, whose object this may be.
+                return secrets.token_hex(8)
             texts += (f"\n{name}{each}" for each in _identifying(value, inputs))
     return "".join(texts)
 

@@ -16,7 +16,7 @@ from dbguard._admission.lane import Permit
 from dbguard._cache import ladder
 from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.filter.lookups import Existence
-from dbguard._cache.functions.arguments import Arguments
+from dbguard._cache.functions.arguments import Arguments, thread_locals
 from dbguard._cache.functions.codec import PASS, Results
 from dbguard._cache.functions.load import FunctionLoad
 from dbguard._cache.keys import Inputs, KeyBuilder, Uncacheable
@@ -35,7 +35,7 @@ from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
 from dbguard._core.tags import Templates
 from dbguard._core.tasks import running_loop
-from dbguard._core.values import SCALARS
+from dbguard._core.values import SCALARS, NotPlain
 from dbguard._core.waiting import run_blocking
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
@@ -82,6 +82,10 @@ class CachedFunction:
         if inspect.iscoroutinefunction(self.fallback) and not self._async:
             raise TypeError(f"fallback cannot be async, since {self.function.__name__}() is not")
 
+    @functools.cached_property
+    def _thread_locals(self) -> list[Any]:
+        return thread_locals(self.function)  # At the first call, when the app has been imported.
+
     def wrapper(self) -> Callable[..., Any]:
         look_up, resolve, function, flags = self._look_up, self._resolve, self.function, self.flags
 
@@ -119,6 +123,7 @@ class CachedFunction:
         if (
             held
             or self._databases.registries
+            or self._thread_locals
             or (context and self.keys.any_variable(context))
             or not (self.arguments.only_values and SCALARS.issuperset(map(type, values)))
         ):
@@ -159,6 +164,8 @@ class CachedFunction:
         try:
             text, opaque = self.arguments.text(asked.values, inputs)
             around = tuple(sorted(self.keys.surroundings(inputs, contextvars.copy_context(), held)))
+            for local in filter(None, map(vars, self._thread_locals)):
+                text, opaque = f"{text}\nthread={_of_thread(local, inputs)}", True
         except Uncacheable as reason:
             if not any(map(self._databases.has_changes, (*held, *asked.values))):
                 self.source.report(reason)
@@ -329,12 +336,14 @@ class CachedFunction:
             )  # The caller may change them once it has left.
         request.scopes = self._databases.new_scopes() if detached else parent and parent.scopes
         if asked.lent is not None:
-            began = min((permit.granted for permit in self._databases.held()), default=began)
+            granted = (permit.granted for permit in self._databases.held())
+            began = min([began, *granted, *map(self._databases.reads_from, asked.lent)])
         run = FunctionLoad(
             partial(self._invoke, args, kwargs),
             request,
             asked.results,
             uncommitted=partial(self._uncommitted, asked, request.owner),
+            variables=self.keys.variables,
             report=self.source.report,
             detached=detached,
         )
@@ -358,6 +367,16 @@ class CachedFunction:
         if not self._async:
             call.waiting = partial(threads.replaced, self.route_state.lane.name, essential=urgent)
         return call, run
+
+
+def _of_thread(local: object, inputs: Inputs) -> str:
+    try:
+        return inputs.text(local)
+    except NotPlain:
+        raise Uncacheable(
+            "a threading.local of its package holds what cannot be part of a key. "
+            "Keep that in a context variable"
+        ) from None
 
 
 def _inherit(parent: RequestContext | None, tags: Any) -> None:

@@ -12,6 +12,7 @@ from decimal import Decimal
 from functools import cached_property, partial
 from types import SimpleNamespace, UnionType
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgpack
 from pydantic import BaseModel, TypeAdapter
@@ -56,10 +57,15 @@ _EXTENSIONS: dict[type, tuple[int, Callable[[Any], Any], Callable[[Any], Any]]] 
     ),
     int: (10, lambda number: str(int(number)), int),  # One that does not fit in 64 bits.
 }
-_RESTORERS = {number: restore for number, _, restore in _EXTENSIONS.values()}
+_ZONED = 11
+_RESTORERS = {number: restore for number, _, restore in _EXTENSIONS.values()} | {
+    _ZONED: lambda parts: datetime.datetime.fromisoformat(parts[0]).astimezone(ZoneInfo(parts[1]))
+}
 
 
 def _extension(value: Any) -> Any:
+    if isinstance(value, datetime.datetime) and isinstance(value.tzinfo, ZoneInfo):
+        return msgpack.ExtType(_ZONED, _pack([value.isoformat(), value.tzinfo.key]))
     for kind in type(value).__mro__:
         if kind in _EXTENSIONS:
             number, simplify, _ = _EXTENSIONS[kind]
@@ -74,7 +80,7 @@ def _restore(number: int, packed: bytes) -> Any:
 
 
 class Live(Uncacheable):
-    """A result belongs to the session or cursor that made it."""
+    """A result belongs to the session, cursor or context that made it."""
 
 
 class Results:
@@ -133,6 +139,11 @@ class Results:
             )
         if adapter is None:
             raise Uncacheable("Pydantic cannot handle its return annotation")
+        expected = typed
+        if self._model is None and not any(map(_is_model, _within(typed))):
+            with contextlib.suppress(Exception):  # As annotated already, so it is not to change.
+                adapter.validate_python(result, strict=True)
+                expected = result
         try:
             # Leaving out unset fields keeps them unset, unless their defaults differ each time.
             for exclude_unset in (True, False):
@@ -144,7 +155,7 @@ class Results:
                     warnings=False,
                 )
                 payload = _VALUE + _pack(plain)
-                if len(payload) > LARGEST_VALUE or _same(self.open(payload), typed):
+                if len(payload) > LARGEST_VALUE or _same(self.open(payload), expected):
                     break
             else:
                 raise ValueError
@@ -210,6 +221,10 @@ def _names_table(kind: Any) -> bool:
     return hasattr(kind, "__table__") or any(map(_names_table, typing.get_args(kind)))
 
 
+def _is_model(value: Any) -> bool:
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value))
+
+
 def _within(value: Any, depth: int = 0) -> Iterator[Any]:
     """`value` and the objects in it, other than scalars."""
     if type(value) in SCALARS or depth > 50:
@@ -219,7 +234,7 @@ def _within(value: Any, depth: int = 0) -> Iterator[Any]:
         members: Iterable[Any] = [*value.keys(), *value.values()]
     elif isinstance(value, list | tuple):
         members = value
-    elif isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value)):
+    elif _is_model(value):
         members = (
             []
             if hasattr(value, "__table__")

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from dbguard._cache.entry import MISSES, MOST_TAGS, OUTAGES, Loaded
 from dbguard._cache.functions.codec import PASS, Live, Results
-from dbguard._cache.keys import Uncacheable
+from dbguard._cache.keys import NOT_IN_CONTEXT, Uncacheable
 from dbguard._cache.source import Degraded, NotForOthers, Outage
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, copy_of
@@ -28,6 +28,7 @@ class FunctionLoad:
         results: Results,
         *,
         uncommitted: Callable[[], bool],
+        variables: Callable[[], dict[str, object]],
         report: Callable[[object], None],
         detached: bool,
     ) -> None:
@@ -36,7 +37,7 @@ class FunctionLoad:
         request.tags = self._tags = set[str]()
         self._invoke = invoke
         self._results = results
-        self._uncommitted = uncommitted
+        self._uncommitted, self._variables = uncommitted, variables
         self._report, self._detached = report, detached
         self._result: Any = None
         self._error: HTTPException | None = None
@@ -65,11 +66,12 @@ class FunctionLoad:
         return self.request.degraded or ("fallback" if self.request.failure else None)
 
     async def load(self) -> Loaded:
+        before = self._variables()
         try:
             await self.run()
             if self._uncommitted():
                 raise NotForOthers
-            payload = self._payload()
+            payload = self._payload(before)
         finally:
             if self._detached:
                 await self.request.scopes.close()
@@ -102,8 +104,11 @@ class FunctionLoad:
             request.task = request.parent = None
         self.ran = True
 
-    def _payload(self) -> bytes:
+    def _payload(self, before: dict[str, object]) -> bytes:
         try:
+            for name, value in self._variables().items():
+                if value is not before.get(name, self):
+                    raise Live(f"it sets context:{name} for its caller. {NOT_IN_CONTEXT}")
             if len(self._tags) > MOST_TAGS:
                 raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
             if self._error is None:

@@ -1,5 +1,6 @@
 """What RFC 9110 and RFC 9111 ask of a shared cache, and what a typical app gets from it."""
 
+import asyncio
 import contextvars
 import itertools
 import logging
@@ -10,7 +11,7 @@ from typing import Annotated
 
 import pytest
 import sentry_sdk
-from fastapi import Depends, Request, Response
+from fastapi import BackgroundTasks, Depends, Request, Response
 from opentelemetry.sdk.trace import TracerProvider
 from sqlalchemy.ext.asyncio import AsyncSession
 from starlette.middleware.cors import CORSMiddleware
@@ -100,6 +101,50 @@ async def test_a_huge_response_is_not_copied(shop):
     finally:
         tracemalloc.stop()
     assert (sent[-1] is body, peak < len(body) / 2) == (True, True)
+
+
+@pytest.mark.parametrize("ending", [307, 403, 500, 503, "cookie", "exception"])
+async def test_a_load_that_cannot_be_shared_answers_its_own_caller(site, ending):
+    @site.app.get("/")
+    @site.guard.protect(cache=Public(60))
+    async def page(tasks: BackgroundTasks):
+        await site.write()
+        if ending == "exception":
+            raise LookupError
+        tasks.add_task(site.write)
+        return (
+            Response(headers={"set-cookie": "a=1"})
+            if ending == "cookie"
+            else Response(None, ending)
+        )
+
+    statuses = [(await site.get("/")).status_code for _ in range(2)]
+    assert statuses == [{"cookie": 200, "exception": 500}.get(ending, ending)] * 2
+    await asyncio.sleep(1)
+    assert site.orders() == (2 if ending == "exception" else 4)
+
+
+async def test_middleware_finds_the_state_that_a_page_sets(shop):
+    @shop.app.middleware("http")
+    async def language(request, call_next):
+        response = await call_next(request)
+        response.headers["content-language"] = request.state.language
+        return response
+
+    @shop.app.get("/")
+    @shop.guard.protect(cache=Public(60))
+    def page(request: Request):
+        request.state.language = "nb"
+
+    assert [(await shop.get("/")).headers["content-language"] for _ in range(3)] == ["nb"] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "cached"), [("api_key", False), ("Token", False), ("page_token", True)]
+)
+async def test_a_credential_in_the_query_bypasses_the_cache(shop, name, cached):
+    declare(shop, {})
+    assert [(await shop.get(f"/?a=1&{name}=x")).json() for _ in range(2)] == [1, 2 - cached]
 
 
 async def test_a_message_in_a_signed_session_reaches_only_its_owner(shop):

@@ -76,10 +76,9 @@ async def test_each_token_gets_only_what_the_app_would_give_it(shop, public, clo
         assert (response.json(), response.headers["cache-status"]) == (token, "dbguard; fwd=bypass")
     assert not anonymous  # The load was stopped as it asked for the credential.
     assert [(await shop.get("/")).status_code for _ in range(3)] == [401] * 3
-    assert len(anonymous) == 1 + 3  # That a load finds nothing to share is remembered...
     clock.skip(6)
     await shop.get("/")
-    assert len(anonymous) == 4 + 2  # ...briefly.
+    assert len(anonymous) == 4
 
 
 async def test_a_valid_api_key_and_then_none(shop, public):
