@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextvars import Context, copy_context
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import NamedTuple
 
 from starlette.types import Scope
 
@@ -28,13 +28,16 @@ Key = tuple[str, str, str, bytes | None, bytes, Pairs]
 """The scheme, root path, path, raw path and query, and then headers and other inputs by name."""
 
 
-class Known(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Known:
     """What a route's pages have been found to depend on."""
 
     names: frozenset[bytes]
     headers: frozenset[bytes]
     credentials: frozenset[bytes]
     others: list[tuple[str, str]]
+    more: bool
+    """Whether a key takes more than the URL and these headers."""
 
 
 class _Private(Exception):
@@ -45,24 +48,20 @@ class Keys:
     def __init__(
         self, endpoint: Endpoint, vary: frozenset[bytes], source: Source, services: Services
     ) -> None:
-        self._endpoint, self._source, self._services, self._builder = (
-            endpoint,
-            source,
-            services,
-            services.keys,
-        )
+        self._endpoint, self._source, self._services = endpoint, source, services
+        self._builder, self._registries = services.keys, services.keys.databases.registries
         self._declared = (
             _ALWAYS | vary | {b"header:" + name for name in dependencies.declared_headers(endpoint)}
         )
         self._lock = threading.Lock()
-        self.known = _known(self._declared)
+        self.known = _known(self._declared, endpoint)
 
     def of(
         self, scope: Scope, held: list[Permit] | None, inputs: Inputs | None = None
     ) -> Key | None:
         """None if the caller must bypass the cache. `held` is None before the scope is routed."""
-        _, headers, credentials, others = known = self.known
-        pairs = []
+        known, pairs = self.known, []
+        headers = known.headers
         for name, value in scope["headers"]:
             if name in headers:
                 pairs.append((name, value))
@@ -70,41 +69,22 @@ class Keys:
             pairs.sort(key=_name)
         context = copy_context()
         if (
-            (context and self._builder.any_variable(context))
-            or credentials
-            or others
+            known.more
             or held
-            or self._builder.databases.registries
-            or not self._endpoint.by_path
+            or self._registries
+            or (context and self._builder.any_variable(context))
         ):
-            inputs = inputs or Inputs(self._builder.databases)
-            try:
-                if not credentials.isdisjoint(map(_name, pairs)):
-                    return None
-                found = sorted(self._other_inputs(known, scope, context, held or [], inputs))
-            except _Private:
+            if not known.credentials.isdisjoint(map(_name, pairs)):
                 return None
-            except Uncacheable as reason:
-                self._source.report(reason)
+            if (others := self._others(known, scope, context, held or [], inputs)) is None:
                 return None
-            if any(
-                map(
-                    self._builder.databases.has_changes,
-                    (*(held or ()), *(x for x, _ in inputs.lent.values())),
-                )
-            ):
-                return None
-            pairs += [(_bytes(name), _bytes(text)) for name, text in found]
-        root = (
-            scope.get("root_path", "") if held is None else outer_root(scope, self._endpoint.depth)
-        )
-        query = scope.get("query_string", b"")
+            pairs += others
         return (
             scope.get("scheme", "http"),
-            root,
+            scope.get("root_path", "") if held is None else outer_root(scope, self._endpoint.depth),
             scope["path"],
             scope.get("raw_path"),
-            query,
+            scope.get("query_string", b""),
             tuple(pairs),
         )
 
@@ -114,7 +94,28 @@ class Keys:
             if not names <= self.known.names:
                 if len((names := names | self.known.names) - self._declared) > MOST_VARY:
                     raise Uncacheable(f"it depends on over {MOST_VARY} inputs")
-                self.known = _known(names)
+                self.known = _known(names, self._endpoint)
+
+    def _others(
+        self,
+        known: Known,
+        scope: Scope,
+        context: Context,
+        held: list[Permit],
+        inputs: Inputs | None,
+    ) -> list[tuple[bytes, bytes]] | None:
+        databases = self._builder.databases
+        inputs = inputs or Inputs(databases)
+        try:
+            found = sorted(self._other_inputs(known, scope, context, held, inputs))
+        except _Private:
+            return None
+        except Uncacheable as reason:
+            self._source.report(reason)
+            return None
+        if any(map(databases.has_changes, (*held, *(x for x, _ in inputs.lent.values())))):
+            return None
+        return [(_bytes(name), _bytes(text)) for name, text in found]
 
     def _other_inputs(
         self, known: Known, scope: Scope, context: Context, held: list[Permit], inputs: Inputs
@@ -148,15 +149,14 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _known(names: frozenset[bytes]) -> Known:
+def _known(names: frozenset[bytes], endpoint: Endpoint) -> Known:
     """A bare name is that of a header in `Vary`. The others are of what a handler has read."""
     parts = sorted(
         name.decode(errors="surrogatepass").partition(":") for name in names if b":" in name
     )
     read = {name.encode("latin-1", "replace") for kind, _, name in parts if kind == "header"}
-    return Known(
-        names,
-        frozenset(read | {name for name in names if b":" not in name}),
-        frozenset(name for name in read if dependencies.is_credential(name.decode("latin-1"))),
-        [(kind, name) for kind, _, name in parts if kind != "header"],
-    )
+    headers = frozenset(read | {name for name in names if b":" not in name})
+    credentials = frozenset(x for x in read if dependencies.is_credential(x.decode("latin-1")))
+    others = [(kind, name) for kind, _, name in parts if kind != "header"]
+    more = bool(credentials or others or not endpoint.by_path)
+    return Known(names, headers, credentials, others, more)

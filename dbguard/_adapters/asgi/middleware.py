@@ -18,9 +18,7 @@ from dbguard._adapters.asgi.responder import Responder
 from dbguard._adapters.asgi.route import DEFAULT_REFUSAL
 from dbguard._adapters.asgi.services import REQUEST, Services, without_middleware
 from dbguard._adapters.asgi.table import Table, targets_of
-from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._core.policy import WEBSOCKET
-from dbguard._core.tasks import running_loop
 
 _LIFESPAN = "dbguard.lifespan"
 
@@ -48,7 +46,6 @@ class GuardMiddleware:
         without_middleware.discard(self._services)
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
         self._table: Table | None = None
-        self._loop: object = None
         self._router = router_of(app)
         # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
         self._root_path: str = getattr(self._router, "root_path", "")
@@ -81,9 +78,6 @@ class GuardMiddleware:
                     return replay
             elif route.state.refusals and route.fixed and route.state.sure_to_refuse():
                 return route.degrade(scope, receive, send)
-        if (loop := running_loop()) is not self._loop and loop is not None:
-            follow_requests(loop)
-            self._loop = loop
         request = scope[REQUEST] = HttpRequest(table, route, scope)
         if route.direct:  # The two pieces are one step, which is taken at the endpoint.
             return self.app(scope, receive, send)

@@ -83,10 +83,8 @@ class PublicRoute:
 
         Without a `request`, the scope is yet to be routed, and so can start no refresh.
         """
-        key, now = (
-            self._keys.of(scope, None if request is None else self._held(request)),
-            self._now(),
-        )
+        key = self._keys.of(scope, None if request is None else self._held(request))
+        now = self._now()
         entry = self._get(key, now)
         if entry is None:
             return None

@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters.asgi.answers import marked, through
+from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.waiting import TaskParker
@@ -45,7 +46,10 @@ class Responder:
     async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         request, self._send = self._request, send
         token = current.set(request) if self._opens else None
-        outer_task, request.task = request.task, asyncio.current_task()
+        if (loop := asyncio.get_running_loop()) is not request.table.loop:
+            follow_requests(loop)
+            request.table.loop = loop
+        outer_task, request.task = request.task, asyncio.current_task(loop)
         try:
             try:
                 if self._at_endpoint:

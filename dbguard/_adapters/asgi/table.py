@@ -52,6 +52,8 @@ class Table:
         """`app` is what `router` is called through, and `own` the class of dbguard's middleware."""
         self.services, self.flags = services, services.flags
         self.traced = opentelemetry.active()
+        self.loop: object = None
+        """The last one that a request came on."""
         self.rows: list[Row] = []
         self._refusal, self._own = refusal, own
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
