@@ -15,6 +15,7 @@ from dbguard._core.policy import Tier
 from dbguard._core.waiting import Parker, ThreadParker
 
 BLOCKING_POLLS = 1000
+RESPONSE_POLLS = 10
 
 
 async def wait(
@@ -51,6 +52,20 @@ async def wait(
         if request.lane is lane or lane.tier is not Tier.CRITICAL:
             return permit
         admission.unused(permit, None)  # It may be one of the reserve.
+
+
+async def spare_the_reserve(
+    admission: Admission, request: RequestContext, task_id: int, parker: Parker | None
+) -> Permit | None:
+    """A critical request's task may outlast it, unless it is seen to be awaited. So it takes a
+    shared connection if there is one, and otherwise gives the request a moment to end."""
+    for _ in range(RESPONSE_POLLS):
+        if parker is None or request.lane.tier is not Tier.CRITICAL or refusals.is_awaited(request):
+            break
+        if permit := admission.take(request.route_state.after.lane, request.owner, task_id):
+            return permit
+        await parker.park(refusals.POLL)
+    return None
 
 
 async def refuse(

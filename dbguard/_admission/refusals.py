@@ -53,6 +53,13 @@ async def deliver(
     return any(decided) or tasks.cancelled(origin)
 
 
+def is_awaited(request: RequestContext) -> bool:
+    """Whether the request is seen to await the running code, or there is no way to tell."""
+    origins = tasks.origins()
+    awaited = tasks.awaited_by(request.task)
+    return not (origins and awaited) or any(origin in awaited for origin in origins)
+
+
 def abandoned(request: RequestContext) -> bool:
     """Whether this was gathered with a task that was refused, so that nobody needs its result."""
     return request.refused is not None and not request.refused.isdisjoint(tasks.origins())

@@ -21,7 +21,7 @@ from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._adapters.sqlalchemy.private import record_of
 from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
-from dbguard._admission import checkouts
+from dbguard._admission import checkouts, refusals
 from dbguard._admission.admission import Admission
 from dbguard._admission.early import EarlyPermits
 from dbguard._admission.lane import Permit
@@ -29,7 +29,7 @@ from dbguard._admission.latency import SEVERE
 from dbguard._core.context import BACKGROUND, RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded, Reason, caused_by_overload, mark
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import LaneSpec
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 
@@ -136,6 +136,13 @@ class Hooks:
                 if queue is state.during and (state.gate is not early or (blocking and task_id)):
                     self._note_use(state, on_loop=bool(task_id))
             permit = early.claim(owner, task_id) if early.kept else None
+            if (
+                lane.tier is Tier.CRITICAL
+                and request
+                and not permit
+                and task_id != id(request.task)
+            ):
+                permit, lane = self._for_other_task(request, task_id), request.lane
             permit = (
                 permit
                 or admission.take(lane, owner, task_id)
@@ -175,6 +182,12 @@ class Hooks:
                         release(permit)
 
         return put_back_gated
+
+    def _for_other_task(self, request: RequestContext, task_id: int) -> Permit | None:
+        if refusals.is_awaited(request):
+            return None
+        flow = checkouts.spare_the_reserve(self.admission, request, task_id, self._parker())
+        return self._run(flow)
 
     def _note_use(self, state: RouteState, *, on_loop: bool) -> None:
         state.several_gates |= state.gate not in (None, self._early)

@@ -1,6 +1,7 @@
 """Look-ups that a filter calls absent. That is only a hint, so they go ahead when there is room."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -61,6 +62,8 @@ class Existence:
         self._clock = clock
         self._line = WaitQueue()
         self._running: set[Lookup] = set()
+        self._refused_at = -math.inf
+        """When one last waited in vain. For a while after that, the line is kept short."""
         self._still = 0
         """Steps for which the line has not moved. Counted, not timed, so that lag is excused."""
 
@@ -97,13 +100,15 @@ class Existence:
                 self._clock(),
                 Overloaded(f"{self._name} has too many look-ups of unknown keys.", "timeout"),
             )
-            if len(self._line.parked) >= LONGEST_QUEUE:
+            hopeless = came < self._refused_at + LONGEST_WAIT
+            if len(self._line.parked) >= (WIDTH if hopeless else LONGEST_QUEUE):
                 raise refusal
             with waiting(), self._line.joined(parker):
                 await self._line.until_first(parker)
                 while len(self._running) >= WIDTH and not known.may_have(hashed):
                     stuck = self._still >= STUCK_STEPS and len(self._line.parked) > CROWD
                     if stuck or self._clock() - came > LONGEST_WAIT:
+                        self._refused_at = self._clock()
                         raise refusal
                     self._still += 1
                     await parker.park(STEP)

@@ -92,6 +92,23 @@ async def test_a_helper_that_is_sometimes_forgotten_stays_critical_when_awaited(
     assert await forgotten[0] == 1
 
 
+async def test_a_forgotten_task_of_a_quick_critical_request_leaves_the_reserve(site):
+    forgotten = []
+
+    @site.app.post("/orders")
+    @site.guard.critical()
+    async def order():
+        forgotten.append(asyncio.create_task(site.write()))
+        await asyncio.sleep(0.02)
+
+    async with site.full():
+        await site.post("/orders")
+        await asyncio.sleep(1)
+        assert site.orders() == 0
+    await forgotten[0]
+    assert site.orders() == 1
+
+
 async def test_a_waiting_task_leaves_the_reserve_once_its_response_has_ended(site):
     tasks, done = [], asyncio.Event()
 
