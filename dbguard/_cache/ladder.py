@@ -39,6 +39,7 @@ async def resolve(
                 )
                 load = await cache.fetch(call)
                 lookup.found = load.entry is not None and not load.entry.miss
+                lookup.refused = isinstance(load.error, Overloaded)
         error = load.error
     except Overloaded as refusal:
         error = refusal

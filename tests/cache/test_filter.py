@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from starlette.concurrency import run_in_threadpool
 
-from dbguard import Public
+from dbguard import Overloaded, Public
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from tests.support import lifespan, until
 
@@ -129,6 +129,20 @@ async def test_a_flood_of_absent_keys_takes_few_connections(catalogue):
     assert catalogue.most <= 2
     assert [(await catalogue.get(url)).json() for url in ("/7", "/007", "/+8")] == [7, 7, 8]
     assert (await catalogue.get("/seven")).status_code == 422
+
+
+async def test_a_flood_starts_no_loads_while_there_is_no_room(shop, other_program):
+    keys, loads = shop.guard.known_keys("products", IDS), []
+
+    @shop.guard.cached(60, exists=keys, fallback=0)
+    async def find(product: int) -> int:
+        loads.append(product)
+        raise Overloaded
+
+    await until(lambda: keys.ready)
+    absent = [n for n in range(1000, 1020) if doubts(keys, n)]
+    assert {await find(n) for n in absent} == {0}
+    assert len(loads) <= 2
 
 
 def insert_unseen(engine, ids):

@@ -13,6 +13,8 @@ from dbguard._core.waiting import Parker, WaitQueue
 WIDTH = 2
 """Doubtful look-ups that run at once. The rest wait."""
 LONGEST_WAIT = 2.0
+PAUSE = 0.5
+"""For which none is tried after one was refused further on."""
 CROWD = 16
 STEP = 0.025
 STUCK_STEPS = 4
@@ -49,6 +51,8 @@ def by_parameter(filters: Filters, names: Collection[str], where: str) -> dict[s
 @dataclass(eq=False, slots=True)
 class Lookup:
     found: bool = False
+    refused: bool = False
+    """There was no room for it further on, where its load may still be waiting."""
 
 
 class Existence:
@@ -62,6 +66,7 @@ class Existence:
         self._clock = clock
         self._line = WaitQueue()
         self._running: set[Lookup] = set()
+        self._paused_until = -math.inf
         self._refused_at = -math.inf
         """When one last waited in vain. For a while after that, the line is kept short."""
         self._still = 0
@@ -88,6 +93,8 @@ class Existence:
             if lookup.found:
                 for known, hashed in doubts:
                     known.learn(hashed)
+            if lookup.refused:
+                self._paused_until = self._clock() + PAUSE
             self._running.discard(lookup)
             self._still = 0
             self._line.wake_first()
@@ -95,11 +102,11 @@ class Existence:
     async def _admit(
         self, lookup: Lookup, known: Filter, hashed: int, parker: Parker | None, waiting: Waiting
     ) -> None:
+        came = self._clock()
+        refusal = Overloaded(f"{self._name} has too many look-ups of unknown keys.", "timeout")
+        if came < self._paused_until:
+            raise refusal
         if parker is not None and (self._line.parked or len(self._running) >= WIDTH):
-            came, refusal = (
-                self._clock(),
-                Overloaded(f"{self._name} has too many look-ups of unknown keys.", "timeout"),
-            )
             hopeless = came < self._refused_at + LONGEST_WAIT
             if len(self._line.parked) >= (WIDTH if hopeless else LONGEST_QUEUE):
                 raise refusal
@@ -112,5 +119,7 @@ class Existence:
                         raise refusal
                     self._still += 1
                     await parker.park(STEP)
+                if self._clock() < self._paused_until:
+                    raise refusal
                 self._running.add(lookup)  # Before the next in line is woken.
         self._running.add(lookup)
