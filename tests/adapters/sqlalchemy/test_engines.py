@@ -268,3 +268,10 @@ def test_a_permit_is_handed_on_only_once_its_connection_is_back(sync_engine, new
         wake = lambda: idle.append(engine.pool.checkedin())  # noqa: E731
         gate.ask(Waiter(permit.lane, 1, 0, permit.since, permit.since, wake), permit.since)
     assert idle == [1]
+
+
+def test_a_private_name_that_has_moved_is_named_at_once(sync_engine, new_guard, monkeypatch):
+    monkeypatch.delattr((engine := sync_engine()).pool, "_creator")
+    with pytest.raises(RuntimeError, match="_creator"):
+        new_guard(engine)
+    monkeypatch.undo()
