@@ -19,7 +19,7 @@ from prometheus_client import CollectorRegistry
 from sqlalchemy.orm import Session
 
 from dbguard import Guard, GuardMiddleware, Public, testing
-from tests.support import client, lifespan
+from tests.support import client, lifespan, settled
 
 pytestmark = pytest.mark.real_time
 
@@ -211,6 +211,7 @@ async def play(steps, workers, options, outcomes):
         ending = [("read_everything", 1, 1, overloaded) for overloaded in (False, True)]
         for name, *arguments in [("read_everything", 1, 1, False), *steps, *ending]:
             await getattr(world, name)(*arguments)
+        await settled(*guards)  # A refresh must not outlast its engine.
 
 
 @pytest.mark.parametrize("workers", [1, 3])
