@@ -59,7 +59,7 @@ class Databases(Protocol):
     def is_session(self, value: Any) -> bool: ...
 
     def reads_from(self, value: Any) -> float:
-        """For a session, how long ago it may have read the rows that it holds, as a time."""
+        """The earliest time at which a session may have read the rows that it holds."""
 
     def is_mapped(self, value: Any) -> bool: ...
 

@@ -14,7 +14,7 @@ WIDTH = 2
 """Doubtful look-ups that run at once. The rest wait."""
 LONGEST_WAIT = 2.0
 PAUSE = 0.5
-"""For which none is tried after one was refused further on."""
+"""Seconds for which no look-up is tried, once the gate has refused the load of one."""
 CROWD = 16
 STEP = 0.025
 STUCK_STEPS = 4
@@ -52,7 +52,7 @@ def by_parameter(filters: Filters, names: Collection[str], where: str) -> dict[s
 class Lookup:
     found: bool = False
     refused: bool = False
-    """There was no room for it further on, where its load may still be waiting."""
+    """The gate had no room for its load, which may still be waiting there."""
 
 
 class Existence:
@@ -122,4 +122,5 @@ class Existence:
                 if self._clock() < self._paused_until:
                     raise refusal
                 self._running.add(lookup)  # Before the next in line is woken.
-        self._running.add(lookup)
+        else:
+            self._running.add(lookup)

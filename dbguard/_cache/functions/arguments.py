@@ -30,10 +30,10 @@ class Arguments:
         self.names = tuple(parameters)
         self._simple = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters.values())
         self._name_set, self._ignored = frozenset(self.names), frozenset(ignored)
-        self._fields: list[str] = []
+        in_key: list[str] = []
         if template is not None:
             check_names("key", template, self.names, where)
-            self._fields = fields("key", template)
+            in_key = fields("key", template)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             for name in self._ignored - self._name_set:
                 raise ValueError(
@@ -41,8 +41,9 @@ class Arguments:
                     f"it has {', '.join(self.names) or 'none'}"
                 )
         self._gathers = next((n for n, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
-        self._with_fields = [each for each in self._fields if each not in self.names]
-        named = [name for name in self.names if name in self._fields]
+        self._fields = [each for each in in_key if each not in self.names]
+        """Those that reach into an argument, such as `user.id`."""
+        named = [name for name in self.names if name in in_key]
         self.candidates = named or [name for name in self.names if name not in self._ignored]
         """The parameters that `exists=` may mean."""
         self.only_values = not self._ignored
@@ -78,7 +79,7 @@ class Arguments:
         return ", ".join(parts), opaque
 
     def _by_fields(self, name: str, arguments: dict[str, Any], inputs: Inputs) -> str:
-        value, named = arguments[name], [x for x in self._with_fields if root_of(x) == name]
+        value, named = arguments[name], [x for x in self._fields if root_of(x) == name]
         if not named and inputs.is_session(value):
             way_out = "Guard its engine, and give its listeners and `info` only plain values"
             raise unkeyable(f"its argument {name!r}", value, way_out)
