@@ -99,6 +99,15 @@ async def test_a_mapped_argument_counts_by_its_key_unless_it_is_changed(guard, s
         assert [await slug(product), await slug(Product(slug="new"))] == ["changed", "new"]
 
 
+def test_a_named_field_of_a_row_is_in_the_key(guard, engine):
+    slug = guard.cached(60, key="{product.slug}")(lambda product: product.slug)
+    for name in ("first", "second"):
+        with Session(engine) as db:
+            (product := db.get(Product, 1)).slug = name
+            db.commit()
+            assert slug(product) == name
+
+
 async def test_sessions_of_two_databases(guard, style, engine, sync_engine, tmp_path):
     guard.attach(other := fill(sync_engine(url=f"sqlite:///{tmp_path}/other.db"), 7))
     count = style.cached(guard, lambda db: db.scalar(sa.func.count(Product.id)))

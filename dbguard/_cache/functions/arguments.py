@@ -71,15 +71,21 @@ class Arguments:
                 parts.append("_")
                 opaque = opaque or type(value) not in SCALARS
                 continue
+            named = [field for field in self._fields if root_of(field) == name]
             try:
                 parts.append(inputs.text(value))
             except NotPlain:
-                parts.append(self._by_fields(name, arguments, inputs))
+                parts.append(self._by_fields(name, named, arguments, inputs))
                 opaque = True
+            else:
+                if named and type(value) not in SCALARS:  # A row's primary key is not its version.
+                    parts.append(self._by_fields(name, named, arguments, inputs))
         return ", ".join(parts), opaque
 
-    def _by_fields(self, name: str, arguments: dict[str, Any], inputs: Inputs) -> str:
-        value, named = arguments[name], [x for x in self._fields if root_of(x) == name]
+    def _by_fields(
+        self, name: str, named: list[str], arguments: dict[str, Any], inputs: Inputs
+    ) -> str:
+        value = arguments[name]
         if not named and inputs.is_session(value):
             way_out = "Guard its engine, and give its listeners and `info` only plain values"
             raise unkeyable(f"its argument {name!r}", value, way_out)
