@@ -9,6 +9,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from sqlalchemy.engine import Engine
 
+from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.asgi.services import Services
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
@@ -56,6 +57,7 @@ class Components:
         cache_bytes: int,
         redis_bytes: int,
         ignore_context: list[str],
+        callers: Callers | None,
         registry: CollectorRegistry,
     ) -> None:
         self.time = Clock()
@@ -118,6 +120,7 @@ class Components:
             self.route_state,
             self.metrics.counter,
             self.job_runner.without_lifespan,
+            callers,
         )
         self.controls = Controls(
             flags,
@@ -141,7 +144,7 @@ class Components:
 
     def route_state(self, name: str, policy: Policy) -> RouteState:
         policy = self._undeclared if policy is UNDECLARED else policy
-        lane = (name, policy.tier, policy.limit, policy.wait)
+        lane = (name, policy.tier, policy.limit, policy.wait, policy.fallback is not None)
         key = (*lane, policy.deadline)
         if key not in self.route_states:
             self.route_states[key] = RouteState(LaneSpec(*lane), self.clock, policy.deadline)

@@ -10,9 +10,11 @@ from pybreaker import CircuitBreakerListener
 from sqlalchemy import Select
 from sqlalchemy.engine import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
+from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from dbguard._adapters.asgi.answers import Answer
+from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.asgi.warming import scope_of, warm
 from dbguard._adapters.sqlalchemy import commits, sessions
 from dbguard._adapters.sqlalchemy.engines import identity_of
@@ -54,7 +56,10 @@ class Guard:
             which only the guards of one database may use on one Redis.
         mode: ``enforce``, ``observe`` or ``off``. By default, ``DBGUARD_MODE``, else ``enforce``.
         capacity: Connections per engine. By default, as many as its pool allows.
-        reserve: Connections kept for critical routes. By default, a fifth of the capacity.
+        reserve: Connections kept for critical routes. By default one, and more while they
+            use more.
+        caller: A function of the request that says who it is from, such as a tenant. By default,
+            or if it returns None, that is told by its credentials, else by its address.
         deadline: When the server stops a statement of an undeclared route. By default, never.
         cache_bytes: The most memory that entries take in this process.
         redis_bytes: The most that they take in Redis.
@@ -71,6 +76,7 @@ class Guard:
         mode: Mode | None = None,
         capacity: int | None = None,
         reserve: int | None = None,
+        caller: Callable[[Request], object] | None = None,
         deadline: Duration | None = None,
         cache_bytes: int = 64 << 20,
         redis_bytes: int = 256 << 20,
@@ -94,6 +100,7 @@ class Guard:
             cache_bytes=settings.count("cache_bytes", cache_bytes),
             redis_bytes=settings.count("redis_bytes", redis_bytes),
             ignore_context=settings.labels("ignore_context", ignore_context),
+            callers=None if caller is None else Callers(caller),
             registry=registry,
         )
         self._services = self._components.services
@@ -217,7 +224,12 @@ class Guard:
         fresh = settings.seconds("ttl", ttl)
         kept = settings.seconds("stale", stale, zero=True, infinite=True)
         limit = None if limit is None else settings.count("limit", limit)
-        policy = Policy(Tier.PROTECTED, limit=limit, deadline=settings.deadline(deadline))
+        policy = Policy(
+            Tier.PROTECTED,
+            fallback=None if fallback is NO_FALLBACK else True,
+            limit=limit,
+            deadline=settings.deadline(deadline),
+        )
 
         def source(name: str) -> tuple[RouteState, Source]:
             route_state = self._components.route_state(name, policy)

@@ -11,8 +11,7 @@ from fastapi import FastAPI
 
 from dbguard import GuardMiddleware
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
-from dbguard._admission.gate import Gate
-from dbguard._admission.lane import LaneSpec, Tier, Waiter
+from dbguard._core.policy import LaneSpec, Tier
 
 ONE = sa.text("SELECT 1")
 POLL_EVERY = 0.002
@@ -45,7 +44,7 @@ def exhausted(engine):
     """Takes every shared connection, as work of other lanes would."""
     admission = hooks_of(getattr(engine, "sync_engine", engine)).admission
     permits = []
-    while permit := admission.take(LaneSpec(f"hog {len(permits)}", Tier.BACKGROUND), 0, 0):
+    while permit := admission.take_shared(LaneSpec(f"hog {len(permits)}", Tier.BACKGROUND), 0, 0):
         permits.append(permit)
     try:
         yield
@@ -163,49 +162,3 @@ async def settled(*guards):
 
 def waiters(guard):
     return sum(len(load.answered._parked) for load in list(guard._components.cache._running))
-
-
-class Bench:
-    """A gate on a clock that moves only when told to."""
-
-    def __init__(self, capacity=10, reserve=2, pool_timeout=30.0):
-        self.now = 1000.0
-        self.changes = []
-        self.gate = Gate("shop", capacity, pool_timeout, self.now, self._changed)
-        self.gate.divide(reserve, 1, self.now)
-        self.waiters = []
-        self._owners = 0
-
-    def _changed(self, lane, state, _):
-        self.changes.append((lane, state))
-
-    def lane(self, name, tier=Tier.NORMAL, warm=True, **options):
-        lane = self.gate.lane(LaneSpec(name, tier, **options))
-        if warm:
-            lane.limit = lane.ceiling
-        return lane
-
-    def ask(self, lane, owner=None, taker=0, wake=lambda: True, **options):
-        self._owners += 1
-        waiter = Waiter(lane, owner or -self._owners, taker, self.now, self.now, wake, **options)
-        waiter.permit = self.gate.take(lane.spec, waiter.owner, taker, self.now)
-        if waiter.permit is None:
-            self.gate.ask(waiter, self.now)
-            if self.gate.review(waiter, self.now) is not None:
-                self.waiters.append(waiter)
-        return waiter
-
-    def fill(self, lane):
-        """Takes all that the lane can have at once."""
-        waiters = []
-        while self.gate.scheduler.has_room(lane, self.now):
-            waiters.append(self.ask(lane))
-        return waiters
-
-    def release(self, waiter):
-        self.gate.release(waiter.permit, self.now)
-
-    def advance(self, seconds, step=0.01):
-        for _ in range(round(seconds / step)):
-            self.now += step
-            self.waiters = [w for w in self.waiters if self.gate.review(w, self.now) is not None]

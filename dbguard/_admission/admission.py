@@ -1,18 +1,21 @@
 """Waiting at a gate, from any thread or loop."""
 
 import contextlib
+import math
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import Permit, Waiter
+from dbguard._admission.lane import EARLY, Cancel, Permit, Waiter
 from dbguard._admission.pooler import Survey
 from dbguard._admission.stall import StallDetector
-from dbguard._core.errors import Overloaded
+from dbguard._core.context import OUTSIDE, RequestContext
+from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import Parker
@@ -39,6 +42,10 @@ class Admission:
         self.alone = True
         """Its guard has no other, so no request could have gone to another database."""
         self.clock = clock
+        self.start_survey: Callable[[Survey], object] = bool
+        """Starts the pings of one, and hands each permit to `pinged` afterwards."""
+        self.start_cancel: Callable[[Permit], object] = bool
+        """Gets ready to stop its statement, and then goes on in `cancelling`."""
         self._on_change = on_change
         self._new_gate = partial(Gate, name, capacity, pool_timeout)
         self._start()
@@ -46,20 +53,30 @@ class Admission:
     def _start(self) -> None:
         self._lock = threading.Lock()
         self._announcing = threading.Lock()
-        self._jobs: deque[Callable[[float], None]] = deque()
-        changes: deque[tuple[str, State, str]] = deque()
-        self._changes = changes
-        self.gate = self._new_gate(self.clock(), lambda *change: changes.append(change))
+        self._jobs: deque[Callable[[float], object]] = deque()
+        self._effects: deque[Callable[[], object]] = deque()
+        self.gate = self._new_gate(self.clock(), weakref.proxy(self))
         self._stall = StallDetector(self.gate)
+
+    def breaker_changed(self, lane: str, state: State, cause: str) -> None:
+        self._effects.append(partial(self._on_change, lane, state, cause))
+
+    def budget_changed(self, budget: float, reason: str) -> None:
+        amount = "not limited" if budget == math.inf else f"limited to {budget:.0f} connections"
+        line = 'Slow work on "%s" is %s, since %s.'
+        self._effects.append(partial(logger.info, line, self.gate.name, amount, reason))
+
+    def cancel(self, permit: Permit) -> None:
+        self._effects.append(partial(self.start_cancel, permit))
 
     def after_fork(self) -> None:
         """Forget the parent's permits and waiters. Their threads do not exist in the child."""
         scheduler = self.gate.scheduler
         self._start()
-        self.divide(scheduler.reserve, scheduler.spare)
+        self.divide(scheduler.reserve, scheduler.fixed, scheduler.spare)
 
-    def divide(self, reserve: int, spare: int) -> None:
-        self._soon(partial(self.gate.divide, reserve, spare))
+    def divide(self, reserve: int, fixed: bool, spare: int) -> None:
+        self._soon(partial(self.gate.divide, reserve, fixed, spare))
 
     def take(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
         self._lock.acquire()  # Half the cost of `with`.
@@ -67,88 +84,105 @@ class Admission:
             permit = self.gate.take(spec, owner, task_id, self.clock())
         finally:
             self._lock.release()
-        if self._jobs or self._changes:
+        if self._jobs or self._effects:
             self._settle()
         return permit
 
+    def take_shared(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
+        """A permit, if quick work of this lane could have one at once."""
+        with self._locked() as now:
+            lane, scheduler = self.gate.lane(spec), self.gate.scheduler
+            waiter = Waiter(lane, owner, task_id, now, now, None, weakref.ref(OUTSIDE))
+            if not self.gate.has_room(waiter, now):
+                return None
+            return scheduler.grant(lane, owner, task_id, waiter.rank, now, now)
+
     async def wait(
         self,
-        spec: LaneSpec,
+        request: RequestContext,
         owner: int,
         task_id: int,
         parker: Parker | None,
-        must_finish: bool = False,
-        survey: Callable[[Survey], None] | None = None,
-        waited: float = 0.0,
-        behind: int = 0,
-        while_waiting: contextlib.AbstractContextManager[None] | None = None,
+        *,
+        provisional: bool = False,
+        while_waiting: Callable[[Waiter], contextlib.AbstractContextManager[None]] | None = None,
     ) -> Permit:
-        """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once.
-
-        `survey` starts the pings of one, and hands each permit to `pinged` afterwards.
-        """
-        wake = None if parker is None else parker.wake
+        """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
         with self._lock:
             gate, now = self.gate, self.clock()
-            lane = gate.lane(spec)
-            waiter = Waiter(lane, owner, task_id, now, now - waited, wake, must_finish, behind)
+            waiter = self._waiter(request, owner, task_id, parker.wake if parker else None, now)
+            waiter.provisional = provisional
             gate.ask(waiter, now)
             poll_interval = gate.review(waiter, now)
-        if self._jobs or self._changes:
+        if self._jobs or self._effects:
             self._settle()
         if poll_interval is not None and parker is not None:
             try:
-                with while_waiting or contextlib.nullcontext():
-                    await self._sleep(waiter, parker, poll_interval, survey)
+                with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
+                    await self._sleep(waiter, parker, poll_interval)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
         if waiter.permit is not None:
             return waiter.permit
-        raise Overloaded(*waiter.refusal or ())
+        raise copy_of(waiter.refusal or Overloaded())
 
-    def has_room(self, spec: LaneSpec) -> bool:
-        """It takes no lock, so the answer is only a forecast."""
-        lane = self.gate.lanes.get(spec)
-        return lane is None or self.gate.scheduler.has_room(lane, self.clock())
+    def held_back(self, request: RequestContext) -> Waiter | None:
+        """What `request` would queue as, if it would have to. It is only a forecast."""
+        lane = self.gate.lanes.get(request.lane)
+        if lane is None or self.gate.is_clear(lane, self.clock()):
+            return None
+        with self._locked() as now:
+            waiter = self._waiter(request, request.owner, EARLY, None, now)
+            return None if self.gate.has_room(waiter, now) else waiter
 
     def permits(self, owner: int) -> list[Permit]:
         return [permit for permit in self.gate.scheduler.permits.copy() if permit.owner == owner]
 
     def refuses(self, spec: LaneSpec) -> bool:
+        """For any request of the lane, whoever it is from."""
         with self._lock:
-            refused = self.alone and self.gate.refuses(spec, self.clock())
-        if self._jobs or self._changes:
+            gate, now = self.gate, self.clock()
+            waiter = Waiter(gate.lane(spec), 0, EARLY, now, now, None, weakref.ref(OUTSIDE))
+            refused = self.alone and gate.refuses(waiter, now)
+        if self._jobs or self._effects:
             self._settle()
         return refused
 
-    def observe(
-        self, spec: LaneSpec, owner: int, task_id: int, *, must_finish: bool, can_wait: bool
-    ) -> Permit:
+    def observe(self, request: RequestContext, owner: int, task_id: int, can_wait: bool) -> Permit:
         with self._locked() as now:
             wake = (lambda: True) if can_wait else None
-            waiter = Waiter(self.gate.lane(spec), owner, task_id, now, now, wake, must_finish)
-            return self.gate.observe(waiter, now)
+            return self.gate.observe(self._waiter(request, owner, task_id, wake, now), now)
 
-    async def _sleep(
+    def _waiter(
         self,
-        waiter: Waiter,
-        parker: Parker,
-        poll_interval: float | None,
-        survey: Callable[[Survey], None] | None,
-    ) -> None:
+        request: RequestContext,
+        owner: int,
+        task_id: int,
+        wake: Callable[[], bool] | None,
+        now: float,
+    ) -> Waiter:
+        lane, since = self.gate.lane(request.lane), now - request.waited
+        waiter = Waiter(lane, owner, task_id, now, since, wake, weakref.ref(request))
+        waiter.caller, waiter.url = request.identity()
+        waiter.sheddable = lane.sheddable and request.refusable
+        waiter.must_finish = not request.refusable and (lane.sheddable or lane.critical)
+        waiter.safe = waiter.sheddable and not request.unsafe
+        return waiter
+
+    async def _sleep(self, waiter: Waiter, parker: Parker, poll_interval: float | None) -> None:
         while poll_interval is not None:
-            now = self.clock()
-            due = now + poll_interval
-            if survey is not None and self.gate.scheduler.unproven(waiter.lane, now):
+            due = self.clock() + poll_interval
+            if self.gate.pooler.present:
                 with self._locked() as now:
-                    begun = self.gate.survey(waiter.lane, now)
-                if begun is not None:
-                    survey(begun)
+                    unproven = self.gate.pooler.holds_back(waiter, now)
+                    survey = self.gate.survey(waiter.lane, now) if unproven else None
+                if survey is not None:
+                    self.start_survey(survey)
             await parker.park(poll_interval)
             # Without the lock, since the worst that a race does is to lose one sample of lag.
             now, permit = self.clock(), waiter.permit
-            self.gate.wait_policy.lag.woke(now - (min(due, permit.granted) if permit else due), now)
+            self.gate.lag.woke(now - (min(due, permit.granted) if permit else due), now)
             if permit is not None:
                 return
             with self._locked() as now:
@@ -172,7 +206,7 @@ class Admission:
                 self._lock.release()
         else:
             self._jobs.append(partial(self.gate.release, permit))
-        if self._jobs or self._changes:
+        if self._jobs or self._effects:
             self._settle()
 
     def pinged(self, permit: Permit) -> None:
@@ -188,13 +222,54 @@ class Admission:
 
     @contextlib.contextmanager
     def pinging(self, permit: Permit) -> Iterator[None]:
+        answered = False
         with self._locked() as now:
-            self.gate.limits.pings[permit] = now
+            self.gate.controller.pings[permit] = now
         try:
             yield
+            answered = True
         finally:
             with self._locked() as now:
-                self.gate.limits.pinged(permit, now)
+                self.gate.controller.pinged(permit, now, answered=answered)
+
+    @contextlib.contextmanager
+    def cancelling(self, permit: Permit) -> Iterator[Cancel | None]:
+        """Yields None unless its running statement is still to be stopped.
+
+        The holder looks at `permit.cancel` after each statement. That is set before the
+        statement is looked at here, so the holder either sees it or has been seen to move on.
+        """
+        cancel = permit.cancel = Cancel(Overloaded())
+        try:
+            refusal = self.reason_to_stop(permit)
+            cancel.refusal = refusal or cancel.refusal
+            yield cancel if refusal else None
+        finally:
+            if not (cancel.sent or cancel.unsure):
+                permit.cancel = None
+            cancel.over.set()
+
+    def reason_to_stop(self, permit: Permit) -> Overloaded | None:
+        """For one that was chosen to be cancelled."""
+        with self._locked():
+            return self.gate.reclaimer.refusal(permit)
+
+    def locks(self, permit: Permit, row: Hashable, *, refusable: bool, observed: bool) -> None:
+        """A statement is about to lock `row`. Raises `Overloaded` if that is a hot one."""
+        with self._locked() as now:
+            if not (self.gate.reclaimer.locks(permit, row, now) and refusable):
+                return
+            self.gate.stopped(permit, now, observed=observed)
+            if observed:
+                return
+            self.gate.reclaimer.refused_row(permit, now)
+        raise Overloaded(
+            f"{permit.lane.spec.name} would have queued for a row that others already wait for.",
+            "hot-row",
+        )
+
+    def stopped(self, permit: Permit, *, observed: bool = False) -> None:
+        self._soon(partial(self.gate.stopped, permit, observed=observed))
 
     def overran(self, permit: Permit, failure: Overloaded) -> None:
         """The server stopped a statement on this permit's connection."""
@@ -205,19 +280,16 @@ class Admission:
             self.gate.bring_up_to_date(now)
 
     def keep_up(self) -> Gate:
-        """Shadow waiters have no timers of their own."""
-        if self.gate.shadows:
-            with self._locked() as now:
-                self.gate.review_shadows(now)
+        with self._locked() as now:
+            self.gate.keep_up(now)
         return self.gate
 
     def inspect(self, read: Callable[[Gate, float], T]) -> T:
         with self._locked() as now:
-            self.gate.tick(now)
-            self.gate.review_shadows(now)
+            self.gate.keep_up(now)
             return read(self.gate, now)
 
-    def calm(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
+    def answers(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
         """Whether work of this lane can be waited for. `late` is how late the caller's timer was.
 
         `ping` starts a round trip under the permit that it is given, and then returns that.
@@ -225,17 +297,22 @@ class Admission:
         permit = None
         with self._locked() as now:
             gate, stall = self.gate, self._stall
-            gate.wait_policy.lag.woke(late, now)
+            gate.lag.woke(late, now)
             lane = gate.lanes.get(spec)
             if lane is None:
                 return True
-            calm = gate.calm(lane, now)
+            calm = gate.breaker.closed and lane.breaker.closed and not lane.backlog.shedding(now)
             if calm and stall.suspects(lane, now):
                 permit = stall.start_ping(now)
                 calm = not stall.confirmed(now)
         if permit is not None:
             ping(permit)
         return calm
+
+    def prompt(self, spec: LaneSpec) -> bool:
+        """Whether the lane has no queue of slow work. It takes no lock."""
+        lane = self.gate.lanes.get(spec)
+        return lane is None or not (lane.waiting and lane.slow_run)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[float]:
@@ -245,7 +322,7 @@ class Admission:
         finally:
             self._settle()
 
-    def _soon(self, job: Callable[[float], None]) -> None:
+    def _soon(self, job: Callable[[float], object]) -> None:
         self._jobs.append(job)
         self._settle()
 
@@ -257,11 +334,11 @@ class Admission:
             finally:
                 self._lock.release()
         # Listeners run outside the gate's lock, one at a time, so they see changes in order.
-        while self._changes and not self._lock.locked() and self._announcing.acquire(False):
+        while self._effects and not self._lock.locked() and self._announcing.acquire(False):
             try:
-                while self._changes:
-                    self._on_change(*self._changes.popleft())
+                while self._effects:
+                    self._effects.popleft()()
             except Exception:
-                logger.exception("Could not report a breaker's change of state")
+                logger.exception("Could not act on a decision of the gate's")
             finally:
                 self._announcing.release()

@@ -2,13 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from dbguard._admission import refusals, threads
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Permit
-from dbguard._admission.pooler import Survey
+from dbguard._admission.lane import Permit, Waiter
 from dbguard._core.context import BACKGROUND, OUTSIDE, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Tier
@@ -24,21 +23,14 @@ async def wait(
     owner: int,
     task_id: int,
     parker: Parker | None,
-    survey: Callable[[Survey], None],
 ) -> Permit:
     """The request may move on meanwhile, and the checkout then asks again in its new lane."""
     request = request or OUTSIDE
     while True:
         lane, refusable, began = request.lane, request.refusable, admission.clock()
-        blocked, behind = None, 0
-        if type(parker) is ThreadParker:
-            blocked = _blocked(request, essential=not refusable or lane.tier is Tier.CRITICAL)
-            behind = len(request.thread_queue.queue) if request.thread_queue else 0
-        must_finish = lane.sheddable and not refusable
+        blocked = partial(_blocked, request) if type(parker) is ThreadParker else None
         try:
-            permit = await admission.wait(
-                lane, owner, task_id, parker, must_finish, survey, request.waited, behind, blocked
-            )
+            permit = await admission.wait(request, owner, task_id, parker, while_waiting=blocked)
             if parker is None:
                 await _block(admission, permit)
         except Overloaded as refusal:
@@ -62,7 +54,7 @@ async def spare_the_reserve(
     for _ in range(RESPONSE_POLLS):
         if parker is None or request.lane.tier is not Tier.CRITICAL or refusals.is_awaited(request):
             break
-        if permit := admission.take(request.route_state.after.lane, request.owner, task_id):
+        if permit := admission.take_shared(request.route_state.after.lane, request.owner, task_id):
             return permit
         await parker.park(refusals.POLL)
     return None
@@ -101,13 +93,16 @@ def _busy(admission: Admission, request: RequestContext) -> bool:
 
 
 @contextlib.contextmanager
-def _blocked(request: RequestContext, *, essential: bool) -> Iterator[None]:
+def _blocked(request: RequestContext, waiter: Waiter) -> Iterator[None]:
     """Brackets the time that a thread spends waiting at the gate."""
     thread, queue = threading.get_ident(), request.thread_queue or request.route_state.after
     queue.threaded = True
-    queue.blocked.add(thread)
+    if waiter.blamed is None:
+        queue.blocked.add(thread)
+    elif request.inside:  # The lane's other callers are not to wait for this one.
+        request.leave()
     try:
-        with threads.replaced(request.lane.name, essential=essential):
+        with threads.replaced(request.lane.name, essential=request.urgent):
             yield
     finally:
         queue.blocked.discard(thread)

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import EARLY, Permit
-from dbguard._admission.pooler import Survey
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec
@@ -23,18 +22,17 @@ class EarlyPermits:
     """Implements `EarlyGate`, for requests that could not be made to wait or refused later.
 
     Sync code on the event loop cannot wait, so it always gets a permit first. An unsafe request
-    cannot be refused once it has started, so it waits here when its lane has no room.
+    cannot be refused once it has started, and sync code would wait in a thread, so these wait
+    here when there is no room for them.
     """
 
     def __init__(
         self,
         admission: Admission,
         connect: Callable[[], Awaitable[None]],
-        survey: Callable[[Survey], None],
     ) -> None:
         self._admission = admission
         self._connect = connect
-        self._survey = survey
         self.kept: dict[int, Permit] = {}
         """By owner."""
         self._futile_until: dict[LaneSpec, float] = {}
@@ -49,23 +47,38 @@ class EarlyPermits:
             await self._connect()
         if owner in self.kept:
             return
-        if not needed and (not last_chance or admission.has_room(lane) or admission.permits(owner)):
+        if not (needed or self._must_wait(request, last_chance)):
             return
-        began = admission.clock()
+        began, before = admission.clock(), request.waited
+        if request.inside:  # It takes no thread while it waits here.
+            request.leave()
+        request.waited = before
         try:
             permit = admission.take(lane, owner, EARLY) or await admission.wait(
-                lane, owner, EARLY, TaskParker(), False, self._survey, request.waited
+                request, owner, EARLY, TaskParker(), provisional=not last_chance
             )
-        except Overloaded:
-            if last_chance:  # Any other may turn out to need no connection.
+        except Overloaded as refusal:
+            if last_chance or refusal.reason == "gone":
                 state.breaker = admission.refuses
                 raise
+            # It may turn out to need no connection. If it does, it has done its waiting.
+            request.waited += admission.clock() - began
         else:
             self._keep(
                 permit, KEPT_FOR if needed else min(KEPT_FOR, IDLE_SHARE * permit.lane.mean_hold)
             )
         finally:
             request.queued += admission.clock() - began
+
+    def _must_wait(self, request: RequestContext, last_chance: bool) -> bool:
+        state = request.route_state
+        if state.several_gates or not (last_chance or state.during.threaded):
+            return False
+        waiter = self._admission.held_back(request)
+        if waiter is None or self._admission.permits(request.owner):
+            return False
+        # A read that may need no connection waits only for its own caller's or URL's sake.
+        return last_chance or not state.optional or waiter.blamed is not None
 
     def claim(self, owner: int, task_id: int) -> Permit | None:
         permit = self.kept.pop(owner, None)

@@ -1,244 +1,262 @@
-"""The decisions of one engine's gate. Not thread-safe: `Admission` holds the lock."""
+"""One engine's gate, which joins the parts of admission. `Admission` holds its lock."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
+from typing import Protocol
 
-from dbguard._admission.breaker import FIRST_PAUSE, WINDOW, Breaker, State
-from dbguard._admission.lane import PING, Lane, Permit, Waiter
-from dbguard._admission.limits import Limits
+from dbguard._admission.backlog import LASTING
+from dbguard._admission.breaker import WINDOW, Breaker, State
+from dbguard._admission.classifier import Classifier
+from dbguard._admission.controller import Controller
+from dbguard._admission.counts import FOLD_AT
+from dbguard._admission.lane import CRITICAL, PING, QUICK, UNKNOWN_KEY, Lane, Permit, Waiter
 from dbguard._admission.messages import breaker_open, explain
 from dbguard._admission.pooler import Pooler, Survey
-from dbguard._admission.scheduler import Scheduler
+from dbguard._admission.reclaim import Reclaimer
+from dbguard._admission.scheduler import Scheduler, is_victim
 from dbguard._admission.server_limit import ServerLimit
-from dbguard._admission.wait_policy import LONGEST_WAIT, SHEDDING_LASTS, SHORTEST_POLL, WaitPolicy
+from dbguard._admission.wait_policy import WaitPolicy
+from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, Reason
-from dbguard._core.policy import LONGEST_QUEUE, PROTECTED_WAIT, LaneSpec, Tier
+from dbguard._core.lag import Lag
+from dbguard._core.policy import LONGEST_QUEUE, SLOW, LaneSpec, Tier
 
-CONNECT_PROBE_DEADLINE = 1.0
-FOLD_AT = 512
-OPENS_WITHIN = 0.15
-SPARE_LENT_FOR = 0.025
-
-_owner = attrgetter("owner")
+TICK = 0.01
+"""Seconds between looks at the holds, which bounds how late a slow one is noticed."""
 
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
 
 
+class Effects(Protocol):
+    """What a gate has others do. Each is called under its lock, and must only take note."""
+
+    def breaker_changed(self, lane: str, state: State, cause: str) -> None: ...
+
+    def budget_changed(self, budget: float, reason: str) -> None: ...
+
+    def cancel(self, permit: Permit) -> None: ...
+
+
 class Gate:
     def __init__(
-        self, name: str, capacity: int, pool_timeout: float, now: float, on_change: OnChange
+        self, name: str, capacity: int, pool_timeout: float, now: float, effects: Effects
     ) -> None:
         self.name = name
         self.lanes: dict[LaneSpec, Lane] = {}
-        self.wait_policy = WaitPolicy(pool_timeout)
-        self.scheduler = Scheduler(capacity, self.wait_policy.lag)
-        self.limits = Limits(self.scheduler, now)
-        self.server_limit = ServerLimit(self.scheduler)
-        self.pooler = Pooler(self.scheduler)
-        self.breaker = Breaker(CONNECT_PROBE_DEADLINE, partial(on_change, ""))
-        self.returned_at = -math.inf
+        self.lag = Lag()
+        self.scheduler = scheduler = Scheduler(capacity)
+        self.classifier = Classifier(scheduler)
+        self.controller = Controller(now, effects.budget_changed)
+        self.reclaimer = Reclaimer(scheduler)
+        self.wait_policy = WaitPolicy(scheduler, pool_timeout, self.lag)
+        self.server_limit = ServerLimit(scheduler)
+        self.pooler = Pooler(scheduler, self.lag)
+        self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
+        self.returned_at = self.refused_at = self.contended_at = self._pressed_at = -math.inf
+        self.growing_at = -math.inf
+        """When some lane's queue was last seen to keep growing."""
         self.shadows: dict[Permit, Waiter] = {}
         """Permits that were not granted, and what would be happening to their holders."""
-        self._on_change = on_change
-        self._tripped: set[Lane] = set()
+        self._effects = effects
+        self._ticked_at = now
+        self._busy = [0.0, 0.0]
+        """Seconds that critical and other quick work have held since the last tick."""
+        self._watched: set[Lane] = set()
+        """Those with verdicts to forget, or with a breaker to close."""
 
-    def divide(self, reserve: int, spare: int, now: float) -> None:
-        self.scheduler.reserve, self.scheduler.spare = reserve, spare
-        self.scheduler.resize(self.scheduler.capacity)
+    def divide(self, reserve: int, fixed: bool, spare: int, now: float) -> None:
+        scheduler = self.scheduler
+        scheduler.reserve, scheduler.fixed, scheduler.spare = reserve, fixed, spare
+        scheduler.divide()
         self._dispatch(now)
 
     def lane(self, spec: LaneSpec) -> Lane:
-        if spec not in self.lanes:
-            capacity = self.scheduler.size
-            ceiling = min(spec.limit or capacity, capacity)
-            limit = ceiling if spec.tier is Tier.CRITICAL else self.limits.first(ceiling)
-            breaker = Breaker(LONGEST_WAIT, partial(self._on_change, spec.name))
-            self.lanes[spec] = Lane(spec, limit, ceiling, breaker)
-        return self.lanes[spec]
+        if (lane := self.lanes.get(spec)) is None:
+            breaker = Breaker(WINDOW, partial(self._effects.breaker_changed, spec.name))
+            size = self.scheduler.size
+            lane = self.lanes[spec] = Lane(spec, min(spec.limit or size, size), breaker)
+        return lane
+
+    def is_clear(self, lane: Lane, now: float) -> bool:
+        """Whether there is room for any request of `lane`, so that who sent it does not matter."""
+        scheduler = self.scheduler
+        return (
+            len(scheduler.permits) < scheduler.budget
+            and len(lane.permits) < lane.limit
+            and lane.breaker.closed
+            and self.breaker.closed
+            and not (lane.slow_run or scheduler.waiting)
+            and not (self.pooler.present and self.pooler.unproven(lane, now))
+        )
 
     def take(self, spec: LaneSpec, owner: int, task_id: int, now: float) -> Permit | None:
         """A permit, if nothing at all stands in the way. Otherwise the caller must `ask`."""
         lane = self.lanes.get(spec) or self.lane(spec)
-        breaker = lane.breaker
-        if breaker.closed and self.breaker.closed and self.scheduler.has_room(lane, now):
-            breaker.successes += 1
-            return self.scheduler.grant(lane, owner, task_id, now, now)
-        return None
+        if not self.is_clear(lane, now):
+            return None
+        lane.breaker.successes += 1
+        return self.scheduler.grant(lane, owner, task_id, lane.rank, now, now)
+
+    def has_room(self, waiter: Waiter, now: float) -> bool:
+        """Classify `waiter`, and say whether it could have a permit at once."""
+        self.tick(now)
+        self.contended_at = now
+        self._watched.add(waiter.lane)
+        self.classifier.classify(waiter, now)
+        return self.scheduler.has_room(waiter, now) and not self.pooler.holds_back(waiter, now)
 
     def ask(self, waiter: Waiter, now: float) -> None:
         """Grant, refuse or queue `waiter`."""
-        self.tick(now)
         lane, scheduler = waiter.lane, self.scheduler
         unreachable = not self.breaker.closed and not self.breaker.start_probe(waiter.owner, now)
         if unreachable and waiter.sheddable:
-            self._refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
-            return
-        probing = lane.breaker.start_probe(waiter.owner, now)
-        if scheduler.has_room(lane, now):
+            return self._refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
+        probing = not lane.breaker.closed and lane.breaker.start_probe(waiter.owner, now)
+        room = self.has_room(waiter, now)
+        if not room and scheduler.overloaded:
+            self.classifier.offer_trial(waiter, now)
+            room = waiter.trial and self.has_room(waiter, now)
+        if room:
             # An open lane breaker stops queueing, not work: a free permit is always used. But a
             # slow lane that turned work away a moment ago has not recovered, it is between turns.
-            recovered = self.wait_policy.moving(lane, now) or now - lane.refused_at > FIRST_PAUSE
-            if recovered and not lane.stopped:
+            between_turns = waiter.rank > QUICK and now - lane.backlog.refused_at < LASTING / 4
+            if not (between_turns or lane.overruns):
                 lane.breaker.succeeded(now, now)
-            self._grant(waiter, now)
-            return
-        self.limits.pressed[lane] = None
-        waiter.nested = waiter.owner in map(_owner, scheduler.permits)
-        if waiter.nested:
-            lane.nests, lane.spare_until = True, -math.inf
+            return self._grant(waiter, now)
+        if waiter.rank > QUICK:
+            self._pressed_at = now
+        waiter.nested = any(permit.owner == waiter.owner for permit in scheduler.permits)
         if waiter.wake is None:
-            self._grant_or_refuse(waiter, now)
-        elif not (lane.breaker.closed or probing or waiter.nested) and waiter.sheddable:
-            self._refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
-        elif lane.waiting >= LONGEST_QUEUE and not waiter.must_finish:
-            self._refuse(
-                waiter,
-                "full",
-                explain(self.name, self.scheduler, lane, "found a full queue", now),
-                now,
-            )
-        else:
-            self.wait_policy.joining(waiter, now)
-            scheduler.enqueue(waiter)
-            if lane.first:  # It may have closed a deadlock.
-                self._dispatch(now)
+            return self._grant_or_refuse(waiter, now)
+        if waiter.sheddable and not (probing or waiter.nested) and self._tripped(waiter, now):
+            return self._refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
+        if scheduler.waiting_by_rank[waiter.rank] >= LONGEST_QUEUE and not waiter.must_finish:
+            flow = lane.flows.get(waiter.key)
+            # Whoever has filled the queue is refused. The others still have as much again.
+            if (flow and len(flow) > lane.limit) or scheduler.waiting >= 2 * LONGEST_QUEUE:
+                return self._refuse(
+                    waiter, "full", self._explain(lane, "found a full queue", now), now
+                )
+        scheduler.enqueue(waiter)
+        self._note_queue(waiter, 0, now)
+        return self._dispatch(now) if waiter.nested else None  # It may have closed a deadlock.
 
-    def refuses(self, spec: LaneSpec, now: float) -> bool:
+    def refuses(self, waiter: Waiter, now: float) -> bool:
         """Refuse a request ahead of its checkout, if a breaker would refuse that."""
-        self.tick(now)
-        lane = self.lanes.get(spec)
-        if lane is None:
-            return False
+        lane = waiter.lane
         breaker = lane.breaker if self.breaker.closed else self.breaker
         if breaker.closed or breaker.probe_due(now):
             return False
         if breaker is lane.breaker:
-            if self.scheduler.has_room(lane, now):
+            if self.has_room(waiter, now) or not self._tripped(waiter, now):
                 return False
-            self.limits.pressed[lane] = None
-        lane.refused += 1
-        self.wait_policy.refused(lane, now)
+            self._pressed_at = now
+        self._count_refusal(waiter, now)
         return True
 
     def observe(self, waiter: Waiter, now: float) -> Permit:
         """Let the caller go ahead at once, and queue a shadow waiter in its place."""
-        waiter.shadow, self.scheduler.pooled = True, False  # It can start no survey.
+        waiter.shadow, self.pooler.present = True, False  # It can start no survey.
         self.ask(waiter, now)
         if waiter.permit is not None:
             return waiter.permit
-        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, now, now, now)
+        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, waiter.rank, now, now)
         self.shadows[permit] = waiter
         return permit
-
-    def review_shadows(self, now: float) -> None:
-        for waiter in self.shadows.values():
-            if not (waiter.permit or waiter.refusal):
-                self.review(waiter, now)
-
-    def _end_shadow(self, permit: Permit, now: float) -> bool:
-        waiter = self.shadows.pop(permit, None)
-        if waiter is not None:
-            self.review(waiter, now)
-            self.withdraw(waiter, now)
-        return waiter is not None
 
     def review(self, waiter: Waiter, now: float) -> float | None:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
         lane = waiter.lane
-        if not (waiter.permit or waiter.refusal) and self.wait_policy.just_came(waiter, now):
-            return SHORTEST_POLL
-        self.tick(now)
-        self._allow_for_opening(lane, now)
-        deadline = self.wait_policy.deadline(waiter, now)
-        if now >= min(deadline, waiter.asked + PROTECTED_WAIT):
-            self.limits.fit(lane, now, self.wait_policy.lag)
-            self._dispatch(now)
-            if self.pooler.promising(lane, now):
-                lane.moving_until = max(lane.moving_until, now + SHORTEST_POLL)
-                deadline = self.wait_policy.deadline(waiter, now)
-        if waiter.permit or waiter.refusal:
+        if now > waiter.asked and waiter.flow is not None:
+            self.tick(now)
+            self._look_after(waiter, now)
+        if waiter.flow is None:
             return None
+        deadline = self.wait_policy.deadline(waiter, now)
+        if now >= deadline and self.pooler.promising(lane, now) and lane.spec.wait is None:
+            deadline = now + SLOW / 2
         if now < deadline:
             return self.wait_policy.poll_interval(waiter, deadline, now)
-        kept = self.scheduler.spare if lane.held and not waiter.nested else 0
-        if waiter.must_finish and self.scheduler.free() > kept and lane.held < lane.ceiling:
-            self.scheduler.dequeue(waiter)  # The pool would not have timed it out.
+        if self.wait_policy.pool_would_serve(waiter):
+            self.scheduler.dequeue(waiter)
             self._grant(waiter, now)
             return None
-        message = explain(
-            self.name, self.scheduler, lane, f"waited {now - waiter.since:.1f} s", now
-        )
-        self._lane_failed(lane, waiter.asked, now, message)
+        message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
+        if not waiter.provisional:
+            self._lane_failed(lane, waiter.since, now, message)
         self._refuse(waiter, "timeout", message, now)
         self._dispatch(now)
         return None
 
     def survey(self, lane: Lane, now: float) -> Survey | None:
-        """What a waiter that is `unproven` is to start before each sleep."""
-        return self.pooler.begin(lane, self.lane(PING), now, self.wait_policy.lag.seconds(now))
+        """What a waiter that the pooler holds back is to start before each sleep."""
+        return self.pooler.begin(lane, self.lane(PING), now)
 
     def surveyed(self, permit: Permit, now: float) -> None:
         """The connection of a ping has come back."""
-        self.release(permit, now)
+        self.scheduler.take_back(permit)
+        self.returned_at = now
         grown = self.pooler.conclude(now)
         self._dispatch(now)
-        if grown is not None and grown.waiting and (wake := grown.head().wake):
+        if grown and grown.flows and (wake := next(iter(grown.flows.values())).oldest().wake):
             wake()  # To start the next survey.
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """`waiter` was cancelled, perhaps just after it was granted a permit."""
-        self._leave(waiter)
+        self._leave(waiter, now)
         if waiter.permit is not None:
             self.scheduler.take_back(waiter.permit)
         self._dispatch(now)
 
     def connected(self, permit: Permit, now: float) -> None:
         """It needs no lock: a race makes one ping too many, no more."""
-        permit.since = now
-        if now >= self.limits.ping_at:
-            self.limits.assign_ping(permit, now)
+        permit.since = permit.lane.backlog.moved_at = now
+        if now >= self.controller.ping_at:
+            self.controller.assign_ping(permit, now)
 
     def release(self, permit: Permit, now: float) -> None:
         """The connection has come back."""
         scheduler = self.scheduler
         if not (scheduler.take_back(permit) or self._end_shadow(permit, now)):
             return
-        lane = permit.lane
-        hold = now - permit.since
+        lane, rank, hold = permit.lane, permit.rank, now - permit.since
         lane.holds.recent.append(hold)
-        (waits := lane.waits.recent).append(permit.since - permit.asked)
+        (waits := lane.waits.recent).append(wait := permit.since - permit.asked)
         if len(waits) > FOLD_AT:
             lane.fold()
         weight = 0.2 if lane.mean_hold else 1.0
         lane.mean_hold += (hold - lane.mean_hold) * weight
         lane.mean_sql += (permit.sql - lane.mean_sql) * weight
-        self.returned_at = lane.moved_at = now
-        if lane.critical:
-            self.limits.critical.samples.append((lane, hold))
+        self.returned_at = now
+        if hold < scheduler.threshold and not (permit.slow or permit.overran):
+            self.classifier.was_quick(permit, now)
+            self.reclaimer.answered_at = now
+            if rank <= QUICK:
+                self._busy[rank] += hold
+            if rank is not CRITICAL:
+                scheduler.quick_at = now
+            if (wait > SLOW or scheduler.overloaded) and not permit.contended:
+                self.reclaimer.bystander_at = now
+        elif not permit.slow:
+            self._turned_slow(permit, now)
+        if rank is CRITICAL:
+            self.controller.sample(lane, permit.sql)
         else:
             self.wait_policy.shared_returned_at = now
         if lane.proven > 1:
             self.pooler.returned(lane, now)
-        if now >= self.limits.due:
-            self.tick(now)
-        if scheduler.queued:
-            for other in scheduler.queued:
-                # A lane that holds nothing is next in line, so any lane's progress is its own.
-                if other is lane or not (other.held or lane.critical):
-                    self.wait_policy.returned(other, hold, now)
-            if lane.waiting and hold < PROTECTED_WAIT:
-                self.limits.reward(lane, hold, now)
-                if lane.sheddable and lane.mean_hold < PROTECTED_WAIT and now >= lane.spare_until:
-                    self._lend_spare(lane, now)
+        if lane.overruns and permit.sql and not permit.overran:
+            lane.overruns = False
+        if scheduler.waiting:
+            scheduler.charge(permit, hold)
+            if (flow := lane.flows.get(permit.flow)) is not None:
+                flow.mean_hold += (hold - flow.mean_hold) / 2
+            self._reclassify(permit, now)
             self._dispatch(now)
-        if not lane.breaker.closed:
-            if permit.sql and not permit.overran:
-                lane.stopped = False
-            if not lane.waiting:
-                self.wait_policy.returned(lane, hold, now)
+        if now - self._ticked_at >= TICK:
+            self.tick(now)
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """No connection came of `permit`. Without a `failure` that counts as nothing."""
@@ -248,10 +266,13 @@ class Gate:
             self.overran(permit, now, str(failure))
         elif failure is not None:
             self.breaker.failed(permit.granted, now, str(failure))
-            if self.breaker.state == "open":
-                for lane in list(self.scheduler.queued):
-                    self._flush(lane, self.breaker, now)
+            for lane in self.lanes.values() if self.breaker.state == "open" else ():
+                for waiter in [
+                    w for flow in lane.flows.values() for w in flow.queue if w.sheddable
+                ]:
+                    self._refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
         self.breaker.abandon_probe(permit.owner)
+        self._reclassify(permit, now)
         self._dispatch(now)
 
     def server_full(self, permit: Permit, idle: int, now: float) -> bool:
@@ -268,124 +289,230 @@ class Gate:
         lane, breaker = permit.lane, permit.lane.breaker
         if breaker.closed and not permit.overran:
             breaker.successes = max(0, breaker.successes - 1)  # Its grant was counted as one.
-        permit.overran = True
-        self.wait_policy.refused(lane, now)
+        permit.overran, lane.backlog.refused_at, self.refused_at = True, now, now
         self._lane_failed(lane, permit.granted, now, cause)
-        if not breaker.closed:
-            lane.stopped, lane.limit = True, 1
+        lane.overruns = not breaker.closed
 
-    def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
-        if not lane.sheddable:
-            return
-        was_closed = lane.breaker.closed
-        lane.breaker.failed(began, now, cause)
-        if was_closed and not lane.breaker.closed:
-            self._tripped.add(lane)
-            self._flush(lane, lane.breaker, now)
-
-    def calm(self, lane: Lane, now: float) -> bool:
-        """Whether `lane` is shedding nothing, and is not about to."""
-        if not (self.breaker.closed and lane.breaker.closed):
-            return False
-        if self.wait_policy.shedding(lane, now) or now - lane.cut_at < SHEDDING_LASTS:
-            return False
-        self._allow_for_opening(lane, now)
-        beyond_reach = lane.waiting > max(0, self.scheduler.free() - self.scheduler.spare)
-        return not beyond_reach or self.wait_policy.moving(lane, now)
+    def stopped(self, permit: Permit, now: float, *, observed: bool) -> None:
+        """It was cancelled or kept from a row to make room, or would have been."""
+        permit.lane.would_refuse += observed
+        permit.lane.refused += not observed
+        self.refused_at = permit.lane.stopped_at = now
 
     def bring_up_to_date(self, now: float) -> None:
         """Before the gate's figures are read."""
-        self.tick(now)
+        self.keep_up(now)
         for lane in self.lanes.values():
             lane.fold()
 
+    def keep_up(self, now: float) -> None:
+        """Shadow waiters have no timers of their own, nor have holds that nobody waits for."""
+        self.tick(now)
+        for waiter in self.shadows.values():
+            self.review(waiter, now)
+
     def tick(self, now: float) -> None:
         """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
-        if now < self.limits.due:
+        scheduler, passed = self.scheduler, now - self._ticked_at
+        if passed < TICK:
             return
+        self._ticked_at = now
+        scheduler.threshold = SLOW + self.controller.overhead(now) + self.lag.slack(now)
+        for permit in list(scheduler.permits):
+            if not permit.slow and now - permit.since > scheduler.threshold and permit.owner:
+                self._turned_slow(permit, now)
+                self._reclassify(permit, now)
+            elif permit.slow and permit.rank is CRITICAL:
+                self._busy[CRITICAL] += passed
+        kept = math.exp(-passed / LASTING)
+        for rank, busy in enumerate(self._busy):
+            scheduler.need[rank] = scheduler.need[rank] * kept + busy / passed * (1 - kept)
+        self._busy = [0.0, 0.0]
+        if now >= self.controller.due:
+            self._control(now)
+        scheduler.divide()
+        self.reclaimer.review(now)
+        if scheduler.waiting:
+            self._dispatch(now)
+        for permit in self.reclaimer.choose(now) if scheduler.slow else ():
+            self._effects.cancel(permit)
+
+    def _control(self, now: float) -> None:
+        scheduler, controller = self.scheduler, self.controller
+        queued = (
+            scheduler.waiting
+            > scheduler.waiting_by_rank[CRITICAL] + scheduler.waiting_by_rank[QUICK]
+        )
+        controller.review(
+            now,
+            sum(permit.rank is not UNKNOWN_KEY for permit in scheduler.slow),
+            scheduler.shared - scheduler.spare,
+            pressed=queued or now - self._pressed_at < LASTING / 2,
+            lagging=self.lag.slack(now) > SLOW / 2,
+        )
+        scheduler.allowed = controller.budget
         self.server_limit.review(now)
-        self.pooler.review(self.limits.pressed, now)
-        self.limits.review(now, self.wait_policy.lag)
-        for lane in list(self._tripped):
+        self.pooler.review(now)
+        for lane in list(self._watched):
+            if lane.backlog.keeps_growing(now):
+                self.growing_at = now
             # A lane whose traffic has stopped sends no probe, and would look broken for ever.
-            if not lane.breaker.closed and now - lane.refused_at > WINDOW:
+            if not lane.breaker.closed and now - lane.backlog.refused_at > WINDOW:
                 lane.breaker.close(now)
             if lane.breaker.closed:
-                lane.stopped = False
-                self._tripped.remove(lane)
-        self._dispatch(now)
+                lane.overruns = False
+                if now - self.contended_at > WINDOW and not lane.waiting:
+                    lane.verdicts.clear()
+                    self._watched.remove(lane)
 
-    def _lend_spare(self, lane: Lane, now: float) -> None:
-        """For a moment only, so that a lane whose work turns slow is unlikely to have it."""
-        young = (now - p.since < PROTECTED_WAIT or p.lane.critical for p in self.scheduler.permits)
-        if not lane.nests and all(young):
-            lane.spare_until = now + SPARE_LENT_FOR
+    def _turned_slow(self, permit: Permit, now: float) -> None:
+        scheduler = self.scheduler
+        self.classifier.was_slow(permit, now)
+        if permit.rank <= QUICK:
+            self._busy[permit.rank] += scheduler.threshold
+        if permit in scheduler.permits and permit.rank is not CRITICAL:
+            scheduler.slow.add(permit)
+            if permit.request is not None and (request := permit.request()) is not None:
+                request.watch_client()
+        scheduler.charge(permit, scheduler.threshold)
 
-    def _allow_for_opening(self, lane: Lane, now: float) -> None:
-        """A queue that waits for new connections to be opened has not stopped."""
-        if lane.waiting and lane.moving_until <= now:
-            for permit in self.scheduler.permits:
-                if permit.lane is lane and permit.since == permit.granted:
-                    lane.moving_until = max(lane.moving_until, permit.granted + OPENS_WITHIN)
+    def _reclassify(self, permit: Permit, now: float) -> None:
+        """What has happened to `permit` may change the rank of the flows that it bears on."""
+        flows = permit.lane.flows
+        for key in {permit.caller, permit.url, None} if flows else ():
+            if (flow := flows.get(key)) is not None and (permit.slow or flow.rank > QUICK):
+                self._refile(flow.oldest(), now)
+
+    def _refile(self, waiter: Waiter, now: float) -> bool:
+        """Whether a waiter's place has changed, by what is known now."""
+        if (flow := waiter.flow) is None:
+            return False
+        self.classifier.classify(waiter, now)
+        if waiter.key != flow.key:
+            self.scheduler.dequeue(waiter)
+            self.scheduler.enqueue(waiter)
+        elif waiter.rank is not flow.rank:
+            self.scheduler.rerank(flow, waiter.rank)
+        else:
+            return False
+        return True
+
+    def _look_after(self, waiter: Waiter, now: float) -> None:
+        request = waiter.request()
+        if request is None or self._dropped(waiter, request, now):
+            return
+        if waiter.safe and not waiter.shadow:
+            request.watch_client()
+        if (queue := request.thread_queue) is not None and queue.queue and waiter.flow:
+            self._note_queue(waiter, len(queue.queue), now)
+        if self._refile(waiter, now):
+            self._dispatch(now)
+
+    def _note_queue(self, waiter: Waiter, unseen: int, now: float) -> None:
+        waiter.lane.backlog.note(waiter.lane.waiting + unseen, now)
+        if is_victim(waiter.lane, waiter.rank):
+            self.reclaimer.note_queue(now, unseen)
+
+    def _dropped(self, waiter: Waiter, request: RequestContext | None, now: float) -> bool:
+        if gone := waiter.safe and request is not None and request.gone:
+            self._refuse(waiter, "gone", f"The client of {waiter.lane.spec.name} has gone.", now)
+        return gone
+
+    def _tripped(self, waiter: Waiter, now: float) -> bool:
+        """Whether its lane's breaker applies to it. Innocent callers go on while others move."""
+        lane = waiter.lane
+        stuck = lane.spec.tier is Tier.PROTECTED and now - self.scheduler.quick_at > 2 * SLOW
+        return not lane.breaker.closed and (waiter.rank > QUICK or stuck)
+
+    def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
+        if lane.sheddable:
+            lane.breaker.failed(began, now, cause)
+            self._watched.add(lane)
 
     def _dispatch(self, now: float) -> None:
-        while (waiter := self.scheduler.next_in_line(now)) is not None:
-            self.scheduler.dequeue(waiter)
+        scheduler, holds_back = self.scheduler, self.pooler.holds_back
+        while scheduler.waiting and len(scheduler.permits) < scheduler.capacity:
+            waiter = scheduler.next_in_line(now, holds_back)
+            if waiter is not None and waiter.asked < now and self._refile(waiter, now):
+                continue
+            if (waiter := waiter or scheduler.deadlocked()) is None:
+                return
+            if self._dropped(waiter, waiter.request(), now):
+                continue
+            scheduler.dequeue(waiter)
             if waiter.lane.breaker.closed:
                 waiter.lane.breaker.successes += 1
-            permit = self._grant(waiter, now)
-            if waiter.wake is not None and not waiter.wake():
-                self.scheduler.take_back(permit)
+            self._grant(waiter, now)
+            if waiter.permit and waiter.wake is not None and not waiter.wake():
+                scheduler.take_back(waiter.permit)
 
-    def _grant(self, waiter: Waiter, now: float) -> Permit:
-        waiter.lane.breaker.abandon_probe(waiter.owner)
-        waiter.permit = self.scheduler.grant(
-            waiter.lane, waiter.owner, waiter.task_id, waiter.asked, now
+    def _grant(self, waiter: Waiter, now: float) -> None:
+        lane, scheduler = waiter.lane, self.scheduler
+        lane.breaker.abandon_probe(waiter.owner)
+        lane.backlog.moved_at = now
+        permit = waiter.permit = scheduler.grant(
+            lane, waiter.owner, waiter.task_id, waiter.rank, waiter.asked, now
         )
-        return waiter.permit
+        permit.caller, permit.url = waiter.caller, waiter.url
+        permit.flow, permit.blamed = waiter.key, waiter.blamed
+        if scheduler.waiting:  # As if slow, so that one lane does not take all that come free.
+            scheduler.charge(permit, scheduler.threshold)
+        if not lane.waiting:
+            lane.backlog.note(0, now)
+        if not scheduler.victims and is_victim(lane, waiter.rank) and waiter.asked < now:
+            self.reclaimer.served(now)
 
     def _grant_or_refuse(self, waiter: Waiter, now: float) -> None:
-        """A caller that cannot wait may pass the moving limit. If it cannot be shed either, it
-        takes any connection that is not in use."""
+        """A caller that cannot wait may pass the budget. If it cannot be shed either, it takes
+        any connection that is not in use."""
         lane, scheduler = waiter.lane, self.scheduler
-        if not waiter.sheddable:
-            # One too many, if a thread may return its own while the caller blocks.
-            room = scheduler.in_use() < scheduler.capacity + any(
-                not p.task_id for p in scheduler.permits
-            )
-        elif waiter.nested:
-            room = scheduler.free() > 0
+        if waiter.sheddable:
+            room = scheduler.free() > 0 and (waiter.nested or lane.held < lane.limit)
         else:
-            room = scheduler.free() > scheduler.spare and lane.held < lane.ceiling
+            # One too many, if a thread may return its own while the caller blocks.
+            threads = any(not permit.task_id for permit in scheduler.permits)
+            room = scheduler.in_use() < scheduler.capacity + threads
         if room:
-            self._grant(waiter, now)
-            return
-        message = explain(
-            self.name, self.scheduler, lane, "cannot block the event loop to wait", now
-        )
+            return self._grant(waiter, now)
+        message = self._explain(lane, "cannot block the event loop to wait", now)
         self._lane_failed(lane, waiter.asked, now, message)
-        self._refuse(waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now)
+        return self._refuse(waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now)
 
-    def _flush(self, lane: Lane, breaker: Breaker, now: float) -> None:
-        message = breaker_open(lane, breaker)
-        if lane.sheddable:
-            for waiter in list(lane.queue):
-                self._refuse(waiter, "breaker", message, now)
+    def _end_shadow(self, permit: Permit, now: float) -> bool:
+        waiter = self.shadows.pop(permit, None)
+        if waiter is not None:
+            self.review(waiter, now)
+            self.withdraw(waiter, now)
+        return waiter is not None
+
+    def _explain(self, lane: Lane, event: str, now: float) -> str:
+        return explain(self.name, self.scheduler, lane, event, now)
 
     def _refuse(self, waiter: Waiter, reason: Reason, message: str, now: float) -> None:
-        if waiter.refusal is not None:
-            return
-        waiter.refusal = (message, reason)
-        waiter.lane.would_refuse += waiter.shadow
-        waiter.lane.refused += not waiter.shadow
-        self.wait_policy.refused(waiter.lane, now)
-        if self._leave(waiter) and waiter.wake is not None:
+        waiter.refusal = Overloaded(message, reason)
+        if reason != "gone" and not (waiter.provisional and reason != "breaker"):
+            self._count_refusal(waiter, now)
+        if self._leave(waiter, now) and waiter.wake is not None:
             (waits := waiter.lane.waits.recent).append(now - waiter.asked)
             if len(waits) > FOLD_AT:
                 waiter.lane.fold()
             waiter.wake()
 
-    def _leave(self, waiter: Waiter) -> bool:
-        waiter.lane.breaker.abandon_probe(waiter.owner)
+    def _count_refusal(self, waiter: Waiter, now: float) -> None:
+        lane = waiter.lane
+        lane.would_refuse += waiter.shadow
+        lane.refused += not waiter.shadow
+        self.refused_at = lane.backlog.refused_at = now
+        if waiter.flow is None and self.breaker.closed and is_victim(lane, waiter.rank):
+            self.reclaimer.lost(now)
+
+    def _leave(self, waiter: Waiter, now: float) -> bool:
+        lane, flow = waiter.lane, waiter.flow
+        lane.breaker.abandon_probe(waiter.owner)
         self.breaker.abandon_probe(waiter.owner)
-        return self.scheduler.dequeue(waiter)
+        if flow is not None and is_victim(lane, flow.rank):
+            self.reclaimer.lost(now)
+        left = self.scheduler.dequeue(waiter)
+        if not lane.waiting:
+            lane.backlog.note(0, now)
+        return left

@@ -1,59 +1,44 @@
-"""The nouns of admission: tiers, lanes, permits and waiters."""
+"""The nouns of admission: lanes, flows, permits and waiters."""
 
+import enum
 import math
-from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
+from dbguard._admission.backlog import Backlog
 from dbguard._admission.breaker import Breaker
-from dbguard._admission.recovery import Recovery
-from dbguard._core.errors import Reason
-from dbguard._core.policy import PROTECTED_WAIT, LaneSpec, Tier
+from dbguard._admission.counts import BucketCounts
+from dbguard._admission.fair_queue import FairQueue
+from dbguard._core.context import RequestContext
+from dbguard._core.errors import Overloaded
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.shape import Shape
+from dbguard._core.waiting import Signal
 
-BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
-SOON = 0.025
+VERDICTS = 32
+"""Those that a lane remembers: enough that a mix of quick and slow rarely looks all slow."""
 EARLY = -1
 """The `task_id` of a permit whose request has yet to ask for its connection."""
 
 Site = tuple[str, int]
 """A file and a line."""
 
-
 PING = LaneSpec("ping", Tier.BACKGROUND)
 
 
-class BucketCounts:
-    """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram.
+class Rank(enum.IntEnum):
+    """The order of service."""
 
-    Append a duration to `recent`, and `fold` from time to time.
-    """
+    CRITICAL = 0
+    QUICK = 1
+    CRITICAL_SUSPECT = 2
+    SUSPECT = 3
+    UNKNOWN_KEY = 4
 
-    __slots__ = ("__weakref__", "buckets", "recent")
 
-    def __init__(self) -> None:
-        self.buckets = [(0, 0.0)] * (len(BUCKETS) + 1)
-        """For each, how many durations it has and their sum. The list is replaced, not changed."""
-        self.recent: list[float] = []
-
-    @property
-    def total(self) -> float:
-        return sum(seconds for _, seconds in self.buckets) + sum(self.recent)
-
-    def fold(self) -> None:
-        if recent := self.recent:
-            recent.sort()
-            ends = [0, *(bisect_right(recent, bound) for bound in BUCKETS), len(recent)]
-            self.add((end - start, sum(recent[start:end])) for start, end in pairwise(ends))
-            recent.clear()
-
-    def add(self, buckets: Iterable[tuple[int, float]]) -> None:
-        self.buckets = [
-            (a[0] + b[0], a[1] + b[1]) for a, b in zip(self.buckets, buckets, strict=True)
-        ]
+CRITICAL, QUICK, CRITICAL_SUSPECT, SUSPECT, UNKNOWN_KEY = Rank
 
 
 @dataclass(eq=False, slots=True)
@@ -62,41 +47,37 @@ class Lane:
 
     spec: LaneSpec
     limit: int
-    ceiling: int
     breaker: Breaker
     critical: bool = field(init=False)
     sheddable: bool = field(init=False)
-    quick: float = field(init=False)
-    """A hold shorter than this shows that the queue is moving."""
-    proven: int = 1
-    """Behind a pooler, how many it may hold while its work is slow."""
-    held: int = 0
+    rank: Rank = field(init=False)
+    """That of its requests that are not suspects."""
+    permits: set["Permit"] = field(default_factory=set)
+    flows: dict[Hashable, "Flow"] = field(default_factory=dict)
+    queues: dict[Rank, FairQueue["Flow"]] = field(default_factory=dict)
     waiting: int = 0
-    queue: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
-    first: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
-    """Waiters that are part-way through their work. They go before `queue`."""
+    backlog: Backlog = field(default_factory=Backlog)
+    verdicts: deque[int] = field(default_factory=lambda: deque(maxlen=VERDICTS))
+    """While the pool is contended: the caller of each quick hold, and `~caller` of each slow."""
+    slow_run: int = 0
+    """Holds in a row that were slow, and that no caller or URL explains."""
+    quick_granted: float = -math.inf
+    quick_at: float = -math.inf
+    """When its last quick hold began, and when that ended."""
+    mixed_at: float = -math.inf
+    """When a hold last turned slow although a later one had been quick."""
+    trial_at: float = -math.inf
     mean_hold: float = 0.0
     """Of recent holds, in seconds, or 0 before the first."""
     mean_sql: float = 0.0
+    stopped_at: float = -math.inf
+    """When one of its statements was last cancelled, or kept from a hot row."""
     refused: int = 0
     would_refuse: int = 0
-    peak: int = 0
-    """The greatest length of the present queue, reached at `grew_at`."""
-    grew_at: float = -math.inf
-    refusal_rate: float = 0.0
-    """Refusals a second, as of `refused_at`."""
-    refused_at: float = -math.inf
-    moving_until: float = -math.inf
-    cut_at: float = -math.inf
-    moved_at: float = -math.inf
-    """When it last returned a connection, or took its only one."""
-    recovery: Recovery | None = None
-    spare_until: float = -math.inf
-    """While all holds are short, a newcomer's wait is too, so it may take the spare."""
-    nests: bool = False
-    """One of its requests has wanted two at once, and the spare may be its only way out."""
-    stopped: bool = False
-    """Its statements keep meeting their deadline, so it runs one at a time."""
+    proven: int = 1
+    """Behind a pooler, how many it may hold while its work is slow."""
+    overruns: bool = False
+    """Its statements keep meeting their deadline, so its suspects run one at a time."""
     last_site: tuple[int, object, int, Site] | None = None
     """Where in the stack the adapter last found a `Site`."""
     waits: BucketCounts = field(default_factory=BucketCounts)
@@ -104,71 +85,91 @@ class Lane:
 
     def __post_init__(self) -> None:
         self.critical, self.sheddable = self.spec.tier is Tier.CRITICAL, self.spec.sheddable
-        self.quick = max(self.spec.max_wait, PROTECTED_WAIT) / 2
+        self.rank = CRITICAL if self.critical else UNKNOWN_KEY if self.spec.unknown_keys else QUICK
 
-    def head(self) -> "Waiter":
-        return next(iter(self.first or self.queue))
-
-    def holds_long(self, now: float, slack: float = 0.0) -> bool:
-        """Whether it is not critical, and what it holds is unlikely to be back soon."""
-        quick = 0 < self.mean_hold < PROTECTED_WAIT + slack
-        return not (
-            self.critical or (quick and now - self.moved_at < SOON + 2 * self.mean_hold + slack)
-        )
-
-    def next_served(self) -> "Waiter":
-        """The newest, once slow work has more waiters than could be served within their wait.
-
-        The oldest would be answered so late that their clients may have gone.
-        """
-        slow = self.sheddable and self.mean_hold > self.quick and not self.first
-        if slow and self.waiting * self.mean_hold > 2 * self.limit * self.spec.max_wait:
-            return next(reversed(self.queue))
-        return self.head()
+    @property
+    def held(self) -> int:
+        return len(self.permits)
 
     def fold(self) -> None:
         self.waits.fold()
         self.holds.fold()
 
-    def note_refusal(self, now: float) -> None:
-        self.refusal_rate = self.refusal_rate * math.exp(self.refused_at - now) + 1
-        self.refused_at = now
 
-    def demand(self, hold: float, now: float) -> float:
-        """The connections that the lane would hold if it were given all that it asks for."""
-        refused = self.refusal_rate * math.exp(self.refused_at - now) * hold
-        return self.held + self.waiting + refused
+@dataclass(eq=False, slots=True)
+class Flow:
+    """A lane's waiters with one key: a caller, a URL, or None for all the others."""
+
+    lane: Lane
+    key: Hashable
+    rank: Rank
+    mean_hold: float
+    first: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
+    """Waiters that are part-way through their work. They go before `queue`."""
+    queue: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.queue)
+
+    def oldest(self) -> "Waiter":
+        return next(iter(self.first or self.queue))
 
 
 @dataclass(eq=False, slots=True)
+class Cancel:
+    """An attempt to stop a statement. Its connection must run nothing else until it is `over`."""
+
+    refusal: Overloaded
+    over: Signal = field(default_factory=Signal)
+    sent: bool = False
+    unsure: bool = False
+    """It may yet arrive, so the connection must not be used again."""
+
+
 class Permit:
     """The right to hold one connection.
 
     `owner` (the request) and `task_id` (0 for a thread) are numbers, not references. A reference
     could reach a leaked session and keep the garbage collector from returning its connection.
+    What most permits never set has its default on the class, which makes a new one cheap.
     """
 
-    lane: Lane
-    owner: int
-    task_id: int
-    asked: float
-    granted: float
-    since: float
-    """When the connection was handed over, which is later if it had to be opened."""
-    began: float = -math.inf
+    caller: int | None = None
+    """Looked up only once the pool is contended, as is `url`."""
+    url = 0
+    flow: Hashable = None
+    """The key under which it queued."""
+    blamed: int | None = None
+    """The caller or URL that makes it a suspect."""
+    slow = False
+    charged = 0.0
+    chosen_at = -math.inf
+    """When it was last chosen to be cancelled."""
+    survived = False
+    """It has had to be chosen again, so it cannot be cancelled."""
+    cancel: Cancel | None = None
+    rows: tuple[Hashable, ...] = ()
+    """Those that it has asked to lock while the pool was contended."""
+    row: Hashable = None
+    """The one that its running statement asks to lock."""
+    contended = False
+    began = -math.inf
     running: Shape | None = None
     """The statement that has been running since `began`."""
-    sql: float = 0.0
+    runner: RequestContext | None = None
+    """Whose statement that is."""
+    execution: Any = None
+    """The adapter's handle on that statement."""
+    sql = 0.0
     """Seconds that its finished statements took."""
-    wrote: bool = False
+    wrote = False
     """Its transaction has changes that may be rolled back."""
-    overran: bool = False
-    returned: bool = False
+    overran = returned = False
     settings: tuple[str, ...] = ()
     """Digests of the statements that have changed what its later ones see, such as `SET`."""
     session: Any = None
     """A weak reference to the session that uses it."""
-    ping: bool = False
+    ping = False
     """Whether its first query is to be preceded by a ping."""
     bounded: Any = None
     """What the adapter has done to the connection for the sake of a deadline."""
@@ -176,6 +177,14 @@ class Permit:
     """The app's line that took it, once it has its connection."""
     request: Any = None
     """A weak reference to the request or run that is to return it."""
+
+    def __init__(
+        self, lane: Lane, owner: int, task_id: int, rank: Rank, asked: float, now: float
+    ) -> None:
+        self.lane, self.owner, self.task_id, self.rank = lane, owner, task_id, rank
+        self.asked, self.granted = asked, now
+        self.since = now
+        """When the connection was handed over, which is later if it had to be opened."""
 
 
 @dataclass(eq=False, slots=True)
@@ -188,20 +197,27 @@ class Waiter:
     asked: float
     """When it came to the gate."""
     since: float
-    """When it began to wait, which may have been in its lane's thread queue."""
+    """When it began to wait, which may have been ahead of its handler."""
     wake: Callable[[], bool] | None
     """None for a caller that must not wait."""
+    request: Callable[[], RequestContext | None]
+    caller: int = 0
+    url: int = 0
+    sheddable: bool = False
     must_finish: bool = False
     """It is part-way through work that a refusal would leave half done."""
-    behind: int = 0
-    """Requests that queue behind it for a thread."""
+    safe: bool = False
+    """If it turns out slow, it can be cancelled."""
+    provisional: bool = False
+    """Its request goes on if it times out, so that counts as nothing."""
     shadow: bool = False
     """Its caller has gone ahead, since the gate only observes."""
     nested: bool = False
     """Its owner already holds a connection."""
+    trial: bool = False
+    key: Hashable = None
+    rank: Rank = QUICK
+    blamed: int | None = None
+    flow: Flow | None = None
     permit: Permit | None = None
-    refusal: tuple[str, Reason] | None = None
-
-    @property
-    def sheddable(self) -> bool:
-        return self.lane.sheddable and not self.must_finish
+    refusal: Overloaded | None = None

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from dbguard._admission.lane import Lane, Permit
+from dbguard._admission.lane import CRITICAL, QUICK, Lane, Permit, Waiter
 from dbguard._admission.scheduler import Scheduler
-from dbguard._core.policy import PROTECTED_WAIT
+from dbguard._core.lag import Lag
+from dbguard._core.policy import SLOW
 
 WIDEST = 8
 """The most places that one survey can win for its lane."""
@@ -49,23 +50,37 @@ class Pooler:
     last. That also allows for what other processes hold.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, lag: Lag) -> None:
+        self.present = False
+        """Whether the connections lead to a pooler, which may have fewer of its own."""
+        self._scheduler, self._lag = scheduler, lag
         self._survey: Survey | None = None
         self._proved_at: dict[Lane, float] = {}
         self._failed_at = self._full_at = self._due_from = -math.inf
         self._pause = 0.0
 
-    def begin(self, lane: Lane, pings: Lane, now: float, lag: float) -> Survey | None:
+    def unproven(self, lane: Lane, now: float) -> bool:
+        """Whether one more for `lane` might be the pooler's last, and be gone for long."""
+        beyond = self.present and self._scheduler.spare > 0 and lane.held >= lane.proven
+        return beyond and any(self._lasts(permit, now) for permit in lane.permits)
+
+    def holds_back(self, waiter: Waiter, now: float) -> bool:
+        if not self.present or waiter.rank is CRITICAL:
+            return False
+        innocent = waiter.rank is QUICK and all(permit.blamed for permit in waiter.lane.permits)
+        return self.unproven(waiter.lane, now) and not innocent
+
+    def begin(self, lane: Lane, pings: Lane, now: float) -> Survey | None:
         """A survey, if one is due and `lane` waits for nothing else."""
         wanted, scheduler = self._wanted(lane, now), self._scheduler
         running = self._survey is not None and now - self._survey.began < GIVEN_UP_AFTER
         if wanted <= 0 or running or now < self._due_from + self._pause:
             return None
         fresh = (p for p in scheduler.permits if now - p.granted < STARTS_WITHIN)
-        promised = sum(p.lane.holds_long(now) and not (p.running or p.sql) for p in fresh)
+        promised = sum(self._lasts(p, now) and not (p.running or p.sql) for p in fresh)
         width = min(wanted + promised + LEFT, scheduler.free())
-        permits = [scheduler.grant(pings, 0, 0, now, now) for _ in range(width)]
+        permits = [scheduler.grant(pings, 0, 0, pings.rank, now, now) for _ in range(width)]
+        lag = self._lag.seconds(now)
         timeout = HAS_A_PLACE_WITHIN if self._scarce(now) else OPENS_A_PLACE_WITHIN + lag
         self._survey = Survey(lane, permits, now, wanted, promised, min(timeout, LONGEST_TIMEOUT))
         return self._survey
@@ -77,7 +92,7 @@ class Pooler:
             return None
         self._survey, lane = None, survey.lane
         since = (p for p in self._scheduler.permits if p.granted > survey.began)
-        promised = survey.promised + sum(p.lane.holds_long(now) for p in since)
+        promised = survey.promised + sum(self._lasts(p, now) for p in since)
         if len(survey.answers) < len(survey.permits):
             self._full_at = now
         room = len(survey.answers) - promised - (LEFT if self._scarce(now) else 1)
@@ -91,33 +106,41 @@ class Pooler:
 
     def returned(self, lane: Lane, now: float) -> None:
         """While places are scarce, another process may take the one that `lane` has left."""
-        if self._scarce(now) and lane in self._proved_at and lane.mean_hold > PROTECTED_WAIT:
+        if self._scarce(now) and lane in self._proved_at and lane.mean_hold > SLOW:
             lane.proven, self._due_from = max(1, min(lane.proven - 1, lane.held)), -math.inf
 
     def promising(self, lane: Lane, now: float) -> bool:
         """Whether a survey is likely to let `lane` have more in a moment."""
         if self._survey is not None:
-            waits = self._scheduler.unproven(lane, now) and now - self._survey.began < ENDS_WITHIN
+            waits = self.unproven(lane, now) and now - self._survey.began < ENDS_WITHIN
         else:
             waits = self._wanted(lane, now) > 0
         return waits and self._recent_pause(now) < HOPELESS_PAUSE
 
-    def review(self, pressed: dict[Lane, None], now: float) -> None:
+    def review(self, now: float) -> None:
         """A place that a lane has stopped using may have gone to another."""
         for lane, proved_at in list(self._proved_at.items()):
-            lane.proven = min(lane.proven, lane.limit)
-            if now - proved_at > PROOF_LASTS and lane not in pressed and not lane.waiting:
+            lane.proven = min(lane.proven, self._scheduler.budget)
+            if now - proved_at > PROOF_LASTS and not (lane.waiting or lane.backlog.shedding(now)):
                 lane.proven = max(1, min(lane.proven, lane.held))
             if lane.proven == 1:
                 del self._proved_at[lane]
 
     def _wanted(self, lane: Lane, now: float) -> int:
-        if not self._scheduler.unproven(lane, now):
+        if not self.unproven(lane, now):
             return 0
         # In small steps, since other processes may be about to take the same places.
         step = min(max(1, lane.held // 2), WIDEST)
         most, left = (1, LEFT) if self._scarce(now) else (step, 1)
-        return min(lane.waiting, lane.limit - lane.held, self._scheduler.free() - left, most)
+        limit = min(lane.limit, self._scheduler.budget)
+        return min(lane.waiting, limit - lane.held, self._scheduler.free() - left, most)
+
+    def _lasts(self, permit: Permit, now: float) -> bool:
+        """Whether it is unlikely to be back soon."""
+        lane, slack = permit.lane, self._lag.slack(now)
+        quick = 0 < lane.mean_hold < SLOW + slack and permit.rank is QUICK
+        in_time = now - permit.since < SLOW / 4 + 2 * lane.mean_hold + slack
+        return permit.rank is not CRITICAL and not (quick and in_time)
 
     def _scarce(self, now: float) -> bool:
         return now - self._full_at < SCARCE_FOR

@@ -1,130 +1,269 @@
-"""How one pool's connections are shared out."""
+"""Who may have a connection, and who is next."""
 
 import math
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 
-from dbguard._admission.lane import EARLY, Lane, Permit, Waiter
-from dbguard._core.lag import Lag
-from dbguard._core.policy import Tier
+from dbguard._admission.backlog import LASTING
+from dbguard._admission.fair_queue import FairQueue
+from dbguard._admission.lane import (
+    CRITICAL,
+    CRITICAL_SUSPECT,
+    EARLY,
+    QUICK,
+    SUSPECT,
+    Flow,
+    Lane,
+    Permit,
+    Rank,
+    Waiter,
+)
+from dbguard._core.policy import SLOW
 
-# Among lanes that hold equally many, a lower tier ranks as if it had come this much later.
-# So it goes after the higher tiers, but cannot be starved by them.
-_HANDICAP = {Tier.CRITICAL: 0.0, Tier.NORMAL: 0.0, Tier.PROTECTED: 0.5, Tier.BACKGROUND: 1.0}
+RANKS = tuple(Rank)
+
+HeldBack = Callable[[Waiter, float], bool]
 
 
 class Scheduler:
-    """Counts permits and keeps the queues.
+    """Counts permits and keeps the queues: by rank, then by lane, then by key.
 
     The gate serves `next_in_line` after every change, so no waiter could use a free permit. That
-    makes it fair to give one to a newcomer without looking at other lanes.
+    makes it fair to give one to a newcomer without looking at the queues.
     """
 
-    def __init__(self, capacity: int, lag: Lag) -> None:
+    def __init__(self, capacity: int) -> None:
         self.size = capacity
-        self.reserve = 0
         self.capacity = capacity
         """The size, or less while the server allows no more connections."""
-        self.shared = capacity
-        """The capacity less the reserve."""
+        self.reserve = 0
+        """The least that is kept for critical work."""
+        self.fixed = False
+        """The user has set the reserve, so it neither grows nor is lent."""
         self.spare = 0
-        """Shared connections kept for lanes that hold none."""
-        self.pooled = False
-        """Whether the connections lead to a pooler, which may have fewer of its own."""
+        """The least that is kept for other quick work."""
+        self.need = [0.0, 0.0]
+        """The connections that critical work and other quick work have lately used."""
+        self.allowed = math.inf
+        """What the controller allows slow work."""
+        self.shared = self.budget = capacity
+        """What all but critical work may hold, and what suspects may."""
+        self.threshold = SLOW
+        """Seconds after which a hold is slow."""
+        self.overloaded = False
         self.permits: set[Permit] = set()
-        self.queued: dict[Lane, None] = {}
-        self._lent = 0
-        self._lag = lag
+        self.slow: set[Permit] = set()
+        """Those that count against the budget: of suspects, or slow and not critical."""
+        self.held = [0] * len(Rank)
+        self.waiting = 0
+        self.waiting_by_rank = [0] * len(Rank)
+        self.victims = 0
+        """Waiting requests that are not suspects, and that no limit of the user's holds back."""
+        self.quick_at = -math.inf
+        """When a shared connection last came back from a quick hold."""
+        self._queues = [FairQueue[Lane]() for _ in Rank]
+        self._nested: dict[int, OrderedDict[Waiter, None]] = {}
 
-    def resize(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.shared = max(1, capacity - math.ceil(self.reserve * capacity / self.size))
+    def divide(self) -> None:
+        """Headroom is its least, plus the whole connections that quick work keeps busy."""
+        capacity, (critical, quick) = self.capacity, self.need
+        reserve = math.ceil(self.reserve * capacity / self.size)
+        if reserve and not self.fixed:
+            reserve = max(reserve, min(reserve + int(critical), capacity // 2))
+        self.shared = max(1, capacity - reserve)
+        if self.overloaded:  # Arrivals bunch, and now there is nothing else to absorb that.
+            quick += math.sqrt(quick)
+        headroom = self.spare and self.spare + int(max(0, critical + 1 - reserve) + quick)
+        self.budget = int(max(1, min(self.shared - headroom, self.allowed)))
 
     def free(self) -> int:
         """Shared connections that nobody holds."""
-        return min(self.capacity - len(self.permits), self.shared - self._lent)
+        taken = len(self.permits)
+        return min(self.capacity - taken, self.shared - taken + self.held[CRITICAL])
+
+    def limit_of(self, lane: Lane) -> int:
+        """What `lane` may hold, if its work goes on as it is."""
+        return min(lane.limit, self.budget) if lane.slow_run and not lane.critical else lane.limit
 
     def in_use(self) -> int:
         return sum(permit.task_id != EARLY for permit in self.permits.copy())
 
-    def has_room(self, lane: Lane, now: float) -> bool:
-        if lane.critical:
-            return len(self.permits) < self.capacity
-        kept = self.spare if lane.held and now >= lane.spare_until else 0
-        return (
-            lane.held < lane.limit
-            and self._lent + kept < self.shared
-            and len(self.permits) + kept < self.capacity
-            and not (self.pooled and self.unproven(lane, now))
-        )
+    def has_room(self, waiter: Waiter, now: float) -> bool:
+        lane, rank = waiter.lane, waiter.rank
+        if rank is CRITICAL:
+            # Never all for one lane, whose requests may each want a second.
+            whole = len(lane.permits) == self.capacity - 1 > 1
+            return len(self.permits) < self.capacity and not whole
+        if len(lane.permits) >= lane.limit or (free := self.free()) <= 0:
+            return False
+        if rank is not QUICK:
+            return self._suspects_have_room() and not (lane.overruns and lane.permits)
+        return free > self.spare or self._may_take_the_last(waiter, now)
 
-    def unproven(self, lane: Lane, now: float) -> bool:
-        """Whether one more for `lane` might be the pooler's last, and be gone for long."""
-        beyond = self.pooled and self.spare > 0 and lane.held >= lane.proven
-        return beyond and lane.holds_long(now, self._lag.slack(now))
-
-    def grant(self, lane: Lane, owner: int, task_id: int, asked: float, now: float) -> Permit:
-        permit = Permit(lane, owner, task_id, asked, now, now)
+    def grant(
+        self, lane: Lane, owner: int, task_id: int, rank: Rank, asked: float, now: float
+    ) -> Permit:
+        permit = Permit(lane, owner, task_id, rank, asked, now)
         self.permits.add(permit)
-        if not lane.held:
-            lane.moved_at = now
-        lane.held += 1
-        if not lane.critical:
-            self._lent += 1
+        lane.permits.add(permit)
+        self.held[rank] += 1
+        if rank > QUICK:
+            self.slow.add(permit)
         return permit
 
     def take_back(self, permit: Permit) -> bool:
         if permit not in self.permits:
             return False
         self.permits.remove(permit)
-        lane = permit.lane
-        lane.held -= 1
-        if not lane.critical:
-            self._lent -= 1
+        permit.lane.permits.remove(permit)
+        self.held[permit.rank] -= 1
+        if self.slow:
+            self.slow.discard(permit)
         return True
+
+    def demote(self, permit: Permit, rank: Rank) -> None:
+        self.held[permit.rank] -= 1
+        self.held[rank] += 1
+        permit.rank = rank
+        self.slow.add(permit)
+
+    def charge(self, permit: Permit, seconds: float) -> None:
+        """Bring what its lane and flow have been charged for it up, or down, to `seconds`."""
+        lane, rank = permit.lane, permit.rank
+        seconds, permit.charged = seconds - permit.charged, seconds
+        self._queues[rank].charge(lane, seconds)
+        if (flow := lane.flows.get(permit.flow)) is not None:
+            lane.queues[flow.rank].charge(flow, seconds)
 
     def enqueue(self, waiter: Waiter) -> None:
         lane = waiter.lane
-        (lane.first if waiter.nested or waiter.must_finish else lane.queue)[waiter] = None
-        lane.waiting += 1
-        self.queued[lane] = None
+        if (flow := lane.flows.get(waiter.key)) is None:
+            flow = lane.flows[waiter.key] = Flow(lane, waiter.key, waiter.rank, lane.mean_hold)
+            self._list(flow)
+        else:
+            self.rerank(flow, waiter.rank)
+        (flow.first if waiter.nested or waiter.must_finish else flow.queue)[waiter] = None
+        if waiter.nested:
+            self._nested.setdefault(waiter.owner, OrderedDict())[waiter] = None
+        waiter.flow = flow
+        self._count(flow, 1)
 
     def dequeue(self, waiter: Waiter) -> bool:
-        lane = waiter.lane
-        queue = lane.first if waiter in lane.first else lane.queue
-        if waiter not in queue:
+        if (flow := waiter.flow) is None:
             return False
-        del queue[waiter]
-        lane.waiting -= 1
-        if not lane.waiting:
-            del self.queued[lane]
+        waiter.flow = None
+        del (flow.first if waiter in flow.first else flow.queue)[waiter]
+        if waiter.nested:
+            del self._nested[waiter.owner][waiter]
+            if not self._nested[waiter.owner]:
+                del self._nested[waiter.owner]
+        self._count(flow, -1)
+        if not (flow.queue or flow.first):
+            del flow.lane.flows[flow.key]
+            self._unlist(flow)
         return True
 
-    def next_in_line(self, now: float) -> Waiter | None:
-        """The waiter to which a free connection goes, if any may have one."""
-        if not self.queued or len(self.permits) >= self.capacity:
-            return None
-        best, best_rank = None, None
-        for lane in self.queued:
-            waiter = lane.next_served() if self.has_room(lane, now) else self._deadlocked(lane)
-            if waiter is None:
-                continue
-            rank = (not lane.critical, lane.held, lane.head().since + _HANDICAP[lane.spec.tier])
-            if best_rank is None or rank < best_rank:
-                best, best_rank = waiter, rank
+    def rerank(self, flow: Flow, rank: Rank) -> None:
+        if rank is not flow.rank:
+            self._count(flow, -len(flow))
+            self._unlist(flow)
+            flow.rank = rank
+            self._list(flow)
+            self._count(flow, len(flow))
+
+    def next_in_line(self, now: float, held_back: HeldBack) -> Waiter | None:
+        """The waiter to which a free connection goes, if any may have one.
+
+        Whatever makes one lane pass its turn needs it to hold a connection, so few are passed.
+        """
+        ranks = [rank for rank in RANKS if self.waiting_by_rank[rank]]
+        if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
+            ranks.sort(key=lambda rank: self.held[rank] > 0 or rank > SUSPECT)
+        for rank in ranks:
+            if rank is CRITICAL or (
+                self.free() > 0 if rank is QUICK else self._suspects_have_room()
+            ):
+                pick = partial(self._next_of, rank, now, held_back)
+                if (waiter := self._queues[rank].find(pick)) is not None:
+                    return waiter
+        return None
+
+    def deadlocked(self) -> Waiter | None:
+        """A waiter that may take any connection, because all holders in its lane wait for more.
+
+        It is the one that holds the most, and so is nearest to finishing. An owner whose
+        connections are spread over several tasks that are not waiting is a fan-out, and will
+        return some unaided.
+        """
+        best, most = None, 0
+        for owner, waiters in self._nested.items():
+            lane = (waiter := next(iter(waiters))).lane
+            own = [permit for permit in self.permits if permit.owner == owner]
+            blocked = (0, EARLY, waiter.task_id, next(reversed(waiters)).task_id)
+            if (
+                len(own) > most
+                and (lane.critical or not self.fixed or self.free() > 0)
+                and all(permit.owner in self._nested for permit in lane.permits)
+                and len({p.task_id for p in own if p.task_id not in blocked}) <= 1
+            ):
+                best, most = waiter, len(own)
         return best
 
-    def _deadlocked(self, lane: Lane) -> Waiter | None:
-        """A waiter that may pass its lane's limit, because every holder there waits for more.
+    def _may_take_the_last(self, waiter: Waiter, now: float) -> bool:
+        """It is not for a lane that may be turning slow, unless that can be undone."""
+        lane = waiter.lane
+        callers = [permit.caller for permit in lane.permits if not permit.blamed]
+        another = len(callers) > 1 and len(set(callers)) == 1 and callers[0] != waiter.caller
+        if not callers or another or (not self.slow and now - lane.quick_at < SLOW / 4):
+            return True
+        in_sql = lane.mean_hold < max(self.threshold, 2 * lane.mean_sql)
+        stays = any(p.slow and (p.running is None or p.survived) for p in lane.permits)
+        return self.overloaded and waiter.safe and in_sql and not stays
 
-        An owner whose connections are spread over several tasks that are not waiting is a
-        fan-out. It will return some unaided, so it is held to the limit like anyone else.
+    def _suspects_have_room(self) -> bool:
+        """One may always run, though others that turned out slow have used up the budget."""
+        within = len(self.slow) < self.budget or not sum(self.held[CRITICAL_SUSPECT:])
+        return within and self.free() > (self.spare if self.slow else 0)
+
+    def _next_of(self, rank: Rank, now: float, held_back: HeldBack, lane: Lane) -> Waiter | None:
+        flow = lane.queues[rank].first()
+        waiter = flow.oldest()
+        if not flow.first and self._newest_first(flow, now - waiter.since):
+            waiter = next(reversed(flow.queue))
+        waiter.rank = rank
+        return waiter if self.has_room(waiter, now) and not held_back(waiter, now) else None
+
+    def _newest_first(self, flow: Flow, longest_wait: float) -> bool:
+        """The oldest would be answered so late that their clients may have gone.
+
+        Outside an overload that is done only while the newest would have to wait longer than
+        the oldest has, so that it makes nobody's wait the longest.
         """
-        if not lane.first or self.free() <= 0:
-            return None
-        permits = [permit for permit in self.permits if permit.lane is lane]
-        owners = {permit.owner for permit in permits}
-        blocked = [waiter for waiter in lane.first if waiter.owner in owners]
-        if not blocked or len({waiter.owner for waiter in blocked}) < len(owners):
-            return None
-        waiting = {waiter.task_id for waiter in blocked} | {0, EARLY}
-        running = {(p.owner, p.task_id) for p in permits if p.task_id not in waiting}
-        return blocked[0] if len(running) == len({owner for owner, _ in running}) else None
+        if self.overloaded:
+            return longest_wait > self.threshold
+        drains_in = len(flow.queue) * flow.mean_hold / max(1, len(flow.lane.permits))
+        return LASTING < longest_wait < drains_in
+
+    def _count(self, flow: Flow, change: int) -> None:
+        lane = flow.lane
+        self.waiting += change
+        lane.waiting += change
+        self.waiting_by_rank[flow.rank] += change
+        if is_victim(lane, flow.rank):
+            self.victims += change
+
+    def _list(self, flow: Flow) -> None:
+        if (queue := flow.lane.queues.get(flow.rank)) is None:
+            queue = flow.lane.queues[flow.rank] = FairQueue()
+        queue.add(flow)
+        self._queues[flow.rank].add(flow.lane, ahead=flow.rank <= QUICK and not flow.lane.slow_run)
+
+    def _unlist(self, flow: Flow) -> None:
+        (queue := flow.lane.queues[flow.rank]).remove(flow)
+        if not queue.members:
+            self._queues[flow.rank].remove(flow.lane)
+
+
+def is_victim(lane: Lane, rank: Rank) -> bool:
+    return rank is CRITICAL or (rank is QUICK and lane.sheddable and lane.spec.limit is None)

@@ -27,10 +27,14 @@ class ServerLimit:
         elif victim and now >= self._grows_at - self._pause + FIRST_PAUSE:
             self._pause = min(2 * self._pause, LONGEST_PAUSE)
         self.reached_at, self._grows_at, self._step = now, now + self._pause, 1
-        self._scheduler.resize(min(self._scheduler.capacity, connections))
+        self._resize(min(self._scheduler.capacity, connections))
 
     def review(self, now: float) -> None:
         scheduler = self._scheduler
         if scheduler.capacity < scheduler.size and now >= self._grows_at:
-            scheduler.resize(min(scheduler.size, scheduler.capacity + self._step))
+            self._resize(min(scheduler.size, scheduler.capacity + self._step))
             self._step *= 2
+
+    def _resize(self, capacity: int) -> None:
+        self._scheduler.capacity = capacity
+        self._scheduler.divide()

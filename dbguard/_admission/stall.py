@@ -30,7 +30,9 @@ class StallDetector:
         """The permit for a ping, unless one is under way or no connection is free."""
         if self._ping in self._gate.scheduler.permits:
             return None
-        self._ping = self._gate.take(PING, 0, 0, now)
+        scheduler, lane = self._gate.scheduler, self._gate.lane(PING)
+        free = scheduler.free() > 0
+        self._ping = scheduler.grant(lane, 0, 0, lane.rank, now, now) if free else None
         return self._ping
 
     def confirmed(self, now: float) -> bool:
@@ -42,4 +44,4 @@ class StallDetector:
             asked = sorted(permit.since for permit in permits)[LEAST_HUNG - 1]
         else:
             return False
-        return now - max(asked, gate.returned_at) > ANSWER_WITHIN + gate.wait_policy.lag.slack(now)
+        return now - max(asked, gate.returned_at) > ANSWER_WITHIN + gate.lag.slack(now)

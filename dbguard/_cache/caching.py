@@ -63,7 +63,7 @@ class Caching:
                 arguments.candidates if None in exists else arguments.names,
                 f"{function.__qualname__}()",
             )
-            existence = Existence(name, filters, self._clock)
+            existence = Existence(filters)
         identity = self._identity(name, key, function)
         route_state, made = source(f"{name}()")
         self.cache.sources.add(made)

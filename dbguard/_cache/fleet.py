@@ -4,18 +4,17 @@ import contextlib
 import math
 from collections.abc import Callable
 
-from dbguard._admission.wait_policy import SHEDDING_LASTS
+from dbguard._admission.backlog import LASTING
 from dbguard._cache.entry import REFRESH_AFTER, Entry
 from dbguard._cache.remote import LOOK_ONLY, NO_CAP, UNLISTED, Claim, Copy, Remote
 from dbguard._cache.source import QUICK, Call, Gates, Source
 from dbguard._cache.store import Store
 from dbguard._core.errors import Overloaded
 from dbguard._core.lag import Lag
+from dbguard._core.policy import SLOW
 
 POLL = 0.02
 LONGEST_POLL = 0.25
-LONGEST_WAIT = 5.0
-"""Seconds that a load waits for a place while the fleet's loads keep finishing quickly."""
 
 
 class Fleet:
@@ -38,8 +37,8 @@ class Fleet:
 
     def shed(self, source: Source, now: float) -> None:
         """Tell the others, whose callers may be waiting for this process's loads."""
-        source.shedding_until = now + SHEDDING_LASTS
-        if now - source.announced_at > SHEDDING_LASTS / 4:
+        source.shedding_until = now + LASTING
+        if now - source.announced_at > LASTING / 4:
             source.announced_at = now
             self.remote.announce_shedding(source.lane.name)
 
@@ -50,25 +49,30 @@ class Fleet:
             source.moving_until = max(source.moving_until, now + QUICK)
         return quick
 
-    def hopeless(self, source: Source, waited: float, now: float) -> bool:
-        """Whether a load that has waited this long for a place should be refused."""
-        lane = source.lane
-        if waited < lane.max_wait:
-            return False
-        if lane.wait is not None or now < source.shedding_until or waited > LONGEST_WAIT:
-            return True
-        return self._stuck(source, now, since=now - waited + lane.max_wait)
+    def hopeless(self, source: Source, since: float, now: float) -> bool:
+        """Whether a load that has waited for a place since then should be refused."""
+        lane, backlog = source.lane, source.backlog
+        if now < source.shedding_until or now - since > source.hung_after:
+            return now - since >= lane.max_wait
+        stood = max(source.moving_until, backlog.moved_at + 2 * SLOW)
+        due = backlog.gives_up_at(
+            lane, since, now, stood if self._needs_database(source) else math.inf
+        )
+        return now >= due + (self.lag.slack(now) if lane.wait is None else 0)
 
-    def calm(self, source: Source, late: float) -> bool:
-        """Loads that queue for a place behind slow ones are about to be shed."""
+    def answers(self, source: Source, late: float) -> bool:
+        return self._gates.answers(source.lane, late)
+
+    def prompt(self, source: Source) -> bool:
+        """Whether no loads queue behind slow ones, for a place or for a connection."""
         now = self.clock()
-        stuck = bool(source.line.parked) and self._stuck(source, now, since=source.queued_at)
-        return self._gates.calm(source.lane, late) and not stuck
+        stood = max(source.moving_until, source.backlog.since) + self.lag.slack(now)
+        stuck = source.line.parked and now >= stood and self._needs_database(source)
+        return self._gates.prompt(source.lane) and not stuck
 
-    def _stuck(self, source: Source, now: float, since: float) -> bool:
-        if source.lane.limit is None and source.working and not self._gates.knows(source.lane):
-            return False  # Those at work have not asked for a connection, and may never.
-        return now >= max(source.moving_until, since) + self.lag.slack(now)
+    def _needs_database(self, source: Source) -> bool:
+        """False if those at work have not asked for a connection, and may never."""
+        return bool(source.lane.limit) or not source.working or self._gates.knows(source.lane)
 
 
 class FleetLoad:
@@ -132,25 +136,28 @@ class FleetLoad:
         shedding = self._fleet.clock() < source.shedding_until
         if self._call.urgent or waited < source.lane.max_wait:
             return
-        if waited > source.hung_after or shedding or not self._fleet.calm(source, late):
+        if waited > source.hung_after or shedding or not self._fleet.answers(source, late):
             self.waited_for_others = True
             raise Overloaded(f"{source.lane.name} is shedding load.", "timeout")
 
     async def _wait_for_place(self) -> str:
         fleet, source = self._fleet, self._call.source
         if not source.line.parked:
-            source.queued_at = fleet.clock()
+            source.backlog.note(0, fleet.clock())
+            source.backlog.moved_at = fleet.clock()
+        source.backlog.note(len(source.line.parked) + 1, fleet.clock())
         with source.line.joined(self._parker):
             await source.line.until_first(self._parker)
             while (verdict := await self._ask(None)) == "full":
                 now = fleet.clock()
-                if fleet.hopeless(source, now - self._started, now):
+                if fleet.hopeless(source, self._started, now):
                     raise Overloaded(
                         f"{source.lane.name} waited {now - self._started:.1f} s for a place: "
                         f"the fleet is running its cap of {fleet.cap(source)} loads.",
                         "timeout",
                     )
                 await self._sleep(POLL)
+            source.backlog.moved_at = fleet.clock()
             return verdict
 
     async def _sleep(self, seconds: float) -> float:
@@ -162,7 +169,7 @@ class FleetLoad:
 
     async def _ask(self, cap: int | None) -> str:
         fleet, call, source = self._fleet, self._call, self._call.source
-        if not call.capped:
+        if not call.capped or call.unknown_keys:
             cap = NO_CAP
         elif cap is None:
             cap = fleet.cap(source)

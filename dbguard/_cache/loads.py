@@ -7,8 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 
+from dbguard._admission.backlog import LASTING
 from dbguard._admission.stall import OVERDUE
-from dbguard._admission.wait_policy import SHEDDING_LASTS
 from dbguard._cache.entry import Entry, Loaded, lifetime
 from dbguard._cache.fleet import Fleet, FleetLoad
 from dbguard._cache.remote import Remote
@@ -224,7 +224,7 @@ class Cache:
             if not isinstance(error, Overloaded | Outage | KeyChanged | NotForOthers):
                 self._remove(call)  # The row may be gone, or the right to it revoked.
             elif isinstance(error, Overloaded) and not isinstance(error, Degraded):
-                self._shed(call.source, own=fleet_load is None or not fleet_load.waited_for_others)
+                self._shed(call, own=fleet_load is None or not fleet_load.waited_for_others)
         finally:
             self._end(load)
 
@@ -236,7 +236,7 @@ class Cache:
         last_took = math.inf if last is None or last.miss else last.took
         source.working[load] = began + max(QUICK, OVERDUE * last_took)
         loaded = await call.loader()
-        source.finished_at = now = self.clock()
+        source.finished_at = source.backlog.moved_at = now = self.clock()
         if now - load.started < source.lane.max_wait:
             source.in_time_at = now
         source.slowest = max(source.slowest or 0.0, now - began)
@@ -299,10 +299,9 @@ class Cache:
     def _not_worth_waiting(self, load: Load) -> bool:
         """Whether there is a stale copy, which every caller has lately had to make do with."""
         source, now = load.call.source, self.clock()
-        if not source.in_time_at < now - SHEDDING_LASTS < source.shed_at:
+        if not source.in_time_at < now - LASTING < source.shed_at:
             return False
-        entry = self.store.get(load.call.key, now)
-        return entry is not None and not entry.miss and load.call.context is not None
+        return self._has_copy(load, now) and load.call.context is not None
 
     def _look(self, load: Load, late: float, *, patient: bool = True) -> None:
         source, now = load.call.source, self.clock()
@@ -311,23 +310,35 @@ class Cache:
         if age >= source.hung_after:
             load.give_up(Overloaded(f"A load of {lane.name} has hung.", "deadline"))
         elif not load.call.urgent:
-            calm = self._fleet.calm(source, late) if self._fleet else self._gates.calm(lane, late)
+            unknown = load.call.unknown_keys
+            answers = self._gates.answers(unknown.lane if unknown else lane, late)
+            has_copy = self._has_copy(load, now)
+            queued = has_copy and not (
+                self._fleet.prompt(source) if self._fleet else self._gates.prompt(lane)
+            )
             # Less than the usual slack, since all that is at stake here is a stale copy.
             slow = source.turned_slow(load, now - 2 * self._lag.seconds(now))
-            shedding = not calm or slow or now < source.shedding_until
+            shedding = not answers or queued or (slow and has_copy) or now < source.shedding_until
             waited = age >= lane.max_wait or not patient
             if waited and shedding and not self._copy_may_come(load, now):
-                self._shed(source, own=not calm)
+                self._shed(load.call, own=queued or not answers)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
+
+    def _has_copy(self, load: Load, now: float) -> bool:
+        entry = self.store.get(load.call.key, now)
+        return entry is not None and not entry.miss
 
     def _copy_may_come(self, load: Load, now: float) -> bool:
         """A stale copy from Redis is better than the fallback, and the wait for it is short."""
         asking = self._fleet is not None and not (load.fleet_load and load.fleet_load.looked_up)
         return asking and self.store.get(load.call.key, now) is None
 
-    def _shed(self, source: Source, *, own: bool) -> None:
+    def _shed(self, call: Call, *, own: bool) -> None:
         """Report only overload that this worker measured. If workers repeated each other's
         reports, the state would never clear."""
+        if call.unknown_keys is not None:
+            return
+        source = call.source
         self.shed_at = source.shed_at = self.clock()
         if own and self._fleet is not None:
             self._fleet.shed(source, self.clock())

@@ -8,8 +8,10 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from dbguard._admission.backlog import Backlog
 from dbguard._cache.entry import Entry, Loaded
 from dbguard._cache.keys import NOT_IN_CONTEXT
+from dbguard._core.context import RouteState
 from dbguard._core.errors import Overloaded
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
@@ -28,8 +30,11 @@ NEW_VALUES = 20
 class Gates(Protocol):
     """What the cache asks of a guard's gates."""
 
-    def calm(self, lane: LaneSpec, late: float) -> bool:
-        """`late` is the seconds by which the asker's timer was late."""
+    def answers(self, lane: LaneSpec, late: float) -> bool:
+        """Whether the lane's work can be waited for. `late` is how late the asker's timer was."""
+
+    def prompt(self, lane: LaneSpec) -> bool:
+        """Whether the lane has no queue of slow work."""
 
     def knows(self, lane: LaneSpec) -> bool:
         """Whether the lane has ever asked for a connection."""
@@ -90,7 +95,7 @@ class Source:
     """When a load last finished within the lane's `max_wait`."""
     line: WaitQueue = field(default_factory=WaitQueue)
     """The loads that wait for a place under the fleet's cap."""
-    queued_at: float = -math.inf
+    backlog: Backlog = field(default_factory=Backlog)
     moving_until: float = -math.inf
     shedding_until: float = -math.inf
     announced_at: float = -math.inf
@@ -152,6 +157,8 @@ class Call:
     alone: bool = False
     """The caller cannot wait for anybody, being sync code on the event loop."""
     capped: bool = True
+    unknown_keys: RouteState | None = None
+    """Where the load runs, if that is not its source's lane because a filter lacks its key."""
     refresh: bool = False
     reads_from: float = math.inf
     """When the transaction that the load will use began, if it has."""

@@ -4,16 +4,18 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, Protocol
 
-from dbguard._core.errors import Overloaded, caused_by_overload
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tasks import Future, new_number, own_number
+from dbguard._core.tasks import Future, awaited_by, new_number, own_number
 from dbguard._core.thread_queue import ThreadQueue
 from dbguard._core.waiting import Parker
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 KNOWN_AFTER = 20
+UNKNOWN_KEYS_AT_ONCE = 2
 
 
 class Run(Protocol):
@@ -29,6 +31,8 @@ class Run(Protocol):
 class EarlyGate(Protocol):
     """A gate at which a request can wait before its handler starts."""
 
+    kept: dict[int, Any]
+
     async def admit(self, request: "RequestContext", refuse: bool) -> None:
         """With `refuse`, this is the last chance to raise `Overloaded`."""
 
@@ -41,7 +45,7 @@ class RouteState:
     def __init__(
         self, lane: LaneSpec, clock: Callable[[], float], deadline: float | None = None
     ) -> None:
-        self.lane = lane
+        self.lane, self._clock = lane, clock
         self.deadline = deadline
         """Seconds after which the server stops a statement."""
         self.during = ThreadQueue(lane, clock)
@@ -61,6 +65,18 @@ class RouteState:
         """How many requests a breaker has had answered in the app's place."""
         self.breaker: Callable[[LaneSpec], bool] | None = None
         """Refuses a request, if the breaker that refused the last one still would."""
+
+    @cached_property
+    def unknown_keys(self) -> "RouteState":
+        """The same, for its look-ups of keys that a filter calls absent."""
+        name, limit = (
+            self.lane.name,
+            min(self.lane.limit or UNKNOWN_KEYS_AT_ONCE, UNKNOWN_KEYS_AT_ONCE),
+        )
+        lane = LaneSpec(f"{name} (unknown keys)", Tier.PROTECTED, limit, self.lane.wait, True, True)
+        state = RouteState(lane, self._clock, self.deadline)
+        state.during.threaded, state.endpoint = self.during.threaded, self.endpoint
+        return state
 
     def note_refusal(self, failure: Overloaded | None) -> None:
         self.refusals += failure is not None and failure.reason == "breaker"
@@ -115,10 +131,12 @@ class RequestContext:
     """What awaits each of its worker threads."""
     checked = False
     """It has passed whatever checks its credentials."""
+    gone = False
+    """It is a read, and its client has left."""
     inside = False
     """It has its turn in the thread queue."""
     queued = waited = 0.0
-    """Seconds spent waiting in all, and in the thread queue."""
+    """Seconds spent waiting in all, and ahead of its first checkout."""
 
     def __init__(self, route_state: RouteState) -> None:
         self.route_state = route_state
@@ -133,6 +151,35 @@ class RequestContext:
     @property
     def lane(self) -> LaneSpec:
         return BACKGROUND if self.thread_queue is None else self.thread_queue.lane
+
+    @property
+    def urgent(self) -> bool:
+        """Whether it must not be made to wait for work that may be shed."""
+        return self.lane.tier is Tier.CRITICAL or not self.refusable
+
+    def identity(self) -> tuple[int, int]:
+        """Its caller, above 0, and its URL, below 0. Each is 0 if it tells no request apart."""
+        return (0 if self.parent is None else self.parent.identity()[0]), 0
+
+    def watch_client(self) -> None:
+        """Have `gone` set when that is so. Any thread may call this, and it never blocks."""
+
+    def can_stop(self, task_id: int) -> bool:
+        """Whether failing a statement of this task, or for 0 a thread, leaves nothing half done."""
+        if self.wrote or self.called or self.holder or not (self.refusable and self.lane.sheddable):
+            return False
+        awaited = awaited_by(self.task)
+        if task_id:
+            return task_id in map(id, awaited)
+        return self.task is None or (bool(self.threads) and self.threads.issubset(awaited))
+
+    def can_take_back(self) -> bool:
+        """Whether it can still be told to try again, although its handler has started."""
+        return False
+
+    def take_back(self, refusal: Overloaded) -> None:
+        """Fail, and have the answer say so."""
+        self.fail(copy_of(refusal))
 
     def join(self, run: Run | None, deadline: float | None = None) -> None:
         """Become part of a job's run, if there is one. `deadline` applies if the job has none."""
@@ -175,8 +222,8 @@ class RequestContext:
 
     async def enter(self, queue: ThreadQueue) -> None:
         if queue.threaded and not self.try_enter(queue):
-            self.waited = await queue.enter(self.owner)
-            self.queued += self.waited
+            waited = await queue.enter(self.owner)
+            self.waited, self.queued = self.waited + waited, self.queued + waited
             self.inside = True
 
     def leave(self) -> None:

@@ -2,7 +2,18 @@
 
 from typing import Literal
 
-Reason = Literal["timeout", "breaker", "full", "unreachable", "deadline", "stopped", "skipped"]
+Reason = Literal[
+    "timeout",
+    "breaker",
+    "full",
+    "unreachable",
+    "deadline",
+    "cancelled",
+    "gone",
+    "hot-row",
+    "stopped",
+    "skipped",
+]
 
 _MARK = "_dbguard_overload"
 
@@ -15,8 +26,9 @@ class Overloaded(Exception):
     Attributes:
         reason: ``timeout`` (waited too long), ``breaker`` (a breaker is open), ``full`` (could
             not wait at all), ``unreachable`` (no answer from the database), ``deadline``
-            (a statement or a load ran too long), ``stopped`` (a job's run must end) or
-            ``skipped`` (a call of a job was not run).
+            (a statement or a load ran too long), ``cancelled`` (a slow read made room for
+            others), ``gone`` (its client has left), ``hot-row`` (too many wait for one row),
+            ``stopped`` (a job's run must end) or ``skipped`` (a call of a job was not run).
         retry_after: Seconds after which another attempt makes sense.
     """
 

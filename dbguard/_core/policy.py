@@ -10,8 +10,8 @@ from dbguard._core import settings
 from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates
 
-NORMAL_WAIT = 2.0
-PROTECTED_WAIT = 0.1
+SLOW = 0.1
+"""Seconds after which a hold is slow, and a wait is not prompt."""
 LONGEST_QUEUE = 10_000
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -35,6 +35,9 @@ class LaneSpec:
     tier: Tier
     limit: int | None = None
     wait: float | None = None
+    has_fallback: bool = False
+    unknown_keys: bool = False
+    """Its work is for keys that a filter calls absent, so it goes last."""
 
     @property
     def sheddable(self) -> bool:
@@ -42,10 +45,8 @@ class LaneSpec:
 
     @property
     def max_wait(self) -> float:
-        """Seconds that a request waits in a queue that is not moving."""
-        if self.wait is not None:
-            return self.wait
-        return PROTECTED_WAIT if self.tier is Tier.PROTECTED else NORMAL_WAIT
+        """Seconds that a protected request waits in a queue that is not moving."""
+        return SLOW if self.wait is None else self.wait
 
 
 class Public:

@@ -37,6 +37,7 @@ _UNKNOWN = (
 )
 _FUNCTION = re.compile(rf"\b{_UNKNOWN}", re.IGNORECASE)
 _TABLE_FUNCTION = re.compile(rf"\bFROM\s+(?:\w+\.)?{_UNKNOWN}", re.IGNORECASE)
+FOR_UPDATE = re.compile(r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b", re.IGNORECASE)
 _CALL = re.compile(r"\w\(|@")
 
 
@@ -47,6 +48,7 @@ class Shape:
         "calls",
         "fingerprint",
         "harmless",
+        "locks",
         "plain",
         "query",
         "select",
@@ -68,7 +70,9 @@ class Shape:
             (_FUNCTION if without_rows else _TABLE_FUNCTION).search(text)
         )
         """It selects from a function that is not known, and that may write."""
-        self.plain = self.harmless and not (self.sets or self.calls)
+        self.locks = verb in ("UPDATE", "DELETE") or (self.select and bool(FOR_UPDATE.search(text)))
+        """It waits for any transaction that has locked one of its rows."""
+        self.plain = self.harmless and not (self.sets or self.calls or self.locks)
         self.writes = verb in WRITES
         self.query = verb in _QUERIES
         """It reads or writes rows, as opposed to changing a schema, setting or transaction."""

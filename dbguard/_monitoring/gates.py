@@ -66,7 +66,7 @@ class GateSnapshot:
     lanes: list[LaneSnapshot]
     ping_out_for: float
     slow_ping: float
-    """The seconds that pings take, if that is severe."""
+    """The seconds that pings take, if they keep being delayed."""
     server_full_ago: float
     silent_for: float
     """Since a statement last ended, or a connection came back."""
@@ -94,13 +94,13 @@ def snapshot_of(engine: GuardedEngine, *, enforcing: bool) -> GateSnapshot:
 
 def _copy(gate: Gate, answered_at: float, now: float, *, enforcing: bool) -> GateSnapshot:
     by_lane: dict[Lane, list[Hold]] = {}
-    pings = [now - since for since in gate.limits.pings.values()]
+    pings = [now - since for since in gate.controller.pings.values()]
     for permit in _real(gate):
         if permit.lane.spec is PING:
             pings.append(now - permit.asked)
         elif enforcing or permit.site is not None:  # Otherwise it may be waiting in the pool.
             by_lane.setdefault(permit.lane, []).append(_hold(permit, now))
-    scheduler, ping = gate.scheduler, gate.limits.ping
+    scheduler = gate.scheduler
     return GateSnapshot(
         gate.name,
         scheduler.size,
@@ -114,7 +114,7 @@ def _copy(gate: Gate, answered_at: float, now: float, *, enforcing: bool) -> Gat
             if lane.spec is not PING
         ],
         max(pings, default=0.0),
-        ping.took if ping.severe(now) else 0.0,
+        gate.controller.slow_ping(now),
         now - gate.server_limit.reached_at,
         now - max(answered_at, gate.returned_at),
     )
@@ -136,15 +136,17 @@ def _hold(permit: Permit, now: float) -> Hold:
 
 
 def _lane_snapshot(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot:
-    slow = lane.mean_hold > SLOW + gate.wait_policy.lag.slack(now)
-    stuck = lane.waiting and (slow or not gate.wait_policy.moving(lane, now))
+    slow = lane.mean_hold > SLOW + gate.lag.slack(now)
+    backlog = lane.backlog
+    stuck = slow or backlog.keeps_growing(now) or now - backlog.moved_at > gate.scheduler.threshold
+    since = min((flow.oldest().since for flow in lane.flows.values()), default=now)
     return LaneSnapshot(
         lane.spec,
         holds,
         lane.waiting,
-        now - lane.head().since if stuck else 0.0,
-        now - lane.refused_at,
-        lane.limit,
+        now - since if stuck else 0.0,
+        now - max(backlog.refused_at, lane.stopped_at),
+        gate.scheduler.limit_of(lane),
         lane.mean_hold,
         lane.mean_sql,
         lane.breaker.state,

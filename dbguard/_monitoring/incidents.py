@@ -45,6 +45,7 @@ class IncidentRecorder:
         self._collector.incidents.clear()
         self._collector.use = {}
         self._shed_at = self._began_at = self._sampled_at = self._slow_log_at = -math.inf
+        self._refused = False
         self._evidence: Incident | None = None
         self._used: dict[str, float] = {}
         self._slow_logged: set[str] = set()
@@ -85,8 +86,9 @@ class IncidentRecorder:
                 gates = [engine.admission.keep_up() for engine in collector.engines()]
                 for job in list(collector.job_runner.jobs.values()):
                     job.keep_accounts()
-                shed = [collector.cache.shed_at, *(gate.wait_policy.refused_at for gate in gates)]
-                self._follow_incident(max(shed), now)
+                shed = max([collector.cache.shed_at, *(gate.refused_at for gate in gates)])
+                self._refused = now - shed < INCIDENT_ENDS_AFTER
+                self._follow_incident(max([shed, *(gate.growing_at for gate in gates)]), now)
                 if now - self._sampled_at >= 1 - LOOK_EVERY / 2:
                     self._sample(now)
         except Exception as error:
@@ -105,7 +107,8 @@ class IncidentRecorder:
         incident.at = first.at
         self._collector.incidents.append(incident)
         would = "" if self._collector.flags.enforcing else " (only observed)"
-        logger.warning("Shedding began%s. %s", would, "\n".join(_lines(incident)))
+        event = "Shedding began" if self._refused else "A queue keeps growing"
+        logger.warning("%s%s. %s", event, would, "\n".join(_lines(incident)))
 
     def _gather(self) -> Incident:
         seen = self._collector.take()

@@ -4,8 +4,8 @@ import pytest
 
 from dbguard import Overloaded
 from dbguard._admission.breaker import Breaker
-from dbguard._admission.lane import Tier
-from tests.support import Bench
+from dbguard._core.policy import Tier
+from tests.admission.bench import Bench
 
 DOWN = Overloaded("down", "unreachable")
 
@@ -86,9 +86,10 @@ def down():
 def test_an_open_engine_breaker_refuses_all_but_critical_and_background(down):
     refused = [tier for tier in Tier if down.ask(down.lane(tier.value, tier)).refusal]
     assert refused == [Tier.NORMAL, Tier.PROTECTED]
-    assert down.ask(down.route).refusal == (
-        "route met an open breaker. Last failure: down",
+    refusal = down.ask(down.route).refusal
+    assert (refusal.reason, str(refusal)) == (
         "breaker",
+        "route met an open breaker. Last failure: down",
     )
 
 
@@ -127,7 +128,7 @@ def jammed():
 
 
 def test_nobody_queues_at_an_open_lane_breaker_but_its_probe(jammed):
-    assert jammed.ask(jammed.route).refusal[1] == "breaker"
+    assert jammed.ask(jammed.route).refusal.reason == "breaker"
     jammed.advance(0.3)
     assert [bool(jammed.ask(jammed.route).refusal) for _ in range(3)] == [False, True, True]
 

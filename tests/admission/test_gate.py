@@ -2,9 +2,8 @@
 
 import pytest
 
-from dbguard._admission.gate import LONGEST_QUEUE
-from dbguard._admission.lane import Tier
-from tests.support import Bench
+from dbguard._core.policy import LONGEST_QUEUE, Tier
+from tests.admission.bench import Bench
 
 
 @pytest.fixture
@@ -17,14 +16,20 @@ def full(bench):
     return bench.fill(bench.lane("hog")) + bench.fill(bench.lane("other hog"))
 
 
-def test_the_reserve_is_never_lent(bench):
+def test_a_reserve_that_the_user_set_is_never_lent(bench):
     assert len(full(bench)) == 8
     assert bench.ask(bench.lane("late")).permit is None
     assert len(bench.fill(bench.lane("orders", Tier.CRITICAL))) == 2
 
 
+def everything(bench):
+    return [
+        x for name in ("orders", "payments") for x in bench.fill(bench.lane(name, Tier.CRITICAL))
+    ]
+
+
 def test_critical_work_may_have_every_connection(bench):
-    assert len(bench.fill(bench.lane("orders", Tier.CRITICAL))) == 10
+    assert len(everything(bench)) == 10
 
 
 def test_a_lane_that_holds_one_leaves_the_last_shared_connection(bench):
@@ -32,14 +37,49 @@ def test_a_lane_that_holds_one_leaves_the_last_shared_connection(bench):
     assert bench.ask(bench.lane("cheap")).permit
 
 
-def test_a_free_connection_goes_to_the_lane_that_holds_fewest(bench):
-    big, small = bench.lane("big"), bench.lane("small")
-    holders = [bench.ask(big) for _ in range(5)] + bench.fill(small)
-    early, late = bench.ask(big), bench.ask(small)
-    bench.now += 0.2
-    bench.release(holders[0])
-    assert late.permit
-    assert not early.permit
+def test_slow_lanes_share_by_connection_time(bench):
+    holds = {bench.lane("long"): 1.0, bench.lane("short"): 0.25}
+    asked = [bench.ask(lane) for _ in range(400) for lane in holds]
+    for _ in range(200):
+        bench.advance(0.05, step=0.05)
+        for permit in list(bench.gate.scheduler.permits):
+            if bench.now - permit.since >= holds[permit.lane]:
+                bench.gate.release(permit, bench.now)
+    long, short = (sum(holds[x] for w in asked if w.permit and w.lane is x) for x in holds)
+    assert 0.7 < long / short < 1.4
+
+
+def test_callers_share_their_route_by_connection_time(bench):
+    lane, holds = bench.lane("search"), {1: 1.0, 2: 0.25}
+    asked = [bench.ask(lane, caller=caller) for _ in range(400) for caller in holds]
+    for _ in range(200):
+        bench.advance(0.05, step=0.05)
+        for permit in list(bench.gate.scheduler.permits):
+            if bench.now - permit.since >= holds[permit.caller]:
+                bench.gate.release(permit, bench.now)
+    long, short = (sum(holds[x] for w in asked if w.permit and w.caller == x) for x in holds)
+    assert 0.7 < long / short < 1.4
+
+
+@pytest.mark.parametrize(
+    ("culprit", "other"), [({"caller": 1}, {"caller": 2}), ({"url": -1}, {"url": -2})]
+)
+def test_one_caller_or_url_does_not_taint_its_route(bench, culprit, other):
+    lane = bench.lane("search")
+    bench.fill(lane, **culprit)
+    bench.advance(0.5)
+    assert not bench.ask(lane, **culprit).permit
+    assert bench.ask(lane, **other).permit
+
+
+def test_slow_routes_together_leave_one_connection(bench):
+    lanes = [bench.lane(f"report {n}") for n in range(12)]
+    for lane in 2 * lanes:
+        waiter = bench.ask(lane)
+        bench.advance(0.2)
+        bench.release(waiter)
+    assert sum(len(bench.fill(lane)) for lane in lanes) == 7
+    assert bench.ask(bench.lane("cheap")).permit
 
 
 @pytest.mark.parametrize(("hold", "most"), [(0.01, 8), (0.2, 7)])
@@ -55,14 +95,18 @@ def test_the_last_one_is_lent_only_while_all_holds_are_short(bench, hold, most):
     assert lane.held == 7
 
 
-def test_tiers_are_served_in_order(bench):
-    holders = full(bench) + bench.fill(bench.lane("orders", Tier.CRITICAL))
-    waiters = {tier: bench.ask(bench.lane(tier.value, tier)) for tier in reversed(Tier)}
-    order = []
-    for holder in holders[:4]:
+def test_critical_work_goes_first_then_quick_work_then_suspects(bench):
+    report = bench.lane("report")
+    holders = bench.fill(report)
+    bench.advance(0.2)
+    bench.release(holders.pop())
+    holders += bench.fill(report) + bench.fill(bench.lane("other")) + everything(bench)
+    lanes = [bench.lane("checkout", Tier.CRITICAL), bench.lane("cheap"), report]
+    waiters, order = [bench.ask(lane) for lane in reversed(lanes)], []
+    for holder in holders:
         bench.release(holder)
-        order += [tier for tier, waiter in waiters.items() if waiter.permit and tier not in order]
-    assert order == list(Tier)
+        order += [w.lane for w in waiters if w.permit and w.lane not in order]
+    assert order == lanes
 
 
 def test_background_work_is_not_starved(bench):
@@ -94,7 +138,7 @@ def test_background_work_gives_up_on_a_pool_that_has_leaked_away(bench):
     full(bench)
     waiter = bench.ask(bench.lane("script", Tier.BACKGROUND))
     bench.advance(31, step=1)
-    assert waiter.refusal[1] == "timeout"
+    assert waiter.refusal.reason == "timeout"
 
 
 @pytest.mark.parametrize(
@@ -102,26 +146,26 @@ def test_background_work_gives_up_on_a_pool_that_has_leaked_away(bench):
     [
         (Tier.PROTECTED, None, 0.1),
         (Tier.PROTECTED, 0.5, 0.5),
-        (Tier.NORMAL, None, 2),
+        (Tier.NORMAL, None, 30),
         (Tier.CRITICAL, None, 30),
     ],
 )
 def test_each_tier_waits_its_time(bench, tier, wait, seconds):
-    bench.fill(bench.lane("orders", Tier.CRITICAL))
+    everything(bench)
     waiter = bench.ask(bench.lane("route", tier, wait=wait))
     bench.advance(seconds - 0.02)
     assert waiter.refusal is None
     bench.advance(0.04)
-    assert waiter.refusal[1] == "timeout"
+    assert waiter.refusal.reason == "timeout"
 
 
 def test_a_refusal_names_the_culprit(bench):
     full(bench)
     waiter = bench.ask(bench.lane("GET /report"))
-    bench.advance(2.01)
-    assert waiter.refusal[0] == (
-        'GET /report waited 2.0 s for a connection to "shop": 8 of 8 shared connections are held; '
-        "hog holds 7 (oldest 2.0 s, limit 10)."
+    bench.advance(30, step=0.5)
+    assert str(waiter.refusal) == (
+        'GET /report waited 30.0 s for a connection to "shop": 8 of 8 shared connections are held; '
+        "hog holds 7 (oldest 30.0 s)."
     )
 
 
@@ -146,7 +190,7 @@ def serve(bench, lane, arrivals, hold, seconds):
 @pytest.mark.parametrize("tier", [Tier.NORMAL, Tier.PROTECTED])
 @pytest.mark.parametrize("hold", [0.005, 0.04])
 def test_a_burst_that_drains_is_not_refused_even_just_after_boot(bench, tier, hold):
-    lane = bench.lane("burst", tier, warm=False)
+    lane = bench.lane("burst", tier)
     asked = serve(bench, lane, lambda step: 500 if step == 0 else 0, hold, 4)
     assert all(waiter.permit for waiter in asked)
 
@@ -164,7 +208,7 @@ def test_a_lagging_process_is_not_taken_for_a_slow_database(bench):
     bench.fill(lane)
     waiter = bench.ask(lane)
     bench.now += 0.3
-    bench.gate.wait_policy.lag.woke(0.25, bench.now)
+    bench.gate.lag.woke(0.25, bench.now)
     bench.advance(0.05)
     assert waiter.refusal is None
     bench.advance(0.5)
@@ -175,7 +219,7 @@ def test_a_queue_is_bounded(bench):
     lane = bench.lane("tasks", Tier.BACKGROUND)
     bench.fill(lane)
     waiters = [bench.ask(lane) for _ in range(LONGEST_QUEUE + 1)]
-    assert [w.refusal[1] for w in waiters if w.refusal] == ["full"]
+    assert [w.refusal.reason for w in waiters if w.refusal] == ["full"]
 
 
 def test_a_second_connection_does_not_deadlock_on_the_lanes_limit(bench):
@@ -199,7 +243,7 @@ def test_a_fan_out_is_held_to_the_lanes_limit(bench):
 
 
 def test_a_request_that_has_committed_goes_first_and_is_not_shed(bench):
-    lane = bench.lane("write")
+    lane = bench.lane("write", Tier.PROTECTED)
     holders = bench.fill(lane)
     refresh = bench.ask(lane, must_finish=True)
     others = [bench.ask(lane) for _ in range(10)]
@@ -245,7 +289,7 @@ def test_a_waiter_whose_loop_is_gone_does_not_swallow_a_permit(bench):
 def test_every_tier_is_served_by_a_tiny_pool(capacity, reserve):
     bench = Bench(capacity, reserve)
     for tier in Tier:
-        waiter = bench.ask(bench.lane(tier.value, tier, warm=False))
+        waiter = bench.ask(bench.lane(tier.value, tier))
         assert waiter.permit
         bench.release(waiter)
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from dbguard import Overloaded
-from dbguard._admission.lane import Tier
-from tests.support import Bench
+from dbguard._admission.lane import Rank
+from dbguard._core.policy import Tier
+from tests.admission.bench import Bench
 
 
 class GateMachine(RuleBasedStateMachine):
@@ -18,8 +19,8 @@ class GateMachine(RuleBasedStateMachine):
     def start(self, capacity, reserve):
         self.bench = Bench(capacity, min(reserve, capacity - 1), pool_timeout=3.0)
         self.gate = self.bench.gate
-        self.lanes = [self.bench.lane(tier.value, tier, warm=False) for tier in Tier]
-        self.lanes.append(self.bench.lane("limited", Tier.PROTECTED, warm=False, limit=1))
+        self.lanes = [self.bench.lane(tier.value, tier) for tier in Tier]
+        self.lanes.append(self.bench.lane("limited", Tier.PROTECTED, limit=1))
         self.active, self.returned = [], []
 
     def holders(self):
@@ -33,10 +34,14 @@ class GateMachine(RuleBasedStateMachine):
         times=st.integers(1, 6),
         owner=st.sampled_from([None, None, 1, 2]),
         must_finish=st.booleans(),
+        caller=st.integers(0, 3),
+        url=st.integers(-2, 0),
         can_wait=st.sampled_from([True, True, False]),
     )
-    def acquire(self, lane, times, owner, must_finish, can_wait):
-        options = {"must_finish": must_finish} | ({} if can_wait else {"wake": None})
+    def acquire(self, lane, times, owner, must_finish, caller, url, can_wait):
+        options = {"must_finish": must_finish, "caller": caller, "url": url} | (
+            {} if can_wait else {"wake": None}
+        )
         self.active += [self.bench.ask(self.lanes[lane], owner, **options) for _ in range(times)]
 
     @precondition(holders)
@@ -76,7 +81,11 @@ class GateMachine(RuleBasedStateMachine):
         waiting = Counter(waiter.lane for waiter in self.waiters())
         for lane in self.lanes:
             assert (lane.held, lane.waiting) == (held[lane], waiting[lane])
-            assert 1 <= lane.limit <= lane.ceiling
+            assert sum(map(len, lane.flows.values())) == lane.waiting
+        scheduler = self.gate.scheduler
+        assert scheduler.held == [sum(p.rank is r for p in scheduler.permits) for r in Rank]
+        assert sum(scheduler.waiting_by_rank) == scheduler.waiting == len(self.waiters())
+        assert 1 <= scheduler.budget <= scheduler.shared
 
     @invariant()
     def bounds_hold(self):
@@ -87,16 +96,14 @@ class GateMachine(RuleBasedStateMachine):
         assert sum(not each.lane.critical for each in bound) <= scheduler.shared
 
     @invariant()
-    def nobody_waits_beside_a_permit_that_it_may_have(self):
-        assert not any(
-            self.gate.scheduler.has_room(waiter.lane, self.bench.now) for waiter in self.waiters()
-        )
+    def nobody_waits_beside_an_idle_pool(self):
+        assert self.gate.scheduler.permits or not self.waiters()
 
     @invariant()
     def only_sheddable_work_meets_a_breaker(self):
         for waiter in self.active:
             assert not (waiter.permit and waiter.refusal)
-            assert not waiter.refusal or waiter.sheddable or waiter.refusal[1] != "breaker"
+            assert not waiter.refusal or waiter.sheddable or waiter.refusal.reason != "breaker"
 
     def teardown(self):
         if self.bench is not None:

@@ -24,7 +24,7 @@ from dbguard._cache.entry import LONGEST_KEY, MISSES, MOST_TAGS, Entry, Loaded
 from dbguard._cache.functions.codec import shape_of
 from dbguard._cache.keys import Inputs, Uncacheable
 from dbguard._cache.source import Call, KeyChanged, Outage, Source
-from dbguard._core.context import RequestContext, for_refresh
+from dbguard._core.context import RequestContext, RouteState, for_refresh
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Public
 from dbguard._core.tags import digest
@@ -136,9 +136,16 @@ class PublicRoute:
         route, began, asked = self._route, self._now(), self._ask(scope, request)
         if asked is None or (call := self._call(scope, request, asked)) is None:
             return False
-        forward = b"dbguard; fwd=" + (b"stale" if self._get(call.key, began) else b"uri-miss")
-        values = route.values(scope) if route.existence else None
-        how, entry, error, load = await ladder.resolve(self._cache, call, route.existence, values)
+        kept = self._get(call.key, began)
+        forward = b"dbguard; fwd=" + (b"stale" if kept else b"uri-miss")
+        if (
+            doubts := route.existence.doubts(route.values(scope))
+            if route.existence and not kept
+            else []
+        ):
+            call.unknown_keys = route.state.unknown_keys
+            call.loader = partial(self._fetch_or_pass, asked, call.unknown_keys)
+        how, entry, error, load = await ladder.resolve(self._cache, call, doubts)
         request.queued += self._now() - began
         if isinstance(error, KeyChanged) or (
             asked.known is not self._keys.known and self._changed(asked)
@@ -187,7 +194,7 @@ class PublicRoute:
             raise ValueError(
                 f"this request to {name} is too long to be cached, or not for everyone"
             )
-        call.loader = partial(self._fetch, asked, request.parent)
+        call.loader = partial(self._fetch, asked, self._route.state, request.parent)
         try:
             await self._cache.replace(call)
         except KeyChanged:
@@ -236,15 +243,15 @@ class PublicRoute:
             f"{route.name}\n{asked.key!a}",
             size,
             self._tags.fill(route.values(scope) if self._tags.all else {}),
-            partial(self._fetch_or_pass, asked),
+            partial(self._fetch_or_pass, asked, route.state),
             self,
             None if asked.held or asked.inputs.lent else copy_context(),
             reads_from=min((permit.granted for permit in asked.held), default=math.inf),
         )
 
-    async def _fetch_or_pass(self, asked: _Asked) -> Loaded:
+    async def _fetch_or_pass(self, asked: _Asked, own: RouteState) -> Loaded:
         try:
-            return await self._fetch(asked, None)
+            return await self._fetch(asked, own, None)
         except Uncacheable as reason:
             self.source.report(reason)
             return _loaded(PASS)
@@ -252,7 +259,7 @@ class PublicRoute:
             self._route.log.problem(f"a load failed because {failure}", failure.__cause__)
             raise
 
-    async def _fetch(self, asked: _Asked, warmer: RequestContext | None) -> Loaded:
+    async def _fetch(self, asked: _Asked, own: RouteState, warmer: RequestContext | None) -> Loaded:
         route, keys, inputs = self._route, self._keys, asked.key[-1]
         self.source.note_inputs(
             (n.decode(), v) for n, v in inputs if n.startswith((b"context:", b"state:"))
@@ -267,7 +274,7 @@ class PublicRoute:
 
         context = copy_context()
         reads = Reads(asked.scope, [pair for pair in inputs if b":" not in pair[0]], before_reading)
-        load = PageLoad(route, for_refresh(warmer, route.state), reads.scope, reads.names)
+        load = PageLoad(route, for_refresh(warmer, own), reads.scope, reads.names)
         load.join(warmer.job if warmer else None, route.state.deadline)
         load.scopes, load.first_session = asked.scopes, self._databases.newest_session()
         result: Page | Exception

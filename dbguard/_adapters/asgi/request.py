@@ -1,18 +1,23 @@
 """One request, and the inner piece of the middleware, which stands in for its endpoint."""
 
+import contextlib
+import weakref
 from collections.abc import Awaitable
 from functools import partial
+from typing import cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters import opentelemetry
-from dbguard._adapters.asgi.existence import look_up
+from dbguard._adapters.asgi.callers import default_caller, url_of
+from dbguard._adapters.asgi.hangups import Inbox
 from dbguard._adapters.asgi.public import BYPASS, url_tag
 from dbguard._adapters.asgi.reads import watching
 from dbguard._adapters.asgi.responder import Responder
 from dbguard._adapters.asgi.route import Route
 from dbguard._adapters.asgi.table import Hook, Table
-from dbguard._core.context import RequestContext
+from dbguard._cache.filter.lookups import Doubts, learn
+from dbguard._core.context import RequestContext, RouteState
 from dbguard._core.errors import Overloaded
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
@@ -23,6 +28,14 @@ class HttpRequest(RequestContext):
 
     opened = started = False
     """Its context has been opened; its handler has started, and may have done anything."""
+    answering = False
+    """Its response has begun."""
+    scope: Scope | None = None
+    """Set only while it is open, since it leads back to this object."""
+    from_server: Receive | None = None
+    _inbox: Inbox | None = None
+    _watched = False
+    _caller: int | None = None
     outcome = "served"
     """What to count it as at its end. Empty when dbguard has answered, and so counted it."""
 
@@ -43,6 +56,8 @@ class HttpRequest(RequestContext):
             route = self._reroute(hook, scope)
         if route.direct is None:
             route.direct = table.is_direct(route)
+        if table.services.callers is not None:
+            self._caller = table.services.callers.of(scope)
         if table.traced:
             send = opentelemetry.annotating(send, self)
         self.checked = self.failure is None and not route.checks
@@ -57,6 +72,35 @@ class HttpRequest(RequestContext):
     def replaceable(self) -> bool:
         """Whether "try again" would be true."""
         return not (self.stored or self.started) and self.table.flags.enforcing
+
+    def identity(self) -> tuple[int, int]:
+        if (scope := self.scope) is None:
+            return self._caller or 0, 0
+        if self._caller is None:
+            self._caller = default_caller(scope)
+        return self._caller, url_of(scope)
+
+    async def receive(self) -> Message:
+        return await self._open_inbox().receive()
+
+    def watch_client(self) -> None:
+        if not (self._watched or self.unsafe) and self.from_server and (task := self.task):
+            self._watched = True
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                task.get_loop().call_soon_threadsafe(self._listen)
+
+    def can_take_back(self) -> bool:
+        done = self.stored or self.called or self.answering
+        return not done and self.thread_queue is self.route_state.during
+
+    def take_back(self, refusal: Overloaded) -> None:
+        super().take_back(refusal)
+        self.started = False
+
+    def divert(self, state: RouteState) -> None:
+        """Go on in another lane."""
+        if self.thread_queue is self.route_state.during:
+            self.route_state, self.thread_queue = state, state.during
 
     async def admit(self, scope: Scope) -> None:
         """Queue for whatever must be had before the handler starts. Raises `Overloaded`."""
@@ -73,11 +117,12 @@ class HttpRequest(RequestContext):
         unsafe = self.unsafe and not self.route.reads
         if unsafe and flags.exhausted and state.lane.sheddable and not state.optional:
             raise Overloaded(f"{state.lane.name} found the pool exhausted.", "timeout")
-        early = state.blocks_loop or unsafe
+        early = state.blocks_loop or unsafe or state.during.threaded
         if early and state.gate is not None:
             await state.gate.admit(self, unsafe)
+        waited = self.waited
         await self.enter(state.during)
-        if early and self.waited and state.gate is not None:
+        if early and self.waited > waited and state.gate is not None:
             await state.gate.admit(self, unsafe)
 
     def start(self) -> None:
@@ -89,9 +134,10 @@ class HttpRequest(RequestContext):
 
     def end(self) -> None:
         self.move(None)
-        if (gate := self.route_state.gate) is not None and (
-            self.unsafe or self.route_state.blocks_loop
-        ):
+        self.scope = None
+        if self._inbox is not None:
+            self._inbox.close()
+        if (gate := self.route_state.gate) is not None and gate.kept:
             gate.drop(self.owner)
         if self.outcome:
             self.route.count(self.outcome)
@@ -103,6 +149,15 @@ class HttpRequest(RequestContext):
 
         self.route.note_reads([])
         watching(scope, note)
+
+    def _open_inbox(self) -> Inbox:
+        if self._inbox is None:
+            self._inbox = Inbox(cast(Receive, self.from_server), partial(_left, weakref.ref(self)))
+        return self._inbox
+
+    def _listen(self) -> None:
+        if self.scope is not None and self.refusable and self.table.flags.enforcing:
+            self._open_inbox().listen()
 
     def _checked_ahead(self, scope: Scope) -> bool:
         """For an answer that never enters the endpoint, which may check `request.user` itself."""
@@ -145,10 +200,29 @@ class HttpRequest(RequestContext):
         elif public is not None and (replay := public.replay(scope, send, self)) is not None:
             await replay
         elif route.existence is not None and public is None:
-            await look_up(route, route.existence, serve, checked, scope, receive, send)
+            if doubts := route.existence.doubts(route.values(scope)):
+                self.divert(route.state.unknown_keys)
+                send = _learning(doubts, send)
+            await serve(scope, receive, send)
         else:
             await serve(scope, receive, send)
         return None
+
+
+def _left(reference: "weakref.ref[HttpRequest]") -> None:
+    if (request := reference()) is not None and request.refusable:
+        request.gone = True
+
+
+def _learning(doubts: Doubts, send: Send) -> Send:
+    async def send_watched(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            degraded = any(name == b"x-dbguard" for name, _ in message.get("headers", ()))
+            if not degraded and (message["status"] < 300 or message["status"] == 304):
+                learn(doubts)
+        await send(message)
+
+    return send_watched
 
 
 def _bypassing(send: Send) -> Send:

@@ -45,7 +45,13 @@ class Responder:
 
     async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         request, self._send = self._request, send
-        token = current.set(request) if self._opens else None
+        token = None
+        if self._opens:
+            token, request.scope = current.set(request), scope
+            if not request.unsafe and scope["type"] == "http":
+                request.from_server, receive = receive, request.receive
+        elif self._at_endpoint:
+            request.scope = scope  # Middleware may have made another.
         if (loop := asyncio.get_running_loop()) is not request.table.loop:
             follow_requests(loop)
             request.table.loop = loop
@@ -110,7 +116,7 @@ class Responder:
                     request.degraded = request.degraded or "fallback"  # The app's own.
             if request.degraded or not request.outcome:
                 message = self._marked(message)
-            self._status, request.refusable = status, False
+            self._status, request.refusable, request.answering = status, False, True
             if request.route.invalidates and self._at_endpoint and status < 400:
                 request.outdate_page()
             if request.receipt is not None:
@@ -121,7 +127,7 @@ class Responder:
                 if after.threaded and request.table.flags.enforcing:
                     return self._send_and_queue(message)
         elif kind in _HANDSHAKES:
-            self._status, request.refusable = 101, False
+            self._status, request.refusable, request.answering = 101, False, True
         return self._send(message)
 
     def _follows_refusal(self, status: int) -> bool:

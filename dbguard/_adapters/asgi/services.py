@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.sqlalchemy.engines import Engines
 from dbguard._cache.invalidation import Invalidations
 from dbguard._cache.keys import KeyBuilder
@@ -33,6 +34,7 @@ class Services:
     route_state: Callable[[str, Policy], RouteState]
     counter: Callable[[str], Callable[[str], None]]
     without_lifespan: Callable[[], None]
+    callers: Callers | None
     state: dict[str, Any] = field(default_factory=dict)
     """What the lifespan made."""
     targets: dict[object, list[Target]] = field(default_factory=dict)

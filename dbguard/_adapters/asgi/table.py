@@ -150,7 +150,7 @@ class Table:
                     route.opaque, route.reads_credential = True, None
             if policy.exists is not None:
                 filters = by_parameter(policy.exists, route.parameters, name)
-                route.existence = Existence(name, filters, self.services.cache.clock)
+                route.existence = Existence(filters)
         if policy.cache is not None and method == "GET":
             route.public = PublicRoute(route, policy.cache, self.services)
             if not route.inside:

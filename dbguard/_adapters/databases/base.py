@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
@@ -50,13 +50,41 @@ class Statement:
                 cursor.execute(statement)
 
     def ask(self, statement: str) -> list[Any]:
-        with contextlib.closing(self.connection.cursor()) as cursor:
-            cursor.execute(statement)
-            (row,) = cursor.fetchall()
-        return list(row.values() if isinstance(row, dict) else row)
+        return first_row(self.connection, statement)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A statement that is to be stopped."""
+
+    driver: Any
+    """The driver's own connection on which it runs."""
+    excerpt: str
+    """A part of its text that the server sees unchanged."""
+
+
+class Side(Protocol):
+    """A connection that is used only to stop the statements of others."""
+
+    dialect: Any
+
+    @property
+    def driver(self) -> Any: ...
+
+    def ask(self, statement: str) -> list[Any]:
+        """Its first row, or nothing."""
+
+
+def first_row(connection: Any, statement: str) -> list[Any]:
+    with contextlib.closing(connection.cursor()) as cursor:
+        cursor.execute(statement)
+        row = next(iter(cursor.fetchall()), ()) if cursor.description else ()
+    return list(row.values() if isinstance(row, dict) else row)
 
 
 class Database:
+    stops_remotely = True
+    """`stop` needs its `side`, and the connection is fit for use afterwards."""
     errors: ClassVar[dict[Any, Kind]] = {}
     """By code. Drivers disagree on classes, and SQLAlchemy's wrapping changes between versions."""
 
@@ -72,6 +100,21 @@ class Database:
         one = sa.select(sa.literal_column("1", sa.Integer))
         statement.ask(str(one.compile(dialect=statement.context.dialect)))
         return Ping()
+
+    def said_no(self, error: BaseException) -> bool:
+        """Whether `error` is the server's own answer, such as that a right is missing."""
+        return (code := self.code_of(error)) is not None and code not in self.errors
+
+    def can_stop(self, driver: Any) -> bool:
+        return False
+
+    def stop(self, target: Target, side: Side) -> bool:
+        """Whether it was found running. Once this returns, no later statement can be hit.
+
+        Through a proxy, a connection's id is not the server's and may be that of another. So the
+        id of `side` is checked first, and the text of the statement too.
+        """
+        return False
 
     def run(self, statement: Statement) -> None:
         """Run it, and have the server stop it at its deadline.

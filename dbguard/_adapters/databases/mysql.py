@@ -4,11 +4,13 @@ import functools
 import re
 from typing import Any, ClassVar
 
-from dbguard._adapters.databases.base import Database, Kind, Ping, Statement
+from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, Target
 from dbguard._core.shape import VERB
 from dbguard._monitoring.fingerprints import tokenize
 
 _OWN_LIMIT = "dbguard.max_execution_time"
+_ENDED = (1094, 1957)
+"""No such thread, and no such statement."""
 _HINTS = re.compile(r"\s*/\*\+")
 
 
@@ -32,6 +34,29 @@ class MySQL(Database):
 
     def ping(self, statement: Statement) -> Ping:
         return Ping(int(statement.ask("SELECT @@max_connections")[0]))
+
+    def can_stop(self, driver: Any) -> bool:
+        return callable(getattr(driver, "thread_id", None))
+
+    def stop(self, target: Target, side: Side) -> bool:
+        # Only MariaDB can name the statement itself.
+        column, kill = (
+            ("QUERY_ID", "KILL QUERY ID") if side.dialect.is_mariadb else ("ID", "KILL QUERY")
+        )
+        row = side.ask(
+            f"SELECT {column}, INFO FROM information_schema.PROCESSLIST WHERE INFO IS NOT NULL "
+            f"AND ID = {target.driver.thread_id():d} "
+            f"AND CONNECTION_ID() = {side.driver.thread_id():d}"
+        )
+        if not row or target.excerpt not in row[1]:
+            return False
+        try:
+            side.ask(f"{kill} {row[0]:d}")
+        except Exception as error:
+            if self.code_of(error) not in _ENDED:
+                raise
+            return False
+        return True
 
     def run(self, statement: Statement) -> None:
         text, shape = statement.text, statement.shape

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from typing import Any, ClassVar
 
-from dbguard._adapters.databases.base import Database, Kind, Ping, Statement
+from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, Target
 
 # `SET LOCAL` could not compare with the server's own value in the same round trip.
 _TIGHTEN = (
@@ -36,6 +36,19 @@ class PostgreSQL(Database):
         most, process = statement.ask("SELECT current_setting('max_connections'), pg_backend_pid()")
         announced = _process_id(statement.connection.driver_connection)
         return Ping(int(most), process != announced if announced else None)
+
+    def can_stop(self, driver: Any) -> bool:
+        return _process_id(driver) is not None
+
+    def stop(self, target: Target, side: Side) -> bool:
+        return any(
+            side.ask(
+                "SELECT pg_cancel_backend(pid) FROM pg_stat_activity "
+                f"WHERE pid = {_process_id(target.driver)} AND state = 'active' "
+                f"AND pg_backend_pid() = {_process_id(side.driver)} AND strpos(query, "
+                f"convert_from(decode('{target.excerpt.encode().hex()}', 'hex'), 'UTF8')) > 0"
+            )
+        )
 
     def run(self, statement: Statement) -> None:
         """The setting is local to a transaction, so no pool or pooler can pass it on."""

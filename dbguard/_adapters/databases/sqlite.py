@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar
 
-from dbguard._adapters.databases.base import Database, Kind, Statement
+from dbguard._adapters.databases.base import Database, Kind, Side, Statement, Target
 from dbguard._adapters.sqlalchemy import private
 
 LOOK_EVERY = 200_000
@@ -14,6 +14,7 @@ _HANDLER = "dbguard.progress_handler"
 
 
 class SQLite(Database):
+    stops_remotely = False  # An interruption lasts for as long as any cursor is open.
     errors: ClassVar[dict[Any, Kind]] = {
         5: "lock",  # busy
         6: "lock",
@@ -24,6 +25,15 @@ class SQLite(Database):
     @staticmethod
     def code_of(error: BaseException) -> object:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF or None  # The primary code.
+
+    def can_stop(self, driver: Any) -> bool:
+        return hasattr(driver, "interrupt")
+
+    def stop(self, target: Target, side: Side) -> bool:
+        done = target.driver.interrupt()
+        if side.dialect.is_async:
+            private.await_(done)
+        return True
 
     def run(self, statement: Statement) -> None:
         """SQLite also works while rows are fetched, so a deadline lasts to the next statement."""

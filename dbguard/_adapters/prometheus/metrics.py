@@ -223,7 +223,7 @@ class Metrics:
                 ):
                     values[gauge, labels] = values.get((gauge, labels), 0.0) + value
                 values[families.tier, (*labels, lane.spec.tier.value)] = 1
-                values[families.limit, labels] = lane.limit
+                values[families.limit, labels] = gate.scheduler.limit_of(lane)
                 values[families.state, labels] = _STATES[lane.breaker.state]
                 families.waits.add(labels, lane.waits)
                 families.holds.add(labels, lane.holds)

@@ -15,8 +15,8 @@ from typing import Any
 from dbguard._adapters.redis.address import Address
 from dbguard._adapters.redis.connection import Command, RedisConnection, SendBatch
 from dbguard._adapters.redis.events import EventStream, rank
+from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import State
-from dbguard._admission.wait_policy import SHEDDING_LASTS
 from dbguard._cache.remote import Claim, Copy, Reply
 from dbguard._cache.store import MISS_SHARE
 from dbguard._core.log import logger
@@ -186,7 +186,7 @@ class RedisStore:
             self._unreleased.append(self.connection.send(self.script("release", *_named(claim))))
 
     def announce_shedding(self, lane: str) -> None:
-        self.connection.send(self.script("shedding", lane, _ms(SHEDDING_LASTS)))
+        self.connection.send(self.script("shedding", lane, _ms(LASTING)))
 
     def remove(self, key: str) -> None:
         self.connection.send(self.script("remove", key))

@@ -91,8 +91,11 @@ class Engines:
             for hooks in self.all():
                 self._divide(hooks)
 
-    def calm(self, lane: LaneSpec, late: float) -> bool:
-        return all(hooks.calm(lane, late) for hooks in self.all())
+    def answers(self, lane: LaneSpec, late: float) -> bool:
+        return all(hooks.answers(lane, late) for hooks in self.all())
+
+    def prompt(self, lane: LaneSpec) -> bool:
+        return all(hooks.admission.prompt(lane) for hooks in self.all())
 
     def knows(self, lane: LaneSpec) -> bool:
         return any(lane in hooks.admission.gate.lanes for hooks in self.all())
@@ -132,13 +135,11 @@ class Engines:
 
     def _divide(self, hooks: Hooks) -> None:
         capacity = hooks.admission.gate.scheduler.size
-        reserve = self._reserves[hooks]
-        if reserve is None:
-            reserve = max(1, round(capacity / 5))
+        given = self._reserves[hooks]
         # A script with no routes has nobody to keep connections for, and a pool of one has none
         # to keep.
-        reserve = min(reserve, capacity - 1) if self._any_critical else 0
-        hooks.admission.divide(reserve, spare=int(self._serving))
+        reserve = min(1 if given is None else given, capacity - 1) if self._any_critical else 0
+        hooks.admission.divide(reserve, fixed=given is not None, spare=int(self._serving))
 
     def reporter(self, name: str) -> OnChange:
         """What passes on the changes of the breakers of an engine, or of Redis."""

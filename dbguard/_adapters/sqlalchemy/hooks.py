@@ -25,11 +25,10 @@ from dbguard._admission import checkouts, refusals
 from dbguard._admission.admission import Admission
 from dbguard._admission.early import EarlyPermits
 from dbguard._admission.lane import Permit
-from dbguard._admission.latency import SEVERE
-from dbguard._core.context import BACKGROUND, RequestContext, RouteState, current
+from dbguard._core.context import BACKGROUND, OUTSIDE, RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded, Reason, caused_by_overload, mark
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.policy import SLOW, LaneSpec, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 
@@ -70,7 +69,7 @@ class Hooks:
         self._dialect = engine.dialect
         self.gated = pools.can_run_out(engine.pool)
         self._flags = flags
-        self._early = EarlyPermits(admission, self._try_to_connect, lambda s: self._pings.survey(s))
+        self._early = EarlyPermits(admission, self._try_to_connect)
         self._undo = contextlib.ExitStack()
         self._commits = Commits(engine.dialect, on_commit, self._undo)
         self._wrap(engine.pool)
@@ -78,7 +77,14 @@ class Hooks:
         event.listen(*listener)
         self._undo.callback(event.remove, *listener)
         self._statements = Statements(
-            engine, admission, clock, flags, self._commits, self._undo, gated=self.gated
+            engine,
+            admission,
+            clock,
+            flags,
+            self._commits,
+            self._undo,
+            lambda: self._new_pool(),
+            gated=self.gated,
         )
         self.stats = self._statements.stats
         override(engine.dialect, {_HOOKS: self}, self._undo)
@@ -87,8 +93,8 @@ class Hooks:
         self._unwrap.close()
         self._undo.close()
 
-    def calm(self, lane: LaneSpec, late: float) -> bool:
-        return self.admission.calm(lane, late, self._pings.start)
+    def answers(self, lane: LaneSpec, late: float) -> bool:
+        return self.admission.answers(lane, late, self._pings.start)
 
     def refuse(self, request: RequestContext, refusal: Overloaded) -> None:
         """Do to the running checkout what the gate would."""
@@ -108,6 +114,7 @@ class Hooks:
             return new
 
         self.pool, self._pings = pool, Pings(connect, self._dialect, self.admission)
+        self._new_pool, self.admission.start_survey = recreate, self._pings.survey
         self._unwrap = contextlib.ExitStack()
         override(pool, {"recreate": recreate_gated, _HOOKS: self}, self._unwrap)
         if self.gated:
@@ -148,6 +155,8 @@ class Hooks:
                 or admission.take(lane, owner, task_id)
                 or self._wait(request, owner, task_id)
             )
+            if request is not None:
+                permit.request = ref(request.holder or request)
             try:
                 if run is not None:
                     run.check_connection()
@@ -158,7 +167,7 @@ class Hooks:
             permit.site = site(permit.lane)
             admission.connected(permit)
             if request is not None:
-                permit.request, request.connected = ref(request.holder or request), True
+                request.connected = True
                 if request.inside:
                     request.leave()
                 if request.unsafe and (request.refusable or request.job):
@@ -202,13 +211,14 @@ class Hooks:
             self.admission,
             permit.asked + self.admission.gate.wait_policy.pool_timeout,
         )
-        if permit.lane.sheddable and request is not None and request.refusable:
+        if permit.lane.spec.tier is Tier.PROTECTED and request is not None and request.refusable:
             until = permit.asked + permit.lane.spec.max_wait
         while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
             in_time = self._flags.enforcing and admission.clock() <= until
             if not (in_time and admission.server_full(permit, pools.idle(self.pool))):
                 break
-            permit = self._wait(request, permit.owner, permit.task_id)
+            holder, permit = permit.request, self._wait(request, permit.owner, permit.task_id)
+            permit.request = holder
             try:
                 return permit, connect()
             except BaseException as again:
@@ -222,15 +232,8 @@ class Hooks:
     def _wait(self, request: RequestContext | None, owner: int, task_id: int) -> Permit:
         parker = self._parker()
         if self._flags.enforcing:
-            survey = self._pings.survey
-            return self._run(
-                checkouts.wait(self.admission, request, owner, task_id, parker, survey)
-            )
-        lane = BACKGROUND if request is None else request.lane
-        must_finish = lane.sheddable and request is not None and not request.refusable
-        return self.admission.observe(
-            lane, owner, task_id, must_finish=must_finish, can_wait=bool(parker)
-        )
+            return self._run(checkouts.wait(self.admission, request, owner, task_id, parker))
+        return self.admission.observe(request or OUTSIDE, owner, task_id, can_wait=bool(parker))
 
     def _parker(self) -> Parker | None:
         """None for sync code on the event loop, which must not wait."""
@@ -265,6 +268,10 @@ class Hooks:
         # Without a connection it is a failed connect, seen already, or a pre-ping that recovers.
         if connection is None or not isinstance(error, Exception):
             return
+        permit = permit_of(connection)
+        if permit is not None and permit.cancel is not None and permit.cancel.unsure:
+            context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+            return
         verdict = classify(error, statement=context.statement or "")
         if verdict is None and not context.is_disconnect:
             return
@@ -274,9 +281,8 @@ class Hooks:
             parameters = getattr(context.execution_context, "parameters", None)
             request.fail(failure, (context.statement or "", repr(parameters)))
             request.recovered = kind == "lock"  # Apps limit lock waits in order to answer 409.
-        permit = permit_of(connection)
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
-        if permit is not None and (failure.reason == "deadline" or permit.sql > SEVERE):
+        if permit is not None and (failure.reason == "deadline" or permit.sql > SLOW):
             self.admission.overran(permit, failure)
 
     def _failure(self, error: BaseException, kind: Kind, what: str) -> Overloaded:

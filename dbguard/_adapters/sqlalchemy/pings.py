@@ -12,10 +12,12 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from dbguard._adapters.sqlalchemy.private import await_
 from dbguard._admission.admission import Admission
-from dbguard._admission.gate import OPENS_WITHIN
 from dbguard._admission.lane import Permit
 from dbguard._admission.pooler import Survey
 from dbguard._core.waiting import Signal, TaskParker, ThreadParker, run_blocking, spawn
+
+OPENS_WITHIN = 0.15
+"""Seconds for which the pings of a survey wait for the next of them to have its connection."""
 
 Ask = Callable[[Any], object]
 

@@ -1,20 +1,26 @@
 """Everything that happens around a statement: its cost, its deadline, and the gate's pings."""
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from sqlalchemy.engine import Engine
+from sqlalchemy.pool import Pool
 
 from dbguard._adapters.databases import BY_DIALECT
 from dbguard._adapters.databases.base import Database, Statement
+from dbguard._adapters.sqlalchemy.cancels import Cancels
 from dbguard._adapters.sqlalchemy.commits import Commits
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
+from dbguard._adapters.sqlalchemy.rows import row_of
 from dbguard._adapters.sqlalchemy.sessions import MOST_SETTINGS
+from dbguard._admission import refusals
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import Lane, Permit
 from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.shape import Shape
 from dbguard._core.tags import digest
@@ -34,6 +40,7 @@ class Statements:
         flags: RuntimeFlags,
         commits: Commits,
         undo: contextlib.ExitStack,
+        new_pool: Callable[[], Pool],
         *,
         gated: bool,
     ) -> None:
@@ -47,6 +54,8 @@ class Statements:
         self._flags = flags
         dialect = engine.dialect
         self._database = BY_DIALECT.get(dialect.name, Database)(clock)
+        self._cancels = Cancels(new_pool, dialect, self._database, admission, flags)
+        admission.start_cancel = self._cancels.start
         self._pings = dialect.name != "sqlite"  # It has no server whose queues a ping could meet.
         plain = dialect.do_execute_no_params
         no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
@@ -62,6 +71,7 @@ class Statements:
     def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
         stats, clock, current_request = self.stats, self._clock, current.get
         shapes, add, commits = stats.shapes, stats.add, self._commits
+        cancels = self._cancels
 
         def prepared(cursor: Any, text: str, parameters: Any, context: Any, *rest: Any) -> None:
             def run(text: str) -> None:
@@ -84,16 +94,29 @@ class Statements:
             if permit is None:
                 return prepared(cursor, text, parameters, context, shape, permit, request)
             permit.began = began = clock()
-            permit.running = shape
+            permit.running, permit.runner, permit.execution = shape, request, context
             try:
-                if permit.ping or permit.bounded or (request is not None and request.supervised):
-                    return prepared(cursor, text, parameters, context, shape, permit, request)
-                return execute(cursor, text, parameters, context)
-            finally:
-                now = clock()
-                permit.running = None
-                permit.sql += now - began
-                add(shape, permit.lane, now - began, now)
+                try:
+                    if (
+                        permit.ping
+                        or permit.bounded
+                        or (request is not None and request.supervised)
+                    ):
+                        prepared(cursor, text, parameters, context, shape, permit, request)
+                    else:
+                        execute(cursor, text, parameters, context)
+                finally:
+                    now = clock()
+                    permit.running = permit.runner = permit.execution = None
+                    permit.sql += now - began
+                    add(shape, permit.lane, now - began, now)
+            except Exception:  # After any other, SQLAlchemy closes the connection.
+                if (cancel := permit.cancel) is not None:
+                    cancels.after(permit, cancel, request)
+                raise
+            if (cancel := permit.cancel) is not None:
+                cancels.after(permit, cancel, request)
+            return None
 
         def changing(
             cursor: Any,
@@ -108,12 +131,19 @@ class Statements:
                 request.called = True
             if shape.sets and permit is not None and len(permit.settings) <= MOST_SETTINGS:
                 permit.settings += (digest(f"{text}\n{parameters!r}"),)
-            with (
-                contextlib.nullcontext()
-                if shape.harmless
-                else commits.writing(shape, context, permit)
-            ):
-                timed(cursor, text, parameters, context, shape, permit, request)
+            # A permit has its caller only while the pool is contended.
+            if shape.locks and permit is not None and permit.caller is not None and not many:
+                self._lock_row(permit, request, row_of(text, parameters))
+            try:
+                with (
+                    contextlib.nullcontext()
+                    if shape.harmless
+                    else commits.writing(shape, context, permit)
+                ):
+                    timed(cursor, text, parameters, context, shape, permit, request)
+            finally:
+                if permit is not None:
+                    permit.row = None
 
         def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
             if context is None:
@@ -131,11 +161,26 @@ class Statements:
 
         return watched
 
+    def _lock_row(self, permit: Permit, request: RequestContext | None, row: Hashable) -> None:
+        if row is None or request is None:
+            return
+        refusable = request.can_take_back() and refusals.is_awaited(request)
+        observed = not self._flags.enforcing
+        try:
+            self._admission.locks(
+                permit, (row, permit.settings), refusable=refusable, observed=observed
+            )
+        except Overloaded as refusal:
+            request.take_back(refusal)
+            raise
+
     def _run(self, statement: Statement, request: RequestContext | None) -> None:
         permit = statement.permit
         if request is not None and request.job is not None and statement.shape.query:
             request.job.check_statement()
         if self._flags.enforcing:
+            if permit is not None and request is not None and permit.chosen_at > -math.inf:
+                self._cancels.before(permit, request)
             if permit is not None and permit.ping and statement.shape.query:
                 self._ping(statement, permit)
             if request is not None and request.deadline is not None:
@@ -149,4 +194,4 @@ class Statements:
             with self._admission.pinging(permit):
                 self.max_connections, pooled = self._database.ping(statement)
                 if pooled is not None:
-                    self._admission.gate.scheduler.pooled = pooled
+                    self._admission.gate.pooler.present = pooled

@@ -113,9 +113,9 @@ class KeptFilter:
     def doubt(self, key: Any) -> int | None:
         self.keep_up()
         hashed = self._hash(key)
-        return None if hashed is None or self.may_have(hashed) else hashed
+        return None if hashed is None or self._may_have(hashed) else hashed
 
-    def may_have(self, hashed: int) -> bool:
+    def _may_have(self, hashed: int) -> bool:
         return self.bloom is None or hashed in self.bloom
 
     def _hash(self, key: Any) -> int | None:

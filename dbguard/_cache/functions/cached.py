@@ -213,13 +213,15 @@ class CachedFunction:
         # A thread is worth starting only if there is something to give a caller who leaves.
         kept = self.cache.store.get((asked.results, asked.text), self.cache.clock())
         can_leave = kept is not None or self.fallback is not NO_FALLBACK or bool(self.cache.remote)
-        call, run = self._call(
-            asked, detached=asked.lent is None and not self._live and (self._async or can_leave)
+        doubts = self.existence.doubts(self._named(asked)) if self.existence and not kept else []
+        unknown = (
+            self.route_state.unknown_keys if doubts and not (parent and parent.urgent) else None
         )
+        detached = asked.lent is None and not self._live and (self._async or can_leave)
+        call, run = self._call(asked, detached=detached, route_state=unknown)
+        call.unknown_keys = unknown
         self.source.note_inputs(asked.surroundings)
-        how, entry, error, load = await ladder.resolve(
-            self.cache, call, self.existence, self._named(asked)
-        )
+        how, entry, error, load = await ladder.resolve(self.cache, call, doubts)
         _inherit(parent, call.tags if entry is None else entry.tags)
         self._live |= run.live
         if entry is not None and how != "own":
@@ -319,7 +321,7 @@ class CachedFunction:
         waits = None if refresh and detached else parent
         critical = waits is not None and waits.lane.tier is Tier.CRITICAL
         must_finish = waits is not None and not waits.refusable
-        urgent = critical or must_finish
+        urgent = waits is not None and waits.urgent
         alone = not self._async and running_loop() is not None
         detached = detached and (refresh or not (alone or (urgent and not self._async)))
         route_state = parent.route_state if critical and parent else route_state

@@ -1,0 +1,205 @@
+"""Sizes the budget for slow work by the delay that the database itself shows."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from statistics import median
+
+from dbguard._admission.backlog import LASTING
+from dbguard._admission.lane import Permit
+from dbguard._core.policy import SLOW
+
+PERIOD = 0.2
+SAMPLES = 3
+"""The fewest that make a reading, so that one late statement makes none."""
+WINDOW = 256
+"""Calm samples that make a baseline."""
+SLOWDOWN = 2.0
+"""Work is delayed at this multiple of its baseline..."""
+NOISE = 0.002
+"""...if that is also this many seconds more, so that scheduling jitter does not count."""
+SEVERE = SLOW / 5
+"""So much more is worth a cut at once, even while slow work has no queue."""
+LONGEST_PAUSE = 16.0
+"""Seconds before a budget that was too much is tried again."""
+PING = None
+PING_TRIPS = 3
+"""A ping is one to three round trips, by its driver and its transaction."""
+TRIPS = 8
+"""Round trips that a quick hold may need: a few statements, a begin and a commit."""
+MOST_EXCUSED = 2 * SLOW
+"""A longer delay would excuse the very work that causes it."""
+
+
+@dataclass(eq=False, slots=True)
+class Signal:
+    """Work of a known cost: pings, or the SQL of one critical lane."""
+
+    samples: list[float] = field(default_factory=list)
+    calm: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    baseline: float = math.inf
+    delay: float = 0.0
+    read_at: float = -math.inf
+    repeats: int = 0
+    """Readings in a row that were delayed."""
+
+    def late(self, seconds: float) -> bool:
+        return seconds > max(SLOWDOWN * self.baseline, self.baseline + NOISE)
+
+
+@dataclass(slots=True)
+class Experiment:
+    signal: Signal
+    delay: float
+    before: float
+    effective_at: float = math.inf
+    """When slow work came down to the new budget."""
+
+
+class Controller:
+    """A cut is an experiment: it stands only if the delay falls once it has taken effect."""
+
+    def __init__(self, now: float, record: Callable[[float, str], None]) -> None:
+        """`record` is given each new budget, and the reason for it."""
+        self.budget = math.inf
+        self.due = now + PERIOD
+        self.ping = Signal()
+        self.pings: dict[Permit, float] = {}
+        """Those under way, and since when."""
+        self.ping_at = self._pressed_at = self._set_at = -math.inf
+        self._too_much, self._pause = math.inf, LASTING
+        self._ping_every = 2 * LASTING
+        self._signals: dict[Hashable, Signal] = {PING: self.ping}
+        self._experiment: Experiment | None = None
+        self._record = record
+
+    def overhead(self, now: float) -> float:
+        """What the way to the database, and its present delay, add to even a quick hold."""
+        round_trip = self.ping.baseline / PING_TRIPS if self.ping.calm else 0.0
+        delay = (
+            self.ping.delay if self.ping.repeats and now - self.ping.read_at < 5 * LASTING else 0
+        )
+        return TRIPS * round_trip + min(TRIPS * delay, MOST_EXCUSED)
+
+    def assign_ping(self, permit: Permit, now: float) -> None:
+        if not permit.lane.critical:
+            permit.ping, self.ping_at = True, now + self._ping_every
+
+    def pinged(self, permit: Permit, now: float, *, answered: bool) -> None:
+        took = now - self.pings.pop(permit, now)
+        if answered:
+            self.ping.samples.append(took)
+            if PING_TRIPS * took < self.ping.baseline:
+                self._learn(self.ping, [took])
+
+    def sample(self, kind: Hashable, seconds: float) -> None:
+        if (signal := self._signals.get(kind)) is None:
+            signal = self._signals[kind] = Signal()
+        signal.samples.append(seconds)
+
+    def review(self, now: float, used: int, most: int, *, pressed: bool, lagging: bool) -> None:
+        """Slow work holds `used`, may hold `most` without a cut, and is `pressed` for more."""
+        self.due = now + PERIOD
+        if pressed:
+            self._pressed_at = now
+        doubt = pressed or used > 1 or any(map(self.ping.late, self.ping.samples[-1:]))
+        self._ping_every = PERIOD / (2 * SAMPLES) if doubt or self.slow_ping(now) else 2 * LASTING
+        self.ping_at = min(self.ping_at, now + self._ping_every)
+        for signal in self._signals.values():
+            if lagging:  # The times measure this process, not the database.
+                signal.samples.clear()
+            else:
+                self._read(signal, now, idle=used <= 1, pressed=pressed)
+        fresh = [signal for signal in self._signals.values() if now - signal.read_at < LASTING]
+        worst = max(fresh, key=lambda s: (s.repeats > 0) * s.delay / s.baseline, default=None)
+        if self._experiment is not None:
+            self._conclude(self._experiment, used, now)
+        elif worst is not None and worst.repeats:
+            severe = worst.delay > worst.baseline + SEVERE
+            if worst.read_at == now and (severe or (pressed and worst.repeats > 1)):
+                self._cut(worst, int(min(used, self.budget)), now)
+        elif self.budget < math.inf:
+            self._raise(most, now)
+
+    def slow_ping(self, now: float) -> float:
+        """The seconds that pings take, if they keep being delayed."""
+        return self.ping.delay * (self.ping.repeats > 1 and now - self.ping.read_at < 2 * LASTING)
+
+    def _read(self, signal: Signal, now: float, *, idle: bool, pressed: bool) -> None:
+        samples = signal.samples
+        # A ping that hangs yields no sample, so one that is late already counts too.
+        running = (now - since for since in self.pings.values()) if signal is self.ping else ()
+        seen = [*samples, *filter(signal.late, running)]
+        if len(seen) < SAMPLES:
+            return
+        signal.samples, signal.delay, signal.read_at = [], median(seen), now
+        signal.repeats = signal.repeats + 1 if signal.late(signal.delay) else 0
+        calm = not pressed and self.budget == math.inf and (idle or not signal.repeats)
+        if samples and (calm or len(signal.calm) < 4 * SAMPLES):
+            self._learn(signal, [min(samples)] if signal is self.ping else samples[-WINDOW // 16 :])
+
+    def _learn(self, signal: Signal, samples: list[float]) -> None:
+        """Pings all cost the same. A route's costs may be mixed, so its dear ones set the mark."""
+        signal.calm.extend(samples)
+        calm = sorted(signal.calm)
+        usual = PING_TRIPS * calm[0] if signal is self.ping else calm[len(calm) * 9 // 10]
+        signal.baseline = max(usual, NOISE / 100)
+
+    def _accept(self, signal: Signal) -> None:
+        """No cut removes this delay, so it is the baseline from now on."""
+        signal.calm.clear()
+        self._learn(
+            signal, [signal.delay / (PING_TRIPS if signal is self.ping else 1)] * 4 * SAMPLES
+        )
+        signal.repeats = 0
+
+    def _raise(self, most: int, now: float) -> None:
+        """A step at a time, each after a calm reading. One that has failed before waits longer."""
+        higher, passed = self.budget + max(1, self.budget // 4), now - self._set_at
+        if now - self._pressed_at > LASTING:
+            self._set(math.inf, "nothing waits for it", now)
+        elif passed > (self._pause if higher >= self._too_much else 0) and (
+            passed > 2 * LASTING or self.ping.read_at > self._set_at + PERIOD
+        ):
+            self._set(higher if higher < most else math.inf, "the database is calm", now)
+
+    def _cut(self, signal: Signal, used: int, now: float) -> None:
+        if used > 1:
+            again = now - self._set_at < LONGEST_PAUSE
+            self._too_much, self._pause = (
+                used,
+                min(2 * (self._pause if again else LASTING), LONGEST_PAUSE),
+            )
+            self._experiment = Experiment(signal, signal.delay, self.budget)
+            # Where work shares a processor, the delay is in proportion to how much of it runs.
+            self._set(
+                max(1, int(used * signal.baseline / signal.delay)),
+                f"{'pings take' if signal is self.ping else 'critical SQL takes'} "
+                f"{signal.delay * 1000:.1f} ms instead of {signal.baseline * 1000:.1f} ms",
+                now,
+            )
+        elif self.budget == 1:
+            self._accept(signal)
+
+    def _conclude(self, experiment: Experiment, used: int, now: float) -> None:
+        signal = experiment.signal
+        if now - self._pressed_at > LASTING and used <= self.budget and not signal.repeats:
+            self._experiment = None
+        elif experiment.effective_at == math.inf:
+            experiment.delay = max(experiment.delay, signal.delay)
+            if used <= self.budget:
+                experiment.effective_at = now
+                signal.samples.clear()
+        elif signal.read_at > experiment.effective_at:
+            self._experiment = None
+            if signal.repeats and signal.delay > experiment.delay / math.sqrt(SLOWDOWN):
+                self._accept(signal)
+                self._too_much = math.inf
+                self._set(experiment.before, "the cut did not shorten the delay", now)
+        elif now - experiment.effective_at > 2 * LASTING:
+            self._experiment = None  # Its signal has no more traffic.
+
+    def _set(self, budget: float, reason: str, now: float) -> None:
+        self.budget, self._set_at = budget, now
+        self._record(budget, reason)

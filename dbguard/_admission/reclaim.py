@@ -1,0 +1,134 @@
+"""Takes connections back from work that nobody could tell would be slow."""
+
+import math
+from collections.abc import Hashable, Iterator
+
+from dbguard._admission.backlog import LASTING, Backlog
+from dbguard._admission.classifier import CROWD
+from dbguard._admission.lane import CRITICAL, Permit
+from dbguard._admission.scheduler import Scheduler
+from dbguard._core.errors import Overloaded
+from dbguard._core.policy import Tier
+
+STALL = 3.0
+"""Seconds for which it is taken for a stall of the database that nothing at all is answered."""
+OVERLOAD_LASTS = 5.0
+"""Seconds after its last sign. Slow holds that began together end together, and leave a lull."""
+MOST_ROWS = 16
+"""Those of one transaction that are followed."""
+
+
+class Reclaimer:
+    """Decides whether there is an overload, and what is to be stopped then."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.answered_at = -math.inf
+        """When a quick hold last ended."""
+        self.bystander_at = -math.inf
+        """When one ended that had queued for long, and had met nobody at a row."""
+        self.queued_at = -math.inf
+        """When a victim last waited."""
+        self._scheduler = scheduler
+        self._backlog = Backlog()
+        self._lost = 0
+        self._answering_since = self._lasts_until = self._standing_since = -math.inf
+
+    def note_queue(self, now: float, unseen: int = 0) -> None:
+        """A victim has joined the queue, or has `unseen` others behind it."""
+        if now - self.queued_at > LASTING:
+            self.served(now)
+        self.queued_at = now
+        self._standing_since = min(self._standing_since, now)
+        self._backlog.note(self._scheduler.victims + self._lost + unseen, now)
+
+    def lost(self, now: float) -> None:
+        """A victim has left without a connection, which is no sign that the queue drains."""
+        self.note_queue(now)
+        self._lost += 1
+
+    def served(self, now: float) -> None:
+        """The last victim has its connection."""
+        self._lost, self._standing_since = 0, math.inf
+        self._backlog.note(0, now)
+
+    def review(self, now: float) -> None:
+        scheduler = self._scheduler
+        if now - self.answered_at > LASTING:
+            self._answering_since = now
+        if scheduler.victims:
+            self.queued_at = now
+        answers = now - self._answering_since > LASTING / 2 or now - self._standing_since > STALL
+        begins = answers and self._backlog.keeps_growing(now)
+        goes_on = (
+            scheduler.overloaded and scheduler.waiting and len(scheduler.slow) >= scheduler.budget
+        )
+        if begins or goes_on:
+            self._lasts_until = now + OVERLOAD_LASTS
+        scheduler.overloaded = now < self._lasts_until
+
+    def choose(self, now: float) -> Iterator[Permit]:
+        """Reads whose clients have gone, and then the youngest of those beyond the budget."""
+        scheduler = self._scheduler
+        slow = [p for p in scheduler.slow if p.slow and p.rank is not CRITICAL]
+        # One that was chosen a moment ago is as good as back.
+        staying = [p for p in slow if now - p.chosen_at > 2 * scheduler.threshold]
+        wanted = 0
+        if scheduler.overloaded and scheduler.free() <= scheduler.spare:
+            wanted = min(
+                len(staying) - scheduler.budget, scheduler.victims + len(staying) - len(slow)
+            )
+        for permit in sorted(staying, key=lambda p: (not _abandoned(p), -p.since)):
+            if (wanted > 0 or self._in_vain(permit)) and can_stop(permit):
+                permit.survived = permit.chosen_at > -math.inf
+                permit.chosen_at, wanted = now, wanted - 1
+                yield permit
+
+    def refusal(self, permit: Permit) -> Overloaded | None:
+        """Why a permit that was chosen is to be stopped, if it still is."""
+        scheduler, name = self._scheduler, permit.lane.spec.name
+        if permit not in scheduler.permits or not can_stop(permit):
+            return None
+        if self._in_vain(permit):
+            return Overloaded(f"{name} was cancelled, since its client has gone.", "gone")
+        if scheduler.overloaded and sum(p.slow for p in scheduler.slow) > scheduler.budget:
+            return Overloaded(
+                f"{name} was cancelled to make room: slow work holds {len(scheduler.slow)} "
+                f"connections, and its budget is {scheduler.budget}.",
+                "cancelled",
+            )
+        return None
+
+    def locks(self, permit: Permit, row: Hashable, now: float) -> bool:
+        """Note that a statement is about to lock `row`. Whether it had better not be sent."""
+        if row in permit.rows:
+            return False
+        scheduler = self._scheduler
+        others = [each for each in scheduler.permits if row in each.rows]
+        permit.row, permit.rows = row, (*permit.rows[-MOST_ROWS:], row)
+        if len(others) < CROWD or sum(each.row == row for each in others) < CROWD - 1:
+            return False
+        permit.contended = True
+        needed = (
+            now - self.queued_at < scheduler.threshold and now - self.bystander_at < 2 * LASTING
+        )
+        return scheduler.overloaded and needed
+
+    def refused_row(self, permit: Permit, now: float) -> None:
+        """While refusals keep the queue short, the queue cannot show that they are needed."""
+        permit.row, permit.rows = None, ()
+        self._lasts_until = now + OVERLOAD_LASTS
+
+    def _in_vain(self, permit: Permit) -> bool:
+        needed = self._scheduler.waiting or permit.lane.spec.tier is Tier.PROTECTED
+        return bool(needed) and _abandoned(permit)
+
+
+def can_stop(permit: Permit) -> bool:
+    """Whether a statement is running that can be stopped with nothing left half done."""
+    request = permit.runner
+    own = request is not None and request.owner == permit.owner and not permit.wrote
+    return own and request is not None and request.can_stop(permit.task_id)
+
+
+def _abandoned(permit: Permit) -> bool:
+    return (request := permit.runner) is not None and request.gone
