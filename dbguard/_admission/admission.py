@@ -71,8 +71,9 @@ class Admission:
 
     def after_fork(self) -> None:
         """Forget the parent's permits and waiters. Their threads do not exist in the child."""
-        scheduler = self.gate.scheduler
+        scheduler, pooled = self.gate.scheduler, self.gate.pooler.present
         self._start()
+        self.gate.pooler.present = pooled
         self.divide(scheduler.reserve, scheduler.fixed, scheduler.spare)
 
     def divide(self, reserve: int, fixed: bool, spare: int) -> None:

@@ -179,7 +179,7 @@ class Gate:
             deadline = now + SLOW / 2
         if now < deadline:
             return self.wait_policy.poll_interval(waiter, deadline, now)
-        if self.wait_policy.pool_would_serve(waiter):
+        if self.wait_policy.may_use_headroom(waiter, self.reclaimer.answered_at, now):
             self.scheduler.dequeue(waiter)
             self._grant(waiter, now)
             return None

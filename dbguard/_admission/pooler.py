@@ -52,7 +52,9 @@ class Pooler:
 
     def __init__(self, scheduler: Scheduler, lag: Lag) -> None:
         self.present = False
-        """Whether the connections lead to a pooler, which may have fewer of its own."""
+        """Whether the connections lead to a pooler, which may have fewer of its own.
+
+        Where there could be one, that is assumed until the first ping has been answered."""
         self._scheduler, self._lag = scheduler, lag
         self._survey: Survey | None = None
         self._proved_at: dict[Lane, float] = {}

@@ -74,7 +74,8 @@ class Scheduler:
         self.shared = max(1, capacity - reserve)
         if self.overloaded:  # Arrivals bunch, and now there is nothing else to absorb that.
             quick += math.sqrt(quick)
-        headroom = self.spare and self.spare + int(max(0, critical + 1 - reserve) + quick)
+        beyond_reserve = max(0, critical + 1 - reserve) if reserve else 0
+        headroom = self.spare and self.spare + int(beyond_reserve + quick)
         self.budget = int(max(1, min(self.shared - headroom, self.allowed)))
 
     def free(self) -> int:
@@ -214,7 +215,8 @@ class Scheduler:
         """It is not for a lane that may be turning slow, unless that can be undone."""
         lane = waiter.lane
         callers = [permit.caller for permit in lane.permits if not permit.blamed]
-        another = len(callers) > 1 and len(set(callers)) == 1 and callers[0] != waiter.caller
+        one = callers[0] if len(callers) > 1 and len(set(callers)) == 1 else None
+        another = one and waiter.caller and one != waiter.caller
         if not callers or another or (not self.slow and now - lane.quick_at < SLOW / 4):
             return True
         in_sql = lane.mean_hold < max(self.threshold, 2 * lane.mean_sql)
@@ -242,7 +244,8 @@ class Scheduler:
         """
         if self.overloaded:
             return longest_wait > self.threshold
-        drains_in = len(flow.queue) * flow.mean_hold / max(1, len(flow.lane.permits))
+        hold = flow.mean_hold or flow.lane.mean_hold
+        drains_in = len(flow.queue) * hold / max(1, len(flow.lane.permits))
         return LASTING < longest_wait < drains_in
 
     def _count(self, flow: Flow, change: int) -> None:

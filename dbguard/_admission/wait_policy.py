@@ -42,9 +42,14 @@ class WaitPolicy:
             return soon
         return min(soon + self._lag.slack(now), waiter.since + patience)
 
-    def pool_would_serve(self, waiter: Waiter) -> bool:
-        """For one whose time is up: whether only the headroom has kept it waiting."""
+    def may_use_headroom(self, waiter: Waiter, answered_at: float, now: float) -> bool:
+        """For one whose time is up: whether it has waited only for headroom that nobody used.
+
+        `answered_at` is when a quick hold last ended.
+        """
         lane, scheduler = waiter.lane, self._scheduler
+        if answered_at > waiter.asked or lane.backlog.shedding(now):
+            return False
         protected = waiter.sheddable and lane.spec.tier is Tier.PROTECTED
         free = scheduler.free() if scheduler.fixed else scheduler.capacity - len(scheduler.permits)
         within = scheduler.waiting <= free and lane.held < lane.limit

@@ -40,13 +40,13 @@ def test_a_lane_that_holds_one_leaves_the_last_shared_connection(bench):
 def test_slow_lanes_share_by_connection_time(bench):
     holds = {bench.lane("long"): 1.0, bench.lane("short"): 0.25}
     asked = [bench.ask(lane) for _ in range(400) for lane in holds]
-    for _ in range(200):
+    for _ in range(400):
         bench.advance(0.05, step=0.05)
         for permit in list(bench.gate.scheduler.permits):
             if bench.now - permit.since >= holds[permit.lane]:
                 bench.gate.release(permit, bench.now)
     long, short = (sum(holds[x] for w in asked if w.permit and w.lane is x) for x in holds)
-    assert 0.7 < long / short < 1.4
+    assert 0.75 < long / short < 1.33
 
 
 def test_callers_share_their_route_by_connection_time(bench):

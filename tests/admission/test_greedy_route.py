@@ -163,7 +163,8 @@ def test_tiny_pools(seed, pool):
 
 
 @seeds(4)
-def test_many_workers_share_the_databases_processors(seed, workers=24):
+def test_many_workers_share_the_databases_processors(seed):
+    workers = 24
     orders = Stream("orders", CRITICAL, 2 * workers)
     cheap = Stream("cheap", NORMAL, 2 * workers)
     greedy = Stream("greedy", [NORMAL, PROTECTED][seed // 2], 3 * workers, cpu=0.3, start=FAULT)

@@ -325,7 +325,7 @@ async def test_nobody_waits_for_a_stale_copy_until_a_load_is_in_time_again(
     version, cache = counter(), guard._components.cache
     old = [await version(n) for n in range(4)]
     clock.skip(61)
-    monkeypatch.setattr(guard._components.engines, "calm", lambda *_: False)
+    monkeypatch.setattr(guard._components.engines, "answers", lambda *_: False)
     style.go.clear()
     first = asyncio.create_task(version(0))
     await until(lambda: style.loads == 5)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from starlette.concurrency import run_in_threadpool
 
-from dbguard import Overloaded, Public
+from dbguard import Public
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from tests.support import lifespan, until
 
@@ -68,7 +68,7 @@ def guard_options(store):
 
 
 @pytest.fixture(params=["public", "uncached", "function", "sync function", "cached endpoint"])
-async def catalogue(request, shop, other_program):
+async def catalogue(request, shop, other_program, sync_engine):
     shop.keys = keys = shop.guard.known_keys("products", IDS)
     shop.running = shop.most = 0
 
@@ -82,18 +82,19 @@ async def catalogue(request, shop, other_program):
             shop.running -= 1
 
     async def find(product: int) -> int | None:
-        with counted():
-            async with shop.engine.connect() as db:
+        async with shop.engine.connect() as db:
+            with counted():
                 return await db.scalar(IDS.where(Product.id == product))
 
     if request.param == "function":
         find = shop.guard.cached(60, exists=keys)(find)
 
     if request.param == "sync function":
+        shop.guard.attach(blocking := sync_engine())
 
         @shop.guard.cached(60, exists=keys)
         def find_blocking(product: int) -> int | None:
-            with counted(), other_program.connect() as db:
+            with blocking.connect() as db, counted():
                 return db.scalar(IDS.where(Product.id == product))
 
         find = partial(run_in_threadpool, find_blocking)
@@ -131,18 +132,20 @@ async def test_a_flood_of_absent_keys_takes_few_connections(catalogue):
     assert (await catalogue.get("/seven")).status_code == 422
 
 
-async def test_a_flood_starts_no_loads_while_there_is_no_room(shop, other_program):
+async def test_a_flood_gets_no_connection_while_there_is_no_room(shop, other_program):
     keys, loads = shop.guard.known_keys("products", IDS), []
 
     @shop.guard.cached(60, exists=keys, fallback=0)
     async def find(product: int) -> int:
+        found = await shop.query()
         loads.append(product)
-        raise Overloaded
+        return found
 
     await until(lambda: keys.ready)
     absent = [n for n in range(1000, 1020) if doubts(keys, n)]
-    assert {await find(n) for n in absent} == {0}
-    assert len(loads) <= 2
+    async with shop.exhausted():
+        assert {await find(n) for n in absent} == {0}
+    assert not loads
 
 
 def insert_unseen(engine, ids):

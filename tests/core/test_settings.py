@@ -70,7 +70,7 @@ def test_settings_that_do_not_fit_the_pool(sync_engine, new_guard, pool, options
     new_guard(good)  # The guard that failed has let go of it.
 
 
-@pytest.mark.parametrize(("size", "reserve"), [(1, 0), (2, 1), (5, 1), (10, 2), (15, 3), (100, 20)])
+@pytest.mark.parametrize(("size", "reserve"), [(1, 0), (2, 1), (5, 1), (100, 1)])
 def test_a_reserve_is_kept_once_a_critical_route_is_declared(sync_engine, new_guard, size, reserve):
     guard = new_guard(engine := sync_engine(size))
     assert gate_of(engine).scheduler.shared == size

@@ -185,7 +185,7 @@ async def test_it_has_its_own_lane_and_limit(worker, sync_engine):
     one.then = lambda: engine.connect().close()
     await one.call()
     (lane,) = gate_of(engine).lanes.values()
-    assert (lane.spec.name, lane.spec.tier.value, lane.ceiling) == ("job tidy", "background", 2)
+    assert (lane.spec.name, lane.spec.tier.value, lane.limit) == ("job tidy", "background", 2)
 
 
 async def test_shutdown_ends_a_run_and_frees_its_lease(worker, runs, sync_engine):

@@ -18,7 +18,7 @@ Kind = Literal["timeout", "deadline", "lock", "unreachable", "no room"]
 
 class Ping(NamedTuple):
     max_connections: int | None = None
-    pooled: bool | None = None
+    pooled: bool = False
 
 
 @dataclass(slots=True)

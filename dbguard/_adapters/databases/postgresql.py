@@ -35,7 +35,7 @@ class PostgreSQL(Database):
     def ping(self, statement: Statement) -> Ping:
         most, process = statement.ask("SELECT current_setting('max_connections'), pg_backend_pid()")
         announced = _process_id(statement.connection.driver_connection)
-        return Ping(int(most), process != announced if announced else None)
+        return Ping(int(most), announced not in (None, process))
 
     def can_stop(self, driver: Any) -> bool:
         return _process_id(driver) is not None

@@ -56,6 +56,7 @@ class Statements:
         self._database = BY_DIALECT.get(dialect.name, Database)(clock)
         self._cancels = Cancels(new_pool, dialect, self._database, admission, flags)
         admission.start_cancel = self._cancels.start
+        admission.gate.pooler.present = gated and dialect.name == "postgresql"
         self._pings = dialect.name != "sqlite"  # It has no server whose queues a ping could meet.
         plain = dialect.do_execute_no_params
         no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
@@ -192,6 +193,5 @@ class Statements:
         permit.ping = False
         if self._pings:
             with self._admission.pinging(permit):
-                self.max_connections, pooled = self._database.ping(statement)
-                if pooled is not None:
-                    self._admission.gate.pooler.present = pooled
+                pooler = self._admission.gate.pooler
+                self.max_connections, pooler.present = self._database.ping(statement)

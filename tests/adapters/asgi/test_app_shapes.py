@@ -239,13 +239,14 @@ async def test_a_read_by_post_beside_a_service_that_never_ends(app, http, async_
         return {"asked": await request.json()}
 
     guarded(engine).protect("POST /search", fallback=no_results)
-    services = asyncio.gather(*(service() for _ in range(9)))
-    await until(lambda: held(engine) >= 2 and waiting(engine))
-    assert (await http.post("/search", json={})).json() == 1
-    stop.set()
-    await services
-    with exhausted(engine):
-        assert (await http.post("/search", json={"q": 1})).json() == {"asked": {"q": 1}}
+    async with lifespan(app):
+        services = asyncio.gather(*(service() for _ in range(9)))
+        await until(lambda: held(engine) >= 2 and waiting(engine))
+        assert (await http.post("/search", json={})).json() == 1
+        stop.set()
+        await services
+        with exhausted(engine):
+            assert (await http.post("/search", json={"q": 1})).json() == {"asked": {"q": 1}}
 
 
 @pytest.mark.parametrize("position", ["outside", "inside"])

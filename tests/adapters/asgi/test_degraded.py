@@ -339,13 +339,13 @@ async def test_streams_that_hold_connections_are_capped_and_named(shop):
         return StreamingResponse(parts())
 
     shop.app.get("/cheap")(shop.query)
-    chats = [asyncio.create_task(shop.get("/chat")) for _ in range(5)]
+    chats = [asyncio.create_task(shop.get("/chat")) for _ in range(6)]
     await until(lambda: any(chat.done() for chat in chats))
     assert (await shop.get("/cheap")).json() == 1
     labels = {"guard": "default", "engine": "shop.db", "lane": "GET /chat"}
     assert shop.registry.get_sample_value("dbguard_connections_held", labels) == 4
     finish.set()
-    assert sorted([(await chat).status_code for chat in chats]) == [200] * 4 + [503]
+    assert sorted([(await chat).status_code for chat in chats]) == [200] * 4 + [503] * 2
 
 
 @pytest.mark.parametrize("needed", [True, False])

@@ -10,7 +10,6 @@ from fastapi import BackgroundTasks, HTTPException, Response
 from starlette.middleware.errors import ServerErrorMiddleware
 
 from dbguard import Overloaded, Public
-from dbguard._admission.lane import PING
 from tests.support import Shop, client, gate_of, held, lifespan, until
 
 
@@ -111,10 +110,9 @@ async def test_a_calm_lane_waits_for_a_slow_load(feed, clock, shop):
     feed.go.clear()
     request = asyncio.create_task(feed.get())
     await until(lambda: feed.go._waiters)
-    lanes = gate_of(shop.engine).lanes
-    for pings in range(1, 5):  # Each shows that the database is alive.
+    for _ in range(4):  # Each time, a ping shows that the database is alive.
         clock.skip(1)
-        await until(lambda n=pings: PING in lanes and len(lanes[PING].holds.recent) == n)
+        await until(lambda: gate_of(shop.engine).returned_at >= clock())
     feed.go.set()
     assert (await request).json() == 2
 

@@ -121,6 +121,6 @@ async def test_a_sync_engine_never_blocks_the_loop(shop):
             await finish.wait()
 
     requests = [asyncio.create_task(shop.get("/page")) for _ in range(8)]
-    await until(lambda: sum(request.done() for request in requests) == 5)
+    await until(lambda: (held(shop.engine), waiting(shop.engine)) == (3, 5))
     finish.set()
-    assert sorted([(await request).status_code for request in requests]) == [200] * 3 + [503] * 5
+    assert [(await request).status_code for request in requests] == [200] * 8

@@ -43,6 +43,7 @@ async def served(request, shop):
 async def test_websockets_that_hold_connections_are_capped(served, shop):
     chats = [await websockets.connect(f"ws://{served}/chat", proxy=None) for _ in range(4)]
     assert [await chat.recv() for chat in chats[:3]] == ["hello"] * 3
+    assert await shop.query() == 1
     with pytest.raises(websockets.ConnectionClosed) as closed:
         await chats[3].recv()
     assert closed.value.rcvd.code == 1013

@@ -132,12 +132,12 @@ async def test_in_a_flood_each_request_is_done_or_never_started(site, before):
             await run(lambda connection: (connection.execute(INSERT), connection.commit()))
 
     requests = []
-    for _ in range(200):  # In these four seconds the lane's three connections can do 60.
+    for _ in range(400):  # In 4 s, and the pool's timeout of 10, three connections can do 210.
         requests.append(asyncio.create_task(site.post("/orders")))
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.01)
     answers = [how(await request) for request in requests]
     assert set(answers) == {200, "refused"}
-    assert answers.count(200) == len(started) == site.orders() >= 45  # Three quarters of 60.
+    assert answers.count(200) == len(started) == site.orders() >= 210
 
 
 async def test_a_request_that_needs_no_database_is_not_held_up(site):

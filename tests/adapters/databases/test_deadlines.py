@@ -308,7 +308,7 @@ async def test_it_trips_the_breaker_and_then_one_runs_at_a_time(open_shop, url, 
     for _ in range(3):
         clock.skip(0.5)
         await asyncio.gather(*(shop.read() for _ in range(4)))
-        assert (lane.limit, tripped(shop)) == (1, ["GET /page"])
+        assert (lane.overruns, tripped(shop)) == (True, ["GET /page"])
     statement[0] = "SELECT 1"
     for _ in range(3):
         clock.skip(1.1)

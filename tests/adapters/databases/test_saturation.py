@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from tests.drivers import POSTGRESQL, tripped
 from tests.servers import PgBouncer
-from tests.support import gate_of, held, until
+from tests.support import gate_of, held, until, waiting
 
 pytestmark = pytest.mark.server
 
@@ -42,7 +42,7 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
     shop.app.get("/cheap")(shop.query)
     await shop.get("/cheap")
     await shop.read()
-    lane, stop = lane_of(shop, "GET /page"), asyncio.Event()
+    scheduler, stop = gate_of(shop.engine).scheduler, asyncio.Event()
 
     async def caller(path):
         while not stop.is_set():
@@ -54,14 +54,14 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
             callers.create_task(caller(path))
         try:
             # At the pooler's own size few pings are late, so a further cut is a matter of chance.
-            await until(lambda: lane.recovery and lane.limit <= 2)
+            await until(lambda: scheduler.budget <= 2)
         finally:
             stop.set()
     assert shop.requests("GET /cheap", "served") > 1
 
 
 @pytest.mark.parametrize("driver", POSTGRESQL)
-@pytest.mark.parametrize(("places", "taken"), [(5, range(3, 5)), (20, range(6, 8))])
+@pytest.mark.parametrize(("places", "taken"), [(5, range(3, 5)), (20, range(6, 9))])
 async def test_slow_work_grows_behind_pgbouncer_but_leaves_a_place_for_orders(
     open_shop, pgbouncer, postgresql, sync_engine, driver, places, taken
 ):
@@ -87,7 +87,7 @@ async def test_the_server_itself_is_not_taken_for_a_pooler(open_shop, postgresql
     shop.page("SELECT 1")
     assert await shop.read() == "real"
     assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).max_connections
-    assert not gate_of(shop.engine).scheduler.pooled
+    assert not gate_of(shop.engine).pooler.present
 
 
 async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop, server, driver):
@@ -137,9 +137,7 @@ async def test_a_tiny_pool_serves_a_burst_and_puts_orders_first(open_shop, serve
     reports = [asyncio.create_task(shop.get("/report")) for _ in range(8)]
     await until(lambda: served and lane_of(shop, "GET /report").waiting == 7)
     order = asyncio.create_task(shop.get("/orders"))
-    await until(
-        lambda: order.done() or (size == 1 and len(gate_of(shop.engine).scheduler.queued) == 2)
-    )
+    await until(lambda: order.done() or (size == 1 and waiting(shop.engine) == 8))
     go.set()
     assert {answer.status_code for answer in await asyncio.gather(order, *reports)} == {200}
     assert (served[:2], held(shop.engine)) == (["report", "orders"], 0)

@@ -17,6 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from dbguard import Overloaded
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._admission.lane import Waiter
+from dbguard._core.context import OUTSIDE
 from tests.support import ONE, gate_of, held, until, waiting
 
 
@@ -266,7 +267,8 @@ def test_a_permit_is_handed_on_only_once_its_connection_is_back(sync_engine, new
     with engine.connect():
         (permit,) = gate.scheduler.permits
         wake = lambda: idle.append(engine.pool.checkedin())  # noqa: E731
-        gate.ask(Waiter(permit.lane, 1, 0, permit.since, permit.since, wake), permit.since)
+        now = permit.since
+        gate.ask(Waiter(permit.lane, 1, 0, now, now, wake, lambda: OUTSIDE), now)
     assert idle == [1]
 
 
