@@ -30,12 +30,15 @@ class Arena(contextlib.ExitStack):
         self.database.execute("CREATE TABLE orders (id serial PRIMARY KEY, product int)")
 
     @contextlib.contextmanager
-    def rival(self, name, **settings):
+    def rival(self, name, module="rivals", **settings):
         """Yields its address. Afterwards nothing of its is left running or cached."""
         usual = {"style": "async", "pool": 10, "ttl": 2, "scale": 1, "redis": self.redis.url()}
         settings = {**usual, "name": name, "url": self.database.url(), **settings}
         factory = "create_bare" if name == "bare" else "create_app"
-        with serve(f"benchmarks.rivals:{factory}", {"RIVAL": json.dumps(settings)}) as (address, _):
+        with serve(f"benchmarks.{module}:{factory}", {"RIVAL": json.dumps(settings)}) as (
+            address,
+            _,
+        ):
             yield address
         self.redis.execute("FLUSHALL")
         if isinstance(self.database, Pinned):

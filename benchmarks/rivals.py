@@ -46,12 +46,21 @@ def as_json(body):
     return Response(body, media_type="application/json")
 
 
-def connect(settings, size, threads=None, **options):
-    """An engine, and an async function that runs a statement on it and then idles."""
+def new_engine(settings, size, **options):
     url, options = sa.make_url(settings["url"]), {"pool_size": size, "max_overflow": 0, **options}
     if settings["style"] == "async":
         driver = f"{url.get_backend_name()}+{ASYNC_DRIVERS[url.get_driver_name()]}"
-        engine = create_async_engine(url.set(drivername=driver), **options)
+        return create_async_engine(url.set(drivername=driver), **options)
+    if url.get_driver_name() == "pymysql" and not settings.get("certificates"):
+        # Otherwise it reads the system's certificates for each connection, TLS or not.
+        options["connect_args"] = {"ssl_disabled": True}
+    return sa.create_engine(url, **options)
+
+
+def connect(settings, size, threads=None, **options):
+    """An engine, and an async function that runs a statement on it and then idles."""
+    engine = new_engine(settings, size, **options)
+    if settings["style"] == "async":
 
         async def run(statement, idle=0):
             async with engine.begin() as connection:
@@ -60,10 +69,6 @@ def connect(settings, size, threads=None, **options):
                     await asyncio.sleep(idle)
 
         return engine, run
-    if url.get_driver_name() == "pymysql" and not settings.get("certificates"):
-        # Otherwise it reads the system's certificates for each connection, TLS or not.
-        options["connect_args"] = {"ssl_disabled": True}
-    engine = sa.create_engine(url, **options)
 
     def blocking(statement, idle=0):
         with engine.begin() as connection:

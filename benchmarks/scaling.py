@@ -17,8 +17,8 @@ from dbguard import Guard, Public
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from dbguard._core.policy import LaneSpec, Tier
+from tests.admission.bench import Bench
 from tests.servers import Redis
-from tests.support import Bench
 
 
 async def micros(call, times=200):
@@ -91,13 +91,18 @@ async def checkout_by_lanes(lanes):
     return await micros(lambda: engine.connect().close())
 
 
-async def hand_over(waiters, lanes):
+async def hand_over(waiters, lanes, callers=1):
     bench = Bench()
     own = [bench.lane(f"lane {n}", Tier.BACKGROUND) for n in range(lanes)]
     for n in range(waiters):
-        bench.ask(own[n % lanes])
+        bench.ask(own[n % lanes], caller=1 + n % callers)
     permits = bench.gate.scheduler.permits
-    return await micros(lambda: bench.gate.release(next(iter(permits)), bench.now), 100)
+
+    def hand_on():
+        bench.now += 0.001
+        bench.gate.release(min(permits, key=lambda permit: permit.granted), bench.now)
+
+    return await micros(hand_on, 300)
 
 
 async def filter_look_up(keys):
@@ -152,6 +157,7 @@ async def main():
             ("A checkout, by lanes", checkout_by_lanes, 100),
             ("Handing a connection on, by waiters", lambda n: hand_over(n, 2), 900),
             ("The same, by lanes that queue", lambda n: hand_over(2000, n), 10),
+            ("The same, by callers that queue", lambda n: hand_over(2000, 1, n), 100),
             ("A filter look-up, by keys", filter_look_up, 1_000_000),
             ("A snapshot, by kinds of statement", snapshot_by_statements, 100),
             ("A snapshot, by lanes", snapshot_by_lanes, 100),

@@ -1,12 +1,14 @@
 """Open-loop traffic: each request is sent when it is due, however the earlier ones are faring."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 import aiohttp
 
@@ -23,6 +25,8 @@ class Stream:
     method: str = "GET"
     start: float = 0.0
     end: float = math.inf
+    options: Callable[[random.Random], dict[str, Any]] = lambda _: {}
+    """For aiohttp's `request`, such as `headers`."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,19 @@ class Traffic:
         for stream in streams:
             due = stream.start
             while (due := due + chance.expovariate(stream.rate)) < min(seconds, stream.end):
-                plan.append((due, stream, stream.path(chance)))
+                plan.append((due, stream, stream.path(chance), stream.options(chance)))
         plan.sort(key=lambda request: request[0])
         self.began = monotonic()
         async with asyncio.TaskGroup() as requests:
-            for due, stream, path in plan:
+            for due, stream, path, options in plan:
                 await self.until(due)
-                requests.create_task(self.send(stream.name, stream.method, path, due))
+                requests.create_task(self.send(stream.name, stream.method, path, due, **options))
+
+    async def run_and_leave(self, streams: Sequence[Stream], seconds: float, seed: int) -> None:
+        """Hangs up on the requests that can no longer be in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds + 2 * IN_TIME):
+                await self.run(streams, seconds, seed)
 
     async def until(self, due: float) -> None:
         if (early := self.began + due - monotonic()) > 0:
@@ -77,12 +87,15 @@ class Traffic:
         for address in self.addresses:
             await self.send("", method, path, monotonic() - self.began, address)
 
-    async def send(self, name: str, method: str, path: str, due: float, address: str = "") -> None:
+    async def send(
+        self, name: str, method: str, path: str, due: float, address: str = "", **options: Any
+    ) -> None:
         address = address or self.addresses[next(self._turns) % len(self.addresses)]
+        status, degraded = 0, ""
         try:
-            async with self.session.request(method, address + path) as response:
-                await response.read()
-            status, degraded = response.status, response.headers.get("x-dbguard", "")
-        except (aiohttp.ClientError, TimeoutError):
-            status, degraded = 0, ""
-        self.results.append(Result(name, due, monotonic() - self.began - due, status, degraded))
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with self.session.request(method, address + path, **options) as response:
+                    await response.read()
+                status, degraded = response.status, response.headers.get("x-dbguard", "")
+        finally:
+            self.results.append(Result(name, due, monotonic() - self.began - due, status, degraded))

@@ -1,0 +1,144 @@
+"""A shop with two critical routes and nothing else declared, bare, guarded or an expert's.
+
+A request's `x-cost` header says how long its statement takes. No defence looks at that.
+"""
+
+import collections
+import functools
+import json
+import logging
+import os
+import time
+
+import sqlalchemy as sa
+from anyio import to_thread
+from fastapi import FastAPI, Request, Response
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from benchmarks.rivals import new_engine
+from dbguard import Guard, GuardMiddleware
+
+ITEMS, LISTS = 10_000, 12
+PER_CALLER = 2
+TIMEOUTS = {
+    "postgresql": ("SET statement_timeout = '5s'", "SET lock_timeout = '1s'", "COMMIT"),
+    "mysql": ("SET max_statement_time = 5, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1",),
+}
+TAKE_ONE = sa.text("UPDATE stock SET n = n - 1 WHERE id = :item")
+
+
+def create_tables(database):
+    rows = ", ".join(f"({item}, 1000000)" for item in range(ITEMS))
+    for table in ("stock", "products", "catalogue"):
+        database.execute(f"CREATE TABLE {table} (id int PRIMARY KEY, n int)")
+        database.execute(f"INSERT INTO {table} VALUES {rows}")
+
+
+@functools.cache
+def reading(dialect, table):
+    sleep = "pg_sleep" if dialect == "postgresql" else "SLEEP"
+    return sa.text(f"SELECT n, {sleep}(:cost) FROM {table} WHERE id = 1")
+
+
+def read(connection, cost, table="products"):
+    connection.execute(reading(connection.dialect.name, table), {"cost": cost})
+
+
+def cost_of(request, usual=0.0):
+    return float(request.headers.get("x-cost", usual))
+
+
+def endpoint(engine, work):
+    """`work(connection, request, body)` in a transaction, as `def` or `async def` by the engine."""
+
+    async def awaiting(request: Request, body: dict | None = None):
+        async with engine.begin() as connection:
+            await connection.run_sync(work, request, body)
+
+    def blocking(request: Request, body: dict | None = None):
+        with engine.begin() as connection:
+            work(connection, request, body)
+
+    return awaiting if isinstance(engine, AsyncEngine) else blocking
+
+
+def order(connection, request, body):
+    connection.execute(TAKE_ONE, {"item": int(request.path_params.get("item") or body["item"])})
+    read(connection, cost_of(request, 0.01))
+
+
+def with_timeouts(engine):
+    @sa.event.listens_for(getattr(engine, "sync_engine", engine), "connect")
+    def prepare(connection, _):
+        for statement in TIMEOUTS[engine.dialect.name]:
+            connection.cursor().execute(statement)
+
+    return engine
+
+
+def capped_per_caller(app):
+    running = collections.Counter()
+
+    async def capped(scope, receive, send):
+        to_thread.current_default_thread_limiter().total_tokens = 1000  # Orders need threads too.
+        caller = dict(scope.get("headers", ())).get(b"authorization")
+        if running[caller] >= PER_CALLER:
+            return await Response(status_code=429)(scope, receive, send)
+        running[caller] += 1
+        try:
+            return await app(scope, receive, send)
+        finally:
+            running[caller] -= 1
+
+    return capped
+
+
+def create_app():
+    settings = json.loads(os.environ["RIVAL"])
+    name, pool = settings["name"], settings["pool"]
+    logging.disable()
+    if name == "expert":
+        own = max(PER_CALLER + 1, round(0.4 * pool))
+        engine, orders = (with_timeouts(new_engine(settings, n)) for n in (pool - own, own))
+    else:
+        engine = orders = new_engine(settings, pool)
+    app, cheap = FastAPI(openapi_url=None), endpoint(engine, lambda c, r, _: read(c, cost_of(r)))
+    exports = {}
+
+    def export(connection, request, _):
+        """Notes when it began and ended, in seconds after its client left."""
+        leaves = request.state.came + float(request.headers["x-patience"])
+        times = exports[object()] = [time.monotonic() - leaves, None, leaves]
+        try:
+            read(connection, cost_of(request))
+        finally:
+            times[1] = time.monotonic() - leaves
+
+    app.post("/orders")(endpoint(orders, order))
+    app.post("/items/{item}/buy")(endpoint(orders, order))
+    app.get("/products/{product}")(cheap)
+    app.get("/search")(cheap)
+    app.get("/export")(endpoint(engine, export))
+    for n in range(LISTS):
+        app.get(f"/lists/{n}")(endpoint(engine, lambda c, r, _: read(c, cost_of(r), "catalogue")))
+
+    @app.get("/exports")
+    async def exported():
+        now = time.monotonic()
+        return [(began, ended or now - leaves) for began, ended, leaves in list(exports.values())]
+
+    if name == "dbguard":
+        guard = Guard(engine, redis=settings["redis"])
+        app.add_middleware(GuardMiddleware, guard=guard)
+        guard.critical("POST /orders")
+        guard.critical("POST /items/{item}/buy")
+    app.add_middleware(stamped)
+    return capped_per_caller(app) if name == "expert" else app
+
+
+def stamped(app):
+    async def stamp(scope, receive, send):
+        scope.setdefault("state", {})["came"] = time.monotonic()
+        await app(scope, receive, send)
+
+    return stamp
