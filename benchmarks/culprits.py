@@ -26,6 +26,8 @@ FAULT_AT, SECONDS = 2.0, 10.0
 GRACE = 2.0
 """Seconds of a starred outage in which innocent requests may be late, but not refused."""
 PATIENCE = 0.5
+NEWS = 0.05
+"""Seconds that may pass on a busy machine without anybody's waiting for a connection."""
 RIVALS = ("none", "expert", "dbguard")
 
 
@@ -37,7 +39,6 @@ def sent_by(caller=None, cost=None, item=None, patience=None):
         if item is not None:
             found["json"] = {"item": item or chance.randrange(2, ITEMS)}
         if patience:
-            headers["x-patience"] = str(patience)
             found["timeout"] = aiohttp.ClientTimeout(total=patience)
         return found
 
@@ -111,6 +112,19 @@ async def play(address, database, scenario, rate, seed):
     return [result for result in traffic.results if result.due >= FAULT_AT], exports
 
 
+def for_nobody(exports):
+    """How many began after their client left, and the longest that one then kept another out."""
+    waits = [(each["came"], each.get("began", each["came"] + PATIENCE)) for each in exports]
+    waits = [(came, until) for came, until in waits if until - came > NEWS]
+    late = longest = 0
+    for each in filter(lambda each: "began" in each, exports):
+        left = each["came"] + PATIENCE
+        late += each["began"] > left + NEWS
+        needs = [max(came, left) for came, until in waits if until > left]
+        longest = max(longest, each["ended"] - min(needs, default=each["ended"]))
+    return late, f"{longest:.2f}"
+
+
 def figures(scenario, results, exports):
     since = FAULT_AT + GRACE * scenario.endswith("*")
     counted = [
@@ -120,10 +134,8 @@ def figures(scenario, results, exports):
     shares = [f"{100 * sum(r.in_time for r in each) / len(each):.1f}" for each in counted]
     refused = sum(r.name != "culprit" and r.status in (429, 503) for r in results)
     done = sum(r.name == "culprit" and r.status == 200 for r in results)
-    late = sum(began > 0.05 for began, _ in exports)  # The news takes a moment to come.
-    outlived = f"{max(ended for _, ended in exports):.2f}" if exports else ""
     order_ms = f"{1000 * median(r.seconds for r in counted[0]):.0f}"
-    return *shares, refused, order_ms, done, late if exports else "", outlived
+    return *shares, refused, order_ms, done, *(for_nobody(exports) if exports else ("", ""))
 
 
 def main():
@@ -156,7 +168,7 @@ def main():
                 if result.name != "culprit" and not result.in_time:
                     print(result, file=sys.stderr)
     shares = ("Orders %", "Cheap %", "Searches %", "Innocent refused", "Median order, ms")
-    others = ("Culprit's work", "Began for nobody", "Outlived client, s", "CPU stolen %")
+    others = ("Culprit's work", "Began for nobody", "In the way, s", "CPU stolen %")
     publish(f"culprits-{options.database}", ("Outage", "Driver", "Defence", *shares, *others), rows)
 
 

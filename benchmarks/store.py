@@ -103,16 +103,15 @@ def create_app():
     else:
         engine = orders = new_engine(settings, pool)
     app, cheap = FastAPI(openapi_url=None), endpoint(engine, lambda c, r, _: read(c, cost_of(r)))
-    exports = {}
+    exports = []
 
     def export(connection, request, _):
-        """Notes when it began and ended, in seconds after its client left."""
-        leaves = request.state.came + float(request.headers["x-patience"])
-        times = exports[object()] = [time.monotonic() - leaves, None, leaves]
+        times = request.state.times
+        times["began"] = time.monotonic()
         try:
             read(connection, cost_of(request))
         finally:
-            times[1] = time.monotonic() - leaves
+            times["ended"] = time.monotonic()
 
     app.post("/orders")(endpoint(orders, order))
     app.post("/items/{item}/buy")(endpoint(orders, order))
@@ -124,21 +123,22 @@ def create_app():
 
     @app.get("/exports")
     async def exported():
-        now = time.monotonic()
-        return [(began, ended or now - leaves) for began, ended, leaves in list(exports.values())]
+        return [{"ended": time.monotonic(), **times} for times in exports]
 
     if name == "dbguard":
         guard = Guard(engine, redis=settings["redis"])
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
         guard.critical("POST /items/{item}/buy")
-    app.add_middleware(stamped)
+    app.add_middleware(stamped, exports)
     return capped_per_caller(app) if name == "expert" else app
 
 
-def stamped(app):
+def stamped(app, exports):
     async def stamp(scope, receive, send):
-        scope.setdefault("state", {})["came"] = time.monotonic()
+        if scope.get("path") == "/export":
+            exports.append(times := {"came": time.monotonic()})
+            scope.setdefault("state", {})["times"] = times
         await app(scope, receive, send)
 
     return stamp
