@@ -70,7 +70,7 @@ LOADS = {
     "batch-client": Load(at_once(15, "POST /batch?cost=2.5", 4)),
     "long-route": Load(streams=(Stream("long", 2, lambda c: f"/work?cost={c.uniform(3, 10)}"),)),
     "streams": Load(at_once(30, "GET /stream?cost=1.2")),
-    "longer-round-trip": Load(streams=(ORDERS, CHEAP, SLOWISH), event=move_away),
+    "longer-round-trip": Load(streams=(ORDERS, CHEAP, replace(SLOWISH, rate=12)), event=move_away),
     "dropped-connections": Load(
         streams=(
             replace(CHEAP, end=1.5),

@@ -309,7 +309,7 @@ class Cache:
         self._lag.woke(late, now)
         if age >= source.hung_after:
             load.give_up(Overloaded(f"A load of {lane.name} has hung.", "deadline"))
-        elif not load.call.urgent:
+        elif not load.call.urgent and load.entry is None:
             unknown = load.call.unknown_keys
             answers = self._gates.answers(unknown.lane if unknown else lane, late)
             has_copy = self._has_copy(load, now)
@@ -321,7 +321,7 @@ class Cache:
             shedding = not answers or queued or (slow and has_copy) or now < source.shedding_until
             waited = age >= lane.max_wait or not patient
             if waited and shedding and not self._copy_may_come(load, now):
-                self._shed(load.call, own=queued or not answers)
+                self._shed(load.call, own=not answers)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
 
     def _has_copy(self, load: Load, now: float) -> bool:

@@ -16,6 +16,8 @@ from dbguard._demo.server import DemoError
 
 CITIES = 100
 POOL = 10
+LISTS = 6
+_NAP = 0.02
 _DRIVERS = {
     "postgres": "postgresql+psycopg",
     "postgresql": "postgresql+psycopg",
@@ -24,8 +26,8 @@ _DRIVERS = {
 }
 
 
-def tables(prefix: str) -> tuple[sa.Table, sa.Table]:
-    """The products and the orders."""
+def tables(prefix: str) -> tuple[sa.Table, sa.Table, sa.Table]:
+    """The products, the orders and the reviews."""
     metadata = sa.MetaData()
     return (
         sa.Table(
@@ -41,6 +43,7 @@ def tables(prefix: str) -> tuple[sa.Table, sa.Table]:
             sa.Column("id", sa.Integer, primary_key=True),
             sa.Column("product", sa.Integer),
         ),
+        sa.Table(f"{prefix}_reviews", metadata, sa.Column("id", sa.Integer, primary_key=True)),
     )
 
 
@@ -59,8 +62,23 @@ def connect(url: str) -> AsyncEngine:
 
 def sleep(engine: AsyncEngine, seconds: float) -> sa.Executable:
     """Stands in for an expensive join, without taking the processor from the demo's clients."""
+    if engine.dialect.name == "sqlite":  # It can be interrupted only between calls of a function.
+        return sa.text(
+            "WITH RECURSIVE naps(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM naps WHERE n < :naps) "
+            "SELECT count(sleep(:nap + 0 * n)) FROM naps"
+        ).bindparams(naps=round(seconds / _NAP), nap=_NAP)
     function = sa.func.pg_sleep if engine.dialect.name == "postgresql" else sa.func.sleep
     return sa.select(function(seconds))
+
+
+async def alter_behind_a_reader(engine: AsyncEngine, table: sa.Table) -> None:
+    """Every later read of `table` queues behind the `ALTER`, for as long as this runs."""
+    other = create_async_engine(engine.url, poolclass=sa.NullPool)
+    async with other.connect() as reader, other.connect() as migration:
+        await reader.execute(table.select())
+        await migration.execute(
+            sa.text(f"ALTER TABLE {table.name} ADD COLUMN note_{secrets.token_hex(4)} int")
+        )
 
 
 @contextlib.contextmanager
@@ -69,7 +87,7 @@ def prepared(given: str | None) -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         url = f"sqlite+aiosqlite:///{Path(folder, 'shop.db')}" if given is None else _url(given)
         prefix = f"dbguard_demo_{secrets.token_hex(4)}"
-        products, _ = tables(prefix)
+        products, *_ = tables(prefix)
         rows = [{"city": n % CITIES, "name": f"Product {n}"} for n in range(5 * CITIES)]
         _run(url, "connect to the database", lambda _: None)
         try:

@@ -1,4 +1,4 @@
-"""Plays the outage twice and shows what the shop's customers saw."""
+"""Plays each outage with and without the guard, and shows what the shop's customers saw."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import math
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from statistics import median
+from dataclasses import replace
 from time import monotonic
 
 import redis
@@ -17,37 +17,37 @@ from rich.table import Table
 from dbguard._adapters.redis.address import Address, command
 from dbguard._adapters.redis.store import key_prefix
 from dbguard._demo import database
+from dbguard._demo.outages import AVALANCHE, HOME, ORDERS, OUTAGES, Outage
 from dbguard._demo.server import DemoError, serve
 from dbguard._demo.traffic import IN_TIME, Result, Stream, Traffic
 
 __all__ = ["DemoError", "keep_serving", "run"]
 
-OUTAGE_AT = 3.0
-SECONDS = 11.0
-GIVE_UP_AFTER = 2.0
+OUTAGE_AT = 1
+COUNTED_FROM = 3
+SECONDS = 6
+GIVE_UP_AFTER = 10.0
 SERVES_FOR = 3600.0
-ORDERS, PRODUCTS, HOME = "Orders", "Product pages", "Home pages"
-STREAMS = (
-    Stream(ORDERS, 30, lambda _: "/orders", "POST"),
-    Stream(PRODUCTS, 30, lambda chance: f"/products/{chance.randint(1, 500)}"),
-    Stream(HOME, 120, lambda chance: f"/home/{chance.randrange(database.CITIES)}"),
-)
+SHOPS = {"Unguarded": False, "With dbguard": True}
 
 
 def run(database_url: str | None, redis_url: str | None) -> None:
     console = Console(highlight=False)
+    table = Table(f"Answered within {IN_TIME * 1000:.0f} ms")
+    table.caption = f"From {COUNTED_FROM - OUTAGE_AT} s after each outage began."
+    for name in SHOPS:
+        table.add_column(name, justify="right")
     with database.prepared(database_url) as (url, prefix), _redis(redis_url, prefix):
-        console.print(
-            f"A shop has {database.POOL} database connections, and a job that keeps its home pages "
-            f"cached. After {OUTAGE_AT:.0f} s the job overruns, the pages expire together, and "
-            "every view runs a slow query.\n"
-        )
-        results = {}
-        for name, guarded in (("Unguarded", False), ("With dbguard", True)):
-            with _shop(url, prefix, redis_url, guarded=guarded) as (address, _):
-                results[name] = asyncio.run(_play(name, address, console))
+        console.print(f"A shop has {database.POOL} database connections, and three bad days.")
+        for outage in OUTAGES:
+            console.print(f"\n[bold]{outage.title}.[/] {outage.story}")
+            runs = []
+            for name, guarded in SHOPS.items():
+                with _shop(url, prefix, redis_url, guarded=guarded) as (address, _):
+                    runs.append(asyncio.run(_play(name, outage, address, console)))
+            _add_rows(table, outage, runs)
     console.print()
-    console.print(_table(results))
+    console.print(table)
 
 
 def keep_serving(database_url: str | None, redis_url: str | None) -> None:
@@ -57,7 +57,7 @@ def keep_serving(database_url: str | None, redis_url: str | None) -> None:
         _shop(url, prefix, redis_url, guarded=True) as (address, token),
     ):
         print(
-            f"The shop's outage begins in {OUTAGE_AT:.0f} s. Ctrl-C stops it.\n\n"
+            f"The shop's outage begins in {OUTAGE_AT} s. Ctrl-C stops it.\n\n"
             f"  Status page: {address}/status/#token={token}\n"
             f"  Metrics:     {address}/metrics/\n\n"
             f"  export DBGUARD_URL={address}/status DBGUARD_TOKEN={token}\n"
@@ -71,10 +71,10 @@ async def _overload(address: str) -> None:
     traffic, ends = Traffic([address], GIVE_UP_AFTER), monotonic() + SERVES_FOR
     async with traffic.session:
         await _warm_up(traffic)
-        await traffic.run(STREAMS, OUTAGE_AT, seed=0)
-        await traffic.send_to_all("POST", "/outage/true")
+        await traffic.run(AVALANCHE.innocent, OUTAGE_AT, seed=0)
+        await traffic.send_to_all("POST", f"/outage/{AVALANCHE.name}")
         while (left := ends - monotonic()) > 0:
-            await traffic.run(STREAMS, min(left, 60), seed=int(left))
+            await traffic.run(AVALANCHE.innocent, min(left, 60), seed=int(left))
             traffic.results.clear()
 
 
@@ -133,7 +133,7 @@ def _redis(url: str | None, name: str) -> Iterator[None]:
             connection.disconnect()
 
 
-async def _play(name: str, address: str, console: Console) -> list[Result]:
+async def _play(name: str, outage: Outage, address: str, console: Console) -> list[Result]:
     traffic = Traffic([address], GIVE_UP_AFTER)
     columns = (
         TextColumn("{task.description:<12}"),
@@ -144,52 +144,41 @@ async def _play(name: str, address: str, console: Console) -> list[Result]:
         await _warm_up(traffic)
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             bar = progress.add_task(name, total=SECONDS, now="")
-            playing = asyncio.create_task(traffic.run(STREAMS, SECONDS, seed=1))
+            culprits = [replace(stream, start=OUTAGE_AT) for stream in outage.culprits]
+            playing = asyncio.create_task(
+                traffic.run_and_leave([*outage.innocent, *culprits], SECONDS, seed=1)
+            )
             await asyncio.sleep(0)
-            for second in range(1, int(SECONDS) + 1):
+            for second in range(1, SECONDS + 1):
                 await traffic.until(second)
                 if second == OUTAGE_AT:
-                    await traffic.send_to_all("POST", "/outage/true")
+                    await traffic.send_to_all("POST", f"/outage/{outage.name}")
                 now = _status(traffic, "outage" if second > OUTAGE_AT else "calm")
                 progress.update(bar, completed=second, now=now)
                 if not console.is_terminal:
                     console.print(f"{name}, {second:2d} s: {now}")
             await playing
-    return [result for result in traffic.results if result.due >= OUTAGE_AT]
+    return [result for result in traffic.results if result.due >= COUNTED_FROM]
 
 
 def _status(traffic: Traffic, phase: str) -> str:
     since = monotonic() - traffic.began - 1
     served = sum(
-        result.in_time and result.name == ORDERS and result.due + result.seconds > since
+        result.in_time and result.name == ORDERS.name and result.due + result.seconds > since
         for result in traffic.results
     )
     return f"{phase}, {served} orders a second served in time"
 
 
-def _table(results: dict[str, list[Result]]) -> Table:
-    table = Table("During the outage")
-    for name in results:
-        table.add_column(name, justify="right")
+def _add_rows(table: Table, outage: Outage, runs: Sequence[list[Result]]) -> None:
+    def row(title: str, stream: Stream, counts: Callable[[Result], bool]) -> None:
+        own = [[result for result in run if result.name == stream.name] for run in runs]
+        shares = (math.floor(1000 * sum(map(counts, each)) / len(each)) / 10 for each in own)
+        table.add_row(title, *(f"{share}%" for share in shares))
 
-    def row(title: str, stream: str, measure: Callable[[Sequence[Result]], str]) -> None:
-        runs = ([result for result in run if result.name == stream] for run in results.values())
-        table.add_row(title, *map(measure, runs))
-
-    within = f"within {IN_TIME * 1000:.0f} ms"
-    row(f"{ORDERS} (critical) {within}", ORDERS, _share(lambda result: result.in_time))
-    row("  median time", ORDERS, _median)
-    row(f"{PRODUCTS} (undeclared) {within}", PRODUCTS, _share(lambda result: result.in_time))
-    row(f"{HOME} (protected) {within}", HOME, _share(lambda result: result.in_time))
-    row("  as a stale copy", HOME, _share(lambda result: result.degraded == "stale"))
-    row("  as the empty fallback", HOME, _share(lambda result: result.degraded == "fallback"))
-    return table
-
-
-def _share(counts: Callable[[Result], bool]) -> Callable[[Sequence[Result]], str]:
-    return lambda results: f"{math.floor(1000 * sum(map(counts, results)) / len(results)) / 10}%"
-
-
-def _median(results: Sequence[Result]) -> str:
-    seconds = median(result.seconds for result in results)
-    return f"over {GIVE_UP_AFTER:.0f} s" if seconds >= GIVE_UP_AFTER else f"{seconds * 1000:.0f} ms"
+    table.add_row(outage.title, style="bold")
+    for stream in outage.innocent:
+        row(f"  {stream.name}", stream, lambda result: result.in_time)
+    if HOME in outage.innocent:
+        row("    as a stale copy", HOME, lambda result: result.degraded == "stale")
+    table.add_section()

@@ -5,9 +5,10 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 from time import monotonic
+from typing import Annotated
 
 import sqlalchemy as sa
-from fastapi import FastAPI
+from fastapi import FastAPI, Header
 from prometheus_client import make_asgi_app
 
 from dbguard import Guard, GuardMiddleware, Public
@@ -16,18 +17,22 @@ from dbguard._demo import database
 TTL = 2.0
 JOB_EVERY = 1.5
 SLOW_JOIN = 1.0
+HEAVY_SEARCH = 0.5
+LOCKED_FOR = 60.0
+LARGE_TENANT = "Bearer large-tenant"
 
 
 def create_app() -> FastAPI:
     engine = database.connect(os.environ["DBGUARD_DEMO_URL"])
-    products, orders = database.tables(os.environ["DBGUARD_DEMO_PREFIX"])
+    products, orders, reviews = database.tables(os.environ["DBGUARD_DEMO_PREFIX"])
     pages: dict[int, tuple[float, list[str]]] = {}
-    outage = asyncio.Event()
+    outages: set[str] = set()
+    migrations: list[asyncio.Task[None]] = []
     guarded = os.environ["DBGUARD_DEMO_GUARDED"]
 
     async def build_pages(*cities: int, slowness: float = SLOW_JOIN) -> None:
         async with engine.connect() as connection:
-            if outage.is_set():
+            if "avalanche" in outages:
                 await connection.execute(database.sleep(engine, slowness))
             query = sa.select(products.c.city, products.c.name).where(products.c.city.in_(cities))
             rows = (await connection.execute(query)).all()
@@ -72,12 +77,28 @@ def create_app() -> FastAPI:
         async with engine.begin() as connection:
             await connection.execute(orders.insert().values(product=1))
 
-    @app.post("/outage/{on}")
-    async def switch(on: bool) -> None:
-        if on:
-            outage.set()
-        else:
-            outage.clear()
+    @app.get("/search")
+    async def search(city: int, authorization: Annotated[str, Header()]) -> list[str]:
+        async with engine.connect() as connection:
+            if authorization == LARGE_TENANT:
+                await connection.execute(database.sleep(engine, HEAVY_SEARCH))
+            query = sa.select(products.c.name).where(products.c.city == city)
+            return list(await connection.scalars(query))
+
+    async def listing() -> list[int]:
+        async with engine.connect() as connection:
+            if "lock" in outages and engine.dialect.name == "sqlite":  # It has no lock queues.
+                await connection.execute(database.sleep(engine, LOCKED_FOR))
+            return list(await connection.scalars(reviews.select()))
+
+    for number in range(database.LISTS):
+        app.get(f"/reviews/{number}")(listing)
+
+    @app.post("/outage/{name}")
+    async def begin(name: str) -> None:
+        outages.add(name)
+        if name == "lock" and engine.dialect.name != "sqlite":
+            migrations.append(asyncio.create_task(database.alter_behind_a_reader(engine, reviews)))
 
     if guarded:
         redis = os.environ["DBGUARD_DEMO_REDIS"] or None

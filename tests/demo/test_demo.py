@@ -22,8 +22,8 @@ def own_signals(monkeypatch):
 @pytest.mark.server
 @pytest.mark.parametrize("database", [None, "postgresql", "mariadb"])
 def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, capsys, monkeypatch):
-    monkeypatch.setattr(replay, "OUTAGE_AT", 1.0)
-    monkeypatch.setattr(replay, "SECONDS", 2.0)
+    monkeypatch.setattr(replay, "COUNTED_FROM", 1)
+    monkeypatch.setattr(replay, "SECONDS", 2)
     arguments = ["demo"]
     if database:
         server = request.getfixturevalue(database)
@@ -37,7 +37,7 @@ def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, cap
         assert redis.execute("KEYS", "*") == [b"theirs"]
         assert "cmdstat_evalsha" in redis.execute("INFO", "commandstats")
     output = capsys.readouterr().out
-    assert re.search(r"Orders \(critical\) within 250 ms\W+[\d.]+%\W+[\d.]+%", output)
+    assert len(re.findall(r"Orders \(critical\)\W+[\d.]+%\W+[\d.]+%", output)) == 3
     if database:
         engine = sa.create_engine(server.url(), poolclass=sa.NullPool)
         names = sa.inspect(engine).get_table_names()

@@ -304,3 +304,19 @@ async def test_a_hit_passes_only_the_frameworks_error_handling_by(shop, feed, mo
     hit = await feed.get(headers={"if-none-match": first.headers["etag"]})
     assert (hit.status_code, hit.headers["age"], feed.loads) == (304, "0", 1)
     assert passed == ["errors", "outer"] * outer
+
+
+@pytest.mark.parametrize("stale", [0, 5])
+async def test_a_burst_of_cold_keys_is_served(shop, clock, stale):
+    @shop.app.get("/page/{n}")
+    @shop.guard.protect(cache=Public(60))
+    async def page(n: int):
+        async with shop.engine.connect():
+            await asyncio.sleep(0.15)
+        return n
+
+    for n in range(stale):
+        await shop.get(f"/page/{11 - n}")
+    clock.skip(61)
+    answers = await asyncio.gather(*(shop.get(f"/page/{n}") for n in range(12)))
+    assert [answer.json() for answer in answers] == list(range(12))

@@ -1,0 +1,214 @@
+"""Statements that are cancelled on the server, on every driver."""
+
+import asyncio
+import random
+import threading
+
+import pytest
+
+from dbguard import Overloaded
+from dbguard._adapters.sqlalchemy import cancels
+from dbguard._adapters.sqlalchemy.hooks import hooks_of
+from dbguard._admission.reclaim import Reclaimer
+from tests.adapters.databases.test_deadlines import endless
+from tests.drivers import MARIADB, POSTGRESQL, SQLITE
+from tests.support import exhausted, gate_of, held, until, waiting
+
+pytestmark = pytest.mark.real_time
+everywhere = pytest.mark.parametrize("driver", POSTGRESQL + MARIADB + SQLITE)
+each_kind = pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "pymysql", "asyncmy"])
+
+
+@pytest.fixture
+def url(request, driver, tmp_path):
+    if driver in SQLITE:
+        return f"sqlite+{driver}:///{tmp_path}/shop.db"
+    return request.getfixturevalue("postgresql" if driver in POSTGRESQL else "mariadb").url(driver)
+
+
+def running(shop):
+    return [permit for permit in gate_of(shop.engine).scheduler.permits.copy() if permit.running]
+
+
+def choose(shop, permit):
+    hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).admission.start_cancel(permit)
+
+
+async def cancelled(shop, request):
+    async with asyncio.timeout(30):
+        while not request.done():
+            for permit in running(shop):
+                choose(shop, permit)
+            await asyncio.sleep(0.01)
+    return await request
+
+
+@pytest.fixture
+def any_reason(monkeypatch):
+    """Whatever is chosen is to be stopped, if it runs the statement that is marked."""
+
+    def refusal(_, permit):
+        execution = permit.execution
+        aimed = execution is not None and "aimed" in execution.statement
+        return Overloaded("Cancelled.", "cancelled") if aimed else None
+
+    monkeypatch.setattr(Reclaimer, "refusal", refusal)
+
+
+class Visit:
+    """A request whose client can leave."""
+
+    def __init__(self, app, path, method="GET"):
+        self.status, self._messages = None, asyncio.Queue()
+        self._messages.put_nowait({"type": "http.request"})
+        scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": []}
+        self.task = asyncio.create_task(app(scope, self._messages.get, self._send))
+
+    def leave(self):
+        self._messages.put_nowait({"type": "http.disconnect"})
+
+    async def _send(self, message):
+        self.status = message.get("status", self.status)
+
+
+@everywhere
+async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
+    shop, began = open_shop(url, size=3), []
+
+    @shop.app.get("/export")
+    async def export():
+        await shop.run(lambda c: (began.append(1), c.exec_driver_sql(endless(driver)).all()))
+
+    shop.app.get("/cheap")(shop.query)
+    visits = [Visit(shop.app, "/export") for _ in range(5)]
+    await until(lambda: (len(running(shop)), waiting(shop.engine)) == (2, 3))
+    stays = Visit(shop.app, "/export")
+    for visit in visits:
+        visit.leave()
+    await until(lambda: len(began) == 3 and all(visit.task.done() for visit in visits))
+    assert (await shop.get("/cheap")).json() == 1
+    assert not stays.task.done()
+    stays.leave()
+    with exhausted(shop.engine):
+        assert (await shop.get("/cheap")).json() == 1
+    await asyncio.gather(*(visit.task for visit in (*visits, stays)))
+    assert len(began) == 3
+    assert [(await shop.get("/cheap")).json() for _ in range(4)] == [1] * 4
+
+
+@everywhere
+async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_shop, url, driver):
+    shop, over, outcomes = open_shop(url, size=4), threading.Event(), {}
+    slice_ = {"p": "SELECT pg_sleep(0.3)", "m": "SELECT SLEEP(0.3)"}.get(url[0])
+
+    def route(path, method, before):
+        def work(connection):
+            before(connection)
+            if path == "/read":
+                connection.exec_driver_sql(endless(driver)).all()
+            while not over.is_set():
+                connection.exec_driver_sql(slice_ or "SELECT 1").all()
+
+        async def endpoint():
+            await shop.run(work)
+
+        shop.app.add_api_route(path, endpoint, methods=[method])
+        outcomes[path] = asyncio.create_task(shop.client.request(method, path))
+
+    shop.app.get("/cheap")(shop.query)
+    route("/post", "POST", lambda _: None)
+    route("/wrote", "GET", lambda c: c.exec_driver_sql("CREATE TEMPORARY TABLE notes (n int)"))
+    route("/other", "POST", lambda _: None)
+    await until(lambda: held(shop.engine) == 3)
+    route("/read", "GET", lambda _: None)
+    await until(lambda: held(shop.engine) == 4)
+    cheap = []
+    try:
+        while not outcomes["/read"].done() and len(cheap) < 1500:
+            cheap.append(asyncio.create_task(shop.get("/cheap")))
+            await asyncio.sleep(0.02)
+    finally:
+        over.set()
+    assert {answer.status_code for answer in await asyncio.gather(*cheap)} == {200}
+    answers = {path: await outcome for path, outcome in outcomes.items()}
+    assert answers.pop("/read").headers["x-dbguard"] == "refused"
+    assert {answer.status_code for answer in answers.values()} == {200}
+
+
+@everywhere
+async def test_a_cancel_never_hits_another_statement(open_shop, url, driver, any_reason):
+    """Each is aimed at a statement that ends at about the moment when the cancel arrives."""
+    shop, chance, stopped = open_shop(url, size=3), random.Random(1), []
+    counting = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {}) "
+
+    def statement(mark, share):
+        if driver in SQLITE:
+            rows = counting.format(int(share * 3000) + 1)
+            return f"{rows} SELECT min(i) - 1 AS {mark} FROM n"
+        sleep = "length(pg_sleep({})::text)" if driver in POSTGRESQL else "SLEEP({})"
+        return f"SELECT {sleep.format(round(share * 0.004, 5))} AS {mark}"
+
+    def work(connection):
+        try:
+            connection.exec_driver_sql(statement("aimed", chance.random())).all()
+        except Overloaded:
+            stopped.append(1)
+            connection.rollback()
+        # MariaDB's SLEEP gives 1 if it was interrupted.
+        assert connection.exec_driver_sql(statement("innocent", 0.3)).scalar() == 0
+
+    @shop.app.get("/race")
+    async def race():
+        await shop.run(work)
+
+    async def visit():
+        for _ in range(250):
+            assert (await shop.get("/race")).status_code in (200, 503)
+
+    visits = asyncio.gather(visit(), visit())
+    while not visits.done():
+        for permit in running(shop):
+            choose(shop, permit)
+        await asyncio.sleep(chance.random() * 0.004)
+    await visits
+    assert 0 < len(stopped) < 500
+
+
+@each_kind
+async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver, any_reason):
+    shop = open_shop(server.url(driver), size=3)
+
+    @shop.app.get("/export")
+    async def export():
+        await shop.run(lambda c: c.exec_driver_sql(f"{endless(driver)} /* aimed */").all())
+
+    shop.app.get("/health")(lambda: "ok")
+    request = asyncio.create_task(shop.get("/export"))
+    await until(lambda: running(shop) and gate_of(shop.engine).controller.ping.samples)
+    server.freeze()
+    before = set(threading.enumerate())
+    try:
+        for _ in range(20):
+            choose(shop, running(shop)[0])
+            assert (await shop.get("/health")).json() == "ok"
+        assert sum(t.name == "dbguard-cancel" for t in set(threading.enumerate()) - before) <= 1
+    finally:
+        server.thaw()
+    assert (await cancelled(shop, request)).status_code == 503
+    assert await shop.query() == 1
+
+
+@each_kind
+async def test_the_extra_connection_is_closed(open_shop, server, driver, any_reason, monkeypatch):
+    monkeypatch.setattr(cancels, "KEPT_OPEN", 0.05)
+    shop = open_shop(server.url(driver), size=2)
+    count = (
+        "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"
+        if driver in POSTGRESQL
+        else "SELECT count(*) FROM information_schema.PROCESSLIST"
+    )
+    shop.page(f"{endless(driver)} /* aimed */")
+    await shop.query()
+    before = server.execute(count)
+    assert await cancelled(shop, asyncio.create_task(shop.read())) == "fallback"
+    await until(lambda: server.execute(count) <= before)
