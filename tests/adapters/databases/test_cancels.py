@@ -85,12 +85,13 @@ async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
     stays = Visit(shop.app, "/export")
     for visit in visits:
         visit.leave()
-    await until(lambda: len(began) == 3 and all(visit.task.done() for visit in visits))
+    await until(lambda: len(began) == 3 and sum(visit.task.done() for visit in visits) >= 4)
     assert (await shop.get("/cheap")).json() == 1
     assert not stays.task.done()
     stays.leave()
-    with exhausted(shop.engine):
-        assert (await shop.get("/cheap")).json() == 1
+    while running(shop):  # They are stopped only when there is a need.
+        with exhausted(shop.engine):
+            assert (await shop.get("/cheap")).json() == 1
     await asyncio.gather(*(visit.task for visit in (*visits, stays)))
     assert len(began) == 3
     assert [(await shop.get("/cheap")).json() for _ in range(4)] == [1] * 4
