@@ -10,15 +10,15 @@ from dbguard._admission.breaker import WINDOW, Breaker, State
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.counts import FOLD_AT
+from dbguard._admission.dispatcher import Dispatcher
 from dbguard._admission.lane import CRITICAL, PING, QUICK, UNKNOWN_KEY, Lane, Permit, Waiter
 from dbguard._admission.messages import breaker_open, explain
 from dbguard._admission.pooler import Pooler, Survey
 from dbguard._admission.reclaim import Reclaimer
-from dbguard._admission.scheduler import Scheduler, is_victim
+from dbguard._admission.scheduler import Scheduler
 from dbguard._admission.server_limit import ServerLimit
 from dbguard._admission.wait_policy import WaitPolicy
-from dbguard._core.context import RequestContext
-from dbguard._core.errors import Overloaded, Reason
+from dbguard._core.errors import Overloaded
 from dbguard._core.lag import Lag
 from dbguard._core.policy import LONGEST_QUEUE, SLOW, LaneSpec, Tier
 
@@ -54,7 +54,10 @@ class Gate:
         self.server_limit = ServerLimit(scheduler)
         self.pooler = Pooler(scheduler, self.lag)
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
-        self.returned_at = self.refused_at = self.contended_at = self._pressed_at = -math.inf
+        self.dispatcher = Dispatcher(
+            scheduler, self.classifier, self.reclaimer, self.pooler, self.breaker
+        )
+        self.returned_at = self.contended_at = self._pressed_at = -math.inf
         self.growing_at = -math.inf
         """When some lane's queue was last seen to keep growing."""
         self.shadows: dict[Permit, Waiter] = {}
@@ -70,7 +73,7 @@ class Gate:
         scheduler = self.scheduler
         scheduler.reserve, scheduler.fixed, scheduler.spare = reserve, fixed, spare
         scheduler.divide()
-        self._dispatch(now)
+        self.dispatcher.dispatch(now)
 
     def lane(self, spec: LaneSpec) -> Lane:
         if (lane := self.lanes.get(spec)) is None:
@@ -112,7 +115,7 @@ class Gate:
         lane, scheduler = waiter.lane, self.scheduler
         unreachable = not self.breaker.closed and not self.breaker.start_probe(waiter.owner, now)
         if unreachable and waiter.sheddable:
-            return self._refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
+            return self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
         probing = not lane.breaker.closed and lane.breaker.start_probe(waiter.owner, now)
         room = self.has_room(waiter, now)
         if not room and scheduler.overloaded:
@@ -124,24 +127,26 @@ class Gate:
             between_turns = waiter.rank > QUICK and now - lane.backlog.refused_at < LASTING / 4
             if not (between_turns or lane.overruns):
                 lane.breaker.succeeded(now, now)
-            return self._grant(waiter, now)
+            return self.dispatcher.grant(waiter, now)
         if waiter.rank > QUICK:
             self._pressed_at = now
         waiter.nested = any(permit.owner == waiter.owner for permit in scheduler.permits)
         if waiter.wake is None:
             return self._grant_or_refuse(waiter, now)
         if waiter.sheddable and not (probing or waiter.nested) and self._tripped(waiter, now):
-            return self._refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
+            return self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
         if scheduler.waiting_by_rank[waiter.rank] >= LONGEST_QUEUE and not waiter.must_finish:
             flow = lane.flows.get(waiter.key)
             # Whoever has filled the queue is refused. The others still have as much again.
             if (flow and len(flow) > lane.limit) or scheduler.waiting >= 2 * LONGEST_QUEUE:
-                return self._refuse(
+                return self.dispatcher.refuse(
                     waiter, "full", self._explain(lane, "found a full queue", now), now
                 )
         scheduler.enqueue(waiter)
-        self._note_queue(waiter, 0, now)
-        return self._dispatch(now) if waiter.nested else None  # It may have closed a deadlock.
+        self.dispatcher.note_queue(waiter, 0, now)
+        return (
+            self.dispatcher.dispatch(now) if waiter.nested else None
+        )  # It may have closed a deadlock.
 
     def refuses(self, waiter: Waiter, now: float) -> bool:
         """Refuse a request ahead of its checkout, if a breaker would refuse that."""
@@ -153,7 +158,7 @@ class Gate:
             if self.has_room(waiter, now) or not self._tripped(waiter, now):
                 return False
             self._pressed_at = now
-        self._count_refusal(waiter, now)
+        self.dispatcher.count_refusal(waiter, now)
         return True
 
     def observe(self, waiter: Waiter, now: float) -> Permit:
@@ -171,7 +176,7 @@ class Gate:
         lane = waiter.lane
         if now > waiter.asked and waiter.flow is not None:
             self.tick(now)
-            self._look_after(waiter, now)
+            self.dispatcher.look_after(waiter, now)
         if waiter.flow is None:
             return None
         deadline = self.wait_policy.deadline(waiter, now)
@@ -181,13 +186,13 @@ class Gate:
             return self.wait_policy.poll_interval(waiter, deadline, now)
         if self.wait_policy.may_use_headroom(waiter, self.reclaimer.answered_at, now):
             self.scheduler.dequeue(waiter)
-            self._grant(waiter, now)
+            self.dispatcher.grant(waiter, now)
             return None
         message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
         if not waiter.provisional:
             self._lane_failed(lane, waiter.since, now, message)
-        self._refuse(waiter, "timeout", message, now)
-        self._dispatch(now)
+        self.dispatcher.refuse(waiter, "timeout", message, now)
+        self.dispatcher.dispatch(now)
         return None
 
     def survey(self, lane: Lane, now: float) -> Survey | None:
@@ -199,16 +204,16 @@ class Gate:
         self.scheduler.take_back(permit)
         self.returned_at = now
         grown = self.pooler.conclude(now)
-        self._dispatch(now)
+        self.dispatcher.dispatch(now)
         if grown and grown.flows and (wake := next(iter(grown.flows.values())).oldest().wake):
             wake()  # To start the next survey.
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """`waiter` was cancelled, perhaps just after it was granted a permit."""
-        self._leave(waiter, now)
+        self.dispatcher.leave(waiter, now)
         if waiter.permit is not None:
             self.scheduler.take_back(waiter.permit)
-        self._dispatch(now)
+        self.dispatcher.dispatch(now)
 
     def connected(self, permit: Permit, now: float) -> None:
         """It needs no lock: a race makes one ping too many, no more."""
@@ -253,8 +258,8 @@ class Gate:
             scheduler.charge(permit, hold)
             if (flow := lane.flows.get(permit.flow)) is not None:
                 flow.mean_hold += (hold - flow.mean_hold) / 2
-            self._reclassify(permit, now)
-            self._dispatch(now)
+            self.dispatcher.reclassify(permit, now)
+            self.dispatcher.dispatch(now)
         if now - self._ticked_at >= TICK:
             self.tick(now)
 
@@ -270,10 +275,10 @@ class Gate:
                 for waiter in [
                     w for flow in lane.flows.values() for w in flow.queue if w.sheddable
                 ]:
-                    self._refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
+                    self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
         self.breaker.abandon_probe(permit.owner)
-        self._reclassify(permit, now)
-        self._dispatch(now)
+        self.dispatcher.reclassify(permit, now)
+        self.dispatcher.dispatch(now)
 
     def server_full(self, permit: Permit, idle: int, now: float) -> bool:
         """The server allows no more connections. True if there are others to wait for."""
@@ -289,7 +294,7 @@ class Gate:
         lane, breaker = permit.lane, permit.lane.breaker
         if breaker.closed and not permit.overran:
             breaker.successes = max(0, breaker.successes - 1)  # Its grant was counted as one.
-        permit.overran, lane.backlog.refused_at, self.refused_at = True, now, now
+        permit.overran, lane.backlog.refused_at, self.dispatcher.refused_at = True, now, now
         self._lane_failed(lane, permit.granted, now, cause)
         lane.overruns = not breaker.closed
 
@@ -297,7 +302,7 @@ class Gate:
         """It was cancelled or kept from a row to make room, or would have been."""
         permit.lane.would_refuse += observed
         permit.lane.refused += not observed
-        self.refused_at = permit.lane.stopped_at = now
+        self.dispatcher.refused_at = permit.lane.stopped_at = now
 
     def bring_up_to_date(self, now: float) -> None:
         """Before the gate's figures are read."""
@@ -321,7 +326,7 @@ class Gate:
         for permit in list(scheduler.permits):
             if not permit.slow and now - permit.since > scheduler.threshold and permit.owner:
                 self._turned_slow(permit, now)
-                self._reclassify(permit, now)
+                self.dispatcher.reclassify(permit, now)
             elif permit.slow and permit.rank is CRITICAL:
                 self._busy[CRITICAL] += passed
         kept = math.exp(-passed / LASTING)
@@ -333,7 +338,7 @@ class Gate:
         scheduler.divide()
         self.reclaimer.review(now)
         if scheduler.waiting:
-            self._dispatch(now)
+            self.dispatcher.dispatch(now)
         for permit in self.reclaimer.choose(now) if scheduler.slow else ():
             self._effects.cancel(permit)
 
@@ -376,48 +381,6 @@ class Gate:
                 request.watch_client()
         scheduler.charge(permit, scheduler.threshold)
 
-    def _reclassify(self, permit: Permit, now: float) -> None:
-        """What has happened to `permit` may change the rank of the flows that it bears on."""
-        flows = permit.lane.flows
-        for key in {permit.caller, permit.url, None} if flows else ():
-            if (flow := flows.get(key)) is not None and (permit.slow or flow.rank > QUICK):
-                self._refile(flow.oldest(), now)
-
-    def _refile(self, waiter: Waiter, now: float) -> bool:
-        """Whether a waiter's place has changed, by what is known now."""
-        if (flow := waiter.flow) is None:
-            return False
-        self.classifier.classify(waiter, now)
-        if waiter.key != flow.key:
-            self.scheduler.dequeue(waiter)
-            self.scheduler.enqueue(waiter)
-        elif waiter.rank is not flow.rank:
-            self.scheduler.rerank(flow, waiter.rank)
-        else:
-            return False
-        return True
-
-    def _look_after(self, waiter: Waiter, now: float) -> None:
-        request = waiter.request()
-        if request is None or self._dropped(waiter, request, now):
-            return
-        if waiter.safe and not waiter.shadow:
-            request.watch_client()
-        if (queue := request.thread_queue) is not None and queue.queue and waiter.flow:
-            self._note_queue(waiter, len(queue.queue), now)
-        if self._refile(waiter, now):
-            self._dispatch(now)
-
-    def _note_queue(self, waiter: Waiter, unseen: int, now: float) -> None:
-        waiter.lane.backlog.note(waiter.lane.waiting + unseen, now)
-        if is_victim(waiter.lane, waiter.rank):
-            self.reclaimer.note_queue(now, unseen)
-
-    def _dropped(self, waiter: Waiter, request: RequestContext | None, now: float) -> bool:
-        if gone := waiter.safe and request is not None and request.gone:
-            self._refuse(waiter, "gone", f"The client of {waiter.lane.spec.name} has gone.", now)
-        return gone
-
     def _tripped(self, waiter: Waiter, now: float) -> bool:
         """Whether its lane's breaker applies to it. Innocent callers go on while others move."""
         lane = waiter.lane
@@ -428,39 +391,6 @@ class Gate:
         if lane.sheddable:
             lane.breaker.failed(began, now, cause)
             self._watched.add(lane)
-
-    def _dispatch(self, now: float) -> None:
-        scheduler, holds_back = self.scheduler, self.pooler.holds_back
-        while scheduler.waiting and len(scheduler.permits) < scheduler.capacity:
-            waiter = scheduler.next_in_line(now, holds_back)
-            if waiter is not None and waiter.asked < now and self._refile(waiter, now):
-                continue
-            if (waiter := waiter or scheduler.deadlocked()) is None:
-                return
-            if self._dropped(waiter, waiter.request(), now):
-                continue
-            scheduler.dequeue(waiter)
-            if waiter.lane.breaker.closed:
-                waiter.lane.breaker.successes += 1
-            self._grant(waiter, now)
-            if waiter.permit and waiter.wake is not None and not waiter.wake():
-                scheduler.take_back(waiter.permit)
-
-    def _grant(self, waiter: Waiter, now: float) -> None:
-        lane, scheduler = waiter.lane, self.scheduler
-        lane.breaker.abandon_probe(waiter.owner)
-        lane.backlog.moved_at = now
-        permit = waiter.permit = scheduler.grant(
-            lane, waiter.owner, waiter.task_id, waiter.rank, waiter.asked, now
-        )
-        permit.caller, permit.url = waiter.caller, waiter.url
-        permit.flow, permit.blamed = waiter.key, waiter.blamed
-        if scheduler.waiting:  # As if slow, so that one lane does not take all that come free.
-            scheduler.charge(permit, scheduler.threshold)
-        if not lane.waiting:
-            lane.backlog.note(0, now)
-        if not scheduler.victims and is_victim(lane, waiter.rank) and waiter.asked < now:
-            self.reclaimer.served(now)
 
     def _grant_or_refuse(self, waiter: Waiter, now: float) -> None:
         """A caller that cannot wait may pass the budget. If it cannot be shed either, it takes
@@ -473,10 +403,12 @@ class Gate:
             threads = any(not permit.task_id for permit in scheduler.permits)
             room = scheduler.in_use() < scheduler.capacity + threads
         if room:
-            return self._grant(waiter, now)
+            return self.dispatcher.grant(waiter, now)
         message = self._explain(lane, "cannot block the event loop to wait", now)
         self._lane_failed(lane, waiter.asked, now, message)
-        return self._refuse(waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now)
+        return self.dispatcher.refuse(
+            waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now
+        )
 
     def _end_shadow(self, permit: Permit, now: float) -> bool:
         waiter = self.shadows.pop(permit, None)
@@ -487,32 +419,3 @@ class Gate:
 
     def _explain(self, lane: Lane, event: str, now: float) -> str:
         return explain(self.name, self.scheduler, lane, event, now)
-
-    def _refuse(self, waiter: Waiter, reason: Reason, message: str, now: float) -> None:
-        waiter.refusal = Overloaded(message, reason)
-        if reason != "gone" and not (waiter.provisional and reason != "breaker"):
-            self._count_refusal(waiter, now)
-        if self._leave(waiter, now) and waiter.wake is not None:
-            (waits := waiter.lane.waits.recent).append(now - waiter.asked)
-            if len(waits) > FOLD_AT:
-                waiter.lane.fold()
-            waiter.wake()
-
-    def _count_refusal(self, waiter: Waiter, now: float) -> None:
-        lane = waiter.lane
-        lane.would_refuse += waiter.shadow
-        lane.refused += not waiter.shadow
-        self.refused_at = lane.backlog.refused_at = now
-        if waiter.flow is None and self.breaker.closed and is_victim(lane, waiter.rank):
-            self.reclaimer.lost(now)
-
-    def _leave(self, waiter: Waiter, now: float) -> bool:
-        lane, flow = waiter.lane, waiter.flow
-        lane.breaker.abandon_probe(waiter.owner)
-        self.breaker.abandon_probe(waiter.owner)
-        if flow is not None and is_victim(lane, flow.rank):
-            self.reclaimer.lost(now)
-        left = self.scheduler.dequeue(waiter)
-        if not lane.waiting:
-            lane.backlog.note(0, now)
-        return left

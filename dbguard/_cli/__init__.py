@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     routes = command("routes", "routes:routes", "print each route's tier and policy")
     routes.add_argument("app", metavar="MODULE:APP", help="as given to uvicorn, such as main:app")
     routes.add_argument("--factory", action="store_true", help="APP is a function that makes it")
-    demo = command("demo", "demo:demo", "replay three outages in a small shop, unguarded and guarded")
+    demo = command(
+        "demo", "demo:demo", "replay three outages in a small shop, unguarded and guarded"
+    )
     demo.add_argument(
         "--serve",
         action="store_true",

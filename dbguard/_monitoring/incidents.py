@@ -86,7 +86,9 @@ class IncidentRecorder:
                 gates = [engine.admission.keep_up() for engine in collector.engines()]
                 for job in list(collector.job_runner.jobs.values()):
                     job.keep_accounts()
-                shed = max([collector.cache.shed_at, *(gate.refused_at for gate in gates)])
+                shed = max(
+                    [collector.cache.shed_at, *(gate.dispatcher.refused_at for gate in gates)]
+                )
                 self._refused = now - shed < INCIDENT_ENDS_AFTER
                 self._follow_incident(max([shed, *(gate.growing_at for gate in gates)]), now)
                 if now - self._sampled_at >= 1 - LOOK_EVERY / 2:
