@@ -166,6 +166,7 @@ class Admission:
         lane, since = self.gate.lane(request.lane), now - request.waited
         waiter = Waiter(lane, owner, task_id, now, since, wake, weakref.ref(request))
         waiter.caller, waiter.url = request.identity()
+        waiter.step = request.checkouts
         waiter.sheddable = lane.sheddable and request.refusable
         waiter.must_finish = not request.refusable and (lane.sheddable or lane.critical)
         waiter.safe = waiter.sheddable and not request.unsafe
@@ -192,6 +193,8 @@ class Admission:
     def connected(self, permit: Permit) -> None:
         gate = self.gate
         gate.connected(permit, self.clock())
+        if gate.shadows:
+            self._soon(partial(gate.shadow_connected, permit))
         breaker = gate.breaker
         if breaker.closed:
             breaker.successes += 1

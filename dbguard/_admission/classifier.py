@@ -5,20 +5,26 @@ A look at a lane's permits is bounded by the size of the pool.
 """
 
 import math
+from collections import deque
 
 from dbguard._admission.backlog import LASTING
-from dbguard._admission.lane import CRITICAL_SUSPECT, SUSPECT, Lane, Permit, Waiter
+from dbguard._admission.lane import CRITICAL_SUSPECT, SUSPECT, VERDICTS, Lane, Permit, Waiter
 from dbguard._admission.scheduler import Scheduler
+from dbguard._core.policy import SLOW
 
 REPEATED = 2
 """Slow holds that make a pattern. One may be an accident."""
 CROWD = 3
 """Holds for one URL that make it hot. Two may meet by chance."""
 CONVINCING = 8
-"""Holds in a row that outweigh a lane's usual mix, of costs or of callers."""
+"""Holds in a row that outweigh a lane's usual mix of callers."""
+BRIEF = 2
+"""A slow hold is still brief up to this many times the threshold."""
+LAST_STEP = 3
+"""A request's later checkouts are taken to be alike."""
 MIX_LASTS = 10.0
 """Seconds for which a lane is known to mix quick and slow work, and the longest trial pause."""
-TRIAL = "trial"
+TRIAL, EARLIER = "trial", "earlier"
 
 
 class Classifier:
@@ -29,6 +35,10 @@ class Classifier:
     def classify(self, waiter: Waiter, now: float) -> None:
         """Set its key, rank and blame, and blame the holds that have the same cause."""
         lane, caller, url = waiter.lane, waiter.caller, waiter.url
+        if (step := min(waiter.step, LAST_STEP)) == lane.step:
+            lane.step_at = now if step or lane.slow_run else lane.step_at
+        elif step > lane.step and not self._keeps_step(lane, now):
+            self._judge_by(lane, step, now)
         if waiter.trial:
             waiter.key, waiter.rank = TRIAL, lane.rank
             return None
@@ -57,11 +67,15 @@ class Classifier:
                 waiter.key = url
         by_another = not alone and len(verdicts) >= CONVINCING and len(set(verdicts)) == 1
         suspect = lane.slow_run > 0 and self.all_slow(lane, now) and not by_another
+        if suspect and step < lane.step:
+            waiter.key, suspect = EARLIER, False
+        elif suspect and not lane.permits and self._is_light(lane):
+            suspect = False
         waiter.rank, waiter.blamed = max(lane.rank, SUSPECT) if suspect else lane.rank, None
         return None
 
     def all_slow(self, lane: Lane, now: float) -> bool:
-        needed = CONVINCING if now - lane.mixed_at < MIX_LASTS else REPEATED
+        needed = VERDICTS if now - lane.mixed_at < MIX_LASTS else REPEATED
         return lane.slow_run >= needed and not lane.critical
 
     def offer_trial(self, waiter: Waiter, now: float) -> None:
@@ -77,19 +91,45 @@ class Classifier:
             self.classify(waiter, now)
 
     def was_quick(self, permit: Permit, now: float) -> None:
+        """A quick look-up of the user says nothing about the query that follows it."""
         lane = permit.lane
+        if permit.step != lane.step and min(permit.step, LAST_STEP) != lane.step:
+            if self._keeps_step(lane, now) or any(p.step == lane.step for p in lane.permits):
+                return
+            lane.step = min(permit.step, LAST_STEP)
         lane.slow_run, lane.quick_granted, lane.quick_at = 0, permit.granted, now
         if permit.caller is not None:
             lane.verdicts.append(permit.caller)
 
     def was_slow(self, permit: Permit, now: float) -> None:
         lane, permit.slow = permit.lane, True
+        self._judge_by(lane, min(permit.step, lane.step if lane.slow_run else LAST_STEP), now)
         if permit.caller is not None:
             lane.verdicts.append(~permit.caller)
         if permit.blamed is None and permit.granted < lane.quick_granted:
             lane.mixed_at = now
         elif permit.blamed is None:
             lane.slow_run += 1
+
+    def slow_ended(self, permit: Permit, hold: float, now: float) -> None:
+        lane, cut_short = permit.lane, permit.overran or permit.chosen_at > -math.inf
+        earlier = 0 if lane.slow_hold == math.inf else lane.slow_hold
+        lane.slow_hold, lane.step_at = math.inf if cut_short else max(hold, earlier / 2), now
+
+    def _is_light(self, lane: Lane) -> bool:
+        """Whether one connection would soon clear its queue. It need not wait behind long holds."""
+        return is_brief(lane, self._scheduler) and lane.waiting * lane.slow_hold < LASTING
+
+    def _keeps_step(self, lane: Lane, now: float) -> bool:
+        recent = now - lane.step_at < (MIX_LASTS if lane.slow_run else 2 * SLOW)
+        return recent or any(permit.slow for permit in lane.permits)
+
+    def _judge_by(self, lane: Lane, step: int, now: float) -> None:
+        """That is its first slow checkout, or until one has been slow, its last."""
+        lane.step_at = now
+        if lane.step != step:
+            lane.step, lane.quick_granted, lane.quick_at = step, -math.inf, -math.inf
+            lane.verdicts = deque((each for each in lane.verdicts if each < 0), VERDICTS)
 
     def _blame(self, waiter: Waiter, key: int, holds: list[Permit]) -> None:
         lane = waiter.lane
@@ -99,3 +139,7 @@ class Classifier:
             if permit.blamed != key:
                 permit.blamed = permit.flow = key
                 self._scheduler.demote(permit, waiter.rank)
+
+
+def is_brief(lane: Lane, scheduler: Scheduler, held_for: float = 0.0) -> bool:
+    return max(lane.slow_hold, held_for) < BRIEF * scheduler.threshold

@@ -100,7 +100,7 @@ class Gate:
         if not self.is_clear(lane, now):
             return None
         lane.breaker.successes += 1
-        return self.scheduler.grant(lane, owner, task_id, lane.rank, now, now)
+        return self.scheduler.add(Permit(lane, owner, task_id, lane.rank, now, now))
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
         """Classify `waiter`, and say whether it could have a permit at once."""
@@ -168,7 +168,8 @@ class Gate:
         if waiter.permit is not None:
             return waiter.permit
         permit = Permit(waiter.lane, waiter.owner, waiter.task_id, waiter.rank, now, now)
-        self.shadows[permit] = waiter
+        permit.caller, permit.url = waiter.caller, waiter.url
+        self.shadows[permit], waiter.running = waiter, permit
         return permit
 
     def review(self, waiter: Waiter, now: float) -> float | None:
@@ -221,10 +222,19 @@ class Gate:
         if now >= self.controller.ping_at:
             self.controller.assign_ping(permit, now)
 
+    def shadow_connected(self, permit: Permit, now: float) -> None:
+        """Once the pool itself has a queue, it decides which of the quick work goes next."""
+        waiter = self.shadows.get(permit)
+        if waiter is None or now - waiter.asked < self.scheduler.threshold:
+            return
+        if self.review(waiter, now) is not None and waiter.rank <= QUICK:
+            self.scheduler.dequeue(waiter)
+            self.dispatcher.grant(waiter, now)
+
     def release(self, permit: Permit, now: float) -> None:
         """The connection has come back."""
         scheduler = self.scheduler
-        if not (scheduler.take_back(permit) or self._end_shadow(permit, now)):
+        if not ((self.shadows and self._end_shadow(permit, now)) or scheduler.take_back(permit)):
             return
         lane, rank, hold = permit.lane, permit.rank, now - permit.since
         lane.holds.recent.append(hold)
@@ -244,8 +254,10 @@ class Gate:
                 scheduler.quick_at = now
             if (wait > SLOW or scheduler.overloaded) and not permit.contended:
                 self.reclaimer.bystander_at = now
-        elif not permit.slow:
-            self._turned_slow(permit, now)
+        else:
+            if not permit.slow:
+                self._turned_slow(permit, now)
+            self.classifier.slow_ended(permit, hold, now)
         if rank is CRITICAL:
             self.controller.sample(lane, permit.sql)
         else:
@@ -265,7 +277,7 @@ class Gate:
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """No connection came of `permit`. Without a `failure` that counts as nothing."""
-        if not (self.scheduler.take_back(permit) or self._end_shadow(permit, now)):
+        if not (self._end_shadow(permit, now) or self.scheduler.take_back(permit)):
             return
         if failure is not None and failure.reason == "timeout":
             self.overran(permit, now, str(failure))

@@ -59,6 +59,9 @@ class Lane:
     backlog: Backlog = field(default_factory=Backlog)
     verdicts: deque[int] = field(default_factory=lambda: deque(maxlen=VERDICTS))
     """While the pool is contended: the caller of each quick hold, and `~caller` of each slow."""
+    step: int = 0
+    step_at: float = -math.inf
+    """Which checkout of its requests it is judged by, and when that one was last seen."""
     slow_run: int = 0
     """Holds in a row that were slow, and that no caller or URL explains."""
     quick_granted: float = -math.inf
@@ -70,6 +73,8 @@ class Lane:
     mean_hold: float = 0.0
     """Of recent holds, in seconds, or 0 before the first."""
     mean_sql: float = 0.0
+    slow_hold: float = math.inf
+    """About the longest of its recent slow holds. Infinite while that is not known."""
     stopped_at: float = -math.inf
     """When one of its statements was last cancelled, or kept from a hot row."""
     refused: int = 0
@@ -141,6 +146,8 @@ class Permit:
     """The key under which it queued."""
     blamed: int | None = None
     """The caller or URL that makes it a suspect."""
+    step = 0
+    """How many checkouts its request had made before."""
     slow = False
     charged = 0.0
     chosen_at = -math.inf
@@ -152,7 +159,11 @@ class Permit:
     """Those that it has asked to lock while the pool was contended."""
     row: Hashable = None
     """The one that its running statement asks to lock."""
+    row_busy_since = math.inf
+    """Since when somebody has always held its last row."""
     contended = False
+    aborted: Any = None
+    """The transaction in which a statement was refused, and the refusal."""
     began = -math.inf
     running: Shape | None = None
     """The statement that has been running since `began`."""
@@ -203,6 +214,7 @@ class Waiter:
     request: Callable[[], RequestContext | None]
     caller: int = 0
     url: int = 0
+    step: int = 0
     sheddable: bool = False
     must_finish: bool = False
     """It is part-way through work that a refusal would leave half done."""
@@ -212,6 +224,8 @@ class Waiter:
     """Its request goes on if it times out, so that counts as nothing."""
     shadow: bool = False
     """Its caller has gone ahead, since the gate only observes."""
+    running: Permit | None = None
+    """What that caller holds meanwhile. It becomes the `permit`."""
     nested: bool = False
     """Its owner already holds a connection."""
     trial: bool = False

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 
 from dbguard._admission.backlog import LASTING, Backlog
-from dbguard._admission.classifier import CROWD
+from dbguard._admission.classifier import CROWD, is_brief
 from dbguard._admission.lane import CRITICAL, Permit
 from dbguard._admission.scheduler import Scheduler
 from dbguard._core.errors import Overloaded
@@ -31,6 +31,8 @@ class Reclaimer:
         self._scheduler = scheduler
         self._backlog = Backlog()
         self._lost = 0
+        self._hot: dict[Hashable, float] = {}
+        """When each row last had a statement refused."""
         self._answering_since = self._lasts_until = self._standing_since = -math.inf
 
     def note_queue(self, now: float, unseen: int = 0) -> None:
@@ -64,6 +66,8 @@ class Reclaimer:
         )
         if begins or goes_on:
             self._lasts_until = now + OVERLOAD_LASTS
+        if self._hot:
+            self._hot = {row: at for row, at in self._hot.items() if now - at < 2 * LASTING}
         scheduler.overloaded = now < self._lasts_until
 
     def choose(self, now: float) -> Iterator[Permit]:
@@ -78,7 +82,8 @@ class Reclaimer:
                 len(staying) - scheduler.budget, scheduler.victims + len(staying) - len(slow)
             )
         for permit in sorted(staying, key=lambda p: (not _abandoned(p), -p.since)):
-            if (wanted > 0 or self._in_vain(permit)) and can_stop(permit):
+            worth_it = wanted > 0 and not is_brief(permit.lane, scheduler, now - permit.since)
+            if (worth_it or self._in_vain(permit)) and can_stop(permit):
                 permit.survived = permit.chosen_at > -math.inf
                 permit.chosen_at, wanted = now, wanted - 1
                 yield permit
@@ -105,16 +110,20 @@ class Reclaimer:
         scheduler = self._scheduler
         others = [each for each in scheduler.permits if row in each.rows]
         permit.row, permit.rows = row, (*permit.rows[-MOST_ROWS:], row)
+        permit.row_busy_since = min((each.row_busy_since for each in others), default=now)
         if len(others) < CROWD or sum(each.row == row for each in others) < CROWD - 1:
             return False
         permit.contended = True
         needed = (
             now - self.queued_at < scheduler.threshold and now - self.bystander_at < 2 * LASTING
         )
-        return scheduler.overloaded and needed
+        # Any popular row has a short queue when a backlog is let through.
+        hot = now - permit.row_busy_since > LASTING / 2 or row in self._hot
+        return scheduler.overloaded and needed and hot
 
     def refused_row(self, permit: Permit, now: float) -> None:
         """While refusals keep the queue short, the queue cannot show that they are needed."""
+        self._hot[permit.row] = now
         permit.row, permit.rows = None, ()
         self._lasts_until = now + OVERLOAD_LASTS
 

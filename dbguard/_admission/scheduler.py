@@ -95,7 +95,7 @@ class Scheduler:
         if rank is CRITICAL:
             # Never all for one lane, whose requests may each want a second.
             whole = len(lane.permits) == self.capacity - 1 > 1
-            return len(self.permits) < self.capacity and not whole
+            return len(self.permits) < self.capacity and not (whole or self._would_lock_out(lane))
         if len(lane.permits) >= lane.limit or (free := self.free()) <= 0:
             return False
         if rank is not QUICK:
@@ -105,10 +105,12 @@ class Scheduler:
     def grant(
         self, lane: Lane, owner: int, task_id: int, rank: Rank, asked: float, now: float
     ) -> Permit:
-        permit = Permit(lane, owner, task_id, rank, asked, now)
+        return self.add(Permit(lane, owner, task_id, rank, asked, now))
+
+    def add(self, permit: Permit) -> Permit:
         self.permits.add(permit)
-        lane.permits.add(permit)
-        self.held[rank] += 1
+        permit.lane.permits.add(permit)
+        self.held[rank := permit.rank] += 1
         if rank > QUICK:
             self.slow.add(permit)
         return permit
@@ -222,6 +224,11 @@ class Scheduler:
         in_sql = lane.mean_hold < max(self.threshold, 2 * lane.mean_sql)
         stays = any(p.slow and (p.running is None or p.survived) for p in lane.permits)
         return self.overloaded and waiter.safe and in_sql and not stays
+
+    def _would_lock_out(self, lane: Lane) -> bool:
+        """Whether a critical lane that has turned slow would leave nothing to quick work."""
+        stuck = min(lane.slow_run, len(lane.permits), self.spare + 1) > 1 and self.free() > 0
+        return stuck and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
 
     def _suspects_have_room(self) -> bool:
         """One may always run, though others that turned out slow have used up the budget."""

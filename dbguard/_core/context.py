@@ -108,9 +108,12 @@ class RequestContext:
     """Its method lets it write."""
     refusable = True
     """False once a refusal would leave something half done. Then it waits as the pool would."""
-    wrote = stored = connected = False
+    wrote = stored = False
     called = False
     """It has selected from a function of the database's, which may have written."""
+    invoked = committed_call = False
+    """It has used any function that is not known; it has committed since."""
+    checkouts = 0
     failure: Overloaded | None = None
     failed_statement: tuple[str, Any] | None = None
     """The text and parameters of the statement behind `failure`, if there was one."""
@@ -166,7 +169,8 @@ class RequestContext:
 
     def can_stop(self, task_id: int) -> bool:
         """Whether failing a statement of this task, or for 0 a thread, leaves nothing half done."""
-        if self.wrote or self.called or self.holder or not (self.refusable and self.lane.sheddable):
+        wrote = self.wrote or self.called or self.committed_call
+        if wrote or self.holder or not (self.refusable and self.lane.sheddable):
             return False
         awaited = awaited_by(self.task)
         if task_id:

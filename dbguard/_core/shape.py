@@ -36,8 +36,18 @@ _UNKNOWN = (
     r"|generate_series)\b)\w+\("
 )
 _FUNCTION = re.compile(rf"\b{_UNKNOWN}", re.IGNORECASE)
+_COMMON = (
+    r"count|sum|min|max|avg|abs|round|coalesce|nullif|ifnull|lower|upper|length|concat|substring"
+    r"|substr|trim|extract|date|date_trunc|array_agg|string_agg|group_concat|row_number|rank|over"
+    r"|any|in|varchar|numeric"
+)
+_UNCOMMON_FUNCTION = re.compile(rf"\b(?!(?:{_COMMON})\(){_UNKNOWN}", re.IGNORECASE)
 _TABLE_FUNCTION = re.compile(rf"\bFROM\s+(?:\w+\.)?{_UNKNOWN}", re.IGNORECASE)
 FOR_UPDATE = re.compile(r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b", re.IGNORECASE)
+UPSERT = re.compile(
+    r"\bON\s+(?:CONFLICT\b.*?\bDO\s+UPDATE\s+SET|DUPLICATE\s+KEY\s+UPDATE)\b",
+    re.IGNORECASE | re.DOTALL,
+)
 _CALL = re.compile(r"\w\(|@")
 
 
@@ -48,6 +58,7 @@ class Shape:
         "calls",
         "fingerprint",
         "harmless",
+        "invokes",
         "locks",
         "plain",
         "query",
@@ -70,9 +81,12 @@ class Shape:
             (_FUNCTION if without_rows else _TABLE_FUNCTION).search(text)
         )
         """It selects from a function that is not known, and that may write."""
-        self.locks = verb in ("UPDATE", "DELETE") or (self.select and bool(FOR_UPDATE.search(text)))
+        self.invokes = self.select and bool(_UNCOMMON_FUNCTION.search(text))
+        """It has such a function anywhere. Most of those only read."""
+        clause = {"SELECT": FOR_UPDATE, "INSERT": UPSERT}.get(verb)
+        self.locks = verb in ("UPDATE", "DELETE") or bool(clause and clause.search(text))
         """It waits for any transaction that has locked one of its rows."""
-        self.plain = self.harmless and not (self.sets or self.calls or self.locks)
+        self.plain = self.harmless and not (self.sets or self.calls or self.invokes or self.locks)
         self.writes = verb in WRITES
         self.query = verb in _QUERIES
         """It reads or writes rows, as opposed to changing a schema, setting or transaction."""

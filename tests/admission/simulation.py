@@ -50,6 +50,8 @@ class Stream:
     unsafe: bool = False
     sessions: int = 1
     """Connections that a request holds at once."""
+    signs_in: bool = False
+    """It first looks its user up, with a checkout of its own."""
     leaves_after: float = math.inf
     fallback: bool = True
 
@@ -109,6 +111,10 @@ class Worker:
         stream, database = request.stream, self.database
         with contextlib.ExitStack() as held:
             try:
+                if stream.signs_in:
+                    with contextlib.ExitStack() as first:
+                        await self._check_out(task, request, first)
+                        await database.run(task, 0.001)
                 for _ in range(stream.sessions):
                     permit = await self._check_out(task, request, held)
                     request.started = min(request.started, self.world.now)
@@ -150,6 +156,7 @@ class Worker:
         held.callback(self._check_in, permit)
         if permit:
             admission.connected(permit)
+            permit.step, request.checkouts = request.checkouts, request.checkouts + 1
         return permit
 
     def _check_in(self, permit):

@@ -76,7 +76,7 @@ def test_slow_routes_together_leave_one_connection(bench):
     lanes = [bench.lane(f"report {n}") for n in range(12)]
     for lane in 2 * lanes:
         waiter = bench.ask(lane)
-        bench.advance(0.2)
+        bench.advance(0.3)
         bench.release(waiter)
     assert sum(len(bench.fill(lane)) for lane in lanes) == 7
     assert bench.ask(bench.lane("cheap")).permit

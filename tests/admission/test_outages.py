@@ -58,11 +58,14 @@ FORESEEN = ("heavy tenant", "order bot", "hot URL", "clients hang up")
 UNFORESEEN = ("hot row", "poison query", "lock queue", "changed plan")
 
 
-def play(name, seed, **options):
-    chance, usual = random.Random(seed), innocents()
+def play(name, seed, *, signs_in=False, **options):
+    chance = random.Random(seed)
+    usual = [replace(stream, signs_in=signs_in) for stream in innocents()]
     scale = chance.choice([0.8, 1, 1.5])
     culprits = [replace(s, start=FAULT, rate=s.rate * scale) for s in outage(name, *usual[::2])]
     before = twelve(end=FAULT) if len(culprits) == 12 else []
+    for stream in (*culprits, *before):
+        stream.signs_in = signs_in
     options = {"pool": chance.choice([8, 10, 15]), "trip": chance.choice([2e-4, 2e-3]), **options}
     world = World(seed, [*usual, *before, *culprits], **options)
     if name == "lock queue":
@@ -71,10 +74,10 @@ def play(name, seed, **options):
     return world, usual, [request for stream in culprits for request in stream.requests]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 @pytest.mark.parametrize("name", FORESEEN + UNFORESEEN)
 def test_innocent_requests_are_answered_in_time(name, seed):
-    _, usual, _ = play(name, seed)
+    _, usual, _ = play(name, seed, signs_in=seed >= 6)
     # Ten a second take up to 2 s to fill a pool, and only then can a queue begin to count.
     since = FAULT if name in FORESEEN else FOUND_OUT + (name == "poison query")
     for stream in usual:
@@ -117,3 +120,48 @@ def test_useless_callers_leave_fairness_by_route(seed, token):
 def test_a_distant_database(name, seed):
     _, usual, _ = play(name, seed, trip=0.05, pool=30)
     assert min(in_time(stream.between(FOUND_OUT)) for stream in usual) >= 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("signs_in", [False, True])
+def test_a_burst_of_slow_reads_is_neither_cancelled_nor_in_the_way(seed, signs_in):
+    report = Stream("report", NORMAL, 0, sleep=2, burst=30, start=FAULT, signs_in=signs_in)
+    World(seed, [*(usual := innocents()), report]).run(ENDS)
+    assert served(report.requests, 60) == 30
+    assert all(in_time(stream.requests) == 1 for stream in usual)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_light_route_that_is_a_little_slow_does_not_wait_behind_long_holds(seed):
+    medium = Stream("medium", NORMAL, 3, sleep=0.125, url=anyone)
+    report = Stream("report", NORMAL, 20, sleep=3, url=anyone, start=FAULT, signs_in=True)
+    World(seed, [*(usual := innocents()), medium, report]).run(20)
+    assert served(medium.requests, 60) == len(medium.requests)
+    assert mean(request.took for request in medium.between(FOUND_OUT)) < 0.25
+    assert all(in_time(stream.between(FOUND_OUT)) >= 0.999 for stream in usual)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_popular_row_is_not_blamed_for_the_overload_of_another_route(seed):
+    orders, cheap, search = innocents()
+    popular = replace(orders, rate=30, row=one, url=lambda _: 0)
+    World(seed, [popular, cheap, search, *twelve(sleep=2, start=FAULT)]).run(ENDS)
+    assert served(popular.requests, 60) == len(popular.requests)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lock_on_the_orders_table_leaves_other_routes_served(seed):
+    orders, cheap, _ = innocents()
+    listing = Stream("list", NORMAL, 10, table="orders")
+    world = World(seed, [replace(orders, rate=20, table="orders"), cheap, listing])
+    world.later(FAULT, world.database.lock, "orders", 6)
+    world.run(ENDS)
+    assert in_time(cheap.between(FOUND_OUT)) >= 0.999
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_second_query_leaves_the_requests_that_need_none_served(seed):
+    orders, cheap, search = innocents()
+    rare = replace(search, rate=20, sleep=2, signs_in=True, start=FAULT)
+    World(seed, [orders, cheap, search, rare]).run(ENDS)
+    assert in_time(search.between(FOUND_OUT + 1)) >= 0.999

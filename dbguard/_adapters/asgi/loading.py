@@ -130,7 +130,7 @@ class PageLoad(RequestContext):
         if self._answer.done():  # The first word stands.
             return
         if isinstance(result, Page):
-            self.route_state.optional |= result.status < 400 and not self.connected
+            self.route_state.optional |= result.status < 400 and not self.checkouts
             self._answer.set_result(result)
         else:
             self.route_state.note_refusal(result if isinstance(result, Overloaded) else None)

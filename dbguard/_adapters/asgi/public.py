@@ -212,7 +212,7 @@ class PublicRoute:
         return _loaded(page)
 
     def _held(self, request: RequestContext) -> list[Permit]:
-        return self._databases.held(request.owner) if request.connected else []
+        return self._databases.held(request.owner) if request.checkouts else []
 
     def _ask(self, scope: Scope, request: RequestContext) -> _Asked | None:
         scope = {**scope, "state": {**scope.get("state", {})}}  # A load may outlast its caller.

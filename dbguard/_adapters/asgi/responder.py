@@ -82,7 +82,7 @@ class Responder:
                     if (
                         self._at_endpoint
                         and self._status < 400
-                        and (request.failure or not request.connected)
+                        and (request.failure or not request.checkouts)
                     ):
                         request.route_state.optional = True
                     return

@@ -14,7 +14,8 @@ from sqlalchemy.pool import PoolProxiedConnection
 from dbguard._adapters.sqlalchemy import private, sessions
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._admission.lane import Permit
-from dbguard._core.context import current
+from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.shape import Shape
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 
@@ -43,6 +44,11 @@ class Commits:
 
         # A strong reference would be a cycle, and would delay the return of a dropped connection.
         connection.commit = partial(commit, weakref.proxy(connection))  # type: ignore[method-assign]
+
+    def invoking(self, request: RequestContext, context: Any) -> None:
+        """Ahead of a statement with a function that is not known."""
+        request.invoked = True
+        request.committed_call |= autocommits(self._dialect, context.root_connection.connection)
 
     @contextlib.contextmanager
     def writing(self, shape: Shape, context: Any, permit: Permit | None) -> Iterator[None]:
@@ -76,8 +82,16 @@ class Commits:
 
     def _before(self, connection: Any) -> None:
         """A commit that fails on the way back has still happened, so it is noted first."""
-        if (request := current.get()) is None or not (request.wrote or request.called):
+        if (request := current.get()) is None:
             return
+        if request.invoked:
+            request.committed_call = True
+        if not (request.wrote or request.called):
+            return
+        permit = getattr(private.record_if_any(connection), "dbguard_permit", None)
+        if permit is not None and permit.wrote and (refusal := aborted(permit)) is not None:
+            self._dialect.do_rollback(connection)
+            raise refusal
         if request.job is not None:
             parker: Parker = TaskParker() if self._dialect.is_async else ThreadParker()
             try:
@@ -95,6 +109,22 @@ class Commits:
             sessions.note_commit(ended)
         if wrote:
             self._on_commit()
+
+
+def abort(permit: Permit, context: Any, refusal: Overloaded) -> None:
+    """A refused statement spoils its transaction or savepoint, as a failed one does in PostgreSQL.
+
+    Otherwise an app that catches the refusal would commit the first half of its work.
+    """
+    connection = context.root_connection
+    if transaction := connection.get_nested_transaction() or connection.get_transaction():
+        permit.aborted = weakref.ref(transaction), copy_of(refusal)
+
+
+def aborted(permit: Permit) -> Overloaded | None:
+    """The refusal to repeat, until the app has rolled back."""
+    transaction = permit.aborted and permit.aborted[0]()
+    return copy_of(permit.aborted[1]) if transaction and transaction.is_active else None
 
 
 def autocommits(dialect: Dialect, connection: Any) -> bool:

@@ -167,7 +167,7 @@ class Hooks:
             permit.site = site(permit.lane)
             admission.connected(permit)
             if request is not None:
-                request.connected = True
+                permit.step, request.checkouts = request.checkouts, request.checkouts + 1
                 if request.inside:
                     request.leave()
                 if request.unsafe and (request.refusable or request.job):

@@ -5,7 +5,9 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
-from dbguard._core.shape import FOR_UPDATE
+from dbguard._core.shape import FOR_UPDATE, UPSERT
+
+Span = tuple[int, int]
 
 LONGEST = 4096
 _NAME = r"""[\w.`"]+"""
@@ -16,6 +18,11 @@ _STATEMENT = re.compile(
     rf"(?:\bRETURNING\b|\bORDER\s+BY\b|\bLIMIT\b|{FOR_UPDATE.pattern}|;|/\*|$)",
     re.IGNORECASE | re.DOTALL,
 )
+_INSERT = re.compile(
+    rf"\bINTO\s+({_NAME})\s*(\([^()]*\))?\s*VALUES\s*\((.*?)\)\s*(?:AS\s+\w+\s+)?(?=ON\s)",
+    re.IGNORECASE | re.DOTALL,
+)
+_COMMA = re.compile(r",|$")
 _NEVER_WAITS = re.compile(r"\bSKIP\s+LOCKED\b|\bNOWAIT\b", re.IGNORECASE)
 _UNCLEAR = re.compile(r"\b(?:OR|SELECT|BETWEEN)\b|\w\(", re.IGNORECASE)
 _AND = re.compile(r"\bAND\b|$", re.IGNORECASE)
@@ -37,18 +44,43 @@ def row_of(text: str, parameters: Any) -> Hashable:
 @functools.lru_cache(500)
 def _plan(text: str) -> tuple[str, list[int | str]] | None:
     """The table and the terms that pick rows, and where their values are among the parameters."""
+    upsert = UPSERT.search(text)
+    table, spans = _inserted(text, upsert) if upsert else _selected(text)
+    holders = [each for each in _PLACEHOLDER.finditer(text) if each[1]]
+    terms = [re.sub(_VALUE, "?", text[start:end].strip()) for start, end in spans]
+    keys: list[int | str] = [
+        int(each[3]) - 1 if each[3] else each[2] or each[4] or position
+        for position, each in enumerate(holders)
+        if any(start <= each.start() < end for start, end in spans)
+    ]
+    return (" ".join([table, *terms]), keys) if terms else None
+
+
+def _selected(text: str) -> tuple[str, list[Span]]:
+    """The equalities of its WHERE."""
     found = _STATEMENT.search(text)
     if found is None or _NEVER_WAITS.search(text) or _UNCLEAR.search(found[2]):
-        return None
-    holders = [each for each in _PLACEHOLDER.finditer(text) if each[1]]
-    terms, keys, (start, end) = [found[1]], list[int | str](), found.span(2)
-    for joint in _AND.finditer(text, start, end):
-        if not _CONDITION.search(term := text[start : joint.start()]):
-            terms.append(re.sub(_VALUE, "?", term.strip()))
-            keys += [
-                int(each[3]) - 1 if each[3] else each[2] or each[4] or position
-                for position, each in enumerate(holders)
-                if start <= each.start() < joint.start()
-            ]
-        start = joint.end()
-    return (" ".join(terms), keys) if len(terms) > 1 else None
+        return "", []
+    terms = _split(text, found.span(2), _AND)
+    return found[1], [
+        (start, end) for start, end in terms if not _CONDITION.search(text, start, end)
+    ]
+
+
+def _inserted(text: str, upsert: re.Match[str]) -> tuple[str, list[Span]]:
+    """The values of the columns that must conflict, or else of those that it would not update."""
+    if (found := _INSERT.search(text)) is None:
+        return "", []
+    values = _split(text, found.span(3), _COMMA)
+    names = re.findall(r"\w+", found[2]) if found[2] else [""] * len(values)
+    updated = re.findall(r"(\w+)\W?\s*=", text[upsert.end() :])
+    key = set(names).intersection(re.findall(r"\w+", upsert[0])) or set(names).difference(updated)
+    spans = [span for name, span in zip(names, values, strict=False) if name in key]
+    clear = len(names) == len(values) and not any(_UNCLEAR.search(text, *span) for span in spans)
+    return found[1], spans if clear else []
+
+
+def _split(text: str, span: Span, joint: re.Pattern[str]) -> list[Span]:
+    joints = list(joint.finditer(text, *span))
+    starts = [span[0], *(each.end() for each in joints)]
+    return [(start, each.start()) for start, each in zip(starts, joints, strict=False)]

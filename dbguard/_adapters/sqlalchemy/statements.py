@@ -11,7 +11,7 @@ from sqlalchemy.pool import Pool
 from dbguard._adapters.databases import BY_DIALECT
 from dbguard._adapters.databases.base import Database, Statement
 from dbguard._adapters.sqlalchemy.cancels import Cancels
-from dbguard._adapters.sqlalchemy.commits import Commits
+from dbguard._adapters.sqlalchemy.commits import Commits, abort, aborted
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
 from dbguard._adapters.sqlalchemy.rows import row_of
@@ -130,11 +130,13 @@ class Statements:
         ) -> None:
             if shape.calls and request is not None:
                 request.called = True
+            if shape.invokes and request is not None:
+                commits.invoking(request, context)
             if shape.sets and permit is not None and len(permit.settings) <= MOST_SETTINGS:
                 permit.settings += (digest(f"{text}\n{parameters!r}"),)
             # A permit has its caller only while the pool is contended.
             if shape.locks and permit is not None and permit.caller is not None and not many:
-                self._lock_row(permit, request, row_of(text, parameters))
+                self._lock_row(permit, request, row_of(text, parameters), context)
             try:
                 with (
                     contextlib.nullcontext()
@@ -162,7 +164,9 @@ class Statements:
 
         return watched
 
-    def _lock_row(self, permit: Permit, request: RequestContext | None, row: Hashable) -> None:
+    def _lock_row(
+        self, permit: Permit, request: RequestContext | None, row: Hashable, context: Any
+    ) -> None:
         if row is None or request is None:
             return
         refusable = request.can_take_back() and refusals.is_awaited(request)
@@ -173,12 +177,19 @@ class Statements:
             )
         except Overloaded as refusal:
             request.take_back(refusal)
+            abort(permit, context, refusal)
             raise
 
     def _run(self, statement: Statement, request: RequestContext | None) -> None:
         permit = statement.permit
         if request is not None and request.job is not None and statement.shape.query:
             request.job.check_statement()
+        if (
+            permit is not None
+            and (refusal := aborted(permit))
+            and statement.shape.verb != "ROLLBACK"
+        ):
+            raise refusal
         if self._flags.enforcing:
             if permit is not None and request is not None and permit.chosen_at > -math.inf:
                 self._cancels.before(permit, request)

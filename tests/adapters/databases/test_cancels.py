@@ -101,6 +101,7 @@ async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
 async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_shop, url, driver):
     shop, over, outcomes = open_shop(url, size=4), threading.Event(), {}
     slice_ = {"p": "SELECT pg_sleep(0.3)", "m": "SELECT SLEEP(0.3)"}.get(url[0])
+    unknown = "SELECT sign(n) FROM (SELECT 1 AS n) AS one"  # It might have written.
 
     def route(path, method, before):
         def work(connection):
@@ -119,7 +120,7 @@ async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_s
     shop.app.get("/cheap")(shop.query)
     route("/post", "POST", lambda _: None)
     route("/wrote", "GET", lambda c: c.exec_driver_sql("CREATE TEMPORARY TABLE notes (n int)"))
-    route("/other", "POST", lambda _: None)
+    route("/called", "GET", lambda c: (c.exec_driver_sql(unknown).all(), c.commit()))
     await until(lambda: held(shop.engine) == 3)
     route("/read", "GET", lambda _: None)
     await until(lambda: held(shop.engine) == 4)

@@ -1,14 +1,18 @@
 """Which row a statement asks for, and the refusal of one that would queue for a hot row."""
 
 import asyncio
+import contextlib
 import random
 
 import pytest
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql, sqlite
+from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.dialects.postgresql import asyncpg, psycopg
 
+from dbguard import Overloaded
 from dbguard._adapters.sqlalchemy.rows import row_of
+from dbguard._admission.lane import Permit
+from dbguard._admission.reclaim import Reclaimer
 from tests.drivers import POSTGRESQL
 
 stock = sa.Table(
@@ -45,6 +49,23 @@ def test_only_the_key_tells_rows_apart(statement, dialect):
     assert row(statement(7, 1), dialect) != row(statement(8, 1), dialect)
 
 
+@pytest.mark.parametrize("dialect", [asyncpg, psycopg, mysql, sqlite])
+def test_the_same_goes_for_an_upsert(dialect):
+    def add(item, count):
+        if dialect is mysql:
+            statement = mysql.insert(stock).values(id=item, n=count)
+            return statement.on_duplicate_key_update(n=stock.c.n + count)
+        statement = (sqlite if dialect is sqlite else postgresql).insert(stock)
+        return statement.values(id=item, n=count).on_conflict_do_update(
+            index_elements=["id"], set_={"n": stock.c.n + count}
+        )
+
+    assert row(add(7, 1), dialect) == row(add(7, 2), dialect) is not None
+    assert row(add(7, 1), dialect) != row(add(8, 1), dialect)
+    unnamed = "INSERT INTO stock VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET n = n + ?"
+    assert row_of(unnamed, (7, 1)) == row_of(unnamed, (7, 2)) != row_of(unnamed, (8, 1))
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -54,6 +75,8 @@ def test_only_the_key_tells_rows_apart(statement, dialect):
         "UPDATE stock SET n = 0 WHERE id = (SELECT min(id) FROM stock)",
         "SELECT id FROM jobs WHERE state = 'new' LIMIT 1 FOR UPDATE SKIP LOCKED",
         "UPDATE stock SET n = 0 WHERE id = ?",
+        "INSERT INTO stock (id, n) VALUES (1, 1), (2, 1) ON CONFLICT (id) DO UPDATE SET n = 0",
+        "INSERT INTO stock (id, n) VALUES (next_id(), 1) ON CONFLICT (id) DO UPDATE SET n = 0",
         f"UPDATE stock SET n = 0 WHERE id = {'1' * 5000}",
     ],
 )
@@ -104,3 +127,36 @@ async def test_each_buyer_of_a_hot_row_is_served_or_stores_nothing(
     left = dict(server.execute("SELECT id, n FROM hot_stock"))
     assert {n: 200 if left[n] < 9999 else 503 for n in answers} == answers
     assert 9999 - left[0] == list(answers.values()).count(200)
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("driver", ["asyncpg", "pymysql"])
+@pytest.mark.parametrize(
+    ("then", "stored"), [("commit", 0), ("write", 0), ("roll back", 1), ("leave savepoint", 2)]
+)
+async def test_a_refusal_that_is_caught_spoils_its_transaction(
+    open_shop, server, driver, monkeypatch, then, stored
+):
+    server.execute("DROP TABLE IF EXISTS hot_stock")
+    server.execute("CREATE TABLE hot_stock (id int PRIMARY KEY, n int)")
+    shop = open_shop(server.url(driver))
+    monkeypatch.setattr(Reclaimer, "locks", lambda *_: True)
+    monkeypatch.setattr(Permit, "caller", 1)
+
+    def buy(connection):
+        connection.execute(stock.insert().values(id=1))
+        inner = connection.begin_nested() if then == "leave savepoint" else contextlib.nullcontext()
+        with contextlib.suppress(Overloaded), inner:
+            connection.execute(take(0, 1))
+        if then == "roll back":
+            connection.rollback()
+        if then != "commit":
+            connection.execute(stock.insert().values(id=2))
+        connection.commit()
+
+    @shop.app.post("/orders")
+    async def order():
+        await shop.run(buy)
+
+    assert (await shop.post("/orders")).status_code == (200 if stored else 503)
+    assert len(server.execute("SELECT id FROM hot_stock")) == stored

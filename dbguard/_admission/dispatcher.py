@@ -1,0 +1,133 @@
+"""Moves waiters between the queues, and out of them with a permit or a refusal."""
+
+import math
+
+from dbguard._admission.breaker import Breaker
+from dbguard._admission.classifier import Classifier
+from dbguard._admission.counts import FOLD_AT
+from dbguard._admission.lane import QUICK, Permit, Waiter
+from dbguard._admission.pooler import Pooler
+from dbguard._admission.reclaim import Reclaimer
+from dbguard._admission.scheduler import Scheduler, is_victim
+from dbguard._core.context import RequestContext
+from dbguard._core.errors import Overloaded, Reason
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        classifier: Classifier,
+        reclaimer: Reclaimer,
+        pooler: Pooler,
+        breaker: Breaker,
+    ) -> None:
+        self.refused_at = -math.inf
+        self._scheduler, self._classifier, self._reclaimer = scheduler, classifier, reclaimer
+        self._pooler, self._breaker = pooler, breaker
+
+    def dispatch(self, now: float) -> None:
+        scheduler, holds_back = self._scheduler, self._pooler.holds_back
+        while scheduler.waiting and len(scheduler.permits) < scheduler.capacity:
+            waiter = scheduler.next_in_line(now, holds_back)
+            if waiter is not None and waiter.asked < now and self._refile(waiter, now):
+                continue
+            if (waiter := waiter or scheduler.deadlocked()) is None:
+                return
+            if self._dropped(waiter, waiter.request(), now):
+                continue
+            scheduler.dequeue(waiter)
+            if waiter.lane.breaker.closed:
+                waiter.lane.breaker.successes += 1
+            self.grant(waiter, now)
+            if waiter.permit and waiter.wake is not None and not waiter.wake():
+                scheduler.take_back(waiter.permit)
+
+    def grant(self, waiter: Waiter, now: float) -> None:
+        lane, scheduler = waiter.lane, self._scheduler
+        lane.breaker.abandon_probe(waiter.owner)
+        lane.backlog.moved_at = now
+        permit = waiter.running or Permit(
+            lane, waiter.owner, waiter.task_id, waiter.rank, waiter.asked, now
+        )
+        permit.rank, permit.step = waiter.rank, waiter.step
+        waiter.permit = scheduler.add(permit)
+        permit.caller, permit.url = waiter.caller, waiter.url
+        permit.flow, permit.blamed = waiter.key, waiter.blamed
+        if scheduler.waiting:  # As if slow, so that one lane does not take all that come free.
+            scheduler.charge(permit, scheduler.threshold)
+        if not lane.waiting:
+            lane.backlog.note(0, now)
+        if not scheduler.victims and is_victim(lane, waiter.rank) and waiter.asked < now:
+            self._reclaimer.served(now)
+
+    def reclassify(self, permit: Permit, now: float) -> None:
+        """What has happened to `permit` may change the rank of the flows that it bears on."""
+        flows = permit.lane.flows
+        for key in {permit.caller, permit.url, None} if flows else ():
+            if (flow := flows.get(key)) is not None and (permit.slow or flow.rank > QUICK):
+                self._refile(flow.oldest(), now)
+
+    def _refile(self, waiter: Waiter, now: float) -> bool:
+        """Whether a waiter's place has changed, by what is known now."""
+        if (flow := waiter.flow) is None:
+            return False
+        self._classifier.classify(waiter, now)
+        if waiter.key != flow.key:
+            self._scheduler.dequeue(waiter)
+            self._scheduler.enqueue(waiter)
+        elif waiter.rank is not flow.rank:
+            self._scheduler.rerank(flow, waiter.rank)
+        else:
+            return False
+        return True
+
+    def look_after(self, waiter: Waiter, now: float) -> None:
+        request = waiter.request()
+        if request is None or self._dropped(waiter, request, now):
+            return
+        if waiter.safe and not waiter.shadow:
+            request.watch_client()
+        if (queue := request.thread_queue) is not None and queue.queue and waiter.flow:
+            self.note_queue(waiter, len(queue.queue), now)
+        if self._refile(waiter, now):
+            self.dispatch(now)
+
+    def note_queue(self, waiter: Waiter, unseen: int, now: float) -> None:
+        waiter.lane.backlog.note(waiter.lane.waiting + unseen, now)
+        if is_victim(waiter.lane, waiter.rank):
+            self._reclaimer.note_queue(now, unseen)
+
+    def _dropped(self, waiter: Waiter, request: RequestContext | None, now: float) -> bool:
+        if gone := waiter.safe and request is not None and request.gone:
+            self.refuse(waiter, "gone", f"The client of {waiter.lane.spec.name} has gone.", now)
+        return gone
+
+    def refuse(self, waiter: Waiter, reason: Reason, message: str, now: float) -> None:
+        waiter.refusal = Overloaded(message, reason)
+        if reason != "gone" and not (waiter.provisional and reason != "breaker"):
+            self.count_refusal(waiter, now)
+        if self.leave(waiter, now) and waiter.wake is not None:
+            (waits := waiter.lane.waits.recent).append(now - waiter.asked)
+            if len(waits) > FOLD_AT:
+                waiter.lane.fold()
+            waiter.wake()
+
+    def count_refusal(self, waiter: Waiter, now: float) -> None:
+        lane = waiter.lane
+        lane.would_refuse += waiter.shadow
+        lane.refused += not waiter.shadow
+        self.refused_at = lane.backlog.refused_at = now
+        if waiter.flow is None and self._breaker.closed and is_victim(lane, waiter.rank):
+            self._reclaimer.lost(now)
+
+    def leave(self, waiter: Waiter, now: float) -> bool:
+        lane, flow = waiter.lane, waiter.flow
+        lane.breaker.abandon_probe(waiter.owner)
+        self._breaker.abandon_probe(waiter.owner)
+        if flow is not None and is_victim(lane, flow.rank):
+            self._reclaimer.lost(now)
+        left = self._scheduler.dequeue(waiter)
+        if not lane.waiting:
+            lane.backlog.note(0, now)
+        return left
