@@ -46,11 +46,11 @@ def test_from_a_wheel(run, tmp_path):
     run(".venv/bin/python", "-c", "import dbguard.testing; dbguard.Guard().status_app(token='t')")
     assert 'pip install ".[demo]"' in run(".venv/bin/dbguard", "demo", status=1)
     run(UV, "pip", "install", f"dbguard[demo] @ {wheel.as_uri()}")
-    assert "During the outage" in run(".venv/bin/dbguard", "demo")
+    assert "Answered within" in run(".venv/bin/dbguard", "demo")
 
 
 @pytest.mark.timeout(400)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_from_a_git_url(run):
     run(UV, "pip", "install", f"dbguard[demo] @ git+{ROOT.as_uri()}")
-    assert "During the outage" in run(".venv/bin/dbguard", "demo")
+    assert "Answered within" in run(".venv/bin/dbguard", "demo")
