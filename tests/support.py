@@ -44,7 +44,7 @@ def exhausted(engine):
     """Takes every shared connection, as work of other lanes would."""
     admission = hooks_of(getattr(engine, "sync_engine", engine)).admission
     permits = []
-    while permit := admission.take_shared(LaneSpec(f"hog {len(permits)}", Tier.BACKGROUND), 0, 0):
+    while permit := admission.take_shared(LaneSpec(f"hog {len(permits)}", Tier.NORMAL), 0, 0):
         permits.append(permit)
     try:
         yield

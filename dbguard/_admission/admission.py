@@ -94,6 +94,7 @@ class Admission:
         with self._locked() as now:
             lane, scheduler = self.gate.lane(spec), self.gate.scheduler
             waiter = Waiter(lane, owner, task_id, now, now, None, weakref.ref(OUTSIDE))
+            waiter.step = lane.step
             if not self.gate.has_room(waiter, now):
                 return None
             return scheduler.grant(lane, owner, task_id, waiter.rank, now, now)

@@ -120,7 +120,7 @@ class Controller:
             if worst.read_at == now and (severe or (pressed and worst.repeats > 1)):
                 self._cut(worst, int(min(used, self.budget)), now)
         elif self.budget < math.inf:
-            self._raise(most, now)
+            self._raise(most, now, clear=all(s.delay < s.baseline + NOISE / 2 for s in fresh))
 
     def slow_ping(self, now: float) -> float:
         """The seconds that pings take, if they keep being delayed."""
@@ -154,13 +154,16 @@ class Controller:
         )
         signal.repeats = 0
 
-    def _raise(self, most: int, now: float) -> None:
-        """A step at a time, each after a calm reading. One that has failed before waits longer."""
+    def _raise(self, most: int, now: float, *, clear: bool) -> None:
+        """A step at a time, and quickly only while the readings are `clear` of any delay.
+
+        A step that has failed before waits longer.
+        """
         higher, passed = self.budget + max(1, self.budget // 4), now - self._set_at
         if now - self._pressed_at > LASTING:
             self._set(math.inf, "nothing waits for it", now)
         elif passed > (self._pause if higher >= self._too_much else 0) and (
-            passed > 2 * LASTING or self.ping.read_at > self._set_at + PERIOD
+            passed > 2 * LASTING or (clear and self.ping.read_at > self._set_at + PERIOD)
         ):
             self._set(higher if higher < most else math.inf, "the database is calm", now)
 

@@ -152,12 +152,17 @@ class Gate:
         """Refuse a request ahead of its checkout, if a breaker would refuse that."""
         lane = waiter.lane
         breaker = lane.breaker if self.breaker.closed else self.breaker
-        if breaker.closed or breaker.probe_due(now):
-            return False
-        if breaker is lane.breaker:
-            if self.has_room(waiter, now) or not self._tripped(waiter, now):
+        if breaker is lane.breaker and not breaker.closed:
+            room = self.has_room(waiter, now)
+            if not self._tripped(waiter, now):
+                return False
+            # Until the first has reached the gate, all who follow would find the same room.
+            if (room or breaker.probe_due(now)) and now >= lane.next_passes_at:
+                lane.next_passes_at = now + min(lane.mean_hold / lane.limit / 2, SLOW)
                 return False
             self._pressed_at = now
+        elif breaker.closed or breaker.probe_due(now):
+            return False
         self.dispatcher.count_refusal(waiter, now)
         return True
 

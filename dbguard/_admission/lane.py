@@ -70,6 +70,8 @@ class Lane:
     mixed_at: float = -math.inf
     """When a hold last turned slow although a later one had been quick."""
     trial_at: float = -math.inf
+    next_passes_at: float = -math.inf
+    """When its open breaker next lets a request start."""
     mean_hold: float = 0.0
     """Of recent holds, in seconds, or 0 before the first."""
     mean_sql: float = 0.0

@@ -140,7 +140,9 @@ class Pooler:
     def _lasts(self, permit: Permit, now: float) -> bool:
         """Whether it is unlikely to be back soon."""
         lane, slack = permit.lane, self._lag.slack(now)
-        quick = 0 < lane.mean_hold < SLOW + slack and permit.rank is QUICK
+        caller, verdicts = permit.caller or 0, lane.verdicts
+        trusted = permit.rank is QUICK or (caller in verdicts and ~caller not in verdicts)
+        quick = 0 < lane.mean_hold < SLOW + slack and trusted
         in_time = now - permit.since < SLOW / 4 + 2 * lane.mean_hold + slack
         return permit.rank is not CRITICAL and not (quick and in_time)
 

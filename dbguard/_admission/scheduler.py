@@ -19,7 +19,7 @@ from dbguard._admission.lane import (
     Rank,
     Waiter,
 )
-from dbguard._core.policy import SLOW
+from dbguard._core.policy import SLOW, Tier
 
 RANKS = tuple(Rank)
 
@@ -216,6 +216,9 @@ class Scheduler:
     def _may_take_the_last(self, waiter: Waiter, now: float) -> bool:
         """It is not for a lane that may be turning slow, unless that can be undone."""
         lane = waiter.lane
+        untried = lane.spec.tier is Tier.BACKGROUND and not lane.mean_hold
+        if untried and self.slow and now - waiter.asked < 2 * LASTING:
+            return False  # It can afford to wait a while for an ordinary turn.
         callers = [permit.caller for permit in lane.permits if not permit.blamed]
         one = callers[0] if len(callers) > 1 and len(set(callers)) == 1 else None
         another = one and waiter.caller and one != waiter.caller

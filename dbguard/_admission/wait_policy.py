@@ -40,7 +40,11 @@ class WaitPolicy:
         soon = lane.backlog.gives_up_at(lane.spec, waiter.since, now, moved + 2 * SLOW)
         if lane.spec.wait is not None:
             return soon
-        return min(soon + self._lag.slack(now), waiter.since + patience)
+        slack = self._lag.slack(now)
+        if now - lane.quick_at < 2 * SLOW + slack and not lane.backlog.shedding(now):
+            # A busy process can take over a second just to receive a burst of quick requests.
+            soon = max(soon, lane.backlog.since + 2 * LASTING)
+        return min(soon + slack, waiter.since + patience)
 
     def may_use_headroom(self, waiter: Waiter, answered_at: float, now: float) -> bool:
         """For one whose time is up: whether it has waited only for headroom that nobody used.

@@ -46,6 +46,8 @@ async def stuck(shop):
 
     run.start = lambda *coroutines: requests.extend(map(asyncio.create_task, coroutines))
     run.go = go
+    async with shop.engine.connect():  # So that background work is known to be quick.
+        await asyncio.sleep(0.001)
     yield run
     go.set()
     await asyncio.gather(*requests)
