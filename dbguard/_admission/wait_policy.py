@@ -37,6 +37,10 @@ class WaitPolicy:
         moved = max(
             lane.backlog.moved_at, scheduler.quick_at if waiter.rank is QUICK else -math.inf
         )
+        if lane.slow_run and waiter.rank > QUICK and waiter.flow is not None:
+            # A queue of slow work that is this long is as good as standing.
+            crawls = len(waiter.flow) * lane.mean_hold > LASTING * max(1, lane.held)
+            moved = -math.inf if crawls else moved
         soon = lane.backlog.gives_up_at(lane.spec, waiter.since, now, moved + 2 * SLOW)
         if lane.spec.wait is not None:
             return soon
