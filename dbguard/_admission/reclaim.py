@@ -93,7 +93,7 @@ class Reclaimer:
         scheduler, name = self._scheduler, permit.lane.spec.name
         if permit not in scheduler.permits or not can_stop(permit):
             return None
-        if self._in_vain(permit):
+        if _abandoned(permit):
             return Overloaded(f"{name} was cancelled, since its client has gone.", "gone")
         if scheduler.overloaded and sum(p.slow for p in scheduler.slow) > scheduler.budget:
             return Overloaded(

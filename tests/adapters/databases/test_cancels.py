@@ -89,7 +89,7 @@ async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
     assert (await shop.get("/cheap")).json() == 1
     assert not stays.task.done()
     stays.leave()
-    while running(shop):  # They are stopped only when there is a need.
+    for _ in running(shop):  # They are stopped only when there is a need.
         with exhausted(shop.engine):
             assert (await shop.get("/cheap")).json() == 1
     await asyncio.gather(*(visit.task for visit in (*visits, stays)))
