@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from statistics import median
 from time import perf_counter
 
@@ -79,11 +80,12 @@ async def invalidation(entries):
 
 
 async def start_up(routes):
-    (guard := guarded()[0]).protect("/*")
-    stack = shop(routes, guard).build_middleware_stack()
-    while not hasattr(stack, "_rows"):
-        stack = stack.app
-    return await micros(stack._build, 3)
+    found = []
+    for _ in range(3):
+        (guard := guarded()[0]).protect("/*")
+        first = partial(request, shop(routes, guard), "/area0/items/7")
+        found.append(await micros(first, 1))
+    return median(found)
 
 
 async def checkout_by_lanes(lanes):
@@ -153,7 +155,7 @@ async def main():
             ("A load, by its tags", load_by_tags, 3),
             ("The same with Redis", lambda tags: load_by_tags(tags, redis=redis), 3),
             ("An invalidation, by entries removed", invalidation, 1000),
-            ("Start-up, by routes", start_up, 100),
+            ("The first request, by routes", start_up, 100),
             ("A checkout, by lanes", checkout_by_lanes, 100),
             ("Handing a connection on, by waiters", lambda n: hand_over(n, 2), 900),
             ("The same, by lanes that queue", lambda n: hand_over(2000, n), 10),
