@@ -29,6 +29,7 @@ async def served(request, shop):
             await connection.receive()
 
     shop.app.get("/page")(shop.guard.protect(cache=Public(60))(shop.query))
+    shop.app.get("/cheap")(shop.query)
     shop.app.post("/orders")(shop.guard.critical()(lambda: None))
     config = uvicorn.Config(shop.app, lifespan=request.param, log_config=None, root_path="/api")
     server = uvicorn.Server(config)
@@ -43,7 +44,7 @@ async def served(request, shop):
 async def test_websockets_that_hold_connections_are_capped(served, shop):
     chats = [await websockets.connect(f"ws://{served}/chat", proxy=None) for _ in range(4)]
     assert [await chat.recv() for chat in chats[:3]] == ["hello"] * 3
-    assert await shop.query() == 1
+    assert (await shop.get("/cheap")).json() == 1
     with pytest.raises(websockets.ConnectionClosed) as closed:
         await chats[3].recv()
     assert closed.value.rcvd.code == 1013
