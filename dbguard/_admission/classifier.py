@@ -25,6 +25,7 @@ LAST_STEP = 3
 MIX_LASTS = 10.0
 """Seconds for which a lane is known to mix quick and slow work, and the longest trial pause."""
 TRIAL, EARLIER = "trial", "earlier"
+"""Flows of a suspect lane that count as quick: trials, and checkouts ahead of the slow one."""
 
 
 class Classifier:
@@ -66,7 +67,7 @@ class Classifier:
             if url in lane.flows:
                 waiter.key = url
         by_another = not alone and len(verdicts) >= CONVINCING and len(set(verdicts)) == 1
-        suspect = lane.slow_run > 0 and self.all_slow(lane, now) and not by_another
+        suspect = self._all_slow(lane, now) and not by_another
         if suspect and step < lane.step:
             waiter.key, suspect = EARLIER, False
         elif suspect and not lane.permits and self._is_light(lane):
@@ -74,7 +75,7 @@ class Classifier:
         waiter.rank, waiter.blamed = max(lane.rank, SUSPECT) if suspect else lane.rank, None
         return None
 
-    def all_slow(self, lane: Lane, now: float) -> bool:
+    def _all_slow(self, lane: Lane, now: float) -> bool:
         needed = VERDICTS if now - lane.mixed_at < MIX_LASTS else REPEATED
         return lane.slow_run >= needed and not lane.critical
 
@@ -92,11 +93,11 @@ class Classifier:
 
     def was_quick(self, permit: Permit, now: float) -> None:
         """A quick look-up of the user says nothing about the query that follows it."""
-        lane = permit.lane
-        if permit.step != lane.step and min(permit.step, LAST_STEP) != lane.step:
+        lane, step = permit.lane, permit.step if permit.step < LAST_STEP else LAST_STEP
+        if step != lane.step:
             if self._keeps_step(lane, now) or any(p.step == lane.step for p in lane.permits):
                 return
-            lane.step = min(permit.step, LAST_STEP)
+            lane.step = step
         lane.slow_run, lane.quick_granted, lane.quick_at = 0, permit.granted, now
         if permit.caller is not None:
             lane.verdicts.append(permit.caller)

@@ -47,7 +47,7 @@ class Dispatcher:
         lane, scheduler = waiter.lane, self._scheduler
         lane.breaker.abandon_probe(waiter.owner)
         lane.backlog.moved_at = now
-        permit = waiter.running or Permit(
+        permit = waiter.shadow_permit or Permit(
             lane, waiter.owner, waiter.task_id, waiter.rank, waiter.asked, now
         )
         permit.rank, permit.step = waiter.rank, waiter.step

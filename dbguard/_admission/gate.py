@@ -144,9 +144,9 @@ class Gate:
                 )
         scheduler.enqueue(waiter)
         self.dispatcher.note_queue(waiter, 0, now)
-        return (
-            self.dispatcher.dispatch(now) if waiter.nested else None
-        )  # It may have closed a deadlock.
+        if waiter.nested:  # It may have closed a deadlock.
+            self.dispatcher.dispatch(now)
+        return None
 
     def refuses(self, waiter: Waiter, now: float) -> bool:
         """Refuse a request ahead of its checkout, if a breaker would refuse that."""
@@ -174,7 +174,7 @@ class Gate:
             return waiter.permit
         permit = Permit(waiter.lane, waiter.owner, waiter.task_id, waiter.rank, now, now)
         permit.caller, permit.url = waiter.caller, waiter.url
-        self.shadows[permit], waiter.running = waiter, permit
+        self.shadows[permit], waiter.shadow_permit = waiter, permit
         return permit
 
     def review(self, waiter: Waiter, now: float) -> float | None:

@@ -226,7 +226,7 @@ class Waiter:
     """Its request goes on if it times out, so that counts as nothing."""
     shadow: bool = False
     """Its caller has gone ahead, since the gate only observes."""
-    running: Permit | None = None
+    shadow_permit: Permit | None = None
     """What that caller holds meanwhile. It becomes the `permit`."""
     nested: bool = False
     """Its owner already holds a connection."""

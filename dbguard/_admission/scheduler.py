@@ -230,8 +230,9 @@ class Scheduler:
 
     def _would_lock_out(self, lane: Lane) -> bool:
         """Whether a critical lane that has turned slow would leave nothing to quick work."""
-        stuck = min(lane.slow_run, len(lane.permits), self.spare + 1) > 1 and self.free() > 0
-        return stuck and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
+        stuck = lane.slow_run > 1 and len(lane.permits) > 1
+        has_headroom = stuck and self.spare > 0 and self.free() > 0
+        return has_headroom and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
 
     def _suspects_have_room(self) -> bool:
         """One may always run, though others that turned out slow have used up the budget."""

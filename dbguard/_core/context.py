@@ -111,9 +111,12 @@ class RequestContext:
     wrote = stored = False
     called = False
     """It has selected from a function of the database's, which may have written."""
-    invoked = committed_call = False
-    """It has used any function that is not known; it has committed since."""
+    invoked = False
+    """One of its statements has used a function that is not known to be harmless."""
+    committed_call = False
+    """It has committed since then, so that function may have stored something."""
     checkouts = 0
+    """The connections that it has taken so far."""
     failure: Overloaded | None = None
     failed_statement: tuple[str, Any] | None = None
     """The text and parameters of the statement behind `failure`, if there was one."""

@@ -138,11 +138,9 @@ class PublicRoute:
             return False
         kept = self._get(call.key, began)
         forward = b"dbguard; fwd=" + (b"stale" if kept else b"uri-miss")
-        if (
-            doubts := route.existence.doubts(route.values(scope))
-            if route.existence and not kept
-            else []
-        ):
+        existence = None if kept else route.existence
+        doubts = existence.doubts(route.values(scope)) if existence else []
+        if doubts:
             call.unknown_keys = route.state.unknown_keys
             call.loader = partial(self._fetch_or_pass, asked, call.unknown_keys)
         how, entry, error, load = await ladder.resolve(self._cache, call, doubts)
