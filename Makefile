@@ -12,7 +12,7 @@ SUITE = $(PYTEST) --numprocesses $(WORKERS) $(ARGS)
 LOWEST := .venv-lowest
 find_python = "$$($(RUN) python tests/pythons.py $(1))"
 
-.PHONY: demo check test test-newest test-lowest lint servers bench
+.PHONY: demo check test test-newest test-lowest test-drivers lint servers bench
 
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dbguard demo $(ARGS)
@@ -36,6 +36,11 @@ test-lowest: servers
 	$(UV) pip install --python $(LOWEST) --resolution lowest-direct \
 		--editable . --requirements pyproject.toml --all-extras --group dev
 	UV="$(abspath $(UV))" $(LOWEST)/bin/$(SUITE)
+
+# The databases' contract on every other driver, in an environment of its own.
+test-drivers: $(UV)
+	$(RUN) python -m tests.install_servers gcc pkg-config mariadb_config pg_config
+	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/adapters/databases
 
 lint: $(UV)
 	$(RUN) ruff check .

@@ -13,16 +13,19 @@ from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.asgi.services import Services
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
+from dbguard._adapters.ledger_file import FileLedger
 from dbguard._adapters.prometheus.metrics import Metrics
 from dbguard._adapters.redis.controls import RedisControls
 from dbguard._adapters.redis.filters import RedisFilter
 from dbguard._adapters.redis.invalidations import RedisInvalidations
 from dbguard._adapters.redis.jobs import RedisLease
+from dbguard._adapters.redis.ledger import RedisLedger
 from dbguard._adapters.redis.reports import Reports
 from dbguard._adapters.redis.store import RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
 from dbguard._adapters.sqlalchemy.engines import Engines, identity_of
 from dbguard._adapters.sqlalchemy.sessions import Sessions
+from dbguard._admission.ledger import SharedLedger
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.invalidation import Invalidations
@@ -76,6 +79,7 @@ class Components:
             flags,
             lambda *change: self.metrics.breaker_changed(*change),
             lambda: self.invalidations.committed(),
+            self._ledger,
         )
         self.redis = self._reports = None
         if redis is not None:
@@ -197,6 +201,11 @@ class Components:
             self.job_runner.running,
         ]
         life.on_close += [self.metrics.publish, self.engines.close, self.metrics.close]
+
+    def _ledger(self, database: str) -> SharedLedger:
+        if self.redis is None:
+            return FileLedger(digest(f"{self.name}\n{database}"))
+        return RedisLedger(self.redis, database)
 
     def _lease(self, job: str) -> Lease:
         if self.redis is None:

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import inspect
 import os
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Guard
 from tests.clock import Clock
-from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
+from tests.drivers import ASYNC, MARIADB, POSTGRESQL, TESTED, DriverShop
 from tests.install_servers import advice, missing_packages
 from tests.servers import MariaDB, PgBouncer, PostgreSQL, Redis, Server
 from tests.support import Shop, Style, age_entries
@@ -37,6 +38,13 @@ def pytest_itemcollected(item):
     driver = item.callspec.params.get("driver") if hasattr(item, "callspec") else None
     if driver in POSTGRESQL + MARIADB or SERVER_FIXTURES.intersection(item.fixturenames):
         item.add_marker("server")
+
+
+def pytest_collection_modifyitems(items):
+    def driver_of(item):
+        return item.callspec.params.get("driver") if hasattr(item, "callspec") else None
+
+    items[:] = [item for item in items if driver_of(item) in (None, *TESTED)]
 
 
 def pytest_collection_finish():
@@ -97,13 +105,24 @@ def new_guard(registry):
         guard.close()
 
 
+@pytest.fixture(scope="session")
+def sqlite_connections():
+    """`dispose` cannot close one that a load or a ping still has, or has yet to open."""
+    yield (connections := [])
+    for connection in connections:
+        with contextlib.suppress(sqlite3.ProgrammingError):  # It belongs to another thread.
+            connection.close()
+
+
 @pytest.fixture
-def sync_engine(tmp_path):
+def sync_engine(tmp_path, sqlite_connections):
     engines = []
 
     def new(size=5, url=f"sqlite:///{tmp_path}/shop.db", **options):
         bound = {} if size is None else {"pool_size": size, "max_overflow": 0}
-        engines.append(sa.create_engine(url, **bound | options))
+        engines.append(engine := sa.create_engine(url, **bound | options))
+        if engine.dialect.name == "sqlite":
+            sa.event.listen(engine.pool, "connect", lambda new, _: sqlite_connections.append(new))
         return engines[-1]
 
     yield new
@@ -229,6 +248,8 @@ async def open_shop(driver, sync_engine, async_engine, new_guard, registry):
     async with contextlib.AsyncExitStack() as shops:
 
         def new(url, guard=None, **options):
+            if driver == "pysqlcipher":
+                options |= {"poolclass": sa.QueuePool, "connect_args": {"check_same_thread": False}}
             engine = (async_engine if driver in ASYNC else sync_engine)(url=url, **options)
             shop = DriverShop(engine, new_guard(engine, **guard or {}), registry)
             shops.push_async_callback(shop.close)

@@ -1,14 +1,31 @@
 """A shop that works alike on every driver."""
 
+import os
+
 from sqlalchemy.ext.asyncio import AsyncEngine
 from starlette.concurrency import run_in_threadpool
 
 from tests.support import ONE, Shop, gate_of
 
 ASYNC = ("asyncpg", "psycopg_async", "aiomysql", "asyncmy", "aiosqlite")
-POSTGRESQL = ("asyncpg", "psycopg", "psycopg_async", "psycopg2")
-MARIADB = ("pymysql", "aiomysql", "asyncmy")
-SQLITE = ("pysqlite", "aiosqlite")
+USUAL = (
+    ("asyncpg", "psycopg", "psycopg_async", "psycopg2"),
+    ("pymysql", "aiomysql", "asyncmy"),
+    ("pysqlite", "aiosqlite"),
+)
+OTHERS = (
+    ("pg8000", "psycopg2cffi"),
+    ("mysqldb", "mysqlconnector", "mariadbconnector", "cymysql"),
+    ("pysqlcipher",),
+)
+POSTGRESQL, MARIADB, SQLITE = (usual + others for usual, others in zip(USUAL, OTHERS, strict=True))
+TESTED = sum(OTHERS if os.environ.get("DRIVERS") == "others" else USUAL, ())
+"""`make test-drivers` runs the others."""
+
+
+def sqlite_url(driver, folder):
+    key = ":secret@" * (driver == "pysqlcipher")
+    return f"sqlite+{driver}://{key}/{folder}/shop.db"
 
 
 class DriverShop(Shop):

@@ -1,6 +1,6 @@
 """Installs the servers that the tests need, or says exactly what to install.
 
-Arguments are further programs, each in the Debian package of its own name.
+Arguments are further programs, each in the Debian package of its own name or in `PACKAGES`.
 """
 
 import os
@@ -8,14 +8,17 @@ import shutil
 import subprocess
 import sys
 
-from tests.servers import ROOT, SERVERS, find
+from tests.servers import ROOT, SERVERS
 
+PACKAGES = {"mariadb_config": "libmariadb-dev", "pg_config": "libpq-dev"}
 INSTALL = ("install", "-y", "--no-install-recommends")
 
 
 def missing_packages(programs=()):
     servers = [server.package for server in SERVERS if server.missing()]
-    return servers + [program for program in programs if not find(program)]
+    return servers + [
+        PACKAGES.get(program, program) for program in programs if not shutil.which(program)
+    ]
 
 
 def advice(packages):

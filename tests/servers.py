@@ -146,6 +146,22 @@ class PostgreSQL(Server):
         super().__exit__()
 
 
+class Replica(PostgreSQL):
+    """A hot standby that streams from `primary`."""
+
+    programs = ("pg_basebackup", "postgres")
+
+    def __init__(self, primary):
+        self.primary = primary
+
+    def create(self):
+        source = ("-h", "127.0.0.1", "-p", str(self.primary.port), "-U", "shop")
+        self.run("pg_basebackup", *source, "-D", "data", "-R", "-c", "fast", "--no-sync")
+
+    def promote(self):
+        self.execute("SELECT pg_promote()")
+
+
 class PgBouncer(Server):
     """In transaction mode, with `size` connections to `database`."""
 
@@ -163,7 +179,7 @@ class PgBouncer(Server):
             "[pgbouncer]",
             f"listen_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =",
             "auth_type = trust\nauth_file = users\npool_mode = transaction",
-            f"default_pool_size = {self.size}",
+            f"default_pool_size = {self.size}\nmax_client_conn = 500",
             *self.settings,
         ]
         (self.folder / "pgbouncer.ini").write_text("\n".join(lines))
@@ -183,7 +199,7 @@ class PgBouncer(Server):
                 "prepared_statement_cache_size": 0,
                 "prepared_statement_name_func": lambda: f"s{uuid.uuid4().hex}",
             }
-        return {} if driver == "psycopg2" else {"prepare_threshold": None}
+        return {"prepare_threshold": None} if driver in ("psycopg", "psycopg_async") else {}
 
 
 class MariaDB(Server):

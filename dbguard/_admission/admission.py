@@ -11,8 +11,10 @@ from typing import TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import EARLY, Cancel, Permit, Waiter
-from dbguard._admission.pooler import Survey
+from dbguard._admission.lane import EARLY, Permit, Waiter
+from dbguard._admission.ledger import Ask, Reply
+from dbguard._admission.messages import silence
+from dbguard._admission.room import Count
 from dbguard._admission.stall import StallDetector
 from dbguard._core.context import OUTSIDE, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
@@ -42,8 +44,12 @@ class Admission:
         self.alone = True
         """Its guard has no other, so no request could have gone to another database."""
         self.clock = clock
-        self.start_survey: Callable[[Survey], object] = bool
-        """Starts the pings of one, and hands each permit to `pinged` afterwards."""
+        self.start_ping: Callable[[Permit], object] = bool
+        """Starts a round trip under the permit, and hands that to `pinged` afterwards."""
+        self.start_count: Callable[[Count], object] = bool
+        """Starts the statements of one, and hands each permit to `pinged` afterwards."""
+        self.wake_fleet: Callable[[], object] = bool
+        """Has `ask_fleet` called soon. It must not block."""
         self.start_cancel: Callable[[Permit], object] = bool
         """Gets ready to stop its statement, and then goes on in `cancelling`."""
         self._on_change = on_change
@@ -69,11 +75,33 @@ class Admission:
     def cancel(self, permit: Permit) -> None:
         self._effects.append(partial(self.start_cancel, permit))
 
+    def ping(self) -> None:
+        """Unless one is under way, or no connection is free. The lock must be held."""
+        if (permit := self._stall.start_ping(self.clock())) is not None:
+            self._effects.append(partial(self.start_ping, permit))
+
+    def count(self, count: Count) -> None:
+        self._effects.append(partial(self.start_count, count))
+
+    def join_fleet(self, worker: str, *, pooled: bool) -> None:
+        """An empty `worker` leaves it."""
+        with self._locked() as now:
+            self.gate.fleet.join(worker, pooled=pooled)
+            self.gate.dispatcher.dispatch(now)
+
+    def ask_fleet(self, *, news: bool) -> Ask | None:
+        with self._locked() as now:
+            self.gate.keep_up(now)
+            return self.gate.fleet.ask(now, news=news)
+
+    def hear_fleet(self, ask: Ask, reply: Reply | None) -> None:
+        with self._locked() as now:
+            self.gate.hear(ask, reply, now)
+
     def after_fork(self) -> None:
         """Forget the parent's permits and waiters. Their threads do not exist in the child."""
-        scheduler, pooled = self.gate.scheduler, self.gate.pooler.present
+        scheduler = self.gate.scheduler
         self._start()
-        self.gate.pooler.present = pooled
         self.divide(scheduler.reserve, scheduler.fixed, scheduler.spare)
 
     def divide(self, reserve: int, fixed: bool, spare: int) -> None:
@@ -176,12 +204,6 @@ class Admission:
     async def _sleep(self, waiter: Waiter, parker: Parker, poll_interval: float | None) -> None:
         while poll_interval is not None:
             due = self.clock() + poll_interval
-            if self.gate.pooler.present:
-                with self._locked() as now:
-                    unproven = self.gate.pooler.holds_back(waiter, now)
-                    survey = self.gate.survey(waiter.lane, now) if unproven else None
-                if survey is not None:
-                    self.start_survey(survey)
             await parker.park(poll_interval)
             # Without the lock, since the worst that a race does is to lose one sample of lag.
             now, permit = self.clock(), waiter.permit
@@ -199,7 +221,7 @@ class Admission:
         breaker = gate.breaker
         if breaker.closed:
             breaker.successes += 1
-        else:
+        elif not gate.fleet.room.pooled:  # A pooler lets anybody in, with or without a server.
             self._soon(partial(breaker.succeeded, permit.granted))
 
     def release(self, permit: Permit) -> None:
@@ -216,7 +238,7 @@ class Admission:
 
     def pinged(self, permit: Permit) -> None:
         """`release`, for a ping that had a connection to itself."""
-        self._soon(partial(self.gate.surveyed, permit))
+        self._soon(partial(self.gate.pinged, permit))
 
     def unused(self, permit: Permit, failure: Overloaded | None) -> None:
         self._soon(partial(self.gate.unused, permit, failure=failure))
@@ -229,30 +251,30 @@ class Admission:
     def pinging(self, permit: Permit) -> Iterator[None]:
         answered = False
         with self._locked() as now:
-            self.gate.controller.pings[permit] = now
+            self.gate.controller.pings[permit] = began = now
         try:
             yield
             answered = True
         finally:
             with self._locked() as now:
                 self.gate.controller.pinged(permit, now, answered=answered)
+                if answered:
+                    self.gate.answered_began = max(self.gate.answered_began, began)
 
-    @contextlib.contextmanager
-    def cancelling(self, permit: Permit) -> Iterator[Cancel | None]:
-        """Yields None unless its running statement is still to be stopped.
+    def unreachable(self, permit: Permit, failure: Overloaded) -> None:
+        """Its checkout was counted as a success, but only a pooler had answered."""
+        self.gate.breaker.successes = max(0, self.gate.breaker.successes - 2)
+        self._soon(partial(self.gate.unreachable, permit.granted, str(failure)))
 
-        The holder looks at `permit.cancel` after each statement. That is set before the
-        statement is looked at here, so the holder either sees it or has been seen to move on.
-        """
-        cancel = permit.cancel = Cancel(Overloaded())
-        try:
-            refusal = self.reason_to_stop(permit)
-            cancel.refusal = refusal or cancel.refusal
-            yield cancel if refusal else None
-        finally:
-            if not (cancel.sent or cancel.unsure):
-                permit.cancel = None
-            cancel.over.set()
+    def set_silent(self, silent: bool, *, lasting: bool) -> None:
+        with self._locked() as now:
+            self.gate.silent = silent
+            if lasting:
+                self.gate.breaker.open(now, silence(self.gate.name))
+
+    def send_ping(self) -> None:
+        with self._locked():
+            self.ping()
 
     def reason_to_stop(self, permit: Permit) -> Overloaded | None:
         """For one that was chosen to be cancelled."""
@@ -294,25 +316,19 @@ class Admission:
             self.gate.keep_up(now)
             return read(self.gate, now)
 
-    def answers(self, spec: LaneSpec, late: float, ping: Callable[[Permit], None]) -> bool:
-        """Whether work of this lane can be waited for. `late` is how late the caller's timer was.
-
-        `ping` starts a round trip under the permit that it is given, and then returns that.
-        """
-        permit = None
+    def answers(self, spec: LaneSpec, late: float) -> bool:
+        """Whether the lane's work can be waited for. `late` is how late the caller's timer was."""
         with self._locked() as now:
             gate, stall = self.gate, self._stall
             gate.lag.woke(late, now)
-            lane = gate.lanes.get(spec)
-            if lane is None:
+            if (lane := gate.lanes.get(spec)) is None:
                 return True
-            calm = gate.breaker.closed and lane.breaker.closed and not lane.backlog.shedding(now)
+            closed = gate.breaker.closed and lane.breaker.closed
+            calm = closed and not (gate.silent or lane.backlog.shedding(now))
             if calm and stall.suspects(lane, now):
-                permit = stall.start_ping(now)
-                calm = not stall.confirmed(now)
-        if permit is not None:
-            ping(permit)
-        return calm
+                self.ping()
+                return not stall.confirmed(now)
+            return calm
 
     def prompt(self, spec: LaneSpec) -> bool:
         """Whether the lane has no queue of slow work. It takes no lock."""

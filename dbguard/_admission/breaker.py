@@ -93,6 +93,12 @@ class Breaker:
         if self._failures >= max(LEAST_FAILURES, self.successes):
             self._change("open", now)
 
+    def open(self, now: float, cause: str) -> None:
+        """For a failure that no attempt reports, since none ends."""
+        self.cause = cause
+        if self.closed:
+            self._change("open", now)
+
     def close(self, now: float) -> None:
         self._pause = FIRST_PAUSE
         self._window_at = -math.inf

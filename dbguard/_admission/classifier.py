@@ -6,6 +6,7 @@ A look at a lane's permits is bounded by the size of the pool.
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.lane import CRITICAL_SUSPECT, SUSPECT, VERDICTS, Lane, Permit, Waiter
@@ -32,6 +33,8 @@ class Classifier:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._trial_at = -math.inf
+        self.presumes: Callable[[Lane], bool] = lambda _: False
+        """Whether the fleet's budget binds, and leaves no room for finding out about the lane."""
 
     def classify(self, waiter: Waiter, now: float) -> None:
         """Set its key, rank and blame, and blame the holds that have the same cause."""
@@ -76,8 +79,11 @@ class Classifier:
         return None
 
     def _all_slow(self, lane: Lane, now: float) -> bool:
-        needed = VERDICTS if now - lane.mixed_at < MIX_LASTS else REPEATED
-        return lane.slow_run >= needed and not lane.critical
+        needed = VERDICTS if self.is_mixed(lane, now) else REPEATED
+        return (lane.slow_run >= needed and not lane.critical) or self.presumes(lane)
+
+    def is_mixed(self, lane: Lane, now: float) -> bool:
+        return now - lane.mixed_at < MIX_LASTS
 
     def offer_trial(self, waiter: Waiter, now: float) -> None:
         """In an overload, let a suspect show that its lane has turned quick.
@@ -99,6 +105,7 @@ class Classifier:
                 return
             lane.step = step
         lane.slow_run, lane.quick_granted, lane.quick_at = 0, permit.granted, now
+        lane.proved = False
         if permit.caller is not None:
             lane.verdicts.append(permit.caller)
 

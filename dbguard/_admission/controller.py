@@ -63,6 +63,10 @@ class Controller:
     def __init__(self, now: float, record: Callable[[float, str], None]) -> None:
         """`record` is given each new budget, and the reason for it."""
         self.budget = math.inf
+        """For the whole fleet."""
+        self.foreign = False
+        """Another worker has set it, and is the one to raise it."""
+        self.undone_at = -math.inf
         self.due = now + PERIOD
         self.ping = Signal()
         self.pings: dict[Permit, float] = {}
@@ -74,13 +78,15 @@ class Controller:
         self._experiment: Experiment | None = None
         self._record = record
 
-    def overhead(self, now: float) -> float:
+    def overhead(self, now: float, *, pooled: bool) -> float:
         """What the way to the database, and its present delay, add to even a quick hold."""
         round_trip = self.ping.baseline / PING_TRIPS if self.ping.calm else 0.0
         delay = (
             self.ping.delay if self.ping.repeats and now - self.ping.read_at < 5 * LASTING else 0
         )
-        return TRIPS * round_trip + min(TRIPS * delay, MOST_EXCUSED)
+        # A pooler's queue is met only once.
+        excused = min(delay, SLOW / 2) if pooled else min(TRIPS * delay, MOST_EXCUSED)
+        return TRIPS * round_trip + excused
 
     def assign_ping(self, permit: Permit, now: float) -> None:
         if not permit.lane.critical:
@@ -117,10 +123,30 @@ class Controller:
             self._conclude(self._experiment, used, now)
         elif worst is not None and worst.repeats:
             severe = worst.delay > worst.baseline + SEVERE
-            if worst.read_at == now and (severe or (pressed and worst.repeats > 1)):
+            settled = not self.foreign or (used <= self.budget and now - self._set_at > LASTING)
+            if worst.read_at == now and settled and (severe or (pressed and worst.repeats > 1)):
                 self._cut(worst, int(min(used, self.budget)), now)
-        elif self.budget < math.inf:
+        elif self.budget < math.inf and not self.foreign:
             self._raise(most, now, clear=all(s.delay < s.baseline + NOISE / 2 for s in fresh))
+
+    def follow(self, budget: float, now: float) -> None:
+        self.foreign, self._experiment = budget < math.inf, None
+        if budget != self.budget:
+            self._set(budget, "another worker has found that right", now)
+
+    def accept_delays(self) -> None:
+        for signal in self._signals.values():
+            if signal.repeats:
+                self._accept(signal)
+
+    def wants_ping(self) -> bool:
+        """Whether a reading is needed, which a worker with little traffic has rarely."""
+        samples = self.ping.samples
+        needed = self.budget < math.inf or any(map(self.ping.late, samples[-1:]))
+        return needed and len(samples) < SAMPLES and not self.foreign
+
+    def delayed(self, now: float) -> bool:
+        return any(s.repeats and now - s.read_at < LASTING for s in self._signals.values())
 
     def slow_ping(self, now: float) -> float:
         """The seconds that pings take, if they keep being delayed."""
@@ -174,7 +200,7 @@ class Controller:
                 used,
                 min(2 * (self._pause if again else LASTING), LONGEST_PAUSE),
             )
-            self._experiment = Experiment(signal, signal.delay, self.budget)
+            self._experiment, self.foreign = Experiment(signal, signal.delay, self.budget), False
             # Where work shares a processor, the delay is in proportion to how much of it runs.
             self._set(
                 max(1, int(used * signal.baseline / signal.delay)),
@@ -198,7 +224,7 @@ class Controller:
             self._experiment = None
             if signal.repeats and signal.delay > experiment.delay / math.sqrt(SLOWDOWN):
                 self._accept(signal)
-                self._too_much = math.inf
+                self._too_much, self.undone_at = math.inf, now
                 self._set(experiment.before, "the cut did not shorten the delay", now)
         elif now - experiment.effective_at > 2 * LASTING:
             self._experiment = None  # Its signal has no more traffic.

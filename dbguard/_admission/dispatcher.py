@@ -5,8 +5,8 @@ import math
 from dbguard._admission.breaker import Breaker
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.counts import FOLD_AT
+from dbguard._admission.fleet import Fleet
 from dbguard._admission.lane import QUICK, Permit, Waiter
-from dbguard._admission.pooler import Pooler
 from dbguard._admission.reclaim import Reclaimer
 from dbguard._admission.scheduler import Scheduler, is_victim
 from dbguard._core.context import RequestContext
@@ -19,15 +19,15 @@ class Dispatcher:
         scheduler: Scheduler,
         classifier: Classifier,
         reclaimer: Reclaimer,
-        pooler: Pooler,
+        fleet: Fleet,
         breaker: Breaker,
     ) -> None:
         self.refused_at = -math.inf
         self._scheduler, self._classifier, self._reclaimer = scheduler, classifier, reclaimer
-        self._pooler, self._breaker = pooler, breaker
+        self._fleet, self._breaker = fleet, breaker
 
     def dispatch(self, now: float) -> None:
-        scheduler, holds_back = self._scheduler, self._pooler.holds_back
+        scheduler, holds_back = self._scheduler, self._fleet.holds_back
         while scheduler.waiting and len(scheduler.permits) < scheduler.capacity:
             waiter = scheduler.next_in_line(now, holds_back)
             if waiter is not None and waiter.asked < now and self._refile(waiter, now):
@@ -54,6 +54,7 @@ class Dispatcher:
         waiter.permit = scheduler.add(permit)
         permit.caller, permit.url = waiter.caller, waiter.url
         permit.flow, permit.blamed = waiter.key, waiter.blamed
+        self._fleet.granted(waiter, permit)
         if scheduler.waiting:  # As if slow, so that one lane does not take all that come free.
             scheduler.charge(permit, scheduler.threshold)
         if not lane.waiting:

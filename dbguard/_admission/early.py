@@ -92,7 +92,7 @@ class EarlyPermits:
 
     def hold_over(self, permit: Permit) -> None:
         """A commit has returned its connection, and a `refresh` may follow in the same breath."""
-        permit.request, permit.bounded, permit.task_id = None, None, EARLY
+        permit.request, permit.bounded, permit.link, permit.task_id = None, None, None, EARLY
         self._keep(permit, 0)
 
     def drop(self, owner: int) -> None:

@@ -11,10 +11,12 @@ from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.counts import FOLD_AT
 from dbguard._admission.dispatcher import Dispatcher
+from dbguard._admission.fleet import Fleet
 from dbguard._admission.lane import CRITICAL, PING, QUICK, UNKNOWN_KEY, Lane, Permit, Waiter
-from dbguard._admission.messages import breaker_open, explain
-from dbguard._admission.pooler import Pooler, Survey
+from dbguard._admission.ledger import Ask, Reply
+from dbguard._admission.messages import breaker_open, explain, silence
 from dbguard._admission.reclaim import Reclaimer
+from dbguard._admission.room import Count
 from dbguard._admission.scheduler import Scheduler
 from dbguard._admission.server_limit import ServerLimit
 from dbguard._admission.wait_policy import WaitPolicy
@@ -38,6 +40,13 @@ class Effects(Protocol):
 
     def cancel(self, permit: Permit) -> None: ...
 
+    def ping(self) -> None: ...
+
+    def count(self, count: Count) -> None: ...
+
+    @property
+    def wake_fleet(self) -> Callable[[], object]: ...
+
 
 class Gate:
     def __init__(
@@ -52,18 +61,26 @@ class Gate:
         self.reclaimer = Reclaimer(scheduler)
         self.wait_policy = WaitPolicy(scheduler, pool_timeout, self.lag)
         self.server_limit = ServerLimit(scheduler)
-        self.pooler = Pooler(scheduler, self.lag)
+        self.fleet = fleet = Fleet(
+            scheduler, self.classifier, self.controller, lambda: effects.wake_fleet()
+        )
+        self.classifier.presumes = lambda lane: fleet.binds and fleet.lanes.presumes(lane)
+        self.silent = False
+        """Nothing gets an answer from the database, so protected work is not to wait for one."""
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
         self.dispatcher = Dispatcher(
-            scheduler, self.classifier, self.reclaimer, self.pooler, self.breaker
+            scheduler, self.classifier, self.reclaimer, fleet, self.breaker
         )
         self.returned_at = self.contended_at = self._pressed_at = -math.inf
+        self.answered_began = -math.inf
+        """The latest start of quick work, or of a ping, that has been answered."""
         self.growing_at = -math.inf
         """When some lane's queue was last seen to keep growing."""
         self.shadows: dict[Permit, Waiter] = {}
         """Permits that were not granted, and what would be happening to their holders."""
         self._effects = effects
         self._ticked_at = now
+        self._pinged_at = -math.inf
         self._busy = [0.0, 0.0]
         """Seconds that critical and other quick work have held since the last tick."""
         self._watched: set[Lane] = set()
@@ -90,8 +107,8 @@ class Gate:
             and len(lane.permits) < lane.limit
             and lane.breaker.closed
             and self.breaker.closed
-            and not (lane.slow_run or scheduler.waiting)
-            and not (self.pooler.present and self.pooler.unproven(lane, now))
+            and not (lane.slow_run or scheduler.waiting or self.silent)
+            and not (self.fleet.binds and self.fleet.lanes.presumes(lane))
         )
 
     def take(self, spec: LaneSpec, owner: int, task_id: int, now: float) -> Permit | None:
@@ -108,7 +125,7 @@ class Gate:
         self.contended_at = now
         self._watched.add(waiter.lane)
         self.classifier.classify(waiter, now)
-        return self.scheduler.has_room(waiter, now) and not self.pooler.holds_back(waiter, now)
+        return self.scheduler.has_room(waiter, now) and not self.fleet.holds_back(waiter, now)
 
     def ask(self, waiter: Waiter, now: float) -> None:
         """Grant, refuse or queue `waiter`."""
@@ -116,9 +133,11 @@ class Gate:
         unreachable = not self.breaker.closed and not self.breaker.start_probe(waiter.owner, now)
         if unreachable and waiter.sheddable:
             return self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
+        if self.silent and waiter.sheddable and lane.spec.tier is Tier.PROTECTED:
+            return self.dispatcher.refuse(waiter, "unreachable", silence(self.name), now)
         probing = not lane.breaker.closed and lane.breaker.start_probe(waiter.owner, now)
         room = self.has_room(waiter, now)
-        if not room and scheduler.overloaded:
+        if not room and scheduler.overloaded and self.fleet.last.members <= 1:
             self.classifier.offer_trial(waiter, now)
             room = waiter.trial and self.has_room(waiter, now)
         if room:
@@ -168,7 +187,7 @@ class Gate:
 
     def observe(self, waiter: Waiter, now: float) -> Permit:
         """Let the caller go ahead at once, and queue a shadow waiter in its place."""
-        waiter.shadow, self.pooler.present = True, False  # It can start no survey.
+        waiter.shadow = True
         self.ask(waiter, now)
         if waiter.permit is not None:
             return waiter.permit
@@ -186,7 +205,7 @@ class Gate:
         if waiter.flow is None:
             return None
         deadline = self.wait_policy.deadline(waiter, now)
-        if now >= deadline and self.pooler.promising(lane, now) and lane.spec.wait is None:
+        if now >= deadline and self.fleet.promising(waiter, now) and lane.spec.wait is None:
             deadline = now + SLOW / 2
         if now < deadline:
             return self.wait_policy.poll_interval(waiter, deadline, now)
@@ -201,18 +220,31 @@ class Gate:
         self.dispatcher.dispatch(now)
         return None
 
-    def survey(self, lane: Lane, now: float) -> Survey | None:
-        """What a waiter that the pooler holds back is to start before each sleep."""
-        return self.pooler.begin(lane, self.lane(PING), now)
+    def hear(self, ask: Ask, reply: Reply | None, now: float) -> None:
+        """The ledger's reply to what `fleet.ask` gave, or None if it cannot be reached."""
+        fleet, policy = self.fleet, self.wait_policy
+        fleet.hear(ask, reply, now)
+        if fleet.last.queued:
+            policy.shared_returned_at = max(policy.shared_returned_at, fleet.moved_at)
+        self.scheduler.allowed = self.controller.budget
+        self.scheduler.divide()
+        self.dispatcher.dispatch(now)
+        if fleet.room.pooled:
+            count = fleet.room.begin(
+                fleet.last, fleet.worker, fleet.counted(), self.lane(PING), now
+            )
+            if count is not None:
+                self._effects.count(count)
 
-    def surveyed(self, permit: Permit, now: float) -> None:
+    def pinged(self, permit: Permit, now: float) -> None:
         """The connection of a ping has come back."""
         self.scheduler.take_back(permit)
-        self.returned_at = now
-        grown = self.pooler.conclude(now)
         self.dispatcher.dispatch(now)
-        if grown and grown.flows and (wake := next(iter(grown.flows.values())).oldest().wake):
-            wake()  # To start the next survey.
+        self._effects.wake_fleet()
+        if permit.sql:
+            self.returned_at = now
+            if self.fleet.others(now) and self.controller.wants_ping():
+                self._effects.ping()
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """`waiter` was cancelled, perhaps just after it was granted a permit."""
@@ -253,6 +285,8 @@ class Gate:
         if hold < scheduler.threshold and not (permit.slow or permit.overran):
             self.classifier.was_quick(permit, now)
             self.reclaimer.answered_at = now
+            if permit.sql and permit.granted > self.answered_began:
+                self.answered_began = permit.granted
             if rank <= QUICK:
                 self._busy[rank] += hold
             if rank is not CRITICAL:
@@ -267,8 +301,10 @@ class Gate:
             self.controller.sample(lane, permit.sql)
         else:
             self.wait_policy.shared_returned_at = now
-        if lane.proven > 1:
-            self.pooler.returned(lane, now)
+        if permit.shared:
+            self.fleet.returned(permit, now)
+        if not self.breaker.closed and permit.sql and not permit.lost:
+            self.breaker.succeeded(permit.granted, now)
         if lane.overruns and permit.sql and not permit.overran:
             lane.overruns = False
         if scheduler.waiting:
@@ -287,15 +323,16 @@ class Gate:
         if failure is not None and failure.reason == "timeout":
             self.overran(permit, now, str(failure))
         elif failure is not None:
-            self.breaker.failed(permit.granted, now, str(failure))
-            for lane in self.lanes.values() if self.breaker.state == "open" else ():
-                for waiter in [
-                    w for flow in lane.flows.values() for w in flow.queue if w.sheddable
-                ]:
-                    self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
+            self.unreachable(permit.granted, str(failure), now)
         self.breaker.abandon_probe(permit.owner)
         self.dispatcher.reclassify(permit, now)
         self.dispatcher.dispatch(now)
+
+    def unreachable(self, began: float, cause: str, now: float) -> None:
+        self.breaker.failed(began, now, cause)
+        for lane in self.lanes.values() if self.breaker.state == "open" else ():
+            for waiter in [w for flow in lane.flows.values() for w in flow.queue if w.sheddable]:
+                self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
 
     def server_full(self, permit: Permit, idle: int, now: float) -> bool:
         """The server allows no more connections. True if there are others to wait for."""
@@ -339,13 +376,21 @@ class Gate:
         if passed < TICK:
             return
         self._ticked_at = now
-        scheduler.threshold = SLOW + self.controller.overhead(now) + self.lag.slack(now)
+        overhead = self.controller.overhead(now, pooled=self.fleet.room.pooled)
+        scheduler.threshold = SLOW + overhead + self.lag.slack(now)
         for permit in list(scheduler.permits):
             if not permit.slow and now - permit.since > scheduler.threshold and permit.owner:
                 self._turned_slow(permit, now)
                 self.dispatcher.reclassify(permit, now)
             elif permit.slow and permit.rank is CRITICAL:
                 self._busy[CRITICAL] += passed
+            if permit.slow and not permit.proved:
+                self._prove(permit, now)
+        if self.fleet.room.pooled and scheduler.slow:
+            counted = self.fleet.counted()
+            crowded = self.fleet.room.is_crowded(self.fleet.last, counted, now)
+            for permit in counted:
+                permit.crowding = crowded and not permit.shared
         kept = math.exp(-passed / LASTING)
         for rank, busy in enumerate(self._busy):
             scheduler.need[rank] = scheduler.need[rank] * kept + busy / passed * (1 - kept)
@@ -361,20 +406,22 @@ class Gate:
 
     def _control(self, now: float) -> None:
         scheduler, controller = self.scheduler, self.controller
+        others, last = self.fleet.others(now), self.fleet.last
         queued = (
             scheduler.waiting
             > scheduler.waiting_by_rank[CRITICAL] + scheduler.waiting_by_rank[QUICK]
         )
         controller.review(
             now,
-            sum(permit.rank is not UNKNOWN_KEY for permit in scheduler.slow),
-            scheduler.shared - scheduler.spare,
-            pressed=queued or now - self._pressed_at < LASTING / 2,
+            sum(permit.rank is not UNKNOWN_KEY for permit in scheduler.slow) + others,
+            (scheduler.shared - scheduler.spare) * max(1, last.members),
+            pressed=queued or now - self._pressed_at < LASTING / 2 or bool(others and last.queued),
             lagging=self.lag.slack(now) > SLOW / 2,
         )
         scheduler.allowed = controller.budget
+        if others and controller.wants_ping():
+            self._effects.ping()
         self.server_limit.review(now)
-        self.pooler.review(now)
         for lane in list(self._watched):
             if lane.backlog.keeps_growing(now):
                 self.growing_at = now
@@ -397,6 +444,23 @@ class Gate:
             if permit.request is not None and (request := permit.request()) is not None:
                 request.watch_client()
         scheduler.charge(permit, scheduler.threshold)
+
+    def _prove(self, permit: Permit, now: float) -> None:
+        """A hold that later work has overtaken is held up by neither a pooler nor a stall."""
+        threshold = self.scheduler.threshold
+        overdue_at = permit.since + min(max(threshold / 5, 2 * permit.lane.mean_hold), threshold)
+        if self.answered_began < overdue_at:
+            if self.fleet.binds and self._pinged_at < overdue_at and not permit.lane.critical:
+                self._pinged_at = now
+                self._effects.ping()
+            return
+        permit.overtaken = min(permit.overtaken, now)
+        # One that was only waiting ends at about the same time as those behind it.
+        if now - permit.overtaken > threshold / 4:
+            permit.proved = True
+            permit.lane.proved = permit.lane.slow_run > 0
+            if self.fleet.binds:
+                self._effects.wake_fleet()
 
     def _tripped(self, waiter: Waiter, now: float) -> bool:
         """Whether its lane's breaker applies to it. Innocent callers go on while others move."""

@@ -81,8 +81,8 @@ class Lane:
     """When one of its statements was last cancelled, or kept from a hot row."""
     refused: int = 0
     would_refuse: int = 0
-    proven: int = 1
-    """Behind a pooler, how many it may hold while its work is slow."""
+    proved: bool = False
+    """One of the holds of `slow_run` was."""
     overruns: bool = False
     """Its statements keep meeting their deadline, so its suspects run one at a time."""
     last_site: tuple[int, object, int, Site] | None = None
@@ -127,7 +127,12 @@ class Cancel:
     """An attempt to stop a statement. Its connection must run nothing else until it is `over`."""
 
     refusal: Overloaded
+    execution: Callable[[], Any]
+    """A weak reference to the statement that it is for."""
+    began: float
     over: Signal = field(default_factory=Signal)
+    """Each attempt has its own."""
+    again_at: float = -math.inf
     sent: bool = False
     unsure: bool = False
     """It may yet arrive, so the connection must not be used again."""
@@ -151,6 +156,14 @@ class Permit:
     step = 0
     """How many checkouts its request had made before."""
     slow = False
+    overtaken = math.inf
+    """When work that began after it was overdue had been answered."""
+    proved = False
+    """It is slow in itself, and not for waiting in a pooler or in a stall."""
+    shared = False
+    """It has used a share of the fleet's budget."""
+    crowding = False
+    """It has none, and quick work is stuck behind it."""
     charged = 0.0
     chosen_at = -math.inf
     """When it was last chosen to be cancelled."""
@@ -173,11 +186,17 @@ class Permit:
     """Whose statement that is."""
     execution: Any = None
     """The adapter's handle on that statement."""
+    due = math.inf
+    """When that statement is to be stopped."""
+    ending = False
+    """It is committing or rolling back."""
+    link: Any = None
+    """The adapter's handle on its connection."""
     sql = 0.0
     """Seconds that its finished statements took."""
     wrote = False
     """Its transaction has changes that may be rolled back."""
-    overran = returned = False
+    overran = returned = lost = False
     settings: tuple[str, ...] = ()
     """Digests of the statements that have changed what its later ones see, such as `SET`."""
     session: Any = None

@@ -11,6 +11,10 @@ def breaker_open(lane: Lane, breaker: Breaker) -> str:
     return f"{lane.spec.name} met an open breaker. Last failure: {breaker.cause}"
 
 
+def silence(engine: str) -> str:
+    return f'Database "{engine}" is unreachable: it has stopped answering, even trivial statements.'
+
+
 def explain(engine: str, scheduler: Scheduler, lane: Lane, event: str, now: float) -> str:
     permits = [p for p in scheduler.permits if lane.critical or p.rank is not CRITICAL]
     bound = f"{scheduler.capacity}" if lane.critical else f"{scheduler.shared} shared"

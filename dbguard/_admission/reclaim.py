@@ -83,7 +83,7 @@ class Reclaimer:
             )
         for permit in sorted(staying, key=lambda p: (not _abandoned(p), -p.since)):
             worth_it = wanted > 0 and not is_brief(permit.lane, scheduler, now - permit.since)
-            if (worth_it or self._in_vain(permit)) and can_stop(permit):
+            if (worth_it or permit.crowding or self._in_vain(permit)) and can_stop(permit):
                 permit.survived = permit.chosen_at > -math.inf
                 permit.chosen_at, wanted = now, wanted - 1
                 yield permit
@@ -95,6 +95,8 @@ class Reclaimer:
             return None
         if _abandoned(permit):
             return Overloaded(f"{name} was cancelled, since its client has gone.", "gone")
+        if permit.crowding:
+            return Overloaded(f"{name} was cancelled to make room in the pooler.", "cancelled")
         if scheduler.overloaded and sum(p.slow for p in scheduler.slow) > scheduler.budget:
             return Overloaded(
                 f"{name} was cancelled to make room: slow work holds {len(scheduler.slow)} "

@@ -1,4 +1,4 @@
-"""Getting a load its turn: the key's lease, and a place under the fleet's cap."""
+"""Getting a load its turn: the key's lease, and a place under any limit that the user has set."""
 
 import contextlib
 import math
@@ -28,12 +28,7 @@ class Fleet:
 
     def cap(self, source: Source) -> int:
         """The most loads of `source` that the whole fleet may run at once."""
-        if source.lane.limit is not None:
-            return source.lane.limit
-        needs_no_database = source.slowest is not None and not self._gates.knows(source.lane)
-        if needs_no_database or not (shared := self._gates.shared()):
-            return NO_CAP
-        return max(shared, self.remote.workers // 2)
+        return source.lane.limit or NO_CAP
 
     def shed(self, source: Source, now: float) -> None:
         """Tell the others, whose callers may be waiting for this process's loads."""
@@ -55,9 +50,7 @@ class Fleet:
         if now < source.shedding_until or now - since > source.hung_after:
             return now - since >= lane.max_wait
         stood = max(source.moving_until, backlog.moved_at + 2 * SLOW)
-        due = backlog.gives_up_at(
-            lane, since, now, stood if self._needs_database(source) else math.inf
-        )
+        due = backlog.gives_up_at(lane, since, now, stood)
         return now >= due + (self.lag.slack(now) if lane.wait is None else 0)
 
     def answers(self, source: Source, late: float) -> bool:
@@ -67,12 +60,8 @@ class Fleet:
         """Whether no loads queue behind slow ones, for a place or for a connection."""
         now = self.clock()
         stood = max(source.moving_until, source.backlog.since) + self.lag.slack(now)
-        stuck = source.line.parked and now >= stood and self._needs_database(source)
+        stuck = source.line.parked and now >= stood
         return self._gates.prompt(source.lane) and not stuck
-
-    def _needs_database(self, source: Source) -> bool:
-        """False if those at work have not asked for a connection, and may never."""
-        return bool(source.lane.limit) or not source.working or self._gates.knows(source.lane)
 
 
 class FleetLoad:

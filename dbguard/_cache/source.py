@@ -36,12 +36,6 @@ class Gates(Protocol):
     def prompt(self, lane: LaneSpec) -> bool:
         """Whether the lane has no queue of slow work."""
 
-    def knows(self, lane: LaneSpec) -> bool:
-        """Whether the lane has ever asked for a connection."""
-
-    def shared(self) -> int:
-        """The shared connections of the largest pool, or 0 if there is none."""
-
 
 class Codec(Protocol):
     """Turns values into what Redis keeps, and back."""

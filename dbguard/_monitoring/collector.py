@@ -126,6 +126,8 @@ class Collector:
             sum(lane.waiting for lane in self._lanes(gate)),
             gate.breaker,
             engine.max_connections,
+            gate.budget,
+            gate.inside,
         )
 
     def _lanes(self, gate: GateSnapshot) -> Iterator[snapshot.Lane]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from dbguard._admission.messages import silence
 from dbguard._admission.stall import OVERDUE
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.shape import Shape
@@ -36,8 +37,7 @@ def diagnose(gate: GateSnapshot, context: Context) -> Diagnosis:
     if gate.breaker != "closed":
         return Diagnosis("unreachable", gate.cause, gate.engine)
     if _frozen(gate):
-        sentence = f"{database} is unreachable: it has stopped answering, even trivial statements."
-        return Diagnosis("unreachable", sentence, gate.engine)
+        return Diagnosis("unreachable", silence(gate.engine), gate.engine)
     pressed = [lane for lane in gate.lanes if _pressed(lane, context)]
     leaked = [hold for hold in gate.holds if hold.leaked]
     if leaked and len(leaked) >= gate.shared / (3 if pressed else 2):
@@ -84,7 +84,9 @@ def _pressed(lane: LaneSnapshot, context: Context) -> bool:
 
 
 def _frozen(gate: GateSnapshot) -> bool:
-    if gate.silent_for < SILENT:
+    if gate.silent and not gate.holds:
+        return True
+    if gate.silent_for < SILENT or (gate.inside is not None and not gate.silent):
         return False
     hung, runaways = set(), 0
     for lane in gate.lanes:
@@ -95,7 +97,7 @@ def _frozen(gate: GateSnapshot) -> bool:
                 hung.add(lane.spec)
             # Overdue while others were still answered, so it may be filling a pooler.
             runaways += hold.running_for - gate.silent_for > max(SLOW, OVERDUE * lane.mean_hold)
-    return runaways < 2 and (gate.ping_out_for > SILENT or len(hung) > 1)
+    return runaways < 2 and (gate.silent or gate.ping_out_for > SILENT or len(hung) > 1)
 
 
 def _heaviest(gate: GateSnapshot, pressed: list[LaneSnapshot]) -> LaneSnapshot | None:

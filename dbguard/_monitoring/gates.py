@@ -9,6 +9,7 @@ from dbguard._admission.gate import Gate
 from dbguard._admission.lane import PING, Lane, Permit, Site
 from dbguard._core.policy import LaneSpec
 from dbguard._core.shape import Shape
+from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats
 
 LEAKED_AFTER = 1.0
@@ -70,6 +71,9 @@ class GateSnapshot:
     server_full_ago: float
     silent_for: float
     """Since a statement last ended, or a connection came back."""
+    silent: bool
+    budget: int | None
+    inside: Inside | None
 
     @property
     def holds(self) -> list[Hold]:
@@ -84,15 +88,20 @@ class GuardedEngine(Protocol):
     @property
     def max_connections(self) -> int | None: ...
 
+    @property
+    def inside(self) -> Inside | None: ...
+
 
 def snapshot_of(engine: GuardedEngine, *, enforcing: bool) -> GateSnapshot:
-    answered_at = engine.stats.answered_at
+    answered_at, inside = engine.stats.answered_at, engine.inside
     return engine.admission.inspect(
-        lambda gate, now: _copy(gate, answered_at, now, enforcing=enforcing)
+        lambda gate, now: _copy(gate, answered_at, inside, now, enforcing=enforcing)
     )
 
 
-def _copy(gate: Gate, answered_at: float, now: float, *, enforcing: bool) -> GateSnapshot:
+def _copy(
+    gate: Gate, answered_at: float, inside: Inside | None, now: float, *, enforcing: bool
+) -> GateSnapshot:
     by_lane: dict[Lane, list[Hold]] = {}
     pings = [now - since for since in gate.controller.pings.values()]
     for permit in _real(gate):
@@ -117,6 +126,9 @@ def _copy(gate: Gate, answered_at: float, now: float, *, enforcing: bool) -> Gat
         gate.controller.slow_ping(now),
         now - gate.server_limit.reached_at,
         now - max(answered_at, gate.returned_at),
+        gate.silent,
+        int(gate.fleet.limit) if gate.fleet.binds else None,
+        inside,
     )
 
 

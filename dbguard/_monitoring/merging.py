@@ -44,6 +44,8 @@ def merged(parts: Sequence[Snapshot]) -> Snapshot:
                 _added(same, "pool_size", "capacity", "reserve", "held", "waiting"),
                 breaker=max((engine.breaker for engine in same), key=_WORSE),
                 max_connections=max(e.max_connections or 0 for e in same) or None,
+                budget=min((e.budget for e in same if e.budget is not None), default=None),
+                inside=next((engine.inside for engine in same if engine.inside), None),
             )
             for same in engines
         ],

@@ -17,6 +17,47 @@ class Diagnosis:
 
 
 @dataclass(slots=True)
+class Blocker:
+    """The root of a lock queue. What the app's role may not see is None."""
+
+    session: int | None
+    """The process id, or the thread id in MySQL."""
+    application: str
+    user: str
+    """Empty for the app's own."""
+    state: str | None
+    age: float | None
+    """Of its transaction."""
+    table: str | None
+    statement: str | None
+    """The one that it runs, or ran last."""
+    waiting: int
+    longest_wait: float
+    certain: bool
+    """False if the server does not say who holds the lock, so this is the oldest transaction."""
+
+
+@dataclass(slots=True)
+class Program:
+    application: str
+    user: str
+    active: int
+
+
+@dataclass(slots=True)
+class Inside:
+    """What the server said when it was last asked."""
+
+    blockers: list[Blocker]
+    own_active: int
+    others_active: int
+    programs: list[Program]
+    """The busiest of the others."""
+    hidden: str
+    """What to grant the app's role, if it cannot see everything."""
+
+
+@dataclass(slots=True)
 class Engine:
     name: str
     pool_size: int
@@ -28,6 +69,10 @@ class Engine:
     breaker: str
     max_connections: int | None
     """The server's, as last read."""
+    budget: int | None = None
+    """The connections that slow work may hold in the whole fleet, while that is limited."""
+    inside: Inside | None = None
+    """Only while something is slow."""
 
 
 @dataclass(slots=True)

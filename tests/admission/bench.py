@@ -18,6 +18,12 @@ class Bench:
     def breaker_changed(self, lane, state, _):
         self.changes.append((lane, state))
 
+    def ping(self):
+        pass
+
+    def wake_fleet(self):
+        pass
+
     def budget_changed(self, *_):
         pass
 

@@ -4,9 +4,11 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dbguard._admission.admission import Admission
+from dbguard._admission.ledger import Ledger
+from dbguard._admission.room import OVERLAP
 from dbguard._core.context import RequestContext, RouteState
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec, Tier
@@ -54,6 +56,7 @@ class Stream:
     """It first looks its user up, with a checkout of its own."""
     leaves_after: float = math.inf
     fallback: bool = True
+    workers: slice = field(default_factory=lambda: slice(None))
 
     def __post_init__(self):
         self.requests = []
@@ -103,9 +106,31 @@ class Worker:
             lambda *change: self.changes.append((world.now, *change[:2])),
         )
         admission.divide(reserve, fixed=False, spare=1)
-        admission.start_survey = self._survey
+        admission.start_count = self._count
+        admission.start_ping = lambda permit: Task(world, self._own_ping, permit)
         admission.start_cancel = lambda permit: world.later(0, Task, world, self._cancel, permit)
         self.gate = admission.gate
+        self.name, self.alive = str(next(world.order)), True
+        if guarded:
+            admission.join_fleet(self.name, pooled=world.pooled)
+            admission.wake_fleet = lambda: self._supervisor.wake()
+            world.later(0, lambda: setattr(self, "_supervisor", Task(world, self._supervise)))
+
+    async def _supervise(self, task):
+        world, admission, heard = self.world, self.admission, 0
+        while self.alive and (
+            world.now < world.ends or self.gate.scheduler.permits or self.gate.scheduler.waiting
+        ):
+            news, heard = world.ledger.news != heard, world.ledger.news
+            if (ask := admission.ask_fleet(news=news)) is not None:
+                world.exchanges.append(world.now)
+                await task.sleep(0.001)
+                reply = world.ledger.exchange(self.name, ask, world.now) if world.redis else None
+                admission.hear_fleet(ask, reply)
+            for permit in self.gate.scheduler.permits.copy():
+                if permit.cancel and permit.running:
+                    Task(world, self._cancel, permit)
+            await task.park(0.025)
 
     async def serve(self, task, request):
         stream, database = request.stream, self.database
@@ -119,6 +144,8 @@ class Worker:
                     permit = await self._check_out(task, request, held)
                     request.started = min(request.started, self.world.now)
                     request.refusable = not request.unsafe
+                    if permit:
+                        permit.running, permit.runner = OTHERS, request
                     await (
                         self._ping(task, permit)
                         if permit and permit.ping
@@ -171,7 +198,6 @@ class Worker:
                 database.failing_pings -= 1
                 raise ConnectionError
             await database.run(task, PING_CPU)
-            self.gate.pooler.present = self.world.pooled
 
     async def _statement(self, task, request, permit, held):
         stream, database, began = request.stream, self.database, self.world.now
@@ -193,7 +219,7 @@ class Worker:
             permit.sql += self.world.now - began
         if request.stopped:
             self.admission.stopped(permit)
-            raise permit.cancel.refusal
+            raise permit.cancel
         if sleep > stream.deadline:
             failure = Overloaded(reason="deadline")
             if permit:
@@ -202,30 +228,34 @@ class Worker:
 
     async def _cancel(self, task, permit):
         await task.sleep(OPENING + 2 * self.database.trip)
-        with self.admission.cancelling(permit) as cancel:
-            if cancel and not self.gate.pooler.present:
-                cancel.sent = permit.runner.stopped = True
-                permit.execution.wake()
+        permit.cancel = self.admission.reason_to_stop(permit) or (
+            permit.cancel if permit.runner and permit.runner.stopped else None
+        )
+        if permit.cancel and permit.execution:  # A pooler drops it for a client that still queues.
+            permit.runner.stopped = True
+            permit.execution.wake()
 
-    def _survey(self, survey):
-        over = []
+    async def _own_ping(self, task, permit):
+        await task.sleep(OPENING * (not self.idle))
+        await self._ping(task, permit)
+        self.database.pooler.give()
+        permit.sql = PING_CPU
+        self.admission.pinged(permit)
 
-        async def ping(task, permit):
+    def _count(self, count):
+        async def statement(task, permit):
             opening, self.idle = OPENING * (not self.idle), max(0, self.idle - 1)
-            await task.sleep(opening)
+            await task.sleep(OPENING + opening / 100)
             await self.database.pooler.take(task)
-            await task.sleep(self.database.trip)
-            if not over:
-                survey.answers.append(permit)
-                await task.sleep(survey.timeout, lambda: over or len(survey.answers) == len(tasks))
-                over.append(True)
-                for other in tasks:
-                    other.wake()
-            self.idle += 1
+            count.sessions.add(session := self.world.sessions.pop())
+            await self.database.run(task, 0, OVERLAP)
+            self.world.sessions.append(session)
+            self.idle, permit.sql = self.idle + 1, OVERLAP
             self.database.pooler.give()
             self.admission.pinged(permit)
 
-        tasks = [Task(self.world, ping, permit) for permit in survey.permits]
+        for permit in count.permits:
+            Task(self.world, statement, permit)
 
 
 class World(Events):
@@ -241,9 +271,12 @@ class World(Events):
         connections=10**9,
         trip=0.0003,
         guarded=True,
+        recognised=True,
     ):
         super().__init__(seed)
-        self.streams, self.pooled, self._states = streams, slots < 10**9, {}
+        self.streams, self.pooled, self._states = streams, slots < 10**9 and recognised, {}
+        self.ledger, self.redis, self.exchanges = Ledger(), True, []
+        self.sessions, self.ends = list(range(100)), math.inf
         self.database = Database(self, cores, slots, connections, trip)
         self.reserve = min(int(any(s.tier is Tier.CRITICAL for s in streams)), pool - 1)
         self.workers = [Worker(self, pool, self.reserve, guarded) for _ in range(workers)]
@@ -256,6 +289,7 @@ class World(Events):
 
     def run(self, seconds):
         """Traffic for `seconds`, and then until all of it has been answered."""
+        self.ends = seconds
         for stream in self.streams:
             at, end = stream.start, min(seconds, stream.end)
             for _ in range(stream.burst):
@@ -281,7 +315,8 @@ class World(Events):
             worker.budgets.append((self.now, worker.admission.keep_up().scheduler.budget))
 
     async def _send(self, task, stream):
-        await self.chance.choice(self.workers).serve(task, Request(self, stream))
+        workers = self.workers[stream.workers]
+        await self.chance.choice(workers).serve(task, Request(self, stream))
 
     async def _keep_sending(self, task, stream, end):
         while self.now < end:

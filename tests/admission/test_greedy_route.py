@@ -6,7 +6,6 @@ from statistics import mean
 
 import pytest
 
-from dbguard._admission.pooler import LEFT
 from dbguard._core.policy import Tier
 from tests.admission.simulation import Stream, World
 from tests.admission.test_outages import in_time
@@ -75,12 +74,11 @@ def test_behind_a_pooler(seed, recognised):
     slots = chance.choice([2, 3, 5])
     greedy = Stream("greedy", chance.choice([NORMAL, PROTECTED]), 15, sleep=1.0, start=FAULT)
     routes = [cheap, greedy] if seed % 2 else [orders, cheap, greedy]
-    world = World(seed, routes, pool=chance.choice([10, 20]), slots=slots)
-    world.pooled = recognised
+    world = World(seed, routes, pool=chance.choice([10, 20]), slots=slots, recognised=recognised)
     world.run(60)
     for route in routes[:-1]:
         assert in_time(route.requests) == 1 if recognised else in_time(route.between(30)) >= 0.9
-    assert served(greedy.between(30)) >= 0.5 * max(1, slots - (LEFT if recognised else 1)) * 30
+    assert served(greedy.between(30)) >= 0.5 * (slots - 1) * 30
     assert swings(world.budgets(30)) <= 2
 
 
@@ -169,10 +167,9 @@ def test_many_workers_share_the_databases_processors(seed):
     cheap = Stream("cheap", NORMAL, 2 * workers)
     greedy = Stream("greedy", [NORMAL, PROTECTED][seed // 2], 3 * workers, cpu=0.3, start=FAULT)
     routes = [cheap, greedy] if seed % 2 else [orders, cheap, greedy]
-    world = World(seed, routes, workers=workers, cores=workers / 12).run(30)
+    World(seed, routes, workers=workers, cores=workers / 12).run(30)
     assert seed % 2 or in_time(orders.requests) == 1
     assert in_time(cheap.requests) >= 0.975  # What began before the first cut runs to its end.
-    limits = world.budgets(20)
-    assert max(limits) <= 3
-    assert max(limits) - min(limits) <= 1
+    late = [request for request in greedy.requests if 20 < request.started < 30]
+    assert mean(request.ended - request.started for request in late) < 3  # Few run at once.
     assert served(greedy.between(FAULT)) >= 0.8 * 27 * workers / 12 / 0.3

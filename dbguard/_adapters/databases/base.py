@@ -11,27 +11,28 @@ import sqlalchemy as sa
 from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
+from dbguard._monitoring.inside import Sessions
 
 Kind = Literal["timeout", "deadline", "lock", "unreachable", "no room"]
 """What a driver's error can say about overload."""
 
 
 class Ping(NamedTuple):
-    max_connections: int | None = None
-    pooled: bool = False
+    max_connections: int
+    session: int
+    server: str
+    replica: bool
 
 
 @dataclass(slots=True)
 class Statement:
     """One that is about to run."""
 
-    text: str
     shape: Shape
-    run: Callable[[str], None]
-    many: bool
+    run: Callable[[], None]
     context: Any
     permit: Permit | None
-    request: RequestContext | None
+    request: RequestContext | None = None
     """None if it has no deadline."""
     seconds: float = math.inf
 
@@ -39,54 +40,35 @@ class Statement:
     def connection(self) -> Any:
         return self.context.root_connection.connection
 
-    @property
-    def milliseconds(self) -> int:
-        return min(math.ceil(self.seconds * 1000), 2**31 - 1)
-
-    def send(self, *statements: str) -> None:
-        """Run statements of dbguard's own. SQLAlchemy treats their errors as this one's."""
-        with contextlib.closing(self.connection.cursor()) as cursor:
-            for statement in statements:
-                cursor.execute(statement)
-
-    def ask(self, statement: str) -> list[Any]:
-        return first_row(self.connection, statement)
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """A statement that is to be stopped."""
-
-    driver: Any
-    """The driver's own connection on which it runs."""
-    excerpt: str
-    """A part of its text that the server sees unchanged."""
-
 
 class Side(Protocol):
-    """A connection that is used only to stop the statements of others."""
+    """A connection from which to see and stop the statements of others."""
 
     dialect: Any
 
     @property
-    def driver(self) -> Any: ...
+    def session(self) -> int | None: ...
 
-    def ask(self, statement: str) -> list[Any]:
-        """Its first row, or nothing."""
+    def ask(self, statement: str) -> list[list[Any]]: ...
 
 
-def first_row(connection: Any, statement: str) -> list[Any]:
+def ask(connection: Any, statement: str) -> list[list[Any]]:
+    """Run a statement of dbguard's own, past SQLAlchemy's events and dbguard's own hooks."""
     with contextlib.closing(connection.cursor()) as cursor:
         cursor.execute(statement)
-        row = next(iter(cursor.fetchall()), ()) if cursor.description else ()
-    return list(row.values() if isinstance(row, dict) else row)
+        rows = cursor.fetchall() if cursor.description else ()
+    return [list(row.values() if isinstance(row, dict) else row) for row in rows]
 
 
 class Database:
-    stops_remotely = True
-    """`stop` needs its `side`, and the connection is fit for use afterwards."""
+    has_sessions = False
+    """It is a server that dbguard can look into."""
     errors: ClassVar[dict[Any, Kind]] = {}
     """By code. Drivers disagree on classes, and SQLAlchemy's wrapping changes between versions."""
+    nap = ""
+    """Sleeps for `{}` seconds, and returns its session first."""
+    stops_from_side = False
+    """Then `kill` stops a statement, and one that is stopped may return as if it had finished."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
@@ -95,31 +77,26 @@ class Database:
     def code_of(error: BaseException) -> object:
         """None unless `error` comes from a driver for this database."""
 
-    def ping(self, statement: Statement) -> Ping:
-        """Send something trivial ahead of `statement`. It may as well be something useful."""
-        one = sa.select(sa.literal_column("1", sa.Integer))
-        statement.ask(str(one.compile(dialect=statement.context.dialect)))
-        return Ping()
+    def ping(self, connection: Any, dialect: Any) -> Ping | None:
+        """Send something trivial. It may as well be something useful."""
+        ask(connection, str(sa.select(sa.literal_column("1", sa.Integer)).compile(dialect=dialect)))
+        return None
 
     def said_no(self, error: BaseException) -> bool:
         """Whether `error` is the server's own answer, such as that a right is missing."""
         return (code := self.code_of(error)) is not None and code not in self.errors
 
-    def can_stop(self, driver: Any) -> bool:
-        return False
+    def sessions(self, side: Side) -> Sessions:
+        raise NotImplementedError
 
-    def stop(self, target: Target, side: Side) -> bool:
-        """Whether it was found running. Once this returns, no later statement can be hit.
+    def kill(self, session: int, text: str, side: Side) -> bool:
+        """Whether it was found running. Once this returns, no later statement can be hit."""
+        raise NotImplementedError
 
-        Through a proxy, a connection's id is not the server's and may be that of another. So the
-        id of `side` is checked first, and the text of the statement too.
-        """
+    def spoils(self, statement: Statement) -> bool:
+        """Whether stopping it has lost the rest of its transaction."""
         return False
 
     def run(self, statement: Statement) -> None:
-        """Run it, and have the server stop it at its deadline.
-
-        Cancelling a task does not do that: most drivers leave the statement running, and so does
-        any driver once a `BaseHTTPMiddleware` is in the way.
-        """
-        statement.run(statement.text)
+        """Run one that may have a deadline."""
+        statement.run()

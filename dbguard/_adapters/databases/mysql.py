@@ -1,20 +1,32 @@
 """MySQL and MariaDB."""
 
-import functools
 import re
 from typing import Any, ClassVar
 
-from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, Target
-from dbguard._core.shape import VERB
-from dbguard._monitoring.fingerprints import tokenize
+from dbguard._adapters.databases.base import Database, Kind, Ping, Side, ask
+from dbguard._adapters.databases.drivers import package_of
+from dbguard._monitoring.inside import Session, Sessions
 
-_OWN_LIMIT = "dbguard.max_execution_time"
 _ENDED = (1094, 1957)
 """No such thread, and no such statement."""
-_HINTS = re.compile(r"\s*/\*\+")
+_DENIED = (1142, 1227)
+_CHANGED_BY_DRIVERS = re.compile(r"%(?:\([^)]*\))?.|\?")
+_TABLE = re.compile(r"\b(?:TABLES?|UPDATE|INTO|FROM)\s+((?:[\w$.]|`[^`]*`)+)", re.IGNORECASE)
+_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|/\*.*?(?:\*/|$)""", re.DOTALL)
+_SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id), @@read_only IN (1, 'ON')"
+_SESSIONS = f"""
+SELECT ID, USER, COMMAND, STATE, TIME, LEFT(INFO, 1000), {{}}, ID = CONNECTION_ID(), {_SERVER}
+FROM information_schema.PROCESSLIST {{}} WHERE USER NOT IN ('system user', 'event_scheduler')"""
+_TRANSACTIONS = "LEFT JOIN information_schema.INNODB_TRX AS own ON own.trx_mysql_thread_id = ID"
+_AGE = "TIMESTAMPDIFF(SECOND, own.trx_started, NOW()), own.trx_state = 'LOCK WAIT'"
+_BLOCKERS = """(
+  SELECT GROUP_CONCAT(other.trx_mysql_thread_id) FROM information_schema.INNODB_LOCK_WAITS
+  JOIN information_schema.INNODB_TRX AS other ON other.trx_id = blocking_trx_id
+  WHERE requesting_trx_id = own.trx_id AND other.trx_mysql_thread_id <> ID)"""
 
 
 class MySQL(Database):
+    has_sessions = stops_from_side = True
     errors: ClassVar[dict[Any, Kind]] = {
         1317: "deadline",  # KILL QUERY
         1969: "deadline",  # MariaDB's max_statement_time
@@ -26,77 +38,101 @@ class MySQL(Database):
         1053: "unreachable",  # shutting down
         **dict.fromkeys((2002, 2003, 2006, 2013, 2055), "unreachable"),  # no or lost connection
     }
+    nap = "SELECT CONNECTION_ID(), SLEEP({})"
+    _sees_all = True
 
     @staticmethod
     def code_of(error: BaseException) -> object:
-        own = type(error).__module__.startswith(("pymysql", "asyncmy"))  # aiomysql uses PyMySQL's.
-        return error.args[0] if own and error.args and isinstance(error.args[0], int) else None
+        if package_of(error) not in (
+            "asyncmy",
+            "cymysql",
+            "mariadb",
+            "mysql",
+            "MySQLdb",
+            "pymysql",
+        ):
+            return None
+        codes = (getattr(error, "errno", None), *error.args[:1])
+        return next((code for code in codes if isinstance(code, int) and code > 0), None)
 
-    def ping(self, statement: Statement) -> Ping:
-        return Ping(int(statement.ask("SELECT @@max_connections")[0]))
+    def ping(self, connection: Any, dialect: Any) -> Ping:
+        query = f"SELECT @@max_connections, CONNECTION_ID(), {_SERVER}"
+        most, session, server, replica = ask(connection, query)[0]
+        return Ping(int(most), int(session), _text(server), bool(replica))
 
-    def can_stop(self, driver: Any) -> bool:
-        return callable(getattr(driver, "thread_id", None))
+    def sessions(self, side: Side) -> Sessions:
+        rows = self._rows(side)
+        (own,) = (row for row in rows if row[9])
+        others = [_session(own[1], *row[:9]) for row in rows if row is not own]
+        waiting = [session for session in others if session.guessed]
+        since = max((session.busy_for for session in waiting), default=0) - 1
+        holders = [x for x in others if not (x.guessed or x.blocked_by) and (x.age or 0) >= since]
+        oldest = max((x for x in holders if x.age is not None), key=_age, default=None)
+        for session in waiting:
+            session.blocked_by = [oldest.id if oldest else None]
+        advice = "Grant PROCESS to see transactions, and what other users are running."
+        hidden = advice * (not self._sees_all)
+        return Sessions(_text(own[10]), bool(own[11]), _session(own[1], *own[:9]), others, hidden)
 
-    def stop(self, target: Target, side: Side) -> bool:
+    def kill(self, session: int, text: str, side: Side) -> bool:
+        """Through a proxy, a connection's id is not the server's and may be that of another. So
+        the id of `side` is checked first, and the text of the statement too."""
         # Only MariaDB can name the statement itself.
         column, kill = (
             ("QUERY_ID", "KILL QUERY ID") if side.dialect.is_mariadb else ("ID", "KILL QUERY")
         )
-        row = side.ask(
+        rows = side.ask(
             f"SELECT {column}, INFO FROM information_schema.PROCESSLIST WHERE INFO IS NOT NULL "
-            f"AND ID = {target.driver.thread_id():d} "
-            f"AND CONNECTION_ID() = {side.driver.thread_id():d}"
+            f"AND ID = {session:d} AND CONNECTION_ID() = {side.session or 0:d}"
         )
-        if not row or target.excerpt not in row[1]:
+        excerpt = max(_CHANGED_BY_DRIVERS.split(text[:250]), key=len).strip(" ;\n")
+        if not rows or excerpt not in _text(rows[0][1]):
             return False
         try:
-            side.ask(f"{kill} {row[0]:d}")
+            side.ask(f"{kill} {rows[0][0]:d}")
         except Exception as error:
             if self.code_of(error) not in _ENDED:
                 raise
             return False
         return True
 
-    def run(self, statement: Statement) -> None:
-        text, shape = statement.text, statement.shape
-        # A prefix would defeat the drivers' batching of an INSERT.
-        batched = statement.many and shape.verb in ("INSERT", "REPLACE")
-        if statement.request is None or not shape.query or batched:
-            return statement.run(text)
-        if statement.context.dialect.is_mariadb:
-            seconds, own = statement.milliseconds / 1000, "@@max_statement_time"
-            limit = f"IF({own} > 0 AND {own} < {seconds}, {own}, {seconds})"
-            return statement.run(f"SET STATEMENT max_statement_time = {limit} FOR {text}")
-        info = statement.connection.info
-        if _OWN_LIMIT not in info:
-            (info[_OWN_LIMIT],) = statement.ask("SELECT @@max_execution_time")
-        if shape.writes or 0 < info[_OWN_LIMIT] <= statement.milliseconds:
-            return statement.run(text)
-        return statement.run(hinted(text, statement.milliseconds))
+    def _rows(self, side: Side) -> list[list[Any]]:
+        if self._sees_all:
+            blockers = _BLOCKERS if side.dialect.is_mariadb else "NULL"
+            try:
+                return side.ask(_SESSIONS.format(f"{_AGE}, {blockers}", _TRANSACTIONS))
+            except Exception as error:
+                if self.code_of(error) not in _DENIED:
+                    raise
+                self._sees_all = False
+        return side.ask(_SESSIONS.format("NULL, NULL, NULL", ""))
 
 
-@functools.lru_cache(100)
-def hinted(text: str, milliseconds: int) -> str:
-    """MySQL reads only the first hint comment after the outermost `SELECT`."""
-    end = _top_select_end(text)
-    if end is None or "MAX_EXECUTION_TIME" in text.upper():
-        return text
-    hint = f"MAX_EXECUTION_TIME({milliseconds})"
-    if hints := _HINTS.match(text, end):
-        return f"{text[: hints.end()]} {hint}{text[hints.end() :]}"
-    return f"{text[:end]} /*+ {hint} */{text[end:]}"
+def _session(own_user: Any, *row: Any) -> Session:
+    number, user, command, state, seconds, text, age, waits_for_row, blockers = row
+    busy, state, text = _text(command) != "Sleep", _text(state), _text(text)
+    blocked_by = [int(each) for each in _text(blockers).split(",") if each]
+    waits = bool(waits_for_row) or (state.startswith("Waiting for") and state.endswith("lock"))
+    table = _TABLE.search(_TEXT.sub("?", text)) if waits else None
+    return Session(
+        int(number),
+        user == own_user,
+        _text(user),
+        "",
+        "active" if busy else "idle" if age is None else "idle in transaction",
+        None if age is None else float(max(age, seconds)),
+        text or None,
+        busy,
+        float(seconds) * busy,
+        blocked_by,
+        guessed=waits and not blocked_by,
+        table=table[1].replace("`", "") if table else None,
+    )
 
 
-def _top_select_end(text: str) -> int | None:
-    """Where the keyword of a MySQL statement's first outermost `SELECT` ends."""
-    verb = VERB.match(text)
-    if verb is not None and verb[1].upper() == "SELECT":
-        return verb.end()
-    depth = 0
-    for token in tokenize(text, "mysql")[0]:
-        kind = token.token_type.name
-        depth += (kind == "L_PAREN") - (kind == "R_PAREN")
-        if depth == 0 and kind in ("SELECT", "UPDATE", "DELETE"):
-            return token.end + 1 if kind == "SELECT" else None
-    return None
+def _age(session: Session) -> float:
+    return session.age or 0.0
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes | bytearray) else value or ""

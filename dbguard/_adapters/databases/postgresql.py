@@ -1,133 +1,146 @@
-"""PostgreSQL, directly or behind PgBouncer."""
+"""PostgreSQL, directly or behind a pooler."""
 
 import contextlib
 import weakref
 from typing import Any, ClassVar
 
-from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, Target
+from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, ask
+from dbguard._adapters.databases.drivers import package_of
+from dbguard._adapters.sqlalchemy.commits import autocommits
+from dbguard._monitoring.inside import Session, Sessions
 
-# `SET LOCAL` could not compare with the server's own value in the same round trip.
-_TIGHTEN = (
-    "SELECT set_config('dbguard.timeout', own, true), set_config('statement_timeout', "
-    "CASE WHEN own::interval BETWEEN '1ms' AND '{0}ms' THEN own ELSE '{0}' END, true) "
-    "FROM current_setting('statement_timeout') AS own"
-)
-_RESTORE = "SELECT set_config('statement_timeout', current_setting('dbguard.timeout'), true)"
 _SAVEPOINT = "SAVEPOINT dbguard_deadline"
+_SERVER = "extract(epoch FROM pg_postmaster_start_time())::text, pg_is_in_recovery()"
+# Another role's waits show in `pg_locks` alone. Whoever waits for a row holds its tuple's lock.
+_SESSIONS = f"""
+SELECT pid, usename = session_user, usename::text, application_name, state,
+  extract(epoch FROM now() - xact_start)::float8, left(query, 1000),
+  backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
+  CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,
+  CASE WHEN waits AND datname = current_database() THEN relation::regclass::text END,
+  pid = pg_backend_pid(), {_SERVER}
+FROM pg_stat_activity LEFT JOIN (
+  SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation
+  FROM pg_locks WHERE NOT granted OR locktype = 'tuple' GROUP BY pid
+) AS locks USING (pid)
+WHERE datid IS NOT NULL"""
 
 
 class PostgreSQL(Database):
+    has_sessions = True
     errors: ClassVar[dict[Any, Kind]] = {
         "57014": "deadline",  # statement timeout, or cancelled
         "25P04": "deadline",  # transaction timeout
+        "recovery": "deadline",  # a standby has had to stop it
         "55P03": "lock",
         "53300": "no room",
         "57P01": "unreachable",  # shutting down
         "57P02": "unreachable",  # crashed
         "57P03": "unreachable",  # starting up
+        "pooler": "unreachable",  # it has no server
         **dict.fromkeys(("08000", "08001", "08003", "08004", "08006"), "unreachable"),
     }
+    nap = "SELECT pg_backend_pid(), pg_sleep({})::text"
 
     @staticmethod
     def code_of(error: BaseException) -> object:
-        return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        if package_of(error) == "pg8000" and error.args and isinstance(error.args[0], dict):
+            code = error.args[0].get("C")
+        # Both share their codes with errors that are the app's own.
+        if code in ("40001", "40P01") and "conflict with recovery" in str(error):
+            return "recovery"
+        if code == "08P01" and any(words in str(error) for words in _OF_POOLER):
+            return "pooler"
+        return code
 
-    def ping(self, statement: Statement) -> Ping:
-        most, process = statement.ask("SELECT current_setting('max_connections'), pg_backend_pid()")
-        announced = _process_id(statement.connection.driver_connection)
-        return Ping(int(most), announced not in (None, process))
+    def ping(self, connection: Any, dialect: Any) -> Ping:
+        query = f"SELECT current_setting('max_connections')::int, pg_backend_pid(), {_SERVER}"
+        return Ping(*ask(connection, query)[0])
 
-    def can_stop(self, driver: Any) -> bool:
-        return _process_id(driver) is not None
+    def sessions(self, side: Side) -> Sessions:
+        rows = side.ask(_SESSIONS)
+        (own,) = (row for row in rows if row[11])
+        others = [_session(*row[:11]) for row in rows if row is not own]
+        hidden = any(session.state is None and session.user for session in others)
+        advice = "Grant pg_read_all_stats to see what other roles are running."
+        return Sessions(own[12], own[13], _session(*own[:11]), others, advice * hidden)
 
-    def stop(self, target: Target, side: Side) -> bool:
-        return any(
-            side.ask(
-                "SELECT pg_cancel_backend(pid) FROM pg_stat_activity "
-                f"WHERE pid = {_process_id(target.driver)} AND state = 'active' "
-                f"AND pg_backend_pid() = {_process_id(side.driver)} AND strpos(query, "
-                f"convert_from(decode('{target.excerpt.encode().hex()}', 'hex'), 'UTF8')) > 0"
-            )
+    def spoils(self, statement: Statement) -> bool:
+        return not (
+            _borrowed(statement) or autocommits(statement.context.dialect, statement.connection)
         )
 
     def run(self, statement: Statement) -> None:
-        """The setting is local to a transaction, so no pool or pooler can pass it on."""
-        permit, request = statement.permit, statement.request
+        """Another's transaction must outlive a stopped statement, so that gets a savepoint.
+
+        It stays open over a run of `SELECT`s, since often nothing follows them.
+        """
+        permit, request, connection = statement.permit, statement.request, statement.connection
+        if permit is None:
+            return statement.run()
         transaction = statement.context.root_connection.get_transaction()
-        if permit is not None and permit.bounded is not None:
-            set_in, set_for, borrowed = permit.bounded
-            if set_in() is transaction:
-                if request is not None and set_for() is request and statement.shape.query:
-                    return _borrowing(statement) if borrowed else statement.run(statement.text)
-                if borrowed:
-                    permit.bounded = None
-                    statement.send(_RESTORE, f"RELEASE {_SAVEPOINT}")
+        if permit.bounded is not None:
+            made_in, made_for = permit.bounded
+            if made_in() is transaction and request is not None and made_for() is request:
+                return self._under_savepoint(statement)
             permit.bounded = None
-        # A query takes the transaction's snapshot, which `SET TRANSACTION` and `LOCK` must precede.
-        if request is None or not statement.shape.query:
-            return statement.run(statement.text)
-        tighten = _TIGHTEN.format(statement.milliseconds)
-        if _between_transactions(statement):
-            return _in_own_transaction(statement, tighten)
-        borrowed = request.holder is not None or (
-            permit is not None and permit.owner != request.owner
-        )
-        statement.send(*[_SAVEPOINT] * borrowed, tighten)
-        if permit is not None and transaction is not None:
-            permit.bounded = (weakref.ref(transaction), weakref.ref(request), borrowed)
-        return _borrowing(statement) if borrowed else statement.run(statement.text)
+            if made_in() is transaction:
+                ask(connection, f"RELEASE {_SAVEPOINT}")
+        if not (_borrowed(statement) and transaction) or autocommits(
+            statement.context.dialect, connection
+        ):
+            return statement.run()
+        ask(connection, _SAVEPOINT)
+        permit.bounded = weakref.ref(transaction), weakref.ref(request)
+        return self._under_savepoint(statement)
 
-
-def _borrowing(statement: Statement) -> None:
-    """In another's transaction, which must outlive a stopped statement and keep no deadline.
-
-    The savepoint stays open over a run of `SELECT`s, since often nothing follows them.
-    """
-    permit = statement.permit
-    try:
-        statement.run(statement.text)
-    except Exception as error:
-        if permit is not None:
+    def _under_savepoint(self, statement: Statement) -> None:
+        permit, connection = statement.permit, statement.connection
+        assert permit is not None
+        try:
+            statement.run()
+        except Exception as error:
             permit.bounded = None
-        kind = PostgreSQL.errors.get(PostgreSQL.code_of(error))
-        stopped = kind in ("deadline", "lock") or isinstance(error, TimeoutError)
-        undo = f"ROLLBACK TO {_SAVEPOINT}" if stopped else _RESTORE
-        with contextlib.suppress(Exception):  # The transaction has failed, as it would have.
-            statement.send(undo, f"RELEASE {_SAVEPOINT}")
-        raise
-    if permit is None or permit.bounded is None or not statement.shape.select:
-        if permit is not None:
+            stopped = self.errors.get(self.code_of(error)) in ("deadline", "lock")
+            if (stopped or isinstance(error, TimeoutError)) and permit.cancel is None:
+                with contextlib.suppress(Exception):  # The transaction has failed then.
+                    ask(connection, f"ROLLBACK TO {_SAVEPOINT}")
+                    ask(connection, f"RELEASE {_SAVEPOINT}")
+            raise
+        if not statement.shape.select:
             permit.bounded = None
-        statement.send(_RESTORE, f"RELEASE {_SAVEPOINT}")
+            ask(connection, f"RELEASE {_SAVEPOINT}")
 
 
-def _between_transactions(statement: Statement) -> bool:
-    """Under AUTOCOMMIT, with no `BEGIN` of the app's own."""
-    connection = statement.connection
-    driver = connection.driver_connection
-    with contextlib.suppress(NotImplementedError, AttributeError):  # A driver that cannot tell.
-        if statement.context.dialect.detect_autocommit_setting(connection.dbapi_connection):
-            if hasattr(driver, "is_in_transaction"):
-                return not driver.is_in_transaction()
-            return not driver.info.transaction_status
-    return False
+_OF_POOLER = (
+    "server login has been failing",
+    "cannot connect to server",
+    "server conn crashed",
+    "no working server",
+    "_timeout",
+)
 
 
-def _in_own_transaction(statement: Statement, tighten: str) -> None:
-    if statement.many:  # Each of its rows may be meant to commit alone.
-        return statement.run(statement.text)
-    try:
-        statement.send("BEGIN", tighten)
-        statement.run(statement.text)
-    except Exception:
-        with contextlib.suppress(Exception):
-            statement.send("ROLLBACK")
-        raise
-    return statement.send("COMMIT")
+def _borrowed(statement: Statement) -> bool:
+    permit, request = statement.permit, statement.request
+    return bool(permit and request and (request.holder or permit.owner != request.owner))
 
 
-def _process_id(driver: Any) -> int | None:
-    """What PostgreSQL called itself on connecting. A pooler makes that number up."""
-    if hasattr(driver, "get_server_pid"):
-        return int(driver.get_server_pid())
-    return getattr(getattr(driver, "info", None), "backend_pid", None)
+def _session(*row: Any) -> Session:
+    pid, own, user, application, state, age, text, has_snapshot, ran, blockers, table = row
+    # A role that has changed to another sees not even its own sessions.
+    busy = (own or has_snapshot) if state in (None, "disabled") else not state.startswith("idle")
+    return Session(
+        pid,
+        bool(own),
+        user or "",
+        application or "",
+        state,
+        age,
+        text if state else None,
+        bool(busy or blockers),
+        (ran or 0.0) * bool(busy),
+        [int(each) or None for each in (blockers or "").split()],
+        table=table,
+    )

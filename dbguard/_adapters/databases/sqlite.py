@@ -3,8 +3,9 @@
 import math
 from typing import Any, ClassVar
 
-from dbguard._adapters.databases.base import Database, Kind, Side, Statement, Target
+from dbguard._adapters.databases.base import Database, Kind, Statement
 from dbguard._adapters.sqlalchemy import private
+from dbguard._adapters.sqlalchemy.commits import in_own_transaction
 
 LOOK_EVERY = 200_000
 """Steps of SQLite's machine, a few milliseconds' worth. Each look needs the interpreter's lock."""
@@ -14,7 +15,6 @@ _HANDLER = "dbguard.progress_handler"
 
 
 class SQLite(Database):
-    stops_remotely = False  # An interruption lasts for as long as any cursor is open.
     errors: ClassVar[dict[Any, Kind]] = {
         5: "lock",  # busy
         6: "lock",
@@ -26,26 +26,20 @@ class SQLite(Database):
     def code_of(error: BaseException) -> object:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF or None  # The primary code.
 
-    def can_stop(self, driver: Any) -> bool:
-        return hasattr(driver, "interrupt")
-
-    def stop(self, target: Target, side: Side) -> bool:
-        done = target.driver.interrupt()
-        if side.dialect.is_async:
-            private.await_(done)
-        return True
+    def spoils(self, statement: Statement) -> bool:
+        return statement.shape.writes and not in_own_transaction(statement.connection)
 
     def run(self, statement: Statement) -> None:
         """SQLite also works while rows are fetched, so a deadline lasts to the next statement."""
         connection, permit = statement.connection, statement.permit
         record, kept = private.record_of(connection), connection.info
-        armed = statement.request is not None and statement.shape.query and record is not None
+        armed = statement.request is not None and record is not None
         if permit is not None:
             permit.bounded = armed or None
         if not armed:
             if _DUE in kept:
                 kept[_DUE] = math.inf
-            return statement.run(statement.text)
+            return statement.run()
         if _HANDLER not in kept:
 
             def install(driver: Any) -> Any:
@@ -62,4 +56,4 @@ class SQLite(Database):
             # Runs at this checkin alone, where a listener would cost something at every one.
             private.at_checkin(record, lambda _: kept.pop(_DUE, None))
         kept[_DUE] = self.clock() + statement.seconds
-        return statement.run(statement.text)
+        return statement.run()

@@ -32,7 +32,7 @@ CONNECTS_WITHIN = 1.0
 _DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
 _SCRIPT = b"".join(
     (resources.files(__package__) / f"{part}.lua").read_bytes() + _DISPATCH
-    for part in ("common", "cache", "jobs", "fleet")
+    for part in ("common", "cache", "jobs", "fleet", "budget")
 )
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
@@ -64,6 +64,7 @@ class RedisStore:
         self.conflict = ""
         self.prefix = key_prefix(name)
         self.workers = 1
+        self.ledger_news = 0
         self.sizes = dict.fromkeys(PARTITIONS, 0)
         self.heartbeats: list[Callable[[SendBatch], None]] = []
         """Others who have something to say each second, and first on a new connection."""
@@ -285,6 +286,7 @@ class RedisStore:
         if worker == self.worker:
             return
         words = body.split()
+        self.ledger_news += kind == "ledger"
         for wanted, listener in self.listeners:
             if kind == wanted:
                 listener(words)

@@ -111,13 +111,16 @@ class Commits:
             self._on_commit()
 
 
-def abort(permit: Permit, context: Any, refusal: Overloaded) -> None:
+def abort(permit: Permit, context: Any, refusal: Overloaded, *, whole: bool = False) -> None:
     """A refused statement spoils its transaction or savepoint, as a failed one does in PostgreSQL.
 
     Otherwise an app that catches the refusal would commit the first half of its work.
     """
     connection = context.root_connection
-    if transaction := connection.get_nested_transaction() or connection.get_transaction():
+    if (
+        transaction := (not whole and connection.get_nested_transaction())
+        or connection.get_transaction()
+    ):
         permit.aborted = weakref.ref(transaction), copy_of(refusal)
 
 

@@ -5,6 +5,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from sqlalchemy.engine import Engine
 
@@ -15,11 +16,13 @@ from dbguard._admission.admission import Admission
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import Permit
+from dbguard._admission.ledger import SharedLedger
 from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
+from dbguard._core.tags import digest
 
 
 class Engines:
@@ -31,7 +34,10 @@ class Engines:
         flags: RuntimeFlags,
         on_change: Callable[[str, str, State], None],
         on_commit: Callable[[], None],
+        ledger: Callable[[str], SharedLedger],
     ) -> None:
+        """`ledger` gives that of the fleet for a database."""
+        self._ledger = ledger
         self.listeners = Listeners()
         self.expected = False
         """It has been given an engine, or will adopt those that it meets."""
@@ -65,7 +71,8 @@ class Engines:
                 )
             report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
-            hooks = Hooks(engine, name, admission, self._clock, self._flags, self._on_commit)
+            ledger = partial(self._ledger, digest(identity_of(engine)))
+            hooks = Hooks(engine, name, admission, self._flags, self._on_commit, ledger)
             self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
@@ -92,16 +99,10 @@ class Engines:
                 self._divide(hooks)
 
     def answers(self, lane: LaneSpec, late: float) -> bool:
-        return all(hooks.answers(lane, late) for hooks in self.all())
+        return all(hooks.admission.answers(lane, late) for hooks in self.all())
 
     def prompt(self, lane: LaneSpec) -> bool:
         return all(hooks.admission.prompt(lane) for hooks in self.all())
-
-    def knows(self, lane: LaneSpec) -> bool:
-        return any(lane in hooks.admission.gate.lanes for hooks in self.all())
-
-    def shared(self) -> int:
-        return max((h.admission.gate.scheduler.shared for h in self.all() if h.gated), default=0)
 
     def first(self) -> Engine | None:
         return next(filter(None, (hooks.engine() for hooks in self.all())), None)
@@ -121,7 +122,7 @@ class Engines:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
         for hooks in self.all():
-            hooks.admission.after_fork()
+            hooks.after_fork()
 
     def close(self) -> None:
         with self._lock:

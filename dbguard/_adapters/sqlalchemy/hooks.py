@@ -1,6 +1,7 @@
 """Puts a gate in front of one engine's pool."""
 
 import contextlib
+import math
 import weakref
 from asyncio import current_task
 from collections.abc import Callable, Coroutine
@@ -17,20 +18,22 @@ from dbguard._adapters.databases.base import Kind
 from dbguard._adapters.sqlalchemy import pools, private, sites
 from dbguard._adapters.sqlalchemy.commits import Commits
 from dbguard._adapters.sqlalchemy.overrides import override
-from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._adapters.sqlalchemy.private import record_of
+from dbguard._adapters.sqlalchemy.server import Server
 from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
 from dbguard._admission import checkouts, refusals
 from dbguard._admission.admission import Admission
 from dbguard._admission.early import EarlyPermits
 from dbguard._admission.lane import Permit
+from dbguard._admission.ledger import SharedLedger
 from dbguard._core.context import BACKGROUND, OUTSIDE, RequestContext, RouteState, current
-from dbguard._core.errors import Overloaded, Reason, caused_by_overload, mark
+from dbguard._core.errors import Overloaded, Reason, caused_by_overload, copy_of, mark
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import SLOW, LaneSpec, Tier
+from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
+from dbguard._monitoring.snapshot import Inside
 
 _HOOKS = "_dbguard_hooks"
 
@@ -55,9 +58,9 @@ class Hooks:
         engine: Engine,
         name: str,
         admission: Admission,
-        clock: Callable[[], float],
         flags: RuntimeFlags,
         on_commit: Callable[[], None],
+        ledger: Callable[[], SharedLedger],
     ) -> None:
         if hasattr(engine.pool, _HOOKS):
             raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
@@ -66,35 +69,28 @@ class Hooks:
         self.engine = weakref.ref(engine)
         self.blocking = not engine.dialect.is_async
         self.dialect = engine.dialect.name
-        self._dialect = engine.dialect
         self.gated = pools.can_run_out(engine.pool)
         self._flags = flags
         self._early = EarlyPermits(admission, self._try_to_connect)
         self._undo = contextlib.ExitStack()
+        self._server = Server(engine, admission, flags, ledger, self._undo)
         self._commits = Commits(engine.dialect, on_commit, self._undo)
         self._wrap(engine.pool)
         listener = (engine.dialect, "handle_error", self._failed)
         event.listen(*listener)
         self._undo.callback(event.remove, *listener)
-        self._statements = Statements(
-            engine,
-            admission,
-            clock,
-            flags,
-            self._commits,
-            self._undo,
-            lambda: self._new_pool(),
-            gated=self.gated,
-        )
-        self.stats = self._statements.stats
+        self.stats = Statements(
+            engine, admission, flags, self._commits, self._server, self._undo, gated=self.gated
+        ).stats
         override(engine.dialect, {_HOOKS: self}, self._undo)
 
     def remove(self) -> None:
         self._unwrap.close()
         self._undo.close()
 
-    def answers(self, lane: LaneSpec, late: float) -> bool:
-        return self.admission.answers(lane, late, self._pings.start)
+    def after_fork(self) -> None:
+        self.admission.after_fork()
+        self._server.after_fork()
 
     def refuse(self, request: RequestContext, refusal: Overloaded) -> None:
         """Do to the running checkout what the gate would."""
@@ -103,7 +99,11 @@ class Hooks:
 
     @property
     def max_connections(self) -> int | None:
-        return self._statements.max_connections
+        return None if (links := self._server.links) is None else links.max_connections
+
+    @property
+    def inside(self) -> Inside | None:
+        return None if (each := self._server.supervisor) is None else each.watcher.inside
 
     def _wrap(self, pool: Pool) -> None:
         connect, recreate = pool.connect, pool.recreate
@@ -113,8 +113,8 @@ class Hooks:
             self._wrap(new)
             return new
 
-        self.pool, self._pings = pool, Pings(connect, self._dialect, self.admission)
-        self._new_pool, self.admission.start_survey = recreate, self._pings.survey
+        self.pool = self._server.pool = pool
+        self._server.new_pool, self._server.pings.connect = recreate, connect
         self._unwrap = contextlib.ExitStack()
         override(pool, {"recreate": recreate_gated, _HOOKS: self}, self._unwrap)
         if self.gated:
@@ -126,6 +126,11 @@ class Hooks:
         admission, flags, blocking = self.admission, self._flags, self.blocking
         early, ref, current_request = self._early, weakref.ref, current.get
         site = sites.of_thread if blocking else sites.of_task
+        errands, links, supervisor = (
+            self._server.errands,
+            self._server.links,
+            self._server.supervisor,
+        )
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
@@ -136,6 +141,9 @@ class Hooks:
                 run.check_connection()
             if flags.overridden and flags.mode == "off":
                 return connect()
+            errands.loop = loop
+            if supervisor is not None and not supervisor.running:
+                supervisor.start()
             if request is None or (queue := request.thread_queue) is None:
                 request, lane, owner = None, BACKGROUND, own_number()
             else:
@@ -163,7 +171,11 @@ class Hooks:
                 connection = connect()
             except BaseException as error:
                 permit, connection = self._retry(connect, request, permit, error)
-            record_of(connection).dbguard_permit = permit
+            (record := record_of(connection)).dbguard_permit = permit
+            if links is not None:
+                permit.link = link = getattr(record, "dbguard_link", None) or links.of(record)
+                if not link.greeted:
+                    permit.ping = links.needs_greeting(link)
             permit.site = site(permit.lane)
             admission.connected(permit)
             if request is not None:
@@ -267,10 +279,10 @@ class Hooks:
         connection, error = context.connection, context.original_exception
         # Without a connection it is a failed connect, seen already, or a pre-ping that recovers.
         if connection is None or not isinstance(error, Exception):
+            context.is_disconnect |= context.is_pre_ping and bool(classify(error, connecting=True))
             return
         permit = permit_of(connection)
-        if permit is not None and permit.cancel is not None and permit.cancel.unsure:
-            context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+        if permit is not None and self._was_cut(permit, context):
             return
         verdict = classify(error, statement=context.statement or "")
         if verdict is None and not context.is_disconnect:
@@ -284,6 +296,26 @@ class Hooks:
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
         if permit is not None and (failure.reason == "deadline" or permit.sql > SLOW):
             self.admission.overran(permit, failure)
+        if permit is not None and kind == "unreachable":
+            permit.lost = context.is_disconnect = True
+            # Only a pooler lets in a connection that the server then never answers.
+            if permit.link is not None and permit.link.answered == -math.inf and permit.sql <= SLOW:
+                self.admission.unreachable(permit, failure)
+
+    def _was_cut(self, permit: Permit, context: ExceptionContext) -> bool:
+        """Whether dbguard has shut the connection, or cannot trust it after a cancel."""
+        cancel, request = permit.cancel, current.get()
+        cause = permit.link and permit.link.severed
+        if not (cause := cause or (cancel and cancel.unsure and cancel.refusal)):
+            return False
+        context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+        permit.lost = True
+        mark(context.original_exception)
+        if cause.reason == "deadline":
+            self._server.cancels.overran(permit, request, cause)
+        elif request is not None and cause.reason == "unreachable":
+            request.fail(copy_of(cause))
+        return True
 
     def _failure(self, error: BaseException, kind: Kind, what: str) -> Overloaded:
         mark(error)

@@ -1,85 +1,84 @@
-"""Pings that have a connection to themselves, and that nobody waits for."""
+"""Trivial statements that have a connection to themselves, and that nobody waits for."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sqlalchemy import util
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
-from dbguard._adapters.sqlalchemy.private import await_
+from dbguard._adapters.databases.base import Database, ask
+from dbguard._adapters.sqlalchemy.errands import Errands
+from dbguard._adapters.sqlalchemy.links import Links
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import Permit
-from dbguard._admission.pooler import Survey
-from dbguard._core.waiting import Signal, TaskParker, ThreadParker, run_blocking, spawn
+from dbguard._admission.room import OVERLAP, Count
+from dbguard._core.waiting import Signal
 
 OPENS_WITHIN = 0.15
-"""Seconds for which the pings of a survey wait for the next of them to have its connection."""
-
-Ask = Callable[[Any], object]
+"""Seconds for which the statements of a count wait for each other's connections."""
 
 
 class Pings:
+    connect: Callable[[], PoolProxiedConnection]
+    """The pool's own."""
+
     def __init__(
-        self, connect: Callable[[], PoolProxiedConnection], dialect: Dialect, admission: Admission
+        self,
+        dialect: Dialect,
+        database: Database,
+        admission: Admission,
+        errands: Errands,
+        links: Links | None,
     ) -> None:
-        self._connect = connect
-        self._dialect = dialect
-        self._admission = admission
+        self._dialect, self._database, self._admission = dialect, database, admission
+        self._errands, self._links = errands, links
 
-    def start(self, permit: Permit, ask: Ask | None = None) -> None:
-        ping = partial(self._ping, permit, ask or self._dialect.do_ping)
-        if self._dialect.is_async:
-            # A task that is cancelled before it starts runs no `finally`.
-            task = spawn(util.greenlet_spawn(ping))
-            task.add_done_callback(lambda _: self._admission.pinged(permit))
-            return
-        try:
-            threading.Thread(target=ping, name="dbguard-ping", daemon=True).start()
-        except RuntimeError:
-            self._admission.pinged(permit)
+    def start(self, permit: Permit) -> None:
+        def ping(connection: Any) -> None:
+            if self._links is None:
+                self._dialect.do_ping(connection.dbapi_connection)
+                return
+            with self._links.trivial(connection) as link, self._admission.pinging(permit):
+                found = self._database.ping(connection, self._dialect)
+            if found is not None:
+                self._links.note(link, found)
 
-    def survey(self, survey: Survey) -> None:
-        connected: list[Permit] = []
-        ready, over, width = Signal(), Signal(), len(survey.permits)
+        self._start(permit, ping)
 
-        def take_a_place(permit: Permit, connection: Any) -> None:
-            self._meet(connected, permit, width, ready, OPENS_WITHIN)
-            with contextlib.closing(connection.cursor()) as cursor:
-                cursor.execute("SELECT 1")
-            self._meet(survey.answers, permit, width, over, survey.timeout)
-            connection.rollback()  # The pool may have been told not to.
+    def count(self, count: Count) -> None:
+        waiting, ready, errands, links = set(count.permits), Signal(), self._errands, self._links
+        assert links is not None
 
-        for permit in survey.permits:
-            self.start(permit, partial(take_a_place, permit))
+        def nap(permit: Permit, connection: Any) -> None:
+            waiting.discard(permit)
+            if not waiting:
+                ready.set()
+            errands.wait(ready.wait(errands.parker(), OPENS_WITHIN))
+            try:
+                with links.trivial(connection) as link:
+                    session = ask(connection, self._database.nap.format(OVERLAP))[0][0]
+                links.note_session(link, session)
+            except Exception as error:
+                if not self._database.said_no(error):
+                    raise
+                session = permit  # It has had its place all the same.
+            count.sessions.add(session)
 
-    def _meet(
-        self, come: list[Permit], permit: Permit, width: int, over: Signal, seconds: float
-    ) -> None:
-        """Wait until all have come, or none has for `seconds`. Latecomers are not counted."""
-        if over.is_set:
-            return
-        come.append(permit)
-        seen = 0
-        while seen < len(come) < width and not over.is_set:
-            seen = len(come)
-            if self._dialect.is_async:
-                await_(over.wait(TaskParker(), seconds))
-            else:
-                run_blocking(over.wait(ThreadParker(), seconds))
-        over.set()
+        for permit in count.permits:
+            self._start(permit, partial(nap, permit))
 
-    def _ping(self, permit: Permit, ask: Ask) -> None:
-        # Any answer will do, an error included: requests will meet that error themselves.
-        try:
-            with contextlib.suppress(Exception), contextlib.closing(self._connect()) as connection:
+    def _start(self, permit: Permit, send: Callable[[Any], object]) -> None:
+        def ping() -> None:
+            # Requests will meet any error themselves.
+            with contextlib.suppress(Exception), contextlib.closing(self.connect()) as connection:
                 try:
-                    ask(connection.dbapi_connection)
+                    send(connection)
+                    connection.rollback()  # The pool may have been told not to.
                 except BaseException:
                     connection.invalidate()
                     raise
-        finally:
-            self._admission.pinged(permit)
+                permit.sql = self._admission.clock() - permit.granted
+
+        self._errands.start("ping", ping, partial(self._admission.pinged, permit))

@@ -2,23 +2,25 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from sqlalchemy.engine import Engine
-from sqlalchemy.pool import Pool
 
-from dbguard._adapters.databases import BY_DIALECT
-from dbguard._adapters.databases.base import Database, Statement
-from dbguard._adapters.sqlalchemy.cancels import Cancels
+from dbguard._adapters.databases.base import Statement
+from dbguard._adapters.sqlalchemy.cancels import overdue
 from dbguard._adapters.sqlalchemy.commits import Commits, abort, aborted
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
 from dbguard._adapters.sqlalchemy.rows import row_of
+from dbguard._adapters.sqlalchemy.server import Server
 from dbguard._adapters.sqlalchemy.sessions import MOST_SETTINGS
+from dbguard._adapters.sqlalchemy.streams import TimedCursor
 from dbguard._admission import refusals
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Lane, Permit
+from dbguard._admission.lane import Cancel, Lane, Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
@@ -36,28 +38,18 @@ class Statements:
         self,
         engine: Engine,
         admission: Admission,
-        clock: Callable[[], float],
         flags: RuntimeFlags,
         commits: Commits,
+        server: Server,
         undo: contextlib.ExitStack,
-        new_pool: Callable[[], Pool],
         *,
         gated: bool,
     ) -> None:
-        self.stats = StatementStats[Lane](clock())
-        self.max_connections: int | None = None
-        """The server's, as last read."""
-        self._admission = admission
-        self._clock = clock
-        self._gated = gated
-        self._commits = commits
-        self._flags = flags
+        self.stats = StatementStats[Lane](admission.clock())
+        self._admission, self._clock, self._flags = admission, admission.clock, flags
+        self._commits, self._server, self._gated = commits, server, gated
+        self._database, self._cancels = server.database, server.cancels
         dialect = engine.dialect
-        self._database = BY_DIALECT.get(dialect.name, Database)(clock)
-        self._cancels = Cancels(new_pool, dialect, self._database, admission, flags)
-        admission.start_cancel = self._cancels.start
-        admission.gate.pooler.present = gated and dialect.name == "postgresql"
-        self._pings = dialect.name != "sqlite"  # It has no server whose queues a ping could meet.
         plain = dialect.do_execute_no_params
         no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
         wrappers = {
@@ -74,16 +66,38 @@ class Statements:
         shapes, add, commits = stats.shapes, stats.add, self._commits
         cancels = self._cancels
 
-        def prepared(cursor: Any, text: str, parameters: Any, context: Any, *rest: Any) -> None:
-            def run(text: str) -> None:
-                execute(cursor, text, parameters, context)
-
-            shape, permit, request = rest
-            self._run(Statement(text, shape, run, many, context, permit, None), request)
-            if request is not None and request.failure is not None and shape.query:
-                request.succeed((text, repr(context.parameters)))
-
         def timed(
+            cursor: Any,
+            text: str,
+            parameters: Any,
+            context: Any,
+            shape: Shape,
+            permit: Permit,
+            request: RequestContext | None,
+            execute: Execute = execute,
+        ) -> None:
+            permit.began = began = clock()
+            permit.running, permit.runner, permit.execution = shape, request, context
+            try:
+                try:
+                    if permit.ping and shape.query:
+                        self._ping(context, permit)
+                    execute(cursor, text, parameters, context)
+                finally:
+                    now = clock()
+                    permit.running = permit.runner = permit.execution = None
+                    permit.sql += now - began
+                    add(shape, permit.lane, now - began, now)
+            except Exception:  # After any other, SQLAlchemy closes the connection.
+                if permit.cancel is not None:
+                    cancels.after(permit, context, request, keep=True)
+                raise
+            if (link := permit.link) is not None:
+                link.answered = now
+            if permit.cancel is not None:
+                cancels.after(permit, context, request, keep=not shape.harmless)
+
+        def supervised(
             cursor: Any,
             text: str,
             parameters: Any,
@@ -93,31 +107,16 @@ class Statements:
             request: RequestContext | None,
         ) -> None:
             if permit is None:
-                return prepared(cursor, text, parameters, context, shape, permit, request)
-            permit.began = began = clock()
-            permit.running, permit.runner, permit.execution = shape, request, context
-            try:
-                try:
-                    if (
-                        permit.ping
-                        or permit.bounded
-                        or (request is not None and request.supervised)
-                    ):
-                        prepared(cursor, text, parameters, context, shape, permit, request)
-                    else:
-                        execute(cursor, text, parameters, context)
-                finally:
-                    now = clock()
-                    permit.running = permit.runner = permit.execution = None
-                    permit.sql += now - began
-                    add(shape, permit.lane, now - began, now)
-            except Exception:  # After any other, SQLAlchemy closes the connection.
-                if (cancel := permit.cancel) is not None:
-                    cancels.after(permit, cancel, request)
-                raise
-            if (cancel := permit.cancel) is not None:
-                cancels.after(permit, cancel, request)
-            return None
+                run = partial(execute, cursor, text, parameters, context)
+            else:
+                run = partial(timed, cursor, text, parameters, context, shape, permit, request)
+            due = self._run(Statement(shape, run, context, permit), request)
+            if due < math.inf and context.execution_options.get("stream_results"):
+                context.cursor = TimedCursor(
+                    cursor, partial(self._fetch, timed, weakref.ref(context), shape, due)
+                )
+            if request is not None and request.failure is not None and shape.query:
+                request.succeed((text, repr(context.parameters)))
 
         def changing(
             cursor: Any,
@@ -143,7 +142,10 @@ class Statements:
                     if shape.harmless
                     else commits.writing(shape, context, permit)
                 ):
-                    timed(cursor, text, parameters, context, shape, permit, request)
+                    if permit is None or permit.bounded or (request and request.supervised):
+                        supervised(cursor, text, parameters, context, shape, permit, request)
+                    else:
+                        timed(cursor, text, parameters, context, shape, permit, request)
             finally:
                 if permit is not None:
                     permit.row = None
@@ -160,6 +162,8 @@ class Statements:
                 return execute(cursor, text, parameters, context)
             if not shape.plain:
                 return changing(cursor, text, parameters, context, shape, permit, request)
+            if permit is None or permit.bounded or (request is not None and request.supervised):
+                return supervised(cursor, text, parameters, context, shape, permit, request)
             return timed(cursor, text, parameters, context, shape, permit, request)
 
         return watched
@@ -180,29 +184,68 @@ class Statements:
             abort(permit, context, refusal)
             raise
 
-    def _run(self, statement: Statement, request: RequestContext | None) -> None:
-        permit = statement.permit
-        if request is not None and request.job is not None and statement.shape.query:
+    def _run(self, statement: Statement, request: RequestContext | None) -> float:
+        """Returns when the supervisor was to stop it."""
+        permit, shape, due = statement.permit, statement.shape, math.inf
+        if request is not None and request.job is not None and shape.query:
             request.job.check_statement()
-        if (
-            permit is not None
-            and (refusal := aborted(permit))
-            and statement.shape.verb != "ROLLBACK"
-        ):
-            raise refusal
-        if self._flags.enforcing:
-            if permit is not None and request is not None and permit.chosen_at > -math.inf:
+        if permit is not None and (refusal := aborted(permit)):
+            if shape.verb != "ROLLBACK":
+                raise refusal
+            permit.aborted = None
+        if self._flags.enforcing and request is not None:
+            if permit is not None and permit.chosen_at > -math.inf:
                 self._cancels.before(permit, request)
-            if permit is not None and permit.ping and statement.shape.query:
-                self._ping(statement, permit)
-            if request is not None and request.deadline is not None:
+            if request.deadline is not None and shape.query:
                 statement.request, statement.seconds = request, request.deadline
-        self._database.run(statement)
+        if permit is None or statement.request is None:
+            self._database.run(statement)
+            return due
+        if permit.link is not None:
+            due = permit.due = self._clock() + statement.seconds
+        began = self._clock()
+        try:
+            self._database.run(statement)
+        except Exception:
+            stopped = self._clock() - began >= statement.seconds
+            if stopped and permit.wrote and self._database.spoils(statement):
+                abort(permit, statement.context, overdue(permit), whole=permit.link is None)
+            raise
+        finally:
+            permit.due = math.inf
+        return due
 
-    def _ping(self, statement: Statement, permit: Permit) -> None:
+    def _fetch(
+        self,
+        timed: Callable[..., None],
+        execution: Callable[[], Any],
+        shape: Shape,
+        due: float,
+        fetch: Callable[[], Any],
+    ) -> Any:
+        context, request, rows = execution(), current.get(), []
+        permit = getattr(record_of_statement(context), "dbguard_permit", None)
+        if permit is None:
+            return fetch()
+        if self._clock() >= due:  # Closing the cursor would read what is left of its rows.
+            permit.cancel = Cancel(overdue(permit), execution, due, unsure=True)
+            permit.cancel.over.set()
+            raise overdue(permit)
+        permit.due = due
+        try:
+            timed(None, "", None, context, shape, permit, request, lambda *_: rows.append(fetch()))
+        finally:
+            permit.due = math.inf
+        return rows[0]
+
+    def _ping(self, context: Any, permit: Permit) -> None:
         """On a request's own connection, so it meets the same queues and needs no permit."""
-        permit.ping = False
-        if self._pings:
-            with self._admission.pinging(permit):
-                pooler = self._admission.gate.pooler
-                self.max_connections, pooler.present = self._database.ping(statement)
+        permit.ping, links = False, self._server.links
+        # SQLite has no server whose queues a ping could meet.
+        if context.dialect.name == "sqlite" or not (self._flags.enforcing or links):
+            return
+        with self._admission.pinging(permit):
+            ping = self._database.ping(context.root_connection.connection, context.dialect)
+        if links is not None and ping is not None:
+            links.note(permit.link, ping)
+        self._server.say_what_is_missing(permit.link)

@@ -7,22 +7,25 @@ import threading
 import pytest
 
 from dbguard import Overloaded
-from dbguard._adapters.sqlalchemy import cancels
+from dbguard._adapters.sqlalchemy import side
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._admission.reclaim import Reclaimer
 from tests.adapters.databases.test_deadlines import endless
-from tests.drivers import MARIADB, POSTGRESQL, SQLITE
+from tests.drivers import MARIADB, POSTGRESQL, SQLITE, sqlite_url
+from tests.servers import PgBouncer
 from tests.support import exhausted, gate_of, held, until, waiting
 
 pytestmark = pytest.mark.real_time
 everywhere = pytest.mark.parametrize("driver", POSTGRESQL + MARIADB + SQLITE)
-each_kind = pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "pymysql", "asyncmy"])
+each_kind = pytest.mark.parametrize(
+    "driver", ["asyncpg", "psycopg", "psycopg2", "pymysql", "asyncmy", "pg8000", "mysqldb"]
+)
 
 
 @pytest.fixture
 def url(request, driver, tmp_path):
     if driver in SQLITE:
-        return f"sqlite+{driver}:///{tmp_path}/shop.db"
+        return sqlite_url(driver, tmp_path)
     return request.getfixturevalue("postgresql" if driver in POSTGRESQL else "mariadb").url(driver)
 
 
@@ -200,9 +203,28 @@ async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver, any_re
     assert await shop.query() == 1
 
 
+@pytest.mark.parametrize("driver", POSTGRESQL)
+async def test_through_a_full_pgbouncer(open_shop, pgbouncer, driver, any_reason):
+    """The second is still in the pooler's queue when it is chosen."""
+    shop = open_shop(pgbouncer(1).url(driver), connect_args=PgBouncer.connect_args(driver))
+    shop.app.get("/quick")(shop.query)
+    statement = ["SELECT 1"]
+
+    @shop.app.get("/export")
+    async def export():
+        await shop.run(lambda c: c.exec_driver_sql(statement[0]).all())
+
+    await asyncio.gather(shop.get("/export"), shop.get("/export"))
+    await asyncio.gather(shop.query(), shop.query(), shop.query())
+    statement[0] = f"{endless(driver)} /* aimed */"
+    requests = asyncio.gather(shop.get("/export"), shop.get("/export"))
+    assert [answer.status_code for answer in await cancelled(shop, requests)] == [503, 503]
+    assert (await shop.get("/quick")).json() == 1
+
+
 @each_kind
 async def test_the_extra_connection_is_closed(open_shop, server, driver, any_reason, monkeypatch):
-    monkeypatch.setattr(cancels, "KEPT_OPEN", 0.05)
+    monkeypatch.setattr(side, "KEPT_OPEN", 0.05)
     shop = open_shop(server.url(driver), size=2)
     count = (
         "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"

@@ -1,7 +1,9 @@
 """Statement deadlines, on every driver."""
 
 import asyncio
+import contextlib
 import math
+from unittest import mock
 
 import pytest
 import sqlalchemy as sa
@@ -11,8 +13,9 @@ from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
 from dbguard import Overloaded, Public
-from dbguard._adapters.databases.mysql import hinted
-from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, tripped
+from dbguard._adapters.sqlalchemy.sessions import permit_of
+from dbguard._adapters.sqlalchemy.statements import Statements
+from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, sqlite_url, tripped
 from tests.servers import PgBouncer
 from tests.support import gate_of, until
 
@@ -38,7 +41,20 @@ def lengthy(driver):
 
 
 def timeout(connection):
-    """The limit under which a statement runs, in seconds."""
+    """The limit under which a statement runs, in seconds, or 0."""
+    permit, limits = permit_of(connection), [0]
+    permit.ping, ping = True, Statements._ping
+
+    def note(self, context, own):
+        limits.append(own.due - self._clock())
+        ping(self, context, own)
+
+    with mock.patch.object(Statements, "_ping", note):
+        connection.exec_driver_sql("SELECT 1").all()
+    return 0 if limits[-1] == math.inf else round(limits[-1] * 2) / 2
+
+
+def servers_own(connection):
     if connection.dialect.name == "postgresql":
         query = "SELECT extract(epoch FROM current_setting('statement_timeout')::interval)"
     else:
@@ -49,7 +65,7 @@ def timeout(connection):
 @pytest.fixture
 def url(request, driver, tmp_path):
     if driver in SQLITE:
-        return f"sqlite+{driver}:///{tmp_path}/shop.db"
+        return sqlite_url(driver, tmp_path)
     return request.getfixturevalue("server").url(driver)
 
 
@@ -171,16 +187,84 @@ async def test_it_holds_after_a_commit_a_rollback_and_a_savepoint(shop):
     assert await shop.read() == [30] * 4
 
 
-@pytest.mark.parametrize(("own", "expected"), [(2, 2), (120, 30)])
-async def test_the_servers_own_is_never_loosened(shop, driver, own, expected):
-    def set_own(connection):
-        name = f"statement_timeout = '{own}s'" if driver in POSTGRESQL else ""
-        connection.exec_driver_sql(f"SET {name or f'max_statement_time = {own}'}")
-        connection.commit()
+async def test_it_changes_no_setting_and_costs_no_round_trip(shop, server, driver):
+    """So a proxy has no reason to pin the session, and the role needs no right."""
+    route(shop, "/page", servers_own, shop.guard.protect())
+    assert await shop.read() == 0
+    with mock.patch("dbguard._adapters.databases.postgresql.ask") as sent:
+        gate_of(shop.engine).controller.ping_at = math.inf
+        assert (await shop.read(), sent.call_count) == (0, 0)
 
-    await shop.run(set_own)
-    route(shop, "/page", timeout, shop.guard.protect())
-    assert (await shop.read(), await shop.run(timeout)) == (expected, own)
+
+async def test_a_streamed_result_has_one_deadline(shop, driver, clock):
+    if driver in ("psycopg2cffi", "mysqlconnector", "cymysql", "pg8000"):
+        pytest.skip("SQLAlchemy streams no results with it")
+    rows = (
+        "generate_series(1, 100000000)" if driver in POSTGRESQL else "seq FROM seq_1_to_100000000"
+    )
+    seen = []
+
+    def work(connection):
+        for part in (
+            connection.execution_options(yield_per=10)
+            .exec_driver_sql(f"SELECT {rows}")
+            .partitions()
+        ):
+            seen.append(part)
+            clock.skip(10)
+
+    route(shop, "/page", work, shop.guard.protect(deadline=35, fallback="fallback"))
+    assert (await shop.read(), len(seen)) == ("fallback", 4)
+    assert await shop.query() == 1
+
+
+@everywhere
+async def test_a_stopped_write_never_passes_for_half_a_commit(shop, driver):
+    table = f"halves_{driver}"
+    await shop.run(lambda c: (c.exec_driver_sql(f"CREATE TABLE {table} (n int)"), c.commit()))
+    rows = endless(driver).replace("pg_sleep(100)", "length(pg_sleep(100)::text)")
+
+    def work(connection):
+        connection.exec_driver_sql(f"INSERT INTO {table} VALUES (1)")
+        with contextlib.suppress(sa.exc.DBAPIError):
+            connection.exec_driver_sql(f"INSERT INTO {table} {rows}")
+        connection.commit()
+        return "stored"
+
+    route(shop, "/page", work, shop.guard.protect(deadline=0.05, fallback="fallback"))
+    answer = await shop.read()
+    stored = await shop.run(lambda c: c.exec_driver_sql(f"SELECT count(*) FROM {table}").scalar())
+    # MariaDB undoes the statement alone.
+    assert (answer, stored) == (("stored", 1) if driver in MARIADB else ("fallback", 0))
+
+
+@pytest.mark.parametrize("driver", MARIADB)
+async def test_a_lock_that_was_not_got_is_not_taken_for_one(shop, server, driver, sync_engine):
+    shop.page("SELECT GET_LOCK('stock', 100)", deadline=0.02)
+    with sync_engine(url=server.url()).connect() as other:
+        other.exec_driver_sql("SELECT GET_LOCK('stock', 100)")
+        assert await shop.read() == "fallback"
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pymysql", "pg8000"])
+async def test_a_sync_engine_on_the_event_loop(shop, driver):
+    @shop.app.get("/page")
+    @shop.guard.protect(deadline=0.02, fallback="fallback")
+    async def page():
+        with shop.engine.connect() as connection:
+            connection.exec_driver_sql(endless(driver))
+
+    assert await shop.read() == "fallback"
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg_async", "psycopg2"])
+async def test_pgbouncer_in_statement_mode(open_shop, pgbouncer, driver):
+    options = {"connect_args": PgBouncer.connect_args(driver), "isolation_level": "AUTOCOMMIT"}
+    options["use_native_hstore"] = False
+    shop = open_shop(pgbouncer(1, "pool_mode = statement").url(driver), **options)
+    shop.page(endless(driver), deadline=0.02)
+    shop.app.get("/fine")(shop.guard.protect()(shop.query))
+    assert [await shop.read(), (await shop.get("/fine")).json()] == ["fallback", 1]
 
 
 @on_postgresql
@@ -323,27 +407,3 @@ async def test_an_in_memory_database(open_shop, driver):
     shop.page(endless(driver), deadline=0.02)
     assert await shop.read() == "fallback"
     await shop.run(lambda connection: connection.exec_driver_sql(lengthy(driver)).all())
-
-
-HINT = "MAX_EXECUTION_TIME(20)"
-
-
-@pytest.mark.parametrize(
-    ("statement", "expected"),
-    [
-        ("select 1", f"select /*+ {HINT} */ 1"),
-        (
-            "/* SELECT */ (SELECT 1) UNION (SELECT 2)",
-            f"/* SELECT */ (SELECT /*+ {HINT} */ 1) UNION (SELECT 2)",
-        ),
-        ("SELECT /*+ BKA(t) */ 1", f"SELECT /*+ {HINT} BKA(t) */ 1"),
-        (
-            "WITH a AS (SELECT ')' FROM t WHERE n = %s) SELECT 1",
-            f"WITH a AS (SELECT ')' FROM t WHERE n = %s) SELECT /*+ {HINT} */ 1",
-        ),
-        ("WITH a AS (SELECT 1) DELETE FROM t", None),
-        ("SELECT /*+ max_execution_time(5) */ 1", None),
-    ],
-)
-def test_where_mysqls_hint_goes(statement, expected):
-    assert hinted(statement, 20) == (expected or statement)

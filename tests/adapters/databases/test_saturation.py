@@ -36,7 +36,7 @@ async def test_pgbouncers_own_timeout_counts_against_the_lane(
 async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_traffic(
     open_shop, pgbouncer, driver, monkeypatch
 ):
-    monkeypatch.setattr("dbguard._adapters.databases.postgresql._process_id", lambda _: None)
+    monkeypatch.setattr("dbguard._adapters.databases.drivers.session_of", lambda _: None)
     shop = open_shop(pgbouncer(2).url(driver), size=20, connect_args=PgBouncer.connect_args(driver))
     shop.page("SELECT pg_sleep(0.3)")
     shop.app.get("/cheap")(shop.query)
@@ -87,7 +87,7 @@ async def test_the_server_itself_is_not_taken_for_a_pooler(open_shop, postgresql
     shop.page("SELECT 1")
     assert await shop.read() == "real"
     assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).max_connections
-    assert not gate_of(shop.engine).pooler.present
+    assert not gate_of(shop.engine).fleet.room.pooled
 
 
 async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop, server, driver):

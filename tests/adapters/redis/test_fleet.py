@@ -84,12 +84,8 @@ async def test_names_keep_apps_apart(new_guard, store):
     assert shop == again != blog
 
 
-@pytest.mark.parametrize(("limit", "cap"), [(3, 3), (None, 5)])
-async def test_loads_are_capped_across_the_fleet(fleet, style, sync_engine, limit, cap, clock):
-    guards, workers = fleet(4, lambda n: n, sync_engine, limit=limit, fallback=-1)
-    for guard in guards:  # As if the lane had used the database.
-        gate = next(guard._components.engines.gates())
-        gate.lane(next(iter(guard._components.route_states.values())).lane)
+async def test_a_limit_on_loads_holds_across_the_fleet(fleet, style, sync_engine, clock):
+    guards, workers = fleet(4, lambda n: n, sync_engine, limit=(cap := 3), fallback=-1)
     style.go.clear()
     calls = [asyncio.create_task(workers[n % 4](n)) for n in range(80)]
     await until(
@@ -108,7 +104,7 @@ async def test_a_burst_of_quick_loads_drains_through_the_cap(fleet, clock):
     assert await asyncio.gather(*(workers[n % 3](n) for n in range(200))) == list(range(200))
 
 
-async def test_a_function_that_needs_no_database_has_no_cap(fleet, style, sync_engine):
+async def test_loads_have_no_limit_by_default(fleet, style, sync_engine):
     _, (worker,) = fleet(1, lambda n: n, sync_engine)
     await worker(-1)
     style.go.clear()

@@ -1,0 +1,184 @@
+"""Frees the callers who wait on a dead connection, or in a frozen database."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+from dbguard._adapters.sqlalchemy.links import Link, Links
+from dbguard._adapters.sqlalchemy.openings import Opening, Openings
+from dbguard._adapters.sqlalchemy.watcher import EVERY, Look
+from dbguard._admission import liveness
+from dbguard._admission.admission import Admission
+from dbguard._admission.backlog import LASTING
+from dbguard._admission.lane import Permit
+from dbguard._admission.messages import silence
+from dbguard._admission.reclaim import STALL, can_stop
+from dbguard._admission.stall import OVERDUE
+from dbguard._core.context import RequestContext
+from dbguard._core.errors import Overloaded
+from dbguard._core.log import logger
+from dbguard._core.policy import SLOW, Tier
+
+RAREST = 1.5
+"""Seconds between looks, while all that is slow has been so for long and holds nobody up."""
+UNREACHABLE_AFTER = 10.0
+"""Seconds of silence that open the engine's breaker. Less is a stall, and is waited out."""
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    call: liveness.Call
+    link: Link
+    request: RequestContext | None
+    task_id: int
+    usual: float
+    """Seconds that such a wait takes at most, or 0 if that is not known."""
+    permit: Permit | None = None
+
+    def can_stop(self) -> bool:
+        if self.permit is not None:
+            return can_stop(self.permit)
+        return self.request is not None and self.request.can_stop(self.task_id)
+
+
+class Hangs:
+    def __init__(
+        self, admission: Admission, links: Links, openings: Openings, ping: Callable[[bool], None]
+    ) -> None:
+        """`ping` sends one on an idle connection, or if it is told so, on a new one too."""
+        self._admission, self._links, self._openings, self._ping = admission, links, openings, ping
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._waits: dict[Hashable, Wait] = {}
+        self._unanswered_since = self._silent_since = math.inf
+        self._pinged_at = self._judged_at = -math.inf
+        self._opened: Look | None = None
+
+    def survey(self, now: float) -> float:
+        """Seconds between the looks that are wanted."""
+        gate = self._admission.gate
+        self._waits = {key: self._waits.get(key) or wait for key, wait in self._current(now)}
+        slow = now - gate.scheduler.threshold - SLOW
+        pressed = gate.scheduler.waiting or now - gate.dispatcher.refused_at < LASTING
+        hung = [
+            wait.call.since
+            for wait in self._waits.values()
+            if wait.call.since < slow and (pressed or now - wait.call.since > OVERDUE * wait.usual)
+        ]
+        hung += [x.since for x in self._app_openings() if x.since < slow - 2 * self._openings.usual]
+        if gate.silent:
+            if self._answered_at() > self._silent_since or not (hung or pressed):
+                self._hear()
+            return EVERY
+        if not hung:
+            return (
+                EVERY
+                if pressed and any(p.slow for p in gate.scheduler.permits.copy())
+                else math.inf
+            )
+        every = EVERY if pressed else min(max(EVERY, (now - max(hung)) / 10), RAREST)
+        if self._answered_at() < slow and now - self._pinged_at > every:
+            self._pinged_at = now
+            self._ping(self._unanswered_since < math.inf)
+        return every
+
+    def act(self, look: Look | None, patience: float, now: float) -> None:
+        if look is not None and look.view is not None:
+            self._hear()
+            self._close_dead(look, look.view)
+            self._opened = look if look.fresh else self._opened
+        elif look is not None:
+            self._unanswered_since = min(self._unanswered_since, look.began)
+            self._judged_at = now
+        elif now - self._judged_at > 2 * RAREST + patience:
+            self._hear()
+        if self._opened is not None:
+            for opening in self._app_openings():
+                overtaken = opening.since < min(self._opened.began, now - patience)
+                if overtaken and not opening.last:
+                    opening.end("again")
+        if self._unanswered_since < math.inf and self._is_silent(patience, now):
+            self._silent_since = min(self._silent_since, now)
+            lasted = now - self._silent_since + patience
+            self._admission.set_silent(True, lasting=lasted > UNREACHABLE_AFTER)
+            self._free(one_more=look is not None and lasted > STALL and bool(self._links.pooled))
+
+    def _current(self, now: float) -> Iterator[tuple[Hashable, Wait]]:
+        gate = self._admission.gate
+        for permit in gate.scheduler.permits.copy():
+            link, execution, lane = permit.link, permit.execution, permit.lane
+            if link is None or link.severed or not (execution or permit.ending):
+                continue
+            trivial = permit in gate.controller.pings
+            quick = permit.ending or 0 < lane.mean_hold < gate.scheduler.threshold
+            many = bool(execution and execution.executemany)
+            call = liveness.Call(link, permit.began if execution else now, quick, trivial, many)
+            usual = 0 if trivial or permit.ending else lane.mean_hold
+            key = permit, permit.began, trivial, permit.ending
+            yield key, Wait(call, link, permit.runner, permit.task_id, usual, permit)
+        for link, asker in self._links.pinging.copy().items():
+            if not link.severed:
+                call = liveness.Call(link, asker.since, quick=True, trivial=True)
+                yield asker, Wait(call, link, asker.request, asker.task_id, 0)
+
+    def _close_dead(self, look: Look, view: liveness.View) -> None:
+        gate, links = self._admission.gate, self._links.all()
+        for link in links:
+            link.doubted &= link.answered < self._judged_at
+            link.replica |= self._links.replicas
+        before = look.began - gate.scheduler.threshold
+        waits = {w.call: w for w in self._waits.values() if w.call.since < before}
+        dead = liveness.dead(waits, links, view, look.began)
+        if not dead:
+            return
+        self._judged_at = self._admission.clock()
+        logger.warning(
+            'Database "%s": %d connections are dead, and are closed.', gate.name, len(dead)
+        )
+        for link in links:
+            if link.doubted:
+                link.replace()
+        for call in dead:
+            failure = f'Database "{gate.name}" is unreachable on a connection that has died.'
+            waits[call].link.sever(Overloaded(failure, "unreachable"))
+
+    def _is_silent(self, patience: float, now: float) -> bool:
+        """A new connection has had no answer. Whether the same goes for the old ones."""
+        if self._admission.gate.silent:
+            return True
+        if now - self._answered_at() < patience:
+            return False
+        since = [wait.call.since for wait in self._waits.values() if wait.call.quick]
+        since += [opening.since for opening in self._app_openings()]
+        if not self._links.pooled and self._waits:
+            since.append(self._unanswered_since + 2 * LASTING)
+        return now - min(since, default=now) > patience
+
+    def _free(self, *, one_more: bool) -> None:
+        """A pooler keeps its dead connections until their clients leave, so one read does."""
+        failure = Overloaded(silence(self._admission.gate.name), "unreachable")
+        for wait in sorted(self._waits.values(), key=lambda wait: wait.call.since):
+            protected = wait.request is not None and wait.request.lane.tier is Tier.PROTECTED
+            if (protected or one_more) and wait.can_stop():
+                wait.link.sever(failure)
+                one_more = False
+        for opening in self._app_openings():
+            request = opening.request
+            if (
+                request
+                and request.lane.tier is Tier.PROTECTED
+                and request.can_stop(opening.task_id)
+            ):
+                opening.end("never")
+
+    def _hear(self) -> None:
+        self._unanswered_since = self._silent_since = math.inf
+        if self._admission.gate.silent:
+            self._admission.set_silent(False, lasting=False)
+
+    def _answered_at(self) -> float:
+        return max((link.answered for link in self._links.all()), default=-math.inf)
+
+    def _app_openings(self) -> list[Opening]:
+        return [opening for opening in self._openings.all.copy() if opening.side is None]

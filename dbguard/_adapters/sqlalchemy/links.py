@@ -1,0 +1,191 @@
+"""An engine's open connections, and how to free whoever waits on one."""
+
+import contextlib
+import os
+import socket
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from sqlalchemy import event
+from sqlalchemy.engine import Engine
+from sqlalchemy.pool import ConnectionPoolEntry, NullPool
+
+from dbguard._adapters.databases import drivers
+from dbguard._adapters.databases.base import Ping
+from dbguard._adapters.sqlalchemy.overrides import override
+from dbguard._adapters.sqlalchemy.private import record_if_any
+from dbguard._admission.liveness import Peer
+from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded
+from dbguard._core.tasks import current_task
+
+
+class Link(Peer):
+    """One connection to a server."""
+
+    severed: Overloaded | None = None
+    greeted = False
+
+    def __init__(self, record: ConnectionPoolEntry, now: float) -> None:
+        driver = record.driver_connection
+        super().__init__(now, drivers.session_of(driver))
+        self.record, self.connection_id = weakref.ref(record), id(record.dbapi_connection)
+        self.cancel = drivers.canceller_of(driver)
+        self._process, self._descriptor = os.getpid(), drivers.descriptor_of(driver)
+        self._identity = None
+        with contextlib.suppress(OSError, TypeError):
+            self._identity = os.fstat(self._descriptor)  # type: ignore[arg-type]
+
+    @property
+    def is_open(self) -> bool:
+        record = self.record()
+        return record is not None and id(record.dbapi_connection) == self.connection_id
+
+    @property
+    def can_sever(self) -> bool:
+        return self._identity is not None
+
+    def sever(self, why: Overloaded) -> None:
+        """Any call on it then fails at once. It is for the driver to close it."""
+        if self._descriptor is None or self._identity is None or self._process != os.getpid():
+            return
+        with contextlib.suppress(OSError):
+            # The number may have gone to another file, but that of a duplicate cannot.
+            duplicate = os.dup(self._descriptor)
+            if not os.path.samestat(os.fstat(duplicate), self._identity):
+                os.close(duplicate)
+                return
+            self.severed = why
+            with socket.socket(fileno=duplicate) as own:
+                own.shutdown(socket.SHUT_RDWR)
+
+    def replace(self) -> None:
+        """At its next checkout."""
+        if self.is_open and (record := self.record()) is not None:
+            record.invalidate(soft=True)
+
+
+class Asker:
+    """Who waits for a connection to open, or for the pool's ping of one."""
+
+    def __init__(self, now: float) -> None:
+        self.since = now
+        self.request: RequestContext | None = current.get()
+        self.task_id = 0 if (task := current_task()) is None else id(task)
+
+
+class Links:
+    def __init__(
+        self, engine: Engine, clock: Callable[[], float], undo: contextlib.ExitStack
+    ) -> None:
+        self.pooled: bool | None = None
+        """Whether something stands between them and the server's sessions, once that is known."""
+        self.replicas = False
+        """A pooler has led to one."""
+        self.max_connections: int | None = None
+        """The server's, as last read."""
+        self.on_ping: Callable[[], object] = bool
+        self._clock, self._reused = clock, not isinstance(engine.pool, NullPool)
+        self.after_fork()
+        dialect, listening = engine.dialect, [True]
+        undo.callback(listening.clear)
+        # They pass to the pools that `dispose` makes, from which they could not be removed.
+        opened, closing = weakref.WeakMethod(self._opened), _closing
+        event.listen(
+            engine.pool, "connect", lambda _, r: listening and (f := opened()) and f(r), insert=True
+        )
+        event.listen(engine.pool, "close", closing)
+        wrappers = {
+            "do_ping": partial(self._ping, dialect.do_ping),
+            "do_commit": _ending(dialect.do_commit),
+            "do_rollback": _ending(dialect.do_rollback),
+        }
+        override(dialect, wrappers, undo)
+
+    def after_fork(self) -> None:
+        self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+        self.pinging: dict[Link, Asker] = {}
+
+    def all(self) -> list[Link]:
+        return [link for ref in self._all.valuerefs() if (link := ref()) and link.is_open]
+
+    def of(self, record: Any) -> Link:
+        """It may have been opened before the guard came."""
+        link: Link | None = getattr(record, "dbguard_link", None)
+        return (
+            link
+            if link is not None and self._all.get(link.connection_id) is link
+            else self._opened(record)
+        )
+
+    def trivial(self, connection: Any) -> contextlib.AbstractContextManager[Link]:
+        """Brackets a statement of dbguard's own on a pooled connection."""
+        return self._pinging(self.of(record_if_any(connection)))
+
+    def disown(self, record: Any) -> Link:
+        """For one that is not the app's."""
+        link = self.of(record)
+        del self._all[link.connection_id]
+        return link
+
+    def needs_greeting(self, link: Link) -> bool:
+        """Whether a ping would tell anything that is worth its round trip."""
+        return not link.greeted and (self.pooled is None or (self._reused and not self.pooled))
+
+    def note(self, link: Link, ping: Ping) -> None:
+        self.max_connections = ping.max_connections
+        self.note_session(link, ping.session)
+        self.replicas |= bool(self.pooled and ping.replica)
+        link.greeted, link.replica = True, ping.replica
+        link.server = ping.server if link.session == ping.session else ""
+
+    def note_session(self, link: Link, session: int) -> None:
+        pooled = bool(self.pooled) or link.session not in (None, session)
+        if pooled is not self.pooled:
+            self.pooled = pooled
+            self.on_ping()
+
+    def _opened(self, record: Any) -> Link:
+        link = record.dbguard_link = Link(record, self._clock())
+        self._all[link.connection_id] = link
+        if (permit := getattr(record, "dbguard_permit", None)) is not None:
+            permit.link = link
+        return link
+
+    def _ping(self, ping: Callable[[Any], bool], connection: Any) -> bool:
+        if (link := self._all.get(id(connection))) is None:
+            return ping(connection)
+        with self._pinging(link):
+            return ping(connection)
+
+    @contextlib.contextmanager
+    def _pinging(self, link: Link) -> Iterator[Link]:
+        self.pinging[link] = Asker(self._clock())
+        try:
+            yield link
+        finally:
+            self.pinging.pop(link, None)
+        link.answered = self._clock()
+
+
+def _ending(end: Callable[[Any], None]) -> Callable[[Any], None]:
+    def marked(connection: Any) -> None:
+        permit = getattr(record_if_any(connection), "dbguard_permit", None)
+        if permit is None:
+            return end(connection)
+        permit.ending = True
+        try:
+            return end(connection)
+        finally:
+            permit.ending = False
+
+    return marked
+
+
+def _closing(_: Any, record: Any) -> None:
+    """Some drivers wait for the server's goodbye."""
+    link = getattr(record, "dbguard_link", None)
+    if link is not None and link.doubted:
+        link.sever(Overloaded())

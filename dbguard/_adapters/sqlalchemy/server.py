@@ -1,0 +1,85 @@
+"""Everything that looks after an engine's connections from outside its requests, put together."""
+
+import contextlib
+from collections.abc import Callable
+
+from sqlalchemy.engine import Engine
+from sqlalchemy.pool import Pool
+
+from dbguard._adapters.databases import BY_DIALECT
+from dbguard._adapters.databases.base import Database
+from dbguard._adapters.sqlalchemy import pools
+from dbguard._adapters.sqlalchemy.cancels import Cancels
+from dbguard._adapters.sqlalchemy.errands import Errands
+from dbguard._adapters.sqlalchemy.hangs import Hangs
+from dbguard._adapters.sqlalchemy.links import Link, Links
+from dbguard._adapters.sqlalchemy.openings import Openings
+from dbguard._adapters.sqlalchemy.pings import Pings
+from dbguard._adapters.sqlalchemy.side import Side
+from dbguard._adapters.sqlalchemy.supervisor import Supervisor
+from dbguard._adapters.sqlalchemy.watcher import Watcher
+from dbguard._admission.admission import Admission
+from dbguard._admission.ledger import SharedLedger
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.log import LogOnce
+from dbguard._core.tags import digest
+
+
+class Server:
+    """SQLite and databases that dbguard does not know have no `links` and no `supervisor`."""
+
+    pool: Pool
+    new_pool: Callable[[], Pool]
+    """Makes one like it that is not gated."""
+    links: Links | None = None
+    supervisor: Supervisor | None = None
+
+    def __init__(
+        self,
+        engine: Engine,
+        admission: Admission,
+        flags: RuntimeFlags,
+        ledger: Callable[[], SharedLedger],
+        undo: contextlib.ExitStack,
+    ) -> None:
+        dialect, clock, side = engine.dialect, admission.clock, None
+        self.database = database = BY_DIALECT.get(dialect.name, Database)(clock)
+        self.errands = errands = Errands(is_async=dialect.is_async)
+        self._admission, self._driver = admission, f"{dialect.name}+{dialect.driver}"
+        self._log = LogOnce(f'Database "{admission.gate.name}"')
+        if database.has_sessions and pools.can_run_out(engine.pool):
+            self.links = links = Links(engine, clock, undo)
+            openings = Openings(dialect, errands, clock, undo)
+            side = Side(lambda: self.new_pool(), dialect, links, openings, errands, clock)
+        self.pings = Pings(dialect, database, admission, errands, self.links)
+        self.cancels = Cancels(database, admission, flags, errands, side)
+        admission.start_cancel, admission.start_count = self.cancels.start, self.pings.count
+        admission.start_ping = self.pings.start
+        if side is not None:
+            role = digest(engine.url.username or "")[:8]
+            watcher = Watcher(database, dialect.name, role, admission, side)
+            hangs = Hangs(admission, links, openings, self._ping)
+            parts = (errands, links, openings, side, self.cancels, watcher, hangs)
+            self.supervisor = Supervisor(admission, flags, ledger, *parts)
+            undo.callback(self.supervisor.close)
+
+    def after_fork(self) -> None:
+        self.errands.after_fork()
+        if self.supervisor is not None:
+            self.supervisor.after_fork()
+
+    def say_what_is_missing(self, link: Link | None) -> None:
+        if link is None:
+            missing = ["stop statements, look for locks or close dead connections"]
+        else:
+            stops = link.session if self.database.stops_from_side else link.cancel
+            missing = ["stop statements on the server"] * (stops is None)
+            missing += ["free a caller who waits on a dead connection"] * (not link.can_sever)
+        if missing and not self._driver.startswith("sqlite"):
+            self._log.problem(
+                f"with {self._driver}, dbguard queues requests but cannot {' or '.join(missing)}"
+            )
+
+    def _ping(self, may_open: bool) -> None:
+        if may_open or pools.idle(self.pool):
+            self._admission.send_ping()

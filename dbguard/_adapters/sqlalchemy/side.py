@@ -1,0 +1,126 @@
+"""One connection outside the engine's pool, which is full whenever it is needed."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from sqlalchemy.engine import Dialect
+from sqlalchemy.pool import Pool, PoolProxiedConnection
+
+from dbguard._adapters.databases.base import ask
+from dbguard._adapters.sqlalchemy.errands import Errands
+from dbguard._adapters.sqlalchemy.links import Link, Links
+from dbguard._adapters.sqlalchemy.openings import Openings, for_side
+from dbguard._adapters.sqlalchemy.private import record_of
+from dbguard._core.errors import Overloaded
+from dbguard._core.waiting import Parker
+
+KEPT_OPEN = 2.0
+"""Seconds for which it outlasts its last use."""
+
+_inherited: list[object] = []
+"""In a forked child. Dropping one could make its driver end the parent's session."""
+
+
+class SideConnection:
+    def __init__(self, pool: Pool, dialect: Dialect, links: Links) -> None:
+        self.dialect = dialect
+        self.link: Link | None = None
+        self.busy_since = math.inf
+        self.over = False
+        self.parker: Parker | None = None
+        self._pool, self._links = pool, links
+        self._connection: PoolProxiedConnection | None = None
+
+    @property
+    def session(self) -> int | None:
+        self.open()
+        return self.link.session if self.link else None
+
+    def open(self) -> PoolProxiedConnection:
+        if self._connection is None:
+            for_side.set(self)
+            self._connection = self._pool.connect()
+            self.link = self._links.disown(record_of(self._connection))
+        return self._connection
+
+    def ask(self, statement: str) -> list[list[Any]]:
+        rows = ask(self.open(), statement)
+        self.open().rollback()  # PostgreSQL's view of its sessions is frozen in a transaction.
+        return rows
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with contextlib.suppress(Exception):
+                connection.invalidate()
+
+
+class Side:
+    """One thread or task does its jobs, and exists only while there are some."""
+
+    def __init__(
+        self,
+        new_pool: Callable[[], Pool],
+        dialect: Dialect,
+        links: Links,
+        openings: Openings,
+        errands: Errands,
+        clock: Callable[[], float],
+    ) -> None:
+        self._new_pool, self._dialect, self._links = new_pool, dialect, links
+        self._openings, self._errands, self._clock = openings, errands, clock
+        self._jobs: dict[Hashable, Callable[[SideConnection], None]] = {}
+        self._current: SideConnection | None = None
+
+    def after_fork(self) -> None:
+        _inherited.append(self._current)
+        self._jobs, self._current = {}, None
+
+    def submit(self, key: Hashable, job: Callable[[SideConnection], None]) -> None:
+        """Only the supervisor's thread calls this. A job that raises closes the connection."""
+        self._jobs[key] = job
+        if (side := self._current) is None or side.over:
+            side = self._current = SideConnection(self._new_pool(), self._dialect, self._links)
+            self._errands.start(
+                "side", lambda: self._work(side), lambda: setattr(side, "over", True)
+            )
+        elif side.parker is not None:
+            side.parker.wake()
+
+    def busy_for(self, now: float) -> float:
+        side = self._current
+        return 0.0 if side is None or side.over else max(0.0, now - side.busy_since)
+
+    def drop(self) -> None:
+        """Without waiting for the server."""
+        side, self._current = self._current, None
+        self._jobs.clear()
+        if side is None:
+            return
+        side.over = True
+        if side.link is not None and side.busy_since < math.inf:
+            side.link.sever(Overloaded())
+        for opening in self._openings.all.copy():
+            if opening.side is side:
+                opening.end("never")
+        if side.parker is not None:
+            side.parker.wake()
+
+    def _work(self, side: SideConnection) -> None:
+        side.parker, used_at = self._errands.parker(), self._clock()
+        try:
+            while not side.over and (self._jobs or self._clock() - used_at < KEPT_OPEN):
+                if not self._jobs:
+                    self._errands.wait(side.parker.park(KEPT_OPEN / 4))
+                    continue
+                side.busy_since = self._clock()
+                try:
+                    self._jobs.pop(next(iter(self._jobs.copy())))(side)
+                except Exception:
+                    side.close()
+                side.busy_since, used_at = math.inf, self._clock()
+        finally:
+            side.over = True
+            side.close()

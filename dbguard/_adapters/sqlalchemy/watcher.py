@@ -1,0 +1,148 @@
+"""Asks the server what it is doing while something is slow, once for the whole fleet."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from pydantic import TypeAdapter, ValidationError
+
+from dbguard._adapters.databases import classify
+from dbguard._adapters.databases.base import Database
+from dbguard._adapters.sqlalchemy.side import Side, SideConnection
+from dbguard._admission.admission import Admission
+from dbguard._admission.ledger import PRIVATE, Ask, Reply, Write
+from dbguard._admission.liveness import View
+from dbguard._core.log import LogOnce
+from dbguard._monitoring.inside import Sessions, inside
+from dbguard._monitoring.snapshot import Inside
+
+EVERY = 0.5
+ASK_EVERY = 0.2
+"""For the look of another worker."""
+KEPT = 2.0
+"""Seconds for which a look is worth reading."""
+
+
+@dataclass(slots=True)
+class Look:
+    took: float
+    view: View | None = None
+    """None if the server did not answer."""
+    inside: Inside | None = None
+    fresh: bool = False
+    """Its connection was opened for it."""
+    began: float = -math.inf
+    """On this worker's clock, and too early rather than too late."""
+
+
+@cache
+def _looks() -> TypeAdapter[Look]:
+    return TypeAdapter(Look)
+
+
+class Watcher:
+    """Workers with one role see the same, so the one that holds a note looks for all of them."""
+
+    def __init__(
+        self, database: Database, dialect: str, role: str, admission: Admission, side: Side
+    ) -> None:
+        self._database, self._dialect, self._admission, self._side = (
+            database,
+            dialect,
+            admission,
+            side,
+        )
+        self._turn, self._shared = f"{PRIVATE}looking {role}", f"{PRIVATE}look {role}"
+        self._log = LogOnce(f'Database "{admission.gate.name}"')
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.last: Look | None = None
+        self._seen_at = self._asked_at = self._began_at = -math.inf
+        self._pending: list[tuple[Sessions | Exception, bool]] | None = None
+        self._heard = ""
+        self._own = False
+
+    @property
+    def inside(self) -> Inside | None:
+        recent = self._admission.clock() - self._seen_at < KEPT
+        return self.last.inside if recent and self.last is not None else None
+
+    def step(
+        self,
+        exchange: Callable[[Ask], Reply | None],
+        worker: str,
+        every: float,
+        patience: float,
+        now: float,
+    ) -> Look | None:
+        """A new look, if there is one. `every` is infinite while none is wanted."""
+        if self._pending is not None:
+            look = self._finish(patience, now)
+            if look is not None:
+                self._heard = _looks().dump_json(look, exclude={"began"}).decode()
+                # Another worker may get through where this one does not.
+                lasts = EVERY + ASK_EVERY if look.view else max(0.001, EVERY - look.took)
+                shared = Write(self._shared, self._heard, KEPT, force=True)
+                exchange(Ask(None, (shared, Write(self._turn, "", lasts))))
+                self.last, self._seen_at = look, now
+            return look
+        due = now >= self._began_at + every
+        if not (due and (self._own or now >= self._asked_at + ASK_EVERY)):
+            return None
+        self._asked_at = now
+        turn = Write(self._turn, "", patience + EVERY)
+        reply = exchange(Ask(None, (turn,), (self._turn, self._shared)))
+        self._own = reply is None or reply.notes[self._turn].owner == worker
+        if self._own:
+            self._begin(now)
+        note = reply and reply.notes.get(self._shared)
+        if not note or note.value == self._heard:
+            return None
+        self._heard = note.value
+        try:
+            look = _looks().validate_json(note.value)
+        except ValidationError:  # Of another release.
+            return None
+        look.began = now - (KEPT - note.left) - look.took
+        self.last, self._seen_at = look, look.began + look.took
+        return look
+
+    def _begin(self, now: float) -> None:
+        pending: list[tuple[Sessions | Exception, bool]] = []
+
+        def look(side: SideConnection) -> None:
+            fresh = side.link is None
+            try:
+                pending.append((self._database.sessions(side), fresh))
+            except Exception as error:
+                pending.append((error, fresh))
+                raise
+            finally:
+                self._admission.wake_fleet()
+
+        self._pending, self._began_at = pending, now
+        self._side.submit(self, look)
+
+    def _finish(self, patience: float, now: float) -> Look | None:
+        look = Look(now - self._began_at, began=self._began_at)
+        if not self._pending and look.took < patience:
+            return None
+        pending, self._pending = self._pending, None
+        if not pending:
+            self._side.drop()
+            return look
+        found, look.fresh = pending[0]
+        if isinstance(found, Exception):
+            verdict = classify(found, connecting=True)
+            if verdict is None:
+                self._log.problem("its sessions could not be listed", found)
+            return look if verdict and verdict[0] == "unreachable" else None
+        own = {each.id: each for each in found.others if each.own_role and each.id is not None}
+        busy = frozenset(number for number, each in own.items() if each.busy)
+        look.view = View(found.server, found.replica, frozenset(own), busy)
+        gate = self._admission.gate
+        held = gate.fleet.others(now) + len(gate.scheduler.permits)
+        look.inside = inside(found, self._dialect, held)
+        return look

@@ -1,0 +1,100 @@
+"""Tells a dead connection from a long statement, by what a new connection sees."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from dbguard._core.policy import SLOW
+
+MISSES = 2
+"""Looks in a row that must find nothing. One may come just as the answer is on its way."""
+MISSES_ALONE = 8
+"""For one statement that nothing else bears out, since it may still be sending its parameters."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The sessions of the app's own role, at one moment."""
+
+    server: str
+    replica: bool
+    known: frozenset[int]
+    busy: frozenset[int]
+
+
+@dataclass(eq=False)
+class Peer:
+    """What is at the other end of one connection."""
+
+    opened: float
+    session: int | None = None
+    server: str = ""
+    """Empty behind a pooler, where each transaction may have another session."""
+    replica: bool = False
+    answered: float = -math.inf
+    doubted: bool = False
+    """Connections of its age have been found dead, and it has said nothing since."""
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A wait for the server."""
+
+    peer: Peer
+    since: float
+    quick: bool
+    """Such calls usually are."""
+    trivial: bool = False
+    """It cannot honestly take long."""
+    many: bool = False
+    """It is a run of statements, between which its session is idle."""
+    candidates: frozenset[int] | None = None
+    """The sessions that have been busy at every look, of which one may be its own."""
+    misses: int = 0
+
+
+def dead(calls: Collection[Call], peers: Collection[Peer], view: View, began: float) -> list[Call]:
+    """The calls that will never be answered. All were waiting when the look `began`.
+
+    It marks the `peers` that may have shared their fate.
+    """
+    for call in calls:
+        call.misses = 0 if _may_be_running(call, peers, view) else call.misses + 1
+    lost = [call for call in calls if call.misses >= MISSES]
+    sure = [call for call in lost if not _out_of_sight(call, peers, view)]
+    found = [
+        call
+        for call in calls
+        if (call.peer.server == view.server and call.peer.session not in view.known)
+        or (call in lost and call.trivial)
+        or (call in sure and call.quick and (len(sure) > 1 or call.misses >= MISSES_ALONE))
+    ]
+    if found:
+        servers, since = {call.peer.server for call in found}, max(call.since for call in found)
+        for peer in peers:
+            silent = peer.opened < min(since + SLOW, began) and peer.answered < since + SLOW
+            peer.doubted |= silent and peer.server in {"", *servers}
+    return [call for call in calls if call in found or (call in lost and call.peer.doubted)]
+
+
+def _may_be_running(call: Call, peers: Collection[Peer], view: View) -> bool:
+    peer = call.peer
+    if call.many and not peer.doubted:
+        return True
+    if peer.server == view.server:
+        return peer.session in view.busy or (call.many and peer.session in view.known)
+    if peer.server:
+        return any(p.server == peer.server and p.answered > call.since + SLOW for p in peers)
+    # The look came later and has been through the pooler's queue, so the call is past it too.
+    call.candidates = view.busy if call.candidates is None else call.candidates & view.busy
+    return bool(call.candidates) or call.many
+
+
+def _out_of_sight(call: Call, peers: Collection[Peer], view: View) -> bool:
+    """Whether its address may lead to several servers at once, such as a set of replicas."""
+    if call.peer.server == view.server:
+        return False
+    both = call.peer.server and any(
+        p.server == view.server and p.opened < call.since for p in peers
+    )
+    return bool(both) or view.replica or any(peer.replica for peer in peers if not peer.doubted)

@@ -1,0 +1,78 @@
+"""Which lanes are slow, as far as any worker has seen.
+
+Each of many workers would otherwise start a slow request on each such lane to find that out.
+"""
+
+from collections.abc import Iterator
+
+from dbguard._admission.classifier import REPEATED, Classifier
+from dbguard._admission.lane import Lane, Permit, Waiter
+from dbguard._admission.ledger import Note, Write
+from dbguard._core.policy import SLOW
+
+PREFIX = "slow "
+LASTS = 6.0
+MOST = 64
+
+
+class SlowLanes:
+    """One slow hold makes a note, and one quick hold anywhere overrules it."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
+        self._slow: dict[str, float] = {}
+        """By others' notes, and since when."""
+        self._mixed: set[str] = set()
+        self._asked: set[Lane] = set()
+        self._now = 0.0
+
+    def noted(self, lane: Lane) -> bool:
+        if (since := self._slow.get(lane.spec.name)) is None:
+            return False
+        self._asked.add(lane)
+        return lane.quick_granted < since - SLOW
+
+    def presumes(self, lane: Lane) -> bool:
+        """Whether the lane's next hold is likely to be slow. Of a new lane nothing is known."""
+        if lane.critical:
+            return False
+        if (lane.permits and not lane.mean_hold) or (self._slow and self.noted(lane)):
+            return True
+        if not lane.slow_run:
+            return False
+        if lane.spec.name in self._mixed or self._classifier.is_mixed(lane, self._now):
+            return lane.proved and lane.slow_run > 2 * REPEATED
+        return lane.proved or any(permit.slow for permit in lane.permits)
+
+    def expects_slow(self, waiter: Waiter) -> bool:
+        """For a suspect, which may be one only because its caller has a request under way."""
+        lane, key = waiter.lane, waiter.blamed
+        if key is not None and any(p.proved and p.blamed == key for p in lane.permits):
+            return True
+        known = key is not None and not lane.critical and lane.verdicts.count(~key) >= REPEATED
+        return known or self.presumes(lane)
+
+    def writes(
+        self, counted: list[Permit], notes: dict[str, Note], heard_at: float, now: float
+    ) -> Iterator[Write]:
+        self._now = now
+        for lane in self._asked:
+            if lane.spec.name in self._slow and not self.noted(lane):
+                yield Write(PREFIX + lane.spec.name, "", LASTS, force=True, announce=True)
+        for lane in {permit.lane for permit in counted if permit.proved and permit.blamed is None}:
+            note = notes.get(name := PREFIX + lane.spec.name)
+            left = 0.0 if note is None else note.left - (now - heard_at)
+            due = left <= 0 or (left < LASTS / 2 and lane.spec.name not in self._mixed)
+            mixed = self._classifier.is_mixed(lane, now)
+            if due and lane.slow_run and not (lane.critical or mixed) and len(notes) < MOST:
+                yield Write(name, "1", LASTS, force=left > 0, announce=True)
+
+    def hear(self, notes: dict[str, Note], worker: str, now: float) -> None:
+        found = {name[len(PREFIX) :]: x for name, x in notes.items() if name.startswith(PREFIX)}
+        self._mixed = {name for name, note in found.items() if not note.value}
+        self._slow = {
+            name: self._slow.get(name, now)
+            for name, note in found.items()
+            if note.value and (note.owner != worker or name in self._slow)
+        }
+        self._asked = {lane for lane in self._asked if lane.spec.name in self._slow}

@@ -1,0 +1,99 @@
+"""What the server's list of sessions says about locks, and about whose load it is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dbguard._core.log import printable
+from dbguard._core.shape import Shape
+from dbguard._monitoring.fingerprints import fingerprint
+from dbguard._monitoring.snapshot import Blocker, Inside, Program
+
+MOST = 5
+LONG = 0.5
+"""Seconds after which a statement of the fleet's own would have been reported as slow."""
+
+
+@dataclass(slots=True)
+class Session:
+    id: int | None
+    own_role: bool = False
+    user: str = ""
+    application: str = ""
+    state: str | None = None
+    """None if the app's role may not see it, as for the next two."""
+    age: float | None = None
+    """Of its transaction."""
+    text: str | None = None
+    busy: bool = False
+    busy_for: float = 0.0
+    blocked_by: Sequence[int | None] = ()
+    guessed: bool = False
+    """The server says only that it waits, not for whom."""
+    table: str | None = None
+    """Where it waits."""
+
+
+@dataclass(slots=True)
+class Sessions:
+    server: str
+    replica: bool
+    own: Session
+    """The one that asked."""
+    others: list[Session]
+    hidden: str = ""
+    """What the role lacks, if that hides anything."""
+
+
+def inside(sessions: Sessions, dialect: str, held: int) -> Inside:
+    """`held` is the most long statements that can be the fleet's."""
+    name = sessions.own.application
+    busy = [each for each in sessions.others if each.busy]
+    alike = [each for each in busy if each.own_role and each.application == name]
+    programs = Counter(_program(x) for x in busy if not (x.own_role and x.application == name))
+    # Another program may use the same role, and give no name either.
+    surplus = max(0, sum(x.busy_for > LONG and not x.blocked_by for x in alike) - held)
+    programs += Counter({_program(sessions.own): surplus})
+    return Inside(
+        _blockers(sessions.others, dialect),
+        len(alike) - surplus,
+        programs.total(),
+        [Program(*program, count) for program, count in programs.most_common(MOST)],
+        sessions.hidden,
+    )
+
+
+def _program(session: Session) -> tuple[str, str]:
+    return printable(session.application), "" if session.own_role else printable(session.user)
+
+
+def _blockers(sessions: list[Session], dialect: str) -> list[Blocker]:
+    by_id, behind = {each.id: each for each in sessions}, defaultdict(list)
+    for session in sessions:
+        for other in session.blocked_by:
+            behind[other].append(session)
+    found = []
+    for number, next_in_line in list(behind.items()):
+        root = by_id.get(number) or Session(number)
+        if root.blocked_by:
+            continue
+        queue, seen = list(next_in_line), {each.id for each in next_in_line}
+        for waiter in queue:
+            later = [each for each in behind[waiter.id] if each.id not in seen]
+            seen.update(each.id for each in later)
+            queue += later
+        table = next((each.table for each in queue if each.table), None)
+        found.append(
+            Blocker(
+                number,
+                *_program(root),
+                root.state,
+                root.age,
+                table and printable(table),
+                fingerprint(Shape("", root.text), dialect) if root.text else None,
+                len(queue),
+                max(each.busy_for for each in queue),
+                not any(each.guessed for each in next_in_line),
+            )
+        )
+    return sorted(found, key=lambda blocker: -blocker.waiting)[:MOST]
