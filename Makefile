@@ -54,8 +54,8 @@ servers: $(UV)
 # A missed target fails the run, but only at its end.
 bench: $(UV)
 	$(RUN) python -m tests.install_servers wrk
-	@status=0; for name in outages culprits healthy throughput functions overhead scaling \
-		replay fleet deadlines soak; \
+	@status=0; for name in outages culprits pooler failover healthy throughput functions overhead \
+		scaling replay fleet deadlines soak; \
 		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Some systems ship Python without pip, others without venv.

@@ -40,6 +40,9 @@ class Arena(contextlib.ExitStack):
             _,
         ):
             yield address
+        self.clear()
+
+    def clear(self):
         self.redis.execute("FLUSHALL")
         if isinstance(self.database, Pinned):
             others = (

@@ -22,6 +22,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from benchmarks import least
 from dbguard import Guard, GuardMiddleware, Public
+from tests.servers import PgBouncer
 
 NAMES = ("none", "pool_timeout", "fastapi-cache2", "purgatory", "cashews", "expert", "dbguard")
 EMPTY = b'{"items":[]}'
@@ -48,6 +49,9 @@ def as_json(body):
 
 def new_engine(settings, size, **options):
     url, options = sa.make_url(settings["url"]), {"pool_size": size, "max_overflow": 0, **options}
+    if settings.get("pooler"):
+        name = "asyncpg" if settings["style"] == "async" else "psycopg"
+        options["connect_args"] = PgBouncer.connect_args(name)
     if settings["style"] == "async":
         driver = f"{url.get_backend_name()}+{ASYNC_DRIVERS[url.get_driver_name()]}"
         return create_async_engine(url.set(drivername=driver), **options)

@@ -128,6 +128,7 @@ def create_app():
     if name == "dbguard":
         guard = Guard(engine, redis=settings["redis"])
         app.add_middleware(GuardMiddleware, guard=guard)
+        app.get("/blockers")(lambda: guard.snapshot().engines[0].inside)
         guard.critical("POST /orders")
         guard.critical("POST /items/{item}/buy")
     app.add_middleware(stamped, exports)

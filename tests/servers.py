@@ -11,6 +11,7 @@ import tempfile
 import time
 import uuid
 from pathlib import Path
+from typing import ClassVar
 
 import httpx
 import psutil
@@ -36,6 +37,7 @@ class Server:
     """Use it as a context manager."""
 
     package = programs = None
+    engine_options: ClassVar = {}
 
     @classmethod
     def missing(cls):
@@ -84,7 +86,8 @@ class Server:
         return True
 
     def execute(self, statement):
-        engine = sa.create_engine(self.url(), poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+        options = {"poolclass": sa.NullPool, "isolation_level": "AUTOCOMMIT", **self.engine_options}
+        engine = sa.create_engine(self.url(), **options)
         with engine.connect() as connection:
             result = connection.exec_driver_sql(statement)
             return result.all() if result.returns_rows else None
@@ -167,6 +170,7 @@ class PgBouncer(Server):
 
     package = "pgbouncer"
     programs = ("pgbouncer",)
+    engine_options: ClassVar = {"use_native_hstore": False}  # That needs a transaction.
 
     def __init__(self, database, size, *settings):
         self.database, self.size, self.settings = database, size, settings

@@ -84,9 +84,9 @@ def _pressed(lane: LaneSnapshot, context: Context) -> bool:
 
 
 def _frozen(gate: GateSnapshot) -> bool:
-    if gate.silent and not gate.holds:
+    if gate.silent:
         return True
-    if gate.silent_for < SILENT or (gate.inside is not None and not gate.silent):
+    if gate.silent_for < SILENT or gate.inside is not None:
         return False
     hung, runaways = set(), 0
     for lane in gate.lanes:
@@ -97,7 +97,7 @@ def _frozen(gate: GateSnapshot) -> bool:
                 hung.add(lane.spec)
             # Overdue while others were still answered, so it may be filling a pooler.
             runaways += hold.running_for - gate.silent_for > max(SLOW, OVERDUE * lane.mean_hold)
-    return runaways < 2 and (gate.silent or gate.ping_out_for > SILENT or len(hung) > 1)
+    return runaways < 2 and (gate.ping_out_for > SILENT or len(hung) > 1)
 
 
 def _heaviest(gate: GateSnapshot, pressed: list[LaneSnapshot]) -> LaneSnapshot | None:

@@ -126,7 +126,8 @@ def _copy(
         gate.controller.slow_ping(now),
         now - gate.server_limit.reached_at,
         now - max(answered_at, gate.returned_at),
-        gate.silent,
+        # Slow work that has filled a pooler makes it silent too.
+        gate.silent and not (gate.fleet.room.pooled and any(p.proved for p in scheduler.permits)),
         int(gate.fleet.limit) if gate.fleet.binds else None,
         inside,
     )

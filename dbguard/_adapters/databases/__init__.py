@@ -53,7 +53,7 @@ def classify(
 def _no_answer(error: BaseException) -> bool:
     if isinstance(error, OSError) or isinstance(error.__cause__, OSError):
         return True
-    if type(error).__name__ == "TargetServerAttributeNotMatched":  # asyncpg's
+    if "TargetServerAttributeNotMatched" in (type(x).__name__ for x in (error, error.__cause__)):
         return True
     operational = any(kind.__name__ == "OperationalError" for kind in type(error).__mro__)
     return operational and not _REJECTED.search(str(error))

@@ -67,6 +67,8 @@ def command(connection: Any, *arguments: object) -> Any:
 class Address:
     def __init__(self, target: Any) -> None:
         self._sentinels: list[_Server] = []
+        self._others: list[_Server] = []
+        """A cluster's nodes, as last listed."""
         self._service = ""
         self._remap: Any = None
         if isinstance(target, str):
@@ -97,17 +99,32 @@ class Address:
         for server in self._candidates():
             try:
                 try:
-                    return _holding(server, key, timeout)
+                    connection = _holding(server, key, timeout)
                 except MovedError as moved:
-                    host, port = self._remap(moved.node_addr) if self._remap else moved.node_addr
-                    return _holding(server.at(host or server.settings["host"], port), key, timeout)
+                    connection = _holding(self._node(server, *moved.node_addr), key, timeout)
+                if not (blocks_for or self._sentinels):
+                    self._list_nodes(server, connection)
+                return connection
             except (redis.RedisError, OSError) as error:
                 failure = error
         raise failure
 
+    def _node(self, server: _Server, host: str, port: int) -> _Server:
+        host, port = self._remap((host, port)) if self._remap else (host, port)
+        return server.at(host or server.settings["host"], port)
+
+    def _list_nodes(self, server: _Server, connection: Any) -> None:
+        """The one that was given may be the one that fails."""
+        try:
+            slots = command(connection, "CLUSTER", "SLOTS")
+        except redis.ResponseError:  # It is no cluster.
+            return
+        found = {((host or b"").decode(), port) for each in slots for host, port, *_ in each[2:]}
+        self._others = [self._node(server, *address) for address in sorted(found)]
+
     def _candidates(self) -> Iterator[_Server]:
         if not self._sentinels:
-            yield from self._servers
+            yield from (*self._servers, *self._others)
         for sentinel in self._sentinels:
             connection, master = sentinel.connect(ANSWERS_WITHIN), None
             with contextlib.suppress(redis.RedisError, OSError):

@@ -69,11 +69,12 @@ class RedisConnection:
         connect: Callable[[], Any],
         upkeep: Callable[[SendBatch, bool], None],
         on_change: Callable[[State, str], None],
+        explain: Callable[[Exception], str],
     ) -> None:
         """`upkeep` runs each second, and (told so) on a new connection before anything else."""
         self._connect = connect
         self._upkeep = upkeep
-        self._on_change = on_change
+        self._on_change, self._explain = on_change, explain
         self.closed = threading.Event()
         self.away = False
         self.tried = Signal()
@@ -200,8 +201,7 @@ class RedisConnection:
             while self._queue:
                 self._queue.popleft().done.set()
         self.tried.set()
-        # Only the type: the text can quote a command, or an address.
-        self._on_change("open", f"Redis is unavailable ({type(error).__name__}).")
+        self._on_change("open", f"Redis is unavailable ({self._explain(error)}).")
 
 
 def _exchange(connection: Any, batch: list[Command]) -> None:

@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any
 
+from redis.exceptions import ResponseError
+
 from dbguard._adapters.redis.address import Address
 from dbguard._adapters.redis.connection import Command, RedisConnection, SendBatch
 from dbguard._adapters.redis.events import EventStream, rank
@@ -80,7 +82,7 @@ class RedisStore:
         self.worker = secrets.token_hex(8)
         self._serials = itertools.count()
         self.connection = RedisConnection(
-            lambda: self._address.connect(self.prefix), self._upkeep, self._changed
+            lambda: self._address.connect(self.prefix), self._upkeep, self._changed, _explain
         )
         self._events = EventStream(
             self._address,
@@ -290,6 +292,19 @@ class RedisStore:
         for wanted, listener in self.listeners:
             if kind == wanted:
                 listener(words)
+
+
+def _explain(error: Exception) -> str:
+    """Not its text, which can quote a command's arguments, or an address."""
+    text = str(error)
+    if not isinstance(error, ResponseError) or not re.search("permission|The user executing", text):
+        return type(error).__name__
+    if re.search(r"access .*\bkeys?\b", text):
+        return "its user may not use the keys {dbguard:*"
+    named = re.search(r"run the '([\w|]+)' command", text)
+    if named is None and (line := re.search(r"user_script:(\d+)", text)):  # Before Redis 7.2.
+        named = re.search(r"call\('(\w+)'", _SCRIPT.decode().splitlines()[int(line[1]) - 1])
+    return f"its user may not run {named[1].upper().replace('|', ' ') if named else 'a command'}"
 
 
 def _named(claim: Claim) -> tuple[str, ...]:

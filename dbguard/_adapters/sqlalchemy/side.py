@@ -18,6 +18,7 @@ from dbguard._core.waiting import Parker
 
 KEPT_OPEN = 2.0
 """Seconds for which it outlasts its last use."""
+LONGEST_WAIT = 30.0
 
 _inherited: list[object] = []
 """In a forked child. Dropping one could make its driver end the parent's session."""
@@ -28,7 +29,7 @@ class SideConnection:
         self.dialect = dialect
         self.link: Link | None = None
         self.busy_since = math.inf
-        self.over = False
+        self.over = self.answered = False
         self.parker: Parker | None = None
         self._pool, self._links = pool, links
         self._connection: PoolProxiedConnection | None = None
@@ -48,10 +49,12 @@ class SideConnection:
     def ask(self, statement: str) -> list[list[Any]]:
         rows = ask(self.open(), statement)
         self.open().rollback()  # PostgreSQL's view of its sessions is frozen in a transaction.
+        self.answered = True
         return rows
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
+        self.link, self.answered = None, False
         if connection is not None:
             with contextlib.suppress(Exception):
                 connection.invalidate()
@@ -73,6 +76,7 @@ class Side:
         self._openings, self._errands, self._clock = openings, errands, clock
         self._jobs: dict[Hashable, Callable[[SideConnection], None]] = {}
         self._current: SideConnection | None = None
+        self._dropped = 0
 
     def after_fork(self) -> None:
         _inherited.append(self._current)
@@ -89,9 +93,20 @@ class Side:
         elif side.parker is not None:
             side.parker.wake()
 
-    def busy_for(self, now: float) -> float:
+    def give_up_after(self, patience: float, now: float) -> None:
+        """Drop one whose job has hung.
+
+        A pooler keeps a client in its queue even after that has left, so one that it has just
+        let in is given longer each time.
+        """
         side = self._current
-        return 0.0 if side is None or side.over else max(0.0, now - side.busy_since)
+        if side is None or side.over or now - side.busy_since < patience:
+            return
+        if self._links.pooled and side.link is not None and not side.answered:
+            if now - side.busy_since < min(patience * 2**self._dropped, LONGEST_WAIT):
+                return
+            self._dropped = min(self._dropped + 1, 10)
+        self.drop()
 
     def drop(self) -> None:
         """Without waiting for the server."""
@@ -100,8 +115,8 @@ class Side:
         if side is None:
             return
         side.over = True
-        if side.link is not None and side.busy_since < math.inf:
-            side.link.sever(Overloaded())
+        if (link := side.link) is not None and side.busy_since < math.inf:
+            link.sever(Overloaded())
         for opening in self._openings.all.copy():
             if opening.side is side:
                 opening.end("never")
@@ -118,6 +133,7 @@ class Side:
                 side.busy_since = self._clock()
                 try:
                     self._jobs.pop(next(iter(self._jobs.copy())))(side)
+                    self._dropped = 0
                 except Exception:
                     side.close()
                 side.busy_since, used_at = math.inf, self._clock()

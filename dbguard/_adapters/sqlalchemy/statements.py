@@ -227,9 +227,12 @@ class Statements:
         permit = getattr(record_of_statement(context), "dbguard_permit", None)
         if permit is None:
             return fetch()
-        if self._clock() >= due:  # Closing the cursor would read what is left of its rows.
-            permit.cancel = Cancel(overdue(permit), execution, due, unsure=True)
-            permit.cancel.over.set()
+        if self._clock() >= due:
+            if self._database.stops_from_side:  # Closing its cursor would read the other rows.
+                permit.cancel = Cancel(overdue(permit), execution, due, unsure=True)
+                permit.cancel.over.set()
+            else:
+                self._cancels.overran(permit, request, overdue(permit))
             raise overdue(permit)
         permit.due = due
         try:

@@ -138,8 +138,7 @@ class Supervisor:
             look = self.watcher.step(exchange, self._worker, every, patience, now)
             if self._flags.enforcing:
                 self._hangs.act(look, patience, now)
-            if self._side.busy_for(now) > 2 * patience:
-                self._side.drop()
+            self._side.give_up_after(2 * patience, now)
         busy = gate.scheduler.slow or gate.scheduler.waiting or every < math.inf
         return min(due, now + (POLL if busy else CALM_POLL))
 

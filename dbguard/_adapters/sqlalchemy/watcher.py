@@ -131,7 +131,7 @@ class Watcher:
             return None
         pending, self._pending = self._pending, None
         if not pending:
-            self._side.drop()
+            self._side.give_up_after(patience - ASK_EVERY, now)
             return look
         found, look.fresh = pending[0]
         if isinstance(found, Exception):

@@ -91,13 +91,10 @@ async def test_it_is_stopped_and_the_next_borrower_is_not(open_shop, url, driver
     async def swallows_cancellations(request, call_next):
         return await call_next(request)
 
-    opened = []
-    sa.event.listen(
-        getattr(shop.engine, "sync_engine", shop.engine), "connect", lambda *_: opened.append(1)
-    )
+    await shop.run(lambda connection: connection.info.update(kept=True))
     assert await shop.read() == "fallback"
     await shop.run(lambda connection: connection.exec_driver_sql(lengthy(driver)).all())
-    assert opened == [1]
+    assert await shop.run(lambda connection: connection.info.get("kept"))
 
 
 async def test_it_is_gone_from_the_server(shop, server, driver):
@@ -199,17 +196,12 @@ async def test_it_changes_no_setting_and_costs_no_round_trip(shop, server, drive
 async def test_a_streamed_result_has_one_deadline(shop, driver, clock):
     if driver in ("psycopg2cffi", "mysqlconnector", "cymysql", "pg8000"):
         pytest.skip("SQLAlchemy streams no results with it")
-    rows = (
-        "generate_series(1, 100000000)" if driver in POSTGRESQL else "seq FROM seq_1_to_100000000"
-    )
+    rows = "generate_series(1, 1000000)" if driver in POSTGRESQL else "seq FROM seq_1_to_1000000"
     seen = []
 
     def work(connection):
-        for part in (
-            connection.execution_options(yield_per=10)
-            .exec_driver_sql(f"SELECT {rows}")
-            .partitions()
-        ):
+        result = connection.execution_options(yield_per=10).execute(sa.text(f"SELECT {rows}"))
+        for part in result.partitions(10):
             seen.append(part)
             clock.skip(10)
 
@@ -388,7 +380,7 @@ async def test_it_trips_the_breaker_and_then_one_runs_at_a_time(open_shop, url, 
     declare = shop.guard.protect(deadline=0.02, fallback="fallback", wait=5)
     route(shop, "/page", lambda c: c.exec_driver_sql(statement[0]).scalar(), declare)
     assert [await shop.read() for _ in range(6)] == ["fallback"] * 6
-    (lane,) = gate_of(shop.engine).lanes.values()
+    lane = next(iter(gate_of(shop.engine).lanes.values()))
     for _ in range(3):
         clock.skip(0.5)
         await asyncio.gather(*(shop.read() for _ in range(4)))

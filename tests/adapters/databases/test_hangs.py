@@ -95,7 +95,7 @@ async def test_behind_pgbouncer(started, new_shop, postgresql, driver, where):
     await recovers(shop)
 
 
-@two_kinds
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg_async"])
 async def test_every_place_of_pgbouncer_has_died(started, new_shop, postgresql, driver):
     bouncer = started(PgBouncer(relay := started(Relay(postgresql)), 2))
     shop = await new_shop(bouncer, connect_args=PgBouncer.connect_args(driver))

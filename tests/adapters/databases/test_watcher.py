@@ -1,6 +1,5 @@
 """What the watcher learns from the server, and what that costs."""
 
-from tests.adapters.databases.test_deadlines import route
 import asyncio
 import contextlib
 import secrets
@@ -10,6 +9,7 @@ import sqlalchemy as sa
 
 from dbguard._adapters.databases import BY_DIALECT
 from dbguard._adapters.databases import drivers as driver_table
+from tests.adapters.databases.test_deadlines import route
 from tests.drivers import POSTGRESQL
 from tests.support import held, until
 

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import itertools
 import os
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import redis
@@ -16,7 +18,7 @@ from pybreaker import CircuitBreakerListener
 from dbguard import Guard, Overloaded
 from dbguard._adapters.redis.connection import Command
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
-from tests.ports import free_port
+from tests.ports import free_port, reserved_port
 from tests.servers import Redis, Sentinel
 from tests.support import settled, until
 
@@ -297,3 +299,61 @@ async def test_a_caller_that_is_interrupted_leaves_no_reply_for_the_next(
         with pytest.raises(KeyboardInterrupt):
             list(map(functions[0], range(100, 200)))
     await shares_and_invalidates(guards, functions, 2)
+
+
+@pytest.mark.usefixtures("patient", "shared_redis")
+async def test_a_cluster_carries_on_when_the_node_that_was_given_fails(pair):
+    with contextlib.ExitStack() as stack:
+        buses = [stack.enter_context(reserved_port()) for _ in range(2)]
+        quick = ("cluster-enabled yes", "repl-diskless-sync-delay 0")
+        first, second = (stack.enter_context(Redis(*quick, f"cluster-port {b}")) for b in buses)
+        first.execute("CLUSTER", "ADDSLOTS", *range(16384))
+        second.execute("CLUSTER", "MEET", "127.0.0.1", first.port, buses[0])
+        name = first.execute("CLUSTER", "MYID")
+        await until(lambda: name in second.execute("CLUSTER", "NODES"))
+        second.execute("CLUSTER", "REPLICATE", name)
+        await until(lambda: str(second.port) in str(first.execute("CLUSTER", "SLOTS")))
+        await until(lambda: b"state:ok" in first.execute("CLUSTER", "INFO"))
+        await shares_and_invalidates(*(both := pair(first.url())))
+        first.kill()
+        await until(lambda: all(map(away, both[0])))
+        second.execute("CLUSTER", "FAILOVER", "TAKEOVER")
+        await shares_and_invalidates(*both, n=2)
+
+
+def documented_user(server, *more):
+    manual = (Path(__file__).parents[3] / "docs/redis.md").read_text()
+    rule = re.search(r"^ACL SETUSER .*?(?=```)", manual, re.MULTILINE | re.DOTALL)[0]
+    server.execute(*rule.split(), *more)
+    return f"redis://dbguard:PASSWORD@127.0.0.1:{server.port}"
+
+
+def test_the_manual_lists_every_command_of_the_scripts():
+    root = Path(__file__).parents[3]
+    scripts = "".join(path.read_text() for path in root.glob("dbguard/_adapters/redis/*.lua"))
+    listed = re.findall(r"\+(\w+)", (root / "docs/redis.md").read_text())
+    assert set(re.findall(r"call\('(\w+)'", scripts)) <= set(map(str.upper, listed))
+
+
+@pytest.mark.usefixtures("patient")
+async def test_a_user_with_the_documented_rights(pair, redis_server):
+    guards, functions = pair(documented_user(redis_server))
+    await shares_and_invalidates(guards, functions)
+    guards[0].job("tidy")(lambda: None)()
+    assert len(guards[0].snapshot(fleet=True).workers) == 2
+    assert redis_server.execute("ACL", "LOG") == []
+
+
+@pytest.mark.parametrize(
+    ("lack", "said"),
+    [
+        ("-time", "run TIME"),
+        ("-evalsha", "run EVALSHA"),
+        ("-zadd", "run ZADD"),
+        ("resetkeys", "use"),
+    ],
+)
+async def test_a_missing_right_is_named(new_guard, redis_server, caplog, lack, said):
+    random_value(new_guard(redis=documented_user(redis_server, lack)))(1)
+    await until(lambda: f"its user may not {said}" in caplog.text)
+    assert "PASSWORD" not in caplog.text
