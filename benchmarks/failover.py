@@ -27,7 +27,11 @@ NAMES = ("direct", "ahead-of-pgbouncer", "behind-pgbouncer", "promotion", "lock-
 async def play(address, fault, streams=()):
     traffic = Traffic([address], SECONDS)
     async with traffic.session:
-        await traffic.send_to_all("GET", "/products/1")
+        for _ in range(3):  # So that all of the pool's connections are open.
+            slowly = {"headers": {"x-cost": "0.03"}}
+            await asyncio.gather(
+                *(traffic.send("", "GET", "/search", 0, **slowly) for _ in range(15))
+            )
         playing = asyncio.create_task(traffic.run_and_leave([*INNOCENT, *streams], SECONDS, 1))
         await asyncio.sleep(0)
         found = await fault(traffic)

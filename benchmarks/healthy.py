@@ -5,19 +5,19 @@ python -m benchmarks.healthy [--rival NAME ...] [--only NAME ...] [--database NA
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import sys
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
-import sqlalchemy as sa
 import uvloop
 
 from benchmarks.arena import Arena
-from benchmarks.relay import Relay
 from benchmarks.report import publish
 from benchmarks.store import ITEMS, create_tables
 from dbguard._demo.traffic import Stream, Traffic
+from tests.relay import Relay
 
 SECONDS = 8.0
 RIVALS = ("none", "dbguard")
@@ -106,7 +106,7 @@ async def play(address, load, database, relay, seed):
         for request in requests:
             await traffic.send("work", *request.split(), monotonic() - traffic.began)
 
-    async with traffic.session, relay, asyncio.TaskGroup() as clients:
+    async with traffic.session, asyncio.TaskGroup() as clients:
         await traffic.send_to_all("GET", "/other")
         clients.create_task(traffic.run(load.streams, SECONDS, seed))
         for requests in load.workers:
@@ -130,11 +130,13 @@ def main():
     with Arena(options.database) as arena:
         create_tables(database := arena.database)
         for title, style, name in itertools.product(options.only, options.style, options.rival):
-            load, relay = LOADS[title], Relay(database.port)
+            load, relay = LOADS[title], Relay(database)
             settings = {"pool": (5, 10), "pre_ping": False, "routes": 0, **load.settings}
-            if load.event:
-                settings["url"] = str(sa.make_url(database.url()).set(port=relay.port))
-            with arena.rival(name, "healthy_app", style=style, **settings) as address:
+            with relay, contextlib.ExitStack() as started:
+                settings |= {"url": relay.url()} if load.event else {}
+                address = started.enter_context(
+                    arena.rival(name, "healthy_app", style=style, **settings)
+                )
                 found = uvloop.run(play(address, load, database, relay, options.seed))
             rows.append((title, style, name, *found))
             print(*rows[-1], file=sys.stderr)

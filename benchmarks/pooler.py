@@ -14,6 +14,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import uvloop
 from fastapi import FastAPI
 
@@ -88,7 +89,9 @@ def run(arena, options, fleet, cause, style, name):
         tasks = start("pooler:create_task_worker") if cause == "tasks" else ""
         before = arena.redis.execute("INFO", "commandstats")
         gc.disable()  # The clients' pauses would be charged to the server.
+        psutil.cpu_times_percent()
         results = uvloop.run(play(addresses, tasks, options.seed))
+        stolen = f"{psutil.cpu_times_percent().steal:.0f}"
         gc.enable()
         after = arena.redis.execute("INFO", "commandstats")
     arena.clear()
@@ -99,7 +102,18 @@ def run(arena, options, fleet, cause, style, name):
     refused = sum(r.name != "culprit" and r.status in (429, 503) for r in results)
     done = sum(r.name == "culprit" and r.status == 200 for r in results)
     shares = share(results, FAULT_AT + GRACE), share(results, FAULT_AT)
-    return workers, places, cause, style, name, *shares, refused, done, scripts[1] - scripts[0]
+    return (
+        workers,
+        places,
+        cause,
+        style,
+        name,
+        *shares,
+        refused,
+        done,
+        scripts[1] - scripts[0],
+        stolen,
+    )
 
 
 def main():
@@ -121,7 +135,7 @@ def main():
             print(*rows[-1], file=sys.stderr)
     setting = ("Workers", "Places", "Culprit", "Driver", "Defence")
     found = ("In time from 2 s, %", "From 0 s, %", "Innocent refused", "Culprit's work", "Scripts")
-    publish("pooler", (*setting, *found), rows)
+    publish("pooler", (*setting, *found, "CPU stolen %"), rows)
 
 
 if __name__ == "__main__":

@@ -259,7 +259,7 @@ class Admission:
             with self._locked() as now:
                 self.gate.controller.pinged(permit, now, answered=answered)
                 if answered:
-                    self.gate.answered_began = max(self.gate.answered_began, began)
+                    self.gate.ping_answered(permit, began, now)
 
     def unreachable(self, permit: Permit, failure: Overloaded) -> None:
         """Its checkout was counted as a success, but only a pooler had answered."""
@@ -296,6 +296,7 @@ class Admission:
         )
 
     def stopped(self, permit: Permit, *, observed: bool = False) -> None:
+        permit.cancelled = not observed
         self._soon(partial(self.gate.stopped, permit, observed=observed))
 
     def overran(self, permit: Permit, failure: Overloaded) -> None:

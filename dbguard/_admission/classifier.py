@@ -120,7 +120,10 @@ class Classifier:
             lane.slow_run += 1
 
     def slow_ended(self, permit: Permit, hold: float, now: float) -> None:
-        lane, cut_short = permit.lane, permit.overran or permit.chosen_at > -math.inf
+        lane, cut_short = (
+            permit.lane,
+            permit.overran or permit.cancelled or permit.chosen_at > -math.inf,
+        )
         earlier = 0 if lane.slow_hold == math.inf else lane.slow_hold
         lane.slow_hold, lane.step_at = math.inf if cut_short else max(hold, earlier / 2), now
 

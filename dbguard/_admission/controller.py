@@ -104,8 +104,13 @@ class Controller:
             signal = self._signals[kind] = Signal()
         signal.samples.append(seconds)
 
-    def review(self, now: float, used: int, most: int, *, pressed: bool, lagging: bool) -> None:
-        """Slow work holds `used`, may hold `most` without a cut, and is `pressed` for more."""
+    def review(
+        self, now: float, used: int, most: int, *, pressed: bool, lagging: bool, readings: int = 1
+    ) -> None:
+        """Slow work holds `used`, may hold `most` without a cut, and is `pressed` for more.
+
+        Any of many workers may cut, so each needs more `readings` to be as sure as one alone.
+        """
         self.due = now + PERIOD
         if pressed:
             self._pressed_at = now
@@ -113,7 +118,7 @@ class Controller:
         self._ping_every = PERIOD / (2 * SAMPLES) if doubt or self.slow_ping(now) else 2 * LASTING
         self.ping_at = min(self.ping_at, now + self._ping_every)
         for signal in self._signals.values():
-            if lagging:  # The times measure this process, not the database.
+            if lagging:  # The times measure something other than the database.
                 signal.samples.clear()
             else:
                 self._read(signal, now, idle=used <= 1, pressed=pressed)
@@ -122,9 +127,13 @@ class Controller:
         if self._experiment is not None:
             self._conclude(self._experiment, used, now)
         elif worst is not None and worst.repeats:
-            severe = worst.delay > worst.baseline + SEVERE
+            severe = worst.delay > worst.baseline + SEVERE and worst.repeats >= min(readings, 2)
             settled = not self.foreign or (used <= self.budget and now - self._set_at > LASTING)
-            if worst.read_at == now and settled and (severe or (pressed and worst.repeats > 1)):
+            if (
+                worst.read_at == now
+                and settled
+                and (severe or (pressed and worst.repeats > readings))
+            ):
                 self._cut(worst, int(min(used, self.budget)), now)
         elif self.budget < math.inf and not self.foreign:
             self._raise(most, now, clear=all(s.delay < s.baseline + NOISE / 2 for s in fresh))

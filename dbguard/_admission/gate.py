@@ -236,6 +236,15 @@ class Gate:
             if count is not None:
                 self._effects.count(count)
 
+    def ping_answered(self, permit: Permit, began: float, now: float) -> None:
+        """Behind a pooler, the hold itself begins only now."""
+        self.answered_began = max(self.answered_began, began)
+        if self.fleet.room.pooled and now - began > SLOW / 10 and not permit.proved:
+            permit.since = permit.granted = now
+            permit.slow, permit.overtaken = False, math.inf
+            if permit.rank <= QUICK:
+                self.scheduler.slow.discard(permit)
+
     def pinged(self, permit: Permit, now: float) -> None:
         """The connection of a ping has come back."""
         self.scheduler.take_back(permit)
@@ -243,8 +252,6 @@ class Gate:
         self._effects.wake_fleet()
         if permit.sql:
             self.returned_at = now
-            if self.fleet.others(now) and self.controller.wants_ping():
-                self._effects.ping()
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """`waiter` was cancelled, perhaps just after it was granted a permit."""
@@ -258,6 +265,8 @@ class Gate:
         permit.since = permit.lane.backlog.moved_at = now
         if now >= self.controller.ping_at:
             self.controller.assign_ping(permit, now)
+        elif self.fleet.binds and self.fleet.room.explains_delay(now):
+            permit.ping |= not permit.lane.critical
 
     def shadow_connected(self, permit: Permit, now: float) -> None:
         """Once the pool itself has a queue, it decides which of the quick work goes next."""
@@ -282,7 +291,7 @@ class Gate:
         lane.mean_hold += (hold - lane.mean_hold) * weight
         lane.mean_sql += (permit.sql - lane.mean_sql) * weight
         self.returned_at = now
-        if hold < scheduler.threshold and not (permit.slow or permit.overran):
+        if hold < scheduler.threshold and not (permit.slow or permit.overran or permit.cancelled):
             self.classifier.was_quick(permit, now)
             self.reclaimer.answered_at = now
             if permit.sql and permit.granted > self.answered_began:
@@ -384,9 +393,9 @@ class Gate:
                 self.dispatcher.reclassify(permit, now)
             elif permit.slow and permit.rank is CRITICAL:
                 self._busy[CRITICAL] += passed
-            if permit.slow and not permit.proved:
+            if permit.owner and not permit.proved and now - permit.since > SLOW / 4:
                 self._prove(permit, now)
-        if self.fleet.room.pooled and scheduler.slow:
+        if self.fleet.room.pooled and (scheduler.slow or self.fleet.others(now)):
             counted = self.fleet.counted()
             crowded = self.fleet.room.is_crowded(self.fleet.last, counted, now)
             for permit in counted:
@@ -416,7 +425,8 @@ class Gate:
             sum(permit.rank is not UNKNOWN_KEY for permit in scheduler.slow) + others,
             (scheduler.shared - scheduler.spare) * max(1, last.members),
             pressed=queued or now - self._pressed_at < LASTING / 2 or bool(others and last.queued),
-            lagging=self.lag.slack(now) > SLOW / 2,
+            lagging=self.lag.slack(now) > SLOW / 2 or self.fleet.room.explains_delay(now),
+            readings=max(1, last.members).bit_length(),
         )
         scheduler.allowed = controller.budget
         if others and controller.wants_ping():
@@ -447,16 +457,23 @@ class Gate:
 
     def _prove(self, permit: Permit, now: float) -> None:
         """A hold that later work has overtaken is held up by neither a pooler nor a stall."""
+        if permit in self.controller.pings:
+            return
         threshold = self.scheduler.threshold
         overdue_at = permit.since + min(max(threshold / 5, 2 * permit.lane.mean_hold), threshold)
+        if now > overdue_at + SLOW / 10 and permit.blamed is None:
+            permit.lane.overdue, permit.lane.overdue_since = permit, permit.granted
         if self.answered_began < overdue_at:
-            if self.fleet.binds and self._pinged_at < overdue_at and not permit.lane.critical:
+            due = self._pinged_at < overdue_at < now and now - permit.since > threshold / 2
+            if due and self.fleet.binds and not permit.lane.critical:
                 self._pinged_at = now
                 self._effects.ping()
             return
         permit.overtaken = min(permit.overtaken, now)
-        # One that was only waiting ends at about the same time as those behind it.
-        if now - permit.overtaken > threshold / 4:
+        # One that was only waiting ends at about the same time as those behind it. The longer
+        # the queue has been, the less exactly that holds.
+        margin = min(max(threshold / 4, (permit.overtaken - permit.since) / 2), 2 * threshold)
+        if permit.slow and now - permit.overtaken > margin:
             permit.proved = True
             permit.lane.proved = permit.lane.slow_run > 0
             if self.fleet.binds:

@@ -81,6 +81,9 @@ class Lane:
     """When one of its statements was last cancelled, or kept from a hot row."""
     refused: int = 0
     would_refuse: int = 0
+    overdue: "Permit | None" = None
+    overdue_since: float = -math.inf
+    """The last hold that was seen to last far longer than usual, and when it began."""
     proved: bool = False
     """One of the holds of `slow_run` was."""
     overruns: bool = False
@@ -196,7 +199,7 @@ class Permit:
     """Seconds that its finished statements took."""
     wrote = False
     """Its transaction has changes that may be rolled back."""
-    overran = returned = lost = False
+    overran = cancelled = returned = lost = False
     settings: tuple[str, ...] = ()
     """Digests of the statements that have changed what its later ones see, such as `SET`."""
     session: Any = None

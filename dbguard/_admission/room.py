@@ -44,7 +44,7 @@ class Room:
         self._scheduler = scheduler
         self._count: Count | None = None
         self._wants_count, self._pause = False, 0.0
-        self._due = self._crowded_until = -math.inf
+        self._due = self._exceeded_at = self._crowded_until = -math.inf
 
     def may_grow(self, notes: dict[str, Note]) -> bool:
         return self.pooled and not (COUNTING in notes and notes[COUNTING].value)
@@ -86,11 +86,16 @@ class Room:
         self._count = Count(permits, now, used, reply.turns)
         return self._count
 
+    def explains_delay(self, now: float) -> bool:
+        """Then pings wait in the pooler, and a cut would add nothing."""
+        return now - self._exceeded_at < LASTING
+
     def is_crowded(self, last: Reply, counted: list[Permit], now: float) -> bool:
         """Whether quick work is stuck behind more slow work than there was found room for."""
         if last.others + len(counted) <= number(last.notes, ROOM, 1):
             return False
         stuck = self._stuck(counted)
+        self._exceeded_at = now
         lasting = len(stuck) > 1 and now - min(permit.since for permit in stuck) > LASTING
         if lasting or (stuck and now < self._crowded_until):
             self._crowded_until = now + OVERLOAD_LASTS

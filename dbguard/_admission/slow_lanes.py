@@ -12,6 +12,7 @@ from dbguard._core.policy import SLOW
 
 PREFIX = "slow "
 LASTS = 6.0
+REMEMBERED = 120.0
 MOST = 64
 
 
@@ -22,6 +23,7 @@ class SlowLanes:
         self._classifier = classifier
         self._slow: dict[str, float] = {}
         """By others' notes, and since when."""
+        self._heard_at: dict[str, float] = {}
         self._mixed: set[str] = set()
         self._asked: set[Lane] = set()
         self._now = 0.0
@@ -38,11 +40,12 @@ class SlowLanes:
             return False
         if (lane.permits and not lane.mean_hold) or (self._slow and self.noted(lane)):
             return True
-        if not lane.slow_run:
+        overdue = lane.overdue in lane.permits and lane.quick_granted < lane.overdue_since
+        if not (lane.slow_run or overdue):
             return False
         if lane.spec.name in self._mixed or self._classifier.is_mixed(lane, self._now):
             return lane.proved and lane.slow_run > 2 * REPEATED
-        return lane.proved or any(permit.slow for permit in lane.permits)
+        return overdue or lane.proved or any(permit.slow for permit in lane.permits)
 
     def expects_slow(self, waiter: Waiter) -> bool:
         """For a suspect, which may be one only because its caller has a request under way."""
@@ -70,9 +73,12 @@ class SlowLanes:
     def hear(self, notes: dict[str, Note], worker: str, now: float) -> None:
         found = {name[len(PREFIX) :]: x for name, x in notes.items() if name.startswith(PREFIX)}
         self._mixed = {name for name, note in found.items() if not note.value}
-        self._slow = {
-            name: self._slow.get(name, now)
-            for name, note in found.items()
-            if note.value and (note.owner != worker or name in self._slow)
-        }
+        for name, note in found.items():
+            if note.value and (note.owner != worker or name in self._slow):
+                self._slow.setdefault(name, now)
+                self._heard_at[name] = now
+        # A note lapses while its lane waits for a turn, which is no sign that it has recovered.
+        for name, at in list(self._heard_at.items()):
+            if name in self._mixed or now - at > REMEMBERED:
+                del self._slow[name], self._heard_at[name]
         self._asked = {lane for lane in self._asked if lane.spec.name in self._slow}

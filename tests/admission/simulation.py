@@ -152,6 +152,13 @@ class Worker:
                         else database.pooler.take(task)
                     )
                     held.callback(database.pooler.give)
+                    if (
+                        permit
+                        and permit.crowding
+                        and (why := self.admission.reason_to_stop(permit))
+                    ):
+                        self.admission.stopped(permit)
+                        raise why
                     await self._statement(task, request, permit, held)
                 if stream.idle:
                     await task.sleep(stream.idle * request.scale)

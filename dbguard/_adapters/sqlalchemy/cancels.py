@@ -90,7 +90,8 @@ class Cancels:
     def before(self, permit: Permit, request: RequestContext) -> None:
         """For the holder of a permit that has been chosen, ahead of another statement."""
         if (refusal := self._admission.reason_to_stop(permit)) is not None:
-            self._admission.stopped(permit)
+            if permit.cancel is None or not permit.cancel.sent:  # Otherwise `after` counts it.
+                self._admission.stopped(permit)
             request.take_back(refusal)
             raise refusal
 

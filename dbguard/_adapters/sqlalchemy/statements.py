@@ -20,7 +20,7 @@ from dbguard._adapters.sqlalchemy.sessions import MOST_SETTINGS
 from dbguard._adapters.sqlalchemy.streams import TimedCursor
 from dbguard._admission import refusals
 from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Cancel, Lane, Permit
+from dbguard._admission.lane import Lane, Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
@@ -82,6 +82,8 @@ class Statements:
                 try:
                     if permit.ping and shape.query:
                         self._ping(context, permit)
+                        if permit.crowding and request is not None:
+                            cancels.before(permit, request)
                     execute(cursor, text, parameters, context)
                 finally:
                     now = clock()
@@ -227,18 +229,16 @@ class Statements:
         permit = getattr(record_of_statement(context), "dbguard_permit", None)
         if permit is None:
             return fetch()
-        if self._clock() >= due:
-            if self._database.stops_from_side:  # Closing its cursor would read the other rows.
-                permit.cancel = Cancel(overdue(permit), execution, due, unsure=True)
-                permit.cancel.over.set()
-            else:
-                self._cancels.overran(permit, request, overdue(permit))
-            raise overdue(permit)
-        permit.due = due
+        # Closing a cursor may read the rest of its rows, so that is what has to be stopped then.
+        late = self._clock() >= due
+        step, permit.due = context.cursor.close if late else fetch, due
         try:
-            timed(None, "", None, context, shape, permit, request, lambda *_: rows.append(fetch()))
+            timed(None, "", None, context, shape, permit, request, lambda *_: rows.append(step()))
         finally:
             permit.due = math.inf
+        if late:
+            self._cancels.overran(permit, request, overdue(permit))
+            raise overdue(permit)
         return rows[0]
 
     def _ping(self, context: Any, permit: Permit) -> None:

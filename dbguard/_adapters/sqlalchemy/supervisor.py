@@ -18,6 +18,7 @@ from dbguard._adapters.sqlalchemy.openings import Openings
 from dbguard._adapters.sqlalchemy.side import Side
 from dbguard._adapters.sqlalchemy.watcher import Watcher
 from dbguard._admission.admission import Admission
+from dbguard._admission.backlog import LASTING
 from dbguard._admission.fleet import POLL
 from dbguard._admission.ledger import Ask, SharedLedger, Shares
 from dbguard._core.flags import RuntimeFlags
@@ -139,7 +140,8 @@ class Supervisor:
             if self._flags.enforcing:
                 self._hangs.act(look, patience, now)
             self._side.give_up_after(2 * patience, now)
-        busy = gate.scheduler.slow or gate.scheduler.waiting or every < math.inf
+        binds = gate.fleet.binds and now - gate.returned_at < LASTING
+        busy = binds or gate.scheduler.slow or gate.scheduler.waiting or every < math.inf
         return min(due, now + (POLL if busy else CALM_POLL))
 
     def _lagging(self, late: float, now: float) -> bool:
