@@ -55,10 +55,11 @@ def one_key(style):
 
 def many_keys(style):
     with Rig(style, redis=True, ttl=60) as rig:
+        rig.environment["SHOP_LIMIT"] = "8"
         paths = [f"/feed/{city}" for city in range(1000)]
         results, seen = uvloop.run(stampede(rig, rig.start_workers(8), paths))
     most, answered = max(map(len, seen)), sum(result.status == 200 for result in results)
-    return most <= 8, f"at most {most} at once under a cap of 8; {answered} answered"
+    return most <= 8, f"at most {most} at once under a limit of 8; {answered} answered"
 
 
 def apart(function, *arguments):

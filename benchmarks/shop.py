@@ -70,7 +70,8 @@ def create_app():
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /orders")
         cache = Public(ttl=float(os.environ["SHOP_TTL"]))
-        guard.protect("GET /feed/{city}", cache=cache, fallback={"items": []})
+        limit = int(os.environ.get("SHOP_LIMIT", 0)) or None
+        guard.protect("GET /feed/{city}", cache=cache, fallback={"items": []}, limit=limit)
         guard.protect("GET /items/{item}", cache=cache, exists=guard.known_keys("items", ITEMS))
         guard.protect("GET /protected/{seconds}", fallback={"done": False})
         app.mount("/status", guard.status_app(token=TOKEN))

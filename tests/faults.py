@@ -10,10 +10,12 @@ import threading
 import time
 from unittest import mock
 
+import sqlalchemy as sa
 from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard
 from dbguard._adapters.redis import jobs
+from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from tests.support import age_entries, gate_of, until
 
 DEGRADED = ("stale", "fallback", "refused")
@@ -38,6 +40,30 @@ async def database_killed(site):
 async def database_frozen(site):
     async with broken(site.database.freeze, site.database.thaw):
         await site.sees(*DEGRADED, count=10)
+
+
+async def connections_hang(site):
+    hung = _links(site)
+    site.relay.hang()
+    await until(lambda: any(link.severed for link in hung))
+    await site.sees("200", count=50)
+
+
+def _links(site):
+    return hooks_of(getattr(site.engine, "sync_engine", site.engine))._server.links.all()
+
+
+async def orders_locked(site):
+    """Reads are cancelled meanwhile, at their deadline and as their clients leave."""
+    lock = f"LOCK TABLE {site.name}" + " WRITE" * (site.engine.dialect.name != "postgresql")
+    with sa.create_engine(site.database.url(), poolclass=sa.NullPool).connect() as other:
+        await asyncio.to_thread(other.exec_driver_sql, lock)
+        writers = [await _connect(site, "/orders") for _ in range(12)]
+        await site.sees("fallback", count=3)
+        await until(lambda: (seen := site.guard.snapshot().engines[0].inside) and seen.blockers)
+        for writer in writers:
+            writer.transport.abort()
+        await site.sees("fallback", count=3)
 
 
 async def redis_killed(site):
@@ -132,6 +158,8 @@ async def wall_clock_stepped(site):
 ALL = (
     database_killed,
     database_frozen,
+    connections_hang,
+    orders_locked,
     redis_killed,
     redis_frozen,
     worker_killed,

@@ -22,9 +22,10 @@ from starlette.concurrency import run_in_threadpool
 
 from dbguard import Guard, GuardMiddleware, Public
 from tests.drivers import ASYNC
+from tests.relay import Relay
 from tests.support import ONE, gate_of, held, until, waiting
 
-PATHS = ("/feed/{}", "/cart/{}", "/product", "/offers")
+PATHS = ("/feed/{}", "/cart/{}", "/product", "/offers", "/count")
 
 
 class Site:
@@ -33,7 +34,8 @@ class Site:
         self.database, self.redis, self.name = database, redis, f"site_{secrets.token_hex(4)}"
         self.blocking = driver not in ASYNC
         new = sa.create_engine if self.blocking else create_async_engine
-        self.engine = new(database.url(driver), pool_size=10, max_overflow=0)
+        self.relay = Relay(database).__enter__()
+        self.engine = new(self.relay.url(driver), pool_size=10, max_overflow=0)
         self.guard = Guard(
             self.engine, redis=target or redis.url(), name=self.name, registry=CollectorRegistry()
         )
@@ -55,8 +57,13 @@ class Site:
 
         guard.critical("POST /orders/{n}")
         guard.protect("GET /feed/{n}", cache=Public(ttl=0.2, tags="feed"), fallback=[])
+        guard.protect("GET /count", deadline=0.1, fallback=0)
         guard.protect("GET /offers", fallback=offered)
+        count = sa.text(f"SELECT count(*) FROM {self.name}")
         if self.blocking:
+
+            def orders():
+                query(count)
 
             def query(statement=ONE, **values):
                 with engine.begin() as connection:
@@ -80,6 +87,9 @@ class Site:
                     time.sleep(0.1)
 
         else:
+
+            async def orders():
+                await query(count)
 
             async def query(statement=ONE, **values):
                 async with engine.begin() as connection:
@@ -110,6 +120,8 @@ class Site:
         app.get("/cart/{n}")(cart)
         app.get("/product")(read)
         app.get("/offers")(read)
+        app.get("/orders")(orders)
+        app.get("/count")(orders)
         app.get("/export")(lambda: _Export(engine, self.blocking))
         return app
 
@@ -157,6 +169,7 @@ class Site:
             await (
                 asyncio.to_thread(self.engine.dispose) if self.blocking else self.engine.dispose()
             )
+            self.relay.__exit__()
         await until(lambda: asyncio.all_tasks() <= tasks and _own_threads() <= threads)
         assert self.most_alive == 1
         self.check_orders()

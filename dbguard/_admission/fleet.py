@@ -221,5 +221,7 @@ class Fleet:
             ledger.notes[name] = value, "", now + AWAY_LASTS
         share = self.limit / members  # Without turns, holds meet by chance, so each takes less.
         self._fraction, self._away_until = (1 if share >= 1 else share / 1.5), now + AWAY_LASTS
-        self._rests_until = now + self.last.ahead * LASTING / self.limit
+        if share < 1:
+            hold = max((lane.mean_hold for lane in self._wanting), default=0) or LASTING
+            self._rests_until = now + (self.last.ahead + 1) / members * hold / self._fraction
         return ledger

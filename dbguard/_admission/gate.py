@@ -250,7 +250,7 @@ class Gate:
         self.scheduler.take_back(permit)
         self.dispatcher.dispatch(now)
         self._effects.wake_fleet()
-        if permit.sql:
+        if permit.answered:
             self.returned_at = now
 
     def withdraw(self, waiter: Waiter, now: float) -> None:

@@ -199,7 +199,7 @@ class Permit:
     """Seconds that its finished statements took."""
     wrote = False
     """Its transaction has changes that may be rolled back."""
-    overran = cancelled = returned = lost = False
+    overran = cancelled = returned = lost = answered = False
     settings: tuple[str, ...] = ()
     """Digests of the statements that have changed what its later ones see, such as `SET`."""
     session: Any = None

@@ -45,7 +45,7 @@ class SlowLanes:
             return False
         if lane.spec.name in self._mixed or self._classifier.is_mixed(lane, self._now):
             return lane.proved and lane.slow_run > 2 * REPEATED
-        return overdue or lane.proved or any(permit.slow for permit in lane.permits)
+        return lane.proved or bool(lane.permits)
 
     def expects_slow(self, waiter: Waiter) -> bool:
         """For a suspect, which may be one only because its caller has a request under way."""

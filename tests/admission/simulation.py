@@ -246,7 +246,7 @@ class Worker:
         await task.sleep(OPENING * (not self.idle))
         await self._ping(task, permit)
         self.database.pooler.give()
-        permit.sql = PING_CPU
+        permit.answered = True
         self.admission.pinged(permit)
 
     def _count(self, count):
@@ -257,7 +257,7 @@ class Worker:
             count.sessions.add(session := self.world.sessions.pop())
             await self.database.run(task, 0, OVERLAP)
             self.world.sessions.append(session)
-            self.idle, permit.sql = self.idle + 1, OVERLAP
+            self.idle, permit.answered = self.idle + 1, True
             self.database.pooler.give()
             self.admission.pinged(permit)
 

@@ -29,6 +29,8 @@ _SOCKETS = {
     "pymysql": "_sock",
 }
 """By package. Others have a `fileno` of their own, or keep their socket to themselves."""
+HIDDEN_PINGS = {"mysql": "is_connected"}
+"""Methods by which a driver waits for the server unasked, as this one does for each cursor."""
 TIMEOUTS = {
     "cymysql": ("connect_timeout",),
     "mariadbconnector": ("connect_timeout",),

@@ -52,6 +52,8 @@ class MySQL(Database):
             "pymysql",
         ):
             return None
+        if "MySQL Connection not available" in str(error):  # Connector/Python gives it no code.
+            return 2006
         codes = (getattr(error, "errno", None), *error.args[:1])
         return next((code for code in codes if isinstance(code, int) and code > 0), None)
 

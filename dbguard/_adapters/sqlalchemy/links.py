@@ -88,9 +88,11 @@ class Links:
         """The server's, as last read."""
         self.on_ping: Callable[[], object] = bool
         self._clock, self._reused = clock, not isinstance(engine.pool, NullPool)
-        self.after_fork()
+        self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+        self.pinging: dict[Link, Asker] = {}
         dialect, listening = engine.dialect, [True]
         undo.callback(listening.clear)
+        undo.callback(self._forget)
         # They pass to the pools that `dispose` makes, from which they could not be removed.
         opened, closing = weakref.WeakMethod(self._opened), _closing
         event.listen(
@@ -105,8 +107,7 @@ class Links:
         override(dialect, wrappers, undo)
 
     def after_fork(self) -> None:
-        self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
-        self.pinging: dict[Link, Asker] = {}
+        self._forget()
 
     def all(self) -> list[Link]:
         return [link for ref in self._all.valuerefs() if (link := ref()) and link.is_open]
@@ -147,11 +148,22 @@ class Links:
             self.pooled = pooled
             self.on_ping()
 
+    def _forget(self) -> None:
+        for link in self.all():
+            if (record := link.record()) is not None:
+                record.dbguard_link = None  # type: ignore[attr-defined]
+        self._all.clear()
+        self.pinging.clear()
+
     def _opened(self, record: Any) -> Link:
         link = record.dbguard_link = Link(record, self._clock())
         self._all[link.connection_id] = link
         if (permit := getattr(record, "dbguard_permit", None)) is not None:
             permit.link = link
+        driver = record.driver_connection
+        if (name := drivers.HIDDEN_PINGS.get(drivers.package_of(driver))) is not None:
+            ping, own = getattr(type(driver), name), weakref.ref(driver)
+            setattr(driver, name, lambda: self._ping(ping, own()))
         return link
 
     def _ping(self, ping: Callable[[Any], bool], connection: Any) -> bool:
@@ -162,12 +174,15 @@ class Links:
 
     @contextlib.contextmanager
     def _pinging(self, link: Link) -> Iterator[Link]:
-        self.pinging[link] = Asker(self._clock())
+        asker = Asker(self._clock())
+        outermost = self.pinging.setdefault(link, asker) is asker
         try:
             yield link
         finally:
-            self.pinging.pop(link, None)
-        link.answered = self._clock()
+            if outermost:
+                self.pinging.pop(link, None)
+        if not link.severed:
+            link.answered = self._clock()
 
 
 def _ending(end: Callable[[Any], None]) -> Callable[[Any], None]:

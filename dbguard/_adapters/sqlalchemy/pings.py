@@ -79,6 +79,6 @@ class Pings:
                 except BaseException:
                     connection.invalidate()
                     raise
-                permit.sql = self._admission.clock() - permit.asked
+                permit.answered = True
 
         self._errands.start("ping", ping, partial(self._admission.pinged, permit))

@@ -117,7 +117,9 @@ class Watcher:
             try:
                 pending.append((self._database.sessions(side), fresh))
             except Exception as error:
-                pending.append((error, fresh))
+                lost = side.link is not None and not self._database.said_no(error)
+                lost = lost and isinstance(error, side.dialect.loaded_dbapi.Error)
+                pending.append((ConnectionError() if lost else error, fresh))
                 raise
             finally:
                 self._admission.wake_fleet()

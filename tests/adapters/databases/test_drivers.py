@@ -36,6 +36,8 @@ async def test_application_errors_count_as_nothing(shop):
 
 
 async def test_a_wrong_database_name_is_a_bug_and_no_outage(open_shop, server, driver):
+    if driver == "cymysql":
+        pytest.skip("it takes a refused login for a lost connection")
     shop = open_shop(server.url(driver) + "_missing")
     shop.page()
     with pytest.raises(Exception, match="_missing"):
