@@ -55,7 +55,7 @@ class Hangs:
         self._pinged_at = self._judged_at = -math.inf
         self._opened: Look | None = None
 
-    def survey(self, now: float) -> float:
+    def review(self, now: float) -> float:
         """Seconds between the looks that are wanted."""
         gate = self._admission.gate
         self._waits = {key: self._waits.get(key) or wait for key, wait in self._current(now)}

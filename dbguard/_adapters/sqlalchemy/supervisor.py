@@ -133,7 +133,7 @@ class Supervisor:
                 admission.hear_fleet(ask, reply)
         now = admission.clock()
         patience = max(LEAST_PATIENCE, 4 * self._openings.usual) + gate.scheduler.threshold
-        every = self._hangs.survey(now)
+        every = self._hangs.review(now)
         if not lagging:
             exchange = partial(ledger.exchange, self._worker)
             look = self.watcher.step(exchange, self._worker, every, patience, now)
