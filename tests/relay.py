@@ -12,6 +12,7 @@ class Relay:
 
     def __init__(self, server):
         self.server, self.target, self.round_trip = server, server.port, 0.0
+        self.bytes_a_second = None
         self._writers, self._hung = set(), set()
 
     def __enter__(self):
@@ -68,6 +69,8 @@ class Relay:
             while data := await reader.read(65_536):
                 if self.round_trip:
                     await asyncio.sleep(self.round_trip / 2)
+                if self.bytes_a_second:
+                    await asyncio.sleep(len(data) / self.bytes_a_second)
                 if writer not in self._hung:
                     writer.write(data)
         if writer not in self._hung:

@@ -75,9 +75,9 @@ class Fleet:
 
     def promising(self, waiter: Waiter, now: float) -> bool:
         """Whether a share is likely to come in a moment."""
-        wanted = now - self._wanting.get(waiter.lane, -math.inf) < SLOW
+        wanted = now - self._wanting.get(waiter.lane, -math.inf) < 2 * SLOW
         grows = self.room.may_grow(self.last.notes) and BUDGET not in self.last.notes
-        return wanted and grows and now - waiter.since < LASTING / 2
+        return wanted and grows and now - waiter.since < 10 * self._scheduler.threshold
 
     def granted(self, waiter: Waiter, permit: Permit) -> None:
         if self._shares and self._needs_share(waiter):

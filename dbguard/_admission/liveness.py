@@ -9,7 +9,7 @@ from dbguard._core.policy import SLOW
 MISSES = 2
 """Looks in a row that must find nothing. One may come just as the answer is on its way."""
 MISSES_ALONE = 8
-"""For one statement that nothing else bears out, since it may still be sending its parameters."""
+"""For one statement that nothing bears out, and whose session the look cannot name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,7 @@ class View:
     """The sessions of the app's own role, at one moment."""
 
     server: str
+    role: str
     replica: bool
     known: frozenset[int]
     busy: frozenset[int]
@@ -30,6 +31,7 @@ class Peer:
     session: int | None = None
     server: str = ""
     """Empty behind a pooler, where each transaction may have another session."""
+    role: str = ""
     replica: bool = False
     answered: float = -math.inf
     doubted: bool = False
@@ -46,8 +48,9 @@ class Call:
     """Such calls usually are."""
     trivial: bool = False
     """It cannot honestly take long."""
-    many: bool = False
-    """It is a run of statements, between which its session is idle."""
+    awaits: bool | None = None
+    """Whether it has sent all and has heard nothing since, if its socket says. Its session is also
+    idle while parameters or rows are on their way, or are being converted."""
     candidates: frozenset[int] | None = None
     """The sessions that have been busy at every look, of which one may be its own."""
     misses: int = 0
@@ -61,13 +64,15 @@ def dead(calls: Collection[Call], peers: Collection[Peer], view: View, began: fl
     for call in calls:
         call.misses = 0 if _may_be_running(call, peers, view) else call.misses + 1
     lost = [call for call in calls if call.misses >= MISSES]
-    sure = [call for call in lost if not _out_of_sight(call, peers, view)]
+    sure = [call for call in lost if call.awaits and not _out_of_sight(call, peers, view)]
+    borne_out = len(sure) > 1 and any(call.quick for call in sure)
     found = [
         call
         for call in calls
-        if (call.peer.server == view.server and call.peer.session not in view.known)
+        if (_is_listed_by(view, call.peer) and call.peer.session not in view.known)
         or (call in lost and call.trivial)
-        or (call in sure and call.quick and (len(sure) > 1 or call.misses >= MISSES_ALONE))
+        or (call in sure and (borne_out or (call.quick and call.misses >= MISSES_ALONE)))
+        or (call in sure and _is_listed_by(view, call.peer))
     ]
     if found:
         servers, since = {call.peer.server for call in found}, max(call.since for call in found)
@@ -77,17 +82,21 @@ def dead(calls: Collection[Call], peers: Collection[Peer], view: View, began: fl
     return [call for call in calls if call in found or (call in lost and call.peer.doubted)]
 
 
+def _is_listed_by(view: View, peer: Peer) -> bool:
+    return (peer.server, peer.role) == (view.server, view.role)
+
+
 def _may_be_running(call: Call, peers: Collection[Peer], view: View) -> bool:
     peer = call.peer
-    if call.many and not peer.doubted:
+    if call.awaits is False or peer.role not in ("", view.role):
         return True
     if peer.server == view.server:
-        return peer.session in view.busy or (call.many and peer.session in view.known)
+        return peer.session in view.busy
     if peer.server:
         return any(p.server == peer.server and p.answered > call.since + SLOW for p in peers)
     # The look came later and has been through the pooler's queue, so the call is past it too.
     call.candidates = view.busy if call.candidates is None else call.candidates & view.busy
-    return bool(call.candidates) or call.many
+    return bool(call.candidates)
 
 
 def _out_of_sight(call: Call, peers: Collection[Peer], view: View) -> bool:

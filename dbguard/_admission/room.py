@@ -18,7 +18,8 @@ COUNTING = "counting"
 """The note of the one worker that may count. It has a value after a count that found no room."""
 OVERLAP = 0.025
 """Seconds that each statement of a count sleeps."""
-ENDS_WITHIN = 0.5
+ENDS_WITHIN = 5
+"""Times the threshold for a slow hold, which allows for the distance."""
 WIDEST = 8
 MOST_LEFT = 4
 """A third of the places stay free for quick work, up to this many."""
@@ -70,7 +71,7 @@ class Room:
         able = self._scheduler.free() > 0 and not self._stuck(counted)
         self._wants_count = bool(self.pooled and short and able and not taken and now >= self._due)
         if self._wants_count:
-            yield Write(COUNTING, "", ENDS_WITHIN)
+            yield Write(COUNTING, "", ENDS_WITHIN * self._scheduler.threshold)
 
     def begin(
         self, reply: Reply, worker: str, counted: list[Permit], pings: Lane, now: float
@@ -81,7 +82,11 @@ class Room:
         if not wanted or note is None or note.owner != worker or scheduler.free() <= 0:
             return None
         used = reply.others + sum(bool(permit.running or permit.sql) for permit in counted)
-        width = min(_left(used + 3) + max(2, used // 2), WIDEST, scheduler.free())
+        width = min(
+            _left(used + 3) + max(2, used // 2, scheduler.waiting * (not self._pause)),
+            WIDEST,
+            scheduler.free(),
+        )
         permits = [scheduler.grant(pings, 0, 0, pings.rank, now, now) for _ in range(width)]
         self._count = Count(permits, now, used, reply.turns)
         return self._count
@@ -104,9 +109,10 @@ class Room:
 
     def _conclude(self, count: Count, used: int, size: float, now: float) -> Iterator[Write]:
         found, full = size, len(count.sessions) < len(count.permits)
-        if now - count.began < ENDS_WITHIN and full:
+        in_time = now - count.began < ENDS_WITHIN * self._scheduler.threshold
+        if in_time and full:
             found = min(self._size(count, used), max(size, used) + 2)
-        elif now - count.began < ENDS_WITHIN:
+        elif in_time:
             found = max(size, self._size(count, used))
         least = LASTING if full else 4 * OVERLAP
         self._pause = 0.0 if found > size else min(max(least, 2 * self._pause), LONGEST_PAUSE)

@@ -10,7 +10,9 @@ from dbguard._monitoring.statements import LONGEST_TEXT
 
 LONGEST_FINGERPRINT = 600
 _DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
-_PARAMETER = re.compile(r"%\(\w+\)s|%s|\$\d+\b(?!\$)")
+_PARAMETER = re.compile(r"%\(\w+\)s|%s|(?<![\w$])\$\d+\b(?!\$)")
+_AMBIGUOUS = re.compile(r"""\\(['"])""")
+"""Whether that quote ends its string depends on the session's settings."""
 _LIST = re.compile(r"\?(?:::\w+)?(?:, ?\?(?:::\w+)?)+")
 _ROWS = re.compile(r"(\(\?[^()]*\))(?:, ?\1)+")
 
@@ -18,9 +20,10 @@ _ROWS = re.compile(r"(\(\?[^()]*\))(?:, ?\1)+")
 def fingerprint(shape: Shape, dialect: str) -> str:
     """The statement without literals, parameters or comments, on one line."""
     if shape.fingerprint is None:
-        text = _PARAMETER.sub("?", shape.text)
+        text, *rest = _AMBIGUOUS.split(_PARAMETER.sub("?", shape.text), maxsplit=1)
+        text += "".join(rest[:1])
         tokens, whole = tokenize(text, dialect)
-        whole = whole and len(shape.text) < LONGEST_TEXT
+        whole = whole and not rest and len(shape.text) < LONGEST_TEXT
         parts, end = [], 0
         for token in tokens if whole else tokens[:-1]:
             word = text[token.start : token.end + 1]

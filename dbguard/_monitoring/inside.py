@@ -37,6 +37,7 @@ class Session:
 @dataclass(slots=True)
 class Sessions:
     server: str
+    role: str
     replica: bool
     own: Session
     """The one that asked."""

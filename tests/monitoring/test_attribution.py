@@ -218,8 +218,8 @@ def shown(text, dialect):
         ("postgresql", "SELECT $$s3cr3t$$, 1; SELECT $x$ s3cr3t $x$", "SELECT ?, …; SELECT ?"),
         (
             "postgresql",
-            r"SELECT E'\' s3cr3t' || U&'s3cr3t' || x'ff' || 1.5e3",
-            "SELECT ? || ? || ? || ?",
+            r"SELECT U&'s3cr3t' || x'ff' || 1.5e3 || $$12 s3cr3t$$ || E'\' s3cr3t'",
+            "SELECT ? || ? || ? || ? || …",
         ),
         ("postgresql", "ALTER ROLE a PASSWORD 's3cr3t'", "ALTER ROLE a PASSWORD ?"),
         (
@@ -233,7 +233,8 @@ def shown(text, dialect):
             r'SELECT `a` FROM t WHERE b = "s3cr3t" OR c = 0xff # s3cr3t',
             "SELECT `a` FROM t WHERE b = ? OR c = ?",
         ),
-        ("mariadb", r"SELECT 'a\' s3cr3t'", "SELECT ?"),
+        ("mariadb", r"SELECT 'a\' s3cr3t'", "SELECT …"),
+        ("mariadb", r"SELECT 'c:\', 's3cr3t', 'x'", "SELECT …"),
         ("sqlite", 'SELECT a FROM t WHERE b = "s3cr3t"', "SELECT a FROM t WHERE b = ?"),
         ("unheard-of", "SELECT 's3cr3t'", "SELECT ?"),
         ("postgresql", 'SELECT "\x1b[2J"', 'SELECT "\ufffd[2J"'),

@@ -71,7 +71,8 @@ class HttpRequest(RequestContext):
     @property
     def replaceable(self) -> bool:
         """Whether "try again" would be true."""
-        return not (self.stored or self.started) and self.table.flags.enforcing
+        stored = self.stored or (self.unsafe and self.committed_call)
+        return not (stored or self.started) and self.table.flags.enforcing
 
     def identity(self) -> tuple[int, int]:
         if (scope := self.scope) is None:

@@ -21,6 +21,7 @@ class Ping(NamedTuple):
     max_connections: int
     session: int
     server: str
+    role: str
     replica: bool
 
 

@@ -13,7 +13,7 @@ _DENIED = (1142, 1227)
 _CHANGED_BY_DRIVERS = re.compile(r"%(?:\([^)]*\))?.|\?")
 _TABLE = re.compile(r"\b(?:TABLES?|UPDATE|INTO|FROM)\s+((?:[\w$.]|`[^`]*`)+)", re.IGNORECASE)
 _TEXT = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|/\*.*?(?:\*/|$)""", re.DOTALL)
-_SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id), @@read_only IN (1, 'ON')"
+_SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id), CURRENT_USER(), @@read_only"
 _SESSIONS = f"""
 SELECT ID, USER, COMMAND, STATE, TIME, LEFT(INFO, 1000), {{}}, ID = CONNECTION_ID(), {_SERVER}
 FROM information_schema.PROCESSLIST {{}} WHERE USER NOT IN ('system user', 'event_scheduler')"""
@@ -59,8 +59,8 @@ class MySQL(Database):
 
     def ping(self, connection: Any, dialect: Any) -> Ping:
         query = f"SELECT @@max_connections, CONNECTION_ID(), {_SERVER}"
-        most, session, server, replica = ask(connection, query)[0]
-        return Ping(int(most), int(session), _text(server), bool(replica))
+        most, session, *server = ask(connection, query)[0]
+        return Ping(int(most), int(session), *_server(*server))
 
     def sessions(self, side: Side) -> Sessions:
         rows = self._rows(side)
@@ -74,7 +74,7 @@ class MySQL(Database):
             session.blocked_by = [oldest.id if oldest else None]
         advice = "Grant PROCESS to see transactions, and what other users are running."
         hidden = advice * (not self._sees_all)
-        return Sessions(_text(own[10]), bool(own[11]), _session(own[1], *own[:9]), others, hidden)
+        return Sessions(*_server(*own[10:]), _session(own[1], *own[:9]), others, hidden)
 
     def kill(self, session: int, text: str, side: Side) -> bool:
         """Through a proxy, a connection's id is not the server's and may be that of another. So
@@ -130,6 +130,11 @@ def _session(own_user: Any, *row: Any) -> Session:
         guessed=waits and not blocked_by,
         table=table[1].replace("`", "") if table else None,
     )
+
+
+def _server(*row: Any) -> tuple[str, str, bool]:
+    server, role, read_only = row
+    return _text(server), _text(role), _text(read_only) not in ("", "OFF")
 
 
 def _age(session: Session) -> float:

@@ -10,10 +10,12 @@ from dbguard._adapters.sqlalchemy.commits import autocommits
 from dbguard._monitoring.inside import Session, Sessions
 
 _SAVEPOINT = "SAVEPOINT dbguard_deadline"
-_SERVER = "extract(epoch FROM pg_postmaster_start_time())::text, pg_is_in_recovery()"
+_SERVER = (
+    "extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, pg_is_in_recovery()"
+)
 # Another role's waits show in `pg_locks` alone. Whoever waits for a row holds its tuple's lock.
 _SESSIONS = f"""
-SELECT pid, usename = session_user, usename::text, application_name, state,
+SELECT pid, usesysid, usename::text, application_name, state,
   extract(epoch FROM now() - xact_start)::float8, left(query, 1000),
   backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
   CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,
@@ -61,10 +63,12 @@ class PostgreSQL(Database):
     def sessions(self, side: Side) -> Sessions:
         rows = side.ask(_SESSIONS)
         (own,) = (row for row in rows if row[11])
-        others = [_session(*row[:11]) for row in rows if row is not own]
+        others = [_session(own[1], *row[:11]) for row in rows if row is not own]
         hidden = any(session.state is None and session.user for session in others)
         advice = "Grant pg_read_all_stats to see what other roles are running."
-        return Sessions(own[12], own[13], _session(*own[:11]), others, advice * hidden)
+        return Sessions(
+            own[12], own[13], own[14], _session(own[1], *own[:11]), others, advice * hidden
+        )
 
     def spoils(self, statement: Statement) -> bool:
         return not (
@@ -127,8 +131,9 @@ def _borrowed(statement: Statement) -> bool:
     return bool(permit and request and (request.holder or permit.owner != request.owner))
 
 
-def _session(*row: Any) -> Session:
-    pid, own, user, application, state, age, text, has_snapshot, ran, blockers, table = row
+def _session(own_role: int, *row: Any) -> Session:
+    pid, role, user, application, state, age, text, has_snapshot, ran, blockers, table = row
+    own = role == own_role
     # A role that has changed to another sees not even its own sessions.
     busy = (own or has_snapshot) if state in (None, "disabled") else not state.startswith("idle")
     return Session(

@@ -79,7 +79,7 @@ class Cancels:
             if cancel is None or cancel.execution() is not execution:
                 continue
             due, age = min(due, now + AGAIN_AFTER), now - cancel.began
-            if age > ENDS_WITHIN and now > permit.due and not lagging and permit.link.can_sever:
+            if age > ENDS_WITHIN and now > permit.due and not lagging and permit.link.socket:
                 cancel.unsure = True
                 permit.link.sever(cancel.refusal)
             elif now >= cancel.again_at:

@@ -1,7 +1,7 @@
 """Frees the callers who wait on a dead connection, or in a frozen database."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dbguard._adapters.sqlalchemy.links import Link, Links
@@ -21,6 +21,8 @@ from dbguard._core.policy import SLOW, Tier
 
 RAREST = 1.5
 """Seconds between looks, while all that is slow has been so for long and holds nobody up."""
+SLOWEST_LINK = 100_000
+"""Bytes a second."""
 UNREACHABLE_AFTER = 10.0
 """Seconds of silence that open the engine's breaker. Less is a stall, and is waited out."""
 
@@ -35,10 +37,26 @@ class Wait:
     """Seconds that such a wait takes at most, or 0 if that is not known."""
     permit: Permit | None = None
 
+    def awaits(self, seconds: float) -> bool | None:
+        """What it has sent may still be in a proxy's buffers, for a time that fits its size."""
+        if self.permit is not None and (execution := self.permit.execution) is not None:
+            rows = execution.parameters
+            values = (rows[0].values() if isinstance(rows[0], Mapping) else rows[0]) if rows else ()
+            size = len(execution.statement) + len(rows) * sum(map(_size, values))
+            seconds += size / SLOWEST_LINK
+        quiet = None if self.link.socket is None else self.link.socket.unanswered_for()
+        return None if quiet is None else quiet > seconds
+
     def can_stop(self) -> bool:
         if self.permit is not None:
             return can_stop(self.permit)
         return self.request is not None and self.request.can_stop(self.task_id)
+
+
+def _size(value: object) -> int:
+    return (
+        len(value) if isinstance(value, str | bytes | bytearray | memoryview) else len(str(value))
+    )
 
 
 class Hangs:
@@ -112,8 +130,7 @@ class Hangs:
                 continue
             trivial = permit in gate.controller.pings
             quick = permit.ending or 0 < lane.mean_hold < gate.scheduler.threshold
-            many = bool(execution and execution.executemany)
-            call = liveness.Call(link, permit.began if execution else now, quick, trivial, many)
+            call = liveness.Call(link, permit.began if execution else now, quick, trivial)
             usual = 0 if trivial or permit.ending else lane.mean_hold
             key = permit, permit.began, trivial, permit.ending
             yield key, Wait(call, link, permit.runner, permit.task_id, usual, permit)
@@ -129,6 +146,8 @@ class Hangs:
             link.replica |= self._links.replicas
         before = look.began - gate.scheduler.threshold
         waits = {w.call: w for w in self._waits.values() if w.call.since < before}
+        for call, wait in waits.items():
+            call.awaits = wait.awaits(gate.scheduler.threshold)
         dead = liveness.dead(waits, links, view, look.began)
         if not dead:
             return
@@ -149,7 +168,9 @@ class Hangs:
             return True
         if now - self._answered_at() < patience:
             return False
-        since = [wait.call.since for wait in self._waits.values() if wait.call.quick]
+        # Honest work that fills a pooler leaves dbguard's own pings unanswered too.
+        waits = [w for w in self._waits.values() if w.request or w.permit or not self._links.pooled]
+        since = [w.call.since for w in waits if w.call.quick and w.awaits(0) is not False]
         since += [opening.since for opening in self._app_openings()]
         if not self._links.pooled and self._waits:
             since.append(self._unanswered_since + 2 * LASTING)
@@ -160,7 +181,7 @@ class Hangs:
         failure = Overloaded(silence(self._admission.gate.name), "unreachable")
         for wait in sorted(self._waits.values(), key=lambda wait: wait.call.since):
             protected = wait.request is not None and wait.request.lane.tier is Tier.PROTECTED
-            if (protected or one_more) and wait.can_stop():
+            if (protected or one_more) and wait.can_stop() and wait.awaits(0) is not False:
                 wait.link.sever(failure)
                 one_more = False
         for opening in self._app_openings():

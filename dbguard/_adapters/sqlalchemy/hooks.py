@@ -109,6 +109,7 @@ class Hooks:
         connect, recreate = pool.connect, pool.recreate
 
         def recreate_gated() -> Pool:
+            self._server.disposed()
             new = recreate()
             self._wrap(new)
             return new

@@ -1,8 +1,6 @@
 """An engine's open connections, and how to free whoever waits on one."""
 
 import contextlib
-import os
-import socket
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,11 +12,13 @@ from sqlalchemy.pool import ConnectionPoolEntry, NullPool
 
 from dbguard._adapters.databases import drivers
 from dbguard._adapters.databases.base import Ping
+from dbguard._adapters.sockets import ForeignSocket
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_if_any
 from dbguard._admission.liveness import Peer
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
+from dbguard._core.tags import digest
 from dbguard._core.tasks import current_task
 
 
@@ -33,33 +33,20 @@ class Link(Peer):
         super().__init__(now, drivers.session_of(driver))
         self.record, self.connection_id = weakref.ref(record), id(record.dbapi_connection)
         self.cancel = drivers.canceller_of(driver)
-        self._process, self._descriptor = os.getpid(), drivers.descriptor_of(driver)
-        self._identity = None
-        with contextlib.suppress(OSError, TypeError):
-            self._identity = os.fstat(self._descriptor)  # type: ignore[arg-type]
+        self.socket: ForeignSocket | None = None
+        if (descriptor := drivers.descriptor_of(driver)) is not None:
+            with contextlib.suppress(OSError):
+                self.socket = ForeignSocket(descriptor)
 
     @property
     def is_open(self) -> bool:
         record = self.record()
         return record is not None and id(record.dbapi_connection) == self.connection_id
 
-    @property
-    def can_sever(self) -> bool:
-        return self._identity is not None
-
     def sever(self, why: Overloaded) -> None:
-        """Any call on it then fails at once. It is for the driver to close it."""
-        if self._descriptor is None or self._identity is None or self._process != os.getpid():
-            return
-        with contextlib.suppress(OSError):
-            # The number may have gone to another file, but that of a duplicate cannot.
-            duplicate = os.dup(self._descriptor)
-            if not os.path.samestat(os.fstat(duplicate), self._identity):
-                os.close(duplicate)
-                return
+        if self.socket is not None:
             self.severed = why
-            with socket.socket(fileno=duplicate) as own:
-                own.shutdown(socket.SHUT_RDWR)
+            self.socket.shut()
 
     def replace(self) -> None:
         """At its next checkout."""
@@ -133,13 +120,13 @@ class Links:
 
     def needs_greeting(self, link: Link) -> bool:
         """Whether a ping would tell anything that is worth its round trip."""
-        return not link.greeted and (self.pooled is None or (self._reused and not self.pooled))
+        return not link.greeted and (self.pooled is None or self._reused)
 
     def note(self, link: Link, ping: Ping) -> None:
         self.max_connections = ping.max_connections
         self.note_session(link, ping.session)
         self.replicas |= bool(self.pooled and ping.replica)
-        link.greeted, link.replica = True, ping.replica
+        link.greeted, link.role, link.replica = True, digest(ping.role), ping.replica
         link.server = ping.server if link.session == ping.session else ""
 
     def note_session(self, link: Link, session: int) -> None:

@@ -51,6 +51,7 @@ class Server:
             self.links = links = Links(engine, clock, undo)
             openings = Openings(dialect, errands, clock, undo)
             side = Side(lambda: self.new_pool(), dialect, links, openings, errands, clock)
+        self._side = side
         self.pings = Pings(dialect, database, admission, errands, self.links)
         self.cancels = Cancels(database, admission, flags, errands, side)
         admission.start_cancel, admission.start_count = self.cancels.start, self.pings.count
@@ -63,6 +64,10 @@ class Server:
             self.supervisor = Supervisor(admission, flags, ledger, *parts)
             undo.callback(self.supervisor.close)
 
+    def disposed(self) -> None:
+        if self._side is not None:
+            self._side.close()
+
     def after_fork(self) -> None:
         self.errands.after_fork()
         if self.supervisor is not None:
@@ -74,7 +79,7 @@ class Server:
         else:
             stops = link.session if self.database.stops_from_side else link.cancel
             missing = ["stop statements on the server"] * (stops is None)
-            missing += ["free a caller who waits on a dead connection"] * (not link.can_sever)
+            missing += ["free a caller who waits on a dead connection"] * (link.socket is None)
         if missing and not self._driver.startswith("sqlite"):
             self._log.problem(
                 f"with {self._driver}, dbguard queues requests but cannot {' or '.join(missing)}"

@@ -14,11 +14,12 @@ from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._adapters.sqlalchemy.openings import Openings, for_side
 from dbguard._adapters.sqlalchemy.private import record_of
 from dbguard._core.errors import Overloaded
-from dbguard._core.waiting import Parker
+from dbguard._core.waiting import Parker, Signal
 
 KEPT_OPEN = 2.0
 """Seconds for which it outlasts its last use."""
 LONGEST_WAIT = 30.0
+CLOSES_WITHIN = 0.5
 
 _inherited: list[object] = []
 """In a forked child. Dropping one could make its driver end the parent's session."""
@@ -30,6 +31,7 @@ class SideConnection:
         self.link: Link | None = None
         self.busy_since = math.inf
         self.over = self.answered = False
+        self.closed = Signal()
         self.parker: Parker | None = None
         self._pool, self._links = pool, links
         self._connection: PoolProxiedConnection | None = None
@@ -59,6 +61,10 @@ class SideConnection:
             with contextlib.suppress(Exception):
                 connection.invalidate()
 
+    def ended(self) -> None:
+        self.over = True
+        self.closed.set()
+
 
 class Side:
     """One thread or task does its jobs, and exists only while there are some."""
@@ -87,9 +93,7 @@ class Side:
         self._jobs[key] = job
         if (side := self._current) is None or side.over:
             side = self._current = SideConnection(self._new_pool(), self._dialect, self._links)
-            self._errands.start(
-                "side", lambda: self._work(side), lambda: setattr(side, "over", True)
-            )
+            self._errands.start("side", lambda: self._work(side), side.ended)
         elif side.parker is not None:
             side.parker.wake()
 
@@ -107,6 +111,14 @@ class Side:
                 return
             self._dropped = min(self._dropped + 1, 10)
         self.drop()
+
+    def close(self) -> None:
+        """From where the driver could block, as in `dispose`."""
+        side, errands = self._current, self._errands
+        self.drop()
+        if side is not None:
+            with contextlib.suppress(Exception):
+                errands.wait(side.closed.wait(errands.parker(), CLOSES_WITHIN))
 
     def drop(self) -> None:
         """Without waiting for the server."""
@@ -134,6 +146,8 @@ class Side:
                 try:
                     self._jobs.pop(next(iter(self._jobs.copy())))(side)
                     self._dropped = 0
+                    if self._links.pooled is not False:  # It may be keeping one of the places.
+                        side.close()
                 except Exception:
                     side.close()
                 side.busy_since, used_at = math.inf, self._clock()

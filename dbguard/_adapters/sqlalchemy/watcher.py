@@ -14,6 +14,7 @@ from dbguard._admission.admission import Admission
 from dbguard._admission.ledger import PRIVATE, Ask, Reply, Write
 from dbguard._admission.liveness import View
 from dbguard._core.log import LogOnce
+from dbguard._core.tags import digest
 from dbguard._monitoring.inside import Sessions, inside
 from dbguard._monitoring.snapshot import Inside
 
@@ -143,7 +144,7 @@ class Watcher:
             return look if verdict and verdict[0] == "unreachable" else None
         own = {each.id: each for each in found.others if each.own_role and each.id is not None}
         busy = frozenset(number for number, each in own.items() if each.busy)
-        look.view = View(found.server, found.replica, frozenset(own), busy)
+        look.view = View(found.server, digest(found.role), found.replica, frozenset(own), busy)
         gate = self._admission.gate
         held = gate.fleet.others(now) + len(gate.scheduler.permits)
         look.inside = inside(found, self._dialect, held)

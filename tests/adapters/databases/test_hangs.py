@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import math
 
 import pytest
 import sqlalchemy as sa
 
 from dbguard._adapters.sqlalchemy import hangs
 from dbguard._demo.server import listening
+from tests.adapters.databases.test_deadlines import route
 from tests.drivers import POSTGRESQL, tripped
 from tests.relay import Relay
 from tests.servers import PgBouncer, PostgreSQL, Replica
@@ -206,6 +208,86 @@ async def test_so_is_one_whose_answer_a_blocked_loop_has_not_read(new_shop, serv
     await asyncio.sleep(0.4)
     server.execute("SELECT pg_sleep(3)")
     assert [answer.status_code for answer in await requests] == [200, 200]
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "pymysql"])
+@pytest.mark.parametrize(
+    "statement", ["SELECT repeat('x', length(:a) + :n)", "SELECT length(:a), :n"]
+)
+async def test_so_is_a_long_transfer(started, open_shop, server, driver, statement):
+    shop, size = open_shop((relay := started(Relay(server))).url(driver)), [1]
+
+    def work(connection):
+        values = (
+            {"a": "x", "n": size[0]} if "repeat" in statement else {"a": "x" * size[0], "n": "1"}
+        )
+        connection.execute(sa.text(statement), values).all()
+
+    route(shop, "/page", work, shop.guard.protect(wait=10))
+    for _ in range(3):
+        await asyncio.gather(shop.read(), shop.read())
+    size[0], relay.bytes_a_second = 2_000_000, 1_000_000
+    assert await asyncio.gather(shop.read(), shop.read()) == [None, None]
+
+
+@two_kinds
+async def test_so_is_one_of_a_role_that_has_been_rotated(open_shop, server, driver):
+    shop = open_shop(server.url(driver), size=2)
+    start = await long_ones(shop, driver)
+    server.execute(f"CREATE USER next_{driver}")
+
+    @sa.event.listens_for(getattr(shop.engine, "sync_engine", shop.engine), "do_connect")
+    def rotate(dialect, record, arguments, settings):
+        settings["user"] = f"next_{driver}"
+
+    assert [answer.status_code for answer in await start()] == [200, 200]
+
+
+@two_kinds
+async def test_so_are_those_that_fill_a_pooler_while_nobody_waits(open_shop, pgbouncer, driver):
+    shop = open_shop(pgbouncer(1).url(driver), connect_args=PgBouncer.connect_args(driver))
+    shop.page("SELECT pg_sleep(2.5)")
+    assert await shop.read() == "real"
+
+
+@two_kinds
+async def test_the_watcher_keeps_no_place_of_a_pooler_in_session_mode(open_shop, pgbouncer, driver):
+    shop = open_shop(pgbouncer(2, "pool_mode = session").url(driver), size=2)
+    shop.page("SELECT pg_sleep(2)")
+    page = asyncio.create_task(shop.read())
+    await until(lambda: any(holder.age > 0.8 for holder in shop.guard.snapshot().holders))
+    assert (await shop.query(), page.done()) == (1, False)
+    assert await page == "real"
+
+
+@two_kinds
+async def test_the_first_statement_of_a_route_on_the_one_connection_that_hangs(
+    started, open_shop, server, driver
+):
+    shop = open_shop((relay := started(Relay(server))).url(driver))
+    shop.page("SELECT 1")
+    await shop.query()
+    gate_of(shop.engine).controller.ping_at = math.inf
+    relay.hang()
+    assert [await shop.read(), await shop.read()] == ["fallback", "real"]
+
+
+@two_kinds
+async def test_a_function_that_may_have_stored_is_never_answered_as_refused(
+    started, open_shop, server, driver
+):
+    relay = started(Relay(server))
+    shop = open_shop(relay.url(driver), isolation_level="AUTOCOMMIT")
+
+    @shop.app.post("/search")
+    async def search():
+        await shop.run(lambda connection: connection.exec_driver_sql("SELECT txid_current()"))
+
+    shop.guard.protect("POST /search", fallback=[])
+    await shop.post("/search")
+    relay.hang()
+    with pytest.raises((sa.exc.DBAPIError, OSError)):
+        await shop.post("/search")
 
 
 @on_postgresql
