@@ -170,6 +170,7 @@ class Hangs:
             return False
         # Honest work that fills a pooler leaves dbguard's own pings unanswered too.
         waits = [w for w in self._waits.values() if w.request or w.permit or not self._links.pooled]
+        waits = [w for w in waits if w.permit is None or not w.permit.proved]
         since = [w.call.since for w in waits if w.call.quick and w.awaits(0) is not False]
         since += [opening.since for opening in self._app_openings()]
         if not self._links.pooled and self._waits:
