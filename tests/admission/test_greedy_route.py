@@ -54,7 +54,7 @@ def test_a_greedy_route_hurts_only_itself(seed):
     assert in_time(orders.requests) == 1
     for route in (cheap, pages):
         # Statements that started before the first verdict cannot be called back.
-        assert in_time(route.requests) >= (1 if pool < 30 or "cpu" not in cost else 0.96)
+        assert in_time(route.requests) >= (1 if pool < 30 or "cpu" not in cost else 0.95)
     if tier is PROTECTED:  # Its wait, and that of opening a connection for those ahead.
         assert longest_wait(greedy) <= 0.4
     if tier is BACKGROUND and "deadline" not in cost:

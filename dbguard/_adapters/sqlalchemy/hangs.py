@@ -111,6 +111,10 @@ class Hangs:
             self._judged_at = now
         elif now - self._judged_at > 2 * RAREST + patience:
             self._hear()
+        # A pooler in session mode may never have a place for it, and the pool needs its own back.
+        for link, asker in self._links.pinging.copy().items():
+            if asker.own and now - asker.since > 4 * patience and self._answered_at() > asker.since:
+                link.sever(Overloaded())
         if self._opened is not None:
             for opening in self._app_openings():
                 overtaken = opening.since < min(self._opened.began, now - patience)

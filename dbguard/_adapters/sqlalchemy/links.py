@@ -57,8 +57,8 @@ class Link(Peer):
 class Asker:
     """Who waits for a connection to open, or for the pool's ping of one."""
 
-    def __init__(self, now: float) -> None:
-        self.since = now
+    def __init__(self, now: float, *, own: bool = False) -> None:
+        self.since, self.own = now, own
         self.request: RequestContext | None = current.get()
         self.task_id = 0 if (task := current_task()) is None else id(task)
 
@@ -110,7 +110,7 @@ class Links:
 
     def trivial(self, connection: Any) -> contextlib.AbstractContextManager[Link]:
         """Brackets a statement of dbguard's own on a pooled connection."""
-        return self._pinging(self.of(record_if_any(connection)))
+        return self._pinging(self.of(record_if_any(connection)), own=True)
 
     def disown(self, record: Any) -> Link:
         """For one that is not the app's."""
@@ -160,8 +160,8 @@ class Links:
             return ping(connection)
 
     @contextlib.contextmanager
-    def _pinging(self, link: Link) -> Iterator[Link]:
-        asker = Asker(self._clock())
+    def _pinging(self, link: Link, *, own: bool = False) -> Iterator[Link]:
+        asker = Asker(self._clock(), own=own)
         outermost = self.pinging.setdefault(link, asker) is asker
         try:
             yield link

@@ -254,9 +254,10 @@ async def test_so_are_those_that_fill_a_pooler_while_nobody_waits(open_shop, pgb
 async def test_the_watcher_keeps_no_place_of_a_pooler_in_session_mode(open_shop, pgbouncer, driver):
     shop = open_shop(pgbouncer(2, "pool_mode = session").url(driver), size=4)
     shop.page("SELECT pg_sleep(2)")
+    shop.app.get("/plain")(shop.query)
     page = asyncio.create_task(shop.read())
     await until(lambda: any(holder.age > 0.8 for holder in shop.guard.snapshot().holders))
-    assert (await shop.query(), page.done()) == (1, False)
+    assert ((await shop.get("/plain")).json(), page.done()) == (1, False)
     assert await page == "real"
 
 
