@@ -18,7 +18,7 @@ from rich.table import Table
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Guard
-from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
+from tests.drivers import ASYNC, USUAL, DriverShop
 from tests.servers import MariaDB, PostgreSQL
 
 DEADLINE, GONE_WITHIN, TRIALS = 0.2, 0.1, 10
@@ -77,7 +77,7 @@ def main():
     columns = ("Driver", "Gone after, median ms", "Slowest ms", "Added to a request, µs")
     table, worst = Table(*columns, box=box.MARKDOWN), 0
     with PostgreSQL() as postgresql, MariaDB() as mariadb:
-        pairs = itertools.product([postgresql], POSTGRESQL), itertools.product([mariadb], MARIADB)
+        pairs = itertools.product([postgresql], USUAL[0]), itertools.product([mariadb], USUAL[1])
         for server, driver in itertools.chain(*pairs):
             usual, slowest, added = asyncio.run(measure(server, driver))
             table.add_row(

@@ -10,6 +10,7 @@ import itertools
 import sys
 from time import monotonic
 
+import psutil
 import uvloop
 
 from benchmarks.arena import Arena
@@ -96,9 +97,10 @@ def main():
         create_tables(arena.database)
         for turn in itertools.product(options.only, options.style, options.rival):
             measure = root_of_queue if turn[0] == "lock-queue" else failover
-            rows.append((*turn, *measure(arena, *turn)))
+            psutil.cpu_times_percent()
+            rows.append((*turn, *measure(arena, *turn), f"{psutil.cpu_times_percent().steal:.0f}"))
             print(*rows[-1], file=sys.stderr)
-    columns = ("Fault", "Driver", "Defence", "Normal, or named, after s", "Requests lost")
+    columns = ("Fault", "Driver", "Defence", "Normal, or named, after s", "Lost", "CPU stolen %")
     publish(f"failover-{options.database}", columns, rows)
 
 
