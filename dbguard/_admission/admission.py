@@ -169,12 +169,12 @@ class Admission:
     def permits(self, owner: int) -> list[Permit]:
         return [permit for permit in self.gate.scheduler.permits.copy() if permit.owner == owner]
 
-    def refuses(self, spec: LaneSpec) -> bool:
+    def refuses(self, spec: LaneSpec, last: bool) -> bool:
         """For any request of the lane, whoever it is from."""
         with self._lock:
             gate, now = self.gate, self.clock()
             waiter = Waiter(gate.lane(spec), 0, EARLY, now, now, None, weakref.ref(OUTSIDE))
-            refused = self.alone and gate.refuses(waiter, now)
+            refused = self.alone and gate.refuses(waiter, now, last=last)
         if self._jobs or self._effects:
             self._settle()
         return refused

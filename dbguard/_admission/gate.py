@@ -167,7 +167,7 @@ class Gate:
             self.dispatcher.dispatch(now)
         return None
 
-    def refuses(self, waiter: Waiter, now: float) -> bool:
+    def refuses(self, waiter: Waiter, now: float, *, last: bool = True) -> bool:
         """Refuse a request ahead of its checkout, if a breaker would refuse that."""
         lane = waiter.lane
         breaker = lane.breaker if self.breaker.closed else self.breaker
@@ -177,7 +177,8 @@ class Gate:
                 return False
             # Until the first has reached the gate, all who follow would find the same room.
             if (room or breaker.probe_due(now)) and now >= lane.next_passes_at:
-                lane.next_passes_at = now + min(lane.mean_hold / lane.limit / 2, SLOW)
+                if last:
+                    lane.next_passes_at = now + min(lane.mean_hold / lane.limit / 2, SLOW)
                 return False
             self._pressed_at = now
         elif breaker.closed or breaker.probe_due(now):

@@ -22,7 +22,7 @@ ENDS_WITHIN = 5
 """Times the threshold for a slow hold, which allows for the distance."""
 WIDEST = 8
 MOST_LEFT = 4
-"""A third of the places stay free for quick work, up to this many."""
+"""A third of the places stay free for quick work, up to this many, or more if that needs more."""
 LONGEST_PAUSE = 4.0
 LASTS = 30.0
 
@@ -35,6 +35,7 @@ class Count:
     began: float
     used: int
     turns: int
+    members: int
     sessions: set[object] = field(default_factory=set)
 
 
@@ -88,7 +89,7 @@ class Room:
             scheduler.free(),
         )
         permits = [scheduler.grant(pings, 0, 0, pings.rank, now, now) for _ in range(width)]
-        self._count = Count(permits, now, used, reply.turns)
+        self._count = Count(permits, now, used, reply.turns, max(1, reply.members))
         return self._count
 
     def explains_delay(self, now: float) -> bool:
@@ -134,10 +135,14 @@ class Room:
 
     def _size(self, count: Count, used: int) -> int:
         places = used + len(count.sessions)
-        # A worker with few connections free cannot show that many places are.
-        shown = min(max(2, len(count.permits) - 1), self._scheduler.shared - 1)
-        return max(1, places - min(_left(places), shown))
+        left = _left(places)
+        if len(count.sessions) < len(count.permits):
+            need = sum(self._scheduler.need) * count.members
+            left = max(left, min(math.ceil(need + 2 * math.sqrt(need)), places * 2 // 3))
+        else:  # A worker with few connections free cannot show that many places are.
+            left = min(left, max(2, len(count.permits) - 1))
+        return max(1, places - min(left, self._scheduler.shared - 1))
 
 
 def _left(places: int) -> int:
-    return max(1, min(places // 3, MOST_LEFT))
+    return max(1, min(math.ceil(places / 3), MOST_LEFT))

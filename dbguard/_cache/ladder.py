@@ -22,7 +22,7 @@ async def resolve(cache: Cache, call: Call, doubts: Doubts) -> Outcome:
     if before is not None and not before.value:
         return Outcome("own")
     state = call.unknown_keys
-    if state and state.breaker and not cache.loading(call.key) and state.breaker(state.lane):
+    if state and state.breaker and not cache.loading(call.key) and state.breaker(state.lane, True):
         refusal = Overloaded(f"{state.lane.name} met an open breaker.", "breaker")
         return Outcome("refused", None, refusal)
     load = await cache.fetch(call)

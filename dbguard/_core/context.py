@@ -63,7 +63,7 @@ class RouteState:
         """A request has succeeded without a connection, so others might."""
         self.refusals = 0
         """How many requests a breaker has had answered in the app's place."""
-        self.breaker: Callable[[LaneSpec], bool] | None = None
+        self.breaker: Callable[[LaneSpec, bool], bool] | None = None
         """Refuses a request, if the breaker that refused the last one still would."""
 
     @cached_property
@@ -81,11 +81,14 @@ class RouteState:
     def note_refusal(self, failure: Overloaded | None) -> None:
         self.refusals += failure is not None and failure.reason == "breaker"
 
-    def sure_to_refuse(self) -> bool:
-        """Whether to spare the app a request that is known to end in a refusal."""
+    def sure_to_refuse(self, *, last: bool = False) -> bool:
+        """Whether to spare the app a request that is known to end in a refusal.
+
+        A request may be asked about at several steps. Only the `last` uses up its lane's turn.
+        """
         if self.optional or self.refusals < KNOWN_AFTER or self.breaker is None:
             return False
-        return self.breaker(self.lane)
+        return self.breaker(self.lane, last)
 
 
 class RequestContext:

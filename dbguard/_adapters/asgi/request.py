@@ -113,7 +113,7 @@ class HttpRequest(RequestContext):
             return
         # A fallback function waits for the route's checks, so those must run.
         skippable = self.route.inside and (self.route.fixed or self._checked_ahead(scope))
-        if state.refusals and skippable and state.sure_to_refuse():
+        if state.refusals and skippable and state.sure_to_refuse(last=True):
             raise Overloaded
         unsafe = self.unsafe and not self.route.reads
         if unsafe and flags.exhausted and state.lane.sheddable and not state.optional:

@@ -392,6 +392,20 @@ async def test_it_trips_the_breaker_and_then_one_runs_at_a_time(open_shop, url, 
     await until(lambda: not tripped(shop))
 
 
+@pytest.mark.parametrize("driver", ["asyncpg", "pysqlite"])
+async def test_a_route_recovers_after_its_breaker_has_refused_many(open_shop, url, driver, clock):
+    shop, statement = open_shop(url), [endless(driver)]
+    declare = shop.guard.protect(deadline=0.12, fallback="fallback")
+    route(shop, "/page", lambda c: c.exec_driver_sql(statement[0]).scalar(), declare)
+    while shop.requests("GET /page", "fallback") < 100:
+        await asyncio.gather(*(shop.read() for _ in range(10)))
+    statement[0] = "SELECT 1"
+    for _ in range(5):
+        clock.skip(0.6)
+        answer = await shop.read()
+    assert answer == 1
+
+
 @pytest.mark.parametrize("driver", ["pysqlite"])
 async def test_an_in_memory_database(open_shop, driver):
     options = {"poolclass": sa.StaticPool, "connect_args": {"check_same_thread": False}}
