@@ -15,7 +15,7 @@ from dbguard._admission.reclaim import OVERLOAD_LASTS
 from dbguard._admission.scheduler import Scheduler
 
 COUNTING = "counting"
-"""The note of the one worker that may count. It has a value after a count that found no room."""
+"""The note of the one worker that may count. It has a value during the pause after a full one."""
 OVERLAP = 0.025
 """Seconds that each statement of a count sleeps."""
 ENDS_WITHIN = 5

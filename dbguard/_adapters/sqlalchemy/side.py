@@ -97,6 +97,10 @@ class Side:
         elif side.parker is not None:
             side.parker.wake()
 
+    @property
+    def working(self) -> bool:
+        return self._current is not None and not self._current.over
+
     def give_up_after(self, patience: float, now: float) -> None:
         """Drop one whose job has hung.
 

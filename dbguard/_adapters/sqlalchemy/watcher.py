@@ -134,8 +134,9 @@ class Watcher:
             return None
         pending, self._pending = self._pending, None
         if not pending:
+            asked = self._side.working  # Otherwise it is not the server that has failed.
             self._side.give_up_after(patience - ASK_EVERY, now)
-            return look
+            return look if asked else None
         found, look.fresh = pending[0]
         if isinstance(found, Exception):
             verdict = classify(found, connecting=True)
