@@ -112,7 +112,7 @@ class Hangs:
         elif now - self._judged_at > 2 * RAREST + patience:
             self._hear()
         # A pooler in session mode may never have a place for it, and the pool needs its own back.
-        for link, asker in self._links.pinging.copy().items():
+        for link, asker in self._links.waiting().items():
             if asker.own and now - asker.since > 4 * patience and self._answered_at() > asker.since:
                 link.sever(Overloaded())
         if self._opened is not None:
@@ -138,7 +138,7 @@ class Hangs:
             usual = 0 if trivial or permit.ending else lane.mean_hold
             key = permit, permit.began, trivial, permit.ending
             yield key, Wait(call, link, permit.runner, permit.task_id, usual, permit)
-        for link, asker in self._links.pinging.copy().items():
+        for link, asker in self._links.waiting().items():
             if not link.severed:
                 call = liveness.Call(link, asker.since, quick=True, trivial=True)
                 yield asker, Wait(call, link, asker.request, asker.task_id, 0)

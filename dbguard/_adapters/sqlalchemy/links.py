@@ -81,11 +81,9 @@ class Links:
         undo.callback(listening.clear)
         undo.callback(self._forget)
         # They pass to the pools that `dispose` makes, from which they could not be removed.
-        opened, closing = weakref.WeakMethod(self._opened), _closing
-        event.listen(
-            engine.pool, "connect", lambda _, r: listening and (f := opened()) and f(r), insert=True
-        )
-        event.listen(engine.pool, "close", closing)
+        event.listen(engine.pool, "connect", _listener(self._setting_up, listening), insert=True)
+        event.listen(engine.pool, "connect", _listener(self._set_up, listening))
+        event.listen(engine.pool, "close", _closing)
         wrappers = {
             "do_ping": partial(self._ping, dialect.do_ping),
             "do_commit": _ending(dialect.do_commit),
@@ -142,6 +140,20 @@ class Links:
         self._all.clear()
         self.pinging.clear()
 
+    def _setting_up(self, record: Any) -> None:
+        """The dialect's first statements on it can hang too."""
+        self.pinging[self._opened(record)] = Asker(self._clock())
+
+    def _set_up(self, record: Any) -> None:
+        self.pinging.pop(record.dbguard_link, None)
+
+    def waiting(self) -> dict[Link, Asker]:
+        """Those on which a trivial statement is under way."""
+        for link in self.pinging.copy():
+            if not link.is_open:  # Setting it up has failed.
+                self.pinging.pop(link, None)
+        return self.pinging.copy()
+
     def _opened(self, record: Any) -> Link:
         link = record.dbguard_link = Link(record, self._clock())
         self._all[link.connection_id] = link
@@ -170,6 +182,16 @@ class Links:
                 self.pinging.pop(link, None)
         if not link.severed:
             link.answered = self._clock()
+
+
+def _listener(method: Callable[[Any], None], listening: list[bool]) -> Callable[[Any, Any], None]:
+    weak = weakref.WeakMethod(method)
+
+    def listen(_: Any, record: Any) -> None:
+        if listening and (alive := weak()) is not None:
+            alive(record)
+
+    return listen
 
 
 def _ending(end: Callable[[Any], None]) -> Callable[[Any], None]:

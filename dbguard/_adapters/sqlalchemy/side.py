@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from sqlalchemy.engine import Dialect
-from sqlalchemy.pool import Pool, PoolProxiedConnection
+from sqlalchemy.pool import Pool
 
 from dbguard._adapters.databases.base import ask
 from dbguard._adapters.sqlalchemy.errands import Errands
@@ -34,18 +34,20 @@ class SideConnection:
         self.closed = Signal()
         self.parker: Parker | None = None
         self._pool, self._links = pool, links
-        self._connection: PoolProxiedConnection | None = None
+        self._connection: Any = None
 
     @property
     def session(self) -> int | None:
         self.open()
         return self.link.session if self.link else None
 
-    def open(self) -> PoolProxiedConnection:
+    def open(self) -> Any:
         if self._connection is None:
             for_side.set(self)
-            self._connection = self._pool.connect()
-            self.link = self._links.disown(record_of(self._connection))
+            pooled = self._pool.connect()
+            self.link = self._links.disown(record_of(pooled))
+            self._connection = pooled.dbapi_connection
+            pooled.detach()  # Its return to the pool could be cut short by the loop's end.
         return self._connection
 
     def ask(self, statement: str) -> list[list[Any]]:
@@ -59,7 +61,7 @@ class SideConnection:
         self.link, self.answered = None, False
         if connection is not None:
             with contextlib.suppress(Exception):
-                connection.invalidate()
+                self.dialect.do_terminate(connection)
 
     def ended(self) -> None:
         self.over = True

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from dbguard._adapters.sqlalchemy import hangs
 from dbguard._demo.server import listening
 from tests.adapters.databases.test_deadlines import route
-from tests.drivers import POSTGRESQL, tripped
+from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
 from tests.relay import Relay
 from tests.servers import PgBouncer, PostgreSQL, Replica
 from tests.support import gate_of, held, until
@@ -132,6 +132,25 @@ async def test_a_session_that_the_server_no_longer_knows(started, open_shop, ser
     (error,) = await asyncio.gather(shop.query(), return_exceptions=True)
     assert isinstance(error, Exception)
     assert await shop.query() == 1
+
+
+@two_kinds
+async def test_one_that_hangs_while_it_is_being_set_up(
+    started, server, driver, new_guard, sync_engine, async_engine
+):
+    relay, hung = started(Relay(server)), []
+    engine = (async_engine if driver in ASYNC else sync_engine)(url=relay.url(driver))
+
+    @sa.event.listens_for(getattr(engine, "sync_engine", engine), "connect")
+    def set_up(connection, _):
+        if not hung:
+            hung.append(relay.hang())
+        connection.cursor().execute("SELECT 1")
+
+    shop = DriverShop(engine, new_guard(engine), None)
+    shop.page("SELECT 1")
+    assert [await shop.read(), await shop.read()] == ["fallback", "real"]
+    await shop.close()
 
 
 async def test_a_frozen_server_gives_protected_requests_their_fallback(new_shop, server):
