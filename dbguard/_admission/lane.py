@@ -192,7 +192,7 @@ class Permit:
     due = math.inf
     """When that statement is to be stopped."""
     ending = False
-    """It is committing or rolling back."""
+    """It is committing or rolling back, or is at a savepoint of dbguard's."""
     link: Any = None
     """The adapter's handle on its connection."""
     sql = 0.0

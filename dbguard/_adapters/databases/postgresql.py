@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, ask
 from dbguard._adapters.databases.drivers import package_of
 from dbguard._adapters.sqlalchemy.commits import autocommits
+from dbguard._admission.lane import Permit
 from dbguard._monitoring.inside import Session, Sessions
 
 _SAVEPOINT = "SAVEPOINT dbguard_deadline"
@@ -90,12 +91,12 @@ class PostgreSQL(Database):
                 return self._under_savepoint(statement)
             permit.bounded = None
             if made_in() is transaction:
-                ask(connection, f"RELEASE {_SAVEPOINT}")
+                _send(permit, connection, f"RELEASE {_SAVEPOINT}")
         if not (_borrowed(statement) and transaction) or autocommits(
             statement.context.dialect, connection
         ):
             return statement.run()
-        ask(connection, _SAVEPOINT)
+        _send(permit, connection, _SAVEPOINT)
         permit.bounded = weakref.ref(transaction), weakref.ref(request)
         return self._under_savepoint(statement)
 
@@ -109,12 +110,12 @@ class PostgreSQL(Database):
             stopped = self.errors.get(self.code_of(error)) in ("deadline", "lock")
             if (stopped or isinstance(error, TimeoutError)) and permit.cancel is None:
                 with contextlib.suppress(Exception):  # The transaction has failed then.
-                    ask(connection, f"ROLLBACK TO {_SAVEPOINT}")
-                    ask(connection, f"RELEASE {_SAVEPOINT}")
+                    _send(permit, connection, f"ROLLBACK TO {_SAVEPOINT}")
+                    _send(permit, connection, f"RELEASE {_SAVEPOINT}")
             raise
         if not statement.shape.select:
             permit.bounded = None
-            ask(connection, f"RELEASE {_SAVEPOINT}")
+            _send(permit, connection, f"RELEASE {_SAVEPOINT}")
 
 
 _OF_POOLER = (
@@ -124,6 +125,14 @@ _OF_POOLER = (
     "no working server",
     "_timeout",
 )
+
+
+def _send(permit: Permit, connection: Any, statement: str) -> None:
+    permit.ending = True
+    try:
+        ask(connection, statement)
+    finally:
+        permit.ending = False
 
 
 def _borrowed(statement: Statement) -> bool:

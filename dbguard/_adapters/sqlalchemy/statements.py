@@ -234,6 +234,12 @@ class Statements:
         step, permit.due = context.cursor.close if late else fetch, due
         try:
             timed(None, "", None, context, shape, permit, request, lambda *_: rows.append(step()))
+        except Exception as error:
+            # Some of MySQL's drivers would wait for ever for the end of a result that was stopped.
+            stopped = isinstance(error, Overloaded) or self._clock() >= due
+            if stopped and self._database.stops_from_side:
+                permit.link.sever(error if isinstance(error, Overloaded) else overdue(permit))
+            raise
         finally:
             permit.due = math.inf
         if late:

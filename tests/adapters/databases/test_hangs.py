@@ -7,6 +7,7 @@ import math
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from dbguard._adapters.sqlalchemy import hangs
 from dbguard._demo.server import listening
@@ -151,6 +152,23 @@ async def test_one_that_hangs_while_it_is_being_set_up(
     shop.page("SELECT 1")
     assert [await shop.read(), await shop.read()] == ["fallback", "real"]
     await shop.close()
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+async def test_one_that_hangs_at_a_loads_savepoint(started, open_shop, server, driver):
+    shop = open_shop((relay := started(Relay(server))).url(driver))
+
+    @shop.guard.cached(60, fallback=-1)
+    def load(db) -> int:
+        return db.scalar(sa.text("SELECT 2"))
+
+    def caller():
+        with Session(shop.engine) as db:
+            db.execute(sa.text("SELECT 1"))
+            relay.hang()
+            return load(db)
+
+    assert await asyncio.to_thread(caller) == -1
 
 
 async def test_a_frozen_server_gives_protected_requests_their_fallback(new_shop, server):
