@@ -196,7 +196,11 @@ async def test_it_changes_no_setting_and_costs_no_round_trip(shop, server, drive
 async def test_a_streamed_result_has_one_deadline(shop, driver, clock):
     if driver in ("psycopg2cffi", "mysqlconnector", "cymysql", "pg8000"):
         pytest.skip("SQLAlchemy streams no results with it")
-    rows = "generate_series(1, 1000000)" if driver in POSTGRESQL else "seq FROM seq_1_to_1000000"
+    rows = (
+        "generate_series(1, 1000000)"
+        if driver in POSTGRESQL
+        else "REPEAT('x', 5000) FROM seq_1_to_1000000"
+    )
     seen = []
 
     def work(connection):
