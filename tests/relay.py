@@ -38,8 +38,9 @@ class Relay:
         self._loop.call_soon_threadsafe(self._drop)
 
     def _drop(self):
-        while self._writers:
-            self._writers.pop().transport.abort()
+        for writer in self._writers:
+            writer.transport.abort()
+        self._writers = set()
 
     async def _serve(self, ready):
         self._loop, self._over = asyncio.get_running_loop(), asyncio.Event()

@@ -89,7 +89,9 @@ async def test_the_root_of_a_queue_for_a_table(open_shop, server, driver, table,
 
 async def test_the_root_of_a_queue_for_a_row(open_shop, server, driver, table, other):
     other.exec_driver_sql(change := f"UPDATE {table} SET n = 1 WHERE n = 1")
-    async with stuck([open_shop(server.url(driver))], other, change) as root:
+    async with stuck([shop := open_shop(server.url(driver))], other, change):
+        await until(lambda: any(each.certain for each in inside(shop).blockers))
+        (root,) = inside(shop).blockers
         assert (root.session, root.table, root.certain) == (other.info["session"], table, True)
 
 
