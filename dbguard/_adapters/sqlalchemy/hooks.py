@@ -4,8 +4,8 @@ import contextlib
 import math
 import weakref
 from asyncio import current_task
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any
 
 from anyio import to_thread
 from sqlalchemy import event
@@ -32,12 +32,11 @@ from dbguard._core.errors import Overloaded, Reason, caused_by_overload, copy_of
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
-from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
+from dbguard._core.waiting import Parker
 from dbguard._monitoring.snapshot import Inside
 
 _HOOKS = "_dbguard_hooks"
 
-T = TypeVar("T")
 Connect = Callable[[], PoolProxiedConnection]
 
 
@@ -95,7 +94,9 @@ class Hooks:
     def refuse(self, request: RequestContext, refusal: Overloaded) -> None:
         """Do to the running checkout what the gate would."""
         while request.lane.sheddable and request.refusable:
-            self._run(checkouts.refuse(self.admission, request, refusal, self._parker()))
+            self._server.errands.wait(
+                checkouts.refuse(self.admission, request, refusal, self._parker())
+            )
 
     @property
     def max_connections(self) -> int | None:
@@ -209,7 +210,7 @@ class Hooks:
         if refusals.is_awaited(request):
             return None
         flow = checkouts.spare_the_reserve(self.admission, request, task_id, self._parker())
-        return self._run(flow)
+        return self._server.errands.wait(flow)
 
     def _note_use(self, state: RouteState, *, on_loop: bool) -> None:
         state.several_gates |= state.gate not in (None, self._early)
@@ -245,17 +246,16 @@ class Hooks:
     def _wait(self, request: RequestContext | None, owner: int, task_id: int) -> Permit:
         parker = self._parker()
         if self._flags.enforcing:
-            return self._run(checkouts.wait(self.admission, request, owner, task_id, parker))
+            return self._server.errands.wait(
+                checkouts.wait(self.admission, request, owner, task_id, parker)
+            )
         return self.admission.observe(request or OUTSIDE, owner, task_id, can_wait=bool(parker))
 
     def _parker(self) -> Parker | None:
         """None for sync code on the event loop, which must not wait."""
-        if self.blocking:
-            return ThreadParker() if running_loop() is None else None
-        return TaskParker()
-
-    def _run(self, flow: Coroutine[Any, Any, T]) -> T:
-        return cast(T, (run_blocking if self.blocking else private.await_)(flow))
+        if self.blocking and running_loop() is not None:
+            return None
+        return self._server.errands.parker()
 
     async def _try_to_connect(self) -> None:
         """Raises `Overloaded` unless the database can be reached, as far as a checkout shows."""

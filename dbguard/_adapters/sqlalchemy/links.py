@@ -73,7 +73,7 @@ class Links:
         """A pooler has led to one."""
         self.max_connections: int | None = None
         """The server's, as last read."""
-        self.on_ping: Callable[[], object] = bool
+        self.on_pooled_change: Callable[[], object] = bool
         self._clock, self._reused = clock, not isinstance(engine.pool, NullPool)
         self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self.pinging: dict[Link, Asker] = {}
@@ -131,7 +131,7 @@ class Links:
         pooled = bool(self.pooled) or link.session not in (None, session)
         if pooled is not self.pooled:
             self.pooled = pooled
-            self.on_ping()
+            self.on_pooled_change()
 
     def _forget(self) -> None:
         for link in self.all():

@@ -203,9 +203,9 @@ class Statements:
         if permit is None or statement.request is None:
             self._database.run(statement)
             return due
-        if permit.link is not None:
-            due = permit.due = self._clock() + statement.seconds
         began = self._clock()
+        if permit.link is not None:
+            due = permit.due = began + statement.seconds
         try:
             self._database.run(statement)
         except Exception:

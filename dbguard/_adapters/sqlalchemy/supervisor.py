@@ -53,7 +53,7 @@ class Supervisor:
         self._log = LogOnce(f'Database "{admission.gate.name}"')
         self._closed = False
         admission.wake_fleet = lambda: self._parker.wake()
-        links.on_ping = self._join
+        links.on_pooled_change = self._join
         self._reset()
 
     def _reset(self) -> None:
