@@ -170,6 +170,10 @@ class RequestContext:
         """Its caller, above 0, and its URL, below 0. Each is 0 if it tells no request apart."""
         return (0 if self.parent is None else self.parent.identity()[0]), 0
 
+    def caller_name(self) -> str | None:
+        """What the operator knows its caller as, in every worker. Any thread may call this."""
+        return None if self.parent is None else self.parent.caller_name()
+
     def watch_client(self) -> None:
         """Have `gone` set when that is so. Any thread may call this, and it never blocks."""
 

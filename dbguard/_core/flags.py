@@ -6,6 +6,8 @@ from typing import Literal, cast
 Mode = Literal["enforce", "observe", "off"]
 MODES = ("enforce", "observe", "off")
 MODE, DEGRADE, PAUSE = "mode", "degrade ", "pause "
+CALLER, LANE = "caller ", "lane "
+"""The names of the controls that degrade a caller, or a lane that is no route, start so."""
 
 
 def mode_of(setting: str, value: object) -> Mode:
@@ -22,6 +24,8 @@ class RuntimeFlags:
     __slots__ = (
         "configured",
         "degraded",
+        "degraded_callers",
+        "degraded_lanes",
         "enforcing",
         "exhausted",
         "mode",
@@ -43,8 +47,10 @@ class RuntimeFlags:
         self.mode = cast(Mode, mode) if mode in MODES else self.configured
         self.enforcing = self.mode == "enforce"
         self.degraded = _named(DEGRADE, controls)
+        self.degraded_callers = _named(CALLER, controls)
+        self.degraded_lanes = _named(LANE, controls)
         self.paused = _named(PAUSE, controls)
-        self.overridden = not self.enforcing or bool(self.degraded)
+        self.overridden = not self.enforcing or bool(self.degraded or self.degraded_callers)
         """Whether a request may have to leave the usual path."""
 
 

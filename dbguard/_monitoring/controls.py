@@ -1,12 +1,12 @@
 """The operator's live controls."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from dbguard._core import settings
 from dbguard._core.flags import DEGRADE, MODE, PAUSE, Mode, RuntimeFlags, mode_of
 from dbguard._core.log import logger
-from dbguard._core.policy import UNDECLARED
+from dbguard._core.policy import UNDECLARED, Tier
 from dbguard._core.rules import Rule, Target, check
 from dbguard._core.tasks import running_loop
 
@@ -43,6 +43,8 @@ class Controls:
         self._flags = flags
         self._targets = targets
         self._jobs = jobs
+        self._lanes: Callable[[], Mapping[str, Tier]] = dict
+        """This process's lanes that are no routes, by name."""
         self._in_force: dict[str, str] = {}
         self._shared = shared
         shared.on_change = self._apply

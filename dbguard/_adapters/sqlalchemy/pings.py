@@ -72,9 +72,15 @@ class Pings:
     def _start(self, permit: Permit, send: Callable[[Any], object]) -> None:
         def ping() -> None:
             # Requests will meet any error themselves.
-            with contextlib.suppress(Exception), contextlib.closing(self.connect()) as connection:
+            with (
+                contextlib.suppress(Exception),
+                contextlib.ExitStack() as until_returned,
+                contextlib.closing(self.connect()) as connection,
+            ):
                 try:
                     send(connection)
+                    if self._links is not None:  # A rollback can hang too, also the pool's own.
+                        until_returned.enter_context(self._links.trivial(connection))
                     connection.rollback()  # The pool may have been told not to.
                 except BaseException:
                     connection.invalidate()

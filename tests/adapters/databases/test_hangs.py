@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from dbguard._adapters.sqlalchemy import hangs
+from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._demo.server import listening
 from tests.adapters.databases.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
@@ -84,6 +85,16 @@ async def test_open_connections_hang_and_new_ones_work(started, new_shop, server
         assert found == real if pre_ping else found in (real, cut)
     assert pre_ping or first != ["real", 200, 200]
     assert await outcomes(shop) == ["real", 200, 200]
+
+
+@pytest.mark.parametrize("driver", ["pymysql", "aiomysql"])
+async def test_a_connection_dies_as_a_ping_returns_it(started, new_shop, server):
+    shop = await new_shop(relay := started(Relay(server)))
+    await until(lambda: held(shop.engine) == 0)
+    engine, hung = getattr(shop.engine, "sync_engine", shop.engine), []
+    sa.event.listen(engine, "reset", lambda *_: hung or hung.append(relay.hang()))
+    hooks_of(engine).admission.send_ping()
+    await until(lambda: hung and held(shop.engine) == 0)
 
 
 @on_postgresql
