@@ -13,14 +13,16 @@ from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.asgi.services import Services
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
+from dbguard._adapters.host_monitoring import FileArchive, FileReports
 from dbguard._adapters.ledger_file import FileLedger
 from dbguard._adapters.prometheus.metrics import Metrics
+from dbguard._adapters.redis.archive import RedisArchive
 from dbguard._adapters.redis.controls import RedisControls
 from dbguard._adapters.redis.filters import RedisFilter
 from dbguard._adapters.redis.invalidations import RedisInvalidations
 from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.ledger import RedisLedger
-from dbguard._adapters.redis.reports import Reports
+from dbguard._adapters.redis.reports import RedisReports
 from dbguard._adapters.redis.store import RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
 from dbguard._adapters.sqlalchemy.engines import Engines, identity_of
@@ -33,19 +35,26 @@ from dbguard._cache.keys import KeyBuilder
 from dbguard._cache.loads import Cache
 from dbguard._core.clock import Clock
 from dbguard._core.context import RouteState
-from dbguard._core.flags import Mode, RuntimeFlags
+from dbguard._core.flags import SECRET, Mode, RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
-from dbguard._core.policy import UNDECLARED, LaneSpec, Policy
+from dbguard._core.policy import UNDECLARED, LaneSpec, Policy, Tier
 from dbguard._core.rules import Rules
-from dbguard._core.tags import digest
+from dbguard._core.tags import digest, digests
 from dbguard._core.thread_queue import ThreadQueue
+from dbguard._core.waiting import ThreadParker, run_blocking
 from dbguard._jobs.lease import Lease
 from dbguard._jobs.runner import JobRunner
 from dbguard._monitoring.collector import Collector
 from dbguard._monitoring.controls import Controls
-from dbguard._monitoring.incidents import IncidentRecorder
+from dbguard._monitoring.diagnoser import Diagnoser
+from dbguard._monitoring.history import Archive, History
 from dbguard._monitoring.merging import merged, snapshots
-from dbguard._monitoring.snapshot import Snapshot
+from dbguard._monitoring.observer import Observer
+from dbguard._monitoring.snapshot import Incident, Snapshot
+from dbguard._status.actions import Actions
+
+LATEST_SHOWN = 5
+"""Incidents in a snapshot."""
 
 
 class Components:
@@ -81,7 +90,7 @@ class Components:
             lambda: self.invalidations.committed(),
             self._ledger,
         )
-        self.redis = self._reports = None
+        self.redis = None
         if redis is not None:
             report = partial(self.engines.reporter("redis"), "")
             self.redis = RedisStore(
@@ -90,12 +99,18 @@ class Components:
         self.cache = Cache(cache_bytes, clock, self.engines, self.redis)
         others: Host | RedisInvalidations
         controls: Host | RedisControls
+        self._reports: FileReports | RedisReports
+        archive: Archive
+        secret = {SECRET: flags.secret}
         if self.redis is None:
-            others = controls = Host(lambda: digest(f"{name}\n{self.database}"), self.cache)
+            others = controls = Host(self._identity, self.cache, secret)
             flags.refresh = others.refresh
+            self._reports = FileReports(self._identity, self._report)
+            archive = FileArchive(self._identity)
         else:
-            others, controls = RedisInvalidations(self.redis, self.cache), RedisControls(self.redis)
-            self._reports = Reports(self.redis, lambda: snapshots().dump_json(self.snapshot()))
+            others = RedisInvalidations(self.redis, self.cache)
+            controls, archive = RedisControls(self.redis, secret), RedisArchive(self.redis)
+            self._reports = RedisReports(self.redis, self._report)
         keys = KeyBuilder(Sessions(self.engines.held), ignore_context)
         self.invalidations: Invalidations = Invalidations(
             self.cache.store, clock, keys.databases, others.publish
@@ -112,6 +127,7 @@ class Components:
             self._queued_for_threads,
             self.cache.sizes,
             self.job_runner.figures,
+            lambda: self._diagnoser.last.kind,
         )
         self.services = services = Services(
             self.rules,
@@ -131,18 +147,26 @@ class Components:
             controls,
             lambda: [*chain(*services.targets.values())],
             self.job_runner.jobs,
+            self.time.unix,
         )
-        self._collector = Collector(
+        self._collector = collector = Collector(
             name,
+            self.time,
             self.engines.all,
             self.cache,
             self.job_runner,
             flags,
             self.controls,
+            self.metrics.outcomes,
             self.metrics.cached_outcomes,
+            self._tiers,
             self._queued_for_threads,
         )
-        self.recorder: IncidentRecorder = IncidentRecorder(self._collector)
+        self._diagnoser: Diagnoser = Diagnoser(
+            collector.gather, lambda: self._ledger(self._identity("diagnosis")), flags, clock
+        )
+        self._history = History(archive, self.time.unix)
+        self.recorder: Observer = Observer(collector, self._diagnoser, self._history, self._reports)
         self.rules.watchers.append(self._divide)
         self._plan_lifecycle(others, controls)
 
@@ -165,12 +189,47 @@ class Components:
         return KnownKeys(kept)
 
     def snapshot(self, *, fleet: bool = False) -> Snapshot:
-        others = []
-        for report in self._reports.of_others() if fleet and self._reports else ():
+        if not fleet:
+            return self._collector.take(self._diagnoser.read(), self._history.all()[:LATEST_SHOWN])
+        (reports, alive), others = self._reports.of_others(), []
+        for report in reports:
             with contextlib.suppress(ValueError):  # Of another release. It counts as missing.
                 others.append(snapshots().validate_json(report))
-        own = self._collector.take()
-        return merged([own, *others]) if others else own
+        own = self._collector.take(self._diagnoser.read(), self.incidents()[:LATEST_SHOWN])
+        return merged([own, *others], alive)
+
+    def incidents(self) -> list[Incident]:
+        self._history.read()
+        return self._history.all()
+
+    def actions(self) -> Actions:
+        """For the status app."""
+        return Actions(
+            self.controls,
+            self.flags,
+            partial(self.snapshot, fleet=True),
+            self._invalidate,
+            self.engines.end_session,
+            redis=self.redis is not None,
+        )
+
+    def _invalidate(self, tag: str) -> tuple[bool, bool]:
+        """Whether it was known, and whether the fleet has heard."""
+        (hashed,), redis = digests([tag]), self.redis
+        known = self.cache.store.has_tag(hashed)
+        known = known or bool(redis and redis.ask("EXISTS", f"{redis.prefix}tag:{hashed}"))
+        receipt = self.invalidations.invalidate((hashed,), False)
+        return known, run_blocking(receipt.wait(ThreadParker()))
+
+    def _report(self) -> bytes:
+        return snapshots().dump_json(self._collector.take(self._diagnoser.read(), []))
+
+    def _identity(self, of: str = "") -> str:
+        """Of this app, among those of a host. In Redis its name has set it apart already."""
+        return of if self.redis else digest(f"{self.name}\n{self.database}{of}")
+
+    def _tiers(self) -> dict[str, Tier]:
+        return {state.lane.name: state.lane.tier for state in list(self.route_states.values())}
 
     def _plan_lifecycle(self, others: Host | RedisInvalidations, controls: Any) -> None:
         life, redis = self.lifecycle, self.redis
@@ -184,10 +243,13 @@ class Components:
             self._reports,
             others,
             controls,
+            self._collector,
+            self._diagnoser,
+            self._history,
             self.recorder,
         ]
         life.after_fork += [part.after_fork for part in (*parts, self.job_runner) if part]
-        life.after_fork.append(self._empty_thread_queues)
+        life.after_fork += [self.controls._after_fork, self._empty_thread_queues]
         if redis is not None:
             life.on_start.append(lambda: redis.connection.start())  # It brings the controls.
             life.during_lifespan.append(redis.connected)

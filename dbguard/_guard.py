@@ -348,18 +348,15 @@ class Guard:
     def snapshot(self, *, fleet: bool = False) -> Snapshot:
         """The diagnosis, who holds the connections, the costliest statements, and more.
 
-        It is of this worker. With `fleet` and Redis it is of all, and blocks for up to a second.
+        It is of this worker. With `fleet` it is of all, and blocks for up to a second.
         """
         return self._components.snapshot(fleet=fleet)
 
     def status_app(self, *, token: str) -> ASGIApp:
         """An app to mount: the status page, and the snapshot and controls that need `token`."""
+        parts = self._components
         return StatusApp(
-            token,
-            partial(self.snapshot, fleet=True),
-            self.controls,
-            self._components.invalidations,
-            self._components.redis is not None,
+            token, partial(self.snapshot, fleet=True), parts.incidents, parts.actions()
         )
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:

@@ -38,7 +38,9 @@ class Host:
 
     on_change: Callable[[dict[str, str]], None]
 
-    def __init__(self, identity: Callable[[], str], cache: Cache) -> None:
+    def __init__(self, identity: Callable[[], str], cache: Cache, first: dict[str, str]) -> None:
+        """`first` is stored with the controls, unless another process has come before."""
+        self._first = first
         self._identity, self._store, self._clock = identity, cache.store, cache.clock
         self._store.behind, self._store.catch_up = self._behind, self._catch_up
         self._counters: list[int] | memoryview = [0, 0]
@@ -86,7 +88,7 @@ class Host:
 
     def forget(self) -> None:
         with self._locked():
-            self._set({})
+            self._set(self._first)
 
     def _set(self, controls: dict[str, str]) -> bool:
         self._own = controls
@@ -139,7 +141,7 @@ class Host:
             if (first := try_lock(self._path)) is not None:
                 with first:
                     first.truncate(_HEAD + SLOTS * _TAG)
-                    self._path.with_suffix(".controls").write_text("{}")
+                    self._path.with_suffix(".controls").write_text(json.dumps(self._first))
                     portalocker.unlock(first)
             self._alive = self._path.open("r+b")
             weakref.finalize(self, self._alive.close)

@@ -74,8 +74,8 @@ class Gate:
         self.returned_at = self.contended_at = self._pressed_at = -math.inf
         self.answered_began = -math.inf
         """The latest start of quick work, or of a ping, that has been answered."""
-        self.growing_at = -math.inf
-        """When some lane's queue was last seen to keep growing."""
+        self.lost_at = -math.inf
+        """When a connection last failed, or could not be opened."""
         self.shadows: dict[Permit, Waiter] = {}
         """Permits that were not granted, and what would be happening to their holders."""
         self._effects = effects
@@ -434,8 +434,6 @@ class Gate:
             self._effects.ping()
         self.server_limit.review(now)
         for lane in list(self._watched):
-            if lane.backlog.keeps_growing(now):
-                self.growing_at = now
             # A lane whose traffic has stopped sends no probe, and would look broken for ever.
             if not lane.breaker.closed and now - lane.backlog.refused_at > WINDOW:
                 lane.breaker.close(now)

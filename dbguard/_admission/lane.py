@@ -185,6 +185,8 @@ class Permit:
     began = -math.inf
     running: Shape | None = None
     """The statement that has been running since `began`."""
+    line: Site | None = None
+    """The app's line that sent that statement, if that was looked up."""
     runner: RequestContext | None = None
     """Whose statement that is."""
     execution: Any = None

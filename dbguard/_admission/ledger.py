@@ -11,6 +11,8 @@ BUDGET, ROOM = "budget", "room"
 """The notes that limit the shares."""
 PRIVATE = "~"
 """A note whose name starts with this is sent only to those who ask for it."""
+EVERY_NOTE = "*"
+"""Among `Ask.reads`, it stands for all that are not private."""
 STARVED = 2.0
 """Seconds after which the first in line has a share, if work that never asked has used them up."""
 
@@ -85,10 +87,11 @@ class Ledger:
         self.notes = {name: note for name, note in self.notes.items() if note[2] > now}
         for write in ask.writes:
             self._write(worker, write, now)
+        every = ask.shares or EVERY_NOTE in ask.reads
         notes = {
             name: Note(value, owner, until - now)
             for name, (value, owner, until) in self.notes.items()
-            if name in ask.reads or (ask.shares and not name.startswith(PRIVATE))
+            if name in ask.reads or (every and not name.startswith(PRIVATE))
         }
         return Reply(notes) if ask.shares is None else self._share(worker, ask.shares, notes, now)
 

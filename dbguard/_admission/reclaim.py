@@ -31,7 +31,7 @@ class Reclaimer:
         self._scheduler = scheduler
         self._backlog = Backlog()
         self._lost = 0
-        self._hot: dict[Hashable, float] = {}
+        self.hot: dict[Hashable, float] = {}
         """When each row last had a statement refused."""
         self._answering_since = self._lasts_until = self._standing_since = -math.inf
 
@@ -66,8 +66,8 @@ class Reclaimer:
         )
         if begins or goes_on:
             self._lasts_until = now + OVERLOAD_LASTS
-        if self._hot:
-            self._hot = {row: at for row, at in self._hot.items() if now - at < 2 * LASTING}
+        if self.hot:
+            self.hot = {row: at for row, at in self.hot.items() if now - at < 2 * LASTING}
         scheduler.overloaded = now < self._lasts_until
 
     def choose(self, now: float) -> Iterator[Permit]:
@@ -120,12 +120,12 @@ class Reclaimer:
             now - self.queued_at < scheduler.threshold and now - self.bystander_at < 2 * LASTING
         )
         # Any popular row has a short queue when a backlog is let through.
-        hot = now - permit.row_busy_since > LASTING / 2 or row in self._hot
+        hot = now - permit.row_busy_since > LASTING / 2 or row in self.hot
         return scheduler.overloaded and needed and hot
 
     def refused_row(self, permit: Permit, now: float) -> None:
         """While refusals keep the queue short, the queue cannot show that they are needed."""
-        self._hot[permit.row] = now
+        self.hot[permit.row] = now
         permit.row, permit.rows = None, ()
         self._lasts_until = now + OVERLOAD_LASTS
 

@@ -84,6 +84,9 @@ class Store:
         forgotten = self._forgotten_at
         return any(max(self._invalidated.get(tag, forgotten), forgotten) >= began for tag in tags)
 
+    def has_tag(self, tag: str) -> bool:
+        return bool(self._tagged.get(tag))
+
     def invalidate(self, tags: Iterable[str], now: float) -> None:
         with self._lock:
             for tag in tags:

@@ -3,3 +3,5 @@
 
 class Failure(Exception):
     """Something that the user can mend. Shown without a traceback."""
+
+    status = 1

@@ -4,20 +4,25 @@ import contextlib
 import http.client
 import json
 import re
+import sys
 import time
 from argparse import Namespace
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic import TypeAdapter
+from pydantic_core import to_json
 from rich.console import Console
 from rich.live import Live
+from rich.prompt import Confirm
 from rich.text import Text
 
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
+from dbguard._cli.postmortem import markdown
 from dbguard._core.log import printable
 from dbguard._monitoring.merging import snapshots
-from dbguard._monitoring.snapshot import Snapshot
+from dbguard._monitoring.snapshot import Incident, Snapshot
 
 OVERLOADED, ONE_WORKER = 3, 4
 ANSWERS_WITHIN = 10.0
@@ -27,6 +32,12 @@ _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSCo
 
 class Unanswered(Failure):
     """It may pass, so `--watch` keeps trying."""
+
+
+class Unknown(Unanswered):
+    """A control was sent, and may have been carried out."""
+
+    status = ONE_WORKER
 
 
 def status(options: Namespace) -> int:
@@ -56,10 +67,37 @@ def status(options: Namespace) -> int:
 
 
 def control(options: Namespace) -> int:
-    body = json.dumps({"action": options.command, "target": " ".join(options.target)})
-    reply = _ask(options, "controls", body)
+    if bool(options.target) == (options.caller is not None):
+        raise Failure("give either a ROUTE or --caller ID")
+    action = {
+        "action": options.command + "-caller" * (not options.target),
+        "target": " ".join(options.target) or options.caller,
+        "seconds": options.seconds,
+    }
+    reply = _ask(options, "controls", json.dumps(action))
+    if "confirm" in reply:
+        print(printable(reply.get("detail")), flush=True)
+        if not (options.yes or (sys.stdin.isatty() and Confirm.ask("Go ahead?", default=False))):
+            raise Failure("nothing was done. To go ahead without being asked, add --yes.")
+        reply = _ask(options, "controls", json.dumps({**action, "confirm": reply["confirm"]}))
     print(printable(reply.get("detail")))
     return 0 if reply.get("fleet") else ONE_WORKER
+
+
+def incidents(options: Namespace) -> int:
+    try:
+        found = TypeAdapter(list[Incident]).validate_python(_ask(options, "incidents")["incidents"])
+    except (KeyError, ValueError):
+        raise Failure("the answer has no incidents. Is --url that of the status app?") from None
+    if options.id is None:
+        shown = to_json(found).decode() if options.json else display.incidents(found)
+        (print if options.json else Console(highlight=False).print)(shown)
+        return 0
+    wanted = options.id.strip().lower()
+    if not (chosen := [each for each in found if wanted in (each.id, "latest")]):
+        raise Failure(f"there is no incident {options.id!r}. `dbguard incidents` lists them.")
+    print(to_json(chosen[0]).decode() if options.json else markdown(chosen[0]))
+    return 0
 
 
 def _snapshot(options: Namespace) -> Snapshot:
@@ -81,20 +119,29 @@ def _ask(options: Namespace, path: str, body: str | None = None) -> dict[str, An
     except (KeyError, ValueError, http.client.InvalidURL):
         raise Failure("--url must look like http://127.0.0.1:8000/status") from None
     target = f"{parts.path.rstrip('/').removesuffix('/snapshot')}/{path}"
+    sent, unknown = False, "so it is unknown whether that was done. `dbguard status` shows it"
     try:
         with contextlib.closing(connection):
+            connection.connect()
+            sent = body is not None
             headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
             connection.request("GET" if body is None else "POST", target, body, headers)
             response = connection.getresponse()
             text = response.read()
     except (OSError, ValueError, http.client.HTTPException) as error:
         where = f"{connection.host}:{connection.port}"
+        if sent:
+            raise Unknown(printable(f"no answer from {where}, {unknown}.")) from None
         raise Unanswered(printable(f"no answer from {where}: {error}")) from None
     with contextlib.suppress(ValueError, KeyError, TypeError):
         reply: dict[str, Any] = dict(json.loads(text))
-        if response.status == 200:
+        if response.status == 200 or "confirm" in reply:
             return reply
         if response.status in (400, 401):
             raise Failure(printable(reply["detail"]))
+        if response.status == 504 and sent:
+            raise Unknown(printable(reply["detail"]))
+    if sent and response.status >= 500:
+        raise Unknown(f"{target} answered {response.status}, {unknown}.")
     failure = Unanswered if response.status >= 500 else Failure
     raise failure(f"{target} answered {response.status}. Is --url that of the status app?")

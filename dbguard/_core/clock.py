@@ -1,5 +1,6 @@
 """A guard's time."""
 
+import time
 from time import monotonic
 
 
@@ -14,3 +15,7 @@ class Clock:
 
     def now(self) -> float:
         return monotonic() + self.ahead
+
+    def unix(self) -> float:
+        """`now`, as the moment that people and other hosts know it as."""
+        return self.now() + time.time() - time.monotonic()

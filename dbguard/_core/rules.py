@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dbguard._core.log import logger
-from dbguard._core.policy import METHODS, WEBSOCKET, Policy, Tier
+from dbguard._core.policy import METHODS, WEBSOCKET, LaneSpec, Policy, Tier
 
 _PATTERN = re.compile(r"(?:([A-Za-z]+)\s+)?(/[^*]*|(?=\*))(\*?)")
 _KNOWN_METHODS = (*METHODS, WEBSOCKET, "QUERY", "TRACE")
@@ -28,6 +28,7 @@ class Target:
     method: str
     template: str
     handlers: Sequence[Any]
+    lane: LaneSpec | None = None
 
     @property
     def exempt(self) -> bool:

@@ -64,8 +64,11 @@ class Shape:
         "query",
         "select",
         "sets",
+        "sites",
         "text",
+        "traced",
         "verb",
+        "whole",
         "writes",
     )
 
@@ -92,4 +95,9 @@ class Shape:
         """It reads or writes rows, as opposed to changing a schema, setting or transaction."""
         self.text = text
         """The start of one of them. It may hold literals, so it is never shown."""
+        self.whole = True
         self.fingerprint: str | None = None
+        self.sites: dict[object, tuple[str, int]] = {}
+        """For each lane, the app's file and line that it was last seen to come from."""
+        self.traced = False
+        """One has been slow, so the line is looked up each time, and not only the first."""

@@ -1,170 +1,283 @@
-"""Names the cause of an overload in one sentence."""
+"""Finds the cause of an overload in the evidence of all workers."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from dbguard._admission.backlog import LASTING
 from dbguard._admission.messages import silence
-from dbguard._admission.stall import OVERDUE
-from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.shape import Shape
-from dbguard._monitoring.gates import SLOW, GateSnapshot, Hold, LaneSnapshot
-from dbguard._monitoring.snapshot import Diagnosis
+from dbguard._core.lag import TURNS_PER_HOLD
+from dbguard._core.policy import SLOW
+from dbguard._monitoring import advice
+from dbguard._monitoring.evidence import MOST, SINGLED_OUT, EngineEvidence, Evidence, Use, Work
+from dbguard._monitoring.snapshot import Blocker, Diagnosis, Kind
+from dbguard._monitoring.words import counted, duration, listed
 
-RECENT = 1.5
-STUCK = 0.5
-SILENT = 0.7
+K = TypeVar("K", bound=Hashable)
+
 MANY_KEYS = 8
-QUOTED = 160
+LATE = 0.25
+"""Seconds of delay that are trouble in themselves, in a ping or in the event loop."""
+STUCK = 0.5
+"""Seconds for which a lock must be held to be the cause, and not just a popular one."""
+WIDER = 1.25
+"""A statement is named instead of a lane if it explains this many times as much."""
+UNSLOWED = 4.0
+"""Other programs must outweigh the app by this factor, unless the whole server has slowed."""
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
-    """What a gate cannot know."""
-
-    shedding: set[LaneSpec]
-    """Cached routes and functions that have just turned callers away."""
-    keys: Mapping[LaneSpec, int]
-    """How many different keys each has just tried to load."""
-    jobs: Mapping[LaneSpec, tuple[float, float | None]]
-    """For each running job, how long it has run, and its period."""
-    fingerprint: Callable[[Shape], str]
-    costliest: Callable[[LaneSpec], Shape | None]
-    place: Callable[[Hold], str | None]
+@dataclass(slots=True)
+class Finding:
+    diagnosis: Diagnosis
+    strength: float = 0.0
+    """0 if this is only what is left when nothing else explains the trouble."""
 
 
-def diagnose(gate: GateSnapshot, context: Context) -> Diagnosis:
-    database = f'Database "{gate.engine}"'
-    if gate.breaker != "closed":
-        return Diagnosis("unreachable", gate.cause, gate.engine)
-    if _frozen(gate):
-        return Diagnosis("unreachable", silence(gate.engine), gate.engine)
-    pressed = [lane for lane in gate.lanes if _pressed(lane, context)]
-    leaked = [hold for hold in gate.holds if hold.leaked]
-    if leaked and len(leaked) >= gate.shared / (3 if pressed else 2):
-        return _leak(gate, leaked, context)
-    if gate.server_full_ago < RECENT or (pressed and gate.capacity < gate.size):
+def diagnose(evidence: Sequence[Evidence]) -> Finding | None:
+    """None if there is no overload."""
+    names = {engine.name: None for each in evidence for engine in each.engines}
+    found = [finding for name in names if (finding := _Database(name, evidence).diagnose())]
+    lagging = max(evidence, key=lambda each: each.lag)
+    if lagging.lag > LATE:
+        found.append(_busy(lagging, 0.01))
+    for lane, (running_for, every) in (job for each in evidence for job in each.jobs.items()):
+        if every is not None and running_for > every:
+            sentence = f"J{lane[1:]} is overrunning: {_has_run(running_for, every)}."
+            found.append(Finding(advice.given(Diagnosis("job", sentence, lane), [lane])))
+    return max(found, key=lambda finding: finding.strength, default=None)
+
+
+class _Database:
+    def __init__(self, name: str, evidence: Sequence[Evidence]) -> None:
+        self._name, self._title = name, f'Database "{name}"'
+        self._parts = [(each, x) for each in evidence for x in each.engines if x.name == name]
+        self._engines = engines = [engine for _, engine in self._parts]
+        self._uses = [use for engine in engines for use in engine.uses]
+        self._slow = [use for use in self._uses if use.weight]
+        self._inside = next((engine.inside for engine in engines if engine.inside), None)
+        self._capacity = sum(engine.capacity for engine in engines)
+        self._pressed = any(engine.pressed for engine in engines)
+        self._proved = any(use.proved for use in self._slow)
+        self._in_sql = _held(use for use in self._slow if use.work.activity == "sql")
+
+    def diagnose(self) -> Finding | None:
+        if (diagnosis := self._unreachable()) is not None:
+            return self._finding(diagnosis, 1e9)
+        blocker = self._blocker()
+        if not (
+            self._pressed
+            or any(e.recovering or e.full or e.ping > LATE or _leaks(e) for e in self._engines)
+            or (blocker and blocker.own_waiting > 1 and blocker.longest_wait > LASTING)
+        ):
+            return None
+        strength = _weight(self._slow) + 0.1
+        if (diagnosis := (blocker and self._lock(blocker)) or self._saturated()) is not None:
+            return self._finding(diagnosis, strength)
+        # One long report is not to blame for a pool that quick work has filled.
+        slow = sum(use.held + use.wanted for use in self._slow)
+        if slow > _held(self._uses) / 3:
+            return self._finding(self._blame(), strength)
+        lagging = max((each for each, _ in self._parts), key=lambda each: each.lag)
+        if self._pressed and TURNS_PER_HOLD * lagging.lag > SLOW / 2:
+            return _busy(lagging, 0)
+        return self._finding(self._traffic(), 0)
+
+    def _finding(self, diagnosis: Diagnosis, strength: float) -> Finding:
+        return Finding(replace(diagnosis, doing=advice.doing(diagnosis, self._parts)), strength)
+
+    def _unreachable(self) -> Diagnosis | None:
+        engines = self._engines
+        # Slow work that has filled a pooler makes it silent too.
+        silent = any(e.silent and not (e.pooled and self._proved) for e in engines)
+        causes = [engine.unreachable for engine in engines if engine.unreachable]
+        causes += [silence(self._name)] * silent
+        if any(engine.lost and not engine.full for engine in engines) and not self._proved:
+            causes.append(f"{self._title} is dropping connections, or refusing new ones.")
+        return advice.given(Diagnosis("unreachable", causes[0], self._name)) if causes else None
+
+    def _blocker(self) -> Blocker | None:
+        """One for which most of the app's slow statements wait."""
+        if (inside := self._inside) is None:
+            return None
+        stuck = (
+            each
+            for each in inside.blockers
+            if each.longest_wait > STUCK / 2 and (each.age is None or each.age > STUCK)
+        )
+        found = max(stuck, key=lambda each: each.own_waiting, default=None)
+        explains = found and found.own_waiting > min(self._in_sql, inside.own_active) / 3
+        return found if explains else None
+
+    def _lock(self, blocker: Blocker) -> Diagnosis | None:
+        sessions = {n: work for e in self._engines for n, work in e.sessions.items()}
+        own = sessions.get(blocker.session or 0)
+        waiting = [use for use in self._slow if use.work.activity == "sql"]
+        if own and any(use.work.spot for use in waiting) and (blocker.age or 0) < 3 * LASTING:
+            return None  # The app's own requests take turns at one row.
+        table = f" on {blocker.table}" if blocker.table else ""
         sentence = (
-            f"{database} allows no more connections: this worker has {gate.capacity} of the "
-            f"{gate.size} that its pool may open."
+            f"A lock{table} has {counted(blocker.waiting, 'session')} waiting, for up to "
+            f"{duration(blocker.longest_wait)}. {advice.holder(blocker, own and own.lane)}"
         )
-        return Diagnosis("saturated", sentence, gate.engine)
-    stalled = gate.slow_ping > SLOW
-    if not (pressed or stalled):
-        return Diagnosis()
-    lane = _heaviest(gate, pressed)
-    if stalled and (lane is None or len(lane.holds) <= 1 or lane.longest < 1.5 * gate.slow_ping):
-        sentence = (
-            f"{database} is saturated by other workers or services: a trivial statement takes "
-            f"{duration(gate.slow_ping)}, while this worker holds {len(gate.holds)} connections."
+        session = None if blocker.session is None else f"session {blocker.session}"
+        culprit = own.lane if own else session or blocker.table or self._name
+        diagnosis = _with_lines(Diagnosis("lock", sentence, culprit), waiting)
+        diagnosis.taken_at = own and own.taken_at
+        return advice.for_lock(diagnosis, blocker, self._inside.hidden if self._inside else "")
+
+    def _saturated(self) -> Diagnosis | None:
+        engines, inside = self._engines, self._inside
+        if any(e.full or (e.pressed and e.capacity < e.size) for e in engines):
+            sentence = (
+                f"{self._title} allows no more connections: the app has {self._capacity} of the "
+                f"{sum(engine.size for engine in engines)} that its pools may open."
+            )
+            return advice.given(Diagnosis("saturated", sentence, self._name))
+        unnamed = max(0, max(engine.unclaimed for engine in engines) - self._in_sql)
+        others, ping = max(e.others for e in engines) + unnamed, max(e.ping for e in engines)
+        factor = 1 if any(engine.slowed for engine in engines) else UNSLOWED
+        if others > 1.5 and others * SINGLED_OUT > factor * _weight(self._slow):
+            programs = [x.application or x.user for x in inside.programs] if inside else []
+            named = list(filter(None, programs))
+            sentence = (
+                f"{self._title} is loaded by {listed(named) or 'another program'}, which keeps "
+                f"{counted(others, 'session')} busy. The app's own statements only suffer from it."
+            )
+            return advice.given(Diagnosis("saturated", sentence, next(iter(named), self._name)))
+        if ping > SLOW and not self._proved and all(u.longest < 3 * ping for u in self._slow):
+            sentence = (
+                f"{self._title} is slow as a whole: a trivial statement takes {duration(ping)}."
+            )
+            return advice.given(Diagnosis("saturated", sentence, self._name))
+        return None
+
+    def _blame(self) -> Diagnosis:
+        """The narrowest thing that explains most of the slow work."""
+        lane, uses = _heaviest(self._slow, lambda work: work.lane)
+        shared, alike = _heaviest(self._slow, _place)
+        several = _weight(alike) > WIDER * _weight(uses)
+        whole = _weight(alike if several else uses)
+        caller, own = _heaviest(self._slow, lambda work: work.caller)
+        if _weight(own) > MOST * whole:
+            sentence = f"Caller {caller} {self._holds(own)}, in {listed(_lanes(own))}."
+            return self._about("caller", sentence, caller, own)
+        spot, hot = _heaviest(self._slow, lambda work: work.spot)
+        if _weight(hot) > MOST * whole:
+            lane = _heaviest(hot, lambda work: work.lane)[0]
+            sentence = f"Requests to {lane} queue for one {spot}, which {self._holds(hot)}."
+            return self._about("hot-spot", sentence, lane, hot)
+        uses = alike if several else uses
+        activity, uses = _heaviest(uses, lambda work: work.activity)
+        holds, subject = self._holds(uses), self._subject(lane)
+        jobs = {name: job for each, _ in self._parts for name, job in each.jobs.items()}
+        keys = sum(e.lanes[lane].keys for e in self._engines if lane in e.lanes)
+        if several:
+            subject = (
+                f"One {'statement' if activity == 'sql' else 'line'} of {listed(_lanes(uses))}"
+            )
+        elif lane in jobs:
+            sentence = f"{subject} {holds}, and {_has_run(*jobs[lane])}."
+            return self._about("job", sentence, lane, uses)
+        elif keys >= MANY_KEYS and activity != "leak":
+            sentence = f"{subject} has {keys} or more cache keys to load at once. It {holds}."
+            return self._about("avalanche", sentence, lane, uses)
+        kind, does = _ACTIVITIES[activity]
+        does = "is slow" if several and activity == "sql" else does
+        return self._about(
+            kind, f"{subject} {does}. It {holds}.", shared if several else lane, uses
         )
-        return Diagnosis("saturated", sentence, gate.engine)
-    if lane is None:
-        lane = max(pressed, key=lambda lane: (len(lane.holds), lane.waiting))
-        sentence = (
-            f"{lane.spec.name} has more traffic than the pool can carry: it {_holds(gate, lane)}, "
-            f"for only {duration(lane.mean_hold)} each."
+
+    def _traffic(self) -> Diagnosis:
+        lanes = {name: x for engine in self._engines for name, x in engine.lanes.items()}
+        uses = [replace(use, weight=use.held) for use in self._uses]
+        if not self._pressed or not uses:
+            open_ = sorted(name for name, lane in lanes.items() if lane.open)
+            state = f"The breaker of {listed(open_)} is open" if open_ else "Work was turned away"
+            sentence = (
+                f"{state}, but nothing is slow in {self._title[0].lower()}{self._title[1:]} now."
+            )
+            return Diagnosis("traffic", sentence, self._name)
+        lane, own = _heaviest(uses, lambda work: work.lane)
+        sentence = f"{self._subject(lane)} has more quick work than it has connections for."
+        return advice.given(Diagnosis("traffic", f"{sentence} It {self._holds(own)}.", lane))
+
+    def _about(self, kind: Kind, sentence: str, culprit: str | None, uses: list[Use]) -> Diagnosis:
+        tiers = {name: x.tier for engine in self._engines for name, x in engine.lanes.items()}
+        spared = [name for name, tier in tiers.items() if tier == "critical"]
+        diagnosis = _with_lines(Diagnosis(kind, sentence, culprit), uses)
+        return advice.given(diagnosis, _lanes(uses), spared)
+
+    def _subject(self, lane: str) -> str:
+        if lane != "background":
+            return f"J{lane[1:]}" if lane.startswith("job ") else lane
+        workers = [
+            each.worker
+            for each, engine in self._parts
+            if any(use.weight and use.work.lane == lane for use in engine.uses)
+        ]
+        return f"Background work in {listed(sorted(workers))}" if workers else "Background work"
+
+    def _holds(self, uses: list[Use]) -> str:
+        return (
+            f"holds {max(1, round(_held(uses)))} of {counted(self._capacity, 'connection')}, "
+            f"for up to {duration(max(use.longest for use in uses))} each"
         )
-        return Diagnosis("traffic", sentence, lane.spec.name)
-    return _blame(gate, lane, context)
 
 
-def overrun(name: str, running_for: float, every: float) -> Diagnosis:
-    sentence = f"{name} is overrunning: {_has_run(running_for, every)}."
-    return Diagnosis("job", sentence[0].upper() + sentence[1:], name)
+_ACTIVITIES: dict[str, tuple[Kind, str]] = {
+    "sql": ("slow-sql", "runs slow SQL"),
+    "idle": ("idle", "holds connections idle, outside SQL"),
+    "leak": ("leak", "leaks connections"),
+}
 
 
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
-def _pressed(lane: LaneSnapshot, context: Context) -> bool:
-    return lane.refused_ago < RECENT or lane.stuck_for > STUCK or lane.spec in context.shedding
-
-
-def _frozen(gate: GateSnapshot) -> bool:
-    if gate.silent:
-        return True
-    if gate.silent_for < SILENT or gate.inside is not None:
-        return False
-    hung, runaways = set(), 0
-    for lane in gate.lanes:
-        for hold in lane.holds:
-            if hold.site is None and hold.age > SILENT:
-                return True
-            if hold.running_for > max(SILENT, OVERDUE * lane.mean_hold) and lane.mean_hold:
-                hung.add(lane.spec)
-            # Overdue while others were still answered, so it may be filling a pooler.
-            runaways += hold.running_for - gate.silent_for > max(SLOW, OVERDUE * lane.mean_hold)
-    return runaways < 2 and (gate.ping_out_for > SILENT or len(hung) > 1)
-
-
-def _heaviest(gate: GateSnapshot, pressed: list[LaneSnapshot]) -> LaneSnapshot | None:
-    """Victims queue too, but hold briefly. And a lane that was cut holds few, but wants more."""
-    slow = [lane for lane in gate.lanes if lane.longest >= SLOW and (lane.holds or lane in pressed)]
-    suspects = [lane for lane in slow if lane in pressed or len(lane.holds) >= gate.shared / 3]
-    if not suspects and sum(len(lane.holds) for lane in slow) >= gate.shared / 2:
-        suspects = slow
-    return max(
-        suspects,
-        key=lambda lane: max(lane.mean_hold, sum(max(h.age, lane.mean_hold) for h in lane.holds)),
-        default=None,
-    )
-
-
-def _blame(gate: GateSnapshot, lane: LaneSnapshot, context: Context) -> Diagnosis:
-    name, holds = lane.spec.name, _holds(gate, lane)
-    oldest = max(lane.holds, key=lambda hold: hold.age, default=None)
-    place = None if oldest is None else context.place(oldest)
-    taken = f", taken at {place}" if place else ""
-    in_sql = lane.sql_share >= 0.5
-    shape = max(lane.holds, key=lambda hold: hold.running_for).running if lane.holds else None
-    shape = shape or context.costliest(lane.spec)
-    text = context.fingerprint(shape) if shape and in_sql else ""
-    quoted = f", in: {text[:QUOTED]}{'…' * (len(text) > QUOTED)}" if text else "."
-    for_ = f"for up to {duration(lane.longest)}"
-    if lane.spec in context.jobs:
-        has_run = _has_run(*context.jobs[lane.spec])
-        sentence = f"J{name[1:]} is overrunning: {has_run}, and {holds}{quoted}"
-        return Diagnosis("job", sentence, name)
-    if (keys := context.keys.get(lane.spec, 0)) >= MANY_KEYS:
-        sentence = (
-            f"Cache avalanche in {name}: {keys} or more keys need loading at once, and it {holds}, "
-            f"{for_} each{quoted}"
-        )
-        return Diagnosis("avalanche", sentence, name)
-    subject = (
-        "Background work" if name == "background" and lane.spec.tier is Tier.BACKGROUND else name
-    )
-    if in_sql:
-        return Diagnosis(
-            "slow-sql", f"{subject} runs slow SQL: it {holds} {for_}{taken}{quoted}", name
-        )
+def _busy(worker: Evidence, strength: float) -> Finding:
     sentence = (
-        f"{subject} holds connections idle: it {holds} {for_}, {lane.sql_share:.0%} of that in "
-        f"SQL{taken}."
+        f"The app's own process is the bottleneck, not the database: {worker.worker} runs "
+        f"{duration(worker.lag)} behind."
     )
-    return Diagnosis("idle", sentence, name)
+    diagnosis = advice.given(Diagnosis("busy-process", sentence, worker.worker))
+    return Finding(diagnosis, strength)
 
 
-def _leak(gate: GateSnapshot, leaked: list[Hold], context: Context) -> Diagnosis:
-    lane = max(gate.lanes, key=lambda lane: sum(hold.leaked for hold in lane.holds))
-    own = [hold for hold in leaked if hold.lane is lane.spec]
-    oldest = max(own, key=lambda hold: hold.age)
-    place = context.place(oldest)
-    sentence = (
-        f"{lane.spec.name} leaks connections: {len(own)} of {gate.capacity} were never returned, "
-        f"the oldest for {duration(oldest.age)}{f', taken at {place}' if place else ''}."
-    )
-    return Diagnosis("leak", sentence, lane.spec.name)
+def _leaks(engine: EngineEvidence) -> bool:
+    leaked = _held(use for use in engine.uses if use.work.activity == "leak")
+    return leaked > (engine.capacity - engine.reserve) / 2
 
 
-def _holds(gate: GateSnapshot, lane: LaneSnapshot) -> str:
-    held_back = f" (limited to {lane.limit})" if lane.limit < gate.shared - 1 else ""
-    return f"holds {len(lane.holds)} of {gate.capacity} connections{held_back}"
+def _place(work: Work) -> str | None:
+    return work.statement if work.activity == "sql" else work.taken_at
+
+
+def _heaviest(uses: list[Use], key: Callable[[Work], K | None]) -> tuple[K, list[Use]]:
+    """The value of `key` whose uses weigh most, and those. Without any, None and none."""
+    groups = defaultdict(list)
+    for use in uses:
+        if (value := key(use.work)) is not None:
+            groups[value].append(use)
+    return max(groups.items(), key=lambda group: _weight(group[1]), default=(None, []))  # type: ignore[return-value]
+
+
+def _with_lines(diagnosis: Diagnosis, uses: list[Use]) -> Diagnosis:
+    diagnosis.statement, sending = _heaviest(uses, lambda work: work.statement)
+    diagnosis.line = _heaviest(sending, lambda work: work.line)[0]
+    diagnosis.taken_at = _heaviest(sending or uses, lambda work: work.taken_at)[0]
+    return diagnosis
+
+
+def _lanes(uses: list[Use]) -> list[str]:
+    return sorted({use.work.lane for use in uses})
+
+
+def _weight(uses: Iterable[Use]) -> float:
+    return sum(use.weight for use in uses)
+
+
+def _held(uses: Iterable[Use]) -> float:
+    return sum(use.held for use in uses)
 
 
 def _has_run(running_for: float, every: float | None) -> str:
-    period = "" if every is None else f" with a period of {duration(every)}"
+    period = "" if every is None else f", with a period of {duration(every)}"
     return f"it has run for {duration(running_for)}{period}"

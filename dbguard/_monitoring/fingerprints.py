@@ -2,13 +2,16 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from dbguard._core.log import printable
 from dbguard._core.shape import Shape
-from dbguard._monitoring.statements import LONGEST_TEXT
 
-LONGEST_FINGERPRINT = 600
+LONGEST, LONGEST_WITH_COLUMNS, SHORT_CLAUSE = 600, 300, 30
+_JOINS = ("JOIN", "LEFT", "RIGHT", "INNER", "FULL", "CROSS")
+_CLAUSES = ("FROM", "WHERE", "GROUP_BY", "ORDER_BY", "LIMIT", "UNION", "RETURNING")
+_ENDS_CLAUSE = frozenset({*_JOINS, *_CLAUSES, "R_PAREN", "SEMICOLON"})
 _DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
 _PARAMETER = re.compile(r"%\(\w+\)s|%s|(?<![\w$])\$\d+\b(?!\$)")
 _AMBIGUOUS = re.compile(r"""\\(['"])""")
@@ -23,19 +26,66 @@ def fingerprint(shape: Shape, dialect: str) -> str:
         text, *rest = _AMBIGUOUS.split(_PARAMETER.sub("?", shape.text), maxsplit=1)
         text += "".join(rest[:1])
         tokens, whole = tokenize(text, dialect)
-        whole = whole and not rest and len(shape.text) < LONGEST_TEXT
-        parts, end = [], 0
-        for token in tokens if whole else tokens[:-1]:
+        whole = whole and not rest and shape.whole
+        tokens, words, end = tokens if whole else tokens[:-1], [], 0
+        for token, value in zip(tokens, _settings(tokens), strict=True):
             word = text[token.start : token.end + 1]
-            parts.append(
-                " " * (token.start > end) + ("?" if _hidden(token, word, dialect) else word)
-            )
+            hidden = _hidden(token, word, dialect) or (value and word[:1] not in ",;()")
+            words.append(" " * (token.start > end) + ("?" if hidden else word))
             end = token.end + 1
-        line = _ROWS.sub(r"\1", _LIST.sub("?, …", " ".join("".join(parts).split())))
-        line = printable(line)
-        cut = not whole or len(line) > LONGEST_FINGERPRINT
-        shape.fingerprint = line[:LONGEST_FINGERPRINT] + " …" * cut
+        shape.fingerprint = _shortened(words, tokens) + " …" * (not whole)
     return shape.fingerprint
+
+
+def _line(words: list[str]) -> str:
+    line = _ROWS.sub(r"\1", _LIST.sub("?, …", " ".join("".join(words).split())))
+    return printable(line)
+
+
+def _shortened(words: list[str], tokens: list[Any]) -> str:
+    """It leaves out columns first, then the terms of joins, and only then tables and `WHERE`."""
+    kinds = [token.token_type.name for token in tokens]
+    for clauses, longest in ((("SELECT", "SET"), LONGEST_WITH_COLUMNS), (("ON",), LONGEST)):
+        if len(_line(words)) > longest:
+            for start, end in _clauses(kinds, clauses):
+                if len("".join(words[start:end])) > SHORT_CLAUSE:
+                    words[start:end] = [" …", *[""] * (end - start - 1)]
+    if len(line := _line(words)) <= LONGEST:
+        return line
+    where = line.upper().find(" WHERE ")
+    if where > LONGEST // 2:
+        kept = max(LONGEST // 2, LONGEST - len(line[where:]))
+        line = f"{line[:kept]} …{line[where:]}"
+    return line[: LONGEST + 2] + " …" * (len(line) > LONGEST + 2)
+
+
+def _clauses(kinds: list[str], openers: tuple[str, ...]) -> Iterator[tuple[int, int]]:
+    """The tokens after each of `openers`, up to the next clause."""
+    starts: list[int | None] = [None]
+    for at, kind in enumerate([*kinds, "SEMICOLON"]):
+        if kind in _ENDS_CLAUSE and (start := starts[-1]) is not None:
+            starts[-1] = None
+            if "FROM" not in kinds[start:at] or kind == "FROM":  # A subquery has tables to show.
+                yield start, at
+        if kind == "L_PAREN":
+            starts.append(None)
+        elif kind == "R_PAREN" and len(starts) > 1:
+            starts.pop()
+        elif kind in openers:
+            starts[-1] = at + 1
+
+
+def _settings(tokens: list[Any]) -> Iterator[bool]:
+    """For each token, whether it may be a value of `SET`, which takes names for text."""
+    verb, setting, value = "", False, False
+    for token in tokens:
+        word, quoted = token.text.upper(), token.token_type.name == "IDENTIFIER"
+        yield value or (setting and quoted)
+        verb = verb or word
+        setting |= word == "SET" and verb in ("SET", "ALTER", "CREATE")
+        value |= setting and verb == "SET" and word in ("=", "TO", "ROLE", "AUTHORIZATION")
+        if token.token_type.name == "SEMICOLON":
+            verb, setting, value = "", False, False
 
 
 def tokenize(text: str, dialect: str) -> tuple[list[Any], bool]:

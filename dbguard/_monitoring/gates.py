@@ -1,10 +1,13 @@
 """One gate at one moment, copied under its lock so that it can be studied outside it."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from dbguard._admission.admission import Admission
+from dbguard._admission.backlog import LASTING
+from dbguard._admission.classifier import CROWD, REPEATED
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import PING, Lane, Permit, Site
 from dbguard._core.policy import LaneSpec
@@ -12,8 +15,9 @@ from dbguard._core.shape import Shape
 from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats
 
-LEAKED_AFTER = 1.0
-SLOW = 0.05
+LEAKED_AFTER = 0.5
+RECENT = 2.0
+"""Seconds for which a refusal or a failure still describes the present."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +28,18 @@ class Hold:
     """The running statement included."""
     running: Shape | None
     running_for: float
+    line: Site | None
     site: Site | None
-    """None while the connection is being opened."""
     leaked: bool
+    slow: bool
+    proved: bool
+    blamed: int
+    """Above 0 for a caller and below for a URL, if the gate holds one responsible."""
+    on_hot_row: bool
+    blocks_loop: bool
+    session: int | None
+    request: Any
+    """A weak reference, or None."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,26 +47,21 @@ class LaneSnapshot:
     spec: LaneSpec
     holds: list[Hold]
     waiting: int
-    stuck_for: float
-    """How long the first in its queue has waited, unless that is a burst of quick work."""
+    late: int
+    """The waiters that have waited for `LASTING`. It is counted for critical lanes alone."""
+    backed_up: bool
+    """Its queue keeps growing, or is long and is still being joined."""
     refused_ago: float
+    all_slow: bool
+    proved: bool
+    quick_at: float
     limit: int
     mean_hold: float
-    mean_sql: float
     breaker: str
     refused: int
     would_refuse: int
     used: float
     """Seconds for which it has held connections, ever."""
-
-    @property
-    def longest(self) -> float:
-        return max([self.mean_hold, *(hold.age for hold in self.holds)])
-
-    @property
-    def sql_share(self) -> float:
-        held = self.mean_hold + sum(hold.age for hold in self.holds)
-        return (self.mean_sql + sum(hold.sql for hold in self.holds)) / held if held else 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,17 +70,27 @@ class GateSnapshot:
     size: int
     capacity: int
     shared: int
+    allowed: int
+    """What slow work may hold in this worker."""
+    budget: int | None
     breaker: str
     cause: str
     lanes: list[LaneSnapshot]
-    ping_out_for: float
-    slow_ping: float
-    """The seconds that pings take, if they keep being delayed."""
+    in_pool: int
+    """Callers who were let through while the guard only observed, and wait in the pool itself."""
+    overloaded: bool
+    refused_ago: float
+    lost_ago: float
     server_full_ago: float
+    silent: bool
     silent_for: float
     """Since a statement last ended, or a connection came back."""
-    silent: bool
-    budget: int | None
+    pooled: bool
+    delayed: bool
+    ping: float
+    """The seconds that one has lately taken, or 0."""
+    usual_ping: float
+    lag: float
     inside: Inside | None
 
     @property
@@ -84,6 +102,7 @@ class GuardedEngine(Protocol):
     admission: Admission
     stats: StatementStats[Lane]
     dialect: str
+    blocking: bool
 
     @property
     def max_connections(self) -> int | None: ...
@@ -91,45 +110,53 @@ class GuardedEngine(Protocol):
     @property
     def inside(self) -> Inside | None: ...
 
-
-def snapshot_of(engine: GuardedEngine, *, enforcing: bool) -> GateSnapshot:
-    answered_at, inside = engine.stats.answered_at, engine.inside
-    return engine.admission.inspect(
-        lambda gate, now: _copy(gate, answered_at, inside, now, enforcing=enforcing)
-    )
+    @property
+    def unanswered(self) -> bool:
+        """The last look into the server got no answer."""
 
 
-def _copy(
-    gate: Gate, answered_at: float, inside: Inside | None, now: float, *, enforcing: bool
-) -> GateSnapshot:
-    by_lane: dict[Lane, list[Hold]] = {}
-    pings = [now - since for since in gate.controller.pings.values()]
-    for permit in _real(gate):
-        if permit.lane.spec is PING:
-            pings.append(now - permit.asked)
-        elif enforcing or permit.site is not None:  # Otherwise it may be waiting in the pool.
-            by_lane.setdefault(permit.lane, []).append(_hold(permit, now))
-    scheduler = gate.scheduler
+def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
+    return engine.admission.inspect(lambda gate, now: _copy(engine, gate, now, idle_lanes))
+
+
+def _copy(engine: GuardedEngine, gate: Gate, now: float, idle_lanes: bool) -> GateSnapshot:
+    scheduler, ping = gate.scheduler, gate.controller.ping
+    # A permit has its site once it has its connection.
+    permits = [permit for permit in _real(gate) if permit.site is not None]
+    rows = Counter(row for permit in permits for row in permit.rows)
+    hot = {row for row, count in rows.items() if count >= CROWD} | gate.reclaimer.hot.keys()
+    holds: dict[Lane, list[Hold]] = {}
+    for permit in permits:
+        holds.setdefault(permit.lane, []).append(_hold(permit, hot, engine.blocking, now))
+    lanes = (lane for lane in gate.lanes.values() if lane.spec is not PING)
+    silent_for = now - max(engine.stats.answered_at, gate.returned_at)
     return GateSnapshot(
         gate.name,
         scheduler.size,
         scheduler.capacity,
         scheduler.shared,
+        scheduler.budget,
+        int(gate.fleet.limit) if gate.fleet.binds else None,
         gate.breaker.state,
         gate.breaker.cause,
         [
-            _lane_snapshot(gate, lane, by_lane.get(lane, []), now)
-            for lane in gate.lanes.values()
-            if lane.spec is not PING
+            _lane(gate, lane, holds.get(lane, []), now)
+            for lane in lanes
+            if idle_lanes or lane in holds or _is_busy(lane, now)
         ],
-        max(pings, default=0.0),
-        gate.controller.slow_ping(now),
+        sum(p.site is None and waiter.flow is None for p, waiter in gate.shadows.items()),
+        scheduler.overloaded,
+        now - gate.dispatcher.refused_at,
+        now - gate.lost_at,
         now - gate.server_limit.reached_at,
-        now - max(answered_at, gate.returned_at),
-        # Slow work that has filled a pooler makes it silent too.
-        gate.silent and not (gate.fleet.room.pooled and any(p.proved for p in scheduler.permits)),
-        int(gate.fleet.limit) if gate.fleet.binds else None,
-        inside,
+        gate.silent or (engine.unanswered and silent_for > LASTING),
+        silent_for,
+        gate.fleet.room.pooled,
+        gate.controller.delayed(now),
+        ping.delay * (now - ping.read_at < RECENT),
+        ping.baseline,
+        gate.lag.seconds(now),
+        engine.inside,
     )
 
 
@@ -138,30 +165,54 @@ def _real(gate: Gate) -> Iterable[Permit]:
     return (gate.scheduler.permits - imagined) | gate.shadows.keys()
 
 
-def _hold(permit: Permit, now: float) -> Hold:
+def _is_busy(lane: Lane, now: float) -> bool:
+    refused = now - lane.backlog.refused_at < RECENT or now - lane.stopped_at < RECENT
+    return bool(lane.waiting or lane.slow_run or refused or not lane.breaker.closed)
+
+
+def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hold:
     running, began = permit.running, max(permit.began, permit.since)
-    running_for = 0.0 if running is None else now - began
+    running_for = now - began if running or permit.ending else 0.0
     request = None if permit.request is None else permit.request()
     ended = permit.request is not None and (request is None or request.thread_queue is None)
-    leaked = ended and running is None and now - began > LEAKED_AFTER
-    age, sql = now - permit.since, permit.sql + running_for
-    return Hold(permit.lane.spec, age, min(sql, age), running, running_for, permit.site, leaked)
+    age, spec = now - permit.since, permit.lane.spec
+    return Hold(
+        spec,
+        age,
+        min(permit.sql + running_for, age),
+        running,
+        running_for,
+        None if running is None else permit.line or running.sites.get(spec),
+        permit.site,
+        ended and running is None and now - began > LEAKED_AFTER,
+        permit.slow or age > LASTING,  # The gate does not judge those that it only imagines queued.
+        permit.proved,
+        permit.blamed or 0,
+        not hot.isdisjoint(permit.rows),
+        blocking and bool(permit.task_id),
+        permit.link.session if permit.link and permit.link.server else None,
+        permit.request,
+    )
 
 
-def _lane_snapshot(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot:
-    slow = lane.mean_hold > SLOW + gate.lag.slack(now)
-    backlog = lane.backlog
-    stuck = slow or backlog.keeps_growing(now) or now - backlog.moved_at > gate.scheduler.threshold
-    since = min((flow.oldest().since for flow in lane.flows.values()), default=now)
+def _lane(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot:
+    queues = [queue for flow in lane.flows.values() for queue in (flow.first, flow.queue) if queue]
+    oldest = min((next(iter(queue)).since for queue in queues), default=now)
+    newest = max((next(reversed(queue)).since for queue in queues), default=now)
+    joined = now - oldest > 2 * LASTING and now - newest < LASTING / 2
+    waiters = (waiter for queue in queues if lane.critical for waiter in queue)
     return LaneSnapshot(
         lane.spec,
         holds,
         lane.waiting,
-        now - since if stuck else 0.0,
-        now - max(backlog.refused_at, lane.stopped_at),
+        sum(now - waiter.since > LASTING for waiter in waiters),
+        lane.backlog.keeps_growing(now) or (joined and lane.waiting >= gate.scheduler.size),
+        now - max(lane.backlog.refused_at, lane.stopped_at),
+        lane.slow_run >= REPEATED,
+        lane.proved,
+        lane.quick_at,
         gate.scheduler.limit_of(lane),
         lane.mean_hold,
-        lane.mean_sql,
         lane.breaker.state,
         lane.refused,
         lane.would_refuse,

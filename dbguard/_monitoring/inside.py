@@ -1,5 +1,6 @@
 """What the server's list of sessions says about locks, and about whose load it is."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.snapshot import Blocker, Inside, Program
 
 MOST = 5
-LONG = 0.5
+LONG = 0.25
 """Seconds after which a statement of the fleet's own would have been reported as slow."""
 
 
@@ -32,6 +33,8 @@ class Session:
     """The server says only that it waits, not for whom."""
     table: str | None = None
     """Where it waits."""
+    transaction: str | None = None
+    wrote: bool = False
 
 
 @dataclass(slots=True)
@@ -53,7 +56,8 @@ def inside(sessions: Sessions, dialect: str, held: int) -> Inside:
     alike = [each for each in busy if each.own_role and each.application == name]
     programs = Counter(_program(x) for x in busy if not (x.own_role and x.application == name))
     # Another program may use the same role, and give no name either.
-    surplus = max(0, sum(x.busy_for > LONG and not x.blocked_by for x in alike) - held)
+    long = sum(x.busy_for > LONG and not x.blocked_by for x in alike)
+    surplus = max(0, long - held)
     programs += Counter({_program(sessions.own): surplus})
     return Inside(
         _blockers(sessions.others, dialect),
@@ -61,7 +65,13 @@ def inside(sessions: Sessions, dialect: str, held: int) -> Inside:
         programs.total(),
         [Program(*program, count) for program, count in programs.most_common(MOST)],
         sessions.hidden,
+        long - surplus,
     )
+
+
+@functools.lru_cache(2 * MOST)
+def _fingerprint(text: str, dialect: str) -> str:
+    return fingerprint(Shape("", text), dialect)
 
 
 def _program(session: Session) -> tuple[str, str]:
@@ -91,10 +101,13 @@ def _blockers(sessions: list[Session], dialect: str) -> list[Blocker]:
                 root.state,
                 root.age,
                 table and printable(table),
-                fingerprint(Shape("", root.text), dialect) if root.text else None,
+                _fingerprint(root.text, dialect) if root.text else None,
                 len(queue),
                 max(each.busy_for for each in queue),
                 not any(each.guessed for each in next_in_line),
+                sum(each.own_role for each in queue),
+                root.transaction,
+                root.wrote,
             )
         )
     return sorted(found, key=lambda blocker: -blocker.waiting)[:MOST]

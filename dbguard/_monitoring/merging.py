@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
+from dbguard._monitoring.outcomes import summed
 from dbguard._monitoring.snapshot import Cache, Diagnosis, Holder, Snapshot, Statement
 
 T = TypeVar("T")
 
 MOST_HOLDERS = 100
 MOST_STATEMENTS = 20
-MOST_INCIDENTS = 5
 _WORSE = ("closed", "half-open", "open").index
 
 
@@ -24,7 +24,7 @@ def snapshots() -> TypeAdapter[Snapshot]:
     return TypeAdapter(Snapshot)
 
 
-def merged(parts: Sequence[Snapshot]) -> Snapshot:
+def merged(parts: Sequence[Snapshot], alive: int) -> Snapshot:
     """The first is the asker's own."""
     use: dict[int, dict[str, float]] = {}
     for part in parts:
@@ -33,12 +33,11 @@ def merged(parts: Sequence[Snapshot]) -> Snapshot:
     engines = _grouped((e for part in parts for e in part.engines), lambda e: e.name)
     lanes_ = _grouped((x for part in parts for x in part.lanes), lambda x: (x.engine, x.name))
     jobs = _grouped((job for part in parts for job in part.jobs), lambda job: job.name)
-    incidents = (incident for part in parts for incident in part.incidents)
     return replace(
         parts[0],
-        diagnosis=gravest([part.diagnosis for part in parts]),
+        diagnosis=_widest([part.diagnosis for part in parts]),
         workers=[worker for part in parts for worker in part.workers],
-        workers_alive=max(len(parts), parts[0].workers_alive),
+        workers_alive=max(len(parts), alive),
         engines=[
             replace(
                 _added(same, "pool_size", "capacity", "reserve", "held", "waiting"),
@@ -69,19 +68,14 @@ def merged(parts: Sequence[Snapshot]) -> Snapshot:
             )
             for same in jobs
         ],
-        incidents=sorted(incidents, key=lambda incident: -incident.at)[:MOST_INCIDENTS],
         use=dict(sorted(use.items())),
     )
 
 
-def gravest(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
-    """The commonest, but a culprit that one worker can see explains what the others only feel."""
-    votes = Counter((each.kind, each.culprit) for each in diagnoses)
-    return max(
-        diagnoses,
-        key=lambda d: (d.kind != "calm", d.kind != "saturated", votes[d.kind, d.culprit]),
-        default=Diagnosis(),
-    )
+def _widest(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+    """That of the fleet's leader, unless a worker has met trouble since."""
+    widest = max(diagnoses, key=lambda each: each.workers)
+    return replace(widest, critical=summed([each.critical for each in diagnoses]))
 
 
 def oldest(holders: Iterable[Holder]) -> list[Holder]:
@@ -93,6 +87,7 @@ def costliest(statements: Iterable[Statement]) -> list[Statement]:
         replace(
             _added(same, "calls", "seconds", "running"),
             lanes=list(dict.fromkeys(lane for row in same for lane in row.lanes)),
+            line=max(same, key=lambda row: row.seconds).line,
             slowest=max(row.slowest for row in same),
         )
         for same in _grouped(statements, lambda row: (row.engine, row.fingerprint))

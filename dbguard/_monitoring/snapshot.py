@@ -4,8 +4,45 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal[
-    "calm", "slow-sql", "idle", "leak", "avalanche", "job", "unreachable", "saturated", "traffic"
+    "calm",
+    "slow-sql",
+    "idle",
+    "leak",
+    "avalanche",
+    "job",
+    "caller",
+    "hot-spot",
+    "lock",
+    "busy-process",
+    "unreachable",
+    "saturated",
+    "traffic",
+    "degraded",
 ]
+
+
+@dataclass(slots=True)
+class Critical:
+    """How the requests of critical routes have fared in the last few seconds."""
+
+    state: Literal["none", "idle", "served", "partly", "down"] = "none"
+    sentence: str = "No route is declared critical."
+    served: int = 0
+    refused: int = 0
+    failed: int = 0
+    late: int = 0
+    """Those that are waiting now, and have for long."""
+    degraded: list[str] = field(default_factory=list)
+    """The critical routes that an operator has degraded."""
+
+
+@dataclass(slots=True)
+class Remedy:
+    """A control, as the status app takes it and as one types it."""
+
+    action: str
+    target: str
+    command: str
 
 
 @dataclass(slots=True)
@@ -13,7 +50,19 @@ class Diagnosis:
     kind: Kind = "calm"
     sentence: str = "No overload."
     culprit: str | None = None
-    """A lane, or the engine if the cause lies outside the app."""
+    """A lane, a caller, a session, a statement, a line, a worker, a program or an engine."""
+    critical: Critical = field(default_factory=Critical)
+    statement: str | None = None
+    line: str | None = None
+    """Where the app sends that statement."""
+    taken_at: str | None = None
+    """Where it takes the connection."""
+    doing: str = ""
+    """What the guard does about it."""
+    advice: str = ""
+    remedies: list[Remedy] = field(default_factory=list)
+    workers: int = 0
+    """How many it was made from."""
 
 
 @dataclass(slots=True)
@@ -35,6 +84,11 @@ class Blocker:
     longest_wait: float
     certain: bool
     """False if the server does not say who holds the lock, so this is the oldest transaction."""
+    own_waiting: int = 0
+    """Those of `waiting` that have the app's role."""
+    transaction: str | None = None
+    """It differs once the session has begun another."""
+    wrote: bool = False
 
 
 @dataclass(slots=True)
@@ -55,6 +109,8 @@ class Inside:
     """The busiest of the others."""
     hidden: str
     """What to grant the app's role, if it cannot see everything."""
+    own_slow: int = 0
+    """Those of `own_active` that have run for long, and wait for no lock."""
 
 
 @dataclass(slots=True)
@@ -101,6 +157,8 @@ class Holder:
     leaked: bool
     """Its request or run has ended, and it is idle."""
     worker: str = ""
+    line: str | None = None
+    """Where the app has sent `statement`."""
 
 
 @dataclass(slots=True)
@@ -112,6 +170,7 @@ class Statement:
     seconds: float
     slowest: float
     running: int
+    line: str | None = None
 
 
 @dataclass(slots=True)
@@ -137,10 +196,32 @@ class Job:
 
 
 @dataclass(slots=True)
-class Incident:
+class Cause:
     at: float
-    worker: str
+    until: float
     diagnosis: Diagnosis
+
+
+@dataclass(slots=True)
+class Event:
+    at: float
+    text: str
+
+
+@dataclass(slots=True)
+class Incident:
+    id: str
+    at: float
+    ended: float | None
+    """None while it lasts."""
+    worker: str
+    """The one that began to record it."""
+    diagnosis: Diagnosis
+    """Of the cause that lasted longest."""
+    causes: list[Cause]
+    refused: dict[str, int]
+    """By tier, the requests that got a 503, a fallback or a stale copy."""
+    controls: list[Event]
     holders: list[Holder]
     statements: list[Statement]
 
@@ -166,3 +247,5 @@ class Snapshot:
     incidents: list[Incident]
     use: dict[int, dict[str, float]]
     """For each recent second, the connections that the busiest lanes held on average."""
+    lifts: dict[str, float] = field(default_factory=dict)
+    """When each of `controls` lifts itself, if it does."""

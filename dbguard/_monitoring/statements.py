@@ -16,9 +16,12 @@ MOST_ROWS = 1000
 """Per window. Twice as many for statements that are not `CHEAP`, which a flood must not hide."""
 CHEAP = 0.01
 LONGEST_TEXT = 4096
+LONGEST_COLUMNS = 32_768
+"""A list of columns may take this much, and what follows it is still read."""
 REMEMBERED_BYTES = 2 << 20
 
 _WRITING = re.compile(rf"\b(?:{'|'.join(WRITES - {'REPLACE'})})\b", re.IGNORECASE)
+_FROM = re.compile(r"\sFROM\s", re.IGNORECASE)
 _VARYING = re.compile(r"'[^']*'|\b\d\w*")
 
 
@@ -50,7 +53,11 @@ class StatementStats(Generic[K]):
     def shape(self, statement: str) -> Shape:
         """For a statement that is not in `shapes`."""
         found = VERB.match(statement)
-        verb, start = found[1].upper() if found else "", statement[:LONGEST_TEXT]
+        verb, length = found[1].upper() if found else "", LONGEST_TEXT
+        if len(statement) > length and verb == "SELECT":
+            tables = _FROM.search(statement, 0, LONGEST_COLUMNS)
+            length += tables.start() if tables else 0
+        start = statement[:length]
         if verb == "WITH":
             verb = "UPDATE" if _WRITING.search(statement) else "SELECT"
         if self._remembered > REMEMBERED_BYTES:
@@ -62,6 +69,7 @@ class StatementStats(Generic[K]):
         shape = self._alike.get(likeness)
         if shape is None:
             shape = self._alike[likeness] = Shape(verb, start)
+            shape.whole = len(statement) <= length
             self._remembered += 2 * len(start) + 300
         if len(statement) < REMEMBERED_BYTES // 16:
             self.shapes[statement] = shape

@@ -8,22 +8,19 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
+from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from dbguard._adapters.asgi.index import route_path
-from dbguard._cache.invalidation import Invalidations
-from dbguard._core.log import logger
 from dbguard._core.rules import Exempt
-from dbguard._core.tags import digests
-from dbguard._core.waiting import ThreadParker, run_blocking
-from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.merging import snapshots
-from dbguard._monitoring.snapshot import Snapshot
+from dbguard._monitoring.snapshot import Incident, Snapshot
+from dbguard._status.actions import Action, Actions, Unconfirmed, Unknown
 
 LARGEST_BODY = 4096
 _HEADERS = {
@@ -33,30 +30,23 @@ _HEADERS = {
 }
 
 
-class Action(BaseModel, str_strip_whitespace=True):
-    action: Literal["degrade", "restore", "pause", "resume", "invalidate", "mode"]
-    target: str = Field(min_length=1)
-
-
 class StatusApp(Exempt):
     def __init__(
         self,
         token: object,
         snapshot: Callable[[], Snapshot],
-        controls: Controls,
-        invalidations: Invalidations,
-        redis: bool,
+        incidents: Callable[[], list[Incident]],
+        actions: Actions,
     ) -> None:
         if not isinstance(token, str):
             raise TypeError(f"token must be a string, not {type(token).__name__}")
         if not re.fullmatch(r"[!-~]+", token.strip()):
             raise ValueError("token must be printable ASCII without spaces, and not empty")
-        self._read, self._controls = snapshot, controls
-        self._invalidations, self._redis = invalidations, redis
+        self._read, self._incidents, self._actions = snapshot, incidents, actions
         self._token = token.strip().encode()
         self._page, self._policy = _page()
         # Its own, since an overload may have taken every thread of the app's pools.
-        self._threads = ThreadPoolExecutor(2, "status")
+        self._threads = ThreadPoolExecutor(4, "status")
         self._reading: asyncio.Future[bytes] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,9 +59,9 @@ class StatusApp(Exempt):
 
     async def _respond(self, request: Request) -> Response:
         path = route_path(request.scope).strip("/")
-        method = {"": "GET", "snapshot": "GET", "controls": "POST"}.get(path)
+        method = {"": "GET", "snapshot": "GET", "incidents": "GET", "controls": "POST"}.get(path)
         if method is None:
-            return _error(404, "There is only /, /snapshot and /controls.")
+            return _error(404, "There is only /, /snapshot, /incidents and /controls.")
         if request.method.replace("HEAD", "GET") != method:
             return _error(405, f"Use {method}.", allow=method)
         if not path:
@@ -82,6 +72,9 @@ class StatusApp(Exempt):
             return _error(401, "The token is missing or wrong.", **{"www-authenticate": "Bearer"})
         if path == "snapshot":
             return Response(await self._snapshot(), media_type="application/json")
+        if path == "incidents":
+            listed = await self._in_thread(lambda: to_json({"incidents": self._incidents()}))
+            return Response(listed, media_type="application/json")
         return await self._control(request)
 
     async def _snapshot(self) -> bytes:
@@ -101,35 +94,18 @@ class StatusApp(Exempt):
             if len(body := body + part) > LARGEST_BODY:
                 return _error(413, f"The body may have {LARGEST_BODY} bytes at most.")
         try:
-            action = Action.model_validate_json(body)
-            fleet = await self._in_thread(lambda: self._act(action))
+            action, loop = Action.model_validate_json(body), asyncio.get_running_loop()
+            fleet, detail = await self._in_thread(lambda: self._actions.run(action, loop))
         except ValidationError as error:
             first = error.errors()[0]
             return _error(400, f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}")
         except ValueError as error:
             return _error(400, str(error))
-        if fleet:
-            reach = "Every worker has it." if self._redis else "Every worker on this host has it."
-        elif self._redis:
-            reach = (
-                "Redis is away, so only one worker has it. The others get it when Redis is back."
-            )
-        else:
-            reach = "It affects only the one worker that answered, whose log says why."
-        return JSONResponse({"fleet": fleet, "detail": f"Done. {reach}"})
-
-    def _act(self, action: Action) -> bool:
-        controls, target = self._controls, action.target
-        match action.action:
-            case "invalidate":
-                # The tag itself may name a customer.
-                logger.warning("Control: a tag is invalidated")
-                receipt = self._invalidations.invalidate(digests([target]), False)
-                return run_blocking(receipt.wait(ThreadParker()))
-            case "mode":
-                return controls.set_mode(None if target.lower() == "default" else target)  # type: ignore[arg-type]
-        fleet: bool = getattr(controls, action.action)(target)
-        return fleet
+        except Unconfirmed as question:
+            return JSONResponse({"detail": str(question), "confirm": question.confirm}, 409)
+        except Unknown as error:
+            return _error(504, str(error))
+        return JSONResponse({"fleet": fleet, "detail": detail})
 
     def _in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function)

@@ -1,12 +1,11 @@
-"""Who a request is from, and what it asks for, as numbers that give neither away."""
+"""Who a request is from, and what it asks for, in forms that give neither away."""
 
 import functools
-import hashlib
 import inspect
 import re
-import secrets
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import parse_qsl
 
 from starlette.requests import HTTPConnection, Request, cookie_parser
 from starlette.types import Scope
@@ -14,7 +13,7 @@ from starlette.types import Scope
 from dbguard._adapters.asgi.dependencies import is_credential
 from dbguard._core.log import LogOnce
 
-_SECRET = secrets.token_bytes(32)
+SHORTEST_SECRET = 8
 _KEY_HEADER = re.compile(rb"api.?key|(?:auth|access).?token")
 
 
@@ -29,30 +28,51 @@ class Callers:
         self._function = function
         self._log = LogOnce("Guard(caller=)")
 
-    def of(self, scope: Scope) -> int | None:
+    def of(self, scope: Scope) -> str | None:
         """None leaves it to `default_caller`."""
         try:
             name = self._function((Request if scope["type"] == "http" else HTTPConnection)(scope))
-            return None if name is None else _number(str(name).encode(errors="replace"))
+            return None if name is None else str(name)
         except Exception as error:
             self._log.problem("it failed, so the default is used", error)
             return None
 
 
-def default_caller(scope: Scope) -> int:
-    """By its `Authorization` header, else its API key, its session cookies or its address."""
+def default_caller(scope: Scope) -> tuple[str, bool]:
+    """Its `Authorization` header, else its API key, its session cookies or its address.
+
+    With it comes whether that is a credential.
+    """
     key, cookies = b"", list[tuple[str, str]]()
     for watched, value in scope["headers"]:
         name = watched[:]  # Comparing the name itself could count as the app's reading it.
         if name == b"authorization" and value:
-            return _number(value)
+            return value.decode("latin-1"), True
         if name == b"cookie":
             cookies += cookie_parser(value.decode("latin-1")).items()
         elif _holds_key(name):
             key = key or value
     session = [value for name, value in sorted(cookies) if is_credential(name)]
-    who = session or (scope.get("client") or ())[:1]
-    return _number(key or repr(who).encode()) if key or who else 0
+    if key or session:
+        return key.decode("latin-1") or repr(session), True
+    return str((scope.get("client") or [""])[0]), False
+
+
+def is_secret(given: str, scope: Scope) -> bool:
+    """Whether the app's name for a caller is, or holds, one of the request's credentials."""
+    pairs = [
+        (name[:].decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
+    ]
+    cookies = [x for name, value in pairs if name == "cookie" for x in cookie_parser(value).items()]
+    pairs = [pair for pair in pairs if pair[0] != "cookie"] + cookies
+    pairs += parse_qsl(scope.get("query_string", b"").decode("latin-1"))
+    values = [value.rpartition(" ")[2] for name, value in pairs if value and is_credential(name)]
+    return any(
+        given == value
+        or (len(value) >= SHORTEST_SECRET and value in given)
+        or (len(given) >= SHORTEST_SECRET and given in value)
+        for value in values
+    )
 
 
 def url_of(scope: Scope) -> int:
@@ -66,5 +86,6 @@ def _holds_key(name: bytes) -> bool:
     return _KEY_HEADER.search(name) is not None
 
 
-def _number(name: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(name, digest_size=7, key=_SECRET).digest()) + 1
+def number_of(caller: str) -> int:
+    """0 for nobody."""
+    return hash(caller) % 2**56 + 1 if caller else 0

@@ -9,7 +9,7 @@ from typing import cast
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters import opentelemetry
-from dbguard._adapters.asgi.callers import default_caller, url_of
+from dbguard._adapters.asgi.callers import default_caller, is_secret, number_of, url_of
 from dbguard._adapters.asgi.hangups import Inbox
 from dbguard._adapters.asgi.public import BYPASS, url_tag
 from dbguard._adapters.asgi.reads import watching
@@ -36,6 +36,8 @@ class HttpRequest(RequestContext):
     _inbox: Inbox | None = None
     _watched = False
     _caller: int | None = None
+    _given: str | None = None
+    """What `Guard(caller=)` has said."""
     outcome = "served"
     """What to count it as at its end. Empty when dbguard has answered, and so counted it."""
 
@@ -57,7 +59,7 @@ class HttpRequest(RequestContext):
         if route.direct is None:
             route.direct = table.is_direct(route)
         if table.services.callers is not None:
-            self._caller = table.services.callers.of(scope)
+            self._given, self._caller = table.services.callers.of(scope), None
         if table.traced:
             send = opentelemetry.annotating(send, self)
         self.checked = self.failure is None and not route.checks
@@ -78,8 +80,17 @@ class HttpRequest(RequestContext):
         if (scope := self.scope) is None:
             return self._caller or 0, 0
         if self._caller is None:
-            self._caller = default_caller(scope)
+            self._caller = number_of(
+                default_caller(scope)[0] if self._given is None else self._given
+            )
         return self._caller, url_of(scope)
+
+    def caller_name(self) -> str | None:
+        if (scope := self.scope) is None:
+            return None
+        given = self._given
+        who, secret = default_caller(scope) if given is None else (given, is_secret(given, scope))
+        return self.table.flags.name_of(who, secret=secret) if who else None
 
     async def receive(self) -> Message:
         return await self._open_inbox().receive()
@@ -140,6 +151,8 @@ class HttpRequest(RequestContext):
             self._inbox.close()
         if (gate := self.route_state.gate) is not None and gate.kept:
             gate.drop(self.owner)
+        if self.failure is not None and self.outcome == "served" and not self.recovered:
+            self.outcome = "failed"  # The app has made an answer of the error.
         if self.outcome:
             self.route.count(self.outcome)
 
@@ -159,6 +172,11 @@ class HttpRequest(RequestContext):
     def _listen(self) -> None:
         if self.scope is not None and self.refusable and self.table.flags.enforcing:
             self._open_inbox().listen()
+
+    def _is_shut_out(self) -> bool:
+        flags = self.table.flags
+        applies = bool(flags.degraded_callers) and not self.route.exempt
+        return applies and flags.shuts_out(self.caller_name())
 
     def _checked_ahead(self, scope: Scope) -> bool:
         """For an answer that never enters the endpoint, which may check `request.user` itself."""
@@ -195,7 +213,7 @@ class HttpRequest(RequestContext):
 
         refusable, self.refusable = self.refusable, False  # Nothing is to spoil the answer.
         self.outcome = ""
-        if self.table.degraded(route):
+        if self.table.degraded(route) or self._is_shut_out():
             if public is None or not await public.without_load(self, scope, send):
                 await route.degrade(scope, receive, send, checked=checked)
         elif public is not None and (replay := public.replay(scope, send, self)) is not None:

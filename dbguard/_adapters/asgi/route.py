@@ -45,6 +45,8 @@ class Route:
     """It has a fallback function, and its endpoint is given the whole request."""
     reads_credential: bool | None = False
     """Whether that has read one, and so checks it out of sight. None until it has run."""
+    exempt = False
+    """No control applies to it."""
     reads = False
     """Whatever its method, it counts as safe until it writes."""
 

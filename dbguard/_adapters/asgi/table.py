@@ -14,6 +14,7 @@ from dbguard._adapters.asgi import dependencies, frameworks
 from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.discovery import Endpoint, discover
 from dbguard._adapters.asgi.index import Index, Matcher, outer_root, route_path
+from dbguard._adapters.asgi.mounts import uncover
 from dbguard._adapters.asgi.public import PublicRoute
 from dbguard._adapters.asgi.route import Route
 from dbguard._adapters.asgi.services import REQUEST, Services
@@ -59,6 +60,7 @@ class Table:
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
         self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
         self._routes = [] if router is None else router.routes
+        uncover(self._routes)
         self._length = len(self._routes)
         endpoints = list(discover(self._routes, top := Endpoint(apps=(app,))))
         names = Counter(
@@ -134,7 +136,8 @@ class Table:
         policy, method = UNDECLARED if rule is None else rule.policy, target.method
         name = f"{method} {'' if endpoint.host is None else endpoint.host.host}{target.template}"
         route = self._new_route(name, policy, endpoint)
-        self.rows.append(Row(target, route, policy))
+        self.rows.append(Row(replace(target, lane=route.state.lane), route, policy))
+        route.exempt = target.exempt
         route.hook, middleware, route.inside = frameworks.hook_endpoint(endpoint.route, Hook)
         if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
             route.direct = None

@@ -12,6 +12,7 @@ from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
 from dbguard._monitoring.inside import Sessions
+from dbguard._monitoring.snapshot import Blocker
 
 Kind = Literal["timeout", "deadline", "lock", "unreachable", "no room"]
 """What a driver's error can say about overload."""
@@ -68,6 +69,8 @@ class Database:
     """By code. Drivers disagree on classes, and SQLAlchemy's wrapping changes between versions."""
     nap = ""
     """Sleeps for `{}` seconds, and returns its session first."""
+    may_not_end = ""
+    """What to tell an operator when the server forbids `end_session`."""
     stops_from_side = False
     """Then `kill` stops a statement, and one that is stopped may return as if it had finished."""
 
@@ -92,6 +95,10 @@ class Database:
 
     def kill(self, session: int, text: str, side: Side) -> bool:
         """Whether it was found running. Once this returns, no later statement can be hit."""
+        raise NotImplementedError
+
+    def end_session(self, blocker: Blocker, side: Side) -> bool:
+        """Only if it is still in the same transaction, which is then rolled back."""
         raise NotImplementedError
 
     def spoils(self, statement: Statement) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from dbguard._adapters.databases.base import Database, Kind, Ping, Side, ask
 from dbguard._adapters.databases.drivers import package_of
 from dbguard._monitoring.inside import Session, Sessions
+from dbguard._monitoring.snapshot import Blocker
 
 _ENDED = (1094, 1957)
 """No such thread, and no such statement."""
@@ -15,10 +16,12 @@ _TABLE = re.compile(r"\b(?:TABLES?|UPDATE|INTO|FROM)\s+((?:[\w$.]|`[^`]*`)+)", r
 _TEXT = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|/\*.*?(?:\*/|$)""", re.DOTALL)
 _SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id), CURRENT_USER(), @@read_only"
 _SESSIONS = f"""
-SELECT ID, USER, COMMAND, STATE, TIME, LEFT(INFO, 1000), {{}}, ID = CONNECTION_ID(), {_SERVER}
+SELECT ID, USER, COMMAND, STATE, {{}}, LEFT(INFO, 4000), {{}}, ID = CONNECTION_ID(), {_SERVER}
 FROM information_schema.PROCESSLIST {{}} WHERE USER NOT IN ('system user', 'event_scheduler')"""
 _TRANSACTIONS = "LEFT JOIN information_schema.INNODB_TRX AS own ON own.trx_mysql_thread_id = ID"
-_AGE = "TIMESTAMPDIFF(SECOND, own.trx_started, NOW()), own.trx_state = 'LOCK WAIT'"
+_TRANSACTION = "CONCAT(own.trx_id, ' ', own.trx_started)"
+_OF_TRANSACTION = f"""TIMESTAMPDIFF(SECOND, own.trx_started, NOW()), own.trx_state = 'LOCK WAIT',
+{_TRANSACTION}, own.trx_rows_modified"""
 _BLOCKERS = """(
   SELECT GROUP_CONCAT(other.trx_mysql_thread_id) FROM information_schema.INNODB_LOCK_WAITS
   JOIN information_schema.INNODB_TRX AS other ON other.trx_id = blocking_trx_id
@@ -39,6 +42,10 @@ class MySQL(Database):
         **dict.fromkeys((2002, 2003, 2006, 2013, 2055), "unreachable"),  # no or lost connection
     }
     nap = "SELECT CONNECTION_ID(), SLEEP({})"
+    may_not_end = (
+        "The app's user may not end that session. Grant it CONNECTION ADMIN, or run KILL as an "
+        "administrator."
+    )
     _sees_all = True
 
     @staticmethod
@@ -64,8 +71,8 @@ class MySQL(Database):
 
     def sessions(self, side: Side) -> Sessions:
         rows = self._rows(side)
-        (own,) = (row for row in rows if row[9])
-        others = [_session(own[1], *row[:9]) for row in rows if row is not own]
+        (own,) = (row for row in rows if row[11])
+        others = [_session(own[1], *row[:11]) for row in rows if row is not own]
         waiting = [session for session in others if session.guessed]
         since = max((session.busy_for for session in waiting), default=0) - 1
         holders = [x for x in others if not (x.guessed or x.blocked_by) and (x.age or 0) >= since]
@@ -74,7 +81,7 @@ class MySQL(Database):
             session.blocked_by = [oldest.id if oldest else None]
         advice = "Grant PROCESS to see transactions, and what other users are running."
         hidden = advice * (not self._sees_all)
-        return Sessions(*_server(*own[10:]), _session(own[1], *own[:9]), others, hidden)
+        return Sessions(*_server(*own[12:]), _session(own[1], *own[:11]), others, hidden)
 
     def kill(self, session: int, text: str, side: Side) -> bool:
         """Through a proxy, a connection's id is not the server's and may be that of another. So
@@ -90,8 +97,19 @@ class MySQL(Database):
         excerpt = max(_CHANGED_BY_DRIVERS.split(text[:250]), key=len).strip(" ;\n")
         if not rows or excerpt not in _text(rows[0][1]):
             return False
+        return self._killed(f"{kill} {rows[0][0]:d}", side)
+
+    def end_session(self, blocker: Blocker, side: Side) -> bool:
+        rows = side.ask(
+            f"SELECT {_TRANSACTION} FROM information_schema.INNODB_TRX AS own "
+            f"WHERE own.trx_mysql_thread_id = {blocker.session:d}"
+        )
+        same = blocker.transaction in [_text(row[0]) for row in rows]
+        return same and self._killed(f"KILL CONNECTION {blocker.session:d}", side)
+
+    def _killed(self, statement: str, side: Side) -> bool:
         try:
-            side.ask(f"{kill} {rows[0][0]:d}")
+            side.ask(statement)
         except Exception as error:
             if self.code_of(error) not in _ENDED:
                 raise
@@ -99,19 +117,24 @@ class MySQL(Database):
         return True
 
     def _rows(self, side: Side) -> list[list[Any]]:
+        seconds = "TIME_MS / 1000" if side.dialect.is_mariadb else "TIME"
         if self._sees_all:
             blockers = _BLOCKERS if side.dialect.is_mariadb else "NULL"
             try:
-                return side.ask(_SESSIONS.format(f"{_AGE}, {blockers}", _TRANSACTIONS))
+                return side.ask(
+                    _SESSIONS.format(seconds, f"{_OF_TRANSACTION}, {blockers}", _TRANSACTIONS)
+                )
             except Exception as error:
                 if self.code_of(error) not in _DENIED:
                     raise
                 self._sees_all = False
-        return side.ask(_SESSIONS.format("NULL, NULL, NULL", ""))
+        return side.ask(_SESSIONS.format(seconds, "NULL, NULL, NULL, NULL, NULL", ""))
 
 
 def _session(own_user: Any, *row: Any) -> Session:
-    number, user, command, state, seconds, text, age, waits_for_row, blockers = row
+    number, user, command, state, seconds, text, age, waits_for_row, transaction, rows, blockers = (
+        row
+    )
     busy, state, text = _text(command) != "Sleep", _text(state), _text(text)
     blocked_by = [int(each) for each in _text(blockers).split(",") if each]
     waits = bool(waits_for_row) or (state.startswith("Waiting for") and state.endswith("lock"))
@@ -129,6 +152,8 @@ def _session(own_user: Any, *row: Any) -> Session:
         blocked_by,
         guessed=waits and not blocked_by,
         table=table[1].replace("`", "") if table else None,
+        transaction=_text(transaction) or None,
+        wrote=bool(rows),
     )
 
 

@@ -1,6 +1,7 @@
 """PostgreSQL, directly or behind a pooler."""
 
 import contextlib
+import re
 import weakref
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ from dbguard._adapters.databases.drivers import package_of
 from dbguard._adapters.sqlalchemy.commits import autocommits
 from dbguard._admission.lane import Permit
 from dbguard._monitoring.inside import Session, Sessions
+from dbguard._monitoring.snapshot import Blocker
 
 _SAVEPOINT = "SAVEPOINT dbguard_deadline"
 _SERVER = (
@@ -17,14 +19,16 @@ _SERVER = (
 # Another role's waits show in `pg_locks` alone. Whoever waits for a row holds its tuple's lock.
 _SESSIONS = f"""
 SELECT pid, usesysid, usename::text, application_name, state,
-  extract(epoch FROM now() - xact_start)::float8, left(query, 1000),
+  extract(epoch FROM now() - xact_start)::float8, left(query, 4000),
   backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
   CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,
   CASE WHEN waits AND datname = current_database() THEN relation::regclass::text END,
+  transaction, backend_xid IS NOT NULL,
   pid = pg_backend_pid(), {_SERVER}
 FROM pg_stat_activity LEFT JOIN (
-  SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation
-  FROM pg_locks WHERE NOT granted OR locktype = 'tuple' GROUP BY pid
+  SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation,
+    max(virtualtransaction) AS transaction
+  FROM pg_locks WHERE NOT granted OR locktype IN ('tuple', 'virtualxid', 'advisory') GROUP BY pid
 ) AS locks USING (pid)
 WHERE datid IS NOT NULL"""
 
@@ -44,6 +48,10 @@ class PostgreSQL(Database):
         **dict.fromkeys(("08000", "08001", "08003", "08004", "08006"), "unreachable"),
     }
     nap = "SELECT pg_backend_pid(), pg_sleep({})::text"
+    may_not_end = (
+        "The app's role may not end that session. Grant it pg_signal_backend, or call "
+        "pg_terminate_backend as a superuser."
+    )
 
     @staticmethod
     def code_of(error: BaseException) -> object:
@@ -63,13 +71,20 @@ class PostgreSQL(Database):
 
     def sessions(self, side: Side) -> Sessions:
         rows = side.ask(_SESSIONS)
-        (own,) = (row for row in rows if row[11])
-        others = [_session(own[1], *row[:11]) for row in rows if row is not own]
+        (own,) = (row for row in rows if row[13])
+        others = [_session(own[1], *row[:13]) for row in rows if row is not own]
         hidden = any(session.state is None and session.user for session in others)
         advice = "Grant pg_read_all_stats to see what other roles are running."
         return Sessions(
-            own[12], own[13], own[14], _session(own[1], *own[:11]), others, advice * hidden
+            own[14], own[15], own[16], _session(own[1], *own[:13]), others, advice * hidden
         )
+
+    def end_session(self, blocker: Blocker, side: Side) -> bool:
+        if not re.fullmatch(r"\d+/\d+", blocker.transaction or ""):
+            return False
+        same = f"pid = {blocker.session:d} AND virtualtransaction = '{blocker.transaction}'"
+        found = f"SELECT pid FROM pg_locks WHERE {same} LIMIT 1"
+        return side.ask(f"SELECT pg_terminate_backend(pid) FROM ({found}) AS found") == [[True]]
 
     def spoils(self, statement: Statement) -> bool:
         return not (
@@ -141,7 +156,7 @@ def _borrowed(statement: Statement) -> bool:
 
 
 def _session(own_role: int, *row: Any) -> Session:
-    pid, role, user, application, state, age, text, has_snapshot, ran, blockers, table = row
+    pid, role, user, application, state, age, text, has_snapshot, ran, blockers, table = row[:11]
     own = role == own_role
     # A role that has changed to another sees not even its own sessions.
     busy = (own or has_snapshot) if state in (None, "disabled") else not state.startswith("idle")
@@ -157,4 +172,6 @@ def _session(own_role: int, *row: Any) -> Session:
         (ran or 0.0) * bool(busy),
         [int(each) or None for each in (blockers or "").split()],
         table=table,
+        transaction=row[11],
+        wrote=bool(row[12]),
     )

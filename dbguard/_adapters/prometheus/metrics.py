@@ -80,6 +80,9 @@ class _Families(Collector):
         self.holds = Histograms(
             "dbguard_hold_seconds", "Time for which a connection was held.", _LANE
         )
+        self.diagnosis = highest(
+            "dbguard_diagnosis", "1 for the kind of the present trouble.", ("guard", "kind")
+        )
         self.cache = summed("dbguard_cache_bytes", "Memory of the in-process cache.", ("guard",))
 
     def describe(self) -> Iterable[Metric]:
@@ -112,6 +115,7 @@ class Metrics:
         queued_for_threads: Callable[[LaneSpec], int],
         sizes: Callable[[], tuple[int, Mapping[str, int]]],
         jobs: Callable[[], Iterable[tuple[str, float | None, bool, float]]],
+        diagnosis: Callable[[], str],
     ) -> None:
         if registry not in _registries:
             families = _Families()
@@ -123,6 +127,7 @@ class Metrics:
         self._queued_for_threads = queued_for_threads
         self._sizes = sizes
         self._jobs = jobs
+        self._diagnosis = diagnosis
         self._lifecycle = lifecycle
         self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
         self._failure_logged = False
@@ -160,6 +165,11 @@ class Metrics:
                 counts[outcome] = counts.setdefault(outcome, 0) + 1
 
         return count
+
+    def outcomes(self) -> dict[str, dict[str, int]]:
+        """Of the routes that have had a request."""
+        requests, outcomes = self._families.requests, self._outcomes.copy().items()
+        return {name: n.copy() for (family, name), n in outcomes if n and family is requests}
 
     def cached_outcomes(self) -> dict[str, dict[str, int]]:
         cached = {"hit", "loaded", "stale"}
@@ -204,6 +214,8 @@ class Metrics:
             values[families.redis, (self._name, kind)] = size
         if in_redis:
             families.state.labels(self._name, "redis", "")  # So that it reads 0 from the start.
+        if (trouble := self._diagnosis()) != "calm":
+            values[families.diagnosis, (self._name, trouble)] = 1
         for job, every, running, age in self._jobs():
             if every is not None:
                 values[families.period, (self._name, job)] = every

@@ -30,7 +30,7 @@ local function read_notes(notes, lapses, all, reads)
   local listed = redis.call('ZRANGE', lapses, 0, -1, 'WITHSCORES')
   for at = 1, #listed, 2 do
     local name = listed[at]
-    if wanted[name] or all and string.sub(name, 1, 1) ~= '~' then
+    if wanted[name] or (all or wanted['*']) and string.sub(name, 1, 1) ~= '~' then
       local owner, value = string.match(redis.call('HGET', notes, name) or '', '^(%S*) (.*)')
       if owner then
         found[#found + 1], values[name] = { name, value, owner, listed[at + 1] - now }, value

@@ -15,9 +15,10 @@ class RedisControls:
 
     on_change: Callable[[dict[str, str]], None]
 
-    def __init__(self, store: RedisStore) -> None:
-        self._store = store
-        self._stored: dict[str, str] = {}
+    def __init__(self, store: RedisStore, first: dict[str, str]) -> None:
+        """`first` is stored with the controls, unless another worker has come before."""
+        self._store, self._first = store, first
+        self._stored = first
         self._epoch = ""
         self._unsent: dict[str, tuple[str, Command]] = {}
         self._numbers = itertools.count()
@@ -45,7 +46,7 @@ class RedisControls:
 
     def forget(self) -> None:
         with self._lock:
-            self._stored, self._unsent, self._applied = {}, {}, next(self._numbers)
+            self._stored, self._unsent, self._applied = self._first, {}, next(self._numbers)
             self._announce()
             command = self._store.send("DEL", f"{self._store.prefix}controls")
         command.wait()

@@ -1,4 +1,4 @@
--- The operator's controls, and the workers' reports.
+-- The operator's controls, the workers' reports, and the incidents.
 
 local REPORT_LASTS = 5000
 
@@ -38,6 +38,23 @@ function operations.report(worker, body)
   redis.call('ZREMRANGEBYSCORE', reporters, 0, now - REPORT_LASTS)
   redis.call('ZADD', reporters, now, worker)
   redis.call('PEXPIRE', reporters, REPORT_LASTS)
+end
+
+-- Reads all records if `lasts` is 0. Otherwise it takes keys and texts, and an empty text removes.
+function operations.incidents(lasts, ...)
+  local incidents, words = of_type('hash', key('incidents')), { ... }
+  if lasts == '0' then
+    return redis.call('HGETALL', incidents)
+  end
+  write_even_if_full()
+  for at = 1, #words, 2 do
+    if words[at + 1] == '' then
+      redis.call('HDEL', incidents, words[at])
+    else
+      redis.call('HSET', incidents, words[at], words[at + 1])
+    end
+  end
+  return redis.call('PEXPIRE', incidents, lasts)
 end
 
 -- For users' tests.

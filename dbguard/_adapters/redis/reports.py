@@ -12,7 +12,9 @@ STILL_GOOD = 250
 """Milliseconds. A worker that is writing one report ignores the next request."""
 
 
-class Reports:
+class RedisReports:
+    """Implements `Reports`."""
+
     def __init__(self, store: RedisStore, own: Callable[[], bytes]) -> None:
         self._store = store
         self._own = own
@@ -22,7 +24,13 @@ class Reports:
     def after_fork(self) -> None:
         self._answering = threading.Lock()
 
-    def of_others(self) -> list[bytes]:
+    def answer(self) -> None:
+        """The stream of events says when."""
+
+    def close(self) -> None:
+        """The store takes the worker off the list."""
+
+    def of_others(self) -> tuple[list[bytes], int]:
         store, ends = self._store, time.monotonic() + ANSWERED_WITHIN
         asked = store.connection.send(store.script("ask", store.worker)).wait()
         others: list[bytes] = []
@@ -36,7 +44,7 @@ class Reports:
             time.sleep(0.02)
         prefix = f"{store.prefix}report:".encode()
         fetches = [store.send("GET", prefix + worker) for worker in others]
-        return [report for fetch in fetches if (report := fetch.wait())]
+        return [report for fetch in fetches if (report := fetch.wait())], store.workers
 
     def _start_answer(self) -> None:
         # Not on the thread that reads the events, which has invalidations to pass on.

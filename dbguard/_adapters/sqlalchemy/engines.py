@@ -4,7 +4,9 @@ import os
 import re
 import threading
 import weakref
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 
 from sqlalchemy.engine import Engine
@@ -19,10 +21,11 @@ from dbguard._admission.lane import Permit
 from dbguard._admission.ledger import SharedLedger
 from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.log import logger
+from dbguard._core.log import logger, printable
 from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
 from dbguard._core.tags import digest
+from dbguard._monitoring.snapshot import Blocker
 
 
 class Engines:
@@ -62,7 +65,7 @@ class Engines:
                     f'engine "{hooks.name}" already has another Guard; close() that one first'
                 )
             private.check(engine.pool)
-            name = unique(name or _name_of(engine), ["redis", *(h.name for h in self.all())])
+            name = unique(name or self._free_name(engine), ["redis", *(h.name for h in self.all())])
             capacity = _capacity(engine, name, capacity)
             if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
                 raise ValueError(
@@ -114,6 +117,12 @@ class Engines:
                 found += hooks.admission.permits(owner := owner or own_owner())
         return found
 
+    def end_session(self, name: str, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
+        for hooks in self.all():
+            if hooks.name == name:
+                return hooks.end_session(blocker, loop)
+        raise ValueError(f'The worker that answered has no engine "{name}", so nothing was done.')
+
     def gates(self) -> Iterator[Gate]:
         for hooks in self.all():
             hooks.admission.bring_up_to_date()
@@ -133,6 +142,16 @@ class Engines:
 
     def all(self) -> list[Hooks]:
         return [hooks for each in self._all if (hooks := each()) is not None]
+
+    def _free_name(self, engine: Engine) -> str:
+        """That of its database, with what sets it apart from an engine that has that name."""
+        name = _name_of(engine)
+        other = next((hooks.engine() for hooks in self.all() if hooks.name == name), None)
+        if other is None:
+            return name
+        if (place := _place_of(engine)) != _place_of(other):
+            return f"{name}@{place}"
+        return name if engine.driver == other.driver else f"{name}+{engine.driver}"
 
     def _divide(self, hooks: Hooks) -> None:
         capacity = hooks.admission.gate.scheduler.size
@@ -171,6 +190,14 @@ def _name_of(engine: Engine) -> str:
     """The database's name or file name. The rest of the URL may hold credentials."""
     name = re.split(r"[/\\]", engine.url.database or "")[-1]
     return name if re.fullmatch(r"[\w.-]+", name) else engine.dialect.name
+
+
+def _place_of(engine: Engine) -> str:
+    url = engine.url
+    if engine.dialect.name == "sqlite":
+        return printable(os.path.basename(os.path.dirname(identity_of(engine))))
+    host = url.host or url.query.get("host") or "localhost"
+    return printable(host) + f":{url.port}" * (url.port not in (None, 3306, 5432))
 
 
 def _capacity(engine: Engine, name: str, capacity: int | None) -> int:

@@ -3,8 +3,9 @@
 import contextlib
 import math
 import weakref
-from asyncio import current_task
+from asyncio import AbstractEventLoop, current_task
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from anyio import to_thread
@@ -33,7 +34,7 @@ from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker
-from dbguard._monitoring.snapshot import Inside
+from dbguard._monitoring.snapshot import Blocker, Inside
 
 _HOOKS = "_dbguard_hooks"
 
@@ -105,6 +106,13 @@ class Hooks:
     @property
     def inside(self) -> Inside | None:
         return None if (each := self._server.supervisor) is None else each.watcher.inside
+
+    @property
+    def unanswered(self) -> bool:
+        return (each := self._server.supervisor) is not None and each.watcher.unanswered
+
+    def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
+        return self._server.end_session(blocker, loop)
 
     def _wrap(self, pool: Pool) -> None:
         connect, recreate = pool.connect, pool.recreate
@@ -314,13 +322,16 @@ class Hooks:
         mark(context.original_exception)
         if cause.reason == "deadline":
             self._server.cancels.overran(permit, request, cause)
-        elif request is not None and cause.reason == "unreachable":
-            request.fail(copy_of(cause))
+        elif cause.reason == "unreachable":
+            self.admission.gate.lost_at = self.admission.clock()
+            if request is not None:
+                request.fail(copy_of(cause))
         return True
 
     def _failure(self, error: BaseException, kind: Kind, what: str) -> Overloaded:
         mark(error)
         if kind in ("unreachable", "no room"):
+            self.admission.gate.lost_at = self.admission.clock()
             return Overloaded(f'Database "{self.name}" is unreachable ({what}).', "unreachable")
         reason: Reason = "timeout" if kind == "timeout" else "deadline"
         return Overloaded(f'Database "{self.name}" timed out ({what}).', reason)

@@ -1,7 +1,9 @@
 """Everything that looks after an engine's connections from outside its requests, put together."""
 
 import contextlib
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from sqlalchemy.engine import Engine
 from sqlalchemy.pool import Pool
@@ -15,7 +17,7 @@ from dbguard._adapters.sqlalchemy.hangs import Hangs
 from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._adapters.sqlalchemy.openings import Openings
 from dbguard._adapters.sqlalchemy.pings import Pings
-from dbguard._adapters.sqlalchemy.side import Side
+from dbguard._adapters.sqlalchemy.side import Side, SideConnection
 from dbguard._adapters.sqlalchemy.supervisor import Supervisor
 from dbguard._adapters.sqlalchemy.watcher import Watcher
 from dbguard._admission.admission import Admission
@@ -23,6 +25,7 @@ from dbguard._admission.ledger import SharedLedger
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.tags import digest
+from dbguard._monitoring.snapshot import Blocker
 
 
 class Server:
@@ -67,6 +70,27 @@ class Server:
     def disposed(self) -> None:
         if self._side is not None:
             self._side.close()
+
+    def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
+        """Whether it was still in the same transaction. Raises ValueError if that is forbidden."""
+        database, outcome = self.database, Future[bool]()
+
+        def end(side: SideConnection) -> None:
+            try:
+                side.open()
+                if not outcome.set_running_or_notify_cancel():
+                    return  # The operator has been told that nothing was done.
+                outcome.set_result(database.end_session(blocker, side))
+            except Exception as error:
+                if outcome.running() and database.said_no(error):
+                    outcome.set_exception(ValueError(database.may_not_end))
+                elif not outcome.cancel():
+                    outcome.set_exception(ConnectionError())
+
+        assert self._side is not None
+        self.errands.loop = self.errands.loop or loop
+        self._side.apart(end)
+        return outcome
 
     def after_fork(self) -> None:
         self.errands.after_fork()

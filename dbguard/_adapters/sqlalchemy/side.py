@@ -99,6 +99,16 @@ class Side:
         elif side.parker is not None:
             side.parker.wake()
 
+    def apart(self, job: Callable[[SideConnection], None]) -> None:
+        """From any thread, on a connection of its own."""
+        side = SideConnection(self._new_pool(), self._dialect, self._links)
+
+        def work() -> None:
+            with contextlib.closing(side):
+                job(side)
+
+        self._errands.start("side", work)
+
     @property
     def working(self) -> bool:
         return self._current is not None and not self._current.over

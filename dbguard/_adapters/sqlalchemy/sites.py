@@ -1,4 +1,4 @@
-"""Which line of the app asked for a connection."""
+"""Which line of the app asked for a connection, or sent a statement."""
 
 import sys
 from types import FrameType
@@ -20,6 +20,12 @@ def of_task(_: Lane) -> Site:
     # SQLAlchemy runs an async engine's work in a greenlet, whose parent has the app's frames.
     parent = getcurrent().parent
     return _nearest(sys._getframe(2) if parent is None else parent.gr_frame)[0]
+
+
+def of_statement() -> Site:
+    """The app's code may be inside the greenlet too, as with `run_sync`."""
+    site, parent = _nearest(sys._getframe(2))[0], getcurrent().parent
+    return _nearest(parent.gr_frame)[0] if site is _UNKNOWN and parent is not None else site
 
 
 def of_thread(lane: Lane) -> Site:

@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy.engine import Engine
 
 from dbguard._adapters.databases.base import Statement
+from dbguard._adapters.sqlalchemy import sites
 from dbguard._adapters.sqlalchemy.cancels import overdue
 from dbguard._adapters.sqlalchemy.commits import Commits, abort, aborted
 from dbguard._adapters.sqlalchemy.overrides import override
@@ -76,6 +77,8 @@ class Statements:
             request: RequestContext | None,
             execute: Execute = execute,
         ) -> None:
+            if shape.traced or permit.lane.spec not in shape.sites:
+                permit.line = shape.sites[permit.lane.spec] = sites.of_statement()
             permit.began = began = clock()
             permit.running, permit.runner, permit.execution = shape, request, context
             try:
@@ -87,7 +90,7 @@ class Statements:
                     execute(cursor, text, parameters, context)
                 finally:
                     now = clock()
-                    permit.running = permit.runner = permit.execution = None
+                    permit.running = permit.runner = permit.execution = permit.line = None
                     permit.sql += now - began
                     add(shape, permit.lane, now - began, now)
             except Exception:  # After any other, SQLAlchemy closes the connection.

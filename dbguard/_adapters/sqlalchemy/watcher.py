@@ -70,6 +70,11 @@ class Watcher:
         recent = self._admission.clock() - self._seen_at < KEPT
         return self.last.inside if recent and self.last is not None else None
 
+    @property
+    def unanswered(self) -> bool:
+        recent = self._admission.clock() - self._seen_at < KEPT
+        return recent and self.last is not None and self.last.view is None
+
     def step(
         self,
         exchange: Callable[[Ask], Reply | None],

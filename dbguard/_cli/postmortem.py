@@ -1,0 +1,66 @@
+"""An incident as Markdown."""
+
+import re
+import time
+from collections.abc import Iterator
+
+from dbguard._core.log import printable
+from dbguard._monitoring.snapshot import Incident
+from dbguard._monitoring.words import duration
+
+
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
+
+
+def markdown(incident: Incident) -> str:
+    return "\n".join(_lines(incident))
+
+
+def _lines(incident: Incident) -> Iterator[str]:
+    at, ended = incident.at, incident.ended
+    end = (
+        "It has not ended."
+        if ended is None
+        else f"It ended at {moment(ended)}, after {duration(ended - at)}."
+    )
+    yield f"# Incident {_text(incident.id)}\n\nIt began at {moment(at)}. {end}\n\n## Causes"
+    for cause in incident.causes:
+        found = cause.diagnosis
+        lasted = duration(cause.until - cause.at)
+        yield f"\n### {found.kind}, from {moment(cause.at)}, for {lasted}\n"
+        yield _text(" ".join(filter(None, [found.sentence, found.doing])))
+        for title, code in (
+            ("Statement", found.statement),
+            ("Sent at", found.line),
+            ("Connection taken at", found.taken_at),
+        ):
+            yield from [f"\n- {title}: {_code(code)}"] if code else ()
+    yield "\n## Requests that got a 503, a fallback or a stale copy\n"
+    yield "| Tier | Requests |\n|---|---|"
+    for tier, count in ({"critical": 0, "normal": 0, "protected": 0} | incident.refused).items():
+        yield f"| {_text(tier)} | {count} |"
+    yield "\n## Controls\n"
+    yield from [f"- {moment(e.at)}: {_text(e.text)}" for e in incident.controls] or ["None."]
+    yield "\n## Costliest statements\n"
+    yield from [
+        f"- {_code(each.fingerprint)}, of {_text(', '.join(each.lanes))}"
+        + (f" at {_code(each.line)}" if each.line else "")
+        + f", took up to {duration(each.slowest)}."
+        for each in incident.statements
+    ] or ["None."]
+    yield "\n## Longest holds\n"
+    yield from [
+        f"- {_text(each.lane)} held a connection for {duration(each.age)}, "
+        f"{each.sql_share:.0%} of that in SQL, taken at {_code(each.taken_at or 'no known line')}."
+        for each in incident.holders
+    ] or ["None."]
+
+
+def _text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#!]|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
+
+
+def _code(text: str) -> str:
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {printable(text)} {fence}" if "`" in text else f"`{printable(text)}`"

@@ -1,0 +1,97 @@
+"""What the guard is doing about a cause, and what the operator can do."""
+
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from dbguard._monitoring.evidence import EngineEvidence, Evidence
+from dbguard._monitoring.snapshot import Blocker, Diagnosis, Remedy
+from dbguard._monitoring.words import counted, duration, listed
+
+MOST_REMEDIES = 20
+LASTS = "15m"
+"""For which a remedy is suggested."""
+
+_ADVICE = {
+    "slow-sql": "Make the statement quicker, or give it a deadline.",
+    "idle": "Close the session before the slow call.",
+    "leak": "Close the session that this line opens. Restart the workers to get the others back.",
+    "avalanche": "It passes as the keys are loaded. A job can keep them warm.",
+    "job": "Make the job quicker, or its period longer.",
+    "caller": "The other callers are served first. Ask this one to slow down, or shut it out.",
+    "hot-spot": "Hold the row for less time, or spread the writes over several rows.",
+    "busy-process": "Add workers or processors, or move the heavy code off the event loop.",
+    "unreachable": "See to the database. Do not restart the app, which would lose its cache.",
+    "saturated": "No control helps. Stop the other load, or see to the server.",
+    "traffic": "Enlarge the pool, or cache the route.",
+}
+
+
+def remedy(action: str, target: str) -> Remedy:
+    words = {
+        "degrade": ["degrade", target, "--for", LASTS],
+        "degrade-caller": ["degrade", f"--caller={target}", "--for", LASTS],
+        "restore-caller": ["restore", f"--caller={target}"],
+    }.get(action, [action, target])
+    return Remedy(action, target, shlex.join(["dbguard", *words]))
+
+
+def given(
+    diagnosis: Diagnosis, lanes: Sequence[str] = (), critical: Collection[str] = ()
+) -> Diagnosis:
+    """With advice, and the controls that would stop the work of `lanes`, unless `critical`."""
+    remedies = []
+    for lane in lanes[:MOST_REMEDIES]:
+        route = lane.removesuffix(" (after response)")
+        if lane.startswith("job "):
+            remedies.append(remedy("pause", lane.removeprefix("job ")))
+        elif route not in (*critical, "background", "unmatched") and not route.endswith(" keys)"):
+            remedies.append(remedy("degrade", route))
+    if diagnosis.kind == "caller":
+        remedies = [remedy("degrade-caller", str(diagnosis.culprit))]
+    return replace(diagnosis, advice=_ADVICE[diagnosis.kind], remedies=remedies)
+
+
+def for_lock(diagnosis: Diagnosis, blocker: Blocker, hidden: str) -> Diagnosis:
+    if blocker.session is None or blocker.transaction is None:
+        return replace(diagnosis, advice=f"End the transaction that holds the lock. {hidden}")
+    return replace(
+        diagnosis,
+        advice="Have its owner commit, or end the session, which rolls its transaction back.",
+        remedies=[remedy("cancel", str(blocker.session))],
+    )
+
+
+def holder(blocker: Blocker, lane: str | None) -> str:
+    if blocker.session is None:
+        return "The app's role cannot see who holds it."
+    who = [f"of {lane}"] if lane else [blocker.application, blocker.user and f"user {blocker.user}"]
+    age = None if blocker.age is None else f"open for {duration(blocker.age)}"
+    details = ", ".join(filter(None, [*who, blocker.state, age]))
+    verb = "is held by" if blocker.certain else "is probably held by"
+    return f"It {verb} session {blocker.session}{f' ({details})' * bool(details)}."
+
+
+def doing(diagnosis: Diagnosis, parts: Sequence[tuple[Evidence, EngineEvidence]]) -> str:
+    engines = [engine for _, engine in parts]
+    capacity, said = sum(engine.capacity for engine in engines), []
+    if diagnosis.kind == "unreachable":
+        other = "is refused at once" if any(e.unreachable for e in engines) else "waits"
+        return f"Protected routes give their stale copy or fallback. Other work {other}."
+    budgets = [engine.budget for engine in engines if engine.budget is not None]
+    allowed = min([sum(engine.allowed for engine in engines), *budgets])
+    if allowed < capacity and diagnosis.kind != "traffic":
+        said.append(f"It limits slow work to {allowed} of {capacity} connections.")
+    if reserve := sum(engine.reserve for engine in engines):
+        said.append(f"It keeps {reserve} for critical routes.")
+    if waiting := sum(engine.waiting for engine in engines):
+        said.append(f"It has {counted(waiting, 'request')} waiting.")
+    if rate := sum(sum(worker.turned_away.values()) for worker, _ in parts):
+        said.append(
+            f"It gives {counted(max(1, rate), 'request')} a second a stale copy, a fallback or 503."
+        )
+    if open_ := sorted({name for e in engines for name, lane in e.lanes.items() if lane.open}):
+        said.append(f"The breaker of {listed(open_)} is open, so slow requests there do not queue.")
+    if in_pool := sum(engine.in_pool for engine in engines):
+        said.append(f"The pool itself has {in_pool} waiting, let through in observe mode.")
+    return " ".join(said)
