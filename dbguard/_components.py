@@ -88,6 +88,7 @@ class Components:
             flags,
             lambda *change: self.metrics.breaker_changed(*change),
             lambda: self.invalidations.committed(),
+            lambda: self.recorder.start(),
             self._ledger,
         )
         self.redis = None

@@ -138,7 +138,7 @@ def create_app():
 def create_task_worker():
     """Its tasks run in threads that belong to no request. HTTP only stands in for a broker."""
     settings = json.loads(os.environ["TROUBLED"])
-    engine, app, threads = new_engine(settings, 12), FastAPI(), ThreadPoolExecutor(30)
+    engine, app, threads = new_engine(settings, 24), FastAPI(), ThreadPoolExecutor(30)
     if settings["guarded"]:
         app.state.guard = Guard(engine, redis=settings["redis"])
 

@@ -53,7 +53,7 @@ INNOCENT = (
 )
 CALM_LISTS = replace(sent(60, ANY_LIST, name="lists"), end=FAULT_AT)
 FEED = sent(100, numbered("/feed/{}", 0, 100), name="pages")
-PAGE = sent(40, "/page", name="pages")
+PAGE = sent(50, "/page", name="pages")
 
 
 @contextlib.asynccontextmanager
@@ -144,7 +144,7 @@ TROUBLES = {
     ),
     "avalanche": Trouble("avalanche", "GET /feed/{city}", (FEED,), in_app("avalanche")),
     "overrunning-job": Trouble("job", "job rebuild", (), in_app("job")),
-    "busy-process": Trouble("busy-process", ".*@.*", (sent(150, "/render"),)),
+    "busy-process": Trouble("busy-process", ".*@.*", (sent(45, "/render"),)),
     "task-worker": Trouble(
         "slow-sql", "background", (PAGE,), tasks=sent(30, "/task?cost=-1"), burns=True
     ),

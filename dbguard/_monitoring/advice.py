@@ -9,7 +9,7 @@ from dbguard._monitoring.snapshot import Blocker, Diagnosis, Remedy
 from dbguard._monitoring.words import counted, duration, listed
 
 MOST_REMEDIES = 20
-LASTS = "15m"
+MINUTES = 15
 """For which a remedy is suggested."""
 
 _ADVICE = {
@@ -29,11 +29,16 @@ _ADVICE = {
 
 def remedy(action: str, target: str) -> Remedy:
     words = {
-        "degrade": ["degrade", target, "--for", LASTS],
-        "degrade-caller": ["degrade", f"--caller={target}", "--for", LASTS],
+        "degrade": ["degrade", target, "--for", f"{MINUTES}m"],
+        "degrade-caller": ["degrade", f"--caller={target}", "--for", f"{MINUTES}m"],
         "restore-caller": ["restore", f"--caller={target}"],
     }.get(action, [action, target])
-    return Remedy(action, target, shlex.join(["dbguard", *words]))
+    return Remedy(
+        action,
+        target,
+        60 * MINUTES if "--for" in words[2:] else None,
+        shlex.join(["dbguard", *words]),
+    )
 
 
 def given(

@@ -141,4 +141,4 @@ class Diagnoser:
 def _is_news(own: Evidence) -> bool:
     """Slow work that does no harm here may be the cause of another worker's trouble."""
     slow = any(use.weight for engine in own.engines for use in engine.uses)
-    return slow or bool(own.actions)
+    return slow or bool(own.actions) or any(engine.slowed for engine in own.engines)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from dbguard._admission.backlog import LASTING
+from dbguard._admission.classifier import CROWD
 from dbguard._admission.messages import silence
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW
@@ -60,6 +61,9 @@ class _Database:
         self._pressed = any(engine.pressed for engine in engines)
         self._proved = any(use.proved for use in self._slow)
         self._in_sql = _held(use for use in self._slow if use.work.activity == "sql")
+        unnamed = max(0, max(engine.unclaimed for engine in engines) - self._in_sql)
+        self._others = max(engine.others for engine in engines) + unnamed
+        """The sessions that other programs keep busy."""
 
     def diagnose(self) -> Finding | None:
         if (diagnosis := self._unreachable()) is not None:
@@ -68,6 +72,7 @@ class _Database:
         if not (
             self._pressed
             or any(e.recovering or e.full or e.ping > LATE or _leaks(e) for e in self._engines)
+            or self._is_crowded()
             or (blocker and blocker.own_waiting > 1 and blocker.longest_wait > LASTING)
         ):
             return None
@@ -82,6 +87,12 @@ class _Database:
         if self._pressed and TURNS_PER_HOLD * lagging.lag > SLOW / 2:
             return _busy(lagging, 0)
         return self._finding(self._traffic(), 0)
+
+    def _is_crowded(self) -> bool:
+        """Whether long statements slow the others down, though nobody has to queue yet."""
+        slowed = {lane for engine in self._engines for lane in engine.slowed}
+        long = (x for x in self._slow if x.work.activity == "sql" and x.work.lane not in slowed)
+        return bool(slowed) and _held(long) + self._others > CROWD
 
     def _finding(self, diagnosis: Diagnosis, strength: float) -> Finding:
         return Finding(replace(diagnosis, doing=advice.doing(diagnosis, self._parts)), strength)
@@ -134,9 +145,8 @@ class _Database:
                 f"{sum(engine.size for engine in engines)} that its pools may open."
             )
             return advice.given(Diagnosis("saturated", sentence, self._name))
-        unnamed = max(0, max(engine.unclaimed for engine in engines) - self._in_sql)
-        others, ping = max(e.others for e in engines) + unnamed, max(e.ping for e in engines)
-        factor = 1 if any(engine.slowed for engine in engines) else UNSLOWED
+        others, ping = self._others, max(engine.ping for engine in engines)
+        factor = 1 if any(engine.slowed or engine.delayed for engine in engines) else UNSLOWED
         if others > 1.5 and others * SINGLED_OUT > factor * _weight(self._slow):
             programs = [x.application or x.user for x in inside.programs] if inside else []
             named = list(filter(None, programs))
@@ -145,6 +155,10 @@ class _Database:
                 f"{counted(others, 'session')} busy. The app's own statements only suffer from it."
             )
             return advice.given(Diagnosis("saturated", sentence, next(iter(named), self._name)))
+        silent_for = min(engine.silent_for for engine in engines)
+        if silent_for > SLOW and not (self._proved or inside):
+            sentence = f"{self._title} has answered nothing for {duration(silent_for)}."
+            return Diagnosis("saturated", f"{sentence} The reason is not known yet.", self._name)
         if ping > SLOW and not self._proved and all(u.longest < 3 * ping for u in self._slow):
             sentence = (
                 f"{self._title} is slow as a whole: a trivial statement takes {duration(ping)}."
@@ -193,7 +207,7 @@ class _Database:
         uses = [replace(use, weight=use.held) for use in self._uses]
         if not self._pressed or not uses:
             open_ = sorted(name for name, lane in lanes.items() if lane.open)
-            state = f"The breaker of {listed(open_)} is open" if open_ else "Work was turned away"
+            state = f"The breaker of {listed(open_)} is open" if open_ else "Work has had to wait"
             sentence = (
                 f"{state}, but nothing is slow in {self._title[0].lower()}{self._title[1:]} now."
             )

@@ -4,10 +4,10 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import Literal, NamedTuple
 
 from dbguard._admission.backlog import LASTING
+from dbguard._admission.controller import TRIPS
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._monitoring.fingerprints import fingerprint
@@ -23,6 +23,11 @@ DOUBTFUL = 0.2
 """The factor for one that may only be waiting behind others, or that is in nobody's way."""
 MOST = 0.6
 """The share of a whole that explains it."""
+FADES = 1.0
+"""Seconds over which a figure is averaged."""
+SLOWDOWN = 4.0
+USUAL_AFTER = (30.0, 1800.0)
+"""Seconds after which a lane's cost counts as usual, if it is not slowed and if it is."""
 MOST_USES = 24
 SHORTEST_QUEUE = 5
 """Fewer waiters come and go in a pool that is merely well used."""
@@ -80,8 +85,10 @@ class EngineEvidence:
     lost: bool
     full: bool
     pooled: bool
-    slowed: bool
-    """Work of a known cost takes longer than it did in calm times."""
+    delayed: bool
+    """Work of a known cost takes longer than it should."""
+    slowed: list[str]
+    """The lanes whose SQL takes several times as long as usual."""
     ping: float
     uses: list[Use]
     lanes: dict[str, LaneEvidence]
@@ -115,8 +122,6 @@ class _Sample(NamedTuple):
     uses: list[tuple[Use, int]]
     """Each with the URL that the gate blames, or 0."""
     backed_up: bool
-    others: int
-    unclaimed: int
 
 
 class Sampler:
@@ -127,7 +132,10 @@ class Sampler:
         self._samples: deque[_Sample] = deque(maxlen=100)
         self._slow: dict[LaneSpec, tuple[float, float, Work]] = {}
         """For each lane that is slow: since when, when that was last seen, and in what work."""
-        self._calm_ping = math.inf
+        self._sql: dict[LaneSpec, tuple[float, float]] = {}
+        """For each lane, the seconds of SQL in a hold: as usual, and of late."""
+        self._others = self._unclaimed = 0.0
+        self._looked_at = self._inside_at = -math.inf
 
     def look(
         self,
@@ -150,13 +158,13 @@ class Sampler:
             for lane in gate.lanes
             for use in self._uses(gate, lane, lane.spec in pressed, lag, now)
         ]
-        busy = (inside.others_active, inside.own_slow) if inside else (0, 0)
+        passed, self._looked_at = now - self._looked_at, now
+        self._follow_others(inside, passed, now)
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
             samples.pop()
-        samples.append(_Sample(now, uses, bool(piling), *busy))
+        samples.append(_Sample(now, uses, bool(piling)))
         while now - samples[0].at > RECENT:
             samples.popleft()
-        self._calm_ping = min(self._calm_ping, gate.usual_ping) if self._slow else gate.usual_ping
         refusing = gate.refused_ago < RECENT or bool(shedding)
         return EngineEvidence(
             gate.engine,
@@ -171,13 +179,14 @@ class Sampler:
             gate.overloaded or any(lane.breaker != "closed" for lane in gate.lanes),
             gate.cause * (gate.breaker != "closed"),
             gate.silent,
-            min(gate.silent_for, 1e9),
+            gate.silent_for,
             gate.lost_ago < RECENT,
             gate.server_full_ago < RECENT,
             gate.pooled,
-            gate.delayed or gate.ping > 2 * self._calm_ping,
+            gate.delayed,
+            self._slowed(gate, TRIPS * gate.ping + TURNS_PER_HOLD * lag, passed)[:MOST_USES],
             gate.ping,
-            self._mean(),
+            self._mean(now),
             {
                 x.spec.name: LaneEvidence(
                     x.spec.tier.value, x.breaker != "closed", keys.get(x.spec, 0)
@@ -186,14 +195,33 @@ class Sampler:
                 if x.holds or x.spec in pressed or x.spec in self._slow
             },
             inside,
-            fmean(sample.others for sample in samples),
-            fmean(sample.unclaimed for sample in samples),
+            self._others,
+            self._unclaimed,
             {
                 hold.session: Work(hold.lane.name, "idle", taken_at=place(hold.site))
                 for hold in gate.holds
                 if hold.slow and hold.session is not None
             },
         )
+
+    def _follow_others(self, inside: Inside | None, passed: float, now: float) -> None:
+        """The server is asked only now and then, so its last answer stands for a while."""
+        if now - self._inside_at > 2 * RECENT:
+            self._others, self._unclaimed, passed = 0.0, 0.0, math.inf
+        if inside is not None:
+            self._inside_at = now
+            self._others = _towards(self._others, inside.others_active, passed / FADES)
+            self._unclaimed = _towards(self._unclaimed, inside.own_slow, passed / FADES)
+
+    def _slowed(self, gate: GateSnapshot, excused: float, passed: float) -> list[str]:
+        found = []
+        for spec, sql in gate.sql.items():
+            usual, lately = self._sql.get(spec, (sql, sql))
+            lately = _towards(lately, sql, passed / FADES)
+            if slowed := lately > max(SLOWDOWN * usual, usual + SLOW / 4 + excused):
+                found.append(spec.name)
+            self._sql[spec] = _towards(usual, sql, passed / USUAL_AFTER[slowed]), lately
+        return found
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float
@@ -240,14 +268,21 @@ class Sampler:
         text = fingerprint(hold.running, self._dialect)
         return Work(name, "sql", None, None, text, place(hold.line), taken_at)
 
-    def _mean(self) -> list[Use]:
-        seen, share = [x for sample in self._samples for x in sample.uses], 1 / len(self._samples)
+    def _mean(self, now: float) -> list[Use]:
+        """The latest looks count most."""
+        shares = [math.exp((sample.at - now) / FADES) for sample in self._samples]
+        whole = sum(shares)
+        seen = [
+            (use, url, share / whole)
+            for sample, share in zip(self._samples, shares, strict=True)
+            for use, url in sample.uses
+        ]
         by_lane, by_url = Counter[str](), Counter[tuple[str, int]]()
-        for use, url in seen:
+        for use, url, _ in seen:
             by_lane[use.work.lane] += use.weight  # type: ignore[assignment]
             by_url[use.work.lane, url] += use.weight  # type: ignore[assignment]
         sums: dict[Work, Use] = {}
-        for use, url in seen:
+        for use, url, share in seen:
             hot = url and by_url[use.work.lane, url] > MOST * by_lane[use.work.lane]
             work = use.work._replace(spot="URL") if hot else use.work
             total = sums.get(work) or Use(work)
@@ -260,3 +295,7 @@ class Sampler:
                 proved=total.proved or use.proved,
             )
         return sorted(sums.values(), key=lambda use: -use.weight - use.held)[:MOST_USES]
+
+
+def _towards(mean: float, value: float, time_constants: float) -> float:
+    return value + (mean - value) * math.exp(-time_constants)

@@ -76,6 +76,8 @@ class GateSnapshot:
     breaker: str
     cause: str
     lanes: list[LaneSnapshot]
+    sql: dict[LaneSpec, float]
+    """For each lane in use, the seconds of SQL in one of its recent holds."""
     in_pool: int
     """Callers who were let through while the guard only observed, and wait in the pool itself."""
     overloaded: bool
@@ -84,12 +86,11 @@ class GateSnapshot:
     server_full_ago: float
     silent: bool
     silent_for: float
-    """Since a statement last ended, or a connection came back."""
+    """For how long statements have had no answer, unless the server is known to be up."""
     pooled: bool
     delayed: bool
     ping: float
     """The seconds that one has lately taken, or 0."""
-    usual_ping: float
     lag: float
     inside: Inside | None
 
@@ -111,8 +112,8 @@ class GuardedEngine(Protocol):
     def inside(self) -> Inside | None: ...
 
     @property
-    def unanswered(self) -> bool:
-        """The last look into the server got no answer."""
+    def answers(self) -> bool | None:
+        """Whether the last look into its server got an answer. None if there has been none."""
 
 
 def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
@@ -128,7 +129,7 @@ def _copy(engine: GuardedEngine, gate: Gate, now: float, idle_lanes: bool) -> Ga
     holds: dict[Lane, list[Hold]] = {}
     for permit in permits:
         holds.setdefault(permit.lane, []).append(_hold(permit, hot, engine.blocking, now))
-    lanes = (lane for lane in gate.lanes.values() if lane.spec is not PING)
+    lanes = [lane for lane in gate.lanes.values() if lane.spec is not PING]
     silent_for = now - max(engine.stats.answered_at, gate.returned_at)
     return GateSnapshot(
         gate.name,
@@ -144,17 +145,17 @@ def _copy(engine: GuardedEngine, gate: Gate, now: float, idle_lanes: bool) -> Ga
             for lane in lanes
             if idle_lanes or lane in holds or _is_busy(lane, now)
         ],
+        {x.spec: x.mean_sql for x in lanes if x.mean_sql and now - x.backlog.moved_at < LASTING},
         sum(p.site is None and waiter.flow is None for p, waiter in gate.shadows.items()),
         scheduler.overloaded,
         now - gate.dispatcher.refused_at,
         now - gate.lost_at,
         now - gate.server_limit.reached_at,
-        gate.silent or (engine.unanswered and silent_for > LASTING),
-        silent_for,
+        gate.silent or (engine.answers is False and silent_for > LASTING),
+        silent_for * (not engine.answers and any(p.running for p in permits)),
         gate.fleet.room.pooled,
         gate.controller.delayed(now),
         ping.delay * (now - ping.read_at < RECENT),
-        ping.baseline,
         gate.lag.seconds(now),
         engine.inside,
     )

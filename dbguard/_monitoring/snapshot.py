@@ -42,6 +42,7 @@ class Remedy:
 
     action: str
     target: str
+    seconds: float | None
     command: str
 
 

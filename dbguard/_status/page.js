@@ -1,18 +1,26 @@
 "use strict";
 // Everything from the server goes in as a text node, never as markup.
 
-const SECONDS = 120, COLOURS = 8, MOST_ROWS = 30;
+const SECONDS = 120, COLOURS = 8, MOST_ROWS = 30, LATE_AFTER = 3;
 const KINDS = {
   calm: "Calm", "slow-sql": "Slow SQL", idle: "Idle holding", leak: "Leak",
-  avalanche: "Cache avalanche", job: "Overrunning job", unreachable: "Database unreachable",
-  saturated: "Database saturated", traffic: "Too much traffic",
+  avalanche: "Cache avalanche", job: "Overrunning job", caller: "One heavy caller", "hot-spot": "Hot spot",
+  lock: "Lock queue", "busy-process": "Busy process", unreachable: "Database unreachable",
+  saturated: "Database saturated", traffic: "Too much traffic", degraded: "Degraded",
 };
-const UNDO = { degrade: "restore", pause: "resume", mode: "mode" };
+const VERBS = {
+  degrade: "Degrade", "degrade-caller": "Degrade caller", pause: "Pause", cancel: "End session",
+  restore: "Restore", "restore-caller": "Restore caller",
+};
+const UNDO = { degrade: "restore", "degrade --caller": "restore-caller", pause: "resume", mode: "mode" };
+const LASTING = ["degrade", "degrade-caller", "pause", "mode"];
+const BREAKER = { closed: "ok", "half-open": "probing", open: "tripped" };
 const OUTCOMES = ["hit", "loaded", "stale", "fallback", "refused"];
 const base = location.pathname.replace(/\/?$/, "/");
 const byId = (id) => document.getElementById(id);
-const colours = new Map(), drawn = new Map();
+const colours = new Map();
 let token = sessionStorage.getItem(base), latest, timer;
+let answeredAt = performance.now(), failure = "", incidentsKey;
 
 function make(tag, attributes = {}, ...children) {
   const drawing = ["path", "line", "text"].includes(tag);
@@ -24,62 +32,119 @@ function make(tag, attributes = {}, ...children) {
   return node;
 }
 
-// What has not changed is left alone, so that a click or a selection is not lost to a refresh.
+// Nodes are changed in place, so the focus stays. A part with selected text stands still.
 function fill(id, ...children) {
-  const key = children.map((child) => child.outerHTML ?? child).join("");
-  if (drawn.get(id) !== key) byId(id).replaceChildren(...children);
-  drawn.set(id, key);
+  const part = byId(id), selection = getSelection();
+  if (!selection.isCollapsed && selection.containsNode(part, true) && part.hasChildNodes()) return;
+  update(part, make("div", {}, ...children));
 }
 
-function button(label, action, target) {
-  const node = make("button", { type: "button" }, label);
-  node.onclick = () => act(action, target);
-  return node;
+function update(old, wanted) {
+  const children = [...wanted.childNodes], key = (node) => `${node.nodeName} ${node.dataset?.key}`;
+  children.forEach((child, i) => {
+    const same = [...old.childNodes].slice(i).find((node) => key(node) === key(child));
+    if (!same) return old.insertBefore(child, old.childNodes[i] ?? null);
+    while (old.childNodes[i] !== same) old.childNodes[i].remove();
+    if (child.nodeType === Node.TEXT_NODE) return same.data === child.data || (same.data = child.data);
+    for (const name of same.getAttributeNames()) {
+      if (name !== "open" && !child.hasAttribute(name)) same.removeAttribute(name);
+    }
+    for (const { name, value } of child.attributes) same.setAttribute(name, value);
+    update(same, child);
+  });
+  while (old.childNodes.length > children.length) old.lastChild.remove();
 }
+
+// A button that would do something else is another button, so no click lands on the wrong action.
+const button = (label, actions, style = "") =>
+  make("button", { type: "button", class: style, "data-key": JSON.stringify(actions) }, label);
 
 function duration(seconds) {
   if (seconds === null) return "–";
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(1)} s`;
+  if (seconds < 120) return `${Number(seconds.toFixed(1))} s`;
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
 const size = (bytes) => (bytes < 1e6 ? `${Math.round(bytes / 1e3)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
 const marked = (text, bad) => (bad ? make("span", { class: "bad" }, text) : text);
-const breaker = (state) => marked(state, state !== "closed");
+const breaker = (state) => marked(BREAKER[state], state !== "closed");
+const moment = (at) => new Date(at * 1000).toLocaleString();
 
 // A column is [title, what to show of a row, its class].
 function table(id, rows, columns) {
-  if (!rows.length) return fill(id, make("p", { class: "none" }, "None."));
+  if (!rows.length) return fill(id, make("p", { class: "note" }, "None."));
   const line = (tag, show) =>
-    make("tr", {}, ...columns.filter(Boolean).map((c) => make(tag, { class: c[2] ?? "" }, show(c))));
+    make("tr", {}, ...columns.filter(Boolean).map((c) => make(tag, { class: c[2] ?? "", "data-title": c[0] }, show(c))));
   const body = rows.slice(0, MOST_ROWS).map((row) => line("td", (column) => column[1](row)));
-  const more = rows.length > MOST_ROWS ? make("p", { class: "none" }, `${rows.length - MOST_ROWS} more`) : "";
+  const more = rows.length > MOST_ROWS ? make("p", { class: "note" }, `${rows.length - MOST_ROWS} more`) : "";
   fill(id, make("table", {}, line("th", (column) => column[0]), ...body), more);
 }
 
-function showDiagnosis({ diagnosis: { kind, sentence, culprit }, controls, lanes }) {
-  byId("diagnosis").className = kind;
-  fill("kind", KINDS[kind] ?? kind);
-  fill("sentence", sentence);
-  const route = /^[A-Z]+ \/.*?(?=(?: \(after response\))?$)/.exec(culprit ?? "")?.[0];
-  const critical = lanes.some((lane) => lane.name === route && lane.tier === "critical");
-  const [action, target] = kind === "job" ? ["pause", culprit.slice(4)] : ["degrade", route];
-  const offered = target && !critical && !controls.includes(`${action} ${target}`);
-  fill("remedy", offered ? button(`${action === "pause" ? "Pause" : "Degrade"} ${target}`, action, target) : "");
+// Each entry is [title, text, its class], and is left out if it has no text.
+const terms = (...entries) => entries.filter(([, text]) => text).flatMap(([title, text, style = ""]) =>
+  [make("dt", { "data-key": title }, title), make("dd", { class: style, "data-key": title }, text)]);
+
+const whereabouts = ({ line, statement, taken_at }) => [
+  ["Sent at", line], ["Statement", statement, "sql"], ["Connection taken at", taken_at !== line && taken_at],
+];
+
+function showDiagnosis({ diagnosis, controls }) {
+  byId("diagnosis").className = diagnosis.kind;
+  byId("critical").className = diagnosis.critical.state;
+  fill("critical", diagnosis.critical.sentence);
+  fill("kind", KINDS[diagnosis.kind] ?? diagnosis.kind);
+  fill("sentence", diagnosis.sentence);
+  fill("details", ...terms(...whereabouts(diagnosis), ["The guard", diagnosis.doing], ["What to do", diagnosis.advice]));
+  const inForce = ({ action, target }) => controls.some((control) =>
+    control.toLowerCase() === `${action.replace("-", " --")} ${target}`.toLowerCase());
+  const remedies = diagnosis.remedies.filter((remedy) => !inForce(remedy)), [first] = remedies;
+  if (!first) return fill("remedy");
+  const label = `${VERBS[first.action]} ${remedies.length > 1 ? `these ${remedies.length}` : first.target}`;
+  const actions = remedies.map(({ action, target, seconds }) => ({ action, target, seconds }));
+  fill(
+    "remedy", button(first.seconds ? `${label} for ${duration(first.seconds)}` : label, actions, "danger"),
+    make("code", {}, remedies.map((remedy) => remedy.command).join("\n")),
+  );
 }
 
-function showControls({ controls, lanes, jobs }) {
+function showControls({ controls, lifts, at, lanes, jobs, engines, diagnosis }) {
   fill("controls", ...controls.map((control) => {
-    const [, action, target] = /^(\S+) (.*)$/s.exec(control) ?? [];
-    return make("li", {}, control, button("Lift", UNDO[action], action === "mode" ? "default" : target));
+    const [, kind, name] = /^(degrade --caller|\S+) (.*)$/s.exec(control) ?? [];
+    const left = control in lifts ? `, for ${duration(Math.max(1, Math.round(lifts[control] - at)))} more` : "";
+    const lift = button("Lift", [{ action: UNDO[kind], target: kind === "mode" ? "default" : name }]);
+    return make("li", { "data-key": control }, control + left, lift);
   }));
-  const choices = {
-    degrade: lanes.map((lane) => lane.name).filter((name) => /^[A-Z]+ \/[^(]*$/.test(name)),
+  const action = byId("action").value, choices = {
+    degrade: lanes.filter((lane) => lane.tier !== "background" && !/\)$/.test(lane.name)).map((lane) => lane.name),
+    "degrade-caller": diagnosis.kind === "caller" ? [diagnosis.culprit] : [],
     pause: jobs.map((job) => job.name),
     mode: ["enforce", "observe", "off", "default"],
-  }[byId("action").value] ?? [];
-  fill("targets", ...choices.map((value) => make("option", { value })));
+    cancel: blockers(engines).filter((each) => each.transaction).map((each) => `${each.session}`),
+  }[action] ?? [];
+  fill("targets", ...[...new Set(choices)].map((value) => make("option", { value })));
+  byId("seconds").hidden = !LASTING.includes(action);
+}
+
+const blockers = (engines) => engines.flatMap((engine) => engine.inside?.blockers ?? []);
+
+function showIncidents(incidents) {
+  const cause = ({ kind, culprit }) => `${KINDS[kind] ?? kind} (${culprit})`;
+  fill("incidents", ...incidents.map(({ id, at, ended, diagnosis, causes, refused, controls }) => {
+    const counts = Object.entries(refused).map(([tier, count]) => `${count} ${tier}`).join(", ") || "none";
+    const lasted = ended === null ? marked("still going", true) : `for ${duration(ended - at)}`;
+    return make(
+      "details", { "data-key": id },
+      make("summary", {}, `${moment(at)}, `, lasted, ` · ${cause(diagnosis)} · refused: ${counts}`),
+      ...causes.map((each) => make("dl", {}, ...terms(
+        [`From ${new Date(each.at * 1000).toLocaleTimeString()}`, each.diagnosis.sentence], ...whereabouts(each.diagnosis),
+      ))),
+      make("dl", {}, ...terms(
+        ["Controls", controls.map((each) => `${new Date(each.at * 1000).toLocaleTimeString()} ${each.text}`).join(" · ")],
+        ["As Markdown", `dbguard incidents ${id}`, "sql"],
+      )),
+    );
+  }), incidents.length ? "" : make("p", { class: "note" }, "None."));
 }
 
 function showChart({ use, at, engines }) {
@@ -117,21 +182,25 @@ function showChart({ use, at, engines }) {
     below = above;
   }
   fill("chart", ...parts);
-  byId("legend").replaceChildren(...series.map(([name, colour]) => {
-    const item = make("li", {}, name);
-    item.style.setProperty("--colour", `var(--c${colour})`);
-    return item;
-  }));
+  fill("legend", ...series.map(([name, colour]) => make("li", { class: `c${colour}` }, name)));
 }
 
 function showTables(seen) {
   const { culprit } = seen.diagnosis, several = seen.engines.length > 1;
-  const engine = several && ["Engine", (row) => row.engine];
+  const engine = several && ["Database", (row) => row.engine];
   const number = (title, field) => [title, (row) => `${row[field]}`, "number"];
   const time = (title, field) => [title, (row) => duration(row[field]), "number"];
+  byId("locks").hidden = !blockers(seen.engines).length;
+  table("blockers", blockers(seen.engines), [
+    ["Session", (b) => `${b.session ?? "not visible"}${b.certain ? "" : " (a guess)"}`],
+    ["Program", (b) => [b.application, b.user].filter(Boolean).join(", ") || "–"], ["State", (b) => b.state ?? "–"],
+    time("Open for", "age"), ["Table", (b) => b.table ?? "–"], number("Waiting", "waiting"),
+    ["Last statement", (b) => b.statement ?? "–", "sql"],
+    ["", (b) => (b.transaction ? button("End", [{ action: "cancel", target: `${b.session}` }], "danger") : "")],
+  ]);
   table("engines", seen.engines, [
-    ["Engine", (e) => e.name], ["Breaker", (e) => breaker(e.breaker)],
-    number("Held", "held"), number("Waiting", "waiting"), number("Reserve", "reserve"),
+    ["Database", (e) => e.name], ["Breaker", (e) => breaker(e.breaker)],
+    number("Held", "held"), number("Waiting", "waiting"), number("Kept for critical", "reserve"),
     number("Capacity", "capacity"),
     ["Pools / max_connections", (e) => {
       const over = e.max_connections && e.pool_size > e.max_connections;
@@ -140,20 +209,22 @@ function showTables(seen) {
   ]);
   const weight = (lane) => (lane.name === culprit) * 1e9 + (lane.breaker !== "closed") * 1e6 + lane.refused;
   table("lanes", [...seen.lanes].sort((a, b) => weight(b) - weight(a) || a.name.localeCompare(b.name)), [
-    ["Lane", (lane) => marked(lane.name, lane.name === culprit)], engine, ["Tier", (lane) => lane.tier],
+    ["Route or work", (lane) => marked(lane.name, lane.name === culprit)], engine, ["Tier", (lane) => lane.tier],
     ["Breaker", (lane) => breaker(lane.breaker)],
-    number("Held", "held"), number("Waiting", "waiting"), number("Limit", "limit"), number("Refused", "refused"),
+    number("Held", "held"), number("Waiting", "waiting"), number("May hold", "limit"),
+    number("Refused since start", "refused"),
     seen.lanes.some((lane) => lane.would_refuse) && number("Would refuse", "would_refuse"),
   ]);
   table("holders", seen.holders, [
-    ["Lane", (h) => h.lane], engine, seen.workers.length > 1 && ["Worker", (h) => h.worker],
+    ["Route or work", (h) => h.lane], engine, seen.workers.length > 1 && ["Worker", (h) => h.worker],
     time("Age", "age"), ["In SQL", (h) => `${Math.round(100 * h.sql_share)}%`, "number"],
     ["Taken at", (h) => h.taken_at ?? "–"],
     ["Running", (h) => h.statement ?? marked(h.leaked ? "leaked" : "idle", h.leaked), "sql"],
   ]);
   table("statements", seen.statements, [
     ["Statement", (s) => s.fingerprint, "sql"], engine, time("Total", "seconds"), number("Calls", "calls"),
-    time("Slowest", "slowest"), number("Running", "running"), ["Lanes", (s) => s.lanes.join(", "), "text"],
+    time("Slowest", "slowest"), number("Running", "running"), ["Sent at", (s) => s.line ?? "–"],
+    ["By", (s) => s.lanes.join(", "), "text"],
   ]);
   const { cache } = seen;
   const redis = { none: "no Redis", up: `${size(cache.redis_bytes)} in Redis`, away: "Redis is away" }[cache.redis];
@@ -172,76 +243,120 @@ function showTables(seen) {
     ...["Succeeded", "Failed", "Skipped", "Overran"].map(
       (name) => [name, (job) => `${job.counts[name.toLowerCase()] ?? 0}`, "number"]),
   ]);
-  table("incidents", seen.incidents, [
-    ["When", (incident) => new Date(incident.at * 1000).toLocaleString()], ["Worker", (incident) => incident.worker],
-    ["Diagnosis", (incident) => incident.diagnosis.sentence, "text"],
-  ]);
 }
 
 function show(seen) {
   latest = seen;
-  document.title = `${KINDS[seen.diagnosis.kind]} · dbguard`;
-  const workers = seen.cache.redis === "none"
-    ? "this worker only, without Redis"
-    : `${seen.workers.length} of ${seen.workers_alive} workers`;
+  const where = seen.cache.redis === "none" ? " on this host" : "";
   fill("name", seen.name);
-  fill("summary", marked(`mode ${seen.mode}`, seen.mode !== "enforce"), ` · ${workers} · `,
-    new Date(seen.at * 1000).toLocaleTimeString());
+  fill("summary", marked(`mode ${seen.mode}`, seen.mode !== "enforce"), " · ",
+    marked(`${seen.workers.length} of ${seen.workers_alive} workers${where}`, seen.workers.length < seen.workers_alive),
+    ` · ${new Date(seen.at * 1000).toLocaleTimeString()}`);
   for (const part of [showDiagnosis, showControls, showChart, showTables]) part(seen);
 }
 
-async function ask(path, options) {
-  const headers = { authorization: `Bearer ${token}` };
-  const response = await fetch(base + path, { headers, signal: AbortSignal.timeout(5000), ...options });
-  if (response.status === 401) setToken(null);
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.detail);
-  return body;
+// It runs by its own timer too, since a request that hangs is the usual way of not answering.
+function showAge() {
+  const age = (performance.now() - answeredAt) / 1000, old = Boolean(token && (failure || age > LATE_AFTER));
+  const shown = latest ? `What you see is ${duration(Math.max(1, Math.round(age)))} old.` : "";
+  const problem = old ? `No answer from the app. ${shown} ${failure}` : failure;
+  byId("problem").textContent = problem;
+  byId("problem").hidden = !problem;
+  document.querySelector("main").classList.toggle("old", old);
+  const { kind, critical } = (token && latest?.diagnosis) || {};
+  const state = old ? "No answer" : critical?.state === "down" ? "Critical routes are down" : KINDS[kind];
+  document.title = state ? `${state} · dbguard` : "dbguard";
 }
 
-async function act(action, target) {
+async function ask(path, options, seconds = 5) {
+  const used = token, headers = { authorization: `Bearer ${used}` };
+  const response = await fetch(base + path, { headers, signal: AbortSignal.timeout(seconds * 1000), ...options });
+  const body = await response.json().catch(() => ({}));
+  if (response.ok && Object.keys(body).length) return body;
+  const error = Object.assign(new Error(body.detail ?? `The answer was ${response.status}.`), body);
+  if (response.status === 401 && used === token) setToken(null, error.message);
+  throw error;
+}
+
+function confirmed(warning) {
+  const question = byId("question");
+  byId("warning").textContent = warning;
+  question.returnValue = "";
+  question.showModal();
+  return new Promise((resolve) => (question.onclose = () => resolve(question.returnValue === "yes")));
+}
+
+async function carryOut(action) {
   try {
-    fill("result", (await ask("controls", { method: "POST", body: JSON.stringify({ action, target }) })).detail);
+    const { detail, fleet } = await ask("controls", { method: "POST", body: JSON.stringify(action) }, 10);
+    return marked(detail, !fleet);
   } catch (error) {
-    fill("result", marked(error.message, true));
+    if (error.confirm && !action.confirm) {
+      return (await confirmed(error.detail)) ? carryOut({ ...action, confirm: error.confirm }) : "Nothing was done.";
+    }
+    return marked(error.detail ?? "The app did not answer, so it is unknown whether that was done.", true);
   }
+}
+
+async function act(actions) {
+  const results = [];
+  byId("result").replaceChildren("Waiting for the answer…");
+  for (const action of actions) results.push(await carryOut(action), " ");
+  byId("result").replaceChildren(...results);
+  byId("result").scrollIntoView({ block: "nearest" });
   refresh();
 }
 
 async function refresh() {
-  let problem = "";
+  const used = token;
   try {
-    if (token) show(await ask("snapshot"));
+    if (token) {
+      const seen = await ask("snapshot");
+      [answeredAt, failure] = [performance.now(), ""];
+      show(seen);
+      const key = JSON.stringify(seen.incidents);
+      if (key !== incidentsKey) showIncidents((await ask("incidents")).incidents);
+      incidentsKey = key;
+    }
   } catch (error) {
-    problem = token ? `No answer from the app, so this is not current. ${error.message}` : error.message;
+    if (used === token) failure = error.name === "TimeoutError" ? " " : error.message;
   }
-  fill("problem", problem);
-  byId("problem").hidden = !problem;
-  document.querySelector("main").classList.toggle("old", Boolean(problem));
+  showAge();
   clearTimeout(timer);
   if (token) timer = setTimeout(refresh, 1000);
 }
 
-function setToken(value) {
-  token = value;
-  if (value) sessionStorage.setItem(base, value);
+function setToken(value, problem = "") {
+  [token, failure, answeredAt] = [value?.trim().replace(/[^!-~]/g, "?"), problem, performance.now()];
+  if (token) sessionStorage.setItem(base, token);
   else sessionStorage.removeItem(base);
-  byId("login").hidden = Boolean(value);
-  document.querySelector("main").hidden = !value;
+  byId("login").hidden = Boolean(token);
+  document.querySelector("main").hidden = !token;
+}
+
+function start() {
+  const given = /^#token=(.*)/i.exec(location.hash)?.[1];
+  if (given !== undefined) history.replaceState(null, "", location.pathname);
+  // A token may have a percent sign of its own, which is then no escape.
+  setToken(given?.replace(/%([2-7][0-9a-f])/gi, (_, code) => String.fromCharCode(parseInt(code, 16))) || token);
+  refresh();
 }
 
 byId("login").onsubmit = (event) => {
   event.preventDefault();
-  setToken(byId("token").value.trim().replace(/[^!-~]/g, "?"));
+  setToken(byId("token").value);
   refresh();
 };
 byId("control").onsubmit = (event) => {
   event.preventDefault();
-  act(byId("action").value, byId("target").value);
+  const seconds = (!byId("seconds").hidden && Number(byId("seconds").value)) || null;
+  act([{ action: byId("action").value, target: byId("target").value, seconds }]);
 };
 byId("action").onchange = () => latest && showControls(latest);
-
-const given = /^#token=(.+)/.exec(location.hash);
-if (given) history.replaceState(null, "", location.pathname);
-setToken(given ? decodeURIComponent(given[1]) : token);
-refresh();
+document.querySelector("main").addEventListener("click", ({ target }) => {
+  if (target.matches("button[data-key]")) act(JSON.parse(target.dataset.key));
+});
+addEventListener("hashchange", start);
+document.addEventListener("visibilitychange", refresh);
+setInterval(showAge, 500);
+start();

@@ -37,16 +37,20 @@ class Engines:
         flags: RuntimeFlags,
         on_change: Callable[[str, str, State], None],
         on_commit: Callable[[], None],
+        on_use: Callable[[], None],
         ledger: Callable[[str], SharedLedger],
     ) -> None:
-        """`ledger` gives that of the fleet for a database."""
+        """`on_use` is called when a server's engine comes into use.
+
+        `ledger` gives that of the fleet for a database.
+        """
         self._ledger = ledger
         self.listeners = Listeners()
         self.expected = False
         """It has been given an engine, or will adopt those that it meets."""
         self._clock = clock
         self._flags = flags
-        self._on_change, self._on_commit = on_change, on_commit
+        self._on_change, self._on_commit, self._on_use = on_change, on_commit, on_use
         self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
         self._all: tuple[weakref.ref[Hooks], ...] = ()
         """The same, for readers, who need no lock."""
@@ -75,7 +79,9 @@ class Engines:
             report = self.reporter(name)
             admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
             ledger = partial(self._ledger, digest(identity_of(engine)))
-            hooks = Hooks(engine, name, admission, self._flags, self._on_commit, ledger)
+            hooks = Hooks(
+                engine, name, admission, self._flags, self._on_commit, self._on_use, ledger
+            )
             self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)

@@ -60,6 +60,7 @@ class Hooks:
         admission: Admission,
         flags: RuntimeFlags,
         on_commit: Callable[[], None],
+        on_use: Callable[[], None],
         ledger: Callable[[], SharedLedger],
     ) -> None:
         if hasattr(engine.pool, _HOOKS):
@@ -70,7 +71,7 @@ class Hooks:
         self.blocking = not engine.dialect.is_async
         self.dialect = engine.dialect.name
         self.gated = pools.can_run_out(engine.pool)
-        self._flags = flags
+        self._flags, self._on_use = flags, on_use
         self._early = EarlyPermits(admission, self._try_to_connect)
         self._undo = contextlib.ExitStack()
         self._server = Server(engine, admission, flags, ledger, self._undo)
@@ -108,8 +109,8 @@ class Hooks:
         return None if (each := self._server.supervisor) is None else each.watcher.inside
 
     @property
-    def unanswered(self) -> bool:
-        return (each := self._server.supervisor) is not None and each.watcher.unanswered
+    def answers(self) -> bool | None:
+        return (each := self._server.supervisor) is None or each.watcher.answers
 
     def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
         return self._server.end_session(blocker, loop)
@@ -154,6 +155,7 @@ class Hooks:
             errands.loop = loop
             if supervisor is not None and not supervisor.running:
                 supervisor.start()
+                self._on_use()
             if request is None or (queue := request.thread_queue) is None:
                 request, lane, owner = None, BACKGROUND, own_number()
             else:

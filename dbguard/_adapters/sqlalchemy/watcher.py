@@ -71,9 +71,9 @@ class Watcher:
         return self.last.inside if recent and self.last is not None else None
 
     @property
-    def unanswered(self) -> bool:
+    def answers(self) -> bool | None:
         recent = self._admission.clock() - self._seen_at < KEPT
-        return recent and self.last is not None and self.last.view is None
+        return self.last.view is not None if recent and self.last is not None else None
 
     def step(
         self,
