@@ -53,7 +53,7 @@ INNOCENT = (
 )
 CALM_LISTS = replace(sent(60, ANY_LIST, name="lists"), end=FAULT_AT)
 FEED = sent(100, numbered("/feed/{}", 0, 100), name="pages")
-PAGE = sent(50, "/page", name="pages")
+PAGE = sent(80, "/page", name="pages")
 
 
 @contextlib.asynccontextmanager
@@ -105,6 +105,8 @@ class Trouble:
     tasks: Stream | None = None
     """For a process of tasks, which has a guard unless `kind` is `saturated`."""
     pooler: int = 0
+    per_worker: bool = False
+    """Whether the rates are those for one worker."""
     burns: bool = False
     """It takes a whole processor."""
 
@@ -144,7 +146,7 @@ TROUBLES = {
     ),
     "avalanche": Trouble("avalanche", "GET /feed/{city}", (FEED,), in_app("avalanche")),
     "overrunning-job": Trouble("job", "job rebuild", (), in_app("job")),
-    "busy-process": Trouble("busy-process", ".*@.*", (sent(45, "/render"),)),
+    "busy-process": Trouble("busy-process", "uvicorn", (sent(45, "/render"),), per_worker=True),
     "task-worker": Trouble(
         "slow-sql", "background", (PAGE,), tasks=sent(30, "/task?cost=-1"), burns=True
     ),
@@ -199,8 +201,12 @@ class Fleet(contextlib.ExitStack):
         web, broker = Traffic(self.addresses, 30), Traffic([self.tasks], 30)
         async with web.session, broker.session:
             await web.send_to_all("GET", "/products/1")
+            if self.tasks:
+                await broker.send_to_all("GET", "/task?cost=0")
+            times = self._workers if self.trouble.per_worker else 1
+            culprits = [replace(each, rate=each.rate * times) for each in self.trouble.streams]
             playing = asyncio.gather(
-                web.run([*innocent, *self.trouble.streams], seconds, seed),
+                web.run([*innocent, *culprits], seconds, seed),
                 broker.run([self.trouble.tasks] if self.tasks else [], seconds, seed),
             )
             try:

@@ -109,7 +109,9 @@ class Diagnoser:
     def _judge(self, critical: Critical) -> Diagnosis:
         now, diagnosis = self._clock(), self._steady.diagnosis
         fresh = now - self._heard_at < NOTE_LASTS
-        if not (self._following and fresh and diagnosis.kind != "calm"):
+        # A follower sees only part of the picture, but is never calm while it refuses work.
+        refusing = self._own.turned_away or any(each.refusing for each in self._own.engines)
+        if not (self._following and fresh) or (refusing and diagnosis.kind == "calm"):
             evidence = [self._own, *(self._others.values() if fresh else ())]
             finding = diagnose(evidence) or self._degraded(evidence, critical)
             if finding is not None:

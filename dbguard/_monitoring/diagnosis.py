@@ -11,13 +11,24 @@ from dbguard._admission.messages import silence
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW
 from dbguard._monitoring import advice
-from dbguard._monitoring.evidence import MOST, SINGLED_OUT, EngineEvidence, Evidence, Use, Work
+from dbguard._monitoring.evidence import (
+    DOUBTFUL,
+    LONGEST,
+    MOST,
+    SINGLED_OUT,
+    EngineEvidence,
+    Evidence,
+    Use,
+    Work,
+)
 from dbguard._monitoring.snapshot import Blocker, Diagnosis, Kind
 from dbguard._monitoring.words import counted, duration, listed
 
 K = TypeVar("K", bound=Hashable)
 
 MANY_KEYS = 8
+SHORTEST_QUEUE = 5
+"""Fewer waiters come and go in a pool that is merely well used."""
 LATE = 0.25
 """Seconds of delay that are trouble in themselves, in a ping or in the event loop."""
 STUCK = 0.5
@@ -39,9 +50,8 @@ def diagnose(evidence: Sequence[Evidence]) -> Finding | None:
     """None if there is no overload."""
     names = {engine.name: None for each in evidence for engine in each.engines}
     found = [finding for name in names if (finding := _Database(name, evidence).diagnose())]
-    lagging = max(evidence, key=lambda each: each.lag)
-    if lagging.lag > LATE:
-        found.append(_busy(lagging, 0.01))
+    lag, worker = max((each.lag, each.worker) for each in evidence)
+    found += [_busy(worker, lag)] * (lag > LATE)
     for lane, (running_for, every) in (job for each in evidence for job in each.jobs.items()):
         if every is not None and running_for > every:
             sentence = f"J{lane[1:]} is overrunning: {_has_run(running_for, every)}."
@@ -58,12 +68,18 @@ class _Database:
         self._slow = [use for use in self._uses if use.weight]
         self._inside = next((engine.inside for engine in engines if engine.inside), None)
         self._capacity = sum(engine.capacity for engine in engines)
-        self._pressed = any(engine.pressed for engine in engines)
+        piling = sum(engine.piling for engine in engines) >= SHORTEST_QUEUE
+        self._pressed = piling or any(engine.refusing for engine in engines)
         self._proved = any(use.proved for use in self._slow)
         self._in_sql = _held(use for use in self._slow if use.work.activity == "sql")
-        unnamed = max(0, max(engine.unclaimed for engine in engines) - self._in_sql)
+        unnamed = max(0, max(e.unclaimed for e in engines) - sum(e.sent for e in engines))
         self._others = max(engine.others for engine in engines) + unnamed
         """The sessions that other programs keep busy."""
+        self._slowed = self._victims()
+        self._slow = [
+            replace(use, weight=use.weight * DOUBTFUL) if use.work.lane in self._slowed else use
+            for use in self._slow
+        ]
 
     def diagnose(self) -> Finding | None:
         if (diagnosis := self._unreachable()) is not None:
@@ -72,7 +88,7 @@ class _Database:
         if not (
             self._pressed
             or any(e.recovering or e.full or e.ping > LATE or _leaks(e) for e in self._engines)
-            or self._is_crowded()
+            or self._slowed
             or (blocker and blocker.own_waiting > 1 and blocker.longest_wait > LASTING)
         ):
             return None
@@ -83,24 +99,26 @@ class _Database:
         slow = sum(use.held + use.wanted for use in self._slow)
         if slow > _held(self._uses) / 3:
             return self._finding(self._blame(), strength)
-        lagging = max((each for each, _ in self._parts), key=lambda each: each.lag)
-        if self._pressed and TURNS_PER_HOLD * lagging.lag > SLOW / 2:
-            return _busy(lagging, 0)
+        lag, worker = max((engine.lag, each.worker) for each, engine in self._parts)
+        if self._pressed and TURNS_PER_HOLD * lag > SLOW / 2:
+            return _busy(worker, lag)
         return self._finding(self._traffic(), 0)
 
-    def _is_crowded(self) -> bool:
-        """Whether long statements slow the others down, though nobody has to queue yet."""
+    def _victims(self) -> set[str]:
+        """The lanes that long statements have slowed down, if there are many of those."""
         slowed = {lane for engine in self._engines for lane in engine.slowed}
+        slowed -= {use.work.lane for use in self._slow if use.longest > LONGEST}
         long = (x for x in self._slow if x.work.activity == "sql" and x.work.lane not in slowed)
-        return bool(slowed) and _held(long) + self._others > CROWD
+        return slowed if _held(long) + self._others > CROWD else set()
 
     def _finding(self, diagnosis: Diagnosis, strength: float) -> Finding:
         return Finding(replace(diagnosis, doing=advice.doing(diagnosis, self._parts)), strength)
 
     def _unreachable(self) -> Diagnosis | None:
         engines = self._engines
-        # Slow work that has filled a pooler makes it silent too.
-        silent = any(e.silent and not (e.pooled and self._proved) for e in engines)
+        # Slow work can silence a pooler, or make one worker's new connection very slow.
+        explained = self._proved and any(e.pooled or not e.silent_for for e in engines)
+        silent = any(engine.silent for engine in engines) and not explained
         causes = [engine.unreachable for engine in engines if engine.unreachable]
         causes += [silence(self._name)] * silent
         if any(engine.lost and not engine.full for engine in engines) and not self._proved:
@@ -139,7 +157,7 @@ class _Database:
 
     def _saturated(self) -> Diagnosis | None:
         engines, inside = self._engines, self._inside
-        if any(e.full or (e.pressed and e.capacity < e.size) for e in engines):
+        if any(e.full or (self._pressed and e.capacity < e.size) for e in engines):
             sentence = (
                 f"{self._title} allows no more connections: the app has {self._capacity} of the "
                 f"{sum(engine.size for engine in engines)} that its pools may open."
@@ -156,7 +174,7 @@ class _Database:
             )
             return advice.given(Diagnosis("saturated", sentence, next(iter(named), self._name)))
         silent_for = min(engine.silent_for for engine in engines)
-        if silent_for > SLOW and not (self._proved or inside):
+        if silent_for and not (self._proved or inside):
             sentence = f"{self._title} has answered nothing for {duration(silent_for)}."
             return Diagnosis("saturated", f"{sentence} The reason is not known yet.", self._name)
         if ping > SLOW and not self._proved and all(u.longest < 3 * ping for u in self._slow):
@@ -246,13 +264,14 @@ _ACTIVITIES: dict[str, tuple[Kind, str]] = {
 }
 
 
-def _busy(worker: Evidence, strength: float) -> Finding:
+def _busy(worker: str, lag: float) -> Finding:
     sentence = (
-        f"The app's own process is the bottleneck, not the database: {worker.worker} runs "
-        f"{duration(worker.lag)} behind."
+        f"The app's own process is the bottleneck, not the database: in {worker}, each step of a "
+        f"request waits {duration(lag)} for its turn."
     )
-    diagnosis = advice.given(Diagnosis("busy-process", sentence, worker.worker))
-    return Finding(diagnosis, strength)
+    return Finding(
+        advice.given(Diagnosis("busy-process", sentence, worker.partition("@")[0])), 0.01
+    )
 
 
 def _leaks(engine: EngineEvidence) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from dbguard._admission.backlog import LASTING
-from dbguard._admission.controller import TRIPS
+from dbguard._admission.controller import PING_TRIPS
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._monitoring.fingerprints import fingerprint
@@ -25,12 +25,12 @@ MOST = 0.6
 """The share of a whole that explains it."""
 FADES = 1.0
 """Seconds over which a figure is averaged."""
+LOOKS_APART = 0.5
+"""Seconds between looks into the server."""
 SLOWDOWN = 4.0
-USUAL_AFTER = (30.0, 1800.0)
-"""Seconds after which a lane's cost counts as usual, if it is not slowed and if it is."""
+USUAL_AFTER = (30.0, 600.0)
+"""Seconds after which a lane's cost counts as usual, if it has changed little, or much."""
 MOST_USES = 24
-SHORTEST_QUEUE = 5
-"""Fewer waiters come and go in a pool that is merely well used."""
 
 
 class Work(NamedTuple):
@@ -74,8 +74,9 @@ class EngineEvidence:
     budget: int | None
     waiting: int
     in_pool: int
-    pressed: bool
-    """Work is being refused, or piles up."""
+    refusing: bool
+    piling: int
+    """The most that have lately waited in queues that keep growing."""
     recovering: bool
     """The gate still takes it for an overload, or has a breaker open."""
     unreachable: str
@@ -90,6 +91,7 @@ class EngineEvidence:
     slowed: list[str]
     """The lanes whose SQL takes several times as long as usual."""
     ping: float
+    lag: float
     uses: list[Use]
     lanes: dict[str, LaneEvidence]
     inside: Inside | None
@@ -97,6 +99,8 @@ class EngineEvidence:
     """The sessions that other programs have kept busy, on average."""
     unclaimed: float
     """Long statements of the app's own role, which may also be another program's."""
+    sent: int
+    """The most long statements that it has lately had running."""
     sessions: dict[int, Work]
     """The server's sessions that its slow holds use."""
 
@@ -121,7 +125,8 @@ class _Sample(NamedTuple):
     at: float
     uses: list[tuple[Use, int]]
     """Each with the URL that the gate blames, or 0."""
-    backed_up: bool
+    piling: int
+    sent: int
 
 
 class Sampler:
@@ -132,9 +137,9 @@ class Sampler:
         self._samples: deque[_Sample] = deque(maxlen=100)
         self._slow: dict[LaneSpec, tuple[float, float, Work]] = {}
         """For each lane that is slow: since when, when that was last seen, and in what work."""
-        self._sql: dict[LaneSpec, tuple[float, float]] = {}
-        """For each lane, the seconds of SQL in a hold: as usual, and of late."""
-        self._others = self._unclaimed = 0.0
+        self._sql: dict[LaneSpec, tuple[float, float, bool]] = {}
+        """For each lane, the seconds of SQL in a hold: usually, of late, and if that is slowed."""
+        self._others = self._unclaimed = self._lag = 0.0
         self._looked_at = self._inside_at = -math.inf
 
     def look(
@@ -149,8 +154,6 @@ class Sampler:
         inside, samples = gate.inside, self._samples
         self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < 5 * RECENT}
         piling = [lane for lane in gate.lanes if lane.backed_up]
-        if sum(lane.waiting for lane in piling) < SHORTEST_QUEUE:
-            piling = []
         pressed = {x.spec for x in gate.lanes if x.refused_ago < RECENT or x.breaker != "closed"}
         pressed |= {*shedding, *(lane.spec for lane in piling)}
         uses = [
@@ -160,12 +163,13 @@ class Sampler:
         ]
         passed, self._looked_at = now - self._looked_at, now
         self._follow_others(inside, passed, now)
+        self._lag = _towards(self._lag, lag, passed / FADES)
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
             samples.pop()
-        samples.append(_Sample(now, uses, bool(piling)))
+        sent = sum(hold.running_for > SLOW for hold in gate.holds)
+        samples.append(_Sample(now, uses, sum(lane.waiting for lane in piling), sent))
         while now - samples[0].at > RECENT:
             samples.popleft()
-        refusing = gate.refused_ago < RECENT or bool(shedding)
         return EngineEvidence(
             gate.engine,
             gate.size,
@@ -175,7 +179,8 @@ class Sampler:
             gate.budget,
             sum(lane.waiting for lane in gate.lanes),
             gate.in_pool,
-            refusing or any(sample.backed_up for sample in samples),
+            gate.refused_ago < RECENT or bool(shedding),
+            max(sample.piling for sample in samples),
             gate.overloaded or any(lane.breaker != "closed" for lane in gate.lanes),
             gate.cause * (gate.breaker != "closed"),
             gate.silent,
@@ -184,8 +189,9 @@ class Sampler:
             gate.server_full_ago < RECENT,
             gate.pooled,
             gate.delayed,
-            self._slowed(gate, TRIPS * gate.ping + TURNS_PER_HOLD * lag, passed)[:MOST_USES],
+            self._slowed(gate, PING_TRIPS * gate.ping + lag, passed)[:MOST_USES],
             gate.ping,
+            self._lag,
             self._mean(now),
             {
                 x.spec.name: LaneEvidence(
@@ -197,6 +203,7 @@ class Sampler:
             inside,
             self._others,
             self._unclaimed,
+            max(sample.sent for sample in samples),
             {
                 hold.session: Work(hold.lane.name, "idle", taken_at=place(hold.site))
                 for hold in gate.holds
@@ -207,21 +214,21 @@ class Sampler:
     def _follow_others(self, inside: Inside | None, passed: float, now: float) -> None:
         """The server is asked only now and then, so its last answer stands for a while."""
         if now - self._inside_at > 2 * RECENT:
-            self._others, self._unclaimed, passed = 0.0, 0.0, math.inf
+            self._others = self._unclaimed = 0.0
         if inside is not None:
             self._inside_at = now
-            self._others = _towards(self._others, inside.others_active, passed / FADES)
-            self._unclaimed = _towards(self._unclaimed, inside.own_slow, passed / FADES)
+            self._others = _towards(self._others, inside.others_active, passed / LOOKS_APART)
+            self._unclaimed = _towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
 
     def _slowed(self, gate: GateSnapshot, excused: float, passed: float) -> list[str]:
-        found = []
         for spec, sql in gate.sql.items():
-            usual, lately = self._sql.get(spec, (sql, sql))
+            usual, lately, slowed = self._sql.get(spec, (sql, sql, False))
             lately = _towards(lately, sql, passed / FADES)
-            if slowed := lately > max(SLOWDOWN * usual, usual + SLOW / 4 + excused):
-                found.append(spec.name)
-            self._sql[spec] = _towards(usual, sql, passed / USUAL_AFTER[slowed]), lately
-        return found
+            raised = lately > SLOWDOWN / 2 * usual
+            slowed = raised and (slowed or lately > max(SLOWDOWN * usual, SLOW / 4 + excused))
+            usual = _towards(usual, sql, passed / USUAL_AFTER[raised])
+            self._sql[spec] = min(usual, lately), lately, slowed
+        return [spec.name for spec in gate.sql if self._sql[spec][2]]
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float

@@ -10,7 +10,7 @@ from dbguard._admission.backlog import LASTING
 from dbguard._admission.classifier import CROWD, REPEATED
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import PING, Lane, Permit, Site
-from dbguard._core.policy import LaneSpec
+from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._core.shape import Shape
 from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats
@@ -86,7 +86,7 @@ class GateSnapshot:
     server_full_ago: float
     silent: bool
     silent_for: float
-    """For how long statements have had no answer, unless the server is known to be up."""
+    """For how long statements have had no answer. 0 if the server is known to be up."""
     pooled: bool
     delayed: bool
     ping: float
@@ -131,6 +131,7 @@ def _copy(engine: GuardedEngine, gate: Gate, now: float, idle_lanes: bool) -> Ga
         holds.setdefault(permit.lane, []).append(_hold(permit, hot, engine.blocking, now))
     lanes = [lane for lane in gate.lanes.values() if lane.spec is not PING]
     silent_for = now - max(engine.stats.answered_at, gate.returned_at)
+    waits = gate.silent or any(permit.running for permit in permits)
     return GateSnapshot(
         gate.name,
         scheduler.size,
@@ -152,7 +153,7 @@ def _copy(engine: GuardedEngine, gate: Gate, now: float, idle_lanes: bool) -> Ga
         now - gate.lost_at,
         now - gate.server_limit.reached_at,
         gate.silent or (engine.answers is False and silent_for > LASTING),
-        silent_for * (not engine.answers and any(p.running for p in permits)),
+        silent_for * (silent_for > SLOW and not engine.answers and waits),
         gate.fleet.room.pooled,
         gate.controller.delayed(now),
         ping.delay * (now - ping.read_at < RECENT),

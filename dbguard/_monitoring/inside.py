@@ -49,23 +49,18 @@ class Sessions:
     """What the role lacks, if that hides anything."""
 
 
-def inside(sessions: Sessions, dialect: str, held: int) -> Inside:
-    """`held` is the most long statements that can be the fleet's."""
+def inside(sessions: Sessions, dialect: str) -> Inside:
     name = sessions.own.application
     busy = [each for each in sessions.others if each.busy]
     alike = [each for each in busy if each.own_role and each.application == name]
     programs = Counter(_program(x) for x in busy if not (x.own_role and x.application == name))
-    # Another program may use the same role, and give no name either.
-    long = sum(x.busy_for > LONG and not x.blocked_by for x in alike)
-    surplus = max(0, long - held)
-    programs += Counter({_program(sessions.own): surplus})
     return Inside(
         _blockers(sessions.others, dialect),
-        len(alike) - surplus,
+        len(alike),
         programs.total(),
         [Program(*program, count) for program, count in programs.most_common(MOST)],
         sessions.hidden,
-        long - surplus,
+        sum(each.busy_for > LONG and not each.blocked_by for each in alike),
     )
 
 

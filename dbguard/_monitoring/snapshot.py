@@ -51,7 +51,7 @@ class Diagnosis:
     kind: Kind = "calm"
     sentence: str = "No overload."
     culprit: str | None = None
-    """A lane, a caller, a session, a statement, a line, a worker, a program or an engine."""
+    """A lane, a caller, a session, a statement, a line, a program or an engine."""
     critical: Critical = field(default_factory=Critical)
     statement: str | None = None
     line: str | None = None
@@ -111,7 +111,8 @@ class Inside:
     hidden: str
     """What to grant the app's role, if it cannot see everything."""
     own_slow: int = 0
-    """Those of `own_active` that have run for long, and wait for no lock."""
+    """Those of `own_active` that have run for long, and wait for no lock. Another program
+    may have the same role and no name either, and then these are more than the fleet has sent."""
 
 
 @dataclass(slots=True)

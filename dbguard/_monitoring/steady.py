@@ -42,5 +42,4 @@ class Steady:
 
 
 def answer_of(diagnosis: Diagnosis) -> tuple[str, str | None]:
-    # Busy workers take turns at being the busiest.
-    return diagnosis.kind, None if diagnosis.kind == "busy-process" else diagnosis.culprit
+    return diagnosis.kind, diagnosis.culprit

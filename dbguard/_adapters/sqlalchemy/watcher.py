@@ -151,7 +151,5 @@ class Watcher:
         own = {each.id: each for each in found.others if each.own_role and each.id is not None}
         busy = frozenset(number for number, each in own.items() if each.busy)
         look.view = View(found.server, digest(found.role), found.replica, frozenset(own), busy)
-        gate = self._admission.gate
-        held = gate.fleet.others(now) + len(gate.scheduler.permits)
-        look.inside = inside(found, self._dialect, held)
+        look.inside = inside(found, self._dialect)
         return look
