@@ -7,7 +7,9 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import math
 import sys
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
@@ -18,6 +20,7 @@ from benchmarks.report import publish
 from benchmarks.store import ITEMS, create_tables
 from dbguard._demo.traffic import Stream, Traffic
 from tests.relay import Relay
+from tests.troubles import readings
 
 SECONDS = 8.0
 RIVALS = ("none", "dbguard")
@@ -99,15 +102,21 @@ LOADS = {
 }
 
 
-async def play(address, load, database, relay, seed):
-    traffic = Traffic([address], 90)
+async def play(address, load, database, relay, seed, *, guarded):
+    traffic, kinds = Traffic([address], 90), Counter()
+
+    async def watch():
+        async for _, found in readings(traffic, math.inf if guarded else -1, 0.5):
+            kinds[found["kind"]] += 1
 
     async def work(requests):
         for request in requests:
             await traffic.send("work", *request.split(), monotonic() - traffic.began)
 
-    async with traffic.session, asyncio.TaskGroup() as clients:
+    async with traffic.session, contextlib.AsyncExitStack() as running:
         await traffic.send_to_all("GET", "/other")
+        running.callback(asyncio.create_task(watch()).cancel)
+        clients = await running.enter_async_context(asyncio.TaskGroup())
         clients.create_task(traffic.run(load.streams, SECONDS, seed))
         for requests in load.workers:
             clients.create_task(work(requests))
@@ -116,7 +125,8 @@ async def play(address, load, database, relay, seed):
             await load.event(database, relay)
     results = traffic.results
     failed = sum(result.status != 200 or bool(result.degraded) for result in results)
-    return len(results) - 1, failed, f"{max(result.seconds for result in results):.1f}"
+    longest = f"{max(result.seconds for result in results):.1f}"
+    return len(results) - 1, failed, longest, kinds.pop("calm", ""), dict(kinds) or ""
 
 
 def main():
@@ -137,12 +147,24 @@ def main():
                 address = started.enter_context(
                     arena.rival(name, "healthy_app", style=style, **settings)
                 )
-                found = uvloop.run(play(address, load, database, relay, options.seed))
+                guarded = name == "dbguard"
+                found = uvloop.run(
+                    play(address, load, database, relay, options.seed, guarded=guarded)
+                )
             rows.append((title, style, name, *found))
             print(*rows[-1], file=sys.stderr)
-    columns = ("Load", "Driver", "Defence", "Requests", "Failed", "Longest, s")
+    columns = (
+        "Load",
+        "Driver",
+        "Defence",
+        "Requests",
+        "Failed",
+        "Longest, s",
+        "Calm",
+        "Other readings",
+    )
     publish(f"healthy-{options.database}", columns, rows)
-    sys.exit(any(name == "dbguard" and failed for _, _, name, _, failed, _ in rows))
+    sys.exit(any(name == "dbguard" and failed for _, _, name, _, failed, *_ in rows))
 
 
 if __name__ == "__main__":

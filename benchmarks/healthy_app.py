@@ -14,6 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from benchmarks.rivals import new_engine
 from benchmarks.store import TAKE_ONE, read
 from dbguard import Guard, GuardMiddleware, Public
+from tests.troubled_app import TOKEN
 
 
 def create_app():
@@ -62,6 +63,7 @@ def create_app():
     if settings["name"] == "dbguard":
         guard = Guard(given, redis=settings["redis"])
         app.add_middleware(GuardMiddleware, guard=guard)
+        app.mount("/status", guard.status_app(token=TOKEN))
         guard.critical("POST /orders")
         guard.protect("GET /page", cache=Public(ttl=60))
     return app

@@ -5,17 +5,14 @@ python -m benchmarks.replay [--only NAME ...] [--style async|sync] [--unguarded]
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import math
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
 
-import aiohttp
 import psutil
 import uvloop
 from rich import box
@@ -25,8 +22,7 @@ from rich.table import Table
 from benchmarks import shop
 from benchmarks.rig import Rig
 from dbguard._demo.traffic import IN_TIME, Stream, Traffic
-from dbguard._monitoring.merging import gravest
-from dbguard._monitoring.snapshot import Diagnosis
+from tests.troubles import readings
 
 FAULT_AT, FAULT_ENDS, SECONDS = 3.0, 13.0, 17.0
 GIVE_UP_AFTER = 6.0
@@ -224,36 +220,16 @@ SCENARIOS = {
 
 
 async def watch(traffic, scenario, seen):
-    """Reads the status app as an operator would. Without Redis each worker has its own."""
-    headers = {"authorization": f"Bearer {shop.TOKEN}"}
-    for step in range(int(min(scenario.seconds, FAULT_ENDS) / WATCH_EVERY)):
-        await traffic.until(step * WATCH_EVERY)
-        found = []
-        for address in traffic.addresses[: 1 if scenario.redis else None]:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with traffic.session.get(f"{address}/status/snapshot", headers=headers) as r:
-                    found.append(Diagnosis(**(await r.json())["diagnosis"]))
-        seen.append((time.monotonic() - traffic.began, gravest(found)))
+    """Reads the status app as an operator would."""
+    async for at, found in readings(traffic, min(scenario.seconds, FAULT_ENDS), WATCH_EVERY):
+        seen.append((at - FAULT_AT, (found["kind"], found["culprit"])))
 
 
 def diagnosed(scenario, seen):
-    named = [(at - FAULT_AT, d) for at, d in seen if d.kind != "calm"]
-    right = [at for at, d in named if (d.kind, d.culprit) == scenario.cause and at > 0]
-    wrong = Counter(
-        f"{d.kind} {d.culprit}" for _, d in named if (d.kind, d.culprit) != scenario.cause
-    )
-    others = f", else {dict(wrong)}" if wrong else ""
-    if scenario.cause[0] == "calm":
-        return (
-            not wrong,
-            f"named nobody in {len(seen) - len(named)} of {len(seen)} readings{others}",
-        )
-    if not right:
-        return False, f"never named{others}"
-    later = sum(at - FAULT_AT >= right[0] for at, _ in seen)
-    return right[
-        0
-    ] <= NAMED_WITHIN, f"after {right[0]:.1f} s, {len(right)} of {later} readings{others}"
+    since = -math.inf if scenario.cause[0] == "calm" else NAMED_WITHIN
+    said = Counter(answer for at, answer in seen if at >= since)
+    right = said.pop(scenario.cause, 0)
+    return not said, f"{right} readings right" + f", else {dict(said)}" * bool(said)
 
 
 def overlaps(rig):

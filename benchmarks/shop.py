@@ -14,6 +14,7 @@ from starlette.concurrency import run_in_threadpool
 
 from dbguard import Guard, GuardMiddleware, Public
 from tests.servers import PgBouncer
+from tests.troubled_app import TOKEN
 
 POOL = {"pool_size": 10, "max_overflow": 0}
 SCHEMA = """
@@ -28,7 +29,6 @@ CHEAP = sa.text("SELECT 1")
 # Takes the database's processor for a few tenths of a second, as a large join would.
 HEAVY = sa.text("SELECT count(*) FROM (SELECT generate_series(1, 4000000)) AS rows")
 IDLE = 3.0
-TOKEN = "bench"
 JOB_EVERY = 0.5
 # One run takes the processor for several periods.
 RUN = [

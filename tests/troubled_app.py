@@ -20,8 +20,8 @@ TOKEN = "letmein"
 ITEMS, LISTS, POOL = 2000, 12, 10
 TAKE_ONE = sa.text("UPDATE stock SET n = n - 1 WHERE id = :item")
 HEAVY = {
-    "postgresql": "SELECT count(*) FROM (SELECT generate_series(1, {})) AS numbers",
-    "mysql": "SELECT BENCHMARK({}, MD5('x'))",
+    "postgresql": "SELECT count(*) FROM (SELECT generate_series(1, {})) AS {}",
+    "mysql": "SELECT BENCHMARK({}, MD5('x')) AS {}",
 }
 
 
@@ -40,8 +40,10 @@ def reading(dialect, table):
 
 def read(connection, cost, table="products"):
     if cost < 0:  # It takes the server's processor instead, for about that long.
-        turns = int(-cost * (1e7 if connection.dialect.name == "postgresql" else 5e6))
-        return connection.exec_driver_sql(HEAVY[connection.dialect.name].format(turns)).close()
+        turns = int(-cost * (1e7 if connection.dialect.name == "postgresql" else 1.5e6))
+        return connection.exec_driver_sql(
+            HEAVY[connection.dialect.name].format(turns, table)
+        ).close()
     return connection.execute(reading(connection.dialect.name, table), {"cost": cost}).close()
 
 
@@ -94,7 +96,7 @@ def create_app():
     for number in range(LISTS):
         route(f"GET /lists/{number}", lambda _, cost: run(read, cost, "catalogue"))
     route("GET /chat", lambda *_: run(read, 0, idle=3))
-    route("GET /page", lambda *_: run(read, -0.009))
+    route("GET /page", lambda *_: run(read, -0.009, "page"))
 
     async def feed(city: int):
         await anywhere(read, 1 if "avalanche" in faults else 0)

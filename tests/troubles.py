@@ -222,7 +222,8 @@ class Fleet(contextlib.ExitStack):
 
 async def readings(traffic, seconds=math.inf, every=0.25):
     """The time and the diagnosis, from each worker in turn, as behind a load balancer."""
-    for address in itertools.cycle(traffic.addresses):
+    for turn in itertools.count():
+        address = traffic.addresses[turn % len(traffic.addresses)]
         if (asked := monotonic() - traffic.began) > seconds:
             return
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):

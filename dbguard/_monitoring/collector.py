@@ -73,7 +73,7 @@ class Collector:
         keys = {source.lane: source.keys_since(now - RECENT) for source in sources}
         for engine, gate in gates:
             sampler = self._samplers.setdefault(engine, Sampler(engine.dialect))
-            own.engines.append(sampler.look(gate, shedding, keys, max(own.lag, gate.lag), now))
+            own.engines.append(sampler.look(gate, shedding, keys, own.lag, now))
         if any(use.weight for engine in own.engines for use in engine.uses):
             own.holders = self._holders(gates)[:AS_EVIDENCE]
             if now - self._costliest[0] > RECENT:

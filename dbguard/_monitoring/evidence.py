@@ -163,7 +163,7 @@ class Sampler:
         ]
         passed, self._looked_at = now - self._looked_at, now
         self._follow_others(inside, passed, now)
-        self._lag = _towards(self._lag, lag, passed / FADES)
+        self._lag = _towards(self._lag, max(lag, gate.lag), passed / FADES)
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
             samples.pop()
         sent = sum(hold.running_for > SLOW for hold in gate.holds)
@@ -189,7 +189,7 @@ class Sampler:
             gate.server_full_ago < RECENT,
             gate.pooled,
             gate.delayed,
-            self._slowed(gate, PING_TRIPS * gate.ping + lag, passed)[:MOST_USES],
+            self._slowed(gate, PING_TRIPS * gate.ping + self._lag, passed)[:MOST_USES],
             gate.ping,
             self._lag,
             self._mean(now),

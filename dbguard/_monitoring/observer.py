@@ -112,6 +112,13 @@ class Observer:
         except Exception as error:
             self._log.problem("it failed; requests are not affected", error)
 
+    def leave(self) -> None:
+        """So that another worker takes the lead at once."""
+        with self._lock, contextlib.suppress(Exception):
+            self._history.save()
+            self._diagnoser.leave()
+            self._reports.close()
+
     def _sample(self, now: float) -> None:
         collector, used = self._collector, Counter[str]()
         for engine, gate in collector.gates():
@@ -150,3 +157,5 @@ def _run(observer: "weakref.ref[Observer]", stop: threading.Event) -> None:
     while not stop.wait(LOOK_EVERY) and (alive := observer()) is not None:
         alive.look()
         del alive
+    if (alive := observer()) is not None:
+        alive.leave()

@@ -29,7 +29,7 @@ class Steady:
         weak = finding is not None and not finding.strength
         if answer_of(new) != self._rival:
             self._rival, self._doubted_at = answer_of(new), now
-        patience = min(PATIENCE, (self._doubted_at - self._since) / 3)
+        patience = min(PATIENCE, (self._doubted_at - self._since) / 2)
         same = answer_of(new) == answer_of(old)
         if same or old.kind in ("calm", "degraded") or new.kind == "unreachable":
             patience = 0

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import inspect
+import linecache
+import os
+import re
 import threading
 from dataclasses import asdict
 
@@ -10,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
-from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from dbguard import Public
@@ -25,10 +28,14 @@ def next_line():
     return f"tests/monitoring/test_attribution.py:{inspect.currentframe().f_back.f_lineno + 1}"
 
 
+def source(place):
+    file, line = place.split(":")
+    return linecache.getline(file, int(line))
+
+
 @pytest.fixture(autouse=True)
 def own_looks(monkeypatch):
-    monkeypatch.setattr("dbguard._monitoring.incidents.LOOK_EVERY", 1e-9)
-    monkeypatch.setattr("dbguard._monitoring.incidents.IncidentRecorder.start", lambda _: None)
+    monkeypatch.setattr("dbguard._monitoring.observer.Observer.start", lambda _: None)
 
 
 @pytest.fixture
@@ -120,14 +127,16 @@ async def test_slow_sql_with_its_incident_and_log_lines(shop, stuck, clock, capl
     await until(lambda: running(shop) == 4)
     found = await diagnosis(shop, clock)
     assert (found.kind, found.culprit) == ("slow-sql", "GET /report/{who}")
-    assert "4 of 5" in found.sentence
-    assert found.sentence.endswith("SELECT stuck(?)")
+    assert found.statement == "SELECT stuck(?)"
+    assert "await connection.exec_driver_sql" in source(found.line)
+    assert "engine.connect()" in source(found.taken_at)
+    assert [x.command for x in found.remedies] == ["dbguard degrade 'GET /report/{who}' --for 15m"]
     await until(lambda: not waiting(shop.engine))
-    for _ in range(6):
-        await diagnosis(shop, clock)
+    for _ in range(24):
+        clock.skip(0.3)
         shop.guard._components.recorder.look()
     (incident,) = shop.guard.snapshot().incidents
-    assert (incident.diagnosis.kind, len(incident.holders)) == ("slow-sql", 4)
+    assert (incident.diagnosis.kind, incident.holders[0].statement) == ("slow-sql", found.statement)
     assert (
         caplog.text.count("Shedding began") == caplog.text.count("A statement of GET /report") == 1
     )
@@ -147,7 +156,7 @@ async def test_idle_holding(shop, stuck, clock):
     )
     found = await diagnosis(shop, clock)
     assert (found.kind, found.culprit) == ("idle", "GET /chat")
-    assert "0% of that in SQL, taken at tests/monitoring/test_attribution.py" in found.sentence
+    assert (found.statement, "engine.connect()" in source(found.taken_at)) == (None, True)
 
 
 async def test_a_leak(shop, clock):
@@ -180,7 +189,7 @@ async def test_an_overrunning_job(shop, stuck, clock):
     clock.skip(70)
     found = await diagnosis(shop, clock)
     assert (found.kind, found.culprit) == ("job", "job warm")
-    assert "with a period of 60.0 s" in found.sentence
+    assert "with a period of 60 s" in found.sentence
 
 
 @pytest.mark.server
@@ -236,12 +245,70 @@ def shown(text, dialect):
         ("mariadb", r"SELECT 'a\' s3cr3t'", "SELECT …"),
         ("mariadb", r"SELECT 'c:\', 's3cr3t', 'x'", "SELECT …"),
         ("sqlite", 'SELECT a FROM t WHERE b = "s3cr3t"', "SELECT a FROM t WHERE b = ?"),
+        ("postgresql", 'SET app.tenant = "s3cr3t"', "SET app.tenant = ?"),
+        (
+            "postgresql",
+            'BEGIN; set local role "s3cr3t"; TABLE "t"',
+            'BEGIN; set local role ?; TABLE "t"',
+        ),
+        ("postgresql", "SET search_path TO s3cr3t, public", "SET search_path TO ?, …"),
+        ("postgresql", 'ALTER ROLE a SET app.key = "s3cr3t"', "ALTER ROLE a SET app.key = ?"),
+        ("postgresql", 'UPDATE t SET "a" = "b"', 'UPDATE t SET "a" = "b"'),
+        ("mysql", 'SET @tenant = "s3cr3t"', "SET @tenant = ?"),
         ("unheard-of", "SELECT 's3cr3t'", "SELECT ?"),
         ("postgresql", 'SELECT "\x1b[2J"', 'SELECT "\ufffd[2J"'),
     ],
 )
 def test_fingerprints(dialect, text, expected):
     assert shown(text, dialect) == expected
+
+
+@pytest.mark.parametrize("columns", [40, 400])
+@pytest.mark.parametrize("joins", [1, 12])
+def test_a_long_statement_keeps_its_tables_and_its_where(columns, joins):
+    listed = ", ".join(f"orders.column_{n} AS orders_column_{n}" for n in range(columns))
+    joined = "".join(
+        f" JOIN t{n} ON t{n}.order_id = orders.id AND t{n}.shop_id = orders.shop_id"
+        for n in range(joins)
+    )
+    inner = f"SELECT {listed} FROM orders{joined} WHERE orders.city = '{SECRET}' ORDER BY orders.id"
+    for text in (inner, f"SELECT count(*) FROM ({inner}) AS rows" if columns < 100 else inner):
+        found = shown(text, "postgresql")
+        assert len(found) <= 600
+        assert all(f" {name} " in found for name in ("orders", "t0", f"t{joins - 1}"))
+        assert "WHERE orders.city = ? ORDER BY orders.id" in found
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_a_statement_has_its_own_line(new_guard, sync_engine, async_engine, blocking):
+    guard, lines = new_guard(engine := sync_engine() if blocking else async_engine()), []
+
+    def within(connection):
+        lines.append(next_line())
+        connection.exec_driver_sql("SELECT 1 AS inside")
+
+    if blocking:
+        with engine.connect() as connection:
+            within(connection)
+    else:
+        async with engine.connect() as connection:
+            await connection.run_sync(within)
+            lines.append(next_line())
+            await connection.exec_driver_sql("SELECT 1 AS outside")
+    assert sorted(each.line for each in guard.snapshot().statements) == sorted(lines)
+
+
+def test_engines_of_one_name_are_told_apart(new_guard):
+    urls = [
+        "psycopg://u:p@127.0.0.1/shop",
+        "psycopg://u:p@127.0.0.2:6432/shop",
+        "asyncpg://127.0.0.1/shop",
+    ]
+    create = [sa.create_engine, sa.create_engine, create_async_engine]
+    engines = [new(f"postgresql+{url}") for new, url in zip(create, urls, strict=True)]
+    seen = new_guard(*engines).snapshot()
+    assert [each.name for each in seen.engines] == ["shop", "shop@127.0.0.2:6432", "shop+asyncpg"]
+    assert re.fullmatch(rf"[\w.-]+@.+:{os.getpid()}", seen.workers[0])
 
 
 @given(

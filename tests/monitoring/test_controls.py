@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
@@ -43,6 +44,23 @@ async def test_a_degraded_route_gives_what_it_has_and_skips_the_app(
     assert [await answer(app, path) for path in paths] == ["real", "real", "refused"]
     assert caplog.text.count("Control in force") == 2
     assert caplog.text.count("Control lifted: degrade GET /feed/{city}") == 1
+
+
+async def test_a_control_lifts_itself(new_guard, store, clock, caplog):
+    app = worker(guard := new_guard(**store))
+    guard.job("tidy")(lambda: None)
+    await answer(app, "/report")
+    controls = guard.controls
+    await asyncio.to_thread(controls.degrade, "/report", duration=timedelta(minutes=1))
+    await asyncio.to_thread(controls.pause, "tidy", duration=120)
+    worker(seen := new_guard(**store))
+    await asyncio.to_thread(seen.snapshot, fleet=True)
+    await until(lambda: len(seen.snapshot().lifts) == 2)
+    assert await answer(app, "/report") == "refused"
+    clock.skip(61)
+    await until(lambda: caplog.text.count("Control lifted: degrade /report"))
+    assert [each.snapshot().controls for each in (guard, seen)] == [["pause tidy"]] * 2
+    assert await answer(app, "/report") == "real"
 
 
 async def test_mistakes_are_named(new_guard):

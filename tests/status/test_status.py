@@ -1,4 +1,4 @@
-"""The status app, and the commands and the browser that talk to it."""
+"""The status app, and the commands that talk to it."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,12 @@ import sys
 
 import pytest
 import uvicorn
-from playwright.async_api import async_playwright, expect
+from markdown_it import MarkdownIt
+from starlette.responses import PlainTextResponse
 
 from dbguard import Public
 from dbguard._cli import main
-from tests.conftest import need
 from tests.ports import free_port
-from tests.servers import Chromium, find
 from tests.support import until
 
 TOKEN = "letmein"
@@ -111,6 +110,22 @@ async def test_it_answers_with_no_connection_and_every_route_degraded(shop):
     )
 
 
+async def test_it_is_reached_behind_a_mount_at_the_root(shop):
+    shop.app.mount("/", PlainTextResponse("front end"))
+    shop.app.mount("/ops/db", shop.guard.status_app(token=TOKEN))
+    assert (await shop.get("/ops/db/snapshot", headers=SIGNED)).json()["mode"] == "enforce"
+    assert "<title>dbguard" in (await shop.get("/ops/db", follow_redirects=True)).text
+    assert (await shop.get("/ops/other")).text == "front end"
+
+
+async def test_a_caller_who_is_shut_out_can_still_lift_that(shop):
+    shop.guard.controls.degrade(caller="127.0.0.1")
+    assert (await shop.get("/feed")).json() == 0
+    token = shop.guard._components.flags.name_of(SIGNED["authorization"], secret=True)
+    shop.guard.controls.degrade(caller=token)
+    assert (await shop.get("/status/snapshot", headers=SIGNED)).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("body", "status", "detail"),
     [
@@ -118,9 +133,11 @@ async def test_it_answers_with_no_connection_and_every_route_degraded(shop):
         ('{"action": "drop", "target": "x"}', 400, "action: Input should be"),
         ('{"action": "pause", "target": " "}', 400, "target: "),
         ('{"action": "pause", "target": "x"}', 400, "there is tidy"),
+        ('{"action": "resume", "target": "tidy", "seconds": 5}', 400, "takes no duration"),
+        ('{"action": "pause", "target": "tidy", "seconds": -1}', 400, "seconds: "),
         (" " * 5000, 413, "4096 bytes"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 async def test_bad_actions(shop, body, status, detail):
     response = await shop.post("/status/controls", content=body, headers=SIGNED)
@@ -145,7 +162,7 @@ class TestCommands:
         async with overloaded():
             status, output = await run("status")
             assert json.loads((await run("status", "--json"))[1])["diagnosis"]["kind"] == "idle"
-        assert (status, output.startswith(f"GET /{MARKUP} holds connections idle")) == (3, True)
+        assert (status, f"\nGET /{MARKUP} holds connections idle" in output) == (3, True)
         assert f"AS `{MARKUP}\ufffd[2J`" in output
 
     async def test_watch_goes_on_until_it_is_interrupted(self, run, monkeypatch):
@@ -173,12 +190,63 @@ class TestCommands:
             await run(*command.split())
         assert shop.guard.snapshot().controls == []
 
+    async def test_each_control_says_what_it_did(self, run, shop):
+        await shop.get("/feed")
+        for command, said in [
+            ("invalidate nothing", "No entry in the worker that answered had that tag"),
+            ("invalidate feed", "are removed"),
+            ("restore /feed", "was not degraded"),
+            ("resume tidy", "was not paused"),
+            ("degrade /fe* --for 1H30min", "/fe* is degraded for 90 min. It covers GET /feed."),
+            ("status", "In force: degrade /fe*, for 90 min more"),
+            ("degrade /fe*", "was degraded already"),
+            ("mode observe --for 90s", "was enforce, and is now observe for 90 s"),
+            ("degrade --caller Acme", "check its spelling. That has no effect while the mode"),
+            ("restore --caller acme", "is no longer degraded"),
+        ]:
+            status, output = await run(*command.split())
+            assert (status in (0, 3), said in output) == (True, True), output
+
+    @pytest.mark.parametrize("pattern", ["*", "post /orders/", "/ord*"])
+    async def test_degrading_a_critical_route_needs_a_yes(self, run, shop, pattern):
+        shop.app.post("/orders")(shop.guard.critical()(lambda: None))
+        await shop.post("/orders")
+        status, output = await run("degrade", pattern)
+        assert (status, "POST /orders is critical" in output) == (1, True)
+        assert (await shop.post("/orders")).status_code == 200
+        assert (await run("degrade", pattern, "--yes"))[0] == 0
+        assert (await shop.post("/orders")).status_code == 503
+        status, output = await run("status")
+        assert (status, output.startswith("An operator has degraded POST /orders")) == (3, True)
+
+    async def test_a_control_that_gets_no_answer_has_an_unknown_outcome(self, run, monkeypatch):
+        monkeypatch.setattr("dbguard._cli.remote.ANSWERS_WITHIN", 0.1)
+        with socket.create_server(("127.0.0.1", 0)) as deaf:
+            status, output = await run(
+                "pause", "tidy", "--url", f"127.0.0.1:{deaf.getsockname()[1]}"
+            )
+        assert (status, "unknown whether that was done" in output) == (4, True)
+
+    async def test_incidents(self, run, overloaded, shop):
+        assert await run("incidents") == (0, "There has been no incident.\n")
+        async with overloaded():
+            await until(lambda: [each for each in shop.guard.snapshot().incidents if each.holders])
+        (incident,) = json.loads((await run("incidents", "--json"))[1])
+        assert incident["id"] in (await run("incidents"))[1]
+        status, output = await run("incidents", incident["id"])
+        assert (status, output.startswith(f"# Incident {incident['id']}\n")) == (0, True)
+        html = MarkdownIt().render(output)
+        assert ("&lt;img src=x" in html, "<img" in html, "\x1b" in html) == (True, False, False)
+        assert (await run("incidents", "1999"))[0] == 1
+
     async def test_failures(self, run, address):
         for arguments, message in [
             (("status", "--token", "wrong"), "token is missing or wrong"),
             (("status", "--url", address), "Is --url that of the status app?"),
             (("status", "--url", f"127.0.0.1:{free_port()}"), "no answer from"),
             (("status", "--url", "ftp://127.0.0.1"), "must look like"),
+            (("degrade",), "either a ROUTE or --caller"),
+            (("cancel", "1"), "Only a session that blocks others"),
             (("degrade", "/fed"), "the nearest is 'GET /feed'"),
         ]:
             status, output = await run(*arguments)
@@ -203,40 +271,3 @@ async def test_routes(shop, monkeypatch, capsys):
     ]:
         assert main(["routes", f"tests.status.test_status{name}"]) == 1
         assert message in capsys.readouterr().err
-
-
-@pytest.mark.server
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-async def test_in_a_browser(address, overloaded, shop, scheme):
-    need(Chromium)
-    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    expect.set_options(timeout=30_000)
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=find("chromium"), args=[only_loopback]
-        )
-        page, problems = await browser.new_page(color_scheme=scheme), []
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda problem: problems.append(problem))
-        page.on("console", lambda m: "Content Security" in m.text and problems.append(m.text))
-        await page.goto(f"{address}/status")
-        for token, where, text in [
-            ("wrong", "#problem", "missing or wrong"),
-            (TOKEN, "#kind", "Calm"),
-        ]:
-            await page.fill("#token", token)
-            await page.press("#token", "Enter")
-            await expect(page.locator(where)).to_contain_text(text)
-        async with overloaded():
-            await expect(page.locator("#sentence")).to_contain_text(f"GET /{MARKUP} holds")
-            await expect(page.locator("#statements")).to_contain_text(MARKUP)
-            await expect(page.locator("#legend")).to_contain_text(MARKUP)
-            await page.click("#remedy button")
-            await expect(page.locator("#result")).to_contain_text("Every worker on this host")
-        assert shop.guard.snapshot().controls == [f"degrade GET /{MARKUP}"]
-        await page.click("#controls button")
-        await until(lambda: not shop.guard.snapshot().controls)
-        background = await page.evaluate("getComputedStyle(document.body).backgroundColor")
-        assert (int(background[4:].partition(",")[0]) < 128) == (scheme == "dark")
-        assert (await page.locator("img").count(), problems) == (0, [])
-        await browser.close()

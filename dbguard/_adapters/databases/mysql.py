@@ -74,7 +74,7 @@ class MySQL(Database):
         (own,) = (row for row in rows if row[11])
         others = [_session(own[1], *row[:11]) for row in rows if row is not own]
         waiting = [session for session in others if session.guessed]
-        since = max((session.busy_for for session in waiting), default=0) - 1
+        since = max((session.busy_for for session in waiting), default=0) - 2
         holders = [x for x in others if not (x.guessed or x.blocked_by) and (x.age or 0) >= since]
         oldest = max((x for x in holders if x.age is not None), key=_age, default=None)
         for session in waiting:
@@ -145,7 +145,7 @@ def _session(own_user: Any, *row: Any) -> Session:
         _text(user),
         "",
         "active" if busy else "idle" if age is None else "idle in transaction",
-        None if age is None else float(max(age, seconds)),
+        None if age is None else float(max(age - 1, seconds)),  # Its start is in whole seconds.
         text or None,
         busy,
         float(seconds) * busy,

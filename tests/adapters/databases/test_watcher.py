@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 
 import pytest
 import sqlalchemy as sa
@@ -15,23 +14,6 @@ from tests.support import held, until
 
 pytestmark = pytest.mark.server
 two_kinds = pytest.mark.parametrize("driver", ["asyncpg", "pymysql"])
-
-
-@pytest.fixture
-def table(server):
-    server.execute(f"CREATE TABLE {(name := f't_{secrets.token_hex(4)}')} (n int PRIMARY KEY)")
-    server.execute(f"INSERT INTO {name} VALUES (1)")
-    return name
-
-
-@pytest.fixture
-def other(sync_engine, server, driver):
-    """Another program's connection, as the superuser."""
-    named = {"connect_args": {"application_name": "psql <b>"}} if driver in POSTGRESQL else {}
-    with sync_engine(url=server.url(), **named).connect() as connection:
-        own = "SELECT pg_backend_pid()" if driver in POSTGRESQL else "SELECT CONNECTION_ID()"
-        connection.info["session"] = connection.exec_driver_sql(own).scalar()
-        yield connection
 
 
 @pytest.fixture
@@ -115,12 +97,14 @@ async def test_a_root_of_another_role(open_shop, server, driver, table, other):
 
 
 @two_kinds
-async def test_the_load_of_other_programs_is_told_from_ours(open_shop, server, driver):
+async def test_long_statements_of_the_apps_role_are_counted_whoever_has_sent_them(
+    open_shop, server, driver
+):
     nap = "SELECT pg_sleep(2)" if driver in POSTGRESQL else "SELECT SLEEP(2)"
     (shop := open_shop(server.url(driver))).page(nap)
     theirs = [asyncio.to_thread(server.execute, nap) for _ in range(3)]
     everything = asyncio.gather(shop.read(), *theirs)
-    await until(lambda: (seen := inside(shop)) and (seen.own_active, seen.others_active) == (1, 3))
+    await until(lambda: (seen := inside(shop)) and (seen.own_slow, seen.others_active) == (4, 0))
     await everything
 
 
