@@ -20,7 +20,7 @@ from dbguard._demo.traffic import Stream, Traffic
 from tests.servers import PgBouncer
 from tests.troubled_app import ITEMS, LISTS, TOKEN
 
-FAULT_AT = 1.5
+FAULT_AT = 2.0
 SIGNED = {"authorization": f"Bearer {TOKEN}"}
 TENANT = "<img src=x onerror=alert()>"
 

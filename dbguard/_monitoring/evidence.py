@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from dbguard._admission.backlog import LASTING
-from dbguard._admission.controller import PING_TRIPS
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.gates import RECENT, GateSnapshot, Hold, LaneSnapshot
+from dbguard._monitoring.slowdown import FADES, Slowdown, towards
 from dbguard._monitoring.snapshot import Event, Holder, Inside, Statement
 from dbguard._monitoring.words import place
 
@@ -23,13 +23,8 @@ DOUBTFUL = 0.2
 """The factor for one that may only be waiting behind others, or that is in nobody's way."""
 MOST = 0.6
 """The share of a whole that explains it."""
-FADES = 1.0
-"""Seconds over which a figure is averaged."""
 LOOKS_APART = 0.5
 """Seconds between looks into the server."""
-SLOWDOWN = 4.0
-USUAL_AFTER = (30.0, 600.0)
-"""Seconds after which a lane's cost counts as usual, if it has changed little, or much."""
 MOST_USES = 24
 
 
@@ -137,8 +132,10 @@ class Sampler:
         self._samples: deque[_Sample] = deque(maxlen=100)
         self._slow: dict[LaneSpec, tuple[float, float, Work]] = {}
         """For each lane that is slow: since when, when that was last seen, and in what work."""
-        self._sql: dict[LaneSpec, tuple[float, float, bool]] = {}
-        """For each lane, the seconds of SQL in a hold: usually, of late, and if that is slowed."""
+        self._slowdown = Slowdown()
+        self._joined: dict[LaneSpec, tuple[float, float]] = {}
+        """For each lane with a queue, its `newest`, and when that last rose."""
+        self._silent = False
         self._others = self._unclaimed = self._lag = 0.0
         self._looked_at = self._inside_at = -math.inf
 
@@ -153,7 +150,11 @@ class Sampler:
         """`shedding` has the cached lanes that turn callers away, and `keys` what each loads."""
         inside, samples = gate.inside, self._samples
         self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < 5 * RECENT}
-        piling = [lane for lane in gate.lanes if lane.backed_up]
+        if self._silent and not gate.silent and not any(x.proved for x in gate.holds):
+            samples.clear()  # Everything was slow, and none of it is to blame.
+            self._slow.clear()
+        self._silent = gate.silent
+        piling = self._piling(gate, now)
         pressed = {x.spec for x in gate.lanes if x.refused_ago < RECENT or x.breaker != "closed"}
         pressed |= {*shedding, *(lane.spec for lane in piling)}
         uses = [
@@ -163,7 +164,7 @@ class Sampler:
         ]
         passed, self._looked_at = now - self._looked_at, now
         self._follow_others(inside, passed, now)
-        self._lag = _towards(self._lag, max(lag, gate.lag), passed / FADES)
+        self._lag = towards(self._lag, max(lag, gate.lag), passed / FADES)
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
             samples.pop()
         sent = sum(hold.running_for > SLOW for hold in gate.holds)
@@ -189,7 +190,7 @@ class Sampler:
             gate.server_full_ago < RECENT,
             gate.pooled,
             gate.delayed,
-            self._slowed(gate, PING_TRIPS * gate.ping + self._lag, passed)[:MOST_USES],
+            self._slowdown.look(gate, self._lag, passed)[:MOST_USES],
             gate.ping,
             self._lag,
             self._mean(now),
@@ -211,24 +212,23 @@ class Sampler:
             },
         )
 
+    def _piling(self, gate: GateSnapshot, now: float) -> list[LaneSnapshot]:
+        """A burst has a long queue too, but nobody new joins that."""
+        before, self._joined = self._joined, {}
+        for lane in (each for each in gate.lanes if each.waiting):
+            newest, at = before.get(lane.spec, (-1, now))
+            self._joined[lane.spec] = (lane.newest, now) if lane.newest > newest else (newest, at)
+        joined = {spec for spec, (_, at) in self._joined.items() if now - at < LASTING * 2 / 3}
+        return [lane for lane in gate.lanes if lane.backed_up and lane.spec in joined]
+
     def _follow_others(self, inside: Inside | None, passed: float, now: float) -> None:
         """The server is asked only now and then, so its last answer stands for a while."""
         if now - self._inside_at > 2 * RECENT:
             self._others = self._unclaimed = 0.0
         if inside is not None:
             self._inside_at = now
-            self._others = _towards(self._others, inside.others_active, passed / LOOKS_APART)
-            self._unclaimed = _towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
-
-    def _slowed(self, gate: GateSnapshot, excused: float, passed: float) -> list[str]:
-        for spec, sql in gate.sql.items():
-            usual, lately, slowed = self._sql.get(spec, (sql, sql, False))
-            lately = _towards(lately, sql, passed / FADES)
-            raised = lately > SLOWDOWN / 2 * usual
-            slowed = raised and (slowed or lately > max(SLOWDOWN * usual, SLOW / 4 + excused))
-            usual = _towards(usual, sql, passed / USUAL_AFTER[raised])
-            self._sql[spec] = min(usual, lately), lately, slowed
-        return [spec.name for spec in gate.sql if self._sql[spec][2]]
+            self._others = towards(self._others, inside.others_active, passed / LOOKS_APART)
+            self._unclaimed = towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float
@@ -302,7 +302,3 @@ class Sampler:
                 proved=total.proved or use.proved,
             )
         return sorted(sums.values(), key=lambda use: -use.weight - use.held)[:MOST_USES]
-
-
-def _towards(mean: float, value: float, time_constants: float) -> float:
-    return value + (mean - value) * math.exp(-time_constants)

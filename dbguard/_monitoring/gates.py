@@ -10,7 +10,7 @@ from dbguard._admission.backlog import LASTING
 from dbguard._admission.classifier import CROWD, REPEATED
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import PING, Lane, Permit, Site
-from dbguard._core.policy import SLOW, LaneSpec
+from dbguard._core.policy import SLOW, LaneSpec, Tier
 from dbguard._core.shape import Shape
 from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats
@@ -50,7 +50,9 @@ class LaneSnapshot:
     late: int
     """The waiters that have waited for `LASTING`. It is counted for critical lanes alone."""
     backed_up: bool
-    """Its queue keeps growing, or is long and is still being joined."""
+    """Its queue keeps growing, or is long and old."""
+    newest: float
+    """It rises when a new request joins the queue, and not when an old one comes back."""
     refused_ago: float
     all_slow: bool
     proved: bool
@@ -200,15 +202,16 @@ def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hol
 def _lane(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot:
     queues = [queue for flow in lane.flows.values() for queue in (flow.first, flow.queue) if queue]
     oldest = min((next(iter(queue)).since for queue in queues), default=now)
-    newest = max((next(reversed(queue)).since for queue in queues), default=now)
-    joined = now - oldest > 2 * LASTING and now - newest < LASTING / 2
+    last = [next(reversed(queue)) for queue in queues]
+    long = now - oldest > 2 * LASTING and lane.waiting >= gate.scheduler.size
     waiters = (waiter for queue in queues if lane.critical for waiter in queue)
     return LaneSnapshot(
         lane.spec,
         holds,
         lane.waiting,
         sum(now - waiter.since > LASTING for waiter in waiters),
-        lane.backlog.keeps_growing(now) or (joined and lane.waiting >= gate.scheduler.size),
+        lane.backlog.keeps_growing(now) or long,
+        max((x.asked if lane.spec.tier is Tier.BACKGROUND else x.owner for x in last), default=0),
         now - max(lane.backlog.refused_at, lane.stopped_at),
         lane.slow_run >= REPEATED,
         lane.proved,
