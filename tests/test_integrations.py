@@ -50,13 +50,16 @@ def process(*arguments, **options):
             started.terminate()
 
 
-async def test_each_query_of_the_dashboard_finds_data_in_the_served_demo(redis_server):
+async def test_each_query_of_the_dashboard_finds_data_in_the_served_demo(redis_server, tmp_path):
     need(Prometheus)
     dashboard = json.loads((ROOT / "integrations/grafana/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     empty = {q.replace("$guard", ".+").replace("$__rate_interval", "10s") for q in queries}
     serve = ("dbguard", "demo", "--serve", "--redis-url", redis_server.url())
-    with process(*serve, stdout=subprocess.PIPE) as demo:
+    with (
+        (tmp_path / "errors").open("w") as errors,
+        process(*serve, stdout=subprocess.PIPE, stderr=errors) as demo,
+    ):
         lines = "".join(demo.stdout.readline() for _ in range(3))
         address, token = re.search(r"http://(\S+)/status/#token=(\w+)", lines).groups()
         with Prometheus(address) as prometheus:
@@ -74,6 +77,7 @@ async def test_each_query_of_the_dashboard_finds_data_in_the_served_demo(redis_s
             assert (await http.get(f"http://{address}/status/snapshot")).json()["holders"]
     assert (demo.returncode, listening(int(address.partition(":")[2]))) == (130, False)
     assert redis_server.execute("KEYS", "*") == []
+    assert "Traceback" not in (tmp_path / "errors").read_text()
 
 
 def counting_app():

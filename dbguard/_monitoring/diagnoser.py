@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from dbguard._admission.ledger import EVERY_NOTE, PRIVATE, Ask, SharedLedger, Write
 from dbguard._core.flags import RuntimeFlags
 from dbguard._monitoring import advice
-from dbguard._monitoring.diagnosis import Finding, diagnose
+from dbguard._monitoring.diagnosis import Finding, calm, diagnose
 from dbguard._monitoring.evidence import Evidence
 from dbguard._monitoring.snapshot import Critical, Diagnosis
 from dbguard._monitoring.steady import Steady
@@ -117,7 +117,9 @@ class Diagnoser:
             if finding is not None:
                 finding.diagnosis.workers = len(evidence)
             recovering = any(engine.recovering for each in evidence for engine in each.engines)
-            diagnosis = self._steady.update(finding, now, recovering=recovering)
+            diagnosis = self._steady.update(
+                finding or Finding(calm(evidence), 1), now, recovering=recovering
+            )
         if diagnosis.kind != "calm" and not self._flags.enforcing:
             diagnosis = replace(diagnosis, doing=OBSERVING)
         return replace(diagnosis, critical=critical)

@@ -59,6 +59,17 @@ def diagnose(evidence: Sequence[Evidence]) -> Finding | None:
     return max(found, key=lambda finding: finding.strength, default=None)
 
 
+def calm(evidence: Sequence[Evidence]) -> Diagnosis:
+    lanes = [item for each in evidence for engine in each.engines for item in engine.lanes.items()]
+    names = sorted({name for name, lane in lanes if lane.waiting})
+    waiting, found = sum(lane.waiting for _, lane in lanes), Diagnosis(workers=len(evidence))
+    if waiting >= SHORTEST_QUEUE:
+        found.sentence += (
+            f" {waiting} requests of {listed(names)} wait, in a queue that is not growing."
+        )
+    return found
+
+
 class _Database:
     def __init__(self, name: str, evidence: Sequence[Evidence]) -> None:
         self._name, self._title = name, f'Database "{name}"'

@@ -55,6 +55,7 @@ class Use:
 class LaneEvidence:
     tier: str
     open: bool
+    waiting: int
     keys: int
     """For a cached route or function, how many different keys it has tried to load."""
 
@@ -196,10 +197,10 @@ class Sampler:
             self._mean(now),
             {
                 x.spec.name: LaneEvidence(
-                    x.spec.tier.value, x.breaker != "closed", keys.get(x.spec, 0)
+                    x.spec.tier.value, x.breaker != "closed", x.waiting, keys.get(x.spec, 0)
                 )
                 for x in gate.lanes
-                if x.holds or x.spec in pressed or x.spec in self._slow
+                if x.holds or x.waiting or x.spec in pressed or x.spec in self._slow
             },
             inside,
             self._others,

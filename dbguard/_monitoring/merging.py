@@ -74,7 +74,7 @@ def merged(parts: Sequence[Snapshot], alive: int) -> Snapshot:
 
 def _widest(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
     """That of the fleet's leader, unless a worker has met trouble since."""
-    widest = max(diagnoses, key=lambda each: each.workers)
+    widest = max(diagnoses, key=lambda each: (each.kind != "calm", each.workers))
     return replace(widest, critical=summed([each.critical for each in diagnoses]))
 
 

@@ -23,10 +23,9 @@ class Steady:
             self._since = now
         self.diagnosis, self._rival, self._strong = diagnosis, None, True
 
-    def update(self, finding: Finding | None, now: float, *, recovering: bool) -> Diagnosis:
+    def update(self, finding: Finding, now: float, *, recovering: bool) -> Diagnosis:
         """While the gates are only `recovering`, what is left over is no new cause."""
-        new, old = finding.diagnosis if finding else Diagnosis(), self.diagnosis
-        weak = finding is not None and not finding.strength
+        new, old, weak = finding.diagnosis, self.diagnosis, not finding.strength
         if answer_of(new) != self._rival:
             self._rival, self._doubted_at = answer_of(new), now
         patience = min(PATIENCE, (self._doubted_at - self._since) / 2)

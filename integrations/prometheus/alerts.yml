@@ -15,6 +15,24 @@ groups:
         annotations:
           summary: "{{ $labels.lane }} is critical, and waits for connections"
 
+      - alert: DbguardCriticalRouteRefused
+        expr: |
+          sum by (guard, route) (rate(dbguard_requests_total{outcome="refused"}[2m]))
+            / sum by (guard, route) (rate(dbguard_requests_total[2m])) > 0.01
+          and on (guard, route)
+            label_replace(dbguard_lane_info{tier="critical"} == 1, "route", "$1", "lane", "(.*)")
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.route }} is critical, and is being refused"
+
+      - alert: DbguardOverload
+        expr: max by (guard, kind) (avg_over_time(dbguard_diagnosis{kind!~"degraded|unreachable"}[2m])) > 0.5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The database is overloaded, and the cause is of the kind {{ $labels.kind }}"
+
       - alert: DbguardDatabaseUnreachable
         expr: max by (guard, engine) (dbguard_breaker_state{lane="", engine!="redis"}) > 0
         for: 30s

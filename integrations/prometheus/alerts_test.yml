@@ -99,3 +99,27 @@ tests:
             exp_annotations: {summary: slow has stopped succeeding}
           - exp_labels: {severity: warning, guard: g, job_name: cron}
             exp_annotations: {summary: cron has stopped succeeding}
+
+  - interval: 30s
+    input_series:
+      - {series: 'dbguard_lane_info{guard="g",engine="db",lane="POST /orders",tier="critical"}', values: 1x20}
+      - {series: 'dbguard_requests_total{guard="g",route="POST /orders",outcome="served"}', values: 0+100x20}
+      - {series: 'dbguard_requests_total{guard="g",route="POST /orders",outcome="refused"}', values: 0x10 10+10x9}
+      - {series: 'dbguard_lane_info{guard="g",engine="db",lane="GET /report",tier="normal"}', values: 1x20}
+      - {series: 'dbguard_requests_total{guard="g",route="GET /report",outcome="refused"}', values: 0+100x20}
+      - {series: 'dbguard_diagnosis{guard="g",kind="lock"}', values: 0x10 1x9}
+      - {series: 'dbguard_diagnosis{guard="g",kind="caller"}', values: 0x14 1 0x4}
+      - {series: 'dbguard_diagnosis{guard="g",kind="degraded"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: DbguardCriticalRouteRefused}
+      - {eval_time: 5m, alertname: DbguardOverload}
+      - eval_time: 9m
+        alertname: DbguardCriticalRouteRefused
+        exp_alerts:
+          - exp_labels: {severity: page, guard: g, route: POST /orders}
+            exp_annotations: {summary: "POST /orders is critical, and is being refused"}
+      - eval_time: 9m
+        alertname: DbguardOverload
+        exp_alerts:
+          - exp_labels: {severity: warning, guard: g, kind: lock}
+            exp_annotations: {summary: "The database is overloaded, and the cause is of the kind lock"}
