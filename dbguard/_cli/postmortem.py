@@ -29,13 +29,14 @@ def _lines(incident: Incident) -> Iterator[str]:
         found = cause.diagnosis
         lasted = duration(cause.until - cause.at)
         yield f"\n### {found.kind}, from {moment(cause.at)}, for {lasted}\n"
-        yield _text(" ".join(filter(None, [found.sentence, found.doing])))
+        yield _text(found.sentence) + "\n"
         for title, code in (
             ("Statement", found.statement),
             ("Sent at", found.line),
             ("Connection taken at", found.taken_at),
         ):
-            yield from [f"\n- {title}: {_code(code)}"] if code else ()
+            yield from [f"- {title}: {_code(code)}"] if code else ()
+        yield from [f"- The guard: {_text(found.doing)}"] if found.doing else ()
     yield "\n## Requests that got a 503, a fallback or a stale copy\n"
     yield "| Tier | Requests |\n|---|---|"
     for tier, count in ({"critical": 0, "normal": 0, "protected": 0} | incident.refused).items():

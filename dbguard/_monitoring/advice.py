@@ -1,5 +1,6 @@
 """What the guard is doing about a cause, and what the operator can do."""
 
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ MOST_REMEDIES = 20
 MINUTES = 15
 """For which a remedy is suggested."""
 
+_ROUTE = re.compile(r"([A-Z]+ /.*?)(?<! \(unknown keys\))(?: \(after response\))?")
 _ADVICE = {
     "slow-sql": "Make the statement quicker, or give it a deadline.",
     "idle": "Close the session before the slow call.",
@@ -42,16 +44,20 @@ def remedy(action: str, target: str) -> Remedy:
 
 
 def given(
-    diagnosis: Diagnosis, lanes: Sequence[str] = (), critical: Collection[str] = ()
+    diagnosis: Diagnosis,
+    lanes: Sequence[str] = (),
+    critical: Collection[str] = (),
+    named: Collection[str] = (),
 ) -> Diagnosis:
     """With advice, and the controls that would stop the work of `lanes`, unless `critical`."""
     remedies = []
     for lane in lanes[:MOST_REMEDIES]:
-        route = lane.removesuffix(" (after response)")
-        if lane.startswith("job "):
+        if route := _ROUTE.fullmatch(lane):
+            lane = route[1]
+        if route or lane in named:
+            remedies += [remedy("degrade", lane)] * (lane not in critical)
+        elif lane.startswith("job "):
             remedies.append(remedy("pause", lane.removeprefix("job ")))
-        elif route not in (*critical, "background", "unmatched") and not route.endswith(" keys)"):
-            remedies.append(remedy("degrade", route))
     if diagnosis.kind == "caller":
         remedies = [remedy("degrade-caller", str(diagnosis.culprit))]
     return replace(diagnosis, advice=_ADVICE[diagnosis.kind], remedies=remedies)

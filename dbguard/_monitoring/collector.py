@@ -75,6 +75,10 @@ class Collector:
             sampler = self._samplers.setdefault(engine, Sampler(engine.dialect))
             own.engines.append(sampler.look(gate, shedding, keys, own.lag, now))
         if any(use.weight for engine in own.engines for use in engine.uses):
+            named = self.controls._lanes()
+            own.named = [name for each in own.engines for name in each.lanes if name in named]
+            tiers = {**self.tiers(), **named}
+            own.critical = [name for name, tier in tiers.items() if tier is Tier.CRITICAL][:100]
             own.holders = self._holders(gates)[:AS_EVIDENCE]
             if now - self._costliest[0] > RECENT:
                 self._costliest = now, _statements(gates, now, AS_EVIDENCE)[:AS_EVIDENCE]
@@ -157,6 +161,7 @@ class Collector:
         )
 
     def _lanes(self, gate: GateSnapshot) -> Iterator[snapshot.Lane]:
+        named = self.controls._lanes()
         for lane in gate.lanes:
             yield snapshot.Lane(
                 gate.engine,
@@ -168,6 +173,7 @@ class Collector:
                 lane.breaker,
                 lane.refused,
                 lane.would_refuse,
+                lane.spec.name in named,
             )
 
 

@@ -246,10 +246,10 @@ class _Database:
         return advice.given(Diagnosis("traffic", f"{sentence} It {self._holds(own)}.", lane))
 
     def _about(self, kind: Kind, sentence: str, culprit: str | None, uses: list[Use]) -> Diagnosis:
-        tiers = {name: x.tier for engine in self._engines for name, x in engine.lanes.items()}
-        spared = [name for name, tier in tiers.items() if tier == "critical"]
+        critical = {name for each, _ in self._parts for name in each.critical}
+        named = {name for each, _ in self._parts for name in each.named}
         diagnosis = _with_lines(Diagnosis(kind, sentence, culprit), uses)
-        return advice.given(diagnosis, _lanes(uses), spared)
+        return advice.given(diagnosis, _lanes(uses), critical, named)
 
     def _subject(self, lane: str) -> str:
         if lane != "background":

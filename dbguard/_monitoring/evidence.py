@@ -53,7 +53,6 @@ class Use:
 
 @dataclass(slots=True)
 class LaneEvidence:
-    tier: str
     open: bool
     waiting: int
     keys: int
@@ -112,6 +111,9 @@ class Evidence:
     """By route, the requests a second that have had no real answer."""
     refused: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By tier, how many those had been a little while ago, and how many they are now."""
+    critical: list[str] = field(default_factory=list)
+    named: list[str] = field(default_factory=list)
+    """Those of its engines' lanes that `guard.lane` has made."""
     actions: list[Event] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
@@ -196,9 +198,7 @@ class Sampler:
             self._lag,
             self._mean(now),
             {
-                x.spec.name: LaneEvidence(
-                    x.spec.tier.value, x.breaker != "closed", x.waiting, keys.get(x.spec, 0)
-                )
+                x.spec.name: LaneEvidence(x.breaker != "closed", x.waiting, keys.get(x.spec, 0))
                 for x in gate.lanes
                 if x.holds or x.waiting or x.spec in pressed or x.spec in self._slow
             },

@@ -156,5 +156,5 @@ def _lines(diagnosis: Diagnosis, record: Record) -> list[str]:
         f"taken at {h.taken_at or 'an unknown line'}: {h.statement or 'idle'}"
         for h in record.holders
     ]
-    first = " ".join(filter(None, [diagnosis.sentence, diagnosis.doing]))
-    return [first, *[statement] * bool(diagnosis.statement), *holders]
+    doing = [f"  The guard: {diagnosis.doing}"] * bool(diagnosis.doing)
+    return [diagnosis.sentence, *[statement] * bool(diagnosis.statement), *doing, *holders]

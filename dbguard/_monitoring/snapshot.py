@@ -145,6 +145,8 @@ class Lane:
     refused: int
     would_refuse: int
     """Checkouts that were let through in `observe` mode."""
+    by_name: bool = False
+    """It was made by `guard.lane`, so `degrade` takes its name."""
 
 
 @dataclass(slots=True)

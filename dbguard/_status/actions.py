@@ -83,7 +83,7 @@ class Actions:
         lanes, seen = dict(controls._lanes()), None
         if caller or not action.target.startswith(("/", "*")):
             seen = self.snapshot()  # Other processes have lanes that this one has not.
-            lanes |= {x.name: Tier(x.tier) for x in seen.lanes if _is_own_lane(x.name)}
+            lanes |= {x.name: Tier(x.tier) for x in seen.lanes if x.by_name}
         name = controls._name(pattern, caller, lanes)
         subject = name.partition(" ")[2]
         covered = controls._covered(name) or {x: t for x, t in lanes.items() if x == subject}
@@ -201,11 +201,6 @@ class Actions:
 
 def _subject(action: Action) -> tuple[str | None, str | None]:
     return (None, action.target) if action.action.endswith("caller") else (action.target, None)
-
-
-def _is_own_lane(name: str) -> bool:
-    """Whether it is no route's, job's or other lane that dbguard has made."""
-    return " /" not in name and name not in ("background", "unmatched") and name[:4] != "job "
 
 
 def _lasting(action: Action) -> str:

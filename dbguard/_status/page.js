@@ -233,6 +233,7 @@ function showTables(seen) {
     ["Route or function", ([name]) => name],
     ...OUTCOMES.map((name) => [name[0].toUpperCase() + name.slice(1), ([, n]) => `${n[name] ?? 0}`, "number"]),
   ]);
+  byId("uncached").hidden = !Object.keys(cache.uncached).length;
   table("uncached", Object.entries(cache.uncached), [
     ["Route or function", ([name]) => name], ["Is not cached when", ([, why]) => why, "text"],
   ]);
