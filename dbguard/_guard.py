@@ -15,7 +15,10 @@ from starlette.types import ASGIApp
 
 from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.callers import Callers
+from dbguard._adapters.asgi.services import without_middleware
+from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._adapters.asgi.warming import scope_of, warm
+from dbguard._adapters.redis.store import CONNECTS_WITHIN
 from dbguard._adapters.sqlalchemy import commits, sessions
 from dbguard._adapters.sqlalchemy.engines import identity_of
 from dbguard._adapters.sqlalchemy.everywhere import adopt_all
@@ -28,12 +31,15 @@ from dbguard._components import Components
 from dbguard._core import settings
 from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, mode_of
+from dbguard._core.log import logger
 from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.rules import Rule
 from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates, digests
 from dbguard._core.tasks import running_loop
-from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
+from dbguard._lanes.block import LaneBlock, LaneServices
+from dbguard._lanes.names import Names
 from dbguard._monitoring.snapshot import Snapshot
 from dbguard._status.app import StatusApp
 
@@ -106,6 +112,18 @@ class Guard:
         self._services = self._components.services
         self.controls = self._components.controls
         """Degrade a route, pause a job or switch the mode, while the app runs."""
+        parts = self._components
+        self._names = Names(
+            parts.route_state,
+            parts.metrics.counter,
+            settings.deadline(deadline),
+            partial(_keep_reserve, parts),
+        )
+        self._lanes = LaneServices(
+            parts.flags, partial(_start_lanes, parts), parts.engines.held, follow_requests
+        )
+        self.controls._lanes = self._names.tiers
+        parts.lifecycle.after_fork.append(self._lanes.after_fork)
         try:
             for engine in engines:
                 self.attach(engine)
@@ -187,6 +205,25 @@ class Guard:
             settings.deadline(deadline),
         )
         return self._declare("protect", patterns, policy)
+
+    def lane(
+        self,
+        name: str,
+        tier: str | None = None,
+        caller: object = None,
+        limit: int | None = None,
+    ) -> LaneBlock:
+        """Run any work in a lane of its own: by ``with``, ``async with``, or as a decorator.
+
+        Args:
+            name: The kind of work, for the metrics, the diagnosis and the controls.
+            tier: ``critical``, ``normal``, ``protected`` or ``background``. By default, that of
+                the work around it, else ``normal``. Only a protected lane may be refused
+                part-way, and only until it writes.
+            caller: Who the work is for, such as a tenant's id. The operator sees it.
+            limit: The most connections that the lane may hold in this process.
+        """
+        return LaneBlock(self._lanes, self._names.get(name, tier, limit), caller)
 
     def cached(
         self,
@@ -310,7 +347,7 @@ class Guard:
         ended by then, so there this raises `ConnectionError`.
         """
         receipt = self._components.invalidations.invalidate(digests(tags))
-        if running_loop() is None or not self._components.lifecycle.serving:
+        if running_loop() is None or not self._services.targets:
             self._check(run_blocking(receipt.wait(ThreadParker())))
 
     async def ainvalidate(self, *tags: str) -> None:
@@ -376,9 +413,7 @@ class Guard:
         self._components.lifecycle.close()
 
     def _check(self, sent: bool) -> None:
-        if not (
-            sent or (redis := self._components.redis) is None or self._components.lifecycle.serving
-        ):
+        if not (sent or (redis := self._components.redis) is None or self._services.targets):
             raise ConnectionError(
                 redis.conflict
                 or "Redis is unavailable, so no worker has heard of this invalidation."
@@ -395,6 +430,29 @@ class Guard:
             return endpoint
 
         return mark
+
+
+def _keep_reserve(parts: Components) -> None:
+    parts.rules.critical_lane = True
+    parts.engines.divide(any_critical=True, serving=parts.lifecycle.serving)
+
+
+async def _start_lanes(parts: Components, tier: Tier, parker: Parker | None) -> None:
+    """Join the fleet. A task worker often has its web app's guard, with the routes declared."""
+    if parts.lifecycle.closed:
+        return
+    parts.lifecycle.start()
+    if (
+        parts.rules.declared
+        and parts.services in without_middleware
+        and tier is not Tier.BACKGROUND
+    ):
+        logger.warning(
+            "critical() and protect() apply to nothing here, since this process has no "
+            "GuardMiddleware. Give a lane its tier with guard.lane(name, tier=...)."
+        )
+    if parts.redis is not None and parker is not None:
+        await parts.redis.connection.tried.wait(parker, CONNECTS_WITHIN)  # It brings the controls.
 
 
 def _sync(engine: Engine | AsyncEngine) -> Engine:

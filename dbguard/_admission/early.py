@@ -1,14 +1,17 @@
 """Waiting for a permit before the handler starts."""
 
-import asyncio
+import contextlib
+import threading
 from collections.abc import Awaitable, Callable
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import EARLY, Permit
+from dbguard._admission.messages import breaker_open
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec
-from dbguard._core.waiting import TaskParker
+from dbguard._core.tasks import running_loop
+from dbguard._core.waiting import TaskParker, ThreadParker
 
 KEPT_FOR = 0.1
 IDLE_SHARE = 0.25
@@ -39,12 +42,18 @@ class EarlyPermits:
 
     async def admit(self, request: RequestContext, refuse: bool) -> None:
         admission, state, owner = self._admission, request.route_state, request.owner
-        lane = state.lane
-        needed = state.blocks_loop and self._futile_until.get(lane, 0) <= admission.clock()
+        lane, on_loop = state.lane, running_loop() is not None
+        blocks = on_loop and state.blocks_loop
+        needed = blocks and self._futile_until.get(lane, 0) <= admission.clock()
         # With several databases, this request may be for one that has room.
         last_chance = refuse and not state.several_gates
         if last_chance and not admission.gate.breaker.closed:
-            await self._connect()
+            if on_loop:
+                await self._connect()
+            elif admission.refuses(lane, True):
+                raise Overloaded(
+                    breaker_open(admission.gate.lanes[lane], admission.gate.breaker), "breaker"
+                )
         if owner in self.kept:
             return
         if not (needed or self._must_wait(request, last_chance)):
@@ -53,9 +62,10 @@ class EarlyPermits:
         if request.inside:  # It takes no thread while it waits here.
             request.leave()
         request.waited = before
+        parker = TaskParker() if on_loop else ThreadParker()
         try:
             permit = admission.take(lane, owner, EARLY) or await admission.wait(
-                request, owner, EARLY, TaskParker(), provisional=not last_chance
+                request, owner, EARLY, parker, provisional=not last_chance
             )
         except Overloaded as refusal:
             if last_chance or refusal.reason == "gone":
@@ -69,6 +79,11 @@ class EarlyPermits:
             )
         finally:
             request.queued += admission.clock() - began
+
+    def is_clear(self, lane: LaneSpec) -> bool:
+        gate = self._admission.gate
+        known = gate.lanes.get(lane)
+        return known is None or gate.is_clear(known, self._admission.clock())
 
     def _must_wait(self, request: RequestContext, last_chance: bool) -> bool:
         state = request.route_state
@@ -105,7 +120,11 @@ class EarlyPermits:
     def _keep(self, permit: Permit, seconds: float) -> None:
         self.drop(permit.owner)
         self.kept[permit.owner] = permit
-        asyncio.get_running_loop().call_later(seconds, self._lapse, permit, seconds)
+        if (loop := running_loop()) is not None:
+            loop.call_later(seconds, self._lapse, permit, seconds)
+        else:
+            with contextlib.suppress(RuntimeError):  # No thread, so it lapses with its work.
+                threading.Timer(seconds, self._lapse, (permit, seconds)).start()
 
     def _lapse(self, permit: Permit, after: float) -> None:
         if self.kept.get(permit.owner) is permit:

@@ -92,11 +92,13 @@ class Scheduler:
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
         lane, rank = waiter.lane, waiter.rank
+        if len(lane.permits) >= lane.limit:
+            return False
         if rank is CRITICAL:
             # Never all for one lane, whose requests may each want a second.
             whole = len(lane.permits) == self.capacity - 1 > 1
             return len(self.permits) < self.capacity and not (whole or self._would_lock_out(lane))
-        if len(lane.permits) >= lane.limit or (free := self.free()) <= 0:
+        if (free := self.free()) <= 0:
             return False
         if rank is not QUICK:
             return self._suspects_have_room() and not (lane.overruns and lane.permits)
@@ -280,4 +282,4 @@ class Scheduler:
 
 
 def is_victim(lane: Lane, rank: Rank) -> bool:
-    return rank is CRITICAL or (rank is QUICK and lane.sheddable and lane.spec.limit is None)
+    return lane.spec.limit is None and (rank is CRITICAL or (rank is QUICK and lane.sheddable))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tasks import Future, awaited_by, new_number, own_number
+from dbguard._core.tasks import Future, awaited_by, new_number, own_number, running_loop
 from dbguard._core.thread_queue import ThreadQueue
 from dbguard._core.waiting import Parker
 
@@ -35,6 +35,9 @@ class EarlyGate(Protocol):
 
     async def admit(self, request: "RequestContext", refuse: bool) -> None:
         """With `refuse`, this is the last chance to raise `Overloaded`."""
+
+    def is_clear(self, lane: LaneSpec) -> bool:
+        """Whether any request of the lane would get a permit at once."""
 
     def drop(self, owner: int) -> None: ...
 
@@ -77,6 +80,12 @@ class RouteState:
         state = RouteState(lane, self._clock, self.deadline)
         state.during.threaded, state.endpoint = self.during.threaded, self.endpoint
         return state
+
+    def is_clear(self) -> bool:
+        """Whether `RequestContext.queue_up` would have nothing to wait for."""
+        if self.blocks_loop or (self.during.threaded and running_loop()):
+            return False
+        return self.gate is None or self.gate.is_clear(self.lane)
 
     def note_refusal(self, failure: Overloaded | None) -> None:
         self.refusals += failure is not None and failure.reason == "breaker"
@@ -228,6 +237,23 @@ class RequestContext:
         return self.take_interruption() or (
             isinstance(error, Exception) and caused_by_overload(error)
         )
+
+    async def queue_up(self, unsafe: bool, exhausted: bool) -> None:
+        """Wait for whatever must be had before the work starts. Raises `Overloaded`.
+
+        For `unsafe` work that is the last chance. `exhausted` is `dbguard.testing`'s.
+        """
+        state, on_loop = self.route_state, running_loop() is not None
+        if unsafe and exhausted and state.lane.sheddable and not state.optional:
+            raise Overloaded(f"{state.lane.name} found the pool exhausted.", "timeout")
+        early = unsafe or (on_loop and (state.blocks_loop or state.during.threaded))
+        if early and state.gate is not None:
+            await state.gate.admit(self, unsafe)
+        waited = self.waited
+        if on_loop:
+            await self.enter(state.during)
+        if early and self.waited > waited and state.gate is not None:
+            await state.gate.admit(self, unsafe)
 
     def try_enter(self, queue: ThreadQueue) -> bool:
         """Pass `queue` if that takes no waiting."""

@@ -96,10 +96,12 @@ class Rules:
         self._rules: list[Rule] = []
         self.watchers: list[Callable[[], object]] = []
         """Called after each change. One that raises undoes the change."""
+        self.critical_lane = False
+        """Some work that is no route is critical."""
 
     @property
     def any_critical(self) -> bool:
-        return any(rule.policy.tier is Tier.CRITICAL for rule in self._rules)
+        return self.critical_lane or any(rule.policy.tier is Tier.CRITICAL for rule in self._rules)
 
     @property
     def declared(self) -> bool:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._core.context import RouteState, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger, trace_of
@@ -20,6 +20,7 @@ from dbguard._core.tasks import cancelled, current_task
 from dbguard._core.values import NotPlain, text_of
 from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
 from dbguard._jobs.lease import Lease
+from dbguard._lanes.contexts import LaneContext
 
 RETRY_AFTER = 1.0
 PUNCTUAL = 1.0
@@ -228,12 +229,13 @@ class Job:
     async def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], period: float | None
     ) -> Any:
-        request = RequestContext(self.route_state)
+        request = LaneContext(self.route_state)
         request.parent, request.unsafe = current.get(), True
         self.run = run = JobRun(self, self._clock())
         run.period = period
         request.join(run)
-        token, outcome = current.set(request), "failed"
+        request.open()
+        outcome = "failed"
         try:
             result = self._function(*args, **kwargs)
             if self.is_async:
@@ -250,8 +252,7 @@ class Job:
             run.stopped = run.stopped or "was cancelled"  # Its threads are still running.
             raise
         finally:
-            current.reset(token)
-            request.move(None)
+            request.close()
             self.keep_accounts()
             if run.stopped in _INTERRUPTED and outcome == "failed":
                 logger.warning(

@@ -1,0 +1,221 @@
+"""What `guard.lane` returns: entering a lane, and leaving it."""
+
+import asyncio
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from dbguard._admission.lane import Permit
+from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.policy import Tier
+from dbguard._core.tasks import running_loop
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
+from dbguard._lanes.contexts import LaneContext, NestedContext, TieredContext
+from dbguard._lanes.names import NamedLane
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CRITICAL, _NORMAL, _PROTECTED, _BACKGROUND = Tier
+
+
+class LaneServices:
+    """What lanes need of their guard."""
+
+    def __init__(
+        self,
+        flags: RuntimeFlags,
+        start: Callable[[Tier, Parker | None], Any],
+        held: Callable[[int], list[Permit]],
+        follow_threads: Callable[[asyncio.AbstractEventLoop], None],
+    ) -> None:
+        """`start` is awaited at this process's first entry."""
+        self.flags, self.start, self.held, self.follow_threads = flags, start, held, follow_threads
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.started = False
+        self.loop: object = None
+        """The last one that a lane was entered on."""
+
+
+class LaneBlock:
+    """A context manager and decorator, sync and async. Any number of callers may share one."""
+
+    __slots__ = ("_caller", "_named", "_open", "_services")
+
+    def __init__(self, services: LaneServices, named: NamedLane, caller: object) -> None:
+        if caller is not None and type(caller) is not str:
+            caller = _text_of(caller)
+        self._services, self._named = services, named
+        self._caller = (caller.strip() or None) if caller else None
+        self._open: dict[LaneContext, None] = {}
+
+    def __enter__(self) -> None:
+        if not self._begin(context := self._context()):
+            run_blocking(self._admit(context, None if running_loop() else ThreadParker()))
+
+    async def __aenter__(self) -> None:
+        if not self._begin(context := self._context()):
+            await self._admit(context, TaskParker())
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        context = self._entered()
+        if context.receipt is None or running_loop():
+            self._end(context, error)
+        else:
+            run_blocking(self._end_once_invalidated(context, error, ThreadParker()))
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        context = self._entered()
+        if context.receipt is None:
+            self._end(context, error)
+        else:
+            await self._end_once_invalidated(context, error, TaskParker())
+
+    def __call__(self, function: F) -> F:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"lane decorates a function, not a {type(function).__name__}")
+        name = getattr(function, "__name__", type(function).__name__)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"{name}() is a generator, so write `with guard.lane(...)` inside it")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                result = function(*args, **kwargs)
+            if inspect.iscoroutine(result):  # Its work would run outside the lane.
+                result.close()
+                raise TypeError(f"{name}() returned a coroutine, so make it `async def`")
+            return result
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            async with self:
+                return await function(*args, **kwargs)
+
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        return cast(F, functools.wraps(function)(acall if is_async else call))
+
+    def _context(self) -> LaneContext:
+        named, outer, services = self._named, current.get(), self._services
+        if (loop := running_loop()) is not None and loop is not services.loop:
+            services.follow_threads(loop)
+            services.loop = loop
+        while isinstance(outer, NestedContext) and outer.ended:
+            outer = outer.parent
+        tier = named.tier
+        if outer is None or outer.thread_queue is None:
+            context = LaneContext(named.state)
+            context.refusable = tier is not _BACKGROUND
+            if outer is not None:  # A thread that has outlived its job is still bound by it.
+                context.join(outer.job)
+        elif tier is None or tier is _NORMAL:
+            return NestedContext(named, outer)
+        else:
+            context = TieredContext(named, outer)
+            context.refusable = tier is _PROTECTED and not outer.wrote
+        context.unsafe = tier is not _PROTECTED
+        context.task = None if loop is None else asyncio.current_task(loop)
+        return context
+
+    def _begin(self, context: LaneContext) -> bool:
+        """Whether its work can start without `_admit`."""
+        services, flags = self._services, self._services.flags
+        context.caller, self._open[context] = self._caller, None
+        context.open()
+        flags.refresh()
+        if flags.overridden or flags.degraded_lanes or flags.exhausted or not services.started:
+            return False
+        if type(context) is LaneContext:
+            if not context.route_state.is_clear():
+                return False
+            context.refusable = not context.unsafe
+        return True
+
+    async def _admit(self, context: LaneContext, parker: Parker | None) -> None:
+        """Work that is not protected may have charged a card before its first query. So it is
+        refused here, or else waits as the pool would."""
+        services, flags, own = self._services, self._services.flags, type(context) is LaneContext
+        try:
+            if not services.started:
+                await services.start(context.lane.tier, parker)
+                services.started = True
+            if flags.enforcing:
+                self._obey_operator(context)
+                if own and parker is not None:
+                    await context.queue_up(context.unsafe and context.refusable, flags.exhausted)
+        except BaseException as error:
+            self._end(context, error)
+            raise
+        if own:
+            context.refusable = not context.unsafe
+
+    def _obey_operator(self, context: LaneContext) -> None:
+        """The caller of the outer work was looked at when that began."""
+        flags, name = self._services.flags, self._named.name
+        if name in flags.degraded_lanes:
+            subject = "it"
+        elif context.caller is not None and context.caller_name() in flags.degraded_callers:
+            subject = "its caller"
+        else:
+            return
+        refusal = Overloaded(f"{name} was not run, since {subject} is degraded.", "skipped")
+        context.fail(copy_of(refusal))
+        raise refusal
+
+    def _entered(self) -> LaneContext:
+        context = current.get()
+        while context not in self._open and context is not None:
+            context = context.parent
+        return cast(LaneContext, context) or next(reversed(self._open))
+
+    async def _end_once_invalidated(
+        self, context: LaneContext, error: BaseException | None, parker: Parker
+    ) -> None:
+        """Its caller's next request may go to any worker."""
+        try:
+            if type(context) is LaneContext:
+                await context.receipt.wait(parker)
+        finally:
+            self._end(context, error)
+
+    def _end(self, context: LaneContext, error: BaseException | None) -> None:
+        del self._open[context]
+        context.close()
+        own = type(context) is LaneContext
+        if context.checkouts and context.parent is not None:
+            self._hand_over(context, context.parent)
+        # In a plain nested lane, an interruption is for the outer work to take.
+        interrupted = type(context) is not NestedContext and context.take_interruption()
+        if error is None:
+            if own and not context.checkouts:
+                context.route_state.optional = True
+            return self._named.count("served")
+        refused = interrupted or (isinstance(error, Exception) and context.refused_by(error))
+        stored = own and (context.stored or context.committed_call)
+        self._named.count("refused" if refused and not stored else "failed")
+        if stored and (interrupted or isinstance(error, Overloaded)):
+            raise RuntimeError(
+                f"{self._named.name} could not go on after it had committed a write, so it must "
+                f"not just be tried again. {context.failure or error}"
+            ) from error
+        protected = self._named.tier is _PROTECTED and self._services.flags.enforcing
+        if refused and protected and not (stored or isinstance(error, Overloaded)):
+            raise copy_of(context.failure or Overloaded()) from error
+        return None
+
+    def _hand_over(self, context: LaneContext, outer: RequestContext) -> None:
+        """A session of the outer work may keep a connection that it took in this lane."""
+        for permit in self._services.held(context.owner):
+            if permit.request is not None and permit.request() is context:
+                permit.request = weakref.ref(outer)
+
+
+def _text_of(caller: object) -> str:
+    """Anything else would be known by its address, which no two requests share."""
+    kind: Any = type(caller)
+    if callable(caller) or (kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):
+        raise TypeError(f"caller must be a name or an id, not a {kind.__name__}")
+    return str(caller)

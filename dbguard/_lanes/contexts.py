@@ -1,0 +1,130 @@
+"""What the work inside a lane is: work of its own, or a part of the request around it."""
+
+from contextvars import Token
+
+from dbguard._admission import refusals
+from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._core.errors import Overloaded
+from dbguard._core.log import printable
+from dbguard._core.policy import Tier
+from dbguard._core.thread_queue import ThreadQueue
+from dbguard._lanes.names import NamedLane
+
+LONGEST_CALLER = 64
+
+
+class LaneContext(RequestContext):
+    """A job's run, or a lane that no request is around."""
+
+    caller: str | None = None
+    _token: Token[RequestContext | None]
+
+    def open(self) -> None:
+        self._token = current.set(self)
+
+    def close(self) -> None:
+        """A generator may end its lane out of order, or in another context. Wherever this one
+        stays current, it counts as ended."""
+        self._end()
+        if current.get() is self:
+            try:  # noqa: SIM105, since `suppress` would be a tenth of a lane's cost
+                current.reset(self._token)
+            except ValueError:
+                pass
+        del self._token  # It leads to every earlier context.
+
+    def identity(self) -> tuple[int, int]:
+        return super().identity() if self.caller is None else (abs(hash(self.caller)) + 1, 0)
+
+    def caller_name(self) -> str | None:
+        if self.caller is None:
+            return super().caller_name()
+        return printable(self.caller[:LONGEST_CALLER]).strip()
+
+    def can_take_back(self) -> bool:
+        done = self.stored or self.called or self.committed_call
+        return not done and self.lane.tier is not Tier.BACKGROUND
+
+    def _end(self) -> None:
+        self.move(None)
+        if (gate := self.route_state.gate) is not None and gate.kept:
+            gate.drop(self.owner)
+
+
+class NestedContext(LaneContext):
+    """A part of the outer work that queues in another lane.
+
+    The two share one `__dict__`, so whatever either has written, failed at or been promised holds
+    for both. Only what is named in `__slots__` is its own.
+    """
+
+    __slots__ = ("_named", "_token", "caller", "checkouts", "parent")
+    parent: RequestContext
+
+    def __init__(self, named: NamedLane, outer: RequestContext) -> None:
+        self.__dict__ = outer.__dict__
+        self._named: NamedLane | None = named
+        self.parent, self.checkouts = outer, 0
+
+    @property
+    def ended(self) -> bool:
+        return self._named is None
+
+    @property
+    def route_state(self) -> RouteState:  # type: ignore[override]
+        named, outer = self._named, self.parent
+        return outer.route_state if named is None else named.within(outer.lane)
+
+    @property
+    def thread_queue(self) -> ThreadQueue | None:  # type: ignore[override]
+        named, outer = self._named, self.parent
+        return outer.thread_queue if named is None else named.within(outer.lane).during
+
+    def identity(self) -> tuple[int, int]:
+        return super().identity()[0], self.parent.identity()[1]
+
+    def watch_client(self) -> None:
+        self.parent.watch_client()
+
+    def can_take_back(self) -> bool:
+        outer = self.parent
+        return super().can_take_back() and outer.can_take_back() and refusals.is_awaited(outer)
+
+    def take_back(self, refusal: Overloaded) -> None:
+        """Only a hot row undoes the start of the outer work."""
+        if refusal.reason == "hot-row":
+            self.parent.take_back(refusal)
+        else:
+            super().take_back(refusal)
+
+    def leave(self) -> None:
+        self.parent.leave()
+
+    def _end(self) -> None:
+        if self.checkouts:
+            self.parent.checkouts += self.checkouts
+            own, outer = self.route_state, self.parent.route_state
+            if own.blocks_loop:  # It cannot wait, so the outer work must, before it starts.
+                outer.blocks_loop, outer.gate = True, own.gate
+        self._named = None
+
+
+class TieredContext(NestedContext):
+    """One whose own tier says whether it may be refused, whatever the outer work's is."""
+
+    __slots__ = ("_refusable_in", "interrupted", "refused", "task", "unsafe")
+
+    def __init__(self, named: NamedLane, outer: RequestContext) -> None:
+        NestedContext.__init__(self, named, outer)
+        self.interrupted, self.refused = False, None
+
+    @property
+    def refusable(self) -> bool:
+        """A dependency's lane outlasts the answer, and what runs after that has been accepted."""
+        outer = self.parent
+        return not self.ended and self._refusable_in == (outer.refusable, outer.thread_queue)
+
+    @refusable.setter
+    def refusable(self, value: bool) -> None:
+        outer = self.parent
+        self._refusable_in = (outer.refusable, outer.thread_queue) if value else None
