@@ -9,6 +9,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -104,10 +105,10 @@ def running(command, environment):
         try:
             yield
         finally:
-            os.killpg(process.pid, 9)  # With its workers, whose backlog would take minutes.
+            os.killpg(process.pid, signal.SIGKILL)  # With its workers, whose backlog would take minutes.
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -147,7 +148,7 @@ def run(arena, stack, mode, seed):
         tasks = TASKS * (stack == "celery")
         broker = started.enter_context(Celery(broker=arena.redis.url()))
         if tasks:
-            worker = f"celery -A benchmarks.stacks.{module} worker -c {WORKERS} --without-mingle"
+            worker = f"celery -A benchmarks.stacks.{module}:celery worker -c {WORKERS}"
             started.enter_context(running(worker, environment))
             wait_for(lambda: broker.control.ping(timeout=0.5, limit=1))
         wait_for(lambda: listening(port))
@@ -166,6 +167,15 @@ def run(arena, stack, mode, seed):
         wait_for(lambda: execute(reports)[0][0] == tasks)
         lost = tasks - execute(reports)[0][0]
     arena.clear()
+    if os.environ.get("DEBUG"):
+        print(
+            named,
+            [
+                (r.name[0], round(r.due, 1), r.status, round(r.seconds, 2))
+                for r in results
+                if r.name != "culprit" and not r.in_time
+            ][:60],
+        )
     sent, in_time = Counter(r.name for r in results), Counter(r.name for r in results if r.in_time)
     return (
         *(100 * in_time[name] / sent[name] for name in ("critical", "innocent")),
@@ -214,6 +224,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=[*STACKS, "cost"], default=[*STACKS, "cost"])
     parser.add_argument("--mode", nargs="+", choices=["enforce", "off"], default=["enforce", "off"])
     parser.add_argument("--repeats", type=int, default=3, help="while enforcing")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers end too.
     options, rows, missed = parser.parse_args(), [], []
     if "cost" in options.only:
         found = list(costs())

@@ -16,7 +16,7 @@ from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import silence
 from dbguard._admission.room import Count
 from dbguard._admission.stall import StallDetector
-from dbguard._core.context import OUTSIDE, RequestContext
+from dbguard._core.context import OUTSIDE, Computation, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
@@ -302,6 +302,9 @@ class Admission:
     def overran(self, permit: Permit, failure: Overloaded) -> None:
         """The server stopped a statement on this permit's connection."""
         self._soon(partial(self.gate.overran, permit, cause=str(failure)))
+
+    def computed(self, spec: LaneSpec, computation: Computation) -> None:
+        self._soon(lambda _: self.gate.scheduler.computed(self.gate.lane(spec), computation))
 
     def bring_up_to_date(self) -> None:
         with self._locked() as now:

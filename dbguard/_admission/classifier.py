@@ -100,6 +100,8 @@ class Classifier:
     def was_quick(self, permit: Permit, now: float) -> None:
         """A quick look-up of the user says nothing about the query that follows it."""
         lane, step = permit.lane, permit.step if permit.step < LAST_STEP else LAST_STEP
+        if computing := self._scheduler.computing.get(lane):
+            computing.released(now - permit.since)
         if step != lane.step:
             if self._keeps_step(lane, now) or any(p.step == lane.step for p in lane.permits):
                 return
@@ -124,6 +126,8 @@ class Classifier:
             permit.lane,
             permit.overran or permit.cancelled or permit.chosen_at > -math.inf,
         )
+        if computing := self._scheduler.computing.get(lane):
+            computing.released(hold)
         earlier = 0 if lane.slow_hold == math.inf else lane.slow_hold
         lane.slow_hold, lane.step_at = math.inf if cut_short else max(hold, earlier / 2), now
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dbguard._admission.admission import Admission
 from dbguard._admission.lane import EARLY, Permit
 from dbguard._admission.messages import breaker_open
-from dbguard._core.context import RequestContext
+from dbguard._core.context import Computation, RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec
 from dbguard._core.tasks import running_loop
@@ -116,6 +116,9 @@ class EarlyPermits:
             self._admission.release(permit)
         elif permit is not None:
             self._admission.unused(permit, None)
+
+    def computed(self, lane: LaneSpec, computation: Computation) -> None:
+        self._admission.computed(lane, computation)
 
     def _keep(self, permit: Permit, seconds: float) -> None:
         self.drop(permit.owner)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dbguard._admission.backlog import LASTING
+from dbguard._admission.computing import Computing
 from dbguard._admission.fair_queue import FairQueue
 from dbguard._admission.lane import (
     CRITICAL,
@@ -19,6 +20,7 @@ from dbguard._admission.lane import (
     Rank,
     Waiter,
 )
+from dbguard._core.context import Computation
 from dbguard._core.policy import SLOW, Tier
 
 RANKS = tuple(Rank)
@@ -62,6 +64,8 @@ class Scheduler:
         """Waiting requests that are not suspects, and that no limit of the user's holds back."""
         self.quick_at = -math.inf
         """When a shared connection last came back from a quick hold."""
+        self.computing: dict[Lane, Computing] = {}
+        """The lanes that have been seen to keep a processor busy."""
         self._queues = [FairQueue[Lane]() for _ in Rank]
         self._nested: dict[int, OrderedDict[Waiter, None]] = {}
 
@@ -87,12 +91,17 @@ class Scheduler:
         """What `lane` may hold, if its work goes on as it is."""
         return min(lane.limit, self.budget) if lane.slow_run and not lane.critical else lane.limit
 
+    def computed(self, lane: Lane, computation: Computation) -> None:
+        self.computing.setdefault(lane, Computing(computation.cores)).computed(computation)
+
     def in_use(self) -> int:
         return sum(permit.task_id != EARLY for permit in self.permits.copy())
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
         lane, rank = waiter.lane, waiter.rank
         if len(lane.permits) >= lane.limit:
+            return False
+        if lane in self.computing and not self.computing[lane].has_room(waiter, now):
             return False
         if rank is CRITICAL:
             # Never all for one lane, whose requests may each want a second.

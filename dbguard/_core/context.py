@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.policy import LaneSpec, Tier
@@ -28,6 +28,16 @@ class Run(Protocol):
     async def check_commit(self, parker: Parker) -> None: ...
 
 
+class Computation(NamedTuple):
+    """A worker thread's call that has kept a processor busy."""
+
+    seconds: float
+    queued: float
+    """The seconds that it has waited for one besides."""
+    cores: int
+    """Those that the process may use."""
+
+
 class EarlyGate(Protocol):
     """A gate at which a request can wait before its handler starts."""
 
@@ -40,6 +50,8 @@ class EarlyGate(Protocol):
         """Whether any request of the lane would get a permit at once."""
 
     def drop(self, owner: int) -> None: ...
+
+    def computed(self, lane: LaneSpec, computation: Computation) -> None: ...
 
 
 class RouteState:

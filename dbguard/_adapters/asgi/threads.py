@@ -6,14 +6,18 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from queue import SimpleQueue
+from time import thread_time
 from typing import Any
 
 from anyio import to_thread
 
+from dbguard._adapters import processor
 from dbguard._core import tasks
 from dbguard._core.context import RequestContext, current
 
 _MARK = "_dbguard_follows"
+HEAVY = 0.02
+"""Seconds of a processor that make a call a computation."""
 
 
 def follow_requests(loop: asyncio.AbstractEventLoop) -> None:
@@ -62,8 +66,17 @@ def _ended(request: RequestContext, origin: tasks.Future) -> None:
 
 def _run_for(request: RequestContext, origin: tasks.Future, func: Any, *args: Any) -> Any:
     token, tasks.thread.origin = current.set(request), origin
+    began = thread_time()
     try:
         return func(*args)
     finally:
         tasks.thread.origin = None
         current.reset(token)
+        if (seconds := thread_time() - began) > HEAVY:
+            _report(request, seconds)
+
+
+def _report(request: RequestContext, seconds: float) -> None:
+    gate = request.route_state.gate
+    if gate is not None and (computation := processor.computation(seconds)) is not None:
+        gate.computed(request.lane, computation)
