@@ -105,7 +105,7 @@ def running(command, environment):
         try:
             yield
         finally:
-            os.killpg(process.pid, signal.SIGKILL)  # With its workers, whose backlog would take minutes.
+            os.killpg(process.pid, signal.SIGKILL)  # With its workers and their backlog.
 
 
 def wait_for(condition, seconds=30):

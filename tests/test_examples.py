@@ -14,6 +14,7 @@ from tests.test_integrations import ROOT, process
 
 pytestmark = pytest.mark.server
 UVICORN = "uvicorn app:app --host 127.0.0.1 --port {}"
+PUBLIC = ("fastapi_async", "plain_starlette")
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,8 @@ UVICORN = "uvicorn app:app --host 127.0.0.1 --port {}"
         ("fastapi_async", UVICORN),
         ("fastapi_sqlmodel", UVICORN),
         ("plain_starlette", UVICORN),
+        ("litestar_app", UVICORN),
+        ("flask_app", "gunicorn app:app --threads 4 -b 127.0.0.1:{}"),
         ("fastapi_async", "hypercorn app:app --bind 127.0.0.1:{}"),
         ("fastapi_async", "granian app:app --interface asgi --host 127.0.0.1 --port {}"),
         (
@@ -41,7 +44,7 @@ async def test_an_app(example, server, tmp_path, redis_server):
             for orders in (0, 1):
                 pages = [await http.get("/sales/oslo") for _ in range(2)]
                 assert [page.json() for page in pages] == [{"orders": orders}] * 2
-                assert example == "fastapi_sqlmodel" or "hit" in pages[1].headers["cache-status"]
+                assert example not in PUBLIC or "hit" in pages[1].headers["cache-status"]
                 assert (await http.post("/orders/oslo")).status_code == 201
 
 

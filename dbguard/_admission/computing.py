@@ -13,11 +13,11 @@ from dbguard._core.policy import SLOW
 KEPT = 0.8
 """Of the sums, at each hold's end."""
 HABIT = 1.5
-"""What `_calls` must come to, which takes three in a row. Fewer may be an import, or a collection."""
+"""What `_calls` must come to, which takes three in a row. Fewer may have been imports."""
 CROWDED = 1.5
 """A computation that takes this many times its own time has had too few cores."""
-SPARE = 0.15
-"""Of a hold. So little idle time is not worth another hold to fill it."""
+BUSY = 0.85
+"""Of its cores' time. The rest is not worth another hold to fill it."""
 OVERDUE = 4
 """A hold of this many times its lane's mean is waiting for something else."""
 
@@ -49,7 +49,7 @@ class Computing:
         self.limit = math.inf
         if self._calls >= HABIT:
             idle = max(0.0, self._held - self._computed - self._queued)
-            self.limit = math.ceil(self._cores * (1 + idle / self._computed) - SPARE)
+            self.limit = math.ceil(self._cores * (1 + idle / self._computed) * BUSY)
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
         """Quick work does not wait for its lane's suspects."""

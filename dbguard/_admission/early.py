@@ -1,7 +1,7 @@
 """Waiting for a permit before the handler starts."""
 
 import contextlib
-import threading
+import contextvars
 from collections.abc import Awaitable, Callable
 
 from dbguard._admission.admission import Admission
@@ -11,7 +11,7 @@ from dbguard._core.context import Computation, RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec
 from dbguard._core.tasks import running_loop
-from dbguard._core.waiting import TaskParker, ThreadParker
+from dbguard._core.waiting import TaskParker, ThreadParker, spawn_thread
 
 KEPT_FOR = 0.1
 IDLE_SHARE = 0.25
@@ -127,7 +127,13 @@ class EarlyPermits:
             loop.call_later(seconds, self._lapse, permit, seconds)
         else:
             with contextlib.suppress(RuntimeError):  # No thread, so it lapses with its work.
-                threading.Timer(seconds, self._lapse, (permit, seconds)).start()
+                spawn_thread(
+                    self._lapse_after(permit, seconds), "dbguard-permit", contextvars.Context()
+                )
+
+    async def _lapse_after(self, permit: Permit, seconds: float) -> None:
+        await ThreadParker().park(seconds)
+        self._lapse(permit, seconds)
 
     def _lapse(self, permit: Permit, after: float) -> None:
         if self.kept.get(permit.owner) is permit:

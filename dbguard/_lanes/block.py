@@ -123,7 +123,7 @@ class LaneBlock:
     def _begin(self, context: LaneContext) -> bool:
         """Whether its work can start without `_admit`."""
         services, flags = self._services, self._services.flags
-        context.caller, self._open[context] = self._caller, None
+        context.caller, context.flags, self._open[context] = self._caller, flags, None
         context.open()
         flags.refresh()
         if flags.overridden or flags.degraded_lanes or flags.exhausted or not services.started:
@@ -157,7 +157,7 @@ class LaneBlock:
         flags, name = self._services.flags, self._named.name
         if name in flags.degraded_lanes:
             subject = "it"
-        elif context.caller is not None and context.caller_name() in flags.degraded_callers:
+        elif context.caller is not None and flags.shuts_out(context.caller_name()):
             subject = "its caller"
         else:
             return

@@ -5,18 +5,18 @@ from contextvars import Token
 from dbguard._admission import refusals
 from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.errors import Overloaded
-from dbguard._core.log import printable
+from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
 from dbguard._core.thread_queue import ThreadQueue
 from dbguard._lanes.names import NamedLane
-
-LONGEST_CALLER = 64
 
 
 class LaneContext(RequestContext):
     """A job's run, or a lane that no request is around."""
 
     caller: str | None = None
+    flags: RuntimeFlags
+    """Set wherever `caller` is."""
     _token: Token[RequestContext | None]
 
     def open(self) -> None:
@@ -37,9 +37,7 @@ class LaneContext(RequestContext):
         return super().identity() if self.caller is None else (abs(hash(self.caller)) + 1, 0)
 
     def caller_name(self) -> str | None:
-        if self.caller is None:
-            return super().caller_name()
-        return printable(self.caller[:LONGEST_CALLER]).strip()
+        return super().caller_name() if self.caller is None else self.flags.name_of(self.caller)
 
     def can_take_back(self) -> bool:
         done = self.stored or self.called or self.committed_call
@@ -58,7 +56,7 @@ class NestedContext(LaneContext):
     for both. Only what is named in `__slots__` is its own.
     """
 
-    __slots__ = ("_named", "_token", "caller", "checkouts", "parent")
+    __slots__ = ("_named", "_token", "caller", "checkouts", "flags", "parent")
     parent: RequestContext
 
     def __init__(self, named: NamedLane, outer: RequestContext) -> None:
@@ -102,7 +100,6 @@ class NestedContext(LaneContext):
 
     def _end(self) -> None:
         if self.checkouts:
-            self.parent.checkouts += self.checkouts
             own, outer = self.route_state, self.parent.route_state
             if own.blocks_loop:  # It cannot wait, so the outer work must, before it starts.
                 outer.blocks_loop, outer.gate = True, own.gate

@@ -13,8 +13,6 @@ from dbguard._core.policy import LaneSpec, Policy, Tier
 MOST_NAMES = 500
 """That one line of the app may give to lanes of one tier."""
 LONGEST_NAME = 200
-OTHER = "other"
-"""Stands for the names beyond that."""
 
 Key = tuple[str, str | None, int | None]
 """A name, a tier and a limit, as the app wrote them."""
@@ -90,9 +88,10 @@ class Names:
         elif site in self._others:
             return self._others[site]
         else:
-            lane = self._others[site] = NamedLane(OTHER, tier, limit, self)
+            other = "other lanes" if tier is None else f"other {tier.value} lanes"
+            lane = self._others[site] = NamedLane(other, tier, limit, self)
             self._log.problem(
-                f'{file}:{line} has named {MOST_NAMES} lanes, so its further ones share "{OTHER}". '
+                f'{file}:{line} has named {MOST_NAMES} lanes, so it now uses "{other}". '
                 "Name a lane for a kind of work, and pass what differs as caller="
             )
         if tier is Tier.CRITICAL:
