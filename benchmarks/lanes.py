@@ -146,16 +146,18 @@ def run(arena, stack, mode, seed):
     with contextlib.ExitStack() as started:
         started.enter_context(running(server.format(module, port), environment))
         tasks = TASKS * (stack == "celery")
-        broker = started.enter_context(Celery(broker=arena.redis.url()))
+        broker = started.enter_context(Celery(broker=arena.redis.url(), backend=arena.redis.url()))
         if tasks:
             worker = f"celery -A benchmarks.stacks.{module}:celery worker -c {WORKERS}"
             started.enter_context(running(worker, environment))
-            wait_for(lambda: broker.control.ping(timeout=0.5, limit=1))
+            export = "integrations.celery_worker.tasks.export"  # So that each has run before.
+            for task in [broker.send_task(export, ["oslo"]) for _ in range(4 * WORKERS)]:
+                task.get(60)
         wait_for(lambda: listening(port))
 
         def send_tasks():
             for number in range(tasks):
-                broker.send_task("report", [number])
+                broker.send_task("report", [number], ignore_result=True)
 
         gc.disable()  # The clients' pauses would be charged to the server.
         results, named = uvloop.run(play(f"http://127.0.0.1:{port}", streams_of, seed, send_tasks))

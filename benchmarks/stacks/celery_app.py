@@ -34,4 +34,4 @@ def sales(city: str):
 
 @app.get("/culprit")
 def culprit():
-    return {"culprit": guard.snapshot(fleet=True).diagnosis.culprit}
+    return {"culprit": guard.snapshot().diagnosis.culprit}

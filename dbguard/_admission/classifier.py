@@ -106,6 +106,11 @@ class Classifier:
             if self._keeps_step(lane, now) or any(p.step == lane.step for p in lane.permits):
                 return
             lane.step = step
+        if lane.slow_run >= REPEATED and now - permit.since > SLOW:
+            # A delay that has just passed may have excused it, and the lane's whole queue would
+            # rush in. So it takes several.
+            lane.slow_run = min(lane.slow_run, CONVINCING) - 1
+            return
         lane.slow_run, lane.quick_granted, lane.quick_at = 0, permit.granted, now
         lane.proved = False
         if permit.caller is not None:

@@ -67,6 +67,8 @@ class Controller:
         self.foreign = False
         """Another worker has set it, and is the one to raise it."""
         self.undone_at = -math.inf
+        self.tasks_until = 0.0
+        """Until then some worker runs slow background work, which is to yield without a queue."""
         self.due = now + PERIOD
         self.ping = Signal()
         self.pings: dict[Permit, float] = {}
@@ -129,11 +131,8 @@ class Controller:
         elif worst is not None and worst.repeats:
             severe = worst.delay > worst.baseline + SEVERE and worst.repeats >= min(readings, 2)
             settled = not self.foreign or (used <= self.budget and now - self._set_at > LASTING)
-            if (
-                worst.read_at == now
-                and settled
-                and (severe or (pressed and worst.repeats > readings))
-            ):
+            lasting = (pressed or now < self.tasks_until) and worst.repeats > readings
+            if worst.read_at == now and settled and (severe or lasting):
                 self._cut(worst, int(min(used, self.budget)), now)
         elif self.budget < math.inf and not self.foreign:
             self._raise(most, now, clear=all(s.delay < s.baseline + NOISE / 2 for s in fresh))

@@ -11,7 +11,7 @@ from dbguard._admission.ledger import BUDGET, ROOM, Ask, Ledger, Reply, Shares, 
 from dbguard._admission.room import Room
 from dbguard._admission.scheduler import Scheduler
 from dbguard._admission.slow_lanes import SlowLanes
-from dbguard._core.policy import SLOW
+from dbguard._core.policy import SLOW, Tier
 
 SHARE_LASTS = 3.0
 """Seconds after which the shares of a worker that has said nothing return."""
@@ -22,6 +22,8 @@ STANDSTILL = 20.0
 """Seconds without a turn for anybody, after which work that is never shed goes ahead."""
 FUTILE = "futile"
 """The note that a cut has been undone, so that the others need not try it too."""
+TASKS = "tasks"
+"""The note that background work runs slow SQL. Its queue may be in a broker, out of sight."""
 
 
 class Fleet:
@@ -182,6 +184,10 @@ class Fleet:
                 yield Write(BUDGET, f"{budget:.0f}", lasts, takes_over, announce=True)
             if controller.undone_at > self._asked_at:
                 yield Write(FUTILE, "", LASTING, force=True)
+        left = notes[TASKS].left - (now - self._asked_at) if TASKS in notes else 0.0
+        tasks = (p for p in counted if p.running and p.lane.spec.tier is Tier.BACKGROUND)
+        if left < LASTING and not self.binds and any(permit.slow for permit in tasks):
+            yield Write(TASKS, "", SHARE_LASTS, force=True)
         if self.binds:
             yield from self.lanes.writes(counted, notes, self._asked_at, now)
         if now >= self._away_until or not self.last.notes.get(ROOM):
@@ -189,6 +195,7 @@ class Fleet:
 
     def _follow_budget(self, reply: Reply, now: float) -> None:
         controller, note = self._controller, reply.notes.get(BUDGET)
+        controller.tasks_until = now + reply.notes[TASKS].left if TASKS in reply.notes else 0.0
         if controller.budget != self._told_budget and not controller.foreign:
             return  # It has decided something meanwhile.
         if controller.foreign and FUTILE in reply.notes:

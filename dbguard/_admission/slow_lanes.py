@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dbguard._admission.classifier import REPEATED, Classifier
 from dbguard._admission.lane import Lane, Permit, Waiter
 from dbguard._admission.ledger import Note, Write
-from dbguard._core.policy import SLOW
+from dbguard._core.policy import SLOW, Tier
 
 PREFIX = "slow "
 LASTS = 6.0
@@ -45,7 +45,9 @@ class SlowLanes:
             return False
         if lane.spec.name in self._mixed or self._classifier.is_mixed(lane, self._now):
             return lane.proved and lane.slow_run > 2 * REPEATED
-        return lane.proved or bool(lane.permits)
+        # A task worker may have no other work to prove it by, and can afford to wait.
+        task = lane.spec.tier is Tier.BACKGROUND and lane.mean_sql > SLOW
+        return lane.proved or task or bool(lane.permits)
 
     def expects_slow(self, waiter: Waiter) -> bool:
         """For a suspect, which may be one only because its caller has a request under way."""
