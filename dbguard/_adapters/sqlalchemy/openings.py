@@ -32,8 +32,9 @@ class Opening(Asker):
 
     def end(self, outcome: Any) -> bool:
         self.outcome.append(outcome)
+        first = self.outcome[0] is outcome  # Before the waiter wakes, which takes it away.
         self.over.set()
-        return self.outcome[0] is outcome
+        return first
 
 
 class Openings:
