@@ -28,7 +28,8 @@ class Overloaded(Exception):
             not wait at all), ``unreachable`` (no answer from the database), ``deadline``
             (a statement or a load ran too long), ``cancelled`` (a slow read made room for
             others), ``gone`` (its client has left), ``hot-row`` (too many wait for one row),
-            ``stopped`` (a job's run must end) or ``skipped`` (a call of a job was not run).
+            ``stopped`` (a job's run must end) or ``skipped`` (a call of a job, or a degraded
+            lane, was not run).
         retry_after: Seconds after which another attempt makes sense.
     """
 

@@ -1,12 +1,14 @@
 """What `guard.lane` returns: entering a lane, and leaving it."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from dbguard._admission import refusals
 from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, copy_of
@@ -96,7 +98,11 @@ class LaneBlock:
                 return await function(*args, **kwargs)
 
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        return cast(F, functools.wraps(function)(acall if is_async else call))
+        wrapper: Any = functools.wraps(function)(acall if is_async else call)
+        # Older FastAPI looks postponed annotations up in the wrapper's module.
+        with contextlib.suppress(NameError, ValueError):
+            wrapper.__signature__ = inspect.signature(function, eval_str=True)
+        return cast(F, wrapper)
 
     def _context(self) -> LaneContext:
         named, outer, services = self._named, current.get(), self._services
@@ -111,11 +117,14 @@ class LaneBlock:
             context.refusable = tier is not _BACKGROUND
             if outer is not None:  # A thread that has outlived its job is still bound by it.
                 context.join(outer.job)
-        elif tier is None or tier is _NORMAL:
-            return NestedContext(named, outer)
-        else:
+        elif tier is not None and tier is not _NORMAL:
             context = TieredContext(named, outer)
             context.refusable = tier is _PROTECTED and not outer.wrote
+        elif isinstance(outer, TieredContext):
+            context = TieredContext(named, outer)
+            context.refusable = outer.refusable and refusals.is_awaited(outer)
+        else:
+            return NestedContext(named, outer)
         context.unsafe = tier is not _PROTECTED
         context.task = None if loop is None else asyncio.current_task(loop)
         return context
@@ -202,12 +211,14 @@ class LaneBlock:
                 f"not just be tried again. {context.failure or error}"
             ) from error
         protected = self._named.tier is _PROTECTED and self._services.flags.enforcing
-        if refused and protected and not (stored or isinstance(error, Overloaded)):
+        if interrupted or (refused and protected and not (stored or isinstance(error, Overloaded))):
             raise copy_of(context.failure or Overloaded()) from error
         return None
 
     def _hand_over(self, context: LaneContext, outer: RequestContext) -> None:
         """A session of the outer work may keep a connection that it took in this lane."""
+        while isinstance(outer, NestedContext):
+            outer = outer.parent
         for permit in self._services.held(context.owner):
             if permit.request is not None and permit.request() is context:
                 permit.request = weakref.ref(outer)

@@ -107,7 +107,7 @@ class NestedContext(LaneContext):
 
 
 class TieredContext(NestedContext):
-    """One whose own tier says whether it may be refused, whatever the outer work's is."""
+    """One whose own tier says whether it may be refused, or one that is inside such a lane."""
 
     __slots__ = ("_refusable_in", "interrupted", "refused", "task", "unsafe")
 

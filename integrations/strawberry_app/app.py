@@ -10,7 +10,6 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import create_async_engine
 from strawberry.extensions import SchemaExtension
 from strawberry.fastapi import GraphQLRouter
-from strawberry.utils.await_maybe import await_maybe
 
 from dbguard import Guard, GuardMiddleware, Overloaded
 
@@ -27,7 +26,16 @@ class Lanes(SchemaExtension):
             tier = "critical" if info.operation.operation.value == "mutation" else "protected"
             lanes[alias] = guard.lane(f"{info.parent_type.name}.{info.field_name}", tier)
         result = next_(root, info, *args, **kwargs)
-        return lanes[alias](await_maybe)(result) if inspect.isawaitable(result) else result
+        return within(lanes[alias], result) if inspect.isawaitable(result) else result
+
+
+async def within(lane, result):
+    try:
+        async with lane:
+            return await result
+    finally:
+        if inspect.iscoroutine(result):
+            result.close()  # If it was refused before it began.
 
 
 class Schema(strawberry.Schema):

@@ -2,6 +2,7 @@
 
 import math
 import random
+from statistics import median
 
 import pytest
 
@@ -96,3 +97,21 @@ def test_a_pooler_with_room_holds_nobody_back(seed, tier):
 def test_calm_traffic_sends_nothing_to_redis():
     world = World(0, innocents(), workers=6, slots=12).run(ENDS)
     assert not [at for at in world.exchanges if at > 2]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_workers_that_run_one_task_at_a_time_yield_to_web_traffic(seed):
+    """Their queue is in a broker, and they delay the web's statements only by milliseconds."""
+    usual = innocents()
+    for stream in usual:
+        stream.workers = slice(1)
+    tasks = [
+        Stream("task", BACKGROUND, 0, cpu=0.2, clients=1, start=FAULT, workers=slice(n, n + 1))
+        for n in range(1, 17)
+    ]
+    World(seed, [*usual, *tasks], workers=17, cores=1).run(24)
+    cheap = usual[1]
+    spans = (FAULT + 0.5, FAULT + 1.5), (FOUND_OUT,)
+    unchecked, later = (median(r.took for r in cheap.between(*span)) for span in spans)
+    assert later < 0.8 * unchecked
+    assert all(served(stream.between(FOUND_OUT), math.inf) for stream in tasks)

@@ -312,3 +312,18 @@ def test_a_hopeless_queue_of_slow_work_is_served_from_its_end(bench, waiters, se
     bench.advance(1.5)
     bench.release(holders[0])
     assert [waiter for waiter in queue if waiter.permit] == [queue[served]]
+
+
+def test_a_hold_that_only_a_passing_delay_excuses_lets_no_slow_queue_in(bench):
+    lane = bench.lane("report")
+    first = bench.fill(lane)
+    queued = [bench.ask(lane) for _ in range(30)]
+    bench.advance(0.5)
+    for waiter in first:
+        bench.release(waiter)
+    bench.gate.lag.woke(0.2, bench.now)
+    bench.advance(0.15)
+    holders = [waiter for waiter in queued if waiter.permit]
+    bench.release(holders[0])
+    assert not holders[0].permit.slow
+    assert len({permit.rank for permit in lane.permits} | {holders[0].rank}) == 1

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
-from fastapi import BackgroundTasks, Depends
+from fastapi import BackgroundTasks, Depends, FastAPI
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
@@ -48,6 +48,30 @@ async def test_only_a_protected_lane_is_refused_in_an_unsafe_request(site, tier,
 
     response = await site.post("/graphql")
     assert (response.json(), how(response)) == (answer, 200)
+
+
+@pytest.mark.parametrize(
+    ("method", "tier", "answer"), [("POST", "protected", "busy"), ("GET", "background", 1)]
+)
+async def test_whether_it_may_be_refused_comes_from_the_nearest_tier(site, method, tier, answer):
+    @site.app.api_route("/field", methods=[method])
+    async def field():
+        with contextlib.suppress(Overloaded), testing.exhausted(site.guard):
+            async with site.guard.lane("outer", tier), site.guard.lane("inner", "normal"):
+                return await site.query()
+        return "busy"
+
+    assert (await site.http.request(method, "/field")).json() == answer
+
+
+async def test_a_mounted_apps_catch_all_handler_sees_no_refusal(site):
+    api, seen = FastAPI(), []
+    api.get("/flows")(site.guard.lane("flows")(site.query))
+    api.exception_handler(Exception)(lambda request, error: seen.append(error))
+    site.app.mount("/api", api)
+    with testing.exhausted(site.guard):
+        assert (await site.get("/api/flows")).status_code == 503
+    assert seen == []
 
 
 async def test_no_lane_is_refused_once_its_request_has_written(site):
