@@ -27,9 +27,10 @@ from dbguard import Guard
 from dbguard._demo.server import listening
 from dbguard._demo.traffic import Stream, Traffic
 from tests.ports import free_port
+from tests.servers import PgBouncer
 
 FAULT_AT, SECONDS = 3.0, 13.0
-USERS, TASKS, WORKERS = 8, 80, 16
+USERS, TASKS, WORKERS, PLACES = 8, 64, 16, 12
 IN_TIME, LANE_COST = 99.9, 5.0
 """The targets, in percent and in microseconds."""
 
@@ -89,6 +90,7 @@ async def users(traffic):
 # The server, the app, its driver, its traffic, and the lane that is to be named.
 STACKS = {
     "celery": (UVICORN, "celery_app", "psycopg", web_only, "task report"),
+    "celery-pooler": (UVICORN, "celery_app", "psycopg", web_only, "task report"),
     "strawberry": (UVICORN, "strawberry_app", "asyncpg", operations, "Query.report"),
     "litestar": (UVICORN, "litestar_app", "asyncpg", routes, "GET /report"),
     "flask": (GUNICORN, "flask_app", "psycopg", routes, "GET /report"),
@@ -137,20 +139,23 @@ def run(arena, stack, mode, seed):
     execute, port = arena.database.execute, free_port()
     execute("DROP TABLE IF EXISTS orders, reports, purchases, users")
     execute("CREATE TABLE orders (city text); CREATE TABLE reports (number int)")
-    environment = os.environ | {
-        "DATABASE_URL": arena.database.url(driver),
-        "REDIS_URL": arena.redis.url(),
-        "SECRET_KEY": "benchmark",
-        "DBGUARD_MODE": mode,
-    }
     with contextlib.ExitStack() as started:
+        database = arena.database
+        if stack == "celery-pooler":
+            database = started.enter_context(PgBouncer(database, PLACES))
+        environment = os.environ | {
+            "DATABASE_URL": database.url(driver),
+            "REDIS_URL": arena.redis.url(),
+            "SECRET_KEY": "benchmark",
+            "DBGUARD_MODE": mode,
+        }
         started.enter_context(running(server.format(module, port), environment))
-        tasks = TASKS * (stack == "celery")
+        tasks = TASKS * (module == "celery_app")
         broker = started.enter_context(Celery(broker=arena.redis.url(), backend=arena.redis.url()))
         if tasks:
             worker = f"celery -A benchmarks.stacks.{module}:celery worker -c {WORKERS}"
-            started.enter_context(running(worker, environment))
-            export = "integrations.celery_worker.tasks.export"  # So that each has run before.
+            started.enter_context(running(f"{worker} --without-mingle", environment))
+            export = "integrations.celery_worker.tasks.export"  # So that each has run a task.
             for task in [broker.send_task(export, ["oslo"]) for _ in range(4 * WORKERS)]:
                 task.get(60)
         wait_for(lambda: listening(port))

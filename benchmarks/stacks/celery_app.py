@@ -11,6 +11,11 @@ app = FastAPI()
 app.add_middleware(GuardMiddleware, guard=guard)
 
 
+@sa.event.listens_for(engine, "do_connect")
+def suit_pgbouncer(dialect, record, arguments, options):
+    options["prepare_threshold"] = None
+
+
 @celery.task(name="report", ignore_result=True)
 def report(number):
     with engine.begin() as connection:
