@@ -37,8 +37,8 @@ IN_TIME, LANE_COST = 99.9, 5.0
 UVICORN = "uvicorn benchmarks.stacks.{}:app --host 127.0.0.1 --port {} --no-access-log"
 GUNICORN = "gunicorn benchmarks.stacks.{}:app --bind 127.0.0.1:{} --threads 64 --keep-alive 60"
 ROUTES = (
-    Stream("critical", 50, lambda _: "/orders/oslo", "POST"),
-    Stream("innocent", 50, lambda _: "/sales/oslo"),
+    Stream("critical", 50, lambda chance: f"/orders/{chance.randrange(1000)}", "POST"),
+    Stream("innocent", 50, lambda chance: f"/sales/{chance.randrange(1000)}"),
 )
 REPORTS = Stream("culprit", 60, lambda _: "/report", start=FAULT_AT)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dbguard._admission.classifier import REPEATED, Classifier
 from dbguard._admission.lane import Lane, Permit, Waiter
 from dbguard._admission.ledger import Note, Write
+from dbguard._core.context import BACKGROUND
 from dbguard._core.policy import SLOW, Tier
 
 PREFIX = "slow "
@@ -38,6 +39,10 @@ class SlowLanes:
         """Whether the lane's next hold is likely to be slow. Of a new lane nothing is known."""
         if lane.critical:
             return False
+        # A task can afford to wait, and its worker may have no other work to compare it with.
+        task = lane.spec.tier is Tier.BACKGROUND and lane.spec is not BACKGROUND
+        if task and (lane.mean_sql > SLOW or not lane.mean_hold):
+            return True
         if (lane.permits and not lane.mean_hold) or (self._slow and self.noted(lane)):
             return True
         overdue = lane.overdue in lane.permits and lane.quick_granted < lane.overdue_since
@@ -45,9 +50,7 @@ class SlowLanes:
             return False
         if lane.spec.name in self._mixed or self._classifier.is_mixed(lane, self._now):
             return lane.proved and lane.slow_run > 2 * REPEATED
-        # A task worker may have no other work to prove it by, and can afford to wait.
-        task = lane.spec.tier is Tier.BACKGROUND and lane.mean_sql > SLOW
-        return lane.proved or task or bool(lane.permits)
+        return lane.proved or bool(lane.permits)
 
     def expects_slow(self, waiter: Waiter) -> bool:
         """For a suspect, which may be one only because its caller has a request under way."""
