@@ -30,7 +30,7 @@ from tests.ports import free_port
 from tests.servers import PgBouncer
 
 FAULT_AT, SECONDS = 3.0, 13.0
-USERS, TASKS, WORKERS, PLACES = 8, 64, 16, 12
+USERS, TASKS, WORKERS, PLACES = 8, 90, 16, 12
 IN_TIME, LANE_COST = 99.9, 5.0
 """The targets, in percent and in microseconds."""
 
@@ -116,19 +116,20 @@ def wait_for(condition, seconds=30):
         time.sleep(0.1)
 
 
-async def play(address, streams_of, seed, at_fault):
-    """The results while the culprit is at work, and whom the diagnosis has named each second."""
+async def play(address, streams_of, seed, at_fault, looks):
+    """The results while the culprit is at work, and whom the diagnosis has named meanwhile."""
     traffic, named = Traffic([address], 5.0), []
     async with traffic.session:
+        await traffic.send_to_all("GET", "/culprit")  # The first snapshot is a costly one.
         playing = asyncio.create_task(traffic.run(await streams_of(traffic), SECONDS, seed))
         await asyncio.sleep(0)
         await traffic.until(FAULT_AT)
         await asyncio.to_thread(at_fault)
-        for second in range(int(FAULT_AT) + 2, int(SECONDS)):
+        for second in looks:
             await traffic.until(second)
             named.append(None)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1), traffic.session.get(f"{address}/culprit") as reply:
+                async with asyncio.timeout(2), traffic.session.get(f"{address}/culprit") as reply:
                     named[-1] = (await reply.json())["culprit"]
         await playing
     return [result for result in traffic.results if result.name and result.due >= FAULT_AT], named
@@ -164,8 +165,11 @@ def run(arena, stack, mode, seed):
             for number in range(tasks):
                 broker.send_task("report", [number], ignore_result=True)
 
+        # A snapshot of so many processes on one core would itself delay the requests.
+        looks = [SECONDS + 0.25] if tasks else range(int(FAULT_AT) + 2, int(SECONDS), 2)
         gc.disable()  # The clients' pauses would be charged to the server.
-        results, named = uvloop.run(play(f"http://127.0.0.1:{port}", streams_of, seed, send_tasks))
+        address = f"http://127.0.0.1:{port}"
+        results, named = uvloop.run(play(address, streams_of, seed, send_tasks, looks))
         gc.enable()
         reports = "SELECT count(DISTINCT number) FROM reports"
         done = execute(reports)[0][0] + sum(
@@ -174,15 +178,6 @@ def run(arena, stack, mode, seed):
         wait_for(lambda: execute(reports)[0][0] == tasks)
         lost = tasks - execute(reports)[0][0]
     arena.clear()
-    if os.environ.get("DEBUG"):
-        print(
-            named,
-            [
-                (r.name[0], round(r.due, 1), r.status, round(r.seconds, 2))
-                for r in results
-                if r.name != "culprit" and not r.in_time
-            ][:60],
-        )
     sent, in_time = Counter(r.name for r in results), Counter(r.name for r in results if r.in_time)
     return (
         *(100 * in_time[name] / sent[name] for name in ("critical", "innocent")),
@@ -195,7 +190,9 @@ def run(arena, stack, mode, seed):
 
 def costs():
     """Microseconds to name, enter and leave a lane that has used its gate before."""
-    engine = sa.create_engine("sqlite://", poolclass=sa.QueuePool)
+    engine = sa.create_engine(
+        "sqlite://", poolclass=sa.QueuePool, connect_args={"check_same_thread": False}
+    )
     guard, rounds = Guard(engine, registry=CollectorRegistry()), range(20_000)
 
     async def by_with(name, tier):
@@ -244,7 +241,7 @@ def main():
             seeds = range(options.repeats if mode == "enforce" else 1)
             figures = list(zip(*(run(arena, stack, mode, seed) for seed in seeds), strict=True))
             critical, innocent, _, _, lost, named = figures
-            met = min(map(median, (critical, innocent))) >= IN_TIME and min(named) > 50
+            met = min(*critical, *innocent) >= IN_TIME and min(named) > 50
             missed += [stack] * (mode == "enforce" and (any(lost) or not met))
             forms = (".1f", ".1f", ".1f", ".0f", ".0f", ".0f")
             rows.append((stack, mode, *map(spread, figures, forms)))

@@ -39,4 +39,4 @@ def sales(city: str):
 
 @app.get("/culprit")
 def culprit():
-    return {"culprit": guard.snapshot().diagnosis.culprit}
+    return {"culprit": guard.snapshot(fleet=True).diagnosis.culprit}
