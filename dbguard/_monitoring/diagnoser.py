@@ -145,4 +145,5 @@ class Diagnoser:
 def _is_news(own: Evidence) -> bool:
     """Slow work that does no harm here may be the cause of another worker's trouble."""
     slow = any(use.weight for engine in own.engines for use in engine.uses)
-    return slow or bool(own.actions) or any(engine.slowed for engine in own.engines)
+    held_back = any(engine.budget is not None and engine.waiting for engine in own.engines)
+    return slow or held_back or bool(own.actions) or any(each.slowed for each in own.engines)

@@ -100,6 +100,7 @@ class _Database:
             self._pressed
             or any(e.recovering or e.full or e.ping > LATE or _leaks(e) for e in self._engines)
             or self._slowed
+            or self._is_over_budget()
             or (blocker and blocker.own_waiting > 1 and blocker.longest_wait > LASTING)
         ):
             return None
@@ -121,6 +122,12 @@ class _Database:
         slowed -= {use.work.lane for use in self._slow if use.longest > LONGEST}
         long = (x for x in self._slow if x.work.activity == "sql" and x.work.lane not in slowed)
         return slowed if _held(long) + self._others > CROWD else set()
+
+    def _is_over_budget(self) -> bool:
+        """A task worker's queue is in its broker, so no gate sees it grow."""
+        budget = max((e.budget for e in self._engines if e.budget is not None), default=None)
+        slow = self._in_sql + sum(engine.waiting for engine in self._engines)
+        return budget is not None and bool(self._in_sql) and slow >= budget + SHORTEST_QUEUE
 
     def _finding(self, diagnosis: Diagnosis, strength: float) -> Finding:
         return Finding(replace(diagnosis, doing=advice.doing(diagnosis, self._parts)), strength)

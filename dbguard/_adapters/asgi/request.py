@@ -126,16 +126,7 @@ class HttpRequest(RequestContext):
         skippable = self.route.inside and (self.route.fixed or self._checked_ahead(scope))
         if state.refusals and skippable and state.sure_to_refuse(last=True):
             raise Overloaded
-        unsafe = self.unsafe and not self.route.reads
-        if unsafe and flags.exhausted and state.lane.sheddable and not state.optional:
-            raise Overloaded(f"{state.lane.name} found the pool exhausted.", "timeout")
-        early = state.blocks_loop or unsafe or state.during.threaded
-        if early and state.gate is not None:
-            await state.gate.admit(self, unsafe)
-        waited = self.waited
-        await self.enter(state.during)
-        if early and self.waited > waited and state.gate is not None:
-            await state.gate.admit(self, unsafe)
+        await self.queue_up(self.unsafe and not self.route.reads, flags.exhausted)
 
     def start(self) -> None:
         if not self.route.reads and self.table.flags.enforcing:
