@@ -265,7 +265,7 @@ class Job:
                 self.lease.period_began = run.period
                 self.lease.save()
             run.over, self.run = True, None
-            self._note(outcome)
+            self._note("skipped" if run.stopped == "is paused" else outcome)
 
     def _skip(self, why: str, due: bool, *, same: bool = False) -> None:
         now = self._clock()

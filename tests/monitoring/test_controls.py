@@ -114,7 +114,7 @@ async def test_a_pause_cancels_a_scheduled_task(new_guard):
     async with lifespan(app):
         await until(lambda: guard.snapshot().jobs[0].running_for)
         guard.controls.pause("tidy")
-        await until(lambda: guard.snapshot().jobs[0].counts == {"failed": 1})
+        await until(lambda: guard.snapshot().jobs[0].counts == {"skipped": 1})
 
 
 @pytest.mark.server

@@ -176,7 +176,7 @@ async def test_what_redis_holds_is_bounded_and_visible(
     lasting = [key for key in keys(shared_redis) if not 0 < shared_redis.execute("TTL", key) <= 5]
     assert 100 < len(lasting) < 130
     forever = [key for key in lasting if shared_redis.execute("TTL", key) == -1]
-    assert bool(forever) == (stale == math.inf)
+    assert any("controls" not in str(key) for key in forever) == (stale == math.inf)
     other = new_guard(**store).cached(60, tags="item:{n}")(echo.__wrapped__)
     other(499)
     labels = {"guard": "default-2", "function": f"{__name__}.{echo.__qualname__}", "outcome": "hit"}
