@@ -55,7 +55,7 @@ servers: $(UV)
 bench: $(UV)
 	$(RUN) python -m tests.install_servers wrk
 	@status=0; for name in outages culprits pooler failover healthy throughput functions overhead \
-		scaling replay fleet deadlines lanes soak; \
+		scaling replay diagnosis fleet deadlines lanes soak; \
 		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Some systems ship Python without pip, others without venv.

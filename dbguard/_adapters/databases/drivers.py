@@ -103,6 +103,12 @@ def canceller_of(driver: Any) -> Callable[[], object] | None:
     return None
 
 
+def failed_to_begin(driver: Any) -> bool:
+    """After a cancel has hit its `BEGIN`, asyncpg takes each transaction for a nested one."""
+    transaction = getattr(driver, "_top_xact", None) if package_of(driver) == "asyncpg" else None
+    return transaction is not None and transaction._state.name == "FAILED"
+
+
 def _cancel_psycopg(driver: Any) -> None:
     if asyncio.iscoroutine(done := driver.cancel_safe(timeout=ANSWERS_WITHIN)):
         asyncio.run(done)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from dbguard._adapters.databases import drivers
 from dbguard._adapters.databases.base import Database
 from dbguard._adapters.sqlalchemy.errands import Errands
 from dbguard._adapters.sqlalchemy.private import await_, record_of_statement
@@ -107,6 +108,8 @@ class Cancels:
         errands = self._errands
         if not errands.wait(cancel.over.wait(errands.parker(), ANSWERS_WITHIN)):
             cancel.unsure = True
+        if (record := permit.link and permit.link.record()) is not None:
+            cancel.unsure |= drivers.failed_to_begin(record.driver_connection)
         if not cancel.unsure:
             permit.cancel = None
         elif permit.link is not None:

@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 
+import asyncpg
 import pytest
 
 from dbguard import Overloaded
@@ -177,6 +178,26 @@ async def test_a_cancel_never_hits_another_statement(open_shop, url, driver, any
         await asyncio.sleep(chance.random() * 0.004)
     await visits
     assert 0 < len(stopped) < 500
+
+
+@pytest.mark.parametrize("driver", ["asyncpg"])
+async def test_a_cancel_that_hits_begin_spoils_no_later_transaction(
+    open_shop, server, driver, any_reason, monkeypatch
+):
+    (shop := open_shop(server.url(driver), size=1)).app.get("/page")(shop.query)
+    await shop.get("/page")
+    execute, slow = asyncpg.Connection.execute, ["SELECT pg_sleep(60); "]
+
+    def delayed(connection, text):
+        return execute(connection, slow.pop() + text if slow and "BEGIN" in text else text)
+
+    monkeypatch.setattr(asyncpg.Connection, "execute", delayed)
+    request = asyncio.create_task(shop.get("/page"))
+    await until(
+        lambda: server.execute("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
+    )
+    choose(shop, *running(shop))
+    assert [(await request).status_code, (await shop.get("/page")).status_code] == [503, 200]
 
 
 @each_kind

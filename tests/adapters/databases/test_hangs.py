@@ -82,7 +82,7 @@ async def test_open_connections_hang_and_new_ones_work(started, new_shop, server
     first = await outcomes(shop)
     # Nobody knows what became of the write, so its caller is not told to try again.
     for found, real, cut in zip(first, ["real", 200, 200], ["fallback", 503, "error"], strict=True):
-        assert found == real if pre_ping else found in (real, cut)
+        assert found == real if pre_ping else found in (real, cut), first
     assert pre_ping or first != ["real", 200, 200]
     assert await outcomes(shop) == ["real", 200, 200]
 
