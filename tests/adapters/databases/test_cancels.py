@@ -184,9 +184,14 @@ async def test_a_cancel_never_hits_another_statement(open_shop, url, driver, any
 async def test_a_cancel_that_hits_begin_spoils_no_later_transaction(
     open_shop, server, driver, any_reason, monkeypatch
 ):
-    (shop := open_shop(server.url(driver), size=1)).app.get("/page")(shop.query)
+    shop = open_shop(server.url(driver), size=1)
+
+    @shop.app.get("/page")
+    async def page():
+        await shop.run(lambda connection: connection.exec_driver_sql("SELECT 1 AS aimed").all())
+
     await shop.get("/page")
-    execute, slow = asyncpg.Connection.execute, ["SELECT pg_sleep(60); "]
+    execute, slow = asyncpg.Connection.execute, ["SELECT pg_sleep(20); "]
 
     def delayed(connection, text):
         return execute(connection, slow.pop() + text if slow and "BEGIN" in text else text)
@@ -196,8 +201,8 @@ async def test_a_cancel_that_hits_begin_spoils_no_later_transaction(
     await until(
         lambda: server.execute("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
     )
-    choose(shop, *running(shop))
-    assert [(await request).status_code, (await shop.get("/page")).status_code] == [503, 200]
+    assert (await cancelled(shop, request)).status_code == 503
+    assert (await shop.get("/page")).status_code == 200
 
 
 @each_kind
