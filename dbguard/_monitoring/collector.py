@@ -14,11 +14,12 @@ from dbguard._core.shape import Shape
 from dbguard._jobs.runner import JobRunner
 from dbguard._monitoring import merging, snapshot
 from dbguard._monitoring.controls import Controls
-from dbguard._monitoring.evidence import Evidence, Sampler
+from dbguard._monitoring.evidence import Evidence
 from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.gates import RECENT, GateSnapshot, GuardedEngine, snapshot_of
 from dbguard._monitoring.lateness import Lateness
 from dbguard._monitoring.outcomes import Outcomes, Totals
+from dbguard._monitoring.sampler import Sampler
 from dbguard._monitoring.words import place, worker_name
 
 SHAPES_READ = 60

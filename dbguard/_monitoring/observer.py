@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Protocol
 
+from dbguard._core.lifecycle import no_fork
 from dbguard._core.log import LogOnce, logger
 from dbguard._core.shape import Shape
 from dbguard._core.tasks import running_loop
@@ -86,8 +87,7 @@ class Observer:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for engine in self._collector.engines():
-            tokenize("", engine.dialect)  # Loads it now, rather than when an overload begins.
+        self._load_tokenizers()
         self.start()
         try:
             yield
@@ -102,6 +102,7 @@ class Observer:
                 for job in list(collector.job_runner.jobs.values()):
                     job.keep_accounts()
                 if self._sampled_at == -math.inf:
+                    self._load_tokenizers()
                     history.read()
                 found = self._diagnoser.confer(stay=history.open is not None)
                 history.follow(*found, list(collector.controls._described()))
@@ -118,6 +119,12 @@ class Observer:
             self._history.save()
             self._diagnoser.leave()
             self._reports.close()
+
+    def _load_tokenizers(self) -> None:
+        """Now, rather than when an overload begins."""
+        with no_fork:
+            for engine in self._collector.engines():
+                tokenize("", engine.dialect)
 
     def _sample(self, now: float) -> None:
         collector, used = self._collector, Counter[str]()

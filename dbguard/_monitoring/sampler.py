@@ -1,0 +1,216 @@
+"""Turns looks at one gate into evidence."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from dbguard._admission.backlog import LASTING
+from dbguard._core.lag import TURNS_PER_HOLD
+from dbguard._core.policy import SLOW, LaneSpec
+from dbguard._monitoring.evidence import (
+    DOUBTFUL,
+    LONGEST,
+    MOST,
+    SINGLED_OUT,
+    EngineEvidence,
+    LaneEvidence,
+    Use,
+    Work,
+)
+from dbguard._monitoring.fingerprints import fingerprint
+from dbguard._monitoring.gates import RECENT, GateSnapshot, Hold, LaneSnapshot
+from dbguard._monitoring.slowdown import FADES, Slowdown, towards
+from dbguard._monitoring.snapshot import Inside
+from dbguard._monitoring.words import place
+
+LOOKS_APART = 0.5
+"""Seconds between looks into the server."""
+MOST_USES = 24
+
+
+class _Sample(NamedTuple):
+    at: float
+    uses: list[tuple[Use, int]]
+    """Each with the URL that the gate blames, or 0."""
+    piling: int
+    sent: int
+
+
+class Sampler:
+    """Looks at one gate several times a second. One look would catch a culprit between holds."""
+
+    def __init__(self, dialect: str) -> None:
+        self._dialect = dialect
+        self._samples: deque[_Sample] = deque(maxlen=100)
+        self._slow: dict[LaneSpec, tuple[float, float, Work]] = {}
+        """For each lane that is slow: since when, when that was last seen, and in what work."""
+        self._slowdown = Slowdown()
+        self._joined: dict[LaneSpec, tuple[float, float]] = {}
+        """For each lane with a queue, its `newest`, and when that last rose."""
+        self._silent = False
+        self._others = self._unclaimed = self._lag = 0.0
+        self._looked_at = self._inside_at = -math.inf
+
+    def look(
+        self,
+        gate: GateSnapshot,
+        shedding: set[LaneSpec],
+        keys: Mapping[LaneSpec, int],
+        lag: float,
+        now: float,
+    ) -> EngineEvidence:
+        """`shedding` has the cached lanes that turn callers away, and `keys` what each loads."""
+        inside, samples = gate.inside, self._samples
+        self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < 5 * RECENT}
+        if self._silent and not gate.silent and not any(x.proved for x in gate.holds):
+            samples.clear()  # Everything was slow, and none of it is to blame.
+            self._slow.clear()
+        self._silent = gate.silent
+        piling = self._piling(gate, now)
+        pressed = {x.spec for x in gate.lanes if x.refused_ago < RECENT or x.breaker != "closed"}
+        pressed |= {*shedding, *(lane.spec for lane in piling)}
+        uses = [
+            use
+            for lane in gate.lanes
+            for use in self._uses(gate, lane, lane.spec in pressed, lag, now)
+        ]
+        passed, self._looked_at = now - self._looked_at, now
+        self._follow_others(inside, passed, now)
+        self._lag = towards(self._lag, max(lag, gate.lag), passed / FADES)
+        if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
+            samples.pop()
+        sent = sum(hold.running_for > SLOW for hold in gate.holds)
+        samples.append(_Sample(now, uses, sum(lane.waiting for lane in piling), sent))
+        while now - samples[0].at > RECENT:
+            samples.popleft()
+        return EngineEvidence(
+            gate.engine,
+            gate.size,
+            gate.capacity,
+            gate.capacity - gate.shared,
+            gate.allowed,
+            gate.budget,
+            sum(lane.waiting for lane in gate.lanes),
+            gate.in_pool,
+            gate.refused_ago < RECENT or bool(shedding),
+            max(sample.piling for sample in samples),
+            gate.overloaded or any(lane.breaker != "closed" for lane in gate.lanes),
+            gate.cause * (gate.breaker != "closed"),
+            gate.silent,
+            gate.silent_for,
+            gate.lost_ago < RECENT,
+            gate.server_full_ago < RECENT,
+            gate.pooled,
+            gate.delayed,
+            self._slowdown.look(gate, self._lag, passed)[:MOST_USES],
+            gate.ping,
+            self._lag,
+            self._mean(now),
+            {
+                x.spec.name: LaneEvidence(x.breaker != "closed", x.waiting, keys.get(x.spec, 0))
+                for x in gate.lanes
+                if x.holds or x.waiting or x.spec in pressed or x.spec in self._slow
+            },
+            inside,
+            self._others,
+            self._unclaimed,
+            max(sample.sent for sample in samples),
+            {
+                hold.session: Work(hold.lane.name, "idle", taken_at=place(hold.site))
+                for hold in gate.holds
+                if hold.slow and hold.session is not None
+            },
+        )
+
+    def _piling(self, gate: GateSnapshot, now: float) -> list[LaneSnapshot]:
+        """A burst has a long queue too, but nobody new joins that."""
+        before, self._joined = self._joined, {}
+        for lane in (each for each in gate.lanes if each.waiting):
+            newest, at = before.get(lane.spec, (-1, now))
+            self._joined[lane.spec] = (lane.newest, now) if lane.newest > newest else (newest, at)
+        joined = {spec for spec, (_, at) in self._joined.items() if now - at < LASTING * 2 / 3}
+        return [lane for lane in gate.lanes if lane.backed_up and lane.spec in joined]
+
+    def _follow_others(self, inside: Inside | None, passed: float, now: float) -> None:
+        """The server is asked only now and then, so its last answer stands for a while."""
+        if now - self._inside_at > 2 * RECENT:
+            self._others = self._unclaimed = 0.0
+        if inside is not None:
+            self._inside_at = now
+            self._others = towards(self._others, inside.others_active, passed / LOOKS_APART)
+            self._unclaimed = towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
+
+    def _uses(
+        self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float
+    ) -> Iterator[tuple[Use, int]]:
+        since, _, last = self._slow.get(lane.spec, (now, now, None))
+        # A caller or URL explains nothing unless the lane's other requests are quick.
+        mixed = lane.quick_at > since + SLOW
+        for hold in sorted(lane.holds, key=lambda hold: hold.age):
+            excused = not hold.blocks_loop and hold.age < TURNS_PER_HOLD * lag
+            if excused or not (hold.slow or hold.blamed or hold.on_hot_row):
+                yield Use(Work(lane.spec.name, "quick"), 1, 0, 0, hold.age), 0
+                continue
+            last = self._work(hold)
+            self._slow[lane.spec] = since, now, last
+            blamed = hold.blamed * mixed
+            request = hold.request() if blamed > 0 and hold.request else None
+            work = last._replace(
+                caller=request and request.caller_name(), spot="row" if hold.on_hot_row else None
+            )
+            weight = min(hold.age, LONGEST)
+            if blamed or hold.on_hot_row:
+                weight = max(weight, SINGLED_OUT)
+            elif not hold.slow:
+                work, weight = Work(lane.spec.name, "quick"), 0
+            elif not (hold.proved or hold.blocks_loop if work.activity == "sql" else pressed):
+                weight *= DOUBTFUL
+            yield Use(work, 1, 0, weight, hold.age, hold.proved), min(blamed, 0)
+        if pressed and lane.all_slow and last is not None:
+            # A lane that has been cut back holds little, but only for that reason.
+            longest = max([lane.mean_hold, *(hold.age for hold in lane.holds)])
+            wanted = min(lane.spec.limit or gate.capacity, gate.capacity)
+            sure = lane.proved or last.activity != "sql"
+            weight = wanted * min(longest, LONGEST) * (1 if sure else DOUBTFUL)
+            if longest > max(SLOW, TURNS_PER_HOLD * lag):
+                yield Use(last, 0, wanted, weight, longest), 0
+
+    def _work(self, hold: Hold) -> Work:
+        name, taken_at = hold.lane.name, place(hold.site)
+        if hold.leaked or (hold.sql < hold.age / 2 and hold.running_for < LASTING):
+            return Work(name, "leak" if hold.leaked else "idle", taken_at=taken_at)
+        if hold.running is None:
+            return Work(name, "sql", taken_at=taken_at)
+        hold.running.traced |= hold.slow
+        text = fingerprint(hold.running, self._dialect)
+        return Work(name, "sql", None, None, text, place(hold.line), taken_at)
+
+    def _mean(self, now: float) -> list[Use]:
+        """The latest looks count most."""
+        shares = [math.exp((sample.at - now) / FADES) for sample in self._samples]
+        whole = sum(shares)
+        seen = [
+            (use, url, share / whole)
+            for sample, share in zip(self._samples, shares, strict=True)
+            for use, url in sample.uses
+        ]
+        by_lane, by_url = Counter[str](), Counter[tuple[str, int]]()
+        for use, url, _ in seen:
+            by_lane[use.work.lane] += use.weight  # type: ignore[assignment]
+            by_url[use.work.lane, url] += use.weight  # type: ignore[assignment]
+        sums: dict[Work, Use] = {}
+        for use, url, share in seen:
+            hot = url and by_url[use.work.lane, url] > MOST * by_lane[use.work.lane]
+            work = use.work._replace(spot="URL") if hot else use.work
+            total = sums.get(work) or Use(work)
+            sums[work] = replace(
+                total,
+                held=total.held + use.held * share,
+                wanted=total.wanted + use.wanted * share,
+                weight=total.weight + use.weight * share,
+                longest=max(total.longest, use.longest),
+                proved=total.proved or use.proved,
+            )
+        return sorted(sums.values(), key=lambda use: -use.weight - use.held)[:MOST_USES]
