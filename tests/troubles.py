@@ -124,6 +124,9 @@ TROUBLES = {
     ),
     "hot-url": Trouble("hot-spot", "POST /items/{item}/buy", (sent(200, "/items/1/buy", "POST"),)),
     "hot-row": Trouble("hot-spot", "POST /orders", (sent(200, "/orders", "POST", x_item=1),)),
+    "slow-row": Trouble(
+        "hot-spot", "POST /orders", (sent(8, "/orders", "POST", x_item=1, x_cost=0.3),)
+    ),
     "poison-query": Trouble("slow-sql", "GET /search", (sent(10, SEARCH, x_cost=3),)),
     "lock-queue": Trouble("lock", r"session \d+", (CALM_LISTS, sent(60, ANY_LIST)), lock_queue),
     "locked-row": Trouble(

@@ -19,7 +19,7 @@ _BREAKER = {"closed": "ok", "half-open": "probing", "open": "tripped"}
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> RenderableType:
     made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in columns:
-        made.add_column(column, overflow="fold")
+        made.add_column(column, overflow="fold", min_width=15 if column == "ID" else None)
     for row in rows:
         made.add_row(*(Text("-" if cell is None else printable(cell)) for cell in row))
     return made if made.row_count else Group()

@@ -83,7 +83,9 @@ class LaneBlock:
             raise TypeError(f"lane decorates a function, not a {type(function).__name__}")
         name = getattr(function, "__name__", type(function).__name__)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(f"{name}() is a generator, so write `with guard.lane(...)` inside it")
+            raise TypeError(
+                f"{name}() is a generator, so put the lane around the loop that reads it"
+            )
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self:
@@ -203,9 +205,11 @@ class LaneBlock:
                 context.route_state.optional = True
             return self._named.count("served")
         refused = interrupted or (isinstance(error, Exception) and context.refused_by(error))
-        stored = own and (context.stored or context.committed_call)
+        outermost = own or (context.parent is not None and context.parent.thread_queue is None)
+        stored = outermost and (context.stored or context.committed_call)
         self._named.count("refused" if refused and not stored else "failed")
-        if stored and (interrupted or isinstance(error, Overloaded)):
+        grouped = isinstance(error, BaseExceptionGroup) and error.subgroup(Overloaded)
+        if stored and (interrupted or grouped or isinstance(error, Overloaded)):
             raise RuntimeError(
                 f"{self._named.name} could not go on after it had committed a write, so it must "
                 f"not just be tried again. {context.failure or error}"

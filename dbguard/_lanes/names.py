@@ -25,7 +25,7 @@ class NamedLane:
     def __init__(self, name: str, tier: Tier | None, limit: int | None, names: "Names") -> None:
         self.name, self.tier, self._limit = name, tier, limit
         self.count = names.counter(name)
-        self._names = names
+        self._names, self.ever_critical = names, False
         self._inherited: dict[tuple[Tier, float | None, bool], RouteState] = {}
         # Whoever catches the refusal of a protected lane is its fallback.
         own = LaneSpec(name, tier, has_fallback=tier is Tier.PROTECTED) if tier else _NORMAL
@@ -38,6 +38,7 @@ class NamedLane:
     def _like(self, lane: LaneSpec) -> RouteState:
         key = (lane.tier, lane.wait, lane.has_fallback)
         if (state := self._inherited.get(key)) is None:
+            self.ever_critical |= lane.tier is Tier.CRITICAL
             deadline = self._names.deadline if lane.sheddable else None
             policy = Policy(
                 lane.tier, None, lane.has_fallback or None, self._limit, lane.wait, None, deadline
@@ -73,9 +74,10 @@ class Names:
         return self._add((name, tier, limit), sys._getframe(2))
 
     def tiers(self) -> dict[str, Tier]:
-        """A name that has several has its first."""
+        """A name is critical if any of its work has been, also as a part of other work."""
         lanes = [*self._known.copy().values(), *self._others.copy().values()]
-        return {lane.name: lane.state.lane.tier for lane in reversed(lanes)}
+        tiers = {lane.name: lane.state.lane.tier for lane in reversed(lanes)}
+        return tiers | {lane.name: Tier.CRITICAL for lane in lanes if lane.ever_critical}
 
     def _add(self, key: Key, frame: FrameType) -> NamedLane:
         name, tier, limit = checked = _checked(*key)

@@ -109,7 +109,8 @@ class Controls:
         return DEGRADE + rule.canonical
 
     def _restored(self, pattern: str | None, caller: str | None) -> str:
-        name = _caller_or_lane(pattern, caller, [*self._flags.degraded_lanes, *self._lanes()])
+        lanes = [x for x in self._lanes() if x not in self._flags.degraded]
+        name = _caller_or_lane(pattern, caller, [*self._flags.degraded_lanes, *lanes])
         name = name or DEGRADE + Rule.parse(pattern, UNDECLARED).canonical
         degraded = [each for each in self._in_force if each.startswith((DEGRADE, CALLER, LANE))]
         if degraded and name not in degraded:

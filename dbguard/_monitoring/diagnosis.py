@@ -30,9 +30,9 @@ MANY_KEYS = 8
 SHORTEST_QUEUE = 5
 """Fewer waiters come and go in a pool that is merely well used."""
 LATE = 0.25
-"""Seconds of delay that are trouble in themselves, in a ping or in the event loop."""
-STUCK = 0.5
-"""Seconds for which a lock must be held to be the cause, and not just a popular one."""
+"""Seconds of delay that are trouble in themselves, in a ping or over a request's steps."""
+STUCK, STUCK_IF_OWN = 0.3, 2.0
+"""Seconds for which one transaction must block others to be the cause, and not just their turn."""
 WIDER = 1.25
 """A statement is named instead of a lane if it explains this many times as much."""
 UNSLOWED = 4.0
@@ -51,7 +51,7 @@ def diagnose(evidence: Sequence[Evidence]) -> Finding | None:
     names = {engine.name: None for each in evidence for engine in each.engines}
     found = [finding for name in names if (finding := _Database(name, evidence).diagnose())]
     lag, worker = max((each.lag, each.worker) for each in evidence)
-    found += [_busy(worker, lag)] * (lag > LATE)
+    found += [_busy(worker, lag)] * (TURNS_PER_HOLD * lag > LATE)
     for lane, (running_for, every) in (job for each in evidence for job in each.jobs.items()):
         if every is not None and running_for > every:
             sentence = f"J{lane[1:]} is overrunning: {_has_run(running_for, every)}."
@@ -101,7 +101,7 @@ class _Database:
             or any(e.recovering or e.full or e.ping > LATE or _leaks(e) for e in self._engines)
             or self._slowed
             or self._is_over_budget()
-            or (blocker and blocker.own_waiting > 1 and blocker.longest_wait > LASTING)
+            or (blocker and self._holds_up(blocker))
         ):
             return None
         strength = _weight(self._slow) + 0.1
@@ -144,24 +144,29 @@ class _Database:
         return advice.given(Diagnosis("unreachable", causes[0], self._name)) if causes else None
 
     def _blocker(self) -> Blocker | None:
-        """One for which most of the app's slow statements wait."""
+        """One for which many of the app's slow statements wait."""
         if (inside := self._inside) is None:
             return None
-        stuck = (
-            each
-            for each in inside.blockers
-            if each.longest_wait > STUCK / 2 and (each.age is None or each.age > STUCK)
-        )
-        found = max(stuck, key=lambda each: each.own_waiting, default=None)
+        found = max(inside.blockers, key=lambda each: each.own_waiting, default=None)
         explains = found and found.own_waiting > min(self._in_sql, inside.own_active) / 3
         return found if explains else None
+
+    def _holds_up(self, blocker: Blocker) -> bool:
+        """Whether its queue is trouble in itself."""
+        critical = {name for each, _ in self._parts for name in each.critical}
+        urgent = any(use.work.lane in critical and use.work.statement for use in self._slow)
+        return blocker.longest_wait > LASTING and (urgent or blocker.own_waiting > 1)
 
     def _lock(self, blocker: Blocker) -> Diagnosis | None:
         sessions = {n: work for e in self._engines for n, work in e.sessions.items()}
         own = sessions.get(blocker.session or 0)
         waiting = [use for use in self._slow if use.work.activity == "sql"]
-        if own and any(use.work.spot for use in waiting) and (blocker.age or 0) < 3 * LASTING:
-            return None  # The app's own requests take turns at one row.
+        seen_for = max(engine.blocking.get(blocker.session or 0, 0) for engine in self._engines)
+        if seen_for < (STUCK_IF_OWN if own else STUCK):
+            lane, uses = _heaviest(waiting, lambda work: work.lane)
+            if not (own and uses) or any(use.work.caller for use in uses):
+                return None
+            return self._hot("row", lane, uses)
         table = f" on {blocker.table}" if blocker.table else ""
         sentence = (
             f"A lock{table} has {counted(blocker.waiting, 'session')} waiting, for up to "
@@ -214,9 +219,7 @@ class _Database:
             return self._about("caller", sentence, caller, own)
         spot, hot = _heaviest(self._slow, lambda work: work.spot)
         if _weight(hot) > MOST * whole:
-            lane = _heaviest(hot, lambda work: work.lane)[0]
-            sentence = f"Requests to {lane} queue for one {spot}, which {self._holds(hot)}."
-            return self._about("hot-spot", sentence, lane, hot)
+            return self._hot(str(spot), _heaviest(hot, lambda work: work.lane)[0], hot)
         uses = alike if several else uses
         activity, uses = _heaviest(uses, lambda work: work.activity)
         holds, subject = self._holds(uses), self._subject(lane)
@@ -237,6 +240,10 @@ class _Database:
         return self._about(
             kind, f"{subject} {does}. It {holds}.", shared if several else lane, uses
         )
+
+    def _hot(self, spot: str, lane: str, uses: list[Use]) -> Diagnosis:
+        sentence = f"Requests to {lane} queue for one {spot}, which {self._holds(uses)}."
+        return self._about("hot-spot", sentence, lane, uses)
 
     def _traffic(self) -> Diagnosis:
         lanes = {name: x for engine in self._engines for name, x in engine.lanes.items()}

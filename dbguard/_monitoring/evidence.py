@@ -84,7 +84,9 @@ class EngineEvidence:
     sent: int
     """The most long statements that it has lately had running."""
     sessions: dict[int, Work]
-    """The server's sessions that its slow holds use."""
+    """The server's sessions that its slow holds have lately used."""
+    blocking: dict[int, float]
+    """For each blocker's session, or 0, for how long it has been seen in one transaction."""
 
 
 @dataclass(slots=True)

@@ -57,6 +57,8 @@ class LaneSnapshot:
     all_slow: bool
     proved: bool
     quick_at: float
+    quick_callers: set[int]
+    """Those of its recent quick holds, while the pool was contended."""
     limit: int
     mean_hold: float
     breaker: str
@@ -216,6 +218,7 @@ def _lane(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot
         lane.slow_run >= REPEATED,
         lane.proved,
         lane.quick_at,
+        {caller for caller in lane.verdicts if caller > 0} if holds else set(),
         gate.scheduler.limit_of(lane),
         lane.mean_hold,
         lane.breaker.state,

@@ -50,6 +50,11 @@ class Sampler:
         self._joined: dict[LaneSpec, tuple[float, float]] = {}
         """For each lane with a queue, its `newest`, and when that last rose."""
         self._silent = False
+        self._sessions: dict[int, tuple[float, Work]] = {}
+        """Those that its holds have lately used: when, and for what."""
+        self._inside: Inside | None = None
+        self._roots: dict[tuple[int | None, str | None], tuple[float, float]] = {}
+        """When each blocker's transaction was first seen, and last."""
         self._others = self._unclaimed = self._lag = 0.0
         self._looked_at = self._inside_at = -math.inf
 
@@ -65,7 +70,10 @@ class Sampler:
         inside, samples = gate.inside, self._samples
         self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < 5 * RECENT}
         if self._silent and not gate.silent and not any(x.proved for x in gate.holds):
-            samples.clear()  # Everything was slow, and none of it is to blame.
+            # Everything was slow, and none of it is to blame.
+            samples = self._samples = deque(
+                (x._replace(uses=[], piling=0) for x in samples), samples.maxlen
+            )
             self._slow.clear()
         self._silent = gate.silent
         piling = self._piling(gate, now)
@@ -77,7 +85,7 @@ class Sampler:
             for use in self._uses(gate, lane, lane.spec in pressed, lag, now)
         ]
         passed, self._looked_at = now - self._looked_at, now
-        self._follow_others(inside, passed, now)
+        self._follow_server(inside, passed, now)
         self._lag = towards(self._lag, max(lag, gate.lag), passed / FADES)
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
             samples.pop()
@@ -117,12 +125,17 @@ class Sampler:
             self._others,
             self._unclaimed,
             max(sample.sent for sample in samples),
-            {
-                hold.session: Work(hold.lane.name, "idle", taken_at=place(hold.site))
-                for hold in gate.holds
-                if hold.slow and hold.session is not None
-            },
+            self._own_sessions(gate, now),
+            {session or 0: last - first for (session, _), (first, last) in self._roots.items()},
         )
+
+    def _own_sessions(self, gate: GateSnapshot, now: float) -> dict[int, Work]:
+        """A row may have changed hands since the server was asked who holds it."""
+        known = {n: seen for n, seen in self._sessions.items() if now - seen[0] < 2 * RECENT}
+        for hold in (each for each in gate.holds if each.slow and each.session is not None):
+            known[hold.session or 0] = now, Work(hold.lane.name, "idle", taken_at=place(hold.site))
+        self._sessions = known
+        return {session: work for session, (_, work) in known.items()}
 
     def _piling(self, gate: GateSnapshot, now: float) -> list[LaneSnapshot]:
         """A burst has a long queue too, but nobody new joins that."""
@@ -133,19 +146,23 @@ class Sampler:
         joined = {spec for spec, (_, at) in self._joined.items() if now - at < LASTING * 2 / 3}
         return [lane for lane in gate.lanes if lane.backed_up and lane.spec in joined]
 
-    def _follow_others(self, inside: Inside | None, passed: float, now: float) -> None:
+    def _follow_server(self, inside: Inside | None, passed: float, now: float) -> None:
         """The server is asked only now and then, so its last answer stands for a while."""
         if now - self._inside_at > 2 * RECENT:
             self._others = self._unclaimed = 0.0
+        if inside is not None and inside is not self._inside:
+            roots = ((each.session, each.transaction) for each in inside.blockers)
+            self._roots = {root: (self._roots.get(root, (now,))[0], now) for root in roots}
         if inside is not None:
-            self._inside_at = now
+            self._inside, self._inside_at = inside, now
             self._others = towards(self._others, inside.others_active, passed / LOOKS_APART)
             self._unclaimed = towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float
     ) -> Iterator[tuple[Use, int]]:
-        since, _, last = self._slow.get(lane.spec, (now, now, None))
+        since, seen_at, last = self._slow.get(lane.spec, (now, now, None))
+        since = since if now - seen_at < LASTING else now
         # A caller or URL explains nothing unless the lane's other requests are quick.
         mixed = lane.quick_at > since + SLOW
         for hold in sorted(lane.holds, key=lambda hold: hold.age):
@@ -155,7 +172,8 @@ class Sampler:
                 continue
             last = self._work(hold)
             self._slow[lane.spec] = since, now, last
-            blamed = hold.blamed * mixed
+            alone = hold.blamed > 0 and lane.quick_callers <= {hold.blamed}
+            blamed = hold.blamed * (mixed and not alone)
             request = hold.request() if blamed > 0 and hold.request else None
             work = last._replace(
                 caller=request and request.caller_name(), spot="row" if hold.on_hot_row else None

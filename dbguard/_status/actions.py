@@ -1,15 +1,18 @@
 """Carries out what the operator asks of the status app, and says what came of it."""
 
+import contextlib
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from dbguard._core.flags import PAUSE, RuntimeFlags
-from dbguard._core.policy import Tier
+from dbguard._core.flags import DEGRADE, LANE, PAUSE, RuntimeFlags
+from dbguard._core.policy import UNDECLARED, Tier
+from dbguard._core.rules import Rule, Target
 from dbguard._monitoring.advice import holder
 from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.snapshot import Blocker, Snapshot
@@ -81,17 +84,17 @@ class Actions:
     def _degrade(self, action: Action) -> tuple[bool, str]:
         controls, (pattern, caller) = self.controls, _subject(action)
         lanes, seen = dict(controls._lanes()), None
-        if caller or not action.target.startswith(("/", "*")):
+        if caller or not (controls._targets() and action.target.startswith(("/", "*"))):
             seen = self.snapshot()  # Other processes have lanes that this one has not.
-            lanes |= {x.name: Tier(x.tier) for x in seen.lanes if x.by_name}
+            for lane in (each for each in seen.lanes if each.by_name):
+                if lanes.get(lane.name) is not Tier.CRITICAL:
+                    lanes[lane.name] = Tier(lane.tier)
         name = controls._name(pattern, caller, lanes)
         subject = name.partition(" ")[2]
-        covered = controls._covered(name) or {x: t for x, t in lanes.items() if x == subject}
-        critical = sorted(lane for lane, tier in covered.items() if tier is Tier.CRITICAL)
-        if critical and action.confirm != "critical":
-            verb = "is" if len(critical) == 1 else "are"
-            warning = f"{listed(critical)} {verb} critical, and would be refused from now on."
-            raise Unconfirmed(warning, "critical")
+        covered = {subject: lanes[subject]} if name.startswith(LANE) else controls._covered(name)
+        if seen and name.startswith(DEGRADE) and not covered:  # This process serves no routes.
+            covered = _matching(subject, seen)
+        self._confirm(action, covered)
         again = (
             "was degraded already, and stays so" if name in controls._in_force else "is degraded"
         )
@@ -108,6 +111,20 @@ class Actions:
         if not self.flags.enforcing:
             said += f" That has no effect while the mode is {self.flags.mode}."
         return fleet, said
+
+    def _confirm(self, action: Action, covered: dict[str, Tier]) -> None:
+        critical = sorted(lane for lane, tier in covered.items() if tier is Tier.CRITICAL)
+        if critical and action.confirm != "critical":
+            verb = "is" if len(critical) == 1 else "are"
+            warning = f"{listed(critical)} {verb} critical, and would be refused from now on."
+            raise Unconfirmed(warning, "critical")
+        if action.action == "degrade-caller" and action.confirm != "address":
+            with contextlib.suppress(ValueError):
+                raise Unconfirmed(
+                    f"{ip_address(action.target)} is an address. If it is that of a proxy, all "
+                    "who come through it without a credential are refused, on critical routes too.",
+                    "address",
+                )
 
     def _restore(self, action: Action) -> tuple[bool, str]:
         name = self.controls._restored(*_subject(action))
@@ -201,6 +218,24 @@ class Actions:
 
 def _subject(action: Action) -> tuple[str | None, str | None]:
     return (None, action.target) if action.action.endswith("caller") else (action.target, None)
+
+
+def _matching(pattern: str, seen: Snapshot) -> dict[str, Tier]:
+    """The routes that other workers have served."""
+    rule, routes = Rule.parse(pattern, UNDECLARED), [x for x in seen.lanes if not x.by_name]
+    names = ((x, *x.name.partition(" ")[::2]) for x in routes)
+    found = {
+        x.name: Tier(x.tier)
+        for x, verb, path in names
+        if path[:1] == "/" and rule.matches(Target(verb, path, ()))
+    }
+    if not found:
+        lanes = listed(sorted({x.name for x in seen.lanes if x.by_name})) or "none"
+        raise ValueError(
+            f"{pattern!r} matches no route of GuardMiddleware's. A lane is degraded by its whole "
+            f"name, and those in use are: {lanes}."
+        )
+    return found
 
 
 def _lasting(action: Action) -> str:

@@ -32,7 +32,7 @@ async def test_each_outage_is_named(request, name, kind_of_driver, workers, with
     trouble, server = TROUBLES[name], MariaDB if "mysql" in kind_of_driver else PostgreSQL
     redis = request.getfixturevalue("redis_server").url() if with_redis else None
     need(server)
-    if trouble.kind == "hot-spot":  # As hot, for a quarter of the processor time.
+    if name.startswith("hot-"):  # As hot, for a quarter of the processor time.
         url = "/orders" if name == "hot-row" else "/items/1/buy"
         trouble = replace(trouble, streams=(sent(50, url, "POST", x_item=1, x_cost=0.04),))
     with server() as database:
@@ -102,6 +102,12 @@ async def test_one_cause_gives_one_answer_and_then_calm(site, stream, kind, culp
     after = await play(site, 12, INNOCENT)
     assert {s.diagnosis.kind for s in after} == {kind, "calm"}
     assert after[-1].diagnosis.kind == "calm"
+
+
+async def test_the_only_caller_is_no_culprit(site):
+    proxy = {"authorization": "proxy"}
+    seen = await play(site, 5, (10, "/search", proxy), (12, "/search", {**proxy, "x-cost": "1"}))
+    assert {s.diagnosis.kind for s in seen} == {"calm", "idle"}
 
 
 async def test_a_well_used_pool_is_calm(site):

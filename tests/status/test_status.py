@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse
 from dbguard import Public
 from dbguard._cli import main
 from tests.ports import free_port
-from tests.support import until
+from tests.support import client, until
 
 TOKEN = "letmein"
 SIGNED = {"authorization": f"Bearer {TOKEN}"}
@@ -118,6 +118,23 @@ async def test_it_is_reached_behind_a_mount_at_the_root(shop):
     assert (await shop.get("/ops/other")).text == "front end"
 
 
+async def test_without_the_middleware_only_lanes_can_be_degraded(new_guard, sync_engine):
+    guard = new_guard(engine := sync_engine(), name="lanes")
+    with guard.lane("GET /r/<int:i>"):
+        engine.connect().close()
+    async with client(guard.status_app(token=TOKEN)) as http:
+        answers = [
+            await http.post("/controls", json={"action": action, "target": target}, headers=SIGNED)
+            for action, target in [
+                ("degrade", "GET /r/*"),
+                ("degrade", "get /r/<int:i>"),
+                ("restore", "GET /r/<int:i>"),
+            ]
+        ]
+    assert [answer.status_code for answer in answers] == [400, 200, 200]
+    assert "those in use are: GET /r/<int:i>" in answers[0].text
+
+
 async def test_a_caller_who_is_shut_out_can_still_lift_that(shop):
     shop.guard.controls.degrade(caller="127.0.0.1")
     assert (await shop.get("/feed")).json() == 0
@@ -218,6 +235,18 @@ class TestCommands:
         assert (await shop.post("/orders")).status_code == 503
         status, output = await run("status")
         assert (status, output.startswith("An operator has degraded POST /orders")) == (3, True)
+
+    async def test_so_do_a_lane_inside_critical_work_and_an_address(self, run, shop):
+        @shop.app.post("/orders")
+        @shop.guard.critical()
+        async def order():
+            async with shop.guard.lane("pricing"):
+                await shop.query()
+
+        await shop.post("/orders")
+        for arguments, warning in [(["pricing"], "is critical"), (["--caller", "::1"], "proxy")]:
+            status, output = await run("degrade", *arguments)
+            assert (status, warning in output, shop.guard.snapshot().controls) == (1, True, [])
 
     async def test_a_control_that_gets_no_answer_has_an_unknown_outcome(self, run, monkeypatch):
         monkeypatch.setattr("dbguard._cli.remote.ANSWERS_WITHIN", 0.1)

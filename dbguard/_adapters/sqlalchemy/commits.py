@@ -86,9 +86,10 @@ class Commits:
             return
         if request.invoked:
             request.committed_call = True
-        if not (request.wrote or request.called):
-            return
         permit = getattr(private.record_if_any(connection), "dbguard_permit", None)
+        # The write may be older than the lane in which it is committed.
+        if not (request.wrote or request.called or (permit is not None and permit.wrote)):
+            return
         if permit is not None and permit.wrote and (refusal := aborted(permit)) is not None:
             self._dialect.do_rollback(connection)
             raise refusal
