@@ -3,6 +3,8 @@ import gc
 import inspect
 import os
 import sqlite3
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -126,6 +128,11 @@ def sync_engine(tmp_path, sqlite_connections):
         return engines[-1]
 
     yield new
+    if any(engine.dialect.name != "sqlite" for engine in engines):
+        deadline = time.monotonic() + 3  # `dispose` cannot close a connection that a ping has.
+        for ping in (each for each in threading.enumerate() if each.name == "dbguard-ping"):
+            with contextlib.suppress(RuntimeError):  # It is only starting.
+                ping.join(max(0, deadline - time.monotonic()))
     for engine in engines:
         engine.dispose()
 
