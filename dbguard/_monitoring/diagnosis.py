@@ -100,6 +100,7 @@ class _Database:
             self._pressed
             or any(e.recovering or e.full or e.ping > LATE or _leaks(e) for e in self._engines)
             or self._slowed
+            or (self._others > CROWD and any(engine.delayed for engine in self._engines))
             or self._is_over_budget()
             or (blocker and self._holds_up(blocker))
         ):

@@ -21,6 +21,7 @@ from dbguard._monitoring.evidence import (
 )
 from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.gates import RECENT, GateSnapshot, Hold, LaneSnapshot
+from dbguard._monitoring.inside import LONG
 from dbguard._monitoring.slowdown import FADES, Slowdown, towards
 from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.words import place
@@ -56,7 +57,7 @@ class Sampler:
         self._roots: dict[tuple[int | None, str | None], tuple[float, float]] = {}
         """When each blocker's transaction was first seen, and last."""
         self._others = self._unclaimed = self._lag = 0.0
-        self._looked_at = self._inside_at = -math.inf
+        self._looked_at = self._inside_at = self._delayed_at = -math.inf
 
     def look(
         self,
@@ -75,7 +76,7 @@ class Sampler:
                 (x._replace(uses=[], piling=0) for x in samples), samples.maxlen
             )
             self._slow.clear()
-        self._silent = gate.silent
+        self._silent, self._delayed_at = gate.silent, now if gate.delayed else self._delayed_at
         piling = self._piling(gate, now)
         pressed = {x.spec for x in gate.lanes if x.refused_ago < RECENT or x.breaker != "closed"}
         pressed |= {*shedding, *(lane.spec for lane in piling)}
@@ -89,7 +90,7 @@ class Sampler:
         self._lag = towards(self._lag, max(lag, gate.lag), passed / FADES)
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
             samples.pop()
-        sent = sum(hold.running_for > SLOW for hold in gate.holds)
+        sent = sum(hold.running_for > LONG - SLOW / 2 for hold in gate.holds)
         samples.append(_Sample(now, uses, sum(lane.waiting for lane in piling), sent))
         while now - samples[0].at > RECENT:
             samples.popleft()
@@ -111,7 +112,7 @@ class Sampler:
             gate.lost_ago < RECENT,
             gate.server_full_ago < RECENT,
             gate.pooled,
-            gate.delayed,
+            now - self._delayed_at < RECENT,
             self._slowdown.look(gate, self._lag, passed)[:MOST_USES],
             gate.ping,
             self._lag,
