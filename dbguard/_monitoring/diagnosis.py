@@ -127,8 +127,11 @@ class _Database:
     def _is_over_budget(self) -> bool:
         """A task worker's queue is in its broker, so no gate sees it grow."""
         budget = max((e.budget for e in self._engines if e.budget is not None), default=None)
-        slow = self._in_sql + sum(engine.waiting for engine in self._engines)
-        return budget is not None and bool(self._in_sql) and slow >= budget + SHORTEST_QUEUE
+        tasks = [item for e in self._engines for item in e.lanes.items() if item[1].background]
+        names = {name for name, _ in tasks}
+        held = _held(x for x in self._slow if x.work.activity == "sql" and x.work.lane in names)
+        wanted = held + sum(lane.waiting for _, lane in tasks)
+        return budget is not None and bool(held) and wanted >= budget + SHORTEST_QUEUE
 
     def _finding(self, diagnosis: Diagnosis, strength: float) -> Finding:
         return Finding(replace(diagnosis, doing=advice.doing(diagnosis, self._parts)), strength)

@@ -44,6 +44,7 @@ class LaneEvidence:
     waiting: int
     keys: int
     """For a cached route or function, how many different keys it has tried to load."""
+    background: bool
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dbguard._admission.backlog import LASTING
 from dbguard._core.lag import TURNS_PER_HOLD
-from dbguard._core.policy import SLOW, LaneSpec
+from dbguard._core.policy import SLOW, LaneSpec, Tier
 from dbguard._monitoring.evidence import (
     DOUBTFUL,
     LONGEST,
@@ -50,14 +50,13 @@ class Sampler:
         self._slowdown = Slowdown()
         self._joined: dict[LaneSpec, tuple[float, float]] = {}
         """For each lane with a queue, its `newest`, and when that last rose."""
-        self._silent = False
         self._sessions: dict[int, tuple[float, Work]] = {}
         """Those that its holds have lately used: when, and for what."""
         self._inside: Inside | None = None
         self._roots: dict[tuple[int | None, str | None], tuple[float, float]] = {}
         """When each blocker's transaction was first seen, and last."""
         self._others = self._unclaimed = self._lag = 0.0
-        self._looked_at = self._inside_at = self._delayed_at = -math.inf
+        self._looked_at = self._inside_at = self._delayed_at = self._frozen_at = -math.inf
 
     def look(
         self,
@@ -70,13 +69,14 @@ class Sampler:
         """`shedding` has the cached lanes that turn callers away, and `keys` what each loads."""
         inside, samples = gate.inside, self._samples
         self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < 5 * RECENT}
-        if self._silent and not gate.silent and not any(x.proved for x in gate.holds):
-            # Everything was slow, and none of it is to blame.
-            samples = self._samples = deque(
-                (x._replace(uses=[], piling=0) for x in samples), samples.maxlen
-            )
+        self._delayed_at = now if gate.delayed else self._delayed_at
+        if gate.silent and not any(hold.proved for hold in gate.holds):
+            self._frozen_at = now
+        elif now - self._frozen_at < LASTING:  # Everything was slow, and none of it is to blame.
+            blank = (sample._replace(uses=[], piling=0) for sample in samples)
+            samples = self._samples = deque(blank, samples.maxlen)
+            gate = replace(gate, lanes=[])
             self._slow.clear()
-        self._silent, self._delayed_at = gate.silent, now if gate.delayed else self._delayed_at
         piling = self._piling(gate, now)
         pressed = {x.spec for x in gate.lanes if x.refused_ago < RECENT or x.breaker != "closed"}
         pressed |= {*shedding, *(lane.spec for lane in piling)}
@@ -118,7 +118,12 @@ class Sampler:
             self._lag,
             self._mean(now),
             {
-                x.spec.name: LaneEvidence(x.breaker != "closed", x.waiting, keys.get(x.spec, 0))
+                x.spec.name: LaneEvidence(
+                    x.breaker != "closed",
+                    x.waiting,
+                    keys.get(x.spec, 0),
+                    x.spec.tier is Tier.BACKGROUND,
+                )
                 for x in gate.lanes
                 if x.holds or x.waiting or x.spec in pressed or x.spec in self._slow
             },
