@@ -1,5 +1,6 @@
 """Finds the cause of an overload in the evidence of all workers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -191,8 +192,9 @@ class _Database:
             )
             return advice.given(Diagnosis("saturated", sentence, self._name))
         others, ping = self._others, max(engine.ping for engine in engines)
-        factor = 1 if any(engine.slowed or engine.delayed for engine in engines) else UNSLOWED
-        if others > 1.5 and others * SINGLED_OUT > factor * _weight(self._slow):
+        slowed, own = any(e.slowed or e.delayed for e in engines), _weight(self._slow)
+        outweighs = others * SINGLED_OUT > (own if slowed else UNSLOWED * own or math.inf)
+        if others > CROWD / 2 and outweighs:
             programs = [x.application or x.user for x in inside.programs] if inside else []
             named = list(filter(None, programs))
             sentence = (
