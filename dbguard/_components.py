@@ -174,9 +174,11 @@ class Components:
     def route_state(self, name: str, policy: Policy) -> RouteState:
         policy = self._undeclared if policy is UNDECLARED else policy
         lane = (name, policy.tier, policy.limit, policy.wait, policy.fallback is not None)
-        key = (*lane, policy.deadline)
+        key = (*lane, policy.deadline, policy.tasks)
         if key not in self.route_states:
-            self.route_states[key] = RouteState(LaneSpec(*lane), self.clock, policy.deadline)
+            self.route_states[key] = RouteState(
+                LaneSpec(*lane, tasks=policy.tasks), self.clock, policy.deadline
+            )
         return self.route_states[key]
 
     def known_keys(

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dbguard._admission.classifier import REPEATED, Classifier
 from dbguard._admission.lane import Lane, Permit, Waiter
 from dbguard._admission.ledger import Note, Write
-from dbguard._core.context import BACKGROUND
-from dbguard._core.policy import SLOW, Tier
+from dbguard._core.policy import SLOW
 
 PREFIX = "slow "
 LASTS = 6.0
@@ -40,8 +39,7 @@ class SlowLanes:
         if lane.critical:
             return False
         # A task can afford to wait, and its worker may have no other work to compare it with.
-        task = lane.spec.tier is Tier.BACKGROUND and lane.spec is not BACKGROUND
-        if task and (lane.mean_sql > SLOW or not lane.mean_hold):
+        if lane.spec.tasks and (lane.mean_sql > SLOW or not lane.mean_hold):
             return True
         if (lane.permits and not lane.mean_hold) or (self._slow and self.noted(lane)):
             return True

@@ -38,6 +38,8 @@ class LaneSpec:
     has_fallback: bool = False
     unknown_keys: bool = False
     """Its work is for keys that a filter calls absent, so it goes last."""
+    tasks: bool = False
+    """The app has called it background work, and a worker may have no other."""
 
     @property
     def sheddable(self) -> bool:
@@ -103,6 +105,7 @@ class Policy:
     wait: float | None = None
     exists: Mapping[str | None, Any] | None = None
     deadline: float | None = None
+    tasks: bool = False
 
 
 UNDECLARED = Policy(Tier.NORMAL)

@@ -41,7 +41,14 @@ class NamedLane:
             self.ever_critical |= lane.tier is Tier.CRITICAL
             deadline = self._names.deadline if lane.sheddable else None
             policy = Policy(
-                lane.tier, None, lane.has_fallback or None, self._limit, lane.wait, None, deadline
+                lane.tier,
+                None,
+                lane.has_fallback or None,
+                self._limit,
+                lane.wait,
+                None,
+                deadline,
+                self.tier is Tier.BACKGROUND,
             )
             state = self._inherited[key] = self._names.route_state(self.name, policy)
         return state

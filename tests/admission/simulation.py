@@ -290,7 +290,12 @@ class World(Events):
 
     def route_state(self, stream):
         if stream.route not in self._states:
-            spec = LaneSpec(stream.route, stream.tier, has_fallback=stream.fallback)
+            spec = LaneSpec(
+                stream.route,
+                stream.tier,
+                has_fallback=stream.fallback,
+                tasks=stream.tier is Tier.BACKGROUND,
+            )
             self._states[stream.route] = RouteState(spec, float)
         return self._states[stream.route]
 

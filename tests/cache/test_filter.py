@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 
 from dbguard import Public
 from dbguard._cache.filter.bloom import Bloom, hash_of
-from tests.support import lifespan, until
+from tests.support import held, lifespan, until
 
 
 class Base(DeclarativeBase):
@@ -245,6 +245,7 @@ async def test_it_streams_from_every_server(request, sync_engine, async_engine, 
     keys = new_guard(engine).known_keys("products", IDS)
     await until(lambda: keys.ready)
     assert (doubts(keys, 2500), doubts(keys, 2501)) == (False, True)
+    await until(lambda: not held(engine))
     Base.metadata.drop_all(setup)
 
 

@@ -207,6 +207,7 @@ async def test_an_unreachable_database(open_shop, server, driver, fault, cure):
             await requests
             [await shop.read() for _ in range(5)]
         await until(lambda: shop.guard.snapshot().diagnosis.kind == "unreachable")
+        await asyncio.sleep(0.1)  # asyncpg fails if an answer comes just as connecting is given up.
     finally:
         getattr(server, cure)()
         await requests

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import json
+import re
 import signal
 import socket
 import sys
 
 import pytest
 import uvicorn
-from markdown_it import MarkdownIt
 from starlette.responses import PlainTextResponse
 
 from dbguard import Public
@@ -264,8 +264,8 @@ class TestCommands:
         assert incident["id"] in (await run("incidents"))[1]
         status, output = await run("incidents", incident["id"])
         assert (status, output.startswith(f"# Incident {incident['id']}\n")) == (0, True)
-        html = MarkdownIt().render(output)
-        assert ("&lt;img src=x" in html, "<img" in html, "\x1b" in html) == (True, False, False)
+        prose = re.sub(r"(`+).*?\1(?!`)", "", output)
+        assert (prose.count("<") == prose.count("\\<") > 0, "\x1b" in output) == (True, False)
         assert (await run("incidents", "1999"))[0] == 1
 
     async def test_failures(self, run, address):

@@ -13,6 +13,9 @@ import pytest
 import sentry_sdk
 from fastapi import BackgroundTasks, Depends, Request, Response
 from opentelemetry.sdk.trace import TracerProvider
+from sentry_sdk.integrations.fastapi import FastApiIntegration
+from sentry_sdk.integrations.sqlalchemy import SqlalchemyIntegration
+from sentry_sdk.integrations.starlette import StarletteIntegration
 from sqlalchemy.ext.asyncio import AsyncSession
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.gzip import GZipMiddleware
@@ -170,7 +173,13 @@ def sentry():
         def capture_envelope(self, envelope):
             pass
 
-    sentry_sdk.init("http://key@127.0.0.1/1", transport=Nowhere, traces_sample_rate=1.0)
+    sentry_sdk.init(
+        "http://key@127.0.0.1/1",
+        transport=Nowhere,
+        traces_sample_rate=1.0,
+        auto_enabling_integrations=False,  # An old one does not fit the Strawberry that is here.
+        integrations=[StarletteIntegration(), FastApiIntegration(), SqlalchemyIntegration()],
+    )
     yield
     sentry_sdk.get_client().close()
     sentry_sdk.get_global_scope().set_client(None)
