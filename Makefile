@@ -37,10 +37,12 @@ test-lowest: servers
 		--editable . --requirements pyproject.toml --all-extras --group dev
 	UV="$(abspath $(UV))" $(LOWEST)/bin/$(SUITE)
 
-# The databases' contract on every other driver, in an environment of its own.
+# The databases' contract on every other driver, in an environment of its own. pg8000 leaves the
+# socket of a broken connection to the garbage collector.
 test-drivers: $(UV)
 	$(RUN) python -m tests.install_servers gcc pkg-config mariadb_config pg_config
-	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/adapters/databases
+	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/adapters/databases \
+		-W 'ignore:Exception ignored in:pytest.PytestUnraisableExceptionWarning'
 
 lint: $(UV)
 	$(RUN) ruff check .
