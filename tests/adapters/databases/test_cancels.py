@@ -259,6 +259,12 @@ async def test_the_extra_connection_is_closed(open_shop, server, driver, any_rea
     )
     shop.page(f"{endless(driver)} /* aimed */")
     await shop.query()
-    before = server.execute(count)
+    pool = getattr(shop.engine, "sync_engine", shop.engine).pool
+
+    def outside_the_pool():
+        """A ping may add a connection to the pool, which is no leak."""
+        return server.execute(count)[0][0] - pool.checkedin() - pool.checkedout()
+
+    before = outside_the_pool()
     assert await cancelled(shop, asyncio.create_task(shop.read())) == "fallback"
-    await until(lambda: server.execute(count) <= before)
+    await until(lambda: outside_the_pool() <= before)
