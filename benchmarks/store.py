@@ -17,6 +17,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from benchmarks.rivals import new_engine
 from dbguard import Guard, GuardMiddleware
+from tests import troubled_app
+from tests.troubled_app import TAKE_ONE, reading
 
 ITEMS, LISTS = 10_000, 12
 PER_CALLER = 2
@@ -24,20 +26,7 @@ TIMEOUTS = {
     "postgresql": ("SET statement_timeout = '5s'", "SET lock_timeout = '1s'", "COMMIT"),
     "mysql": ("SET max_statement_time = 5, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1",),
 }
-TAKE_ONE = sa.text("UPDATE stock SET n = n - 1 WHERE id = :item")
-
-
-def create_tables(database):
-    rows = ", ".join(f"({item}, 1000000)" for item in range(ITEMS))
-    for table in ("stock", "products", "catalogue"):
-        database.execute(f"CREATE TABLE {table} (id int PRIMARY KEY, n int)")
-        database.execute(f"INSERT INTO {table} VALUES {rows}")
-
-
-@functools.cache
-def reading(dialect, table):
-    sleep = "pg_sleep" if dialect == "postgresql" else "SLEEP"
-    return sa.text(f"SELECT n, {sleep}(:cost) FROM {table} WHERE id = 1")
+create_tables = functools.partial(troubled_app.create_tables, items=ITEMS)
 
 
 def read(connection, cost, table="products"):

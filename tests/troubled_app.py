@@ -25,8 +25,8 @@ HEAVY = {
 }
 
 
-def create_tables(database):
-    rows = ", ".join(f"({item}, 1000000)" for item in range(ITEMS))
+def create_tables(database, items=ITEMS):
+    rows = ", ".join(f"({item}, 1000000)" for item in range(items))
     for table in ("stock", "products", "catalogue"):
         database.execute(f"CREATE TABLE {table} (id int PRIMARY KEY, n int)")
         database.execute(f"INSERT INTO {table} VALUES {rows}")
