@@ -328,7 +328,8 @@ class Admission:
             if (lane := gate.lanes.get(spec)) is None:
                 return True
             closed = gate.breaker.closed and lane.breaker.closed
-            calm = closed and not (gate.silent or lane.backlog.shedding(now))
+            shedding = lane.backlog.shedding(now) and not gate.is_clear(lane, now)
+            calm = closed and not (gate.silent or shedding)
             if calm and stall.suspects(lane, now):
                 self.ping()
                 return not stall.confirmed(now)

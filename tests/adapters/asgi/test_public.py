@@ -234,6 +234,23 @@ async def test_a_page_made_without_the_database_is_not_stored(shop):
     assert (await shop.get("/")).json() == [1]
 
 
+async def test_a_load_is_waited_for_as_soon_as_the_pool_has_room_again(shop, clock):
+    @shop.app.get("/")
+    @shop.guard.protect(cache=Public(60), wait=0)
+    async def page():
+        try:
+            found = await shop.query()
+        except Overloaded:
+            return []
+        await asyncio.sleep(0.06)
+        return [found]
+
+    clock.stop()
+    async with shop.exhausted():
+        assert (await shop.get("/")).json() == []
+    assert (await shop.get("/")).json() == [1]
+
+
 async def test_callers_do_not_wait_for_a_loads_background_tasks(shop):
     finish = asyncio.Event()
 

@@ -93,10 +93,13 @@ async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
     assert (await shop.get("/cheap")).json() == 1
     assert not stays.task.done()
     stays.leave()
-    for _ in running(shop):  # They are stopped only when there is a need.
+    ended = asyncio.gather(*(visit.task for visit in (*visits, stays)))
+    while not ended.done():  # They are stopped only when there is a need.
         with exhausted(shop.engine):
-            assert (await shop.get("/cheap")).json() == 1
-    await asyncio.gather(*(visit.task for visit in (*visits, stays)))
+            cheap = asyncio.create_task(shop.get("/cheap"))
+            await asyncio.wait([cheap, ended], return_when=asyncio.FIRST_COMPLETED)
+        assert (await cheap).json() == 1
+    await ended
     assert len(began) == 3
     assert [(await shop.get("/cheap")).json() for _ in range(4)] == [1] * 4
 
