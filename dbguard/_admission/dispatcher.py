@@ -48,7 +48,7 @@ class Dispatcher:
         lane.breaker.abandon_probe(waiter.owner)
         lane.backlog.moved_at = now
         permit = waiter.shadow_permit or Permit(
-            lane, waiter.owner, waiter.task_id, waiter.rank, waiter.asked, now
+            lane, waiter.owner, waiter.task_id, waiter.rank, waiter.asked, now, now
         )
         permit.rank, permit.step = waiter.rank, waiter.step
         waiter.permit = scheduler.add(permit)

@@ -103,7 +103,7 @@ class Gate:
         """Whether there is room for any request of `lane`, so that who sent it does not matter."""
         scheduler = self.scheduler
         return (
-            len(scheduler.permits) < scheduler.budget
+            len(scheduler.permits) < (scheduler.budget if scheduler.slow else scheduler.unasked)
             and len(lane.permits) < lane.limit
             and lane.breaker.closed
             and self.breaker.closed
@@ -117,7 +117,7 @@ class Gate:
         if not self.is_clear(lane, now):
             return None
         lane.breaker.successes += 1
-        return self.scheduler.add(Permit(lane, owner, task_id, lane.rank, now, now))
+        return self.scheduler.add(Permit(lane, owner, task_id, lane.rank, now, now, now))
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
         """Classify `waiter`, and say whether it could have a permit at once."""
@@ -192,7 +192,7 @@ class Gate:
         self.ask(waiter, now)
         if waiter.permit is not None:
             return waiter.permit
-        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, waiter.rank, now, now)
+        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, waiter.rank, now, now, now)
         permit.caller, permit.url = waiter.caller, waiter.url
         self.shadows[permit], waiter.shadow_permit = waiter, permit
         return permit

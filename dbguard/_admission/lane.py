@@ -141,48 +141,56 @@ class Cancel:
     """It may yet arrive, so the connection must not be used again."""
 
 
+@dataclass(eq=False, slots=True)
 class Permit:
     """The right to hold one connection.
 
     `owner` (the request) and `task_id` (0 for a thread) are numbers, not references. A reference
     could reach a leaked session and keep the garbage collector from returning its connection.
-    What most permits never set has its default on the class, which makes a new one cheap.
     """
 
+    lane: Lane
+    owner: int
+    task_id: int
+    rank: Rank
+    asked: float
+    granted: float
+    since: float
+    """When the connection was handed over, which is later than `granted` if it had to be opened."""
     caller: int | None = None
     """Looked up only once the pool is contended, as is `url`."""
-    url = 0
+    url: int = 0
     flow: Hashable = None
     """The key under which it queued."""
     blamed: int | None = None
     """The caller or URL that makes it a suspect."""
-    step = 0
+    step: int = 0
     """How many checkouts its request had made before."""
-    slow = False
-    overtaken = math.inf
+    slow: bool = False
+    overtaken: float = math.inf
     """When work that began after it was overdue had been answered."""
-    proved = False
+    proved: bool = False
     """It is slow in itself, and not for waiting in a pooler or in a stall."""
-    shared = False
+    shared: bool = False
     """It has used a share of the fleet's budget."""
-    crowding = False
+    crowding: bool = False
     """It has none, and quick work is stuck behind it."""
-    charged = 0.0
-    chosen_at = -math.inf
+    charged: float = 0.0
+    chosen_at: float = -math.inf
     """When it was last chosen to be cancelled."""
-    survived = False
+    survived: bool = False
     """It has had to be chosen again, so it cannot be cancelled."""
     cancel: Cancel | None = None
     rows: tuple[Hashable, ...] = ()
     """Those that it has asked to lock while the pool was contended."""
     row: Hashable = None
     """The one that its running statement asks to lock."""
-    row_busy_since = math.inf
+    row_busy_since: float = math.inf
     """Since when somebody has always held its last row."""
-    contended = False
+    contended: bool = False
     aborted: Any = None
     """The transaction in which a statement was refused, and the refusal."""
-    began = -math.inf
+    began: float = -math.inf
     running: Shape | None = None
     """The statement that has been running since `began`."""
     line: Site | None = None
@@ -191,22 +199,26 @@ class Permit:
     """Whose statement that is."""
     execution: Any = None
     """The adapter's handle on that statement."""
-    due = math.inf
+    due: float = math.inf
     """When that statement is to be stopped."""
-    ending = False
+    ending: bool = False
     """It is committing or rolling back, or is at a savepoint of dbguard's."""
     link: Any = None
     """The adapter's handle on its connection."""
-    sql = 0.0
+    sql: float = 0.0
     """Seconds that its finished statements took."""
-    wrote = False
+    wrote: bool = False
     """Its transaction has changes that may be rolled back."""
-    overran = cancelled = returned = lost = answered = False
+    overran: bool = False
+    cancelled: bool = False
+    returned: bool = False
+    lost: bool = False
+    answered: bool = False
     settings: tuple[str, ...] = ()
     """Digests of the statements that have changed what its later ones see, such as `SET`."""
     session: Any = None
     """A weak reference to the session that uses it."""
-    ping = False
+    ping: bool = False
     """Whether its first query is to be preceded by a ping."""
     bounded: Any = None
     """What the adapter has done to the connection for the sake of a deadline."""
@@ -214,14 +226,6 @@ class Permit:
     """The app's line that took it, once it has its connection."""
     request: Any = None
     """A weak reference to the request or run that is to return it."""
-
-    def __init__(
-        self, lane: Lane, owner: int, task_id: int, rank: Rank, asked: float, now: float
-    ) -> None:
-        self.lane, self.owner, self.task_id, self.rank = lane, owner, task_id, rank
-        self.asked, self.granted = asked, now
-        self.since = now
-        """When the connection was handed over, which is later if it had to be opened."""
 
 
 @dataclass(eq=False, slots=True)

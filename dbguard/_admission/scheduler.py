@@ -51,6 +51,8 @@ class Scheduler:
         """What the controller allows slow work."""
         self.shared = self.budget = capacity
         """What all but critical work may hold, and what suspects may."""
+        self.unasked = capacity
+        """What may be held before it matters who asks, as long as no hold is slow."""
         self.threshold = SLOW
         """Seconds after which a hold is slow."""
         self.overloaded = False
@@ -81,6 +83,8 @@ class Scheduler:
         beyond_reserve = max(0, critical + 1 - reserve) if reserve else 0
         headroom = self.spare and self.spare + int(beyond_reserve + quick)
         self.budget = int(max(1, min(self.shared - headroom, self.allowed)))
+        calm = self.allowed == math.inf and not self.overloaded
+        self.unasked = max(1, self.shared - self.spare) if calm else self.budget
 
     def free(self) -> int:
         """Shared connections that nobody holds."""
@@ -116,7 +120,7 @@ class Scheduler:
     def grant(
         self, lane: Lane, owner: int, task_id: int, rank: Rank, asked: float, now: float
     ) -> Permit:
-        return self.add(Permit(lane, owner, task_id, rank, asked, now))
+        return self.add(Permit(lane, owner, task_id, rank, asked, now, now))
 
     def add(self, permit: Permit) -> Permit:
         self.permits.add(permit)

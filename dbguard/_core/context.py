@@ -115,23 +115,14 @@ class RouteState:
 class RequestContext:
     """Threads and tasks get copies of the context variable, so they all share this object.
 
-    What most requests never set has its default on the class, which makes a new one cheap.
+    What most requests never look at has its default on the class, which makes a new one cheap.
     """
 
     parent: "RequestContext | None" = None
     """Whoever called this load or job."""
-    holder: "RequestContext | None" = None
-    """For a load that runs within its caller's call, who is to return its connections."""
-    job: Run | None = None
-    task: asyncio.Task[Any] | None = None
-    """The task that awaits the answer, and will give another if it is `interrupted`."""
     interrupted = False
     refused: "weakref.WeakSet[Future] | None" = None
     """What `task` was awaiting when one of those was refused."""
-    unsafe = False
-    """Its method lets it write."""
-    refusable = True
-    """False once a refusal would leave something half done. Then it waits as the pool would."""
     wrote = stored = False
     called = False
     """It has selected from a function of the database's, which may have written."""
@@ -139,9 +130,6 @@ class RequestContext:
     """One of its statements has used a function that is not known to be harmless."""
     committed_call = False
     """It has committed since then, so that function may have stored something."""
-    checkouts = 0
-    """The connections that it has taken so far."""
-    failure: Overloaded | None = None
     failed_statement: tuple[str, Any] | None = None
     """The text and parameters of the statement behind `failure`, if there was one."""
     recovered = False
@@ -159,12 +147,8 @@ class RequestContext:
     """For a page's load, the sessions that it has begun although they were made before it."""
     threads: "frozenset[Future]" = frozenset()
     """What awaits each of its worker threads."""
-    checked = False
-    """It has passed whatever checks its credentials."""
     gone = False
     """It is a read, and its client has left."""
-    inside = False
-    """It has its turn in the thread queue."""
     queued = waited = 0.0
     """Seconds spent waiting in all, and ahead of its first checkout."""
 
@@ -177,6 +161,22 @@ class RequestContext:
         self.deadline = route_state.deadline
         self.supervised = route_state.deadline is not None
         """Whether its statements need more than timing."""
+        self.holder: RequestContext | None = None
+        """For a load that runs within its caller's call, who is to return its connections."""
+        self.job: Run | None = None
+        self.task: asyncio.Task[Any] | None = None
+        """The task that awaits the answer, and will give another if it is `interrupted`."""
+        self.unsafe = False
+        """Its method lets it write."""
+        self.refusable = True
+        """False once a refusal would leave something half done. Then it waits as the pool would."""
+        self.checkouts = 0
+        """The connections that it has taken so far."""
+        self.failure: Overloaded | None = None
+        self.checked = False
+        """It has passed whatever checks its credentials."""
+        self.inside = False
+        """It has its turn in the thread queue."""
 
     @property
     def lane(self) -> LaneSpec:

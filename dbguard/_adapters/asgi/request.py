@@ -26,26 +26,24 @@ _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
 class HttpRequest(RequestContext):
     """Or a websocket, whose handshake is a GET."""
 
-    opened = started = False
-    """Its context has been opened; its handler has started, and may have done anything."""
-    answering = False
-    """Its response has begun."""
-    scope: Scope | None = None
-    """Set only while it is open, since it leads back to this object."""
-    from_server: Receive | None = None
-    _inbox: Inbox | None = None
     _watched = False
     _caller: int | None = None
     _given: str | None = None
     """What `Guard(caller=)` has said."""
-    outcome = "served"
-    """What to count it as at its end. Empty when dbguard has answered, and so counted it."""
 
     def __init__(self, table: Table, route: Route, scope: Scope) -> None:
         RequestContext.__init__(self, route.state)
         self.table, self.route = table, route
         self._path, self._method = scope["path"], scope.get("method", "GET")
         self.unsafe = self._method not in _SAFE
+        self.opened = self.started = self.answering = False
+        """Its context has been opened; its handler has started; its response has begun."""
+        self.scope: Scope | None = None
+        """Set only while it is open, since it leads back to this object."""
+        self.from_server: Receive | None = None
+        self._inbox: Inbox | None = None
+        self.outcome = "served"
+        """What to count it as at its end. Empty when dbguard has answered, and so counted it."""
 
     def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """It has passed all middleware, and the router has picked its endpoint."""
