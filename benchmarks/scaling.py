@@ -1,6 +1,7 @@
 """Each feature at its usual size and at ten times that. Costs should grow only with the job."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import tempfile
@@ -10,11 +11,12 @@ from time import perf_counter
 
 import sqlalchemy as sa
 import uvloop
+from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
 from benchmarks.overhead import request, shop
 from benchmarks.report import publish
-from dbguard import Guard, Public
+from dbguard import Guard, GuardMiddleware, Public
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from dbguard._core.policy import LaneSpec, Tier
@@ -84,6 +86,7 @@ async def start_up(routes):
     for _ in range(3):
         (guard := guarded()[0]).protect("/*")
         first = partial(request, shop(routes, guard), "/area0/items/7")
+        gc.collect()  # Otherwise a full collection falls in the larger app's request alone.
         found.append(await micros(first, 1))
     return median(found)
 
@@ -126,9 +129,43 @@ async def snapshot_by_lanes(lanes):
     return await micros(guard.snapshot, 9)
 
 
-async def scrape(lanes):
-    _guard, _engine, registry = guarded(lanes)
-    return await micros(lambda: generate_latest(registry), 5)
+async def busy_app(routes):
+    """Returns its registry, and what sends a query through each of its routes."""
+    guard, engine, registry = guarded()
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(GuardMiddleware, guard=guard)
+
+    async def endpoint(_):
+        engine.connect().close()
+        return Response()
+
+    async def visit():
+        for number in range(routes):
+            await request(app, f"/{number}")
+
+    for number in range(routes):
+        app.add_route(f"/{number}", endpoint)
+    return registry, visit
+
+
+async def scrape(routes):
+    (registry, visit), found = await busy_app(routes), []
+    for _ in range(5):
+        await visit()
+        found.append(await micros(lambda: generate_latest(registry), 1))
+    return median(found)
+
+
+async def stall_by_scrape(routes):
+    """The longest that the event loop waits while a thread serves a scrape."""
+    (registry, visit), found = await busy_app(routes), []
+    for _ in range(5):
+        await visit()
+        scraping, gaps = asyncio.create_task(asyncio.to_thread(generate_latest, registry)), []
+        while not scraping.done():
+            gaps.append(await micros(lambda: asyncio.sleep(0), 1))
+        found.append(max(gaps))
+    return median(found)
 
 
 async def job_call(**options):
@@ -163,7 +200,8 @@ async def main():
             ("A filter look-up, by keys", filter_look_up, 1_000_000),
             ("A snapshot, by kinds of statement", snapshot_by_statements, 100),
             ("A snapshot, by lanes", snapshot_by_lanes, 100),
-            ("A scrape, by lanes", scrape, 100),
+            ("A scrape, by routes", scrape, 100),
+            ("The loop's longest wait during one", stall_by_scrape, 100),
         ]:
             small, large = await measure(usual), await measure(10 * usual)
             rows.append((title, f"{usual:,}", f"{small:,.0f}", f"{large:,.0f}"))

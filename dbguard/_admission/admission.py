@@ -259,7 +259,7 @@ class Admission:
             with self._locked() as now:
                 self.gate.controller.pinged(permit, now, answered=answered)
                 if answered:
-                    self.gate.ping_answered(permit, began, now)
+                    self.gate.proofs.ping_answered(permit, began, now)
 
     def unreachable(self, permit: Permit, failure: Overloaded) -> None:
         """Its checkout was counted as a success, but only a pooler had answered."""
@@ -305,10 +305,6 @@ class Admission:
 
     def computed(self, spec: LaneSpec, computation: Computation) -> None:
         self._soon(lambda _: self.gate.scheduler.computed(self.gate.lane(spec), computation))
-
-    def bring_up_to_date(self) -> None:
-        with self._locked() as now:
-            self.gate.bring_up_to_date(now)
 
     def keep_up(self) -> Gate:
         with self._locked() as now:

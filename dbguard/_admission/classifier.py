@@ -46,31 +46,36 @@ class Classifier:
         if waiter.trial:
             waiter.key, waiter.rank = TRIAL, lane.rank
             return None
+        own = []
         for permit in lane.permits:
             if permit.caller is None and permit.request and (request := permit.request()):
                 permit.caller, permit.url = request.identity()
+            if permit.caller == caller:
+                own.append(permit)
         verdicts = lane.verdicts
         quick, slow = verdicts.count(caller), verdicts.count(~caller)
         # One who makes all of a lane's requests, such as a proxy, is no narrower than the lane.
         alone = not caller or quick + slow == len(verdicts) >= CONVINCING
-        for permit in lane.permits if alone and caller else ():
-            if permit.blamed == caller:
-                permit.blamed, lane.slow_run = None, lane.slow_run + permit.slow
-        own = [] if alone else [permit for permit in lane.permits if permit.caller == caller]
         waiter.key = caller if alone or own or caller in lane.flows else None
-        busy = any(permit.owner != waiter.owner or permit.blamed for permit in own)
-        # Critical work is never held back for what is past.
-        known = not (alone or lane.critical) and slow >= REPEATED
-        if (busy or known) and (slow > quick or not quick):
-            return self._blame(waiter, caller, own)
+        if alone:
+            for permit in own if self._scheduler.slow else ():
+                if permit.blamed == caller:
+                    permit.blamed, lane.slow_run = None, lane.slow_run + permit.slow
+        elif slow > quick or not quick:
+            # Critical work is never held back for what is past.
+            known = slow >= REPEATED and not lane.critical
+            if known or (own and any(p.owner != waiter.owner or p.blamed for p in own)):
+                return self._blame(waiter, caller, own)
         if url:
             same = [p for p in lane.permits if p.url == url and p.blamed in (None, url)]
             if len(same) >= CROWD:
                 return self._blame(waiter, url, same)
             if url in lane.flows:
                 waiter.key = url
-        by_another = not alone and len(verdicts) >= CONVINCING and len(set(verdicts)) == 1
-        suspect = self._all_slow(lane, now) and not by_another
+        # If one other caller has made all of its recent holds, they say nothing about this one.
+        suspect = self._all_slow(lane, now) and (
+            alone or len(verdicts) < CONVINCING or len(set(verdicts)) > 1
+        )
         if suspect and step < lane.step:
             waiter.key, suspect = EARLIER, False
         elif suspect and not lane.permits and self._is_light(lane):

@@ -4,7 +4,6 @@ import math
 
 from dbguard._admission.breaker import Breaker
 from dbguard._admission.classifier import Classifier
-from dbguard._admission.counts import FOLD_AT
 from dbguard._admission.fleet import Fleet
 from dbguard._admission.lane import QUICK, Permit, Waiter
 from dbguard._admission.reclaim import Reclaimer
@@ -64,8 +63,9 @@ class Dispatcher:
 
     def reclassify(self, permit: Permit, now: float) -> None:
         """What has happened to `permit` may change the rank of the flows that it bears on."""
-        flows = permit.lane.flows
-        for key in {permit.caller, permit.url, None} if flows else ():
+        flows, scheduler = permit.lane.flows, self._scheduler
+        may_change = permit.slow or any(scheduler.waiting_by_rank[QUICK + 1 :])
+        for key in {permit.caller, permit.url, None} if flows and may_change else ():
             if (flow := flows.get(key)) is not None and (permit.slow or flow.rank > QUICK):
                 self._refile(flow.oldest(), now)
 
@@ -109,9 +109,7 @@ class Dispatcher:
         if reason != "gone" and not (waiter.provisional and reason != "breaker"):
             self.count_refusal(waiter, now)
         if self.leave(waiter, now) and waiter.wake is not None:
-            (waits := waiter.lane.waits.recent).append(now - waiter.asked)
-            if len(waits) > FOLD_AT:
-                waiter.lane.fold()
+            waiter.lane.waits.add(now - waiter.asked)
             waiter.wake()
 
     def count_refusal(self, waiter: Waiter, now: float) -> None:

@@ -9,12 +9,12 @@ from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import WINDOW, Breaker, State
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
-from dbguard._admission.counts import FOLD_AT
 from dbguard._admission.dispatcher import Dispatcher
 from dbguard._admission.fleet import Fleet
 from dbguard._admission.lane import CRITICAL, PING, QUICK, UNKNOWN_KEY, Lane, Permit, Waiter
 from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import breaker_open, explain, silence
+from dbguard._admission.proofs import Proofs
 from dbguard._admission.reclaim import Reclaimer
 from dbguard._admission.room import Count
 from dbguard._admission.scheduler import Scheduler
@@ -65,6 +65,7 @@ class Gate:
             scheduler, self.classifier, self.controller, lambda: effects.wake_fleet()
         )
         self.classifier.presumes = lambda lane: fleet.binds and fleet.lanes.presumes(lane)
+        self.proofs = Proofs(scheduler, fleet, lambda: effects.ping(), lambda: effects.wake_fleet())
         self.silent = False
         """Nothing gets an answer from the database, so protected work is not to wait for one."""
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
@@ -72,15 +73,12 @@ class Gate:
             scheduler, self.classifier, self.reclaimer, fleet, self.breaker
         )
         self.returned_at = self.contended_at = self._pressed_at = -math.inf
-        self.answered_began = -math.inf
-        """The latest start of quick work, or of a ping, that has been answered."""
         self.lost_at = -math.inf
         """When a connection last failed, or could not be opened."""
         self.shadows: dict[Permit, Waiter] = {}
         """Permits that were not granted, and what would be happening to their holders."""
         self._effects = effects
         self._ticked_at = now
-        self._pinged_at = -math.inf
         self._busy = [0.0, 0.0]
         """Seconds that critical and other quick work have held since the last tick."""
         self._watched: set[Lane] = set()
@@ -237,15 +235,6 @@ class Gate:
             if count is not None:
                 self._effects.count(count)
 
-    def ping_answered(self, permit: Permit, began: float, now: float) -> None:
-        """Behind a pooler, the hold itself begins only now."""
-        self.answered_began = max(self.answered_began, began)
-        if self.fleet.room.pooled and now - began > SLOW / 10 and not permit.proved:
-            permit.since = permit.granted = now
-            permit.slow, permit.overtaken = False, math.inf
-            if permit.rank <= QUICK:
-                self.scheduler.slow.discard(permit)
-
     def pinged(self, permit: Permit, now: float) -> None:
         """The connection of a ping has come back."""
         self.scheduler.take_back(permit)
@@ -284,10 +273,8 @@ class Gate:
         if not ((self.shadows and self._end_shadow(permit, now)) or scheduler.take_back(permit)):
             return
         lane, rank, hold = permit.lane, permit.rank, now - permit.since
-        lane.holds.recent.append(hold)
-        (waits := lane.waits.recent).append(wait := permit.since - permit.asked)
-        if len(waits) > FOLD_AT:
-            lane.fold()
+        lane.holds.add(hold)
+        lane.waits.add(wait := permit.since - permit.asked)
         weight = 0.2 if lane.mean_hold else 1.0
         lane.mean_hold += (hold - lane.mean_hold) * weight
         lane.mean_sql += (permit.sql - lane.mean_sql) * weight
@@ -295,8 +282,8 @@ class Gate:
         if hold < scheduler.threshold and not (permit.slow or permit.overran or permit.cancelled):
             self.classifier.was_quick(permit, now)
             self.reclaimer.answered_at = now
-            if permit.sql and permit.granted > self.answered_began:
-                self.answered_began = permit.granted
+            if permit.sql and permit.granted > self.proofs.answered_began:
+                self.proofs.answered_began = permit.granted
             if rank <= QUICK:
                 self._busy[rank] += hold
             if rank is not CRITICAL:
@@ -368,12 +355,6 @@ class Gate:
         permit.lane.refused += not observed
         self.dispatcher.refused_at = permit.lane.stopped_at = now
 
-    def bring_up_to_date(self, now: float) -> None:
-        """Before the gate's figures are read."""
-        self.keep_up(now)
-        for lane in self.lanes.values():
-            lane.fold()
-
     def keep_up(self, now: float) -> None:
         """Shadow waiters have no timers of their own, nor have holds that nobody waits for."""
         self.tick(now)
@@ -394,8 +375,9 @@ class Gate:
                 self.dispatcher.reclassify(permit, now)
             elif permit.slow and permit.rank is CRITICAL:
                 self._busy[CRITICAL] += passed
-            if permit.owner and not permit.proved and now - permit.since > SLOW / 4:
-                self._prove(permit, now)
+            unproved = permit.owner and not permit.proved and now - permit.since > SLOW / 4
+            if unproved and permit not in self.controller.pings:
+                self.proofs.review(permit, now)
         if self.fleet.room.pooled and (scheduler.slow or self.fleet.others(now)):
             counted = self.fleet.counted()
             crowded = self.fleet.room.is_crowded(self.fleet.last, counted, now)
@@ -453,30 +435,6 @@ class Gate:
             if permit.request is not None and (request := permit.request()) is not None:
                 request.watch_client()
         scheduler.charge(permit, scheduler.threshold)
-
-    def _prove(self, permit: Permit, now: float) -> None:
-        """A hold that later work has overtaken is held up by neither a pooler nor a stall."""
-        if permit in self.controller.pings:
-            return
-        threshold = self.scheduler.threshold
-        overdue_at = permit.since + min(max(threshold / 5, 2 * permit.lane.mean_hold), threshold)
-        if now > overdue_at + SLOW / 10 and permit.blamed is None:
-            permit.lane.overdue, permit.lane.overdue_since = permit, permit.granted
-        if self.answered_began < overdue_at:
-            due = self._pinged_at < overdue_at < now and now - permit.since > threshold / 2
-            if due and self.fleet.binds and not permit.lane.critical:
-                self._pinged_at = now
-                self._effects.ping()
-            return
-        permit.overtaken = min(permit.overtaken, now)
-        # One that was only waiting ends at about the same time as those behind it. The longer
-        # the queue has been, the less exactly that holds.
-        margin = min(max(threshold / 4, (permit.overtaken - permit.since) / 2), 2 * threshold)
-        if permit.slow and now - permit.overtaken > margin:
-            permit.proved = True
-            permit.lane.proved = permit.lane.slow_run > 0
-            if self.fleet.binds:
-                self._effects.wake_fleet()
 
     def _tripped(self, waiter: Waiter, now: float) -> bool:
         """Whether its lane's breaker applies to it. Innocent callers go on while others move."""

@@ -101,10 +101,6 @@ class Lane:
     def held(self) -> int:
         return len(self.permits)
 
-    def fold(self) -> None:
-        self.waits.fold()
-        self.holds.fold()
-
 
 @dataclass(eq=False, slots=True)
 class Flow:

@@ -234,10 +234,12 @@ class Scheduler:
         untried = lane.spec.tier is Tier.BACKGROUND and not lane.mean_hold
         if untried and self.slow and now - waiter.asked < 2 * LASTING:
             return False  # It can afford to wait a while for an ordinary turn.
+        if not self.slow and now - lane.quick_at < SLOW / 4:
+            return True
         callers = [permit.caller for permit in lane.permits if not permit.blamed]
         one = callers[0] if len(callers) > 1 and len(set(callers)) == 1 else None
         another = one and waiter.caller and one != waiter.caller
-        if not callers or another or (not self.slow and now - lane.quick_at < SLOW / 4):
+        if not callers or another:
             return True
         in_sql = lane.mean_hold < max(self.threshold, 2 * lane.mean_sql)
         stays = any(p.slow and (p.running is None or p.survived) for p in lane.permits)

@@ -37,6 +37,15 @@ def lifetime(ttl: float, miss: bool, jitter: float) -> float:
     return (min(ttl, MISS_TTL) if miss else ttl) * (1 - JITTER * jitter)
 
 
+class TagMark:
+    """Shared by the entries that have one tag, so that one step invalidates them all."""
+
+    __slots__ = ("__weakref__", "valid")
+
+    def __init__(self) -> None:
+        self.valid = True
+
+
 class Entry:
     def __init__(
         self, loaded: Loaded, created: float, life: float, stale: float, tags: tuple[str, ...] = ()
@@ -45,6 +54,8 @@ class Entry:
         self.miss = loaded.miss
         self.size = OVERHEAD + loaded.size + TAG_OVERHEAD * len(tags)
         self.tags = tags
+        self.marks: list[TagMark] = []
+        """One for each of its tags, once it is stored."""
         self.created = created
         self.life = life
         self.fresh_until = created + life
@@ -53,8 +64,8 @@ class Entry:
         self.took = math.inf
         """Seconds that its load ran."""
         self.hit_before = False
-        self.moved_at = -1
-        """How many entries its store had been given when it last went to the end of the line."""
+        self.checked_at = -1
+        """The store's count of changes when it last found this entry valid."""
         self.replay: Any = None
         """What was worked out for a hit. It holds until `replay_until`."""
         self.replay_until = -math.inf

@@ -2,14 +2,18 @@
 
 import math
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 
-from dbguard._cache.entry import Entry
+from dbguard._cache.entry import Entry, TagMark
 
 MISS_SHARE = 8
 """Misses have one part in this many of the memory, and can only evict each other."""
 REMEMBERED_INVALIDATIONS = 10_000
+
+_is_valid = attrgetter("valid")
 
 
 class _Partition:
@@ -20,16 +24,20 @@ class _Partition:
 
 
 class Store:
-    """Entries within a bound in bytes. The least recently used go first."""
+    """Entries within a bound in bytes. The least recently used go first.
+
+    An invalidated entry is never served again. Its memory is freed when its key is next asked
+    for, or when it is evicted.
+    """
 
     def __init__(self, bound: int) -> None:
         self._misses = _Partition(bound // MISS_SHARE)
         self._values = _Partition(bound - self._misses.bound)
-        self._tagged: dict[str, set[Hashable]] = {}
+        self._marks = weakref.WeakValueDictionary[str, TagMark]()
         self._invalidated: OrderedDict[str, float] = OrderedDict()
         self._forgotten_at = -math.inf
         """Any tag may have been invalidated up to this time."""
-        self._puts = 0
+        self._changes = 0
         self.behind: Callable[[], bool] = bool
         """Whether other processes have invalidated something that `catch_up` would apply."""
         self.catch_up: Callable[[], object] = bool
@@ -44,19 +52,25 @@ class Store:
     def get(self, key: Hashable, now: float) -> Entry | None:
         """The fresh or stale entry."""
         entry = self._values.entries.get(key)
-        # Order matters only when something is put, so one move in between is enough.
-        settled = entry is not None and entry.moved_at == self._puts and now < entry.kept_until
-        if settled and entry is not None and not (entry.tags and self.behind()):
+        if entry is None:
+            if key not in self._misses.entries:
+                return None
+        # Until the store next changes, the entry stays valid and keeps its place in the order.
+        elif (
+            entry.checked_at == self._changes
+            and now < entry.kept_until
+            and not (entry.tags and self.behind())
+        ):
             return entry
         self.catch_up()
         with self._lock:
             for partition in (self._values, self._misses):
                 if (entry := partition.entries.get(key)) is not None:
-                    if now >= entry.kept_until:
+                    if now >= entry.kept_until or not all(map(_is_valid, entry.marks)):
                         self._remove(key)
                         return None
                     partition.entries.move_to_end(key)
-                    entry.moved_at = self._puts
+                    entry.checked_at = self._changes
                     return entry
         return None
 
@@ -66,16 +80,15 @@ class Store:
         with self._lock:
             if self.invalidated_since(entry.tags, began):
                 return False
+            self._changes += 1
             self._remove(key)
-            self._puts += 1
             if self.deaf and entry.tags:
                 entry.fresh_until = min(entry.fresh_until, entry.created)
             partition = self._misses if entry.miss else self._values
             if entry.size <= partition.bound:
+                entry.marks = [self._marks.setdefault(tag, TagMark()) for tag in entry.tags]
                 partition.entries[key] = entry
                 partition.size += entry.size
-                for tag in entry.tags:
-                    self._tagged.setdefault(tag, set()).add(key)
                 while partition.size > partition.bound:
                     self._remove(next(iter(partition.entries)))
             return True
@@ -85,7 +98,7 @@ class Store:
         return any(max(self._invalidated.get(tag, forgotten), forgotten) >= began for tag in tags)
 
     def has_tag(self, tag: str) -> bool:
-        return bool(self._tagged.get(tag))
+        return tag in self._marks
 
     def invalidate(self, tags: Iterable[str], now: float) -> None:
         with self._lock:
@@ -96,8 +109,9 @@ class Store:
                     oldest = next(iter(self._invalidated.values()))
                     self._forgotten_at = max(self._forgotten_at, oldest)
                     self._invalidated.popitem(last=False)
-                for key in list(self._tagged.get(tag, ())):
-                    self._remove(key)
+                if (mark := self._marks.pop(tag, None)) is not None:
+                    mark.valid = False
+                    self._changes += 1
 
     def distrust(self, now: float) -> None:
         """Invalidations may have been missed, so no tagged entry is fresh any more.
@@ -127,8 +141,3 @@ class Store:
         for partition in (self._values, self._misses):
             if (entry := partition.entries.pop(key, None)) is not None:
                 partition.size -= entry.size
-                for tag in entry.tags:
-                    keys = self._tagged[tag]
-                    keys.discard(key)
-                    if not keys:
-                        del self._tagged[tag]

@@ -60,6 +60,28 @@ async def test_lanes_are_measured(shop, clock):
     assert value("acquire_seconds_sum") == pytest.approx(0.04)
 
 
+async def test_quick_lanes_of_a_large_app_share_their_series(shop, clock):
+    async def slow():
+        async with shop.engine.connect():
+            clock.skip(0.3)
+
+    for number in range(40):
+        shop.app.get(f"/quick/{number}")(shop.query)
+    shop.app.get("/slow")(slow)
+    shop.app.get("/pay")(shop.query)
+    shop.guard.critical("/pay")
+    clock.stop()
+    for _ in range(2):
+        for path in (*(f"/quick/{number}" for number in range(40)), "/slow", "/pay"):
+            await shop.get(path)
+        samples = [sample for family in shop.registry.collect() for sample in family.samples]
+    holds = {s.labels["lane"]: s.value for s in samples if s.name == "dbguard_hold_seconds_count"}
+    own = [*(f"GET /quick/{number}" for number in range(15)), "GET /slow", "GET /pay"]
+    assert holds == dict.fromkeys(own, 2) | {"other lanes": 50}
+    assert {s.labels["lane"] for s in samples if s.name == "dbguard_connections_held"} == set(holds)
+    assert shop.requests("GET /quick/39", "served") == 2
+
+
 @pytest.mark.usefixtures("page")
 async def test_a_breaker_reports_each_change_and_no_refusal(shop, clock, caplog):
     caplog.set_level(logging.INFO, "dbguard")

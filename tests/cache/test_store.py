@@ -33,6 +33,20 @@ def test_the_store_keeps_to_its_bound_and_its_books(puts):
         assert store.size == sum(e.size for n in range(31) if (e := store.get(n, 1))) <= 1000
 
 
+@given(st.lists(st.tuples(st.integers(0, 5), st.sets(st.sampled_from("abc")), st.booleans())))
+def test_an_entry_is_served_until_one_of_its_own_tags_is_invalidated(steps):
+    store, expected = Store(1 << 20), {}
+    for now, (key, tags, invalidates) in enumerate(steps):
+        if invalidates:
+            store.invalidate(tags, now)
+            expected = {k: each for k, each in expected.items() if tags.isdisjoint(each.tags)}
+        else:
+            expected[key] = Entry(Loaded("value", 1), now, 600, 600, tuple(tags))
+            assert store.put(key, expected[key], now)
+        assert {k: found for k in range(6) if (found := store.get(k, now))} == expected
+        assert store.size == sum(each.size for each in expected.values())
+
+
 def test_misses_cannot_evict_real_entries_and_used_ones_stay():
     store = Store(1000)
     store.put("used", entry(), 0)

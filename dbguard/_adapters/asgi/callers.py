@@ -43,19 +43,22 @@ def default_caller(scope: Scope) -> tuple[str, bool]:
 
     With it comes whether that is a credential.
     """
-    key, cookies = b"", list[tuple[str, str]]()
+    key = cookies = b""
     for watched, value in scope["headers"]:
         name = watched[:]  # Comparing the name itself could count as the app's reading it.
         if name == b"authorization" and value:
             return value.decode("latin-1"), True
         if name == b"cookie":
-            cookies += cookie_parser(value.decode("latin-1")).items()
+            cookies += b";" + value
         elif _holds_key(name):
             key = key or value
-    session = [value for name, value in sorted(cookies) if is_credential(name)]
-    if key or session:
-        return key.decode("latin-1") or repr(session), True
-    return str((scope.get("client") or [""])[0]), False
+    if key:
+        return key.decode("latin-1"), True
+    if cookies:
+        pairs = sorted(cookie_parser(cookies.decode("latin-1")).items())
+        if session := [value for name, value in pairs if is_credential(name)]:
+            return repr(session), True
+    return str(client[0]) if (client := scope.get("client")) else "", False
 
 
 def is_secret(given: str, scope: Scope) -> bool:

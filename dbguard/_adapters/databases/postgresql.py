@@ -3,12 +3,13 @@
 import contextlib
 import re
 import weakref
+from functools import partial
 from typing import Any, ClassVar
 
 from dbguard._adapters.databases.base import Database, Kind, Ping, Side, Statement, ask
 from dbguard._adapters.databases.drivers import package_of
 from dbguard._adapters.sqlalchemy.commits import autocommits
-from dbguard._admission.lane import Permit
+from dbguard._adapters.sqlalchemy.links import ending
 from dbguard._monitoring.inside import Session, Sessions
 from dbguard._monitoring.snapshot import Blocker
 
@@ -106,12 +107,12 @@ class PostgreSQL(Database):
                 return self._under_savepoint(statement)
             permit.bounded = None
             if made_in() is transaction:
-                _send(permit, connection, f"RELEASE {_SAVEPOINT}")
+                _send(connection, f"RELEASE {_SAVEPOINT}")
         if not (_borrowed(statement) and transaction) or autocommits(
             statement.context.dialect, connection
         ):
             return statement.run()
-        _send(permit, connection, _SAVEPOINT)
+        _send(connection, _SAVEPOINT)
         permit.bounded = weakref.ref(transaction), weakref.ref(request)
         return self._under_savepoint(statement)
 
@@ -125,12 +126,12 @@ class PostgreSQL(Database):
             stopped = self.errors.get(self.code_of(error)) in ("deadline", "lock")
             if (stopped or isinstance(error, TimeoutError)) and permit.cancel is None:
                 with contextlib.suppress(Exception):  # The transaction has failed then.
-                    _send(permit, connection, f"ROLLBACK TO {_SAVEPOINT}")
-                    _send(permit, connection, f"RELEASE {_SAVEPOINT}")
+                    _send(connection, f"ROLLBACK TO {_SAVEPOINT}")
+                    _send(connection, f"RELEASE {_SAVEPOINT}")
             raise
         if not statement.shape.select:
             permit.bounded = None
-            _send(permit, connection, f"RELEASE {_SAVEPOINT}")
+            _send(connection, f"RELEASE {_SAVEPOINT}")
 
 
 _OF_POOLER = (
@@ -142,12 +143,8 @@ _OF_POOLER = (
 )
 
 
-def _send(permit: Permit, connection: Any, statement: str) -> None:
-    permit.ending = True
-    try:
-        ask(connection, statement)
-    finally:
-        permit.ending = False
+def _send(connection: Any, statement: str) -> None:
+    ending(partial(ask, statement=statement))(connection)
 
 
 def _borrowed(statement: Statement) -> bool:

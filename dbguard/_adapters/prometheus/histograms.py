@@ -20,21 +20,23 @@ class Histograms:
         self._name, self._about, self._labels = name, about, labels
         self._in_files = Histogram(name, about, labels, registry=None, buckets=BUCKETS)
         self._totals: dict[tuple[str, ...], BucketCounts] = {}
-        self._seen = weakref.WeakKeyDictionary[BucketCounts, list[tuple[int, float]]]()
+        self._seen = weakref.WeakKeyDictionary[BucketCounts, BucketCounts]()
 
     def add(self, labels: tuple[str, ...], source: BucketCounts) -> None:
         """Take in what `source` has counted since the last time."""
-        now = source.buckets
-        before, self._seen[source] = self._seen.get(source, BucketCounts().buckets), now
-        if now == before:
+        seen = self._seen.get(source) or self._seen.setdefault(source, BucketCounts())
+        if seen.counts == source.counts:
             return
-        added = [(a[0] - b[0], a[1] - b[1]) for a, b in zip(now, before, strict=True)]
-        self._totals.setdefault(labels, BucketCounts()).add(added)
-        if processes.folder() is not None:
-            observe = self._in_files.labels(*labels).observe
-            for count, seconds in added:
-                for _ in range(count):
-                    observe(seconds / count)
+        totals = self._totals.get(labels) or self._totals.setdefault(labels, BucketCounts())
+        observe = self._in_files.labels(*labels).observe if processes.folder() else None
+        for bucket, (count, seconds) in enumerate(zip(source.counts, source.sums, strict=True)):
+            if added := count - seen.counts[bucket]:
+                more = seconds - seen.sums[bucket]
+                seen.counts[bucket], seen.sums[bucket] = count, seconds
+                totals.counts[bucket] += added
+                totals.sums[bucket] += more
+                for _ in range(added) if observe else ():
+                    observe(more / added)  # type: ignore[misc]
 
     def describe(self) -> Iterable[Metric]:
         return self._in_files.describe()
@@ -42,6 +44,6 @@ class Histograms:
     def collect(self) -> Iterable[Metric]:
         family = HistogramMetricFamily(self._name, self._about, labels=self._labels)
         for labels, totals in self._totals.copy().items():
-            counts = accumulate(count for count, _ in totals.buckets)
+            counts = accumulate(totals.counts)
             family.add_metric(labels, list(zip(_BOUNDS, counts, strict=True)), totals.total)
         return [family]

@@ -7,6 +7,7 @@ mode a scrape reaches only one worker, so there a thread copies them instead.
 import contextlib
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 
@@ -15,8 +16,10 @@ from prometheus_client.registry import Collector
 
 from dbguard._adapters.prometheus import processes
 from dbguard._adapters.prometheus.histograms import Histograms
+from dbguard._adapters.prometheus.labels import LaneLabels
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
+from dbguard._admission.lane import Lane
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
@@ -25,6 +28,7 @@ from dbguard._core.settings import unique
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
 _ENGINE = ("guard", "engine")
 _LANE = (*_ENGINE, "lane")
+_Values = dict[tuple[Gauge, tuple[str, ...]], float]
 
 
 class _Families(Collector):
@@ -131,7 +135,8 @@ class Metrics:
         self._lifecycle = lifecycle
         self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
         self._failure_logged = False
-        self._gauges: dict[tuple[Gauge, tuple[str, ...]], float] = {}
+        self._labels = LaneLabels()
+        self._gauges: _Values = {}
         self.after_fork()
         self._families.guards[self._name] = self
 
@@ -224,22 +229,7 @@ class Metrics:
         for gate in gates:
             values[families.capacity, (self._name, gate.name)] = gate.scheduler.capacity
             values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]
-            for lane in list(gate.lanes.values()):
-                labels = (self._name, gate.name, lane.spec.name)
-                for gauge, value in (
-                    (families.held, lane.held),
-                    (
-                        families.waiting,
-                        lane.waiting and lane.waiting + self._queued_for_threads(lane.spec),
-                    ),
-                ):
-                    values[gauge, labels] = values.get((gauge, labels), 0.0) + value
-                values[families.tier, (*labels, lane.spec.tier.value)] = 1
-                values[families.limit, labels] = gate.scheduler.limit_of(lane)
-                values[families.state, labels] = _STATES[lane.breaker.state]
-                families.waits.add(labels, lane.waits)
-                families.holds.add(labels, lane.holds)
-                self._raise(families.would_refuse, labels, lane.would_refuse)
+            self._publish_lanes(gate, values)
         for (family, name), counts in self._outcomes.copy().items():
             for outcome, total in counts.copy().items():
                 self._raise(family, (self._name, name, outcome), total)
@@ -253,6 +243,25 @@ class Metrics:
             if self._gauges.get((gauge, names)) != number:
                 gauge.labels(*names).set(number)
         self._gauges = values
+
+    def _publish_lanes(self, gate: Gate, values: _Values) -> None:
+        families, groups = self._families, defaultdict[str, list[Lane]](list)
+        for lane in list(gate.lanes.values()):
+            groups[self._labels.of(gate.name, lane)].append(lane)
+        for name, lanes in groups.items():
+            labels = (self._name, gate.name, name)
+            values[families.held, labels] = sum(lane.held for lane in lanes)
+            values[families.waiting, labels] = sum(
+                lane.waiting + self._queued_for_threads(lane.spec) for lane in lanes if lane.waiting
+            )
+            values[families.limit, labels] = max(map(gate.scheduler.limit_of, lanes))
+            values[families.state, labels] = max(_STATES[lane.breaker.state] for lane in lanes)
+            for tier in {lane.spec.tier for lane in lanes}:
+                values[families.tier, (*labels, tier.value)] = 1
+            for lane in lanes:
+                families.waits.add(labels, lane.waits)
+                families.holds.add(labels, lane.holds)
+            self._raise(families.would_refuse, labels, sum(lane.would_refuse for lane in lanes))
 
     def _raise(self, counter: Counter, labels: tuple[str, ...], total: int) -> None:
         if total > (before := self._added.get((counter, labels), 0)):

@@ -34,7 +34,7 @@ CONNECTS_WITHIN = 1.0
 _DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
 _SCRIPT = b"".join(
     (resources.files(__package__) / f"{part}.lua").read_bytes() + _DISPATCH
-    for part in ("common", "cache", "jobs", "fleet", "budget")
+    for part in ("common", "lookup", "cache", "jobs", "fleet", "budget")
 )
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,10 +29,10 @@ class Commits:
         self, dialect: Dialect, on_commit: Callable[[], None], undo: contextlib.ExitStack
     ) -> None:
         self._dialect, self._on_commit = dialect, on_commit
-        names = ("do_commit", "do_prepare_twophase", "do_commit_twophase")
-        override(
-            dialect, {name: partial(self._commit, getattr(dialect, name)) for name in names}, undo
-        )
+        wrappers = {"do_commit": self._committing(dialect.do_commit)}
+        for name in ("do_prepare_twophase", "do_commit_twophase"):
+            wrappers[name] = partial(self._two_phase, getattr(dialect, name))
+        override(dialect, wrappers, undo)
 
     def watch_raw(self, connection: PoolProxiedConnection) -> None:
         """Cover `engine.raw_connection().commit()`, which bypasses the dialect."""
@@ -40,53 +40,63 @@ class Commits:
         def commit(connection: Any) -> None:
             if (request := current.get()) is not None:
                 request.note_write(stored=False)  # What its cursors did was not seen.
-            self._commit(lambda _: connection.dbapi_connection.commit(), connection)
+            self._committing(lambda _: connection.dbapi_connection.commit())(connection)
 
         # A strong reference would be a cycle, and would delay the return of a dropped connection.
         connection.commit = partial(commit, weakref.proxy(connection))  # type: ignore[method-assign]
 
-    def invoking(self, request: RequestContext, context: Any) -> None:
-        """Ahead of a statement with a function that is not known."""
-        request.invoked = True
-        request.committed_call |= autocommits(self._dialect, context.root_connection.connection)
-
-    @contextlib.contextmanager
-    def writing(self, shape: Shape, context: Any, permit: Permit | None) -> Iterator[None]:
-        """Brackets a statement that is not harmless."""
+    def run(
+        self,
+        execute: Callable[[], None],
+        shape: Shape,
+        context: Any,
+        permit: Permit | None,
+        request: RequestContext | None,
+    ) -> None:
+        """Run a statement, and note what it may have written or committed."""
         connection, ends = context.root_connection.connection, shape.verb in ("COMMIT", "END")
+        if shape.calls and request is not None:
+            request.called = True
+        if shape.invokes and request is not None:
+            request.invoked = True
+            request.committed_call |= autocommits(self._dialect, connection)
+        if shape.harmless:
+            return execute()
         at_once = ends or autocommits(self._dialect, connection)
         # A procedure, or a change of the schema, may commit by itself.
         may_commit = at_once or not (shape.writes or context.is_crud)
         if not ends:
             if permit is not None:
                 permit.wrote = True
-            if (request := current.get()) is not None:
+            if request is not None:
                 request.note_write(stored=False)
-        if may_commit:
-            self._before(connection)
-        yield
+        if may_commit and request is not None:
+            self._before(connection, permit, request)
+        execute()
         if may_commit:
             self._after(
                 permit if ends or (at_once and not in_own_transaction(connection)) else None
             )
+        return None
 
-    def _commit(
-        self, commit: Callable[..., None], connection: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        proxied = getattr(connection, "connection", connection) if args else connection
-        self._before(proxied)
-        commit(connection, *args, **kwargs)
-        permit = getattr(private.record_if_any(proxied), "dbguard_permit", None)
-        if permit is None or permit.wrote or permit.settings:
-            self._after(permit)
+    def _committing(self, commit: Callable[[Any], None]) -> Callable[..., None]:
+        def committing(connection: Any) -> None:
+            permit, request = private.permit_at(connection), current.get()
+            if request is not None:
+                self._before(connection, permit, request)
+            commit(connection)
+            if permit is None or permit.wrote or permit.settings:
+                self._after(permit)
 
-    def _before(self, connection: Any) -> None:
+        return committing
+
+    def _two_phase(self, step: Callable[..., None], connection: Any, *args: Any, **kw: Any) -> None:
+        self._committing(lambda _: step(connection, *args, **kw))(connection.connection)
+
+    def _before(self, connection: Any, permit: Permit | None, request: RequestContext) -> None:
         """A commit that fails on the way back has still happened, so it is noted first."""
-        if (request := current.get()) is None:
-            return
         if request.invoked:
             request.committed_call = True
-        permit = getattr(private.record_if_any(connection), "dbguard_permit", None)
         # The write may be older than the lane in which it is committed.
         if not (request.wrote or request.called or (permit is not None and permit.wrote)):
             return

@@ -130,9 +130,7 @@ class Engines:
         raise ValueError(f'The worker that answered has no engine "{name}", so nothing was done.')
 
     def gates(self) -> Iterator[Gate]:
-        for hooks in self.all():
-            hooks.admission.bring_up_to_date()
-            yield hooks.admission.gate
+        return (hooks.admission.keep_up() for hooks in self.all())
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

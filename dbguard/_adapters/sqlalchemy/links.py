@@ -14,7 +14,7 @@ from dbguard._adapters.databases import drivers
 from dbguard._adapters.databases.base import Ping
 from dbguard._adapters.sockets import ForeignSocket
 from dbguard._adapters.sqlalchemy.overrides import override
-from dbguard._adapters.sqlalchemy.private import record_if_any
+from dbguard._adapters.sqlalchemy.private import permit_at, record_of
 from dbguard._admission.liveness import Peer
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
@@ -86,8 +86,8 @@ class Links:
         event.listen(engine.pool, "close", _closing)
         wrappers = {
             "do_ping": partial(self._ping, dialect.do_ping),
-            "do_commit": _ending(dialect.do_commit),
-            "do_rollback": _ending(dialect.do_rollback),
+            "do_commit": ending(dialect.do_commit),
+            "do_rollback": ending(dialect.do_rollback),
         }
         override(dialect, wrappers, undo)
 
@@ -108,7 +108,7 @@ class Links:
 
     def trivial(self, connection: Any) -> contextlib.AbstractContextManager[Link]:
         """Brackets a statement of dbguard's own on a pooled connection."""
-        return self._pinging(self.of(record_if_any(connection)), own=True)
+        return self._pinging(self.of(record_of(connection)), own=True)
 
     def disown(self, record: Any) -> Link:
         """For one that is not the app's."""
@@ -194,9 +194,11 @@ def _listener(method: Callable[[Any], None], listening: list[bool]) -> Callable[
     return listen
 
 
-def _ending(end: Callable[[Any], None]) -> Callable[[Any], None]:
-    def marked(connection: Any) -> None:
-        permit = getattr(record_if_any(connection), "dbguard_permit", None)
+def ending(end: Callable[[Any], object]) -> Callable[[Any], object]:
+    """Wrap a commit, rollback or savepoint, so that the supervisor can see it hang."""
+
+    def marked(connection: Any) -> object:
+        permit = permit_at(connection)
         if permit is None:
             return end(connection)
         permit.ending = True

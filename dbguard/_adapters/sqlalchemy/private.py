@@ -19,8 +19,9 @@ record_of_statement = attrgetter("_dbapi_connection._connection_record")
 await_: Any = getattr(sa.util, "await_", None) or getattr(sa.util, "await_only", None)
 
 
-def record_if_any(connection: Any) -> Any:
-    return getattr(connection, "_connection_record", None)
+def permit_at(connection: Any) -> Any:
+    """The permit under which a pooled connection is held, if there is one."""
+    return getattr(getattr(connection, "_connection_record", None), "dbguard_permit", None)
 
 
 def max_overflow(pool: QueuePool) -> int:

@@ -6,7 +6,7 @@ import inspect
 import math
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
 from sqlalchemy.engine import Connection, Engine
@@ -105,7 +105,7 @@ def session_of(value: Any) -> Session | None:
 def permit_of(connection: Connection) -> Permit | None:
     if connection.closed or connection.invalidated:
         return None
-    return getattr(private.record_of(connection.connection), "dbguard_permit", None)
+    return cast(Permit | None, private.permit_at(connection.connection))
 
 
 def autocommits(session: Session) -> bool:

@@ -102,59 +102,6 @@ class Statements:
             if permit.cancel is not None:
                 cancels.after(permit, context, request, keep=not shape.harmless)
 
-        def supervised(
-            cursor: Any,
-            text: str,
-            parameters: Any,
-            context: Any,
-            shape: Shape,
-            permit: Permit | None,
-            request: RequestContext | None,
-        ) -> None:
-            if permit is None:
-                run = partial(execute, cursor, text, parameters, context)
-            else:
-                run = partial(timed, cursor, text, parameters, context, shape, permit, request)
-            due = self._run(Statement(shape, run, context, permit), request)
-            if due < math.inf and context.execution_options.get("stream_results"):
-                context.cursor = TimedCursor(
-                    cursor, partial(self._fetch, timed, weakref.ref(context), shape, due)
-                )
-            if request is not None and request.failure is not None and shape.query:
-                request.succeed((text, repr(context.parameters)))
-
-        def changing(
-            cursor: Any,
-            text: str,
-            parameters: Any,
-            context: Any,
-            shape: Shape,
-            permit: Permit | None,
-            request: RequestContext | None,
-        ) -> None:
-            if shape.calls and request is not None:
-                request.called = True
-            if shape.invokes and request is not None:
-                commits.invoking(request, context)
-            if shape.sets and permit is not None and len(permit.settings) <= MOST_SETTINGS:
-                permit.settings += (digest(f"{text}\n{parameters!r}"),)
-            # A permit has its caller only while the pool is contended.
-            if shape.locks and permit is not None and permit.caller is not None and not many:
-                self._lock_row(permit, request, row_of(text, parameters), context)
-            try:
-                with (
-                    contextlib.nullcontext()
-                    if shape.harmless
-                    else commits.writing(shape, context, permit)
-                ):
-                    if permit is None or permit.bounded or (request and request.supervised):
-                        supervised(cursor, text, parameters, context, shape, permit, request)
-                    else:
-                        timed(cursor, text, parameters, context, shape, permit, request)
-            finally:
-                if permit is not None:
-                    permit.row = None
-
         def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
             if context is None:
                 return execute(cursor, text, parameters, context)
@@ -165,13 +112,46 @@ class Statements:
             if permit is None and record is not None and self._gated:
                 # The dialect's first look at the server, or the guard is off.
                 return execute(cursor, text, parameters, context)
-            if not shape.plain:
-                return changing(cursor, text, parameters, context, shape, permit, request)
-            if permit is None or permit.bounded or (request is not None and request.supervised):
-                return supervised(cursor, text, parameters, context, shape, permit, request)
-            return timed(cursor, text, parameters, context, shape, permit, request)
+            supervised = not permit or permit.bounded or (request and request.supervised)
+            if permit and shape.plain and not supervised:
+                return timed(cursor, text, parameters, context, shape, permit, request)
+            if permit is None:
+                run = partial(execute, cursor, text, parameters, context)
+            else:
+                run = partial(timed, cursor, text, parameters, context, shape, permit, request)
+            if supervised:
+                statement = Statement(shape, run, context, permit)
+                run = partial(self._supervise, statement, request, text, timed)
+            if shape.plain:
+                return run()
+            # A permit has its caller only while the pool is contended.
+            if shape.locks and permit is not None and permit.caller is not None and not many:
+                self._lock_row(permit, request, row_of(text, parameters), context)
+            if shape.sets and permit is not None and len(permit.settings) <= MOST_SETTINGS:
+                permit.settings += (digest(f"{text}\n{parameters!r}"),)
+            try:
+                return commits.run(run, shape, context, permit, request)
+            finally:
+                if permit is not None:
+                    permit.row = None
 
         return watched
+
+    def _supervise(
+        self,
+        statement: Statement,
+        request: RequestContext | None,
+        text: str,
+        timed: Callable[..., None],
+    ) -> None:
+        """Run a statement that has a deadline, belongs to a job or follows a failure."""
+        shape, context = statement.shape, statement.context
+        due = self._run(statement, request)
+        if due < math.inf and context.execution_options.get("stream_results"):
+            fetch = partial(self._fetch, timed, weakref.ref(context), shape, due)
+            context.cursor = TimedCursor(context.cursor, fetch)
+        if request is not None and request.failure is not None and shape.query:
+            request.succeed((text, repr(context.parameters)))
 
     def _lock_row(
         self, permit: Permit, request: RequestContext | None, row: Hashable, context: Any

@@ -9,17 +9,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from dbguard._admission import refusals, threads
-from dbguard._admission.lane import Permit
 from dbguard._cache import ladder
 from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.filter.lookups import Existence
-from dbguard._cache.functions.arguments import Arguments, thread_locals
+from dbguard._cache.functions.arguments import Arguments
+from dbguard._cache.functions.asking import Asked, Asking
 from dbguard._cache.functions.codec import PASS, Results
 from dbguard._cache.functions.load import FunctionLoad
-from dbguard._cache.keys import Inputs, KeyBuilder, Uncacheable
+from dbguard._cache.keys import KeyBuilder
 from dbguard._cache.loads import Cache
 from dbguard._cache.source import Call, NotForOthers, Outage, Source
 from dbguard._core.context import (
@@ -35,25 +35,12 @@ from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
 from dbguard._core.tags import Templates
 from dbguard._core.tasks import running_loop
-from dbguard._core.values import SCALARS, NotPlain
+from dbguard._core.values import SCALARS
 from dbguard._core.waiting import run_blocking
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
 _FINAL = ("deadline", "unreachable")
 """Waiting would not help with these."""
-
-
-class _Asked(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    values: tuple[Any, ...]
-    results: Results
-    text: str | None = None
-    """None if the call is not to be cached."""
-    surroundings: tuple[tuple[str, str], ...] = ()
-    lent: list[Any] | None = None
-    """None if the load needs nothing of its caller's. Otherwise the sessions among what it does."""
-    refresh: bool = False
 
 
 @dataclass(eq=False)
@@ -75,16 +62,12 @@ class CachedFunction:
     def __post_init__(self) -> None:
         self._async = inspect.iscoroutinefunction(self.function)
         self._databases = self.keys.databases
-        self._results = Results(self.function, self._databases.is_mapped)
-        self._by_route: dict[RouteState, Results] = {}
+        self._asking = Asking(self.function, self.arguments, self.keys, self.source)
+        self._results = self._asking.results
         self._live = False
         """It has returned something that belongs to a session, so it runs within its call."""
         if inspect.iscoroutinefunction(self.fallback) and not self._async:
             raise TypeError(f"fallback cannot be async, since {self.function.__name__}() is not")
-
-    @functools.cached_property
-    def _thread_locals(self) -> list[Any]:
-        return thread_locals(self.function)  # At the first call, when the app has been imported.
 
     def wrapper(self) -> Callable[..., Any]:
         look_up, resolve, function, flags = self._look_up, self._resolve, self.function, self.flags
@@ -93,13 +76,13 @@ class CachedFunction:
             if not flags.enforcing:
                 return function(*args, **kwargs)
             found = look_up(args, kwargs)
-            return run_blocking(resolve(found)) if type(found) is _Asked else found
+            return run_blocking(resolve(found)) if type(found) is Asked else found
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             if not flags.enforcing:
                 return await function(*args, **kwargs)
             found = look_up(args, kwargs)
-            return await resolve(found) if type(found) is _Asked else found
+            return await resolve(found) if type(found) is Asked else found
 
         def refresh(*args: Any, **kwargs: Any) -> Any:
             """Load now, however fresh the entry is. If that fails, the old copy stays."""
@@ -116,27 +99,29 @@ class CachedFunction:
         return wrapper  # type: ignore[no-any-return]
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of a fresh entry, or else what was `_Asked`."""
+        """The result of a fresh entry, or else what was `Asked`."""
         values, request, asked = self.arguments.bind(args, kwargs), current.get(), None
-        results = self._results if request is None else self._results_for(request.route_state)
+        results = (
+            self._results if request is None else self._asking.results_for(request.route_state)
+        )
         held, context = self._databases.held(), contextvars.copy_context()
         if (
             held
             or self._databases.registries
-            or self._thread_locals
+            or self._asking.thread_locals
             or (context and self.keys.any_variable(context))
             or not (self.arguments.only_values and SCALARS.issuperset(map(type, values)))
         ):
-            asked = self._ask(_Asked(args, kwargs, values, results), held)
+            asked = self._asking.ask(Asked(args, kwargs, values, results), held)
             text = asked.text
         else:
             text = repr(values)
         key, now = (results, text), self.cache.clock()
         entry = self.cache.store.get(key, now)
         if entry is None or now >= entry.fresh_until or not entry.value:
-            return asked or _Asked(args, kwargs, values, results, text)
+            return asked or Asked(args, kwargs, values, results, text)
         if entry.hit(now) and not self.cache.loading(key):
-            asked = (asked or _Asked(args, kwargs, values, results, text))._replace(refresh=True)
+            asked = (asked or Asked(args, kwargs, values, results, text))._replace(refresh=True)
             if asked.lent is not None:  # It can be refreshed only during a call, so by this one.
                 return asked
             self.cache.refresh(self._call(asked, detached=True)[0])
@@ -146,44 +131,11 @@ class CachedFunction:
             request.tags.update(entry.tags)
         return results.copy(entry.value)
 
-    def _results_for(self, state: RouteState) -> Results:
-        """As an endpoint, it may leave the type of its result to the route's response model."""
-        if (results := self._by_route.get(state)) is None:
-            (handlers, model), results = state.endpoint, self._results
-            if (
-                model is not None
-                and self.function in handlers
-                and (results.annotation is Any or results.mentions_rows)
-            ):
-                results = Results(self.function, self._databases.is_mapped, model)
-            self._by_route[state] = results
-        return results
-
-    def _ask(self, asked: _Asked, held: list[Permit]) -> _Asked:
-        inputs = Inputs(self._databases)
-        try:
-            text, opaque = self.arguments.text(asked.values, inputs)
-            around = tuple(sorted(self.keys.surroundings(inputs, contextvars.copy_context(), held)))
-            for local in filter(None, map(vars, self._thread_locals)):
-                text, opaque = f"{text}\nthread={_of_thread(local, inputs)}", True
-        except Uncacheable as reason:
-            if not any(map(self._databases.has_changes, (*held, *asked.values))):
-                self.source.report(reason)
-            return asked
-        lent = [value for value, _ in inputs.lent.values()]
-        if any(map(self._databases.has_changes, (*held, *lent, *asked.values))):
-            return asked  # It must see its own writes, and nobody else may.
-        within = opaque or lent or any(permit.settings for permit in held)
-        text += "".join(f"\n{name}={value}" for name, value in around)
-        return asked._replace(
-            text=text, surroundings=around, lent=[*lent, *asked.values] if within else None
-        )
-
     async def _refresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        asked = _Asked(args, kwargs, self.arguments.bind(args, kwargs), self._results)
-        asked, name = self._ask(asked, self._databases.held()), self.route_state.lane.name
+        asked = Asked(args, kwargs, self.arguments.bind(args, kwargs), self._results)
+        asked, name = self._asking.ask(asked, self._databases.held()), self.route_state.lane.name
         try:
-            if self._uncommitted(asked):
+            if self._asking.uncommitted(asked):
                 raise NotForOthers
             if asked.text is None:
                 raise RuntimeError(f"{name} cannot be refreshed, since {self.source.uncached}")
@@ -205,7 +157,7 @@ class CachedFunction:
         self.count("loaded")
         return run.own() if entry.value == PASS else self._results.open(entry.value)
 
-    async def _resolve(self, asked: _Asked) -> Any:
+    async def _resolve(self, asked: Asked) -> Any:
         if (parent := current.get()) is not None and parent.job is not None:
             parent.job.check_connection()
         if asked.text is None or len(asked.text) > LONGEST_KEY:
@@ -251,7 +203,7 @@ class CachedFunction:
             self.source.has_hit |= how == "hit"
         return run.found(entry.value) if how == "hit" else results.open(entry.value)
 
-    async def _instead(self, asked: _Asked, call: Call, error: Overloaded) -> Any:
+    async def _instead(self, asked: Asked, call: Call, error: Overloaded) -> Any:
         if self.fallback is not NO_FALLBACK:
             self._mark("fallback")
             return await self._fall_back(asked)
@@ -271,7 +223,7 @@ class CachedFunction:
         self.count("refused")
         raise _refused(error) from error.__cause__
 
-    async def _fall_back(self, asked: _Asked) -> Any:
+    async def _fall_back(self, asked: Asked) -> Any:
         if not callable(self.fallback):
             return copy.deepcopy(self.fallback)
         if isinstance(self.fallback, type) or not inspect.signature(self.fallback).parameters:
@@ -285,7 +237,7 @@ class CachedFunction:
         if (parent := current.get()) is not None:
             parent.degraded = how
 
-    async def _bypass(self, asked: _Asked) -> Any:
+    async def _bypass(self, asked: Asked) -> Any:
         """Uncached, but still within the function's limit and deadline, and with its fallback."""
         call, run = self._call(asked, detached=False)
         try:
@@ -302,20 +254,11 @@ class CachedFunction:
         result = self.function(*args, **kwargs)
         return await result if self._async else result
 
-    def _named(self, asked: _Asked) -> dict[str, Any]:
+    def _named(self, asked: Asked) -> dict[str, Any]:
         return dict(zip(self.arguments.names, asked.values, strict=True))
 
-    def _uncommitted(self, asked: _Asked, owner: int | None = None) -> bool:
-        """Whether a load may have seen writes that can yet be rolled back."""
-        return any(
-            map(
-                self._databases.has_changes,
-                (*self._databases.held(owner), *(asked.lent or asked.values)),
-            )
-        )
-
     def _call(
-        self, asked: _Asked, *, detached: bool, route_state: RouteState | None = None
+        self, asked: Asked, *, detached: bool, route_state: RouteState | None = None
     ) -> tuple[Call, FunctionLoad]:
         parent, refresh, text = current.get(), asked.refresh, asked.text or ""
         waits = None if refresh and detached else parent
@@ -344,7 +287,7 @@ class CachedFunction:
             partial(self._invoke, args, kwargs),
             request,
             asked.results,
-            uncommitted=partial(self._uncommitted, asked, request.owner),
+            uncommitted=partial(self._asking.uncommitted, asked, request.owner),
             variables=self.keys.variables,
             report=self.source.report,
             detached=detached,
@@ -369,16 +312,6 @@ class CachedFunction:
         if not self._async:
             call.waiting = partial(threads.replaced, self.route_state.lane.name, essential=urgent)
         return call, run
-
-
-def _of_thread(local: object, inputs: Inputs) -> str:
-    try:
-        return inputs.text(local)
-    except NotPlain:
-        raise Uncacheable(
-            "a threading.local of its package holds what cannot be part of a key. "
-            "Keep that in a context variable"
-        ) from None
 
 
 def _inherit(parent: RequestContext | None, tags: Any) -> None:

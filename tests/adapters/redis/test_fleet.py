@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from dbguard import Guard, Overloaded, Public
 from dbguard._adapters.redis import store as shared
+from dbguard._core.tags import digest
 from tests.support import Shop, settled, until, waiters
 
 pytestmark = [pytest.mark.server, pytest.mark.parametrize("store", ["redis"], indirect=True)]
@@ -123,7 +124,7 @@ async def test_invalidation_reaches_other_workers_and_beats_their_loads(fleet, s
     (fine := threading.Event()).set()
     style.go = fine
     await guards[0].ainvalidate("item:1", "item:2")
-    await until(lambda: guards[1]._components.cache.store.size == 0)
+    await until(lambda: not guards[1]._components.cache.store.has_tag(digest("item:1")))
     held.set()
     assert await loading == 2
     assert [await there(1), await here(2), await here(1), await there(2)] == [3, 4, 3, 4]

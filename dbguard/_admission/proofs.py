@@ -1,0 +1,58 @@
+"""Tells a hold that is slow in itself from one that only waits in a pooler or a stalled database.
+
+The proof is that work which began later has been answered meanwhile.
+"""
+
+import math
+from collections.abc import Callable
+
+from dbguard._admission.fleet import Fleet
+from dbguard._admission.lane import QUICK, Permit
+from dbguard._admission.scheduler import Scheduler
+from dbguard._core.policy import SLOW
+
+
+class Proofs:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        fleet: Fleet,
+        ping: Callable[[], object],
+        on_proof: Callable[[], object],
+    ) -> None:
+        self.answered_began = -math.inf
+        """The latest start of quick work, or of a ping, that has been answered."""
+        self._scheduler, self._fleet = scheduler, fleet
+        self._ping, self._on_proof = ping, on_proof
+        self._pinged_at = -math.inf
+
+    def ping_answered(self, permit: Permit, began: float, now: float) -> None:
+        """Behind a pooler the ping has waited for a place, so the hold itself begins only now."""
+        self.answered_began = max(self.answered_began, began)
+        if self._fleet.room.pooled and now - began > SLOW / 10 and not permit.proved:
+            permit.since = permit.granted = now
+            permit.slow, permit.overtaken = False, math.inf
+            if permit.rank <= QUICK:
+                self._scheduler.slow.discard(permit)
+
+    def review(self, permit: Permit, now: float) -> None:
+        """Set `permit.proved` if it can be. With no other traffic to go by, send a ping."""
+        threshold = self._scheduler.threshold
+        overdue_at = permit.since + min(max(threshold / 5, 2 * permit.lane.mean_hold), threshold)
+        if now > overdue_at + SLOW / 10 and permit.blamed is None:
+            permit.lane.overdue, permit.lane.overdue_since = permit, permit.granted
+        if self.answered_began < overdue_at:
+            due = self._pinged_at < overdue_at < now and now - permit.since > threshold / 2
+            if due and self._fleet.binds and not permit.lane.critical:
+                self._pinged_at = now
+                self._ping()
+            return
+        permit.overtaken = min(permit.overtaken, now)
+        # One that was only waiting ends at about the same time as those behind it. The longer
+        # the queue has been, the less exactly that holds.
+        margin = min(max(threshold / 4, (permit.overtaken - permit.since) / 2), 2 * threshold)
+        if permit.slow and now - permit.overtaken > margin:
+            permit.proved = True
+            permit.lane.proved = permit.lane.slow_run > 0
+            if self._fleet.binds:
+                self._on_proof()

@@ -1,0 +1,101 @@
+"""What one call of a cached function asks for, and the key that this gives it."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dbguard._admission.lane import Permit
+from dbguard._cache.functions.arguments import Arguments, thread_locals
+from dbguard._cache.functions.codec import Results
+from dbguard._cache.keys import Inputs, KeyBuilder, Uncacheable
+from dbguard._cache.source import Source
+from dbguard._core.context import RouteState
+from dbguard._core.values import NotPlain
+
+
+class Asked(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    values: tuple[Any, ...]
+    results: Results
+    text: str | None = None
+    """None if the call is not to be cached."""
+    surroundings: tuple[tuple[str, str], ...] = ()
+    lent: list[Any] | None = None
+    """None if the load needs nothing of its caller's. Otherwise the sessions among what it does."""
+    refresh: bool = False
+
+
+class Asking:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Arguments, keys: KeyBuilder, source: Source
+    ) -> None:
+        self._function, self._arguments, self._keys, self._source = (
+            function,
+            arguments,
+            keys,
+            source,
+        )
+        self._databases = keys.databases
+        self.results = Results(function, self._databases.is_mapped)
+        self._by_route: dict[RouteState, Results] = {}
+
+    @functools.cached_property
+    def thread_locals(self) -> list[Any]:
+        return thread_locals(self._function)  # At the first call, when the app has been imported.
+
+    def results_for(self, state: RouteState) -> Results:
+        """As an endpoint, it may leave the type of its result to the route's response model."""
+        if (results := self._by_route.get(state)) is None:
+            (handlers, model), results = state.endpoint, self.results
+            if (
+                model is not None
+                and self._function in handlers
+                and (results.annotation is Any or results.mentions_rows)
+            ):
+                results = Results(self._function, self._databases.is_mapped, model)
+            self._by_route[state] = results
+        return results
+
+    def ask(self, asked: Asked, held: list[Permit]) -> Asked:
+        """`asked` with its key, unless the call must not be cached."""
+        inputs = Inputs(self._databases)
+        try:
+            text, opaque = self._arguments.text(asked.values, inputs)
+            around = tuple(
+                sorted(self._keys.surroundings(inputs, contextvars.copy_context(), held))
+            )
+            for local in filter(None, map(vars, self.thread_locals)):
+                text, opaque = f"{text}\nthread={_of_thread(local, inputs)}", True
+        except Uncacheable as reason:
+            if not any(map(self._databases.has_changes, (*held, *asked.values))):
+                self._source.report(reason)
+            return asked
+        lent = [value for value, _ in inputs.lent.values()]
+        if any(map(self._databases.has_changes, (*held, *lent, *asked.values))):
+            return asked  # It must see its own writes, and nobody else may.
+        within = opaque or lent or any(permit.settings for permit in held)
+        text += "".join(f"\n{name}={value}" for name, value in around)
+        return asked._replace(
+            text=text, surroundings=around, lent=[*lent, *asked.values] if within else None
+        )
+
+    def uncommitted(self, asked: Asked, owner: int | None = None) -> bool:
+        """Whether a load may have seen writes that can yet be rolled back."""
+        return any(
+            map(
+                self._databases.has_changes,
+                (*self._databases.held(owner), *(asked.lent or asked.values)),
+            )
+        )
+
+
+def _of_thread(local: object, inputs: Inputs) -> str:
+    try:
+        return inputs.text(local)
+    except NotPlain:
+        raise Uncacheable(
+            "a threading.local of its package holds what cannot be part of a key. "
+            "Keep that in a context variable"
+        ) from None
