@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, compress
+from operator import ne
 
 from prometheus_client import Histogram, Metric
 from prometheus_client.core import HistogramMetricFamily
@@ -11,6 +12,7 @@ from dbguard._adapters.prometheus import processes
 from dbguard._admission.counts import BUCKETS, BucketCounts
 
 _BOUNDS = [*map(str, BUCKETS), "+Inf"]
+_INDICES = range(len(_BOUNDS))
 
 
 class Histograms:
@@ -22,21 +24,25 @@ class Histograms:
         self._totals: dict[tuple[str, ...], BucketCounts] = {}
         self._seen = weakref.WeakKeyDictionary[BucketCounts, BucketCounts]()
 
-    def add(self, labels: tuple[str, ...], source: BucketCounts) -> None:
-        """Take in what `source` has counted since the last time."""
-        seen = self._seen.get(source) or self._seen.setdefault(source, BucketCounts())
-        if seen.counts == source.counts:
-            return
-        totals = self._totals.get(labels) or self._totals.setdefault(labels, BucketCounts())
-        observe = self._in_files.labels(*labels).observe if processes.folder() else None
-        for bucket, (count, seconds) in enumerate(zip(source.counts, source.sums, strict=True)):
-            if added := count - seen.counts[bucket]:
-                more = seconds - seen.sums[bucket]
+    def add(self, labels: tuple[str, ...], sources: Iterable[BucketCounts]) -> None:
+        """Take in what `sources` have counted since the last time."""
+        new = BucketCounts()
+        for source in sources:
+            seen = self._seen.get(source) or self._seen.setdefault(source, BucketCounts())
+            for bucket in compress(_INDICES, map(ne, source.counts, seen.counts)):
+                count, seconds = source.counts[bucket], source.sums[bucket]
+                new.counts[bucket] += count - seen.counts[bucket]
+                new.sums[bucket] += seconds - seen.sums[bucket]
                 seen.counts[bucket], seen.sums[bucket] = count, seconds
-                totals.counts[bucket] += added
-                totals.sums[bucket] += more
-                for _ in range(added) if observe else ():
-                    observe(more / added)  # type: ignore[misc]
+        for bucket in compress(_INDICES, new.counts):
+            count, seconds = new.counts[bucket], new.sums[bucket]
+            totals = self._totals.get(labels) or self._totals.setdefault(labels, BucketCounts())
+            totals.counts[bucket] += count
+            totals.sums[bucket] += seconds
+            if processes.folder() is not None:
+                observe = self._in_files.labels(*labels).observe
+                for _ in range(count):
+                    observe(seconds / count)
 
     def describe(self) -> Iterable[Metric]:
         return self._in_files.describe()

@@ -94,7 +94,11 @@ class _Families(Collector):
 
     def collect(self) -> Iterable[Metric]:
         self.publish()
-        return [metric for family in self._all() for metric in family.collect()]
+        metrics = [metric for family in self._all() for metric in family.collect()]
+        for metric in metrics:
+            # These would double each counter, only to say when a scrape first saw it.
+            metric.samples = [x for x in metric.samples if not x.name.endswith("_created")]
+        return metrics
 
     def publish(self) -> None:
         for metrics in list(self.guards.values()):
@@ -258,9 +262,8 @@ class Metrics:
             values[families.state, labels] = max(_STATES[lane.breaker.state] for lane in lanes)
             for tier in {lane.spec.tier for lane in lanes}:
                 values[families.tier, (*labels, tier.value)] = 1
-            for lane in lanes:
-                families.waits.add(labels, lane.waits)
-                families.holds.add(labels, lane.holds)
+            families.waits.add(labels, (lane.waits for lane in lanes))
+            families.holds.add(labels, (lane.holds for lane in lanes))
             self._raise(families.would_refuse, labels, sum(lane.would_refuse for lane in lanes))
 
     def _raise(self, counter: Counter, labels: tuple[str, ...], total: int) -> None:
