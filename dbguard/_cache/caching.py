@@ -24,7 +24,9 @@ from dbguard._core.values import code_version
 from dbguard._core.waiting import spawn
 
 ENDS_WITHIN = 5.0
+"""Seconds for which shutdown waits for the cancelled loads and filter builds to end."""
 KEEP_UP_EVERY = 0.25
+"""Seconds between checks of whether a filter is due to be rebuilt."""
 
 
 class Caching:
@@ -95,7 +97,7 @@ class Caching:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Build ahead of the first request, and leave no task behind."""
+        """Keep the filters built while the app runs, and cancel builds and loads when it stops."""
         upkeep = spawn(self._keep_filters_up())
         try:
             yield

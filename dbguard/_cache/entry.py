@@ -7,15 +7,21 @@ from typing import Any
 JITTER = 0.1
 """The largest share of `ttl` that is taken off, so that entries made together expire apart."""
 REFRESH_AFTER = 0.8
+"""The share of its life after which a hot entry is refreshed ahead of its expiry."""
 MISS_TTL = 5.0
+"""The most seconds for which a "not found" result is fresh."""
 OUTAGES = frozenset({502, 503, 504})
 MOST_TAGS = 500
+"""The most tags that an entry may inherit from the entries that its load used."""
 MISSES = frozenset({404, 410})
 LARGEST_VALUE = 1 << 20
+"""Bytes. A larger result or response body is not cached."""
 LONGEST_KEY = 8192
+"""Characters. A call with a longer key bypasses the cache."""
 OVERHEAD = 1000
 """Bytes that the objects around an entry take, whatever its content."""
 TAG_OVERHEAD = 450
+"""Bytes that each of an entry's tags is counted as taking."""
 
 
 @dataclass(slots=True)
@@ -26,10 +32,10 @@ class Loaded:
     size: int
     miss: bool = False
     tags: tuple[str, ...] = ()
-    """Besides those of its call."""
+    """Tags that the load itself found, in addition to those of its `Call`."""
     ttl: float = math.inf
     stale: float = math.inf
-    """Bounds that the value itself sets."""
+    """Limits in seconds that the value itself sets on `ttl` and `stale`, as Cache-Control does."""
 
 
 def lifetime(ttl: float, miss: bool, jitter: float) -> float:
@@ -55,7 +61,7 @@ class Entry:
         self.size = OVERHEAD + loaded.size + TAG_OVERHEAD * len(tags)
         self.tags = tags
         self.marks: list[TagMark] = []
-        """One for each of its tags, once it is stored."""
+        """One mark for each of the entry's tags. The store fills this in."""
         self.created = created
         self.life = life
         self.fresh_until = created + life
@@ -67,7 +73,7 @@ class Entry:
         self.checked_at = -1
         """The store's count of changes when it last found this entry valid."""
         self.replay: Any = None
-        """What was worked out for a hit. It holds until `replay_until`."""
+        """For a page, the response to send on a hit, headers included. Valid to `replay_until`."""
         self.replay_until = -math.inf
 
     def hit(self, now: float) -> bool:

@@ -1,4 +1,4 @@
-"""Getting a load its turn: the key's lease, and a place under any limit that the user has set."""
+"""Gets a load its turn in the fleet: its key's lease, and a place under its lane's `limit`."""
 
 import contextlib
 import math
@@ -14,11 +14,13 @@ from dbguard._core.lag import Lag
 from dbguard._core.policy import SLOW
 
 POLL = 0.02
+"""Seconds between attempts to get a place, and the least between attempts to get a lease."""
 LONGEST_POLL = 0.25
+"""The most seconds between attempts to get a lease. The pause grows with the time waited."""
 
 
 class Fleet:
-    """What this process knows of the others, lane by lane."""
+    """Judges from all workers' reports whether a lane's loads are moving or being shed."""
 
     def __init__(self, remote: Remote, gates: Gates, clock: Callable[[], float], lag: Lag) -> None:
         self.remote = remote
@@ -31,21 +33,21 @@ class Fleet:
         return source.lane.limit or NO_CAP
 
     def shed(self, source: Source, now: float) -> None:
-        """Tell the others, whose callers may be waiting for this process's loads."""
+        """Tell the other workers that `source` is shedding, as they may wait for its loads."""
         source.shedding_until = now + LASTING
         if now - source.announced_at > LASTING / 4:
             source.announced_at = now
             self.remote.announce_shedding(source.lane.name)
 
     def finished(self, source: Source, took: float, now: float) -> bool:
-        """Whether a load was quick enough to show that the line for places is moving."""
+        """Note a finished load. True if it was quick, which shows that the queue is moving."""
         quick = took < QUICK + self.lag.slack(now)
         if quick:
             source.moving_until = max(source.moving_until, now + QUICK)
         return quick
 
     def hopeless(self, source: Source, since: float, now: float) -> bool:
-        """Whether a load that has waited for a place since then should be refused."""
+        """Whether a load that has waited for a place from `since` on should be refused."""
         lane, backlog = source.lane, source.backlog
         if now < source.shedding_until or now - since > source.hung_after:
             return now - since >= lane.max_wait
@@ -65,14 +67,14 @@ class Fleet:
 
 
 class FleetLoad:
-    """One load's dealings with the fleet."""
+    """Takes one load's lease and place in Redis, and shares its result."""
 
     def __init__(self, fleet: Fleet, store: Store, call: Call, name: str, started: float) -> None:
         self.claim = Claim(name, call.source.lane.name, call.tags, call.source.version)
         self.fresh: Entry | None = None
-        """Another worker's entry, which makes the load needless."""
+        """A fresh entry that another worker has stored, which makes the load needless."""
         self.waited_for_others = False
-        """It gave up on another worker's load, which says nothing about this process."""
+        """The load was refused while waiting for another worker, so this one saw no overload."""
         self._fleet = fleet
         self._store = store
         self._call = call
@@ -84,7 +86,7 @@ class FleetLoad:
         """Whether any copy that Redis has is in the local store by now."""
 
     async def ask(self) -> str:
-        """The first verdict, which comes at once. A full cap is asked about again."""
+        """Ask Redis once, without waiting. After "full", `take` will ask again."""
         if self.claim.stamp:
             return "go"
         verdict = await self._ask(LOOK_ONLY if self._call.source.line.parked else None)
@@ -92,7 +94,7 @@ class FleetLoad:
         return verdict
 
     async def take(self) -> None:
-        """Returns when the load may run, or need not. Raises `Overloaded` otherwise."""
+        """Wait until the load may run or a fresh entry has appeared. Raises `Overloaded`."""
         call, source = self._call, self._call.source
         verdict = "busy" if self._busy else await self.ask()
         if verdict in ("hit", "go") or call.alone:
@@ -112,7 +114,7 @@ class FleetLoad:
         await self._ask(LOOK_ONLY)
 
     async def take_unlisted(self) -> None:
-        """Only learn the state of the tags, so that the result can be handed in."""
+        """Get the tags' stamp, which storing the result needs, but take no lease or place."""
         self.claim.lane, self.claim.lease_until = "", -math.inf
         begin = self._fleet.remote.begin
         await begin(
@@ -183,7 +185,7 @@ class FleetLoad:
         entry = None if reply.copy is None else self._adopt(reply.copy, asked)
         self.looked_up = True
         if reply.verdict == "hit" and entry is None:
-            self._fresh_share = 0.0  # It cannot be decoded, so it is to be replaced.
+            self._fresh_share = 0.0  # The copy cannot be decoded, so claim the key to replace it.
             return await self._ask(cap)
         if reply.verdict == "hit":
             self.fresh = entry
@@ -202,7 +204,7 @@ class FleetLoad:
         return None
 
     async def share(self, entry: Entry, quick: bool) -> None:
-        """Share `entry` with the fleet."""
+        """Store `entry` in Redis, if this load's claim was granted."""
         if self.claim.stamp:
             call, life = self._call, entry.life
             more = tuple(tag for tag in entry.tags if tag not in call.tags)

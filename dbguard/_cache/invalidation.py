@@ -1,4 +1,4 @@
-"""Invalidation: here at once, again at the commit that it was meant for, and in every worker."""
+"""Invalidates tags in this worker and all others, and again when the caller's write commits."""
 
 import weakref
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from dbguard._core.context import current
 from dbguard._core.waiting import Parker
 
 MOST_REPEATED = 10_000
+"""The most tags that are remembered for one caller, to be invalidated again at its commit."""
 
 
 class Receipt(Protocol):
     async def wait(self, parker: Parker) -> bool:
-        """Until every healthy worker has it, within a short bound. False if none can get it now."""
+        """Wait briefly until all healthy workers have the invalidation. False if it is unsent."""
 
 
 class Invalidations:
@@ -31,7 +32,10 @@ class Invalidations:
         """For each request, task or thread, the tags to invalidate again at its next commit."""
 
     def invalidate(self, tags: tuple[str, ...], write_may_follow: bool = True) -> Receipt:
-        """Until the caller's write commits, a load would only store the old value again."""
+        """Invalidate `tags` now, and again at the caller's next commit if it may be writing.
+
+        Until that write commits, a load would only store the old value again.
+        """
         if write_may_follow or self._writing():
             repeated = self._repeated.setdefault(_caller(), {})
             repeated.update(dict.fromkeys(tags if len(repeated) < MOST_REPEATED else ()))
@@ -47,7 +51,7 @@ class Invalidations:
         return any(permit.wrote for permit in self._databases.held())
 
     def _send(self, tags: tuple[str, ...]) -> Receipt:
-        # The others first: a load that starts in between then finds the old copy in neither tier.
+        # Publish first. Otherwise a load could fetch the old copy back from Redis in between.
         receipt, request = self._publish(tags), current.get()
         self._store.invalidate(tags, self._clock())
         while request is not None:

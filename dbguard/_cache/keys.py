@@ -1,5 +1,7 @@
-"""The rule for pages and functions alike: whatever a load could see that differs between callers
-is in its key, or the call is not cached."""
+"""Builds the part of a key that pages and functions have in common.
+
+Whatever a load could see that differs between callers is in its key, or the call is not cached.
+"""
 
 import dataclasses
 import re
@@ -15,6 +17,7 @@ from dbguard._core.context import current
 from dbguard._core.values import NotPlain, text_of
 
 MOST_VARIABLES = 1000
+"""The most context variables whose names in keys are remembered."""
 
 TRACING = re.compile(
     r"(?:[\w.]*\.)?_*(?:(?:x|amzn|b3|cloud|datadog|current|ctx)[-_])*"
@@ -22,25 +25,26 @@ TRACING = re.compile(
     r"|traceparent|tracestate|baggage|sentry-trace)",
     re.IGNORECASE,
 )
-"""The names, of headers too, under which a request's or a trace's own id travels."""
+"""Names of variables and headers that hold a request id or trace id. Keys leave these out."""
 _LIBRARIES = re.compile(
     r"(?:structlog|loguru|sentry|sentry_sdk|opentelemetry|datadog|ddtrace|elasticapm|newrelic"
     r"|logfire|numpy|sniffio|decimal|_py_warnings)[_.].*|last-seen"
 )
-"""Matches the modules of those that keep no app's data, and the names of their variables."""
+"""Matches the modules and variables of libraries whose context holds none of the app's data."""
 _USERS = {"AuthCredentials", "SimpleUser", "UnauthenticatedUser"}
+"""Starlette's own classes for users and credentials, which go into a key by value."""
 NOT_IN_CONTEXT = "If results do not depend on it, name it in Guard(ignore_context=)"
 
 
 class Uncacheable(Exception):
-    """Says why, and the way out, without quoting a value."""
+    """A call cannot be cached. The message says why and what to do, and never quotes a value."""
 
 
 class Databases(Protocol):
     """What keys and loads need to know of sessions, mapped objects and open transactions."""
 
     registries: list[Any]
-    """Empty unless the app has scoped sessions."""
+    """The registries of the app's scoped sessions. Empty if it has none."""
     new_scopes: Any
 
     def scoped(self) -> Iterator[tuple[Any, bool]]:
@@ -54,7 +58,7 @@ class Databases(Protocol):
         """The connections of `owner`, or of the code that is running."""
 
     def identify(self, value: Any) -> object:
-        """Plain values that decide which rows `value` leads to. None if it is no such thing."""
+        """Plain values that identify a session, connection, engine or mapped object, or None."""
 
     def is_session(self, value: Any) -> bool: ...
 
@@ -64,16 +68,16 @@ class Databases(Protocol):
     def is_mapped(self, value: Any) -> bool: ...
 
     def has_changes(self, value: Any) -> bool:
-        """Whether it is a session, a connection or a permit with writes that may be rolled back."""
+        """Whether `value` is a session, connection or permit that has uncommitted writes."""
 
 
 class Inputs:
-    """One call's, as they are turned into text."""
+    """Turns one call's inputs into text for its key."""
 
     def __init__(self, databases: Databases) -> None:
         self._databases = databases
         self.lent: dict[int, tuple[Any, object]] = {}
-        """Sessions and the like, which are the caller's, with what they were before any load."""
+        """The caller's sessions, connections and rows by `id`, as identified before any load."""
 
     def text(self, value: Any) -> str:
         try:
@@ -85,7 +89,7 @@ class Inputs:
         return self._databases.is_session(value)
 
     def sessions_in(self, value: Any) -> str:
-        """Among its attributes."""
+        """The text of the sessions among the attributes of `value`."""
         return self.text(list(filter(self.is_session, getattr(value, "__dict__", {}).values())))
 
     def _simplify(self, value: Any) -> object:
@@ -113,25 +117,26 @@ class KeyBuilder:
         self.ignored = frozenset(name.casefold() for name in ignored)
         self._names: dict[ContextVar[Any], str] = {current: ""}
         self.inherited = copy_context()
-        """What all requests start with."""
+        """The context that every request starts with."""
 
     def ignores(self, name: str) -> bool:
         return name.casefold() in self.ignored or bool(TRACING.fullmatch(name))
 
     def any_variable(self, context: Context) -> bool:
-        """A quick test. False if `surroundings` would find no variable."""
+        """A quick check for context variables that may belong in a key. False if none does."""
         return any(map(self._names.get, context, context))
 
     def surroundings(
         self, inputs: Inputs, context: Context, held: list[Permit]
     ) -> Iterator[tuple[str, str]]:
-        """By name: context variables, scoped sessions, and what was set on the connections held."""
+        """Yield a name and text for each context variable, scoped session and SQL setting."""
         for variable, value in context.items():
             if name := self._name_of(variable, value):
                 try:
                     yield f"context:{name}", inputs.text(value)
                 except NotPlain:
-                    if value is not self.inherited.get(variable, self):  # Else all callers have it.
+                    # A value that every request inherits cannot differ between callers.
+                    if value is not self.inherited.get(variable, self):
                         raise unkeyable(f"context:{name}", value, NOT_IN_CONTEXT) from None
         for session, special in self.databases.scoped():
             try:
@@ -145,19 +150,19 @@ class KeyBuilder:
                 yield "connection:", repr(permit.settings)
 
     def variables(self) -> dict[str, object]:
-        """Those of the running code that results may depend on, by name."""
+        """The running code's context variables that results may depend on, by name."""
         items = copy_context().items()
         return {name: value for each, value in items if (name := self._name_of(each, value))}
 
     def caller(self) -> str | None:
-        """The context of the running code as text. None if that cannot be had."""
+        """The running code's context as text, or None if it cannot be part of a key."""
         try:
             return repr(sorted(self.surroundings(Inputs(self.databases), copy_context(), [])))
         except Uncacheable:
             return None
 
     def _name_of(self, variable: ContextVar[Any], value: object) -> str:
-        """Its name in a key, or nothing if results do not depend on it."""
+        """The variable's name in a key, or "" if results do not depend on it."""
         name = self._names.get(variable)
         if name is None:
             name = variable.name or "(unnamed)"
@@ -172,7 +177,10 @@ class KeyBuilder:
 
 
 def _of_library(variable: ContextVar[Any], value: object, *, search: bool) -> bool:
-    """Many have names that an app might use too, so they are looked for among its globals."""
+    """Whether `variable` belongs to one of `_LIBRARIES`.
+
+    Its name may be one that an app would use too, so `search` looks among the libraries' globals.
+    """
     kind = type(value)
     if _LIBRARIES.fullmatch(variable.name) or (
         kind.__name__ != "Decimal" and _LIBRARIES.fullmatch(f"{kind.__module__}.")

@@ -1,4 +1,4 @@
-"""What a caller gets when there is no fresh entry: a load's, else a stale copy, else a refusal."""
+"""Without a fresh entry, a caller gets the result of a load, else a stale copy, else a refusal."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from dbguard._core.errors import Overloaded
 
 class Outcome(NamedTuple):
     how: Literal["hit", "loaded", "stale", "degraded", "refused", "failed", "own"]
-    """`refused` calls for the fallback, and `own` for the caller to go without the cache."""
+    """After `refused` the caller uses its fallback. After `own` it goes without the cache."""
     entry: Entry | None = None
     error: Any = None
     load: Load | None = None
@@ -40,7 +40,7 @@ async def resolve(cache: Cache, call: Call, doubts: Doubts) -> Outcome:
 
 
 def kept_copy(cache: Cache, key: Any) -> Outcome | None:
-    """Whatever may stand in for a load."""
+    """The fresh or stale entry that may be served instead of a load, if there is one."""
     entry = cache.store.get(key, now := cache.clock())
     if entry is None or not entry.value or (entry.miss and now >= entry.fresh_until):
         return None

@@ -29,14 +29,17 @@ from dbguard._core.tags import digest
 from dbguard._core.waiting import Parker, Signal, WaitQueue, spawn, spawn_thread
 
 SHORT_WAIT = 0.005
+"""Seconds for which a thread simply waits for a load, before it starts to watch the lane."""
 LOOK_EVERY = 0.025
+"""Seconds between checks of whether a load is still worth waiting for."""
 MOST_LOADS = 2000
-"""Per source. More than this at once is a flood, whatever the gate thinks."""
+"""The most loads that one source may run at once. More are refused, whatever the gate says."""
 CANCEL_AFTER = 300.0
+"""Seconds after which a load that runs in its own task is cancelled."""
 
 
 class Load:
-    """Callers wait for `answered`. Then there is an `entry`, or else an `error` that says why."""
+    """One load of a key. Once `answered` is set, it has either an `entry` or an `error`."""
 
     __slots__ = ("answered", "call", "entry", "error", "fleet_load", "ran", "started", "watcher")
 
@@ -89,15 +92,15 @@ class Cache:
                 return load
 
     def refresh(self, call: Call) -> None:
-        """Start a load, unless there is one, and wait for nothing."""
+        """Start a load in the background, unless the key is being loaded already."""
         load = self._join(call)
         if load.call is call and not load.answered.is_set:
             self._detach(load)
 
     async def replace(self, call: Call) -> Entry:
-        """Load within this call, however fresh the entry is, and raise if that fails.
+        """Run a load within this call, however fresh the entry is, and raise if it fails.
 
-        Nobody joins it. It may be a job's, which waits behind all requests.
+        Other callers do not join this load, since it may be a job's, and jobs wait behind requests.
         """
         fleet_load = None
         try:
@@ -114,13 +117,13 @@ class Cache:
                 self._fleet.remote.release(fleet_load.claim)
 
     async def look_up(self, call: Call) -> None:
-        """Fetch any copy that the fleet has, unless there is one here, and load nothing."""
+        """Copy the key's entry from Redis if this worker has none. Never start a load."""
         now = self.clock()
         if self._fleet is not None and self.store.get(call.key, now) is None:
             await self._fleet_load(self._fleet, call, now).look()
 
     def sizes(self) -> tuple[int, Mapping[str, int]]:
-        """Bytes in this process, and in each part of the fleet's tier."""
+        """Bytes that the cache takes in this process, and in each partition in Redis."""
         return self.store.size, {} if self.remote is None else self.remote.sizes
 
     def wanted(self, source: Source, key: Hashable, now: float) -> None:
@@ -172,7 +175,7 @@ class Cache:
         return not (hung or self.store.invalidated_since(load.call.tags, began))
 
     async def _found(self, load: Load) -> bool:
-        """Ask the fleet before starting a task or a thread, which a fresh copy makes needless."""
+        """Whether Redis has a fresh copy, which saves starting a task or a thread for the load."""
         if self._fleet is None:
             return False
         fleet_load = load.fleet_load = self._fleet_load(self._fleet, load.call, load.started)
@@ -250,13 +253,13 @@ class Cache:
             self.remote.remove(digest(call.name))
 
     def _keep(self, call: Call, loaded: Loaded, began: float) -> tuple[Entry, bool]:
-        """The entry, and whether it is still wanted."""
+        """Make the entry and store it unless it is out of date. Also returns False if it is."""
         now = self.clock()
         life = lifetime(call.source.ttl, loaded.miss, random.random())
         entry = call.entry(loaded, now, life, now - began)
         stored = self.store.get(call.key, now)
         if stored is not None and stored.created > began:
-            return entry, False  # Another load has been there since this one began.
+            return entry, False  # A newer entry was stored while this load ran.
         return entry, self.store.put(call.key, entry, min(began, call.reads_from))
 
     def _end(self, load: Load) -> None:
@@ -275,7 +278,7 @@ class Cache:
         load.answered.set()
 
     async def _wait(self, load: Load, call: Call) -> None:
-        """One caller at a time watches the lane for all, and lets them go when it sheds."""
+        """Wait for `load`. One waiter watches the lane for all, and ends the wait if it sheds."""
         parker = call.parker()
         if call.threaded and await load.answered.wait(parker, SHORT_WAIT):
             return
@@ -297,13 +300,14 @@ class Cache:
                     load.answered.nudge()
 
     def _not_worth_waiting(self, load: Load) -> bool:
-        """Whether there is a stale copy, which every caller has lately had to make do with."""
+        """Whether to try the stale copy at once, since recent loads were all shed or late."""
         source, now = load.call.source, self.clock()
         if not source.in_time_at < now - LASTING < source.shed_at:
             return False
         return self._has_copy(load, now) and load.call.context is not None
 
     def _look(self, load: Load, late: float, *, patient: bool = True) -> None:
+        """Give up on `load` if it has hung, or its lane is shedding and it has had its time."""
         source, now = load.call.source, self.clock()
         age, lane = now - load.started, source.lane
         self._lag.woke(late, now)
@@ -316,7 +320,7 @@ class Cache:
             queued = has_copy and not (
                 self._fleet.prompt(source) if self._fleet else self._gates.prompt(lane)
             )
-            # Less than the usual slack, since all that is at stake here is a stale copy.
+            # Allow less slack for lag than usual, since a wrong guess only serves a stale copy.
             slow = source.turned_slow(load, now - 2 * self._lag.seconds(now))
             shedding = not answers or queued or (slow and has_copy) or now < source.shedding_until
             waited = age >= lane.max_wait or not patient
@@ -329,13 +333,15 @@ class Cache:
         return entry is not None and not entry.miss
 
     def _copy_may_come(self, load: Load, now: float) -> bool:
-        """A stale copy from Redis is better than the fallback, and the wait for it is short."""
+        """Whether Redis may yet supply a stale copy, which is worth a short wait."""
         asking = self._fleet is not None and not (load.fleet_load and load.fleet_load.looked_up)
         return asking and self.store.get(load.call.key, now) is None
 
     def _shed(self, call: Call, *, own: bool) -> None:
-        """Report only overload that this worker measured. If workers repeated each other's
-        reports, the state would never clear."""
+        """Note that the source is shedding, and tell the fleet if this worker measured that.
+
+        If workers repeated each other's reports, the state would never clear.
+        """
         if call.unknown_keys is not None:
             return
         source = call.source

@@ -1,4 +1,4 @@
-"""What the cache asks of the tier that the fleet shares."""
+"""The interface of the shared cache, which is the store that all workers use, such as Redis."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from dbguard._core.waiting import Parker
 
 NO_CAP = -1
 LOOK_ONLY = 0
+"""A cap that no load fits under, so that `begin` looks the key up without claiming it."""
 UNLISTED = -2
-"""No cap and no lease: a load that nobody is to wait for."""
+"""A cap that takes neither a lease nor a place, for a load that nobody should wait for."""
 
 
 @dataclass(eq=False, slots=True)
@@ -21,13 +22,13 @@ class Claim:
     tags: tuple[str, ...] = ()
     version: str = ""
     token: str = ""
-    """Unique in the fleet, from the first `begin` on."""
+    """Identifies the claim across the fleet. The first `begin` sets it."""
     stamp: str = ""
     """The state of the tags when the claim was granted."""
     position: bytes = b""
-    """The last event that this process had heard by then."""
+    """How far this process had read the event stream when it asked for the claim."""
     lease_until: float = math.inf
-    """A load that hangs loses its lease, but keeps its place."""
+    """When the load counts as hung. It then loses its lease, but keeps its place under the cap."""
 
 
 class Copy(NamedTuple):
@@ -38,19 +39,19 @@ class Copy(NamedTuple):
     took: float
     """Seconds that its load ran."""
     tags: tuple[str, ...] = ()
-    """Besides those of its claim."""
+    """Tags that the entry inherited from entries that its load used. The claim has the rest."""
 
 
 class Reply(NamedTuple):
     verdict: Literal["hit", "go", "busy", "full"]
-    """A fresh copy; the claim is granted; another holds the lease; or the cap is reached."""
+    """hit: a fresh copy exists. go: granted. busy: another load has the lease. full: no place."""
     copy: Copy | None
     shedding_for: float
     moving_for: float
 
 
 class Remote(Protocol):
-    """No method raises. While the tier is away, each returns at once."""
+    """The shared cache. No method raises, and each returns at once while it is unreachable."""
 
     workers: int
     """How many processes were last known to share it."""
@@ -69,15 +70,15 @@ class Remote(Protocol):
         fresh_share: float = 1.0,
         with_stale: bool = False,
     ) -> Reply | None:
-        """Look the key up, and claim it unless it is fresh for `fresh_share` of its life."""
+        """Look the key up, and claim it unless its entry is within `fresh_share` of its life."""
 
     async def finish(
         self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
     ) -> None:
-        """Store `copy` unless its tags have changed or a newer one is there, and let go."""
+        """Store `copy` unless it is invalidated or a newer one exists, then release the claim."""
 
     def release(self, claim: Claim) -> None:
-        """Let go without storing. It does no harm after `finish`, or for a claim never granted."""
+        """Release the claim without storing. This is harmless if the claim is not held."""
 
     def announce_shedding(self, lane: str) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Where entries come from, and one caller's wish for one."""
+"""A `Source` is a cached route or function. A `Call` is one caller's request for an entry."""
 
 import contextlib
 import math
@@ -18,20 +18,24 @@ from dbguard._core.policy import LaneSpec
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, WaitQueue
 
 HUNG_AFTER = 5.0
+"""Seconds after which a load counts as hung, unless its source is known to be slow."""
 HUNG_FACTOR = 4.0
-"""A load has hung after `HUNG_AFTER`, or this many times its source's slowest if that is more..."""
+"""A load is not hung until it has run this many times as long as its source's slowest load."""
 FIRST_HUNG_AFTER = 30.0
-"""...or after this many seconds while none of its source's loads has finished."""
+"""Seconds after which a load counts as hung, if no load of its source has finished yet."""
 QUICK = 0.05
+"""Seconds within which a load counts as quick. No load is overdue sooner than this."""
 SEVERAL = 3
+"""How many loads must be overdue at once to show that their source has turned slow."""
 NEW_VALUES = 20
+"""How many values an input may take without a single hit, before that is reported."""
 
 
 class Gates(Protocol):
     """What the cache asks of a guard's gates."""
 
     def answers(self, lane: LaneSpec, late: float) -> bool:
-        """Whether the lane's work can be waited for. `late` is how late the asker's timer was."""
+        """Whether the lane's work is worth waiting for. The caller's timer fired `late` s late."""
 
     def prompt(self, lane: LaneSpec) -> bool:
         """Whether the lane has no queue of slow work."""
@@ -43,7 +47,7 @@ class Codec(Protocol):
     def encode(self, value: Any) -> bytes: ...
 
     def decode(self, payload: bytes, miss: bool) -> Loaded:
-        """Any exception makes the entry count as absent."""
+        """Rebuild a value from `payload`. If this raises, the entry counts as absent."""
 
 
 class Degraded(Overloaded):
@@ -56,15 +60,15 @@ class Degraded(Overloaded):
 
 
 class Outage(Exception):
-    """The app itself answered 502, 503 or 504, which a stale copy may stand in for."""
+    """The app itself answered 502, 503 or 504, so a stale copy may be served instead."""
 
 
 class KeyChanged(Exception):
-    """A load read something that its key lacked. Its callers are to make their keys again."""
+    """A load read an input that its key lacked, so its callers must build their keys again."""
 
 
 class NotForOthers(Exception):
-    """A load has nothing for the callers who joined it, so one of them must make another."""
+    """A load has no result to share, so one of the callers who joined it must start another."""
 
 
 @dataclass(eq=False)
@@ -75,15 +79,15 @@ class Source:
     ttl: float
     stale: float
     version: str = ""
-    """Eight digits for its code, and eight for the type of its values."""
+    """Eight hex digits that identify its code, then eight for the type of its values."""
     uncached: str = ""
-    """Why, if any of its calls could not be cached."""
+    """The reason why one of its calls could not be cached, or empty if all could."""
     has_hit: bool = False
     new_values: dict[str, set[int]] = field(default_factory=dict)
     slowest: float | None = None
     loads: set[object] = field(default_factory=set)
     working: dict[object, float] = field(default_factory=dict)
-    """The loads that are in the app's code, and when each is overdue by its key's last load."""
+    """The loads that are running the app's code, each with the time at which it is overdue."""
     finished_at: float = -math.inf
     in_time_at: float = -math.inf
     """When a load last finished within the lane's `max_wait`."""
@@ -103,7 +107,7 @@ class Source:
             logger.warning("%s is not cached when %s", self.lane.name, reason)
 
     def note_inputs(self, inputs: Iterable[tuple[str, object]]) -> None:
-        """Of a load. One that is new each time keeps the source from ever hitting."""
+        """Report an input that has a new value at every load, since that prevents all hits."""
         for name, value in () if self.has_hit else inputs:
             values = self.new_values.setdefault(name, set())
             if len(values) < NEW_VALUES:
@@ -118,9 +122,9 @@ class Source:
         return max(len(self.loads), len({key for at, key in self.started.copy() if at > since}))
 
     def turned_slow(self, load: object, before: float) -> bool:
-        """Whether `load` and several others were overdue at `before`, with none finishing since.
+        """Whether several loads, `load` among them, were overdue at `before` with none finishing.
 
-        A lane that this happens to will be shedding in a moment. One slow load says nothing.
+        The lane is then about to shed load. A single slow load would be no evidence of that.
         """
         if self.working.get(load, math.inf) > before or self.finished_at > before - QUICK:
             return False
@@ -138,26 +142,26 @@ class Call:
     source: Source
     key: Hashable
     name: str
-    """The key as text, alike in every process."""
+    """The key as text, which is the same in every process."""
     key_size: int
     tags: tuple[str, ...]
     loader: Callable[[], Coroutine[Any, Any, Loaded]]
     codec: Codec
     context: Context | None
-    """What the load runs in, apart from its caller. None to run it as part of the call."""
+    """The context for a load that runs in its own task or thread. None to run it inline."""
     threaded: bool = False
     urgent: bool = False
-    """For critical work, which is neither shed nor made to wait for work that may be."""
+    """The caller is critical or must finish, so it is never shed and joins only urgent loads."""
     alone: bool = False
-    """The caller cannot wait for anybody, being sync code on the event loop."""
+    """The caller is sync code on the event loop, so it must not wait for another's load."""
     capped: bool = True
     unknown_keys: RouteState | None = None
-    """Where the load runs, if that is not its source's lane because a filter lacks its key."""
+    """If a filter lacks the key, the lane in which the load runs instead of its source's."""
     refresh: bool = False
     reads_from: float = math.inf
-    """When the transaction that the load will use began, if it has."""
+    """When the transaction that the load will use began. Infinite if none is open yet."""
     waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    """Brackets any long wait."""
+    """A context manager that is entered around any long wait."""
 
     def entry(self, loaded: Loaded, created: float, life: float, took: float) -> Entry:
         tags = tuple(dict.fromkeys(self.tags + loaded.tags))

@@ -1,4 +1,4 @@
-"""The in-process tier."""
+"""The cache in this process's memory."""
 
 import math
 import threading
@@ -10,8 +10,9 @@ from operator import attrgetter
 from dbguard._cache.entry import Entry, TagMark
 
 MISS_SHARE = 8
-"""Misses have one part in this many of the memory, and can only evict each other."""
+""""Not found" entries get one part in this many of the memory, so they cannot evict values."""
 REMEMBERED_INVALIDATIONS = 10_000
+"""How many tags' invalidation times are kept. Older ones are folded into `_forgotten_at`."""
 
 _is_valid = attrgetter("valid")
 
@@ -36,13 +37,13 @@ class Store:
         self._marks = weakref.WeakValueDictionary[str, TagMark]()
         self._invalidated: OrderedDict[str, float] = OrderedDict()
         self._forgotten_at = -math.inf
-        """Any tag may have been invalidated up to this time."""
+        """Every tag is assumed to have been invalidated at this time, as earlier ones are lost."""
         self._changes = 0
         self.behind: Callable[[], bool] = bool
         """Whether other processes have invalidated something that `catch_up` would apply."""
         self.catch_up: Callable[[], object] = bool
         self.deaf = False
-        """Invalidations cannot reach it now, so no tagged entry is fresh."""
+        """True while other workers' invalidations cannot arrive. No tagged entry is fresh then."""
         self._lock = threading.Lock()
 
     @property
@@ -50,7 +51,7 @@ class Store:
         return self._values.size + self._misses.size
 
     def get(self, key: Hashable, now: float) -> Entry | None:
-        """The fresh or stale entry."""
+        """The entry for `key`, fresh or stale. None if it is absent, expired or invalidated."""
         entry = self._values.entries.get(key)
         if entry is None:
             if key not in self._misses.entries:
@@ -75,7 +76,7 @@ class Store:
         return None
 
     def put(self, key: Hashable, entry: Entry, began: float) -> bool:
-        """Store what was read from `began` on. False if an invalidation has overtaken it."""
+        """Store an entry whose load started at `began`. False if it has been invalidated since."""
         self.catch_up()
         with self._lock:
             if self.invalidated_since(entry.tags, began):
@@ -114,9 +115,9 @@ class Store:
                     self._changes += 1
 
     def distrust(self, now: float) -> None:
-        """Invalidations may have been missed, so no tagged entry is fresh any more.
+        """Make every tagged entry stale, because invalidations may have been missed.
 
-        They are kept as stale copies, or a restart of Redis would take those from everyone.
+        The entries are not removed, or a restart of Redis would leave no stale copies to serve.
         """
         with self._lock:
             self._forgotten_at = now

@@ -17,9 +17,11 @@ from redis.exceptions import MovedError
 from redis.retry import Retry
 
 ANSWERS_WITHIN = 0.15
+"""Seconds after which a Redis that has not answered a command counts as unavailable."""
 CONNECTS_WITHIN = 0.5
 
 _KEPT = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
+"""The settings that are copied from the user's URL or client."""
 _TLS = {
     name for name in inspect.signature(redis.SSLConnection).parameters if name.startswith("ssl")
 }
@@ -114,10 +116,10 @@ class Address:
         return server.at(host or server.settings["host"], port)
 
     def _list_nodes(self, server: _Server, connection: Any) -> None:
-        """The one that was given may be the one that fails."""
+        """Remember a cluster's other nodes, in case the node that the user named fails."""
         try:
             slots = command(connection, "CLUSTER", "SLOTS")
-        except redis.ResponseError:  # It is no cluster.
+        except redis.ResponseError:  # The server is not part of a cluster.
             return
         found = {((host or b"").decode(), port) for each in slots for host, port, *_ in each[2:]}
         self._others = [self._node(server, *address) for address in sorted(found)]
@@ -137,7 +139,7 @@ class Address:
 def _holding(server: _Server, key: str, timeout: float) -> Any:
     connection = server.connect(timeout)
     try:
-        command(connection, "EXISTS", key)  # A cluster's node answers with the right one.
+        command(connection, "EXISTS", key)  # In a cluster, the wrong node raises `MovedError`.
     except BaseException:
         connection.disconnect()
         raise

@@ -57,7 +57,7 @@ local function share(database, worker, starved, shares, values)
   local rows = of_type('hash', key('shares', database))
   local lapses = of_type('zset', key('shares', database, 'lapse'))
   local queue = of_type('zset', key('shares', database, 'queue'))
-  -- Besides its rows it has three totals. Otherwise one of the keys has been evicted.
+  -- `rows` has one field per worker and three totals. Any other count means a key was evicted.
   if redis.call('HLEN', rows) ~= redis.call('ZCARD', lapses) + 3 then
     redis.call('DEL', rows, lapses, queue)
   end

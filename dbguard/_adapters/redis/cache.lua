@@ -1,6 +1,7 @@
 -- Storing and removing entries, and keeping them within the bound.
 
 local KEY_COST = 250 -- bytes that a key and its rows in a partition take, besides its value
+-- How many of a filter's recently added keys are kept, and for how many milliseconds.
 local ADDED_KEPT, ADDED_LASTS = 100000, 7 * 86400000
 local PARTITIONS = { 'expiring', 'forever', 'misses' }
 
@@ -17,7 +18,7 @@ local function invalidated_since(position, inherited)
   return #events == 1000
 end
 
--- Partitions. Each lists keys in the order in which they are to go, and adds up their sizes.
+-- Each partition lists its keys in the order of their eviction, and adds up their sizes.
 
 local function partition_keys(partition)
   return of_type('zset', key('shelf', partition)), of_type('hash', key('sizes', partition))
@@ -54,7 +55,7 @@ local function tidy(partition, budget, most)
     if not first then
       break
     end
-    -- A flood of misses must not take a tag from the real entries that share it.
+    -- A flood of misses must not evict a tag, since real entries may share it.
     if partition ~= 'misses' or not string.find(first, key('tag'), 1, true) then
       redis.call('DEL', first)
     end
@@ -91,7 +92,7 @@ function operations.renew(id, token, lane, stamp, with_lease)
   end
 end
 
--- A claim whose reply was lost does not know its stamp.
+-- If the reply to `begin` was lost, the worker lacks the stamp, so the stored one is used.
 function operations.release(id, token, lane, stamp)
   write_even_if_full()
   let_go(id, token, lane, text(key('claim', token)) or stamp)
@@ -153,14 +154,14 @@ function operations.shedding(lane, time)
   redis.call('SET', key('shedding', lane), 1, 'PX', time)
 end
 
--- Each worker says how far it has read the stream, as a number, or `inf` while it cannot read it.
+-- Records how far a worker has read the stream, or `+inf` while it cannot read it.
 function operations.heard(worker, rank)
   write_even_if_full()
   redis.call('ZADD', of_type('zset', key('heard')), rank, worker)
   redis.call('PEXPIRE', key('heard'), 10000)
 end
 
--- How many other workers are behind `rank`, of those whose heartbeats are good until `now + least`.
+-- Counts the other workers that have not read up to `rank`, and are alive past `now + least`.
 function operations.behind(worker, rank, least)
   local count, heard = 0, of_type('zset', key('heard'))
   for _, other in ipairs(redis.call('ZRANGEBYSCORE', heard, '-inf', '(' .. rank)) do

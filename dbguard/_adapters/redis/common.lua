@@ -1,6 +1,6 @@
--- The start of the one script that these files make. KEYS[1] is the prefix of all keys, which
--- holds a hash tag, so that in a cluster they share a slot. ARGV[1] names the operation.
--- Times are milliseconds on this server's clock. docs/stored-format.md describes the keys.
+-- These files are joined into one script, which starts here. KEYS[1] is the prefix of all keys. It
+-- holds a hash tag, so that in a cluster they share a slot. ARGV[1] names the operation. Times are
+-- milliseconds on this server's clock. docs/stored-format.md describes the keys.
 
 local prefix = KEYS[1]
 local clock = redis.call('TIME')
@@ -12,12 +12,13 @@ local function key(...)
   return prefix .. table.concat({ ... }, ':')
 end
 
--- A full server refuses only a script's first write. Deleting is always allowed, so after this
--- the small, bounded keys that keep a flood from the database can still be written.
+-- A Redis that is out of memory refuses only a script's first write, and never a delete. So after
+-- this delete, the script can still write the small keys that protect the database.
 local function write_even_if_full()
   redis.call('DEL', key('nothing'))
 end
 
+-- Returns `name`, after deleting the key if it holds another type.
 local function of_type(kind, name)
   local found = redis.call('TYPE', name)['ok']
   if found ~= kind and found ~= 'none' then

@@ -15,17 +15,20 @@ from dbguard._admission.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
 from dbguard._core.waiting import Parker, Signal, ThreadParker, run_blocking
 
 HEARTBEAT_EVERY = 1.0
+"""Seconds between runs of `upkeep`."""
 LARGEST_BATCH = 200
+"""The most commands that are sent in one round trip."""
 LONGEST_QUEUE = 50_000
+"""The most commands that may wait to be sent. Any more end at once, unanswered."""
 LONGEST_WAIT = 2.0
-"""For what the socket's time-outs do not cover, such as a name server that hangs."""
+"""The most seconds to wait for a reply. Socket time-outs do not cover a hung name server."""
 
 # After these the connection leads to the wrong place, or the server has forgotten the script.
 _RECONNECT = (exceptions.AskError, exceptions.ClusterDownError, exceptions.NoScriptError)
 
 
 class Command:
-    """`value` is Redis's reply once `done` is set, if `answered`."""
+    """One command. Once `done` is set, `value` is Redis's reply if `answered` is true."""
 
     __slots__ = ("answered", "arguments", "done", "value")
 
@@ -40,7 +43,7 @@ class Command:
         return self.done.is_set and not self.answered
 
     def wait(self) -> Any:
-        """`result`, for a thread."""
+        """Block the thread until `result` returns."""
         return run_blocking(self.result(ThreadParker()))
 
     async def result(self, parker: Parker) -> Any:
@@ -71,7 +74,7 @@ class RedisConnection:
         on_change: Callable[[State, str], None],
         explain: Callable[[Exception], str],
     ) -> None:
-        """`upkeep` runs each second, and (told so) on a new connection before anything else."""
+        """`upkeep` runs each second, and with True on a new connection before anything else."""
         self._connect = connect
         self._upkeep = upkeep
         self._on_change, self._explain = on_change, explain
@@ -82,7 +85,7 @@ class RedisConnection:
         self._queue: deque[Command] = deque()
         self._wakeup = ThreadParker()
         self._sending = threading.Lock()
-        """Held from taking commands off the queue until their replies, which keeps the order."""
+        """Held from dequeuing commands until their replies are read, to keep them in order."""
         self._connection: Any = None
         self._failure: Exception | None = None
         self._lock = threading.Lock()
@@ -112,7 +115,7 @@ class RedisConnection:
     async def result(self, command: Command, parker: Parker) -> Any:
         if type(parker) is ThreadParker:
             self._send_if_idle(command)
-        else:  # After the loop's other tasks have had their say, so that it all goes at once.
+        else:  # Send once the loop's other ready tasks have run, so that they share a batch.
             asyncio.get_running_loop().call_soon(self._wakeup.wake)
         return command.value if command.done.is_set else await command.result(parker)
 
@@ -183,7 +186,7 @@ class RedisConnection:
         try:
             _exchange(connection, batch)
         except BaseException as error:
-            self.away, self._connection = True, None  # Before anyone wakes, and asks again.
+            self.away, self._connection = True, None  # Before any waiter wakes and retries.
             self._failure = error if isinstance(error, Exception) else InterruptedError()
             self._wakeup.wake()
             raise
@@ -213,7 +216,7 @@ def _exchange(connection: Any, batch: list[Command]) -> None:
             command.value = connection.read_response()
             command.answered = True
         except exceptions.ResponseError as error:
-            # Only a plain command may fail alone, as for want of memory. The script is written
-            # not to, so its failure means a replica, a missing permission or the like.
+            # Only a plain command may fail alone, such as when Redis is out of memory. The script
+            # avoids such errors, so its failure means a replica, a missing permission or the like.
             if isinstance(error, _RECONNECT) or command.arguments[0] in ("EVALSHA", "SCRIPT"):
                 raise

@@ -10,6 +10,7 @@ from dbguard._adapters.redis.address import Address, command
 from dbguard._admission.breaker import FIRST_PAUSE
 
 BLOCK = 0.5
+"""Seconds for which one read of the stream waits for an event."""
 
 
 def rank(position: bytes) -> int:
@@ -28,7 +29,7 @@ class EventStream:
     on_event: Callable[[str, str, str], None]
     on_gap: Callable[[], None]
     on_read: Callable[[str, bool], None]
-    """After each attempt: why it failed, if it did, and whether it brought anything."""
+    """Called after each read with why it failed, or "", and whether it brought any event."""
     position: bytes = b""
 
     def start(self, position: bytes) -> None:
@@ -42,7 +43,7 @@ class EventStream:
                 connection = self.address.connect(self.stream, blocks_for=BLOCK + 0.5)
                 try:
                     while not self.closed.is_set():
-                        # The first does not wait, so that catching up is known at once.
+                        # The first read does not block, so that recovery is reported at once.
                         self._read(connection, int(BLOCK * 1000) if reads else 1)
                         reads += 1
                 finally:
@@ -50,7 +51,7 @@ class EventStream:
             except Exception as error:
                 if self.closed.is_set():
                     return
-                # A refusal's text names the command or the limit. Any other may quote an address.
+                # Redis's own errors name a command or a limit. Other texts may quote an address.
                 refused = isinstance(error, ResponseError) or "max number of clients" in str(error)
                 self.on_read(str(error) if refused else type(error).__name__, False)
             self.closed.wait(FIRST_PAUSE / 10 if reads else FIRST_PAUSE)

@@ -9,14 +9,19 @@ from dbguard._core.tags import digest
 from dbguard._core.waiting import Parker
 
 CHUNK = 1 << 18
+"""Bytes of a filter's bits that one command carries."""
 PAGE = 2000
+"""Hashes of added keys that one command carries."""
 REPLACED_LASTS = 60_000
 """Milliseconds for which replaced bits stay, for workers that are still reading them."""
 
 
 class RedisFilter:
-    """Implements `SharedFilter`. The pointer is an ordinary entry, so one worker builds while the
-    others wait, and it changes only when all the bits are there."""
+    """Implements `SharedFilter`.
+
+    The pointer is an ordinary cache entry, so its lease lets only one worker build at a time. The
+    pointer changes only when all the new bits are stored.
+    """
 
     def __init__(self, store: RedisStore, identity: str, every: float) -> None:
         self._store = store
@@ -58,7 +63,7 @@ class RedisFilter:
         return bloom
 
     async def upload(self, claim: Claim, bloom: Bloom, old: bytes, parker: Parker) -> bytes:
-        """Returns the new pointer, or nothing if Redis did not take the bits."""
+        """Store the filter. Returns the new pointer, or b"" if Redis did not take the bits."""
         send, data = self._store.send, bloom.data
         pointer = f"{claim.token}-{len(data)}".encode()
         key, kept = self._bits(pointer), 2 * self._every

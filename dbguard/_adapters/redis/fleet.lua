@@ -2,7 +2,7 @@
 
 local REPORT_LASTS = 5000
 
--- The epoch changes when the controls have been lost. Whoever knew another puts them back.
+-- A different epoch means that Redis has lost the controls, so the worker restores those it knows.
 function operations.controls(worker, epoch, known, changes)
   local controls = of_type('hash', key('controls'))
   local lost = redis.call('HGET', controls, 'epoch') ~= epoch
@@ -40,7 +40,8 @@ function operations.report(worker, body)
   redis.call('PEXPIRE', reporters, REPORT_LASTS)
 end
 
--- Reads all records if `lasts` is 0. Otherwise it takes keys and texts, and an empty text removes.
+-- If `lasts` is 0, returns all records. Otherwise stores pairs of key and text. An empty text
+-- removes its record.
 function operations.incidents(lasts, ...)
   local incidents, words = of_type('hash', key('incidents')), { ... }
   if lasts == '0' then
@@ -57,7 +58,7 @@ function operations.incidents(lasts, ...)
   return redis.call('PEXPIRE', incidents, lasts)
 end
 
--- For users' tests.
+-- Makes entries and jobs older by `by` milliseconds, for users' tests.
 function operations.age(by, ...)
   for _, name in ipairs({ ... }) do
     local created, rest = string.match(text(name) or '', '^(%d+)( .*)')

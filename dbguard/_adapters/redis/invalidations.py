@@ -1,4 +1,4 @@
-"""Sends invalidations until Redis has them, hears those of others, and says how far it has."""
+"""Sends invalidations until Redis has them, and applies and acknowledges those of other workers."""
 
 from dataclasses import dataclass
 from time import monotonic
@@ -11,9 +11,12 @@ from dbguard._core.log import logger
 from dbguard._core.waiting import Parker
 
 MOST_UNSENT = 10_000
+"""The most tags that are kept while Redis is away. Beyond that, every tag is invalidated."""
 MOST_CAUSES = 5
+"""The most causes that are logged during one failure to read the event stream."""
 TAGS_PER_EVENT = 100
 HEARD_WITHIN = 0.5
+"""Seconds for which an invalidation waits for the other workers to acknowledge it."""
 
 
 @dataclass(slots=True)
@@ -53,7 +56,7 @@ class RedisInvalidations:
         self._unsent: dict[str, Command] = {}
         """Tags that Redis has not acknowledged."""
         self._causes: set[str] = set()
-        """Those that have been logged since it last heard."""
+        """The causes of failure that have been logged since the stream was last read."""
         self._local.deaf = False
 
     def publish(self, tags: tuple[str, ...]) -> _Receipt:

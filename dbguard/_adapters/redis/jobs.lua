@@ -1,5 +1,6 @@
 -- A job's lease, and when its period began and it last succeeded.
 
+-- A lost lease is held by UNKNOWN for GRACE milliseconds.
 local UNKNOWN, GRACE = 'unknown', 3000
 local JOB_TIMES = { 'period_began', 'succeeded_at' }
 
@@ -16,8 +17,8 @@ function operations.job(id, action, token, dropped, known, save, lasts, ...)
     redis.call('DEL', lease)
     holder = nil
   elseif not holder and (lost or last) then
-    -- The lease went without a release: a restart, an eviction, a step of the clock or a dead
-    -- worker. A run that is still alive gets time to say so.
+    -- The lease vanished without a release, through a restart, an eviction, a step of the clock or
+    -- a dead worker. If its run is still alive, that run gets time to renew it.
     holder = UNKNOWN
     redis.call('SET', lease, holder, 'PX', GRACE)
     redis.call('HDEL', state, 'holder')

@@ -1,5 +1,6 @@
--- Looking an entry up and, failing that, taking its key's lease and a place under any cap.
+-- Looks an entry up. If it is not fresh, takes its key's lease and a place under any cap.
 
+-- Milliseconds for which a lease or a place lasts. A running load renews both each second.
 local LEASE = 3000
 local FOR_EVER = -1
 local UNLISTED = -2 -- a cap for a load that nobody is to wait for
@@ -14,8 +15,8 @@ local function keep_for(name, time)
   end
 end
 
--- Tags. Each has a random token, and an entry is valid while its tags' tokens are those that it
--- was loaded under. So deleting a token invalidates, and so does losing one to eviction.
+-- Each tag has a random token. An entry is valid while its tags have the tokens that they had when
+-- it was loaded, so deleting a token invalidates the tag, and so does its eviction.
 
 local function tags_from(first)
   local names = {}
@@ -81,7 +82,7 @@ end
 function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale, version)
   local tags, entry = tags_from(10), key('entry', id)
   local stamp, header = stamp_of(tags), header_of(entry, tags)
-  -- What other code made is stale, and what was made for another type is of no use.
+  -- An entry made by another version of the code is stale. One made for another type is ignored.
   local outdated = header and header.version and header.version ~= version
   if outdated then
     header.life = 0
@@ -116,7 +117,7 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale, ve
   if tonumber(cap) == UNLISTED then
     return reply('go', false)
   end
-  -- The stamp is part of the lease's name, so nobody waits for a load that is already void.
+  -- The lease's name includes the stamp, so nobody waits for a load that has been invalidated.
   local lease, places = key('lease', id, stamp), of_type('zset', key('places', lane))
   if redis.call('PTTL', lease) > 0 then
     return reply('busy', with_stale == '1')

@@ -1,4 +1,4 @@
-"""The tier that the fleet shares, in Redis."""
+"""The cache that all workers share, in Redis."""
 
 import contextlib
 import hashlib
@@ -27,10 +27,13 @@ from dbguard._core.waiting import Parker, TaskParker
 FORMAT = 1
 PARTITIONS = ("expiring", "forever", "misses")
 EVERY_TAG = "all"
+"""Every tagged entry has this tag too, so invalidating it invalidates them all."""
 ALIVE_FOR = 5.0
+"""Seconds for which a worker counts as alive after its last heartbeat."""
 CONNECTS_WITHIN = 1.0
+"""Seconds for which start-up waits for the first connection."""
 
-# A part's functions are made anew at every call, so the script ends at the part that is wanted.
+# Lua defines functions anew on each call, so the script returns after the part with the operation.
 _DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
 _SCRIPT = b"".join(
     (resources.files(__package__) / f"{part}.lua").read_bytes() + _DISPATCH
@@ -47,10 +50,10 @@ class RedisStore:
     """Implements `Remote`. Set the `on_` attributes before using it."""
 
     on_gap: Callable[[], None]
-    """Some events may have been missed."""
+    """Called when some events may have been missed."""
     on_read: Callable[[str, bool], None]
     on_resume: Callable[[], None]
-    """Each second, and on a new connection before any other command."""
+    """Called each second, and on a new connection before any other command."""
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class RedisStore:
         on_change: Callable[[State, str], None],
         database: Callable[[], str],
     ) -> None:
-        """`database` gives what this fleet must agree on, if anything."""
+        """`database` returns the database that all guards of this name must use, or "" for any."""
         self._database = database
         self.conflict = ""
         self.prefix = key_prefix(name)
@@ -69,9 +72,9 @@ class RedisStore:
         self.ledger_news = 0
         self.sizes = dict.fromkeys(PARTITIONS, 0)
         self.heartbeats: list[Callable[[SendBatch], None]] = []
-        """Others who have something to say each second, and first on a new connection."""
+        """Functions that send commands each second, and ahead of all others on a new connection."""
         self.listeners: list[tuple[str, Callable[[list[str]], None]]] = []
-        """Other kinds of event, and what is called with their words."""
+        """Pairs of an event kind and the function that is called with such an event's words."""
         self._address = Address(target)
         self._budget = budget
         self._clock = clock
@@ -95,7 +98,7 @@ class RedisStore:
         self.order = threading.RLock()
         """Keeps a look-up from overtaking invalidations that are being repeated."""
         self._claims: set[Claim] = set()
-        """Those that Redis has granted, or may have."""
+        """The claims that Redis has granted, or may have."""
         self._unreleased: deque[Command] = deque(maxlen=1000)
 
     @property
@@ -149,7 +152,7 @@ class RedisStore:
             self.connection.enqueue(command)
         found = await self.connection.result(command, parker)
         if found is None:
-            self.release(claim)  # A frozen server will grant it when it thaws.
+            self.release(claim)  # A frozen server will grant the claim once it recovers.
             return None
         verdict, stamp, shedding, moving, *copies = found
         if verdict == b"go":
@@ -171,7 +174,7 @@ class RedisStore:
         details = (int(quick), *times, int(copy.miss), budget, copy.payload)
         more = (claim.version, "".join(copy.tags), claim.position)
         command = self.script("finish", *_named(claim), *details, *more, *claim.tags)
-        with self.order:  # No renewal may follow it.
+        with self.order:  # No renewal of the claim may be queued after this command.
             self._claims.discard(claim)
             self.connection.enqueue(command)
         await self.connection.result(command, parker)
@@ -198,7 +201,7 @@ class RedisStore:
         self.connection.send(self.script("add_keys", self.worker, name, " ".join(hashes)))
 
     def keys(self, pattern: str) -> Iterator[list[bytes]]:
-        """Blocks. The keys below the prefix, a page at a time."""
+        """Yield the keys that match `pattern` below the prefix, a page at a time. This blocks."""
         cursor, literal = b"0", re.sub(r"([][*?\\])", r"\\\1", self.prefix)
         while page := self.ask("SCAN", cursor, "MATCH", literal + pattern, "COUNT", 1000):
             cursor, keys = page
@@ -208,7 +211,7 @@ class RedisStore:
                 return
 
     def ask(self, *arguments: Any) -> Any:
-        """Blocks. The reply, or None if there was none."""
+        """Send a command and block for its reply. None if there was none."""
         return self.send(*arguments).wait()
 
     def age(self, seconds: float) -> None:
@@ -226,7 +229,7 @@ class RedisStore:
         return Command("EVALSHA", _SHA, 1, self.prefix, *arguments)
 
     def _changed(self, state: State, cause: str) -> None:
-        if state == "open" and not self.position:  # From then on, the stream's reader says so.
+        if state == "open" and not self.position:  # Once the stream's reader runs, it reports this.
             self.on_read(cause, False)
         self._on_change(state, cause)
 
@@ -263,7 +266,7 @@ class RedisStore:
                     )
 
     def _claim_name(self, send_batch: SendBatch) -> None:
-        """Without a name of their own, two apps would share entries, controls and schedules."""
+        """Raise if another database's guard has this name, since the two would share entries."""
         if own := self._database():
             send_batch([claim := self.script("claim", own)])
             first, known = claim.value.decode(errors="replace"), self.conflict
@@ -278,7 +281,7 @@ class RedisStore:
                 raise ValueError
 
     def _repeat_lost(self) -> None:
-        """Releases and invalidations are the only commands that do no harm if they ran already."""
+        """Resend lost releases and invalidations. No other command is safe to run twice."""
         self.on_resume()
         for _ in range(len(self._unreleased)):
             release = self._unreleased.popleft()
@@ -295,7 +298,7 @@ class RedisStore:
 
 
 def _explain(error: Exception) -> str:
-    """Not its text, which can quote a command's arguments, or an address."""
+    """Describe an error without its text, which can quote a command's arguments or an address."""
     text = str(error)
     if not isinstance(error, ResponseError) or not re.search("permission|The user executing", text):
         return type(error).__name__

@@ -1,1 +1,1 @@
-"""`guard.known_keys`: keeps look-ups of keys that do not exist from the database."""
+"""`guard.known_keys`: Bloom filters that give look-ups of absent keys the lowest priority."""

@@ -4,13 +4,17 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 BITS_PER_KEY = 20
-"""When full, it takes about 1 in 400 absent keys for present."""
+"""With this many, a full filter mistakes about 1 in 400 absent keys for present."""
 
 _PAIRS = [1 << (n & 63) | 1 << (n >> 6) for n in range(4096)]
+"""For each 12 bits of a hash, a mask with the two bits that they choose."""
 
 
 def hash_of(key: object) -> int:
-    """Blind to case and outer spaces, as many collations are. That only adds to "maybe"."""
+    """Hash a key, ignoring case and outer spaces as many collations do.
+
+    At worst, that makes the filter mistake an absent key for a present one.
+    """
     text = str(key).strip().casefold().encode(errors="surrogatepass")
     return int.from_bytes(blake2b(text, digest_size=12).digest())
 
@@ -38,7 +42,7 @@ class Bloom:
     def add(self, hashes: Iterable[int]) -> None:
         words, length = self._words, len(self._words)
         for hashed in hashes:
-            mask = _mask(hashed)  # First, so that no other thread can run within the `|=`.
+            mask = _mask(hashed)  # Computed first, so that no other thread runs within the `|=`.
             words[(hashed >> 48) % length] |= mask
 
     def __contains__(self, hashed: int) -> bool:

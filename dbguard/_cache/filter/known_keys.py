@@ -17,8 +17,11 @@ from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, spawn, spawn_thread
 
 RECENT = 100_000
+"""How many recently added keys are kept, to be added again to each rebuilt filter."""
 LEAST_HEADROOM = 10_000
+"""The fewest keys that a new filter has room for, beyond those that it is built with."""
 RETRY_AFTER = 1.0
+"""Seconds before a failed build is tried again. This doubles, up to `LONGEST_RETRY`."""
 LONGEST_RETRY = 60.0
 
 
@@ -41,7 +44,7 @@ class KeySource(Protocol):
 
 
 class SharedFilter(Protocol):
-    """The fleet's copy."""
+    """The copy of a filter that all workers share."""
 
     def claim(self) -> Claim: ...
 
@@ -76,7 +79,7 @@ class KnownKeys:
 
 
 class KeptFilter:
-    """Implements `Filter`. It is rebuilt by one worker, and copied by the others."""
+    """Implements `Filter`. One worker rebuilds it from the database, and the others copy it."""
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class KeptFilter:
         self._built_at = self._due = -math.inf
         self._retry_after = RETRY_AFTER
         self._headroom = math.inf
-        # A row that was flushed before a build and committed after it is in no snapshot.
+        # A build cannot see a row that is flushed before it and committed after it.
         self._recent: deque[int] = deque(maxlen=RECENT)
         self._renewing = threading.Lock()
         self.task: asyncio.Task[None] | None = None
@@ -174,7 +177,7 @@ class KeptFilter:
         self._due = later if renewed else self._clock() + RETRY_AFTER / 4
 
     async def _fetch_or_build(self, parker: Parker) -> bool:
-        """False if another worker is building."""
+        """Copy the fleet's filter or build a new one. False if another worker is building."""
         shared = self.shared
         if shared is None:
             await self._build([])
@@ -187,7 +190,7 @@ class KeptFilter:
             if reply is not None and reply.verdict == "hit":
                 if copied:
                     return True
-                reply = await shared.begin(claim, parker, force=True)  # It is gone, or full.
+                reply = await shared.begin(claim, parker, force=True)  # The copy is lost or full.
             if reply is not None and reply.verdict != "go":
                 return False
             bloom = await self._build(await shared.added(parker))
@@ -199,7 +202,7 @@ class KeptFilter:
             shared.release(claim)
 
     async def _copy(self, shared: SharedFilter, copy: Copy, parker: Parker) -> bool:
-        """Whether Redis had a filter other than this one, which this one now is."""
+        """Adopt the filter in Redis. False if it is the one in use, or cannot be read."""
         if copy.payload == self._pointer or not (
             bloom := await shared.download(copy.payload, parker)
         ):
@@ -231,7 +234,7 @@ class KeptFilter:
         recent = self._recent.copy()
         bloom.add(recent)
         self.bloom, self._headroom = bloom, max(LEAST_HEADROOM, bloom.capacity // 5)
-        bloom.add(set(self._recent.copy()).difference(recent))  # Those that came meanwhile.
+        bloom.add(set(self._recent.copy()).difference(recent))  # Keys added in the meantime.
 
     def after_fork(self) -> None:
         self._renewing = threading.Lock()

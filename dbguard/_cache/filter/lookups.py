@@ -1,4 +1,4 @@
-"""Keys that a filter calls absent. That is only a hint, so they are looked up, but last."""
+"""Finds the keys that a filter calls absent. That is only a hint, so they are looked up last."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 class Filter(Protocol):
     def doubt(self, key: Any) -> int | None:
-        """The key's hash if the filter lacks it. None stands for "maybe"."""
+        """The key's hash if the filter lacks the key, or None if the key may exist."""
 
     def learn(self, hashed: int) -> None: ...
 
 
 Filters = Mapping[str | None, Filter]
-"""By parameter. None stands for the only parameter that there is."""
+"""Filters by parameter name. The name None means the only parameter that there is."""
 
 
 def by_parameter(filters: Filters, names: Collection[str], where: str) -> dict[str, Filter]:
@@ -48,6 +48,6 @@ class Existence:
 
 
 def learn(doubts: Doubts) -> None:
-    """The keys have been found after all."""
+    """Add keys that turned out to exist to the filters that lacked them."""
     for known, hashed in doubts:
         known.learn(hashed)

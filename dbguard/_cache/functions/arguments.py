@@ -19,8 +19,11 @@ _ID = re.compile(r"(^|_)id$")
 
 
 class Arguments:
-    """The `key=` template only names fields. It is never filled in, so no value can pass for its
-    separators."""
+    """Turns the arguments of one function's calls into text for their keys.
+
+    The `key=` template only names fields. It is never filled in, so a value that contains one of
+    its separators cannot make two keys collide.
+    """
 
     def __init__(
         self, function: Callable[..., Any], template: str | None, ignored: list[str]
@@ -42,7 +45,7 @@ class Arguments:
                 )
         self._gathers = next((n for n, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
         self._fields = [each for each in in_key if each not in self.names]
-        """Those that reach into an argument, such as `user.id`."""
+        """The fields of `key=` that reach into an argument, such as `user.id`."""
         named = [name for name in self.names if name in in_key]
         self.candidates = named or [name for name in self.names if name not in self._ignored]
         """The parameters that `exists=` may mean."""
@@ -60,7 +63,7 @@ class Arguments:
         return tuple(bound.arguments.values())
 
     def text(self, values: tuple[Any, ...], inputs: Inputs) -> tuple[str, bool]:
-        """Also whether any argument is an object that only this call may use."""
+        """The arguments as text, and whether any is an object that only this call may use."""
         if self.only_values and SCALARS.issuperset(map(type, values)):
             return repr(values), False
         parts, opaque, arguments = [], False, dict(zip(self.names, values, strict=True))
@@ -78,7 +81,8 @@ class Arguments:
                 parts.append(self._by_fields(name, named, arguments, inputs))
                 opaque = True
             else:
-                if named and type(value) not in SCALARS:  # A row's primary key is not its version.
+                # A row is keyed by its primary key, so add named fields such as its version.
+                if named and type(value) not in SCALARS:
                     parts.append(self._by_fields(name, named, arguments, inputs))
         return ", ".join(parts), opaque
 
@@ -105,7 +109,7 @@ class Arguments:
 
 
 def thread_locals(function: Callable[..., Any]) -> list[threading.local]:
-    """Those in its closure, and among the globals of its package."""
+    """The `threading.local` objects in the function's closure and its package's globals."""
     package = str(function.__module__).partition(".")[0]
     modules = (
         each for name, each in sys.modules.copy().items() if name.partition(".")[0] == package
@@ -118,7 +122,7 @@ def thread_locals(function: Callable[..., Any]) -> list[threading.local]:
 
 
 def closure_text(function: Callable[..., Any], inputs: Inputs) -> str:
-    """As it is when the function is decorated. A bound method's object counts as a cell."""
+    """The function's closure, and a bound method's object, as text at the time of decoration."""
     cells, texts = closure_of(function), []
     if inspect.ismethod(function):
         cells["self"] = function.__self__
@@ -126,14 +130,15 @@ def closure_text(function: Callable[..., Any], inputs: Inputs) -> str:
         try:
             texts.append(f"\n{name}={inputs.text(value)}")
         except NotPlain:
-            if current.get() is not None:  # Made for one request, whose object this may be.
+            # A function that is made during a request may hold that request's own objects.
+            if current.get() is not None:
                 return secrets.token_hex(8)
             texts += (f"\n{name}{each}" for each in _identifying(value, inputs))
     return "".join(texts)
 
 
 def _identifying(value: Any, inputs: Inputs, depth: int = 2) -> Iterator[str]:
-    """An object's names, ids and engines. Its counters and times would differ between workers."""
+    """Yield an object's strings, ids and engines. Other fields may differ between workers."""
     members = value if isinstance(value, dict) else getattr(value, "__dict__", None)
     if not isinstance(members, dict) or inspect.ismodule(value):
         return

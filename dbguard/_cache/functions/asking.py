@@ -20,10 +20,10 @@ class Asked(NamedTuple):
     values: tuple[Any, ...]
     results: Results
     text: str | None = None
-    """None if the call is not to be cached."""
+    """The call's part of the key, or None if the call must not be cached."""
     surroundings: tuple[tuple[str, str], ...] = ()
     lent: list[Any] | None = None
-    """None if the load needs nothing of its caller's. Otherwise the sessions among what it does."""
+    """The caller's own objects that the load would use, such as sessions. None if it uses none."""
     refresh: bool = False
 
 
@@ -46,7 +46,7 @@ class Asking:
         return thread_locals(self._function)  # At the first call, when the app has been imported.
 
     def results_for(self, state: RouteState) -> Results:
-        """As an endpoint, it may leave the type of its result to the route's response model."""
+        """The codec for calls in this route. An endpoint may be typed by the response model."""
         if (results := self._by_route.get(state)) is None:
             (handlers, model), results = state.endpoint, self.results
             if (
@@ -59,7 +59,7 @@ class Asking:
         return results
 
     def ask(self, asked: Asked, held: list[Permit]) -> Asked:
-        """`asked` with its key, unless the call must not be cached."""
+        """Return `asked` with its key filled in, or unchanged if the call must not be cached."""
         inputs = Inputs(self._databases)
         try:
             text, opaque = self._arguments.text(asked.values, inputs)
@@ -74,7 +74,7 @@ class Asking:
             return asked
         lent = [value for value, _ in inputs.lent.values()]
         if any(map(self._databases.has_changes, (*held, *lent, *asked.values))):
-            return asked  # It must see its own writes, and nobody else may.
+            return asked  # The caller must see its uncommitted writes, and nobody else may.
         within = opaque or lent or any(permit.settings for permit in held)
         text += "".join(f"\n{name}={value}" for name, value in around)
         return asked._replace(

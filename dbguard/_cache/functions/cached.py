@@ -40,14 +40,14 @@ from dbguard._core.waiting import run_blocking
 
 NO_FALLBACK: Any = object()  # None is a value, so it cannot mean this.
 _FINAL = ("deadline", "unreachable")
-"""Waiting would not help with these."""
+"""Reasons for a refusal that waiting longer would not overcome."""
 
 
 @dataclass(eq=False)
 class CachedFunction:
     function: Callable[..., Any]
     identity: str
-    """Names the function alike in every process."""
+    """A name for the function that is the same in every process."""
     arguments: Arguments
     tags: Templates
     fallback: Any
@@ -65,7 +65,7 @@ class CachedFunction:
         self._asking = Asking(self.function, self.arguments, self.keys, self.source)
         self._results = self._asking.results
         self._live = False
-        """It has returned something that belongs to a session, so it runs within its call."""
+        """True once a result has belonged to a session. From then on its loads run inline."""
         if inspect.iscoroutinefunction(self.fallback) and not self._async:
             raise TypeError(f"fallback cannot be async, since {self.function.__name__}() is not")
 
@@ -99,7 +99,7 @@ class CachedFunction:
         return wrapper  # type: ignore[no-any-return]
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of a fresh entry, or else what was `Asked`."""
+        """Return the result of a fresh entry, or else an `Asked` for `_resolve`."""
         values, request, asked = self.arguments.bind(args, kwargs), current.get(), None
         results = (
             self._results if request is None else self._asking.results_for(request.route_state)
@@ -122,7 +122,7 @@ class CachedFunction:
             return asked or Asked(args, kwargs, values, results, text)
         if entry.hit(now) and not self.cache.loading(key):
             asked = (asked or Asked(args, kwargs, values, results, text))._replace(refresh=True)
-            if asked.lent is not None:  # It can be refreshed only during a call, so by this one.
+            if asked.lent is not None:  # The load needs the caller's objects, so run it inline.
                 return asked
             self.cache.refresh(self._call(asked, detached=True)[0])
         self.count("hit")
@@ -162,7 +162,7 @@ class CachedFunction:
             parent.job.check_connection()
         if asked.text is None or len(asked.text) > LONGEST_KEY:
             return await self._bypass(asked)
-        # A thread is worth starting only if there is something to give a caller who leaves.
+        # A load gets its own thread only if a caller who stops waiting could be given something.
         kept = self.cache.store.get((asked.results, asked.text), self.cache.clock())
         can_leave = kept is not None or self.fallback is not NO_FALLBACK or bool(self.cache.remote)
         doubts = self.existence.doubts(self._named(asked)) if self.existence and not kept else []
@@ -184,11 +184,11 @@ class CachedFunction:
             self._mark(error.how)
             if error.value != PASS:
                 return asked.results.open(error.value)
-        # The app's own error may come of what another caller lent, so this one tries its own.
+        # A shared load may have failed on another caller's objects, so then this one runs its own.
         if how == "failed" and (asked.lent is None or (load is not None and load.call is call)):
             self.count("failed")
             raise (error.__cause__ if isinstance(error, Outage) else None) or error
-        # What a load of its own thread or task returns may belong to a session of that one's.
+        # A live result from another thread or task may belong to a session there, so run again.
         if not run.ran or (run.live and call.context is not None):
             return await self._bypass(asked)
         self.count("served")
@@ -219,7 +219,7 @@ class CachedFunction:
             and parent
             and not (parent.refusable and await refusals.deliver(parent, error, parker))
         ):
-            return await self._resolve(asked)  # Nobody awaits it, so it must finish.
+            return await self._resolve(asked)  # The request does not await this, so it must finish.
         self.count("refused")
         raise _refused(error) from error.__cause__
 
@@ -238,7 +238,7 @@ class CachedFunction:
             parent.degraded = how
 
     async def _bypass(self, asked: Asked) -> Any:
-        """Uncached, but still within the function's limit and deadline, and with its fallback."""
+        """Run the function uncached, but within its limit and deadline, and with its fallback."""
         call, run = self._call(asked, detached=False)
         try:
             await run.run()
@@ -278,7 +278,7 @@ class CachedFunction:
         elif not SCALARS.issuperset(map(type, asked.values)):
             args, kwargs = copy.deepcopy(
                 (args, kwargs)
-            )  # The caller may change them once it has left.
+            )  # The caller may change them after it has stopped waiting.
         request.scopes = self._databases.new_scopes() if detached else parent and parent.scopes
         if asked.lent is not None:
             granted = (permit.granted for permit in self._databases.held())
@@ -315,7 +315,7 @@ class CachedFunction:
 
 
 def _inherit(parent: RequestContext | None, tags: Any) -> None:
-    """An entry that is made from another goes when that one does."""
+    """Pass `tags` to the enclosing load, so that its entry is invalidated with this one."""
     if parent is not None and parent.tags is not None:
         parent.tags.update(tags)
 

@@ -25,7 +25,7 @@ from dbguard._cache.keys import Uncacheable
 from dbguard._core.values import SCALARS
 
 PASS = b""
-"""Stored in place of a result that cannot be: each caller runs the function itself."""
+"""Stored in place of a result that cannot be cached. Each caller then runs the function itself."""
 _VALUE, _HTTP_MISS = b"v", b"h"
 _copiers = Copiers()
 
@@ -58,6 +58,7 @@ _EXTENSIONS: dict[type, tuple[int, Callable[[Any], Any], Callable[[Any], Any]]] 
     int: (10, lambda number: str(int(number)), int),  # One that does not fit in 64 bits.
 }
 _ZONED = 11
+"""The extension number of a `datetime` in a named time zone."""
 _RESTORERS = {number: restore for number, _, restore in _EXTENSIONS.values()} | {
     _ZONED: lambda parts: datetime.datetime.fromisoformat(parts[0]).astimezone(ZoneInfo(parts[1]))
 }
@@ -84,12 +85,12 @@ class Live(Uncacheable):
 
 
 class Results:
-    """Both tiers hold the same bytes."""
+    """Encodes and decodes one function's results. Memory and Redis hold the same bytes."""
 
     def __init__(
         self, function: Callable[..., Any], is_mapped: Callable[[Any], bool], model: Any = None
     ) -> None:
-        """With a response `model`, results go straight to FastAPI, so copies of rows will do."""
+        """Pass a response `model` if results go straight to FastAPI. Rows may then be copied."""
         self._function, self._model = function, model
         self._is_live = is_mapped if model is None else lambda _: False
 
@@ -97,8 +98,8 @@ class Results:
     def annotation(self) -> Any:
         if self._model is not None:
             return self._model
-        # At the first call, when names further down the module exist. Only the return is
-        # resolved, since the parameters may use names that are imported for type checkers alone.
+        # This runs at the first call, when names further down the module exist. Only the return
+        # type is resolved, since parameters may use names that only type checkers import.
         function = inspect.unwrap(self._function)
         only = SimpleNamespace(
             __annotations__={"return": function.__annotations__.get("return", Any)}
@@ -116,11 +117,11 @@ class Results:
 
     @cached_property
     def shape(self) -> str:
-        """Part of every key, so that a deploy that changes the type starts afresh."""
+        """The result type as text. It is in every key, so a changed type starts afresh."""
         return shape_of(self.annotation) + " (response)" * (self._model is not None)
 
     def dump(self, result: Any) -> bytes:
-        """Raises `Uncacheable` unless the bytes are sure to give the result back."""
+        """Encode `result`. Raises `Uncacheable` unless decoding gives the same result back."""
         if result is None:
             return _VALUE + _pack(None)
         kind, adapter = type(result).__name__, self._adapter
@@ -141,7 +142,7 @@ class Results:
             raise Uncacheable("Pydantic cannot handle its return annotation")
         expected = typed
         if self._model is None and not any(map(_is_model, _within(typed))):
-            with contextlib.suppress(Exception):  # As annotated already, so it is not to change.
+            with contextlib.suppress(Exception):  # If it fits the type, it must not be coerced.
                 adapter.validate_python(result, strict=True)
                 expected = result
         try:
@@ -168,7 +169,7 @@ class Results:
         return payload
 
     def dump_miss(self, error: HTTPException) -> bytes:
-        """Raises `Uncacheable` for a subclass, which could not be raised again as it was."""
+        """Encode a 404 or 410. Raises `Uncacheable` for a subclass, which cannot be rebuilt."""
         origin = type(error).__module__.partition(".")[0]
         if origin in ("fastapi", "starlette"):
             with contextlib.suppress(Exception):
@@ -176,7 +177,7 @@ class Results:
         raise Uncacheable(f"its {type(error).__name__} cannot be raised again")
 
     def open(self, payload: bytes) -> Any:
-        """The result, or raises the 404 or 410 that the function raised."""
+        """Decode the result, or raise the 404 or 410 that the function raised."""
         plain = _unpack(payload[1:])
         if payload[:1] == _HTTP_MISS:
             origin, *details = plain
@@ -190,7 +191,7 @@ class Results:
         return self._adapter.validator.validate_python(plain, strict=False)
 
     def copy(self, payload: bytes) -> Any:
-        """`open`, for a hit. Equal payloads give equal results, so nothing here can go stale."""
+        """A quicker `open`, for hits. Copiers are keyed by payload, so they cannot go stale."""
         copier = _copiers.kept.get((self, payload))
         if copier is not None:
             return copier()
@@ -200,7 +201,7 @@ class Results:
         return _copiers.first((self, payload), len(payload), unpack, self._typed)
 
     def check(self, payload: bytes) -> list[Any]:
-        """The result in a list, or an empty one for a 404 or a `PASS`. Raises for anything else."""
+        """Validate a payload from Redis. Returns `[result]`, or `[]` for a 404 or a `PASS`."""
         if payload[:1] not in (PASS, _VALUE, _HTTP_MISS):
             raise ValueError("unknown kind of entry")
         try:
@@ -247,7 +248,7 @@ def _within(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """Equal is not enough: a `defaultdict` equals a `dict`, and a `StrEnum` a string."""
+    """Compare types as well as values, since a `defaultdict` equals a `dict`, for example."""
     kinds = (
         [type(x) for x in _within(each) if not isinstance(x, uuid.UUID)] for each in (one, other)
     )
@@ -255,7 +256,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def shape_of(kind: Any, within: tuple[Any, ...] = ()) -> str:
-    """Names, fields and their types. Pydantic's schema would also change with its own version."""
+    """Describe a type by its names and fields. Pydantic's schema would vary with its version."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Annotated:
         return shape_of(arguments[0], within)

@@ -1,4 +1,4 @@
-"""Copies of hot results, which are quicker to make than to decode."""
+"""Copies hot results for their callers, which is quicker than decoding them each time."""
 
 import contextlib
 import enum
@@ -8,10 +8,11 @@ from typing import Any
 from dbguard._core.values import SCALARS
 
 KEPT_BYTES = 1 << 20
-"""Of payloads, for the whole process. As objects they take several times that."""
+"""The most payload bytes that have copiers in a process. The objects take several times that."""
 OVERHEAD = 200
+"""Bytes that each copier is counted as taking, besides its payload."""
 RENEWED_AFTER = 20_000
-"""Results that found no room, after which the hot ones are picked afresh."""
+"""After this many results have found no room, all copiers are dropped so that hot ones get in."""
 
 
 Copier = Callable[[], Any]
@@ -22,14 +23,14 @@ class _Unknown(Exception):
 
 
 class Copiers:
-    """It has no lock: a race makes one too many, no more."""
+    """Functions that each copy one result. There is no lock, as a race only adds a spare one."""
 
     def __init__(self) -> None:
         self.kept: dict[Hashable, Copier] = {}
         self._size = self._rejected = 0
 
     def first(self, key: Hashable, size: int, unpack: Copier, typed: Callable[[Any], Any]) -> Any:
-        """A result that has no copier yet. If there is room, it gets one."""
+        """Decode a result that has no copier yet, and keep a copier for it if there is room."""
         result = typed(unpack())
         if self._size + size > KEPT_BYTES or size > KEPT_BYTES // 8:
             self._rejected += 1
@@ -50,7 +51,7 @@ class Copiers:
 
 
 def _copier(value: Any) -> Copier | None:
-    """None for a value that nobody can change, and that all may therefore share."""
+    """A function that copies `value`, or None if it is immutable and so can be shared."""
     kind = type(value)
     if kind in SCALARS or isinstance(value, enum.Enum):
         return None

@@ -16,9 +16,9 @@ from dbguard._core.tasks import current_task
 
 
 class FunctionLoad:
-    """When its result cannot be shared, `own` gives it to the caller who started it.
+    """Runs the function. If the result cannot be shared, `own` gives it to the first caller.
 
-    It is also the load's `Codec`, so that a copy from Redis is decoded only once.
+    This class is also the load's `Codec`, so that a copy from Redis is decoded only once.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class FunctionLoad:
         return Loaded(payload, len(payload), miss)
 
     def found(self, payload: bytes) -> Any:
-        """The caller's own copy of a result that was there already."""
+        """The caller's own copy of a cached result. It reuses the one that `decode` made."""
         checked, results = self._checked
         return results.pop() if results and checked is payload else self._results.copy(payload)
 
@@ -62,7 +62,7 @@ class FunctionLoad:
 
     @property
     def degraded(self) -> str | None:
-        """How, if its result was made without some answer of the database's."""
+        """How the result was degraded, if it was made without an answer from the database."""
         return self.request.degraded or ("fallback" if self.request.failure else None)
 
     async def load(self) -> Loaded:
@@ -118,5 +118,5 @@ class FunctionLoad:
         except Uncacheable as reason:
             self.live = isinstance(reason, Live)
             self._report(reason)
-        # A 403, say, is no failure that the old copy should cover for. This replaces that copy.
+        # Storing PASS replaces the old copy, which must not be served in place of a 403, say.
         return PASS
