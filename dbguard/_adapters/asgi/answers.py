@@ -23,6 +23,7 @@ _INVITE_STORING = frozenset(
     {b"cache-control", b"cdn-cache-control", b"surrogate-control", b"expires", b"etag"}
     | {b"last-modified", b"x-dbguard"}
 )
+"""Headers that are removed from a degraded response, mostly so that no cache stores it."""
 
 PROBLEM = Response(
     to_json(
@@ -39,7 +40,7 @@ PROBLEM = Response(
 
 
 class Ready(NamedTuple):
-    """An answer that is always the same, and is marked already."""
+    """An answer that is always the same, with the headers of a degraded response already set."""
 
     status: int
     headers: Headers
@@ -111,7 +112,7 @@ def marked(headers: Iterable[Sequence[bytes]], how: str) -> Headers:
 
 
 def retry_after(failure: Overloaded) -> int:
-    """Jittered, so that refused clients do not all come back together."""
+    """Seconds for Retry-After, jittered so that refused clients do not all come back together."""
     return math.ceil(failure.retry_after * (0.5 + 2.5 * random.random()))
 
 

@@ -1,4 +1,4 @@
-"""Who a request is from, and what it asks for, in forms that give neither away."""
+"""Identifies a request's caller and URL, as numbers that reveal neither."""
 
 import functools
 import inspect
@@ -14,11 +14,12 @@ from dbguard._adapters.asgi.dependencies import is_credential
 from dbguard._core.log import LogOnce
 
 SHORTEST_SECRET = 8
+"""The fewest characters for which a partial match with a credential counts in `is_secret`."""
 _KEY_HEADER = re.compile(rb"api.?key|(?:auth|access).?token")
 
 
 class Callers:
-    """The app's own function for naming them."""
+    """Wraps `Guard(caller=)`, the app's own function for naming a request's caller."""
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         if not callable(function) or inspect.iscoroutinefunction(function):
@@ -29,7 +30,7 @@ class Callers:
         self._log = LogOnce("Guard(caller=)")
 
     def of(self, scope: Scope) -> str | None:
-        """None leaves it to `default_caller`."""
+        """The app's name for the caller, or None if `default_caller` is to decide."""
         try:
             name = self._function((Request if scope["type"] == "http" else HTTPConnection)(scope))
             return None if name is None else str(name)
@@ -39,13 +40,13 @@ class Callers:
 
 
 def default_caller(scope: Scope) -> tuple[str, bool]:
-    """Its `Authorization` header, else its API key, its session cookies or its address.
+    """Who a request is from, and whether that name is a credential.
 
-    With it comes whether that is a credential.
+    The name is its `Authorization` header, else its API key, its session cookies or its address.
     """
     key = cookies = b""
     for watched, value in scope["headers"]:
-        name = watched[:]  # Comparing the name itself could count as the app's reading it.
+        name = watched[:]  # Copy it, or comparing it would count as a read by the app.
         if name == b"authorization" and value:
             return value.decode("latin-1"), True
         if name == b"cookie":
@@ -79,7 +80,7 @@ def is_secret(given: str, scope: Scope) -> bool:
 
 
 def url_of(scope: Scope) -> int:
-    """0 if its route has no other."""
+    """A negative number for the request's URL, or 0 if it has no query or path parameter."""
     query = scope.get("query_string", b"")
     return -abs(hash((scope["path"], query))) if query or scope.get("path_params") else 0
 
@@ -90,5 +91,5 @@ def _holds_key(name: bytes) -> bool:
 
 
 def number_of(caller: str) -> int:
-    """0 for nobody."""
+    """A positive number for `caller`, or 0 if the caller is unknown."""
     return hash(caller) % 2**56 + 1 if caller else 0

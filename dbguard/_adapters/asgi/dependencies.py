@@ -75,9 +75,9 @@ def takes_request(found: Endpoint) -> bool:
 
 
 def watch_checks(found: Endpoint) -> bool:
-    """Whether the route may check a credential. If so, requests note when they have passed that.
+    """Whether the route may check a credential. If so, add a dependency that notes a pass.
 
-    An endpoint that is handed the credential itself checks it out of sight, so none ever does.
+    If the endpoint itself takes the credential, its check cannot be seen, so no request passes.
     """
     root = found.dependant
     if root is None:
@@ -108,7 +108,7 @@ async def _passed() -> None:
 
 
 def _may_check(dependency: Any) -> bool:
-    """One that has no name is there only for what it raises."""
+    """Whether a dependency may check a credential. An unnamed one exists only to raise."""
     return dependency.name is None or any(
         _is_scheme(node)
         or _takes_credential(node)

@@ -17,7 +17,7 @@ class Endpoint:
     template: str = ""
     """For a mount, the path that it is mounted at."""
     methods: tuple[str, ...] = ()
-    """Empty for what is left of a mount: any request below it that none of its routes takes."""
+    """Empty for a mount's catch-all, which stands for requests that none of its routes matches."""
     endpoint: Any = None
     opaque: bool = False
     """A mounted app whose routes cannot be listed."""
@@ -28,12 +28,12 @@ class Endpoint:
     host: Any = None
     route: Any = None
     apps: tuple[Any, ...] = ()
-    """The apps on its way, each with the middleware around it, from the outside in."""
+    """The apps that a request passes to get here, each with its middleware, outermost first."""
     depth: int = 0
     """How many segments its mounts add to the root path."""
     number: int = 0
     by_path: bool = True
-    """False if it is picked by code of the app's own, perhaps among others of the same path."""
+    """False if its path alone does not select it, as with a custom `matches` or a repeated path."""
 
 
 def router_of(app: Any) -> Any:

@@ -16,9 +16,9 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Scope
 
 COOKIES = "dbguard.cookies"
-"""In a scope, what `request.cookies` is to give."""
+"""The key in a scope whose value, if present, is what `request.cookies` returns."""
 SCOPE_KEYS = ("fastapi", "starlette")
-"""How the keys begin that the frameworks keep for themselves."""
+"""Prefixes of the scope keys that the frameworks use for themselves."""
 
 _OWN = ("starlette.", "fastapi.")
 _FOR_ERRORS = {"ServerErrorMiddleware", "ExceptionMiddleware", "ExceptionTelemetryMiddleware"}
@@ -28,10 +28,10 @@ apps = weakref.WeakSet[Starlette]()
 
 
 def on_build(wrap: Callable[[Starlette, ASGIApp], ASGIApp]) -> None:
-    """Have `wrap` see each app's stack of middleware before that gets its first request.
+    """Pass each app's middleware stack through `wrap` as it is built, and patch `cookies`.
 
-    A middleware is given only what is inside it, and hears of its app only once a request has
-    passed the others. Reading the attribute stays as it is, since this has no `__get__`.
+    A middleware cannot do this itself, since it is given only what is inside it. `Stack` has no
+    `__get__`, so reading the attribute works as before.
     """
 
     class Stack:
@@ -67,7 +67,7 @@ def chain(app: Any) -> Iterator[Any]:
 
 
 def is_plain(link: Any) -> bool:
-    """Whether it is part of the framework, and does nothing that a ready answer would miss."""
+    """Whether `link` is a part of the framework that a cached or fixed answer can safely skip."""
     if isinstance(link, Starlette | Router):
         return _own(type(link).__call__)
     if inspect.ismethod(link):
@@ -76,7 +76,7 @@ def is_plain(link: Any) -> bool:
 
 
 def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each as it is included, and as it was declared. Since 0.137 FastAPI keeps routers whole."""
+    """Yield each route as included and as declared. The two can differ since FastAPI 0.137."""
     flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
     return ((route, getattr(route, "original_route", route)) for route in flatten(routes))
 
@@ -86,9 +86,9 @@ def matches_by_path(declared: Any) -> bool:
 
 
 def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
-    """Put a `kind` in front of a route's endpoint, unless one is there.
+    """Put a hook of the class `kind` in front of a route's endpoint, unless one is there.
 
-    Gives that, the route's own middleware, and whether the hook is inside all of it.
+    Returns the hook, the route's own middleware, and whether the hook is inside all of that.
     """
     endpoint = getattr(route, "_base_app", None) or getattr(route, "endpoint", None) or route.app
     outside: list[Any] = []
@@ -101,7 +101,7 @@ def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
     if found and not all(map(is_plain, outside)):
         outside[-1].app = kind(link)
         return outside[-1].app, outside, True
-    # FastAPI passes the `app` of an included route by, but not its `handle`.
+    # FastAPI bypasses the `app` of an included route, but does call its `handle`.
     handle = getattr(route, "handle", None) or route.original_route.handle
     if not isinstance(handle, kind):
         owner = getattr(handle, "__self__", getattr(route, "original_route", route))
@@ -117,7 +117,7 @@ def add_dependency(dependant: Any, position: int, call: Callable[[], Any]) -> No
 
 
 def is_reading(frame: FrameType | None) -> bool:
-    """Whether it is the framework that goes through a whole request, to pick what it needs."""
+    """Whether the code that iterates over a request's inputs is the framework's, not the app's."""
     passed = ("starlette.datastructures", "collections.abc", "_collections_abc")
     while frame and (
         frame.f_globals.get("__name__") in passed or frame.f_code.co_name == "__iter__"
@@ -127,7 +127,7 @@ def is_reading(frame: FrameType | None) -> bool:
 
 
 def own_keys(scope: Scope) -> Scope:
-    """What the frameworks have put in `scope`, for another request to the same route."""
+    """The frameworks' own entries in `scope`, copied for another request to the same route."""
     own = {key: value for key, value in scope.items() if str(key).startswith(SCOPE_KEYS)}
     return own | ({"fastapi": own["fastapi"].copy()} if "fastapi" in own else {})
 

@@ -1,4 +1,4 @@
-"""Notices that a client has left, which ASGI tells only to whoever is receiving."""
+"""Notices that a client has left. ASGI reports that only to code that calls `receive`."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from starlette.types import Message, Receive
 from dbguard._core.waiting import spawn
 
 MOST_AHEAD = 2
-"""Messages that are read before the app asks: a body, and the disconnect."""
+"""The most messages that are read before the app asks: one for a body, one for the disconnect."""
 
 
 class Inbox:
@@ -38,7 +38,7 @@ class Inbox:
             self._listening.cancel()
 
     async def _read_ahead(self) -> None:
-        with contextlib.suppress(Exception):  # The app will meet it too, if it asks.
+        with contextlib.suppress(Exception):  # The app will get the error too, if it receives.
             while len(self._ahead) < MOST_AHEAD and not self._disconnected:
                 async with self._turn:
                     self._ahead.append(await self._next())

@@ -14,7 +14,9 @@ from dbguard._adapters.asgi.discovery import Endpoint
 T = TypeVar("T")
 
 REMEMBERED = 5000
+"""The most paths of cached pages whose route is remembered. Then the memory starts afresh."""
 LONGEST_REMEMBERED = 200
+"""Characters. A longer path is not remembered."""
 
 # Any other convertor, `path` or a custom one, may match slashes.
 _ONE_SEGMENT = re.compile(r"(?:[^{]|\{\w+(?::(?:str|int|float|uuid))?\})*")
@@ -47,7 +49,7 @@ class Matcher:
         self.template = _unique_names(found.template + rest)
         self.host = found.host
         self.plain = bool(_PLAIN.fullmatch(self.template))
-        """It matches any path that has its literal segments, and no empty one."""
+        """True if comparing a path's literal segments is enough, unless one segment is empty."""
 
     @cached_property
     def _compiled(self) -> re.Pattern[str]:
@@ -58,7 +60,7 @@ class Matcher:
 
 
 def _unique_names(template: str) -> str:
-    """A mount and a route below it may name a parameter alike, which a template may not."""
+    """Rename repeated parameters. A mount and its route may share a name, but a regex may not."""
 
     def rename(match: re.Match[str]) -> str:
         repeats = _PARAMETER.findall(template, match.end()).count(match[1])
@@ -77,9 +79,9 @@ class Index(Generic[T]):
     def __init__(
         self, entries: Iterable[tuple[Matcher, dict[str, T] | None]], hot: Callable[[T], object]
     ) -> None:
-        """Each entry has what its methods lead to, or None to end the search as a mount does.
+        """Each entry maps methods to values, or has None to end the search as a mount does.
 
-        Paths that lead to something `hot` are remembered, since they are likely to come again.
+        Paths whose value is `hot` are remembered, since they are likely to come again.
         """
         shapes: dict[tuple[int, bool, tuple[int, ...]], dict[object, list[int]]] = {}
         self._entries = list(entries)
@@ -100,7 +102,7 @@ class Index(Generic[T]):
         ]
         self._lengths = len(self._by_length)
         self._literal: dict[str, dict[str, T]] = {"GET": {}}
-        """By method, then path."""
+        """The values of the templates without parameters, by method and then by path."""
         self._hot = hot
         self._by_path = not any(matcher.host for matcher, _ in self._entries)
         if self._by_path:

@@ -59,7 +59,7 @@ class Keys:
     def of(
         self, scope: Scope, held: list[Permit] | None, inputs: Inputs | None = None
     ) -> Key | None:
-        """None if the caller must bypass the cache. `held` is None before the scope is routed."""
+        """The request's key, or None if it must bypass the cache. `held` is None before routing."""
         known, pairs = self.known, []
         headers = known.headers
         for name, value in scope["headers"]:
@@ -89,7 +89,7 @@ class Keys:
         )
 
     def learn(self, names: frozenset[bytes]) -> None:
-        """What a page depends on joins the key here, before anyone could be given the page."""
+        """Add inputs to the route's keys. Call this before serving a page that depends on them."""
         with self._lock:
             if not names <= self.known.names:
                 if len((names := names | self.known.names) - self._declared) > MOST_VARY:
@@ -150,7 +150,7 @@ def _bytes(text: str) -> bytes:
 
 
 def _known(names: frozenset[bytes], endpoint: Endpoint) -> Known:
-    """A bare name is that of a header in `Vary`. The others are of what a handler has read."""
+    """Sort inputs by kind. A bare name is a header in `Vary`; `kind:name` is one that was read."""
     parts = sorted(
         name.decode(errors="surrogatepass").partition(":") for name in names if b":" in name
     )

@@ -22,14 +22,14 @@ class Broken(Exception):
 
 
 class _Discarded(Exception):
-    """Each caller will run the endpoint itself, so this run is to do no more."""
+    """Stops a load whose response nobody will use, since each caller runs the endpoint itself."""
 
 
 class PageLoad(RequestContext):
     _asked = _whole = _discarded = False
     _status = 0
     own: Page | Exception | None = None
-    """All that the app answered or raised, for the caller who started it if nobody may share it."""
+    """The app's response or exception. If it cannot be shared, the load's first caller gets it."""
 
     def __init__(self, route: Route, state: RouteState, scope: Scope, read: set[bytes]) -> None:
         super().__init__(state)
@@ -42,7 +42,7 @@ class PageLoad(RequestContext):
         self.running = spawn(self._run(route.hook.app, scope), copy_context())
 
     async def page(self) -> Page:
-        """Returns with the response. The app's background tasks go on in `running`."""
+        """Return as soon as the response is complete. Background tasks go on in `running`."""
         task = self.running
         task.add_done_callback(lambda _: self._answer.cancel())
         try:
@@ -55,7 +55,7 @@ class PageLoad(RequestContext):
     async def _run(self, app: ASGIApp, scope: Scope) -> None:
         current.set(self)
         self.task = asyncio.current_task()
-        # An endpoint that is a class leaves its HTTPException to the app.
+        # A class-based endpoint relies on the app's middleware to answer an HTTPException.
         handlers = getattr(scope.get("app"), "exception_handlers", {})
         app = ExceptionMiddleware(
             app, {k: v for k, v in handlers.items() if k not in (500, Exception)}
@@ -127,7 +127,7 @@ class PageLoad(RequestContext):
         return page if reason is None else Uncacheable(reason)
 
     def _settle(self, result: Page | Exception) -> None:
-        if self._answer.done():  # The first word stands.
+        if self._answer.done():  # Only the first result counts.
             return
         if isinstance(result, Page):
             self.route_state.optional |= result.status < 400 and not self.checkouts

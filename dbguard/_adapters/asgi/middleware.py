@@ -1,4 +1,4 @@
-"""The outer piece of the middleware, which is ahead of all others wherever it was added."""
+"""The outer piece of the middleware. It runs before all other middleware, wherever it is added."""
 
 import contextlib
 import inspect
@@ -79,21 +79,21 @@ class GuardMiddleware:
             elif route.state.refusals and route.fixed and route.state.sure_to_refuse():
                 return route.degrade(scope, receive, send)
         request = scope[REQUEST] = HttpRequest(table, route, scope)
-        if route.direct:  # The two pieces are one step, which is taken at the endpoint.
+        if route.direct:  # No middleware is in between, so the endpoint's hook does it all.
             return self.app(scope, receive, send)
-        if route.hook is None and request.unsafe:  # Nothing will tell when its handler starts.
+        if route.hook is None and request.unsafe:  # No hook will say when its handler starts.
             request.start()
         return Responder(request, False).run(self.app, scope, receive, send)
 
     def _passes_on(self, scope: Scope) -> bool:
-        """Whether the request has met this guard further out."""
+        """Whether the request has already passed this guard's middleware further out."""
         request = scope[REQUEST]
-        if request.thread_queue is None:  # It has ended, and its scope is used again.
+        if request.thread_queue is None:  # That request has ended, and its scope is being reused.
             return False
-        if request.table is None:  # A warming.
+        if request.table is None:  # The request comes from `warm`.
             request.table = self._table or self._start(scope, lifespan=True)
         elif request.table.services is not self._services and request.unsafe:
-            request.start()  # The outer guard will not see that happen.
+            request.start()  # The outer guard will not see the handler start.
         return request.table.services is self._services
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -107,8 +107,8 @@ class GuardMiddleware:
             return message
 
         async def send_event(message: Message) -> None:
-            # Only now, since the app's own start-up may add routes, rules and engines. An
-            # exception unwinds that start-up, and the app reports it to the server as a failure.
+            # Start only now, since the app's own start-up may add routes, rules and engines. An
+            # exception here unwinds that start-up, and the app reports it to the server.
             if message["type"] == "lifespan.startup.complete":
                 services.state = scope.get("state", {})
                 self._start(scope, lifespan=True)
@@ -120,7 +120,7 @@ class GuardMiddleware:
 
     def _start(self, scope: Scope, *, lifespan: bool = False) -> Table:
         services, first = self._services, self._table is None
-        if self._router is None:  # Hidden behind middleware that is a closure.
+        if self._router is None:  # A middleware that is a closure hides the router.
             self._router = getattr(scope.get("app"), "router", None)
         table = self._build()
         if first:
@@ -150,8 +150,10 @@ def added_to(app: Starlette) -> list[Any]:
 
 
 def _around(app: Starlette, stack: ASGIApp) -> ASGIApp:
-    """Wrap an app's whole stack as it has asked for one link. That one would only pass requests on,
-    so it is taken out where it can be found."""
+    """Wrap the app's whole stack in each `GuardMiddleware` that was added to it.
+
+    The instance inside the stack would only pass requests on, so it is removed if it can be found.
+    """
     for link in frameworks.chain(stack):
         while type(inner := getattr(link, "app", None)) is GuardMiddleware and added_to(app):
             link.app = inner.app
@@ -159,7 +161,7 @@ def _around(app: Starlette, stack: ASGIApp) -> ASGIApp:
         outer = entry.cls(stack, *entry.args, **entry.kwargs)
         outer._router = app.router
         stack = partial(outer._enter)
-        vars(stack)["app"] = outer.app  # For whoever walks the stack.
+        vars(stack)["app"] = outer.app  # Lets other code follow `.app` down the stack.
     return _refuse_to_start if any(_forgot(app, each) for each in without_middleware) else stack
 
 

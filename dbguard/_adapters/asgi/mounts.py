@@ -10,7 +10,7 @@ from dbguard._core.rules import Exempt
 
 
 def uncover(routes: list[Any]) -> None:
-    """Move it ahead of a route that would take its requests, such as a mount at `/`."""
+    """Move the status app ahead of a route that would take its requests, such as a mount at `/`."""
     for mount in [x for x in routes if isinstance(x, Mount) and isinstance(x.app, Exempt)]:
         scope = {"type": "http", "method": "GET", "path": f"{mount.path}/snapshot", "headers": []}
         first = next((x for x in routes if x.matches({**scope})[0] is Match.FULL), mount)

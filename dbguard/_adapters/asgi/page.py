@@ -16,6 +16,7 @@ from dbguard._cache.entry import MISSES
 from dbguard._core.policy import CREDENTIALS
 
 MOST_VARY = 32
+"""The most headers and other inputs that a page may depend on and still be cached."""
 _SUCCESSES = frozenset({200, 203, 204})
 _FORBIDDING = frozenset({b"private", b"no-store", b"no-cache"})
 _PER_REQUEST = re.compile(
@@ -24,11 +25,13 @@ _PER_REQUEST = re.compile(
     rb"|.*(request|correlation|trace|span|transaction)-?id|.*-trace(-context)?|.*rate-?limit.*"
     rb"|x-(process|processing|response|request|elapsed|execution)(-(time|duration))?(-m?s)?"
 )
+"""Headers that describe one request or connection, and so are not stored with a page."""
 _ON_304 = frozenset(
     {b"etag", b"cache-control", b"content-location", b"expires", b"vary"}
     | {b"age", b"cache-status", b"last-modified"}
 )
 _HEADER_OVERHEAD = 130
+"""Bytes that each header is counted as taking, besides its name and value."""
 
 
 def listed(headers: Iterable[Sequence[bytes]], name: bytes) -> frozenset[bytes]:
@@ -47,7 +50,7 @@ def size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:
 
 
 def bounds(headers: Headers) -> tuple[float, float]:
-    """For how long its Cache-Control lets a shared cache call it fresh, and serve it stale."""
+    """The seconds for which Cache-Control lets a shared cache serve a page fresh, and stale."""
     control = b",".join(value for name, value in headers if name == b"cache-control").lower()
     if b"s-maxage" not in control and b"-revalidate" not in control:
         return math.inf, math.inf  # A bare max-age is taken to be for browsers.
@@ -56,7 +59,7 @@ def bounds(headers: Headers) -> tuple[float, float]:
 
 
 def objection(status: int, headers: Headers, vary: frozenset[bytes]) -> str | None:
-    """Why a response that starts like this may not be shared, if it may not."""
+    """Why a response with this status and these headers may not be shared. None if it may."""
     names = {name for name, _ in headers}
     if status not in _SUCCESSES and status not in MISSES:
         return f"its status is {status}"
@@ -123,7 +126,7 @@ class Page:
         return self.status != 0
 
     def known_to(self, request: Headers) -> bool:
-        """By the conditions among a request's headers."""
+        """Whether the request's conditional headers show that the client already has this page."""
         if self.etag is None:
             return False
         if matching := b",".join(value for name, value in request if name == b"if-none-match"):

@@ -39,7 +39,7 @@ _CONDITIONS = frozenset({b"if-none-match", b"if-modified-since"})
 
 
 class _Asked(NamedTuple):
-    """A caller's key, with all that is needed to make it again."""
+    """A caller's key, with everything that is needed to build it again."""
 
     key: Key
     known: Known
@@ -48,11 +48,11 @@ class _Asked(NamedTuple):
     inputs: Inputs
     scopes: Any
     own: list[tuple[Page | Exception, dict[str, Any]]]
-    """What its own load answered, and put in the request's state."""
+    """The answer of this caller's own load, and what that load put in the request's state."""
 
 
 class PublicRoute:
-    """Also the `Codec` of its pages."""
+    """Serves one `Public` route from the cache. It is also the `Codec` of the route's pages."""
 
     def __init__(self, route: Route, public: Public, services: Services) -> None:
         endpoint = route.endpoint
@@ -74,14 +74,14 @@ class PublicRoute:
         self.written_to = False
         """Its URLs also take unsafe requests, which invalidate their pages."""
         self._open_to_all = False
-        """A load that knew nothing of its caller has passed the route's checks."""
+        """True once a load with no input from its caller has passed the route's checks."""
 
     def replay(
         self, scope: Scope, send: Send, request: RequestContext | None = None
     ) -> Awaitable[None] | None:
-        """What sends the fresh page if there is one, or the stale one if no load could run.
+        """Return an awaitable that sends the fresh page, or the stale one if no load could run.
 
-        Without a `request`, the scope is yet to be routed, and so can start no refresh.
+        `request` is None before the scope has been routed, and no refresh can be started then.
         """
         key = self._keys.of(scope, None if request is None else self._held(request))
         now = self._now()
@@ -178,7 +178,7 @@ class PublicRoute:
     async def _hand_over(
         self, answer: Page | Exception, state: dict[str, Any], scope: Scope, send: Send
     ) -> None:
-        """The load has seen all that this caller's own request would, so it is not run again."""
+        """Give the caller its own load's answer, so that the endpoint does not run twice."""
         scope.setdefault("state", {}).update(state)
         self._route.count("failed" if isinstance(answer, Exception) else "served")
         if isinstance(answer, Exception):
@@ -216,7 +216,7 @@ class PublicRoute:
         scope = {**scope, "state": {**scope.get("state", {})}}  # A load may outlast its caller.
         known, held, inputs = self._keys.known, self._held(request), Inputs(self._databases)
         key = self._keys.of(scope, held, inputs)
-        # As they are now, since the load may set more on them.
+        # Copy the permits, since the load may change their connections' settings.
         return key and _Asked(
             key, known, scope, list(map(copy.copy, held)), inputs, self._databases.new_scopes(), []
         )
@@ -233,7 +233,7 @@ class PublicRoute:
         size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
         if size > LONGEST_KEY or any(name in BODY and value != b"0" for name, value in inputs):
             return None
-        if _CREDENTIAL_IN_QUERY.search(query):  # It may be revoked at any time.
+        if _CREDENTIAL_IN_QUERY.search(query):  # A credential may be revoked at any time.
             return None
         return Call(
             self.source,
@@ -264,7 +264,7 @@ class PublicRoute:
         )
 
         def before_reading(name: bytes) -> None:
-            """Stop the handler before it is given, or goes without, what the key lacks."""
+            """Add an input to the key, and stop the handler if that changes this caller's key."""
             if name not in asked.known.names:
                 keys.learn(frozenset([name]))
                 if context.copy().run(self._changed, asked):
@@ -282,7 +282,7 @@ class PublicRoute:
             result = error
         if not isinstance(result, Uncacheable):
             keys.learn(load.vary)
-        if reads.stopped is not None:  # The app may have swallowed it.
+        if reads.stopped is not None:  # The app may have swallowed the exception.
             raise reads.stopped
         if self._changed(asked):
             raise (

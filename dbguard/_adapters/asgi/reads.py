@@ -22,20 +22,20 @@ _FOR_THE_CACHE = frozenset({b"if-none-match", b"if-modified-since", b"cache-cont
 
 
 def sources(scope: Scope, kind: str) -> Mapping[str, Any]:
-    """What a caller has of a kind of input other than headers."""
+    """The request's inputs of one kind: its cookies, its state or its scope."""
     if kind == "cookie":
         lines = (value.decode("latin-1") for name, value in scope["headers"] if name == b"cookie")
         return cookie_parser("; ".join(lines))
     if kind == "state":
         return scope.get("state") or {}
-    client = scope.get("client")  # Its port is new with each connection.
+    client = scope.get("client")  # The client's port is left out, as it keeps changing.
     return {**scope, "client": client and (client[0], 0), REQUEST: None}
 
 
 class Reads:
-    """A load gets only the headers that are in its key, so no other can leak through it.
+    """Builds a load's scope. It has only the headers in the key, so no other can affect the page.
 
-    It gets any cookie, state or other part of the scope that it asks for by name, unless
+    The load gets any cookie, state or other part of the scope that it asks for by name, unless
     `before_reading` raises.
     """
 
@@ -46,7 +46,7 @@ class Reads:
         before_reading: Callable[[bytes], None],
     ) -> None:
         self.names: set[bytes] = set()
-        """Such as `header:accept` or `cookie:currency`."""
+        """The inputs that the load has read, such as `header:accept` or `cookie:currency`."""
         self.stopped: Exception | None = None
         self._before_reading = before_reading
         self.state = _Watched(self.note, "state", sources(caller, "state"))
@@ -63,7 +63,7 @@ class Reads:
         self.scope[frameworks.COOKIES] = _Watched(self.note, "cookie", sources(caller, "cookie"))
 
     def note(self, kind: str, name: object) -> None:
-        """`name` is None if the handler goes through all of this kind."""
+        """Record that an input is read. `name` is None if the handler iterates over all of them."""
         if kind == "scope" and str(name).startswith((*frameworks.SCOPE_KEYS, REQUEST)):
             return
         try:
@@ -80,7 +80,7 @@ class Reads:
 
 
 def watching(scope: Scope, note: Note) -> None:
-    """Have `note` hear of the headers and cookies that are read from `scope`, and hide none."""
+    """Call `note` for each header and cookie that is read from `scope`, without hiding any."""
     cookies = sources(scope, "cookie")
     scope[frameworks.COOKIES] = _Watched(note, "cookie", cookies, cookies)
     scope["headers"] = [(_HeaderName(name, note), value) for name, value in scope["headers"]]
@@ -92,7 +92,7 @@ def _note_all(note: Note, kind: str) -> None:
 
 
 class _HeaderName(bytes):
-    """Looking a header up compares the wanted name with each one that is there."""
+    """A header name that notes look-ups, which compare the wanted name with each name present."""
 
     _note: Note
 
@@ -124,7 +124,7 @@ class _HeaderName(bytes):
 
 
 class _Watched(dict[Any, Any]):
-    """Holds what the load has put there. All else is looked up in `source`, and noted."""
+    """A dict of what the load has set. Any other key is noted, and looked up in `source`."""
 
     def __init__(
         self,

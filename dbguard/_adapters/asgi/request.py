@@ -24,12 +24,12 @@ _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
 
 
 class HttpRequest(RequestContext):
-    """Or a websocket, whose handshake is a GET."""
+    """The context of an HTTP request, or of a websocket, whose handshake counts as a GET."""
 
     _watched = False
     _caller: int | None = None
     _given: str | None = None
-    """What `Guard(caller=)` has said."""
+    """The caller's name according to `Guard(caller=)`, if that gave one."""
 
     def __init__(self, table: Table, route: Route, scope: Scope) -> None:
         RequestContext.__init__(self, route.state)
@@ -39,14 +39,14 @@ class HttpRequest(RequestContext):
         self.opened = self.started = self.answering = False
         """Its context has been opened; its handler has started; its response has begun."""
         self.scope: Scope | None = None
-        """Set only while it is open, since it leads back to this object."""
+        """Set only while the request is open, since the scope refers back to this object."""
         self.from_server: Receive | None = None
         self._inbox: Inbox | None = None
         self.outcome = "served"
-        """What to count it as at its end. Empty when dbguard has answered, and so counted it."""
+        """The outcome to count at the end. Empty if dbguard has answered, and counted that."""
 
     def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        """It has passed all middleware, and the router has picked its endpoint."""
+        """Take over from the endpoint's hook, once the request has passed all middleware."""
         route, table = self.route, self.table
         if (
             hook is not route.hook
@@ -70,7 +70,7 @@ class HttpRequest(RequestContext):
 
     @property
     def replaceable(self) -> bool:
-        """Whether "try again" would be true."""
+        """Whether dbguard may still answer "try again", since nothing can have been done."""
         stored = self.stored or (self.unsafe and self.committed_call)
         return not (stored or self.started) and self.table.flags.enforcing
 
@@ -108,7 +108,7 @@ class HttpRequest(RequestContext):
         self.started = False
 
     def divert(self, state: RouteState) -> None:
-        """Go on in another lane."""
+        """Move the request to the lane of `state`, unless its response has ended."""
         if self.thread_queue is self.route_state.during:
             self.route_state, self.thread_queue = state, state.during
 
@@ -120,7 +120,7 @@ class HttpRequest(RequestContext):
         if not self.refusable:  # Middleware has written.
             await self.enter(state.during)
             return
-        # A fallback function waits for the route's checks, so those must run.
+        # A fallback function may run only after the route's checks, so those cannot be skipped.
         skippable = self.route.inside and (self.route.fixed or self._checked_ahead(scope))
         if state.refusals and skippable and state.sure_to_refuse(last=True):
             raise Overloaded
@@ -141,13 +141,13 @@ class HttpRequest(RequestContext):
         if (gate := self.route_state.gate) is not None and gate.kept:
             gate.drop(self.owner)
         if self.failure is not None and self.outcome == "served" and not self.recovered:
-            self.outcome = "failed"  # The app has made an answer of the error.
+            self.outcome = "failed"  # The app caught the error and answered by itself.
         if self.outcome:
             self.route.count(self.outcome)
 
     def watch_reads(self, scope: Scope) -> None:
         def note(kind: str, name: object) -> None:
-            if self.checked:  # Before that, it is a dependency that reads.
+            if self.checked:  # Earlier reads are by dependencies, not by the endpoint.
                 self.route.note_reads([f"{kind}:{name or 'cookie'}".encode(errors="replace")])
 
         self.route.note_reads([])
@@ -168,7 +168,7 @@ class HttpRequest(RequestContext):
         return applies and flags.shuts_out(self.caller_name())
 
     def _checked_ahead(self, scope: Scope) -> bool:
-        """For an answer that never enters the endpoint, which may check `request.user` itself."""
+        """Whether the caller is known to pass the route's checks without running the endpoint."""
         return (
             self.checked
             and self.route.reads_credential is False
@@ -176,7 +176,7 @@ class HttpRequest(RequestContext):
         )
 
     def _reroute(self, hook: Hook, scope: Scope) -> Route:
-        """Middleware has rewritten the request."""
+        """Switch to the route that the router picked, after middleware rewrote the request."""
         self.route = route = self.table.at(hook, scope)
         self._path, self.unsafe = scope["path"], scope.get("method", "GET") not in _SAFE
         if self.thread_queue is self.route_state.during:
@@ -200,7 +200,8 @@ class HttpRequest(RequestContext):
             self.outcome, self.refusable = "served", refusable and not self.wrote
             await Responder(self, True).run(app, scope, receive, send)
 
-        refusable, self.refusable = self.refusable, False  # Nothing is to spoil the answer.
+        # The request must not be refused while dbguard itself is answering it.
+        refusable, self.refusable = self.refusable, False
         self.outcome = ""
         if self.table.degraded(route) or self._is_shut_out():
             if public is None or not await public.without_load(self, scope, send):

@@ -20,19 +20,20 @@ if TYPE_CHECKING:
     from dbguard._adapters.asgi.request import HttpRequest
 
 LARGEST_KEPT = 1 << 20
-"""Bytes of an error response, or of a request body, that are kept in memory."""
+"""The most bytes of an error response, or of a request body, that are kept in memory."""
 _LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
 _HANDSHAKES = frozenset({"websocket.accept", "websocket.close", "websocket.http.response.start"})
 
 
 class Responder:
-    """Apps turn exceptions into 500s, 400s and empty 200s, so the gate's own record decides.
+    """Runs the app, and replaces its response if the request's context shows a refusal.
 
-    An error response that follows a refusal is held back until the app has returned. A
-    dependency may still commit on its way out, and then the app's answer must stand.
+    The response alone does not tell, since apps turn exceptions into 500s, 400s and empty 200s. An
+    error response that follows a refusal is held back until the app has returned. A dependency may
+    still commit on its way out, and then the app's answer must stand.
 
-    A request has one around its endpoint, and one around any middleware. The outermost opens the
-    request's context and ends it.
+    A request has one responder around its endpoint, and another around any middleware. The
+    outermost opens the request's context and ends it.
     """
 
     __slots__ = ("_at_endpoint", "_held", "_held_size", "_opens", "_request", "_send", "_status")
@@ -51,7 +52,7 @@ class Responder:
             if not request.unsafe and scope["type"] == "http":
                 request.from_server, receive = receive, request.receive
         elif self._at_endpoint:
-            request.scope = scope  # Middleware may have made another.
+            request.scope = scope  # Middleware may have replaced the scope.
         if (loop := asyncio.get_running_loop()) is not request.table.loop:
             follow_requests(loop)
             request.table.loop = loop
@@ -113,7 +114,7 @@ class Responder:
                     self._held, self._held_size = [], 0
                     return self._hold(self._held, message)
                 if status < 400 and request.replaceable:
-                    request.degraded = request.degraded or "fallback"  # The app's own.
+                    request.degraded = request.degraded or "fallback"  # The app's own fallback.
             if request.degraded or not request.outcome:
                 message = self._marked(message)
             self._status, request.refusable, request.answering = status, False, True
@@ -136,11 +137,14 @@ class Responder:
         return bool(open_) and status >= (500 if request.recovered else 400)
 
     def _may_answer(self) -> bool:
-        """Middleware commits after any response, so after a write it must see the error."""
+        """Whether dbguard may replace the app's answer here.
+
+        Middleware commits after any response, so after a write it must be left to see the error.
+        """
         return self._request.replaceable and (self._opens or not self._request.wrote)
 
     def _marked(self, message: Message) -> Message:
-        """Also for dbguard's own answers, whose `no-store` middleware may have overwritten."""
+        """Mark a degraded response. Middleware may have overwritten even dbguard's `no-store`."""
         request, headers = self._request, message.get("headers", ())
         how = next(
             (value.decode() for name, value in headers if name == b"x-dbguard"), request.degraded
@@ -184,13 +188,13 @@ class Responder:
         return await answer(scope, receive, self._send)
 
     async def _send_once_invalidated(self, message: Message) -> None:
-        """The caller's next request may go to any worker."""
+        """Send once all workers have the invalidation, as the next request may reach any one."""
         receipt, self._request.receipt = self._request.receipt, None
         await receipt.wait(TaskParker())
         await self._send(message)
 
     async def _send_and_queue(self, message: Message) -> None:
-        """Background tasks start when this returns, so here is where they can wait off-thread."""
+        """Send the last message, then queue, so that background tasks do not wait in threads."""
         await self._send(message)
         await self._request.enter(self._request.route_state.after)
 

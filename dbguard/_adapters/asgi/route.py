@@ -24,31 +24,31 @@ if TYPE_CHECKING:
 
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
 REFUSED = Overloaded()
-"""Stands for a refusal that was made before the app could ask."""
+"""Stands for a refusal that was made before the app asked for a connection."""
 
 
 class Route:
     hook: Any = None
-    """What stands in front of its endpoint."""
+    """The `Hook` in front of its endpoint."""
     inside = True
     """False if the hook could not be put inside middleware of the route's own."""
     direct: bool | None = False
-    """No middleware is on its way. None until a request has come, and the stacks are built."""
+    """Whether no middleware precedes the endpoint. None until the first request shows that."""
     fallback: Answer | None = None
     public: "PublicRoute | None" = None
     existence: Existence | None = None
     checks = False
-    """Its own code may check a credential."""
+    """Its dependencies, endpoint or own middleware may check a credential."""
     invalidates = False
-    """A success of its own outdates the cached page at its URL."""
+    """A successful request to it invalidates the cached page at the same URL."""
     opaque = False
     """It has a fallback function, and its endpoint is given the whole request."""
     reads_credential: bool | None = False
-    """Whether that has read one, and so checks it out of sight. None until it has run."""
+    """Whether an `opaque` endpoint has read a credential, and so checks it. None until it runs."""
     exempt = False
-    """No control applies to it."""
+    """The operator's controls do not apply to it."""
     reads = False
-    """Whatever its method, it counts as safe until it writes."""
+    """Its requests count as safe until they write, whatever their method."""
 
     def __init__(
         self, state: RouteState, count: Callable[[str], None], refusal: Answer, endpoint: Endpoint
@@ -78,7 +78,7 @@ class Route:
         return list(dict.fromkeys(re.findall(r"\{(\w+)", self.endpoint.template)))
 
     def values(self, scope: Scope) -> dict[str, Any]:
-        """As the endpoint will get them, so that /items/007 and /items/7 are the same item."""
+        """The converted path parameters, so that /items/007 and /items/7 are the same item."""
         values = dict(scope.get("path_params", ()))
         for name, adapter in self._adapters.items():
             with contextlib.suppress(ValueError, KeyError):  # The app will say what is wrong.
@@ -103,7 +103,7 @@ class Route:
         checked: bool = False,
         headers: Headers | None = None,
     ) -> None:
-        """Send the fallback, else a refusal. Only a `checked` caller gets what a function makes."""
+        """Send the fallback or else a 503. A fallback function runs only if `checked` is true."""
         if scope["type"] == "websocket":
             return await self.turn_away(scope, receive, send, failure, accepted=False)
         if (ready := self.fixed) is not None:
@@ -148,7 +148,7 @@ class Route:
                 await send({"type": "websocket.close", "code": 1013})
 
     async def _make(self, answer: Answer, request: Request, what: str) -> Response | None:
-        # A function that queries does so in this route's lane, and is refused as promptly.
+        # If the function queries, it does so in this route's lane, and is refused just as quickly.
         token = current.set(context := RequestContext(self.state))
         try:
             return await answer.make(request)
@@ -162,6 +162,6 @@ class Route:
 
 
 async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> None:
-    """Middleware changes `headers` in place, so each answer needs a list of its own."""
+    """Send a whole response. Pass a new list of `headers`, as middleware changes it in place."""
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})

@@ -36,7 +36,7 @@ class Services:
     without_lifespan: Callable[[], None]
     callers: Callers | None
     state: dict[str, Any] = field(default_factory=dict)
-    """What the lifespan made."""
+    """The state that the app's lifespan made."""
     targets: dict[object, list[Target]] = field(default_factory=dict)
     """The routes of each middleware."""
 

@@ -50,11 +50,11 @@ class Table:
     def __init__(
         self, services: Services, app: ASGIApp, router: Any, refusal: Answer, own: type
     ) -> None:
-        """`app` is what `router` is called through, and `own` the class of dbguard's middleware."""
+        """`app` is the ASGI app that leads to `router`, and `own` is dbguard's middleware class."""
         self.services, self.flags = services, services.flags
         self.traced = opentelemetry.active()
         self.loop: object = None
-        """The last one that a request came on."""
+        """The event loop on which the last request came."""
         self.rows: list[Row] = []
         self._refusal, self._own = refusal, own
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
@@ -118,12 +118,12 @@ class Table:
         return plain and self._by_path and not self.traced
 
     def degraded(self, route: Route) -> bool:
-        """Whether the operator has forced it to degrade."""
+        """Whether the operator has forced `route` to degrade."""
         patterns = self.flags.degraded
         if patterns != self._degraded[0]:
             rules = []
             for pattern in patterns:
-                with suppress(ValueError):  # Not written by dbguard.
+                with suppress(ValueError):  # dbguard did not write this pattern.
                     rules.append(Rule.parse(pattern, UNDECLARED))
             rows = (row for row in self.rows if not row.target.exempt)
             self._degraded = (

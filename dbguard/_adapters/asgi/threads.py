@@ -17,7 +17,7 @@ from dbguard._core.context import RequestContext, current
 
 _MARK = "_dbguard_follows"
 HEAVY = 0.02
-"""Seconds of a processor that make a call a computation."""
+"""Seconds of processor time above which a thread's call is reported to the gate as computing."""
 
 
 def follow_requests(loop: asyncio.AbstractEventLoop) -> None:

@@ -14,6 +14,7 @@ from dbguard._core.context import OUTSIDE, RequestContext, current
 
 _PORTS = {"http": 80, "https": 443}
 _SAFE = "/%:@!$&'()*+,;=?[]"
+"""Characters that are left unescaped in the URL's path and query."""
 
 
 async def warm(services: Services, app: ASGIApp, scope: Scope) -> None:
@@ -29,7 +30,7 @@ async def warm(services: Services, app: ASGIApp, scope: Scope) -> None:
 
 
 class _Warming(RequestContext):
-    """A request that goes through all middleware, so that it gets a caller's key."""
+    """A request that goes through all middleware, so that it gets the key that a real one would."""
 
     table: Table | None = None
     _asked = False
@@ -69,7 +70,7 @@ class _Warming(RequestContext):
 
 
 def scope_of(url: str, headers: Mapping[str, str], root_path: str) -> Scope:
-    """What a server would make of a browser's request for `url`."""
+    """The scope that a server would build for a browser's request for `url`."""
     parts = urlsplit(url.strip()) if isinstance(url, str) else None
     if parts is None or parts.scheme not in _PORTS or not parts.hostname:
         raise ValueError(
