@@ -1,4 +1,4 @@
-"""A socket that belongs to a driver, as another thread may safely see it."""
+"""Lets another thread safely inspect or shut down a socket that a driver owns."""
 
 import contextlib
 import os
@@ -11,19 +11,19 @@ _LAST_DATA = struct.Struct("44xI4xI")
 
 
 class ForeignSocket:
-    """Raises `OSError` if `descriptor` cannot be used so."""
+    """A driver's socket, by its descriptor. Raises `OSError` if the descriptor is not open."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._identity = descriptor, os.fstat(descriptor)
         self._process = os.getpid()
 
     def shut(self) -> None:
-        """Any call on it then fails at once. It is for the driver to close it."""
+        """Shut the socket down, so that any call on it fails at once. The driver closes it."""
         with contextlib.suppress(OSError), self._duplicate() as own:
             own.shutdown(socket.SHUT_RDWR)
 
     def unanswered_for(self) -> float | None:
-        """Seconds since it heard anything, or 0 unless it has sent since. None if unknown."""
+        """Seconds since data last arrived, or 0 if no answer is awaited. None if unknown."""
         with contextlib.suppress(OSError, AttributeError, struct.error), self._duplicate() as own:
             info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA.size)
             sent, heard = _LAST_DATA.unpack(info)
@@ -35,7 +35,7 @@ class ForeignSocket:
 
     @contextlib.contextmanager
     def _duplicate(self) -> Iterator[socket.socket]:
-        """The number may have gone to another file, but that of a duplicate cannot."""
+        """Yield a checked duplicate, since the driver's descriptor may be closed and reused."""
         duplicate = os.dup(self._descriptor)
         if self._process != os.getpid() or not os.path.samestat(
             os.fstat(duplicate), self._identity
@@ -44,6 +44,6 @@ class ForeignSocket:
             raise OSError
         blocking = os.get_blocking(duplicate)
         with socket.socket(fileno=duplicate) as own:
-            # A default timeout changes the mode, which the driver's own descriptor shares.
+            # A default timeout makes the socket non-blocking, for the driver too, so undo that.
             own.setblocking(blocking)
             yield own

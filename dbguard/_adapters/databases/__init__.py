@@ -26,12 +26,16 @@ _NO_ROOM = re.compile(
     re.IGNORECASE,
 )
 _NO_WAIT = re.compile(r"\b(?:NOWAIT|WAIT\s+0)\b(?!\.)", re.IGNORECASE)
+"""A statement that asks not to wait expects lock errors, so they are no sign of overload."""
 
 
 def classify(
     error: BaseException, *, connecting: bool = False, statement: str = ""
 ) -> tuple[Kind, str] | None:
-    """Its kind and a description. Its text is left out, as it can hold parameters."""
+    """The kind of overload or outage that `error` shows, and a description. None if neither.
+
+    The description leaves out the error's text, which can hold parameters.
+    """
     name = type(error).__name__
     if isinstance(error, exc.TimeoutError):
         return "timeout", "the pool timed out"
@@ -43,7 +47,7 @@ def classify(
             if kind is None or (kind == "lock" and _NO_WAIT.search(statement)):
                 return None
             return kind, f"{name} {code}"
-    if isinstance(error, TimeoutError):  # asyncpg's, unwrapped
+    if isinstance(error, TimeoutError):  # asyncpg raises this without wrapping it.
         return ("unreachable" if connecting else "deadline"), name
     if isinstance(error, ConnectionError) or (connecting and _no_answer(error)):
         return "unreachable", name

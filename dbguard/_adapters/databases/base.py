@@ -28,14 +28,14 @@ class Ping(NamedTuple):
 
 @dataclass(slots=True)
 class Statement:
-    """One that is about to run."""
+    """A statement that is about to run."""
 
     shape: Shape
     run: Callable[[], None]
     context: Any
     permit: Permit | None
     request: RequestContext | None = None
-    """None if it has no deadline."""
+    """The request whose deadline applies, or None if the statement has no deadline."""
     seconds: float = math.inf
 
     @property
@@ -44,7 +44,7 @@ class Statement:
 
 
 class Side(Protocol):
-    """A connection from which to see and stop the statements of others."""
+    """A connection outside the pool, from which to see and stop other connections' statements."""
 
     dialect: Any
 
@@ -55,7 +55,7 @@ class Side(Protocol):
 
 
 def ask(connection: Any, statement: str) -> list[list[Any]]:
-    """Run a statement of dbguard's own, past SQLAlchemy's events and dbguard's own hooks."""
+    """Run a statement of dbguard's own, bypassing SQLAlchemy's events and dbguard's hooks."""
     with contextlib.closing(connection.cursor()) as cursor:
         cursor.execute(statement)
         rows = cursor.fetchall() if cursor.description else ()
@@ -64,25 +64,25 @@ def ask(connection: Any, statement: str) -> list[list[Any]]:
 
 class Database:
     has_sessions = False
-    """It is a server that dbguard can look into."""
+    """Whether the database is a server whose sessions dbguard can list."""
     errors: ClassVar[dict[Any, Kind]] = {}
-    """By code. Drivers disagree on classes, and SQLAlchemy's wrapping changes between versions."""
+    """Kinds by error code, since exception classes vary with the driver and with SQLAlchemy."""
     nap = ""
-    """Sleeps for `{}` seconds, and returns its session first."""
+    """A statement that sleeps for `{}` seconds, and returns its session's id in column one."""
     may_not_end = ""
     """What to tell an operator when the server forbids `end_session`."""
     stops_from_side = False
-    """Then `kill` stops a statement, and one that is stopped may return as if it had finished."""
+    """Whether `kill` stops statements. A stopped one may then return as if it had finished."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
 
     @staticmethod
     def code_of(error: BaseException) -> object:
-        """None unless `error` comes from a driver for this database."""
+        """The error's code, or None unless it comes from a driver for this database."""
 
     def ping(self, connection: Any, dialect: Any) -> Ping | None:
-        """Send something trivial. It may as well be something useful."""
+        """Send a trivial statement. Where it can, that also reads some facts about the server."""
         ask(connection, str(sa.select(sa.literal_column("1", sa.Integer)).compile(dialect=dialect)))
         return None
 
@@ -94,17 +94,17 @@ class Database:
         raise NotImplementedError
 
     def kill(self, session: int, text: str, side: Side) -> bool:
-        """Whether it was found running. Once this returns, no later statement can be hit."""
+        """Stop the statement `text` in `session`, and never a later one. True if it was found."""
         raise NotImplementedError
 
     def end_session(self, blocker: Blocker, side: Side) -> bool:
-        """Only if it is still in the same transaction, which is then rolled back."""
+        """End the blocker's session and roll it back, if it is still in the same transaction."""
         raise NotImplementedError
 
     def spoils(self, statement: Statement) -> bool:
-        """Whether stopping it has lost the rest of its transaction."""
+        """Whether stopping `statement` has also lost the earlier work of its transaction."""
         return False
 
     def run(self, statement: Statement) -> None:
-        """Run one that may have a deadline."""
+        """Run a statement, with whatever this database needs if it has a deadline."""
         statement.run()

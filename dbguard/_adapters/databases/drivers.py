@@ -16,7 +16,9 @@ from operator import attrgetter
 from typing import Any
 
 CANCEL_REQUEST = 80877102
+"""The code of a CancelRequest message in PostgreSQL's protocol."""
 ANSWERS_WITHIN = 2
+"""Seconds allowed for a cancel request, and at least for opening a side connection."""
 
 _SOCKETS = {
     "aiomysql": "_writer.transport",
@@ -28,9 +30,9 @@ _SOCKETS = {
     "pg8000": "_usock",
     "pymysql": "_sock",
 }
-"""By package. Others have a `fileno` of their own, or keep their socket to themselves."""
+"""By package, the paths to a connection's socket. Other drivers have `fileno`, or hide it."""
 HIDDEN_PINGS = {"mysql": "is_connected"}
-"""Methods by which a driver waits for the server unasked, as this one does for each cursor."""
+"""By package, a method that pings the server unasked. Connector/Python calls it for each cursor."""
 TIMEOUTS = {
     "cymysql": ("connect_timeout",),
     "mariadbconnector": ("connect_timeout",),
@@ -42,11 +44,11 @@ TIMEOUTS = {
     "psycopg2cffi": ("connect_timeout",),
     "pymysql": ("connect_timeout", "read_timeout"),
 }
-"""By SQLAlchemy's name for each driver that blocks, the arguments that bound its connecting."""
+"""For each sync driver, by SQLAlchemy's name, the arguments that limit its time to connect."""
 
 
 def package_of(value: object) -> str:
-    """That of its class, or of the driver's class that the app has derived it from."""
+    """The driver package that defines the class of `value` or one of its bases, or ""."""
     packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
     known = (*_SOCKETS, "MySQLdb", "psycopg", "psycopg2", "psycopg2cffi")
     return next((package for package in packages if package in known), "")
@@ -54,7 +56,7 @@ def package_of(value: object) -> str:
 
 def descriptor_of(driver: Any) -> int | None:
     for path in (*_SOCKETS.get(package_of(driver), "").split(), ""):
-        with contextlib.suppress(Exception):  # There is no such thing, or it is closed.
+        with contextlib.suppress(Exception):  # The attribute is missing, or the socket is closed.
             found = attrgetter(path)(driver) if path else driver
             found = found.get_extra_info("socket") if hasattr(found, "get_extra_info") else found
             return int(found.fileno())
@@ -62,7 +64,7 @@ def descriptor_of(driver: Any) -> int | None:
 
 
 def session_of(driver: Any) -> int | None:
-    """What the server called it on connecting. A pooler makes that number up."""
+    """The session id that the connection was given when it opened. A pooler makes one up."""
     if package_of(driver) == "pg8000":
         return int.from_bytes(driver._backend_key_data[:4])
     for path in (
@@ -79,8 +81,10 @@ def session_of(driver: Any) -> int | None:
 
 
 def canceller_of(driver: Any) -> Callable[[], object] | None:
-    """PostgreSQL's own request, which poolers pass on. Any thread may make it, and it blocks that
-    one alone, until the server has acted."""
+    """A function that sends PostgreSQL's cancel request, which poolers pass on.
+
+    Any thread may call it. It blocks only that thread, until the server has acted.
+    """
     with contextlib.suppress(Exception):
         match package_of(driver):
             case "asyncpg":
@@ -104,7 +108,7 @@ def canceller_of(driver: Any) -> Callable[[], object] | None:
 
 
 def failed_to_begin(driver: Any) -> bool:
-    """After a cancel has hit its `BEGIN`, asyncpg takes each transaction for a nested one."""
+    """Whether a cancel hit asyncpg's `BEGIN`. It then treats every transaction as nested."""
     transaction = getattr(driver, "_top_xact", None) if package_of(driver) == "asyncpg" else None
     return transaction is not None and transaction._state.name == "FAILED"
 
@@ -137,7 +141,7 @@ def _send_cancel(family: int, address: Any, key: bytes) -> None:
 
 
 class _LibpqCancel:
-    """The driver's own `cancel` keeps the interpreter's lock, so a frozen server would stop all."""
+    """Cancels through libpq. The driver's `cancel` holds the GIL, even if the server is frozen."""
 
     def __init__(self, extension: str, connection: int) -> None:
         self._libpq = libpq = _libpq(extension)

@@ -9,9 +9,11 @@ from dbguard._monitoring.inside import Session, Sessions
 from dbguard._monitoring.snapshot import Blocker
 
 _ENDED = (1094, 1957)
-"""No such thread, and no such statement."""
+"""The error codes for killing a thread or a statement that no longer exists."""
 _DENIED = (1142, 1227)
+"""The error codes for a missing privilege."""
 _CHANGED_BY_DRIVERS = re.compile(r"%(?:\([^)]*\))?.|\?")
+"""Placeholders and `%%`, which a driver replaces before the server sees the statement."""
 _TABLE = re.compile(r"\b(?:TABLES?|UPDATE|INTO|FROM)\s+((?:[\w$.]|`[^`]*`)+)", re.IGNORECASE)
 _TEXT = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|/\*.*?(?:\*/|$)""", re.DOTALL)
 _SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id), CURRENT_USER(), @@read_only"
@@ -84,9 +86,12 @@ class MySQL(Database):
         return Sessions(*_server(*own[12:]), _session(own[1], *own[:11]), others, hidden)
 
     def kill(self, session: int, text: str, side: Side) -> bool:
-        """Through a proxy, a connection's id is not the server's and may be that of another. So
-        the id of `side` is checked first, and the text of the statement too."""
-        # Only MariaDB can name the statement itself.
+        """Stop the statement, after checking that it is the right one.
+
+        Through a proxy, a connection's id may be that of another session on the server. So this
+        checks that the server knows `side` by its id, and that `session` is running `text`.
+        """
+        # Only MariaDB can kill a statement by its own id.
         column, kill = (
             ("QUERY_ID", "KILL QUERY ID") if side.dialect.is_mariadb else ("ID", "KILL QUERY")
         )

@@ -17,7 +17,7 @@ _SAVEPOINT = "SAVEPOINT dbguard_deadline"
 _SERVER = (
     "extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, pg_is_in_recovery()"
 )
-# Another role's waits show in `pg_locks` alone. Whoever waits for a row holds its tuple's lock.
+# Only `pg_locks` shows other roles' waits. A wait for a row gets its table from the tuple lock.
 _SESSIONS = f"""
 SELECT pid, usesysid, usename::text, application_name, state,
   extract(epoch FROM now() - xact_start)::float8, left(query, 4000),
@@ -39,13 +39,13 @@ class PostgreSQL(Database):
     errors: ClassVar[dict[Any, Kind]] = {
         "57014": "deadline",  # statement timeout, or cancelled
         "25P04": "deadline",  # transaction timeout
-        "recovery": "deadline",  # a standby has had to stop it
+        "recovery": "deadline",  # a standby stopped the statement
         "55P03": "lock",
         "53300": "no room",
         "57P01": "unreachable",  # shutting down
         "57P02": "unreachable",  # crashed
         "57P03": "unreachable",  # starting up
-        "pooler": "unreachable",  # it has no server
+        "pooler": "unreachable",  # the pooler cannot reach the server
         **dict.fromkeys(("08000", "08001", "08003", "08004", "08006"), "unreachable"),
     }
     nap = "SELECT pg_backend_pid(), pg_sleep({})::text"
@@ -59,7 +59,7 @@ class PostgreSQL(Database):
         code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
         if package_of(error) == "pg8000" and error.args and isinstance(error.args[0], dict):
             code = error.args[0].get("C")
-        # Both share their codes with errors that are the app's own.
+        # Recovery conflicts and pooler failures share their codes with the app's own errors.
         if code in ("40001", "40P01") and "conflict with recovery" in str(error):
             return "recovery"
         if code == "08P01" and any(words in str(error) for words in _OF_POOLER):
@@ -93,9 +93,10 @@ class PostgreSQL(Database):
         )
 
     def run(self, statement: Statement) -> None:
-        """Another's transaction must outlive a stopped statement, so that gets a savepoint.
+        """Run a statement, under a savepoint if it has a deadline and a caller's transaction.
 
-        It stays open over a run of `SELECT`s, since often nothing follows them.
+        That transaction then survives if the statement is stopped. The savepoint stays open over
+        consecutive `SELECT`s, since often nothing follows them.
         """
         permit, request, connection = statement.permit, statement.request, statement.connection
         if permit is None:
@@ -125,7 +126,7 @@ class PostgreSQL(Database):
             permit.bounded = None
             stopped = self.errors.get(self.code_of(error)) in ("deadline", "lock")
             if (stopped or isinstance(error, TimeoutError)) and permit.cancel is None:
-                with contextlib.suppress(Exception):  # The transaction has failed then.
+                with contextlib.suppress(Exception):  # If this fails, the transaction stays failed.
                     _send(connection, f"ROLLBACK TO {_SAVEPOINT}")
                     _send(connection, f"RELEASE {_SAVEPOINT}")
             raise
@@ -141,6 +142,7 @@ _OF_POOLER = (
     "no working server",
     "_timeout",
 )
+"""Words by which a pooler's error says that it has no working server."""
 
 
 def _send(connection: Any, statement: str) -> None:
@@ -149,13 +151,14 @@ def _send(connection: Any, statement: str) -> None:
 
 def _borrowed(statement: Statement) -> bool:
     permit, request = statement.permit, statement.request
+    """Whether the statement has a deadline, and may be in a transaction that is not its own."""
     return bool(permit and request and (request.holder or permit.owner != request.owner))
 
 
 def _session(own_role: int, *row: Any) -> Session:
     pid, role, user, application, state, age, text, has_snapshot, ran, blockers, table = row[:11]
     own = role == own_role
-    # A role that has changed to another sees not even its own sessions.
+    # After `SET ROLE`, the state of even the role's own sessions is hidden.
     busy = (own or has_snapshot) if state in (None, "disabled") else not state.startswith("idle")
     return Session(
         pid,

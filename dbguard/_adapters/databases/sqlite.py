@@ -8,7 +8,7 @@ from dbguard._adapters.sqlalchemy import private
 from dbguard._adapters.sqlalchemy.commits import in_own_transaction
 
 LOOK_EVERY = 200_000
-"""Steps of SQLite's machine, a few milliseconds' worth. Each look needs the interpreter's lock."""
+"""SQLite instructions between deadline checks, a few milliseconds' worth. Each needs the GIL."""
 
 _DUE = "dbguard.due"
 _HANDLER = "dbguard.progress_handler"
@@ -30,7 +30,7 @@ class SQLite(Database):
         return statement.shape.writes and not in_own_transaction(statement.connection)
 
     def run(self, statement: Statement) -> None:
-        """SQLite also works while rows are fetched, so a deadline lasts to the next statement."""
+        """The deadline lasts until the next statement, as SQLite also works during fetches."""
         connection, permit = statement.connection, statement.permit
         record, kept = private.record_of(connection), connection.info
         armed = statement.request is not None and record is not None
@@ -53,7 +53,7 @@ class SQLite(Database):
                 install(connection.driver_connection)
             kept[_HANDLER] = True
         if _DUE not in kept:
-            # Runs at this checkin alone, where a listener would cost something at every one.
+            # This runs at the next checkin only. A listener would slow down every checkin.
             private.at_checkin(record, lambda _: kept.pop(_DUE, None))
         kept[_DUE] = self.clock() + statement.seconds
         return statement.run()

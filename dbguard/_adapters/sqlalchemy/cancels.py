@@ -25,9 +25,9 @@ from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Signal
 
 ANSWERS_WITHIN = 0.5
-"""After this, a connection that awaits word of its cancel is closed instead."""
+"""Seconds to wait for a cancel to be answered. After that its connection is not used again."""
 AGAIN_AFTER = 0.04
-"""A pooler drops the cancel of a statement that is still in its queue."""
+"""The fewest seconds between repeats of a cancel. A pooler drops one while the statement queues."""
 ENDS_WITHIN = 1.0
 """Seconds past its deadline after which a statement's connection is cut."""
 
@@ -47,7 +47,7 @@ class Cancels:
         self._log = LogOnce(f'Database "{admission.gate.name}"')
 
     def start(self, permit: Permit) -> None:
-        """For one that the gate has chosen. Any thread may call this, and it never blocks."""
+        """Cancel a statement that the gate has chosen, from any thread and without blocking."""
         request, execution, admission = permit.runner, permit.execution, self._admission
         if request is None or execution is None:
             return
@@ -67,7 +67,7 @@ class Cancels:
             self._errands.start("cancel", work, partial(self._sending.discard, cancel))
 
     def follow(self, now: float, *, lagging: bool) -> float:
-        """For the supervisor. Returns when to come again."""
+        """Send the cancels that are due. Returns when the supervisor should call this again."""
         due = math.inf
         for permit in self._admission.gate.scheduler.permits.copy():
             if (execution := permit.execution) is None:
@@ -89,7 +89,7 @@ class Cancels:
         return due
 
     def before(self, permit: Permit, request: RequestContext) -> None:
-        """For the holder of a permit that has been chosen, ahead of another statement."""
+        """Refuse the next statement on a permit that the gate has chosen to take back."""
         if (refusal := self._admission.reason_to_stop(permit)) is not None:
             if permit.cancel is None or not permit.cancel.sent:  # Otherwise `after` counts it.
                 self._admission.stopped(permit)
@@ -99,9 +99,9 @@ class Cancels:
     def after(
         self, permit: Permit, execution: Any, request: RequestContext | None, *, keep: bool
     ) -> None:
-        """For the holder, after a statement that a cancel may have been aimed at.
+        """Wait out any cancel after a statement has ended, and raise if the cancel stopped it.
 
-        With `keep`, its outcome stands whatever the cancel did.
+        With `keep`, the statement's own outcome stands if the cancel was only for its deadline.
         """
         if (cancel := permit.cancel) is None:
             return
@@ -122,7 +122,7 @@ class Cancels:
                 request.take_back(cancel.refusal)
         elif keep or not (cancel.unsure or self._database.stops_from_side):
             return
-        else:  # MySQL's `SLEEP` or `GET_LOCK` just returns.
+        else:  # MySQL's `SLEEP` and `GET_LOCK` return normally when they are stopped.
             self.overran(permit, request, cancel.refusal)
         raise copy_of(cancel.refusal)
 
@@ -144,7 +144,7 @@ class Cancels:
         if database.stops_from_side and link.session is not None and self._side is not None:
 
             def kill(side: SideConnection) -> None:
-                side.open()  # First, since the holder waits from here on.
+                side.open()  # Connect first, since the holder must wait once `_send` begins.
                 self._send(permit, cancel, partial(database.kill, link.session, text, side))
                 if cancel.unsure:
                     side.close()
@@ -159,8 +159,12 @@ class Cancels:
                 self._sending.discard(cancel)
 
     def _send(self, permit: Permit, cancel: Cancel, stop: Callable[[], bool]) -> None:
-        """The holder waits for `over` after its statement. That is renewed before the statement
-        is looked at here, so the holder either waits or has been seen to move on."""
+        """Call `stop` if the statement is still running.
+
+        The holder of the connection waits for `over` after its statement. `over` is renewed before
+        the check here, so either the holder waits for this cancel or the check sees it has moved
+        on.
+        """
         over = cancel.over = Signal()
         try:
             execution = permit.execution
@@ -171,7 +175,7 @@ class Cancels:
             ):
                 cancel.sent |= stop()
         except BaseException as error:
-            # A server that has answered, if only with "no", will do nothing later.
+            # If the server answered, even with an error, the cancel cannot take effect later.
             cancel.unsure |= not self._database.said_no(error)
             if not isinstance(error, Exception):
                 raise
@@ -185,7 +189,7 @@ def overdue(permit: Permit) -> Overloaded:
 
 
 def _interrupt(cancel: Cancel, execution: Any) -> bool:
-    """SQLite's. It lasts for as long as any cursor is open, so the connection is not used again."""
+    """Interrupt SQLite. That lasts while any cursor is open, so the connection is not reused."""
     with contextlib.suppress(AttributeError):
         done = record_of_statement(execution).driver_connection.interrupt()
         cancel.unsure = True

@@ -14,8 +14,9 @@ from dbguard._adapters.sqlalchemy.private import await_
 from dbguard._core.log import LogOnce
 
 BATCH = 1000
+"""Rows that are fetched at a time."""
 PAUSE = 0.0005
-"""Seconds between batches, in which requests get the interpreter."""
+"""Seconds between batches, so that request threads get the GIL."""
 
 
 class Column:
@@ -44,7 +45,7 @@ class Column:
     async def read(
         self, counted: Callable[[int], None], add: Callable[[Sequence[Any]], None]
     ) -> None:
-        """Streamed, so that memory does not grow with the table."""
+        """Pass the row count to `counted`, then stream the values to `add` in batches."""
         rows = sa.select(sa.func.count()).select_from(self._select.order_by(None).subquery())
 
         def scan(pause: Callable[[], None]) -> None:

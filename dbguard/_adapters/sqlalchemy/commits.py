@@ -1,4 +1,4 @@
-"""Writes and their commits: who may make them, and what follows from them."""
+"""Tracks writes and commits, stops the commits that must not happen, and runs commit actions."""
 
 import contextlib
 import weakref
@@ -39,7 +39,7 @@ class Commits:
 
         def commit(connection: Any) -> None:
             if (request := current.get()) is not None:
-                request.note_write(stored=False)  # What its cursors did was not seen.
+                request.note_write(stored=False)  # Its cursors were not watched, so assume a write.
             self._committing(lambda _: connection.dbapi_connection.commit())(connection)
 
         # A strong reference would be a cycle, and would delay the return of a dropped connection.
@@ -94,10 +94,10 @@ class Commits:
         self._committing(lambda _: step(connection, *args, **kw))(connection.connection)
 
     def _before(self, connection: Any, permit: Permit | None, request: RequestContext) -> None:
-        """A commit that fails on the way back has still happened, so it is noted first."""
+        """Check and note a commit before it is sent, as it may succeed though its reply is lost."""
         if request.invoked:
             request.committed_call = True
-        # The write may be older than the lane in which it is committed.
+        # Check the permit too, since the write may have been made before this lane was entered.
         if not (request.wrote or request.called or (permit is not None and permit.wrote)):
             return
         if permit is not None and permit.wrote and (refusal := aborted(permit)) is not None:
@@ -155,7 +155,7 @@ def in_own_transaction(connection: Any) -> bool:
 def on_commit(value: object, action: Callable[[bool], object]) -> None:
     """Run `action` when the session commits, and at once if its writes are committed already.
 
-    It is told whether a commit may follow that is not the session's.
+    `action` is passed True if a commit may follow that the session's events will not report.
     """
     session = sessions.session_of(value)
     if session is None:

@@ -1,4 +1,4 @@
-"""A guard's engines: their gates, and how each is divided."""
+"""A guard's engines, their gates, and how many connections each keeps in reserve."""
 
 import os
 import re
@@ -29,7 +29,7 @@ from dbguard._monitoring.snapshot import Blocker
 
 
 class Engines:
-    """Holds them weakly, since some apps make an engine per event loop or per tenant."""
+    """A guard's engines, held weakly since some apps make one per event loop or per tenant."""
 
     def __init__(
         self,
@@ -40,20 +40,20 @@ class Engines:
         on_use: Callable[[], None],
         ledger: Callable[[str], SharedLedger],
     ) -> None:
-        """`on_use` is called when a server's engine comes into use.
+        """`on_use` is called when an engine for a database server comes into use.
 
-        `ledger` gives that of the fleet for a database.
+        `ledger` returns the fleet's ledger for a database.
         """
         self._ledger = ledger
         self.listeners = Listeners()
         self.expected = False
-        """It has been given an engine, or will adopt those that it meets."""
+        """The guard has been given an engine, or will adopt the engines that the app uses."""
         self._clock = clock
         self._flags = flags
         self._on_change, self._on_commit, self._on_use = on_change, on_commit, on_use
         self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
         self._all: tuple[weakref.ref[Hooks], ...] = ()
-        """The same, for readers, who need no lock."""
+        """The keys of `_reserves`, as a tuple that can be read without the lock."""
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._any_critical = self._serving = False
@@ -89,7 +89,7 @@ class Engines:
                 each.admission.alone = len(self._reserves) == 1
 
     def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
-        """Attach an engine in the middle of somebody's checkout, which must not fail for it."""
+        """Attach an engine during a checkout. A failure is logged, so the checkout goes on."""
         if engine.dialect in self._passed_over or hooks_of(engine) is not None:
             return
         bound = pools.bound(engine.pool)
@@ -148,7 +148,7 @@ class Engines:
         return [hooks for each in self._all if (hooks := each()) is not None]
 
     def _free_name(self, engine: Engine) -> str:
-        """That of its database, with what sets it apart from an engine that has that name."""
+        """The database's name, plus the host or the driver if another engine has that name."""
         name = _name_of(engine)
         other = next((hooks.engine() for hooks in self.all() if hooks.name == name), None)
         if other is None:
@@ -160,13 +160,12 @@ class Engines:
     def _divide(self, hooks: Hooks) -> None:
         capacity = hooks.admission.gate.scheduler.size
         given = self._reserves[hooks]
-        # A script with no routes has nobody to keep connections for, and a pool of one has none
-        # to keep.
+        # Only critical work needs a reserve, and the reserve never takes the whole pool.
         reserve = min(1 if given is None else given, capacity - 1) if self._any_critical else 0
         hooks.admission.divide(reserve, fixed=given is not None, spare=int(self._serving))
 
     def reporter(self, name: str) -> OnChange:
-        """What passes on the changes of the breakers of an engine, or of Redis."""
+        """A callback that passes breaker changes of an engine, or of Redis, to all listeners."""
         mirror = Mirror(name, self.listeners)
 
         def report(lane: str, state: State, cause: str) -> None:
@@ -177,7 +176,7 @@ class Engines:
 
 
 def identity_of(engine: Engine, *, exact: bool = True) -> str:
-    """Alike for the engines of one database, whatever their driver and credentials."""
+    """Text that is the same for all engines of one database, whatever their driver and user."""
     url = engine.url
     if engine.dialect.name == "sqlite":
         return os.path.realpath(url.database or "")

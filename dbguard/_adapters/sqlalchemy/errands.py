@@ -1,4 +1,4 @@
-"""Work for one engine that nobody waits for, in a thread or a task as its driver needs."""
+"""Runs an engine's background work, in a thread for a sync driver and a task for an async one."""
 
 import asyncio
 import contextvars
@@ -12,7 +12,7 @@ from dbguard._adapters.sqlalchemy.private import await_
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking, spawn
 
 MOST_THREADS = 64
-"""Some calls to a frozen server cannot be ended."""
+"""The most such threads per engine. They could pile up, as some calls to a frozen server hang."""
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Errands:
     def __init__(self, *, is_async: bool) -> None:
         self.is_async = is_async
         self.loop: asyncio.AbstractEventLoop | None = None
-        """The one on which the engine was last used."""
+        """The event loop on which the engine was last used."""
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -30,7 +30,7 @@ class Errands:
     def start(
         self, name: str, work: Callable[[], object], ended: Callable[[], object] = bool
     ) -> None:
-        """From any thread. `ended` is called whatever happens, also if `work` never starts."""
+        """Start `work` from any thread. `ended` is always called, even if `work` never starts."""
         if not self.is_async:
             started = self.start_thread(name, work, ended)
         elif started := (loop := self.loop) is not None and loop.is_running():
@@ -72,5 +72,5 @@ class Errands:
         return TaskParker() if self.is_async else ThreadParker()
 
     def wait(self, flow: Coroutine[Any, Any, T]) -> T:
-        """Where the driver itself could block."""
+        """Run `flow` to its end from sync code. Call this only where the driver may block."""
         return cast(T, (await_ if self.is_async else run_blocking)(flow))

@@ -20,9 +20,9 @@ from dbguard._core.log import logger
 from dbguard._core.policy import SLOW, Tier
 
 RAREST = 1.5
-"""Seconds between looks, while all that is slow has been so for long and holds nobody up."""
+"""The most seconds between the watcher's looks, reached when slow work holds nobody up for long."""
 SLOWEST_LINK = 100_000
-"""Bytes a second."""
+"""Bytes a second that are assumed for sending a statement, so that a large one gets more time."""
 UNREACHABLE_AFTER = 10.0
 """Seconds of silence that open the engine's breaker. Less is a stall, and is waited out."""
 
@@ -34,11 +34,11 @@ class Wait:
     request: RequestContext | None
     task_id: int
     usual: float
-    """Seconds that such a wait takes at most, or 0 if that is not known."""
+    """Seconds that such a wait usually takes, or 0 if that is not known."""
     permit: Permit | None = None
 
     def awaits(self, seconds: float) -> bool | None:
-        """What it has sent may still be in a proxy's buffers, for a time that fits its size."""
+        """Whether the server has been quiet for `seconds`, plus the time to send the statement."""
         if self.permit is not None and (execution := self.permit.execution) is not None:
             rows = execution.parameters
             values = (rows[0].values() if isinstance(rows[0], Mapping) else rows[0]) if rows else ()
@@ -63,7 +63,7 @@ class Hangs:
     def __init__(
         self, admission: Admission, links: Links, openings: Openings, ping: Callable[[bool], None]
     ) -> None:
-        """`ping` sends one on an idle connection, or if it is told so, on a new one too."""
+        """`ping` pings on an idle connection. Given True, it may open a new one to do so."""
         self._admission, self._links, self._openings, self._ping = admission, links, openings, ping
         self.after_fork()
 
@@ -74,7 +74,7 @@ class Hangs:
         self._opened: Look | None = None
 
     def review(self, now: float) -> float:
-        """Seconds between the looks that are wanted."""
+        """Update the waits. Returns the seconds wanted between looks, or infinity for none."""
         gate = self._admission.gate
         self._waits = {key: self._waits.get(key) or wait for key, wait in self._current(now)}
         slow = now - gate.scheduler.threshold - SLOW
@@ -111,7 +111,7 @@ class Hangs:
             self._judged_at = now
         elif now - self._judged_at > 2 * RAREST + patience:
             self._hear()
-        # A pooler in session mode may never have a place for it, and the pool needs its own back.
+        # A pooler in session mode may never serve our ping, whose connection the pool needs back.
         for link, asker in self._links.waiting().items():
             if asker.own and now - asker.since > 4 * patience and self._answered_at() > asker.since:
                 link.sever(Overloaded())
@@ -167,12 +167,12 @@ class Hangs:
             waits[call].link.sever(Overloaded(failure, "unreachable"))
 
     def _is_silent(self, patience: float, now: float) -> bool:
-        """A new connection has had no answer. Whether the same goes for the old ones."""
+        """Whether the old connections are unanswered too, given that a new one had no answer."""
         if self._admission.gate.silent:
             return True
         if now - self._answered_at() < patience:
             return False
-        # Honest work that fills a pooler leaves dbguard's own pings unanswered too.
+        # Real work that fills a pooler leaves dbguard's own pings unanswered too, so skip those.
         waits = [w for w in self._waits.values() if w.request or w.permit or not self._links.pooled]
         waits = [w for w in waits if w.permit is None or not w.permit.proved]
         since = [w.call.since for w in waits if w.call.quick and w.awaits(0) is not False]
@@ -182,7 +182,11 @@ class Hangs:
         return now - min(since, default=now) > patience
 
     def _free(self, *, one_more: bool) -> None:
-        """A pooler keeps its dead connections until their clients leave, so one read does."""
+        """Cut off the protected reads that wait on a silent server.
+
+        With `one_more`, the oldest read is cut whatever its tier, since a pooler keeps a dead
+        connection until its client leaves.
+        """
         failure = Overloaded(silence(self._admission.gate.name), "unreachable")
         for wait in sorted(self._waits.values(), key=lambda wait: wait.call.since):
             protected = wait.request is not None and wait.request.lane.tier is Tier.PROTECTED

@@ -48,7 +48,7 @@ def hooks_of(engine: Engine) -> "Hooks | None":
 
 
 class Hooks:
-    """No event fires before a checkout blocks, or after a checkin, so the gate wraps the pool.
+    """Wraps one engine's pool, since no event fires before a checkout blocks or after a checkin.
 
     The engine keeps its hooks alive, not the other way round.
     """
@@ -94,7 +94,7 @@ class Hooks:
         self._server.after_fork()
 
     def refuse(self, request: RequestContext, refusal: Overloaded) -> None:
-        """Do to the running checkout what the gate would."""
+        """Refuse the running checkout with `refusal`, in the way that the gate would."""
         while request.lane.sheddable and request.refusable:
             self._server.errands.wait(
                 checkouts.refuse(self.admission, request, refusal, self._parker())
@@ -207,7 +207,7 @@ class Hooks:
             permit = getattr(record, "dbguard_permit", None)
             record.dbguard_permit = None
             try:
-                put_back(record)  # First, or the next in line would find the pool empty.
+                put_back(record)  # Before the permit, or the next waiter would find no connection.
             finally:
                 if permit is not None:
                     permit.returned, permit.wrote = True, False
@@ -273,11 +273,11 @@ class Hooks:
         try:
             await run(lambda: self.pool.connect().close())
         except Exception as error:
-            if caused_by_overload(error):  # The handler will meet any other itself.
+            if caused_by_overload(error):  # Other errors are left for the handler to meet.
                 raise
 
     def _keep(self, permit: Permit) -> bool:
-        """Whether sync code on the loop has committed, and so keeps its permit for a moment."""
+        """Keep the permit for a moment if sync code on the loop has committed. True if kept."""
         request = current.get()
         own = request is not None and request.job is None and request.owner == permit.owner
         if own and request is not None and request.stored and running_loop():
@@ -288,7 +288,7 @@ class Hooks:
     def _failed(self, context: ExceptionContext) -> None:
         """Note on the request an error that means overload. The app gets the error itself."""
         connection, error = context.connection, context.original_exception
-        # Without a connection it is a failed connect, seen already, or a pre-ping that recovers.
+        # With no connection, this is a failed connect that `_retry` has seen, or a pre-ping.
         if connection is None or not isinstance(error, Exception):
             context.is_disconnect |= context.is_pre_ping and bool(classify(error, connecting=True))
             return
@@ -309,7 +309,7 @@ class Hooks:
             self.admission.overran(permit, failure)
         if permit is not None and kind == "unreachable":
             permit.lost = context.is_disconnect = True
-            # Only a pooler lets in a connection that the server then never answers.
+            # A connection that opened but never answered must be to a pooler that has no server.
             if permit.link is not None and permit.link.answered == -math.inf and permit.sql <= SLOW:
                 self.admission.unreachable(permit, failure)
 

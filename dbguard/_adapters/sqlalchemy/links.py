@@ -27,6 +27,7 @@ class Link(Peer):
 
     severed: Overloaded | None = None
     greeted = False
+    """Whether a ping on this connection has told which server and role it leads to."""
 
     def __init__(self, record: ConnectionPoolEntry, now: float) -> None:
         driver = record.driver_connection
@@ -49,13 +50,13 @@ class Link(Peer):
             self.socket.shut()
 
     def replace(self) -> None:
-        """At its next checkout."""
+        """Have the pool replace this connection at its next checkout."""
         if self.is_open and (record := self.record()) is not None:
             record.invalidate(soft=True)
 
 
 class Asker:
-    """Who waits for a connection to open, or for the pool's ping of one."""
+    """A caller who waits for a connection to open, or for a ping of one."""
 
     def __init__(self, now: float, *, own: bool = False) -> None:
         self.since, self.own = now, own
@@ -68,11 +69,11 @@ class Links:
         self, engine: Engine, clock: Callable[[], float], undo: contextlib.ExitStack
     ) -> None:
         self.pooled: bool | None = None
-        """Whether something stands between them and the server's sessions, once that is known."""
+        """Whether the connections go through a pooler or a proxy. None until that is known."""
         self.replicas = False
-        """A pooler has led to one."""
+        """Whether a pooler has led any connection to a replica."""
         self.max_connections: int | None = None
-        """The server's, as last read."""
+        """The server's `max_connections`, as last read."""
         self.on_pooled_change: Callable[[], object] = bool
         self._clock, self._reused = clock, not isinstance(engine.pool, NullPool)
         self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
@@ -80,7 +81,7 @@ class Links:
         dialect, listening = engine.dialect, [True]
         undo.callback(listening.clear)
         undo.callback(self._forget)
-        # They pass to the pools that `dispose` makes, from which they could not be removed.
+        # Pools that `dispose` makes inherit these listeners, so they are muted and not removed.
         event.listen(engine.pool, "connect", _listener(self._setting_up, listening), insert=True)
         event.listen(engine.pool, "connect", _listener(self._set_up, listening))
         event.listen(engine.pool, "close", _closing)
@@ -98,7 +99,7 @@ class Links:
         return [link for ref in self._all.valuerefs() if (link := ref()) and link.is_open]
 
     def of(self, record: Any) -> Link:
-        """It may have been opened before the guard came."""
+        """The link of a pool entry. One is made if the connection is older than the guard."""
         link: Link | None = getattr(record, "dbguard_link", None)
         return (
             link
@@ -107,11 +108,11 @@ class Links:
         )
 
     def trivial(self, connection: Any) -> contextlib.AbstractContextManager[Link]:
-        """Brackets a statement of dbguard's own on a pooled connection."""
+        """Track a statement of dbguard's own on a pooled connection, so that a hang is seen."""
         return self._pinging(self.of(record_of(connection)), own=True)
 
     def disown(self, record: Any) -> Link:
-        """For one that is not the app's."""
+        """Stop tracking a connection that is dbguard's own and not the app's. Returns its link."""
         link = self.of(record)
         del self._all[link.connection_id]
         return link
@@ -141,14 +142,14 @@ class Links:
         self.pinging.clear()
 
     def _setting_up(self, record: Any) -> None:
-        """The dialect's first statements on it can hang too."""
+        """Track a new connection's set-up, since the dialect's first statements can hang too."""
         self.pinging[self._opened(record)] = Asker(self._clock())
 
     def _set_up(self, record: Any) -> None:
         self.pinging.pop(record.dbguard_link, None)
 
     def waiting(self) -> dict[Link, Asker]:
-        """Those on which a trivial statement is under way."""
+        """The links on which a trivial statement is under way, each with who waits for it."""
         for link in self.pinging.copy():
             if not link.is_open:  # Setting it up has failed.
                 self.pinging.pop(link, None)
@@ -211,7 +212,7 @@ def ending(end: Callable[[Any], object]) -> Callable[[Any], object]:
 
 
 def _closing(_: Any, record: Any) -> None:
-    """Some drivers wait for the server's goodbye."""
+    """Cut a possibly dead connection as it closes, since some drivers wait for the server."""
     link = getattr(record, "dbguard_link", None)
     if link is not None and link.doubted:
         link.sever(Overloaded())

@@ -17,9 +17,10 @@ from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._core.waiting import Signal, spawn
 
 ATTEMPTS = 3
+"""How many times a connection is tried, if each attempt hangs while a later one succeeds."""
 
 for_side: contextvars.ContextVar[object] = contextvars.ContextVar("dbguard.side", default=None)
-"""Set where a connection of dbguard's own is opened."""
+"""Holds the `SideConnection` while dbguard opens a connection of its own."""
 
 
 class Opening(Asker):
@@ -28,17 +29,17 @@ class Opening(Asker):
         self.side, self.last = for_side.get(), last
         self.over = Signal()
         self.outcome: list[Any] = []
-        """The connection or the error comes first, or else "again" or "never"."""
+        """Only the first item counts: the connection, an error, "again" (retry) or "never"."""
 
     def end(self, outcome: Any) -> bool:
         self.outcome.append(outcome)
-        first = self.outcome[0] is outcome  # Before the waiter wakes, which takes it away.
+        first = self.outcome[0] is outcome  # Check before the waiter wakes and clears it.
         self.over.set()
         return first
 
 
 class Openings:
-    """No driver shows its socket before it has connected, so another thread or task does that."""
+    """Connects in another thread or task, as no driver exposes a socket to shut until then."""
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class Openings:
 
     @property
     def usual(self) -> float:
-        """Seconds that it takes."""
+        """Seconds that opening a connection takes: the least of the last five."""
         return min(self._took.copy(), default=0.0)
 
     def _connect(self, connect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

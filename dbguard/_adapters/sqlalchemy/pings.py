@@ -1,4 +1,4 @@
-"""Trivial statements that have a connection to themselves, and that nobody waits for."""
+"""Sends trivial statements in the background, each on a connection of its own."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,12 +17,12 @@ from dbguard._admission.room import OVERLAP, Count
 from dbguard._core.waiting import Signal
 
 OPENS_WITHIN = 0.15
-"""Seconds for which the statements of a count wait for each other's connections."""
+"""Seconds for which each statement in `count` waits for the others to get their connections."""
 
 
 class Pings:
     connect: Callable[[], PoolProxiedConnection]
-    """The pool's own."""
+    """The pool's original `connect`, which bypasses the gate."""
 
     def __init__(
         self,
@@ -48,6 +48,7 @@ class Pings:
         self._start(permit, ping)
 
     def count(self, count: Count) -> None:
+        """Run overlapping sleeps, to count how many server sessions a pooler gives at once."""
         waiting, ready, errands, links = set(count.permits), Signal(), self._errands, self._links
         assert links is not None
 
@@ -63,7 +64,7 @@ class Pings:
             except Exception as error:
                 if not self._database.said_no(error):
                     raise
-                session = permit  # It has had its place all the same.
+                session = permit  # The server answered, so it had a session.
             count.sessions.add(session)
 
         for permit in count.permits:
@@ -79,9 +80,9 @@ class Pings:
             ):
                 try:
                     send(connection)
-                    if self._links is not None:  # A rollback can hang too, also the pool's own.
+                    if self._links is not None:  # Any rollback can hang, the pool's included.
                         until_returned.enter_context(self._links.trivial(connection))
-                    connection.rollback()  # The pool may have been told not to.
+                    connection.rollback()  # The pool may be set not to roll back.
                 except BaseException:
                     connection.invalidate()
                     raise

@@ -1,4 +1,4 @@
-"""What a pool can give."""
+"""Reads a pool's size, idle connections and timeout."""
 
 import math
 
@@ -7,6 +7,7 @@ from sqlalchemy.pool import AssertionPool, Pool, QueuePool, SingletonThreadPool,
 from dbguard._adapters.sqlalchemy import private
 
 DEFAULT_TIMEOUT = 30.0
+"""Seconds to wait where a pool has no timeout setting. It is `QueuePool`'s default."""
 
 
 def can_run_out(pool: Pool) -> bool:

@@ -14,7 +14,7 @@ RETURN = "_do_return_conn"
 record_of = attrgetter("_connection_record")
 """The pool's entry for a connection, or None once that is detached."""
 record_of_statement = attrgetter("_dbapi_connection._connection_record")
-"""The same, for an execution context."""
+"""The pool's entry for the connection of an execution context."""
 
 await_: Any = getattr(sa.util, "await_", None) or getattr(sa.util, "await_only", None)
 
@@ -29,12 +29,12 @@ def max_overflow(pool: QueuePool) -> int:
 
 
 def isolation_level(dialect: Any) -> str | None:
-    """As given to `create_engine`."""
+    """The isolation level that was passed to `create_engine`."""
     return getattr(dialect, "_on_connect_isolation_level", None)
 
 
 def number_of(session: Any) -> int:
-    """Each new session has a higher one."""
+    """The session's serial number. Each new session has a higher one."""
     return int(session.hash_key)
 
 
@@ -47,7 +47,7 @@ def at_checkin(record: Any, callback: Callable[[Any], object]) -> None:
 
 
 def check(pool: Pool) -> None:
-    """Fail now, and not in some later request, if any of these has moved."""
+    """Fail now, and not in some later request, if one of these private names has moved."""
     record = getattr(base, "_ConnectionRecord", object)
     found = {
         RETURN: hasattr(pool, RETURN),

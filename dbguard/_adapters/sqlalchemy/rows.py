@@ -1,4 +1,10 @@
-"""Which row a statement is about to lock, as far as its text and parameters show."""
+"""Works out which row a statement is about to lock, from its text and parameters.
+
+Two statements ask for the same row if each is an `UPDATE`, a `DELETE` or a `SELECT ... FOR UPDATE`,
+and they have the same table and the same equalities in their `WHERE`. Two upserts do if they have
+the same table and the same key. Terms are compared as text, in order, with their parameters'
+values.
+"""
 
 import functools
 import re
@@ -10,6 +16,7 @@ from dbguard._core.shape import FOR_UPDATE, UPSERT
 Span = tuple[int, int]
 
 LONGEST = 4096
+"""Characters. A longer statement is not examined."""
 _NAME = r"""[\w.`"]+"""
 _VALUE = r"%\((\w+)\)s|%s|\?|\$(\d+)|(?<![:\w]):(\w+)"
 _PLACEHOLDER = re.compile(rf"'[^']*'|%%|({_VALUE})")
@@ -25,19 +32,20 @@ _INSERT = re.compile(
 _COMMA = re.compile(r",|$")
 _NEVER_WAITS = re.compile(r"\bSKIP\s+LOCKED\b|\bNOWAIT\b", re.IGNORECASE)
 _UNCLEAR = re.compile(r"\b(?:OR|SELECT|BETWEEN)\b|\w\(", re.IGNORECASE)
+"""A `WHERE` or a key with any of these does not plainly name a row."""
 _AND = re.compile(r"\bAND\b|$", re.IGNORECASE)
 _CONDITION = re.compile(r"[<>]")
-"""Such as `stock >= 2`, which says whether to change a row and not which."""
+"""A comparison such as `stock >= 2` is ignored. It says whether to change a row, not which row."""
 
 
 def row_of(text: str, parameters: Any) -> Hashable:
-    """Equal for two statements only if they ask for the same rows. None if that is unclear."""
+    """A value that is equal for statements that ask for the same row. None if that is unclear."""
     if len(text) > LONGEST or (plan := _plan(text)) is None:
         return None
     where, keys = plan
     try:
         return where, repr([parameters[key] for key in keys])
-    except (LookupError, TypeError):  # What looked like a placeholder was none.
+    except (LookupError, TypeError):  # Something that looked like a placeholder was not one.
         return None
 
 
@@ -57,7 +65,7 @@ def _plan(text: str) -> tuple[str, list[int | str]] | None:
 
 
 def _selected(text: str) -> tuple[str, list[Span]]:
-    """The equalities of its WHERE."""
+    """The statement's table, and the spans of the equalities in its `WHERE`."""
     found = _STATEMENT.search(text)
     if found is None or _NEVER_WAITS.search(text) or _UNCLEAR.search(found[2]):
         return "", []
@@ -68,7 +76,7 @@ def _selected(text: str) -> tuple[str, list[Span]]:
 
 
 def _inserted(text: str, upsert: re.Match[str]) -> tuple[str, list[Span]]:
-    """The values of the columns that must conflict, or else of those that it would not update."""
+    """An upsert's table and its key's spans: the conflict columns, or else those not updated."""
     if (found := _INSERT.search(text)) is None:
         return "", []
     values = _split(text, found.span(3), _COMMA)

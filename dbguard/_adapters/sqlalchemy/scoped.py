@@ -1,4 +1,4 @@
-"""Scoped sessions, which a load reaches through no argument and no variable of its key."""
+"""Tracks scoped sessions, which a load can use although no argument or variable shows them."""
 
 import contextlib
 import inspect
@@ -14,12 +14,14 @@ from dbguard._core.context import current
 MOST_REGISTRIES = 100
 
 registries: list[Any] = []
-"""Those that have been used."""
+"""The registries of scoped sessions that the app has used."""
 
 
 class Scopes:
-    """A load that runs apart from its caller has sessions of its own, which nobody else would
-    close. It has its caller's where that has one already."""
+    """The scoped sessions of a load that runs in its own task or thread.
+
+    The load uses any session that its caller already has. Any other is its own, to be closed here.
+    """
 
     def __init__(self) -> None:
         self._callers = {x: x.scopefunc() for x, _ in open_sessions() if hasattr(x, "scopefunc")}
@@ -43,9 +45,9 @@ class Scopes:
 
 
 def open_sessions() -> Iterator[tuple[Any, Any]]:
-    """Those that the running code would get, each with its registry."""
+    """Yield each registry that has a session for the running code, with that session."""
     for registry in registries:
-        with contextlib.suppress(Exception):  # Its scope is a request, and this is none.
+        with contextlib.suppress(Exception):  # A scope function may fail outside a request.
             if registry.has():
                 yield registry, registry()
 

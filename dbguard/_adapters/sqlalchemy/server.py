@@ -1,4 +1,4 @@
-"""Everything that looks after an engine's connections from outside its requests, put together."""
+"""Wires up the parts that look after an engine's connections from outside its requests."""
 
 import contextlib
 from asyncio import AbstractEventLoop
@@ -29,11 +29,11 @@ from dbguard._monitoring.snapshot import Blocker
 
 
 class Server:
-    """SQLite and databases that dbguard does not know have no `links` and no `supervisor`."""
+    """One engine's parts. SQLite and unknown databases have no `links` and no `supervisor`."""
 
     pool: Pool
     new_pool: Callable[[], Pool]
-    """Makes one like it that is not gated."""
+    """Makes a pool like `pool` that has no gate."""
     links: Links | None = None
     supervisor: Supervisor | None = None
 
@@ -72,7 +72,10 @@ class Server:
             self._side.close()
 
     def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
-        """Whether it was still in the same transaction. Raises ValueError if that is forbidden."""
+        """End a blocking session. The future says whether it was still in the same transaction.
+
+        The future raises `ValueError` if the server forbids this.
+        """
         database, outcome = self.database, Future[bool]()
 
         def end(side: SideConnection) -> None:

@@ -1,4 +1,4 @@
-"""What a session or a connection leads to, and whether it has changes that may be rolled back."""
+"""Identifies sessions and connections for cache keys, and finds their uncommitted changes."""
 
 import contextlib
 import functools
@@ -26,11 +26,13 @@ from dbguard._core.tags import digest
 from dbguard._core.values import NotPlain, closure_of, text_of
 
 MOST_SETTINGS = 50
+"""The most settings tracked per connection, or connections per session. More prevent caching."""
 _USED, _COMMITTED = "_dbguard_permits", "_dbguard_committed"
 _CONNECTIONS, _SINCE = "_dbguard_connections", "_dbguard_since"
 _OWN_ATTRIBUTES = frozenset(
     {*vars(Session()), *dir(Session), *vars(AsyncSession()), *dir(AsyncSession)}
 )
+"""The attributes that every session has. Any other was set by the app, and goes into the key."""
 _of_pools = weakref.WeakKeyDictionary[Any, str]()
 
 
@@ -119,7 +121,7 @@ def autocommits(session: Session) -> bool:
 
 
 def has_committed(session: Session) -> bool:
-    """Whether it may have committed a write, and has begun no other."""
+    """Whether the session may have committed a write, and has not begun another."""
     followed = follow_sessions.cache_info().currsize and None not in _used(session)
     begun = session.in_nested_transaction() or Sessions.has_changes(session)
     return (_COMMITTED in vars(session) or not followed) and not begun
@@ -130,12 +132,12 @@ def note_commit(permit: Permit) -> None:
         vars(session)[_COMMITTED] = True
     permit.wrote = False
     if permit.settings and len(permit.settings) <= MOST_SETTINGS:
-        permit.settings += ("commit",)  # Some of them end here.
+        permit.settings += ("commit",)  # Some settings end with the transaction.
 
 
 @functools.cache
 def follow_sessions() -> None:
-    """Only apps that cache pay for this."""
+    """Start to track each session's connections. Only apps that cache pay for this."""
 
     def began(session: Session, _: object, connection: Connection) -> None:
         # A setting may outlast its transaction, so the permits that have any are remembered.
@@ -158,7 +160,7 @@ def follow_sessions() -> None:
 
 
 def _used(session: Session) -> list[Permit | None]:
-    """None stands for a connection whose statements were not seen."""
+    """The permits that the session has used. None stands for a connection that was not watched."""
     return vars(session).get(_USED) or []
 
 
@@ -168,7 +170,7 @@ def _connections(session: Session) -> list[Connection]:
 
 
 def _added_to(value: object, own: Container[str]) -> dict[str, Any]:
-    """The attributes that the app has set on it."""
+    """The attributes that the app has set on `value`, which are all but those in `own`."""
     attributes = getattr(value, "__dict__", {}).items()
     return {k: v for k, v in attributes if k not in own and not k.startswith(("_dbguard", "_sa_"))}
 
@@ -207,7 +209,7 @@ def _of_bind(bind: Connection | Engine) -> object:
             raise NotPlain
         settings = _settings(permit)
     if (pool := engine.pool) not in _of_pools:
-        # Its `connect_args` are there, and a search path or a role may be among them.
+        # The creator holds the `connect_args`, which may set a search path or a role.
         made = (
             _outline(private.creator_of(pool)),
             _of_listeners([pool.dispatch.connect, pool.dispatch.checkout]),
@@ -246,7 +248,7 @@ def _of_listeners(events: Iterable[Any]) -> list[str]:
 
 
 def _made_with(value: Any, *within: Any) -> object:
-    """A function as its name and the values that it carries. Anything else as it is."""
+    """Reduce a function to its name and the values that it carries. Return other values as is."""
     if any(each is value or each is session_of(value) for each in within):
         return None
     if isinstance(value, functools.partial):
@@ -262,7 +264,7 @@ def _made_with(value: Any, *within: Any) -> object:
 
 
 def _outline(function: Any) -> str:
-    """For an engine's, which all its callers share. An object counts by its type and strings."""
+    """Describe an engine's listener or creator. Objects in it count by their type and strings."""
 
     def simplify(value: Any) -> object:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""One connection outside the engine's pool, which is full whenever it is needed."""
+"""The side connection, for cancels and the watcher. It is outside the pool, which may be full."""
 
 import contextlib
 import math
@@ -17,12 +17,14 @@ from dbguard._core.errors import Overloaded
 from dbguard._core.waiting import Parker, Signal
 
 KEPT_OPEN = 2.0
-"""Seconds for which it outlasts its last use."""
+"""Seconds for which the side connection stays open after its last use."""
 LONGEST_WAIT = 30.0
+"""The most seconds for which a side connection may wait in a pooler's queue."""
 CLOSES_WITHIN = 0.5
+"""Seconds for which `Side.close` waits for the connection to close."""
 
 _inherited: list[object] = []
-"""In a forked child. Dropping one could make its driver end the parent's session."""
+"""The parent's connections, kept alive after a fork, or a driver might end the parent's session."""
 
 
 class SideConnection:
@@ -47,7 +49,7 @@ class SideConnection:
             pooled = self._pool.connect()
             self.link = self._links.disown(record_of(pooled))
             self._connection = pooled.dbapi_connection
-            pooled.detach()  # Its return to the pool could be cut short by the loop's end.
+            pooled.detach()  # Otherwise the end of the loop could cut its return to the pool short.
         return self._connection
 
     def ask(self, statement: str) -> list[list[Any]]:
@@ -69,7 +71,7 @@ class SideConnection:
 
 
 class Side:
-    """One thread or task does its jobs, and exists only while there are some."""
+    """Runs jobs on the side connection, in a thread or task that ends when it has none left."""
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class Side:
         self._jobs, self._current = {}, None
 
     def submit(self, key: Hashable, job: Callable[[SideConnection], None]) -> None:
-        """Only the supervisor's thread calls this. A job that raises closes the connection."""
+        """Queue `job`. Only the supervisor calls this. If `job` raises, the connection closes."""
         self._jobs[key] = job
         if (side := self._current) is None or side.over:
             side = self._current = SideConnection(self._new_pool(), self._dialect, self._links)
@@ -100,7 +102,7 @@ class Side:
             side.parker.wake()
 
     def apart(self, job: Callable[[SideConnection], None]) -> None:
-        """From any thread, on a connection of its own."""
+        """Run `job` on a new connection of its own. Any thread may call this."""
         side = SideConnection(self._new_pool(), self._dialect, self._links)
 
         def work() -> None:
@@ -114,10 +116,10 @@ class Side:
         return self._current is not None and not self._current.over
 
     def give_up_after(self, patience: float, now: float) -> None:
-        """Drop one whose job has hung.
+        """Drop the side connection if its job has hung for `patience` seconds.
 
-        A pooler keeps a client in its queue even after that has left, so one that it has just
-        let in is given longer each time.
+        A pooler keeps a client in its queue even after the client has left. So a connection that a
+        pooler has accepted but not yet served gets twice as long after each drop.
         """
         side = self._current
         if side is None or side.over or now - side.busy_since < patience:
@@ -129,7 +131,7 @@ class Side:
         self.drop()
 
     def close(self) -> None:
-        """From where the driver could block, as in `dispose`."""
+        """Drop the connection and wait for it to close. Call this only where a driver may block."""
         side, errands = self._current, self._errands
         self.drop()
         if side is not None:
@@ -137,7 +139,7 @@ class Side:
                 errands.wait(side.closed.wait(errands.parker(), CLOSES_WITHIN))
 
     def drop(self) -> None:
-        """Without waiting for the server."""
+        """Abandon the connection and its jobs, without waiting for the server."""
         side, self._current = self._current, None
         self._jobs.clear()
         if side is None:
@@ -162,7 +164,7 @@ class Side:
                 try:
                     self._jobs.pop(next(iter(self._jobs.copy())))(side)
                     self._dropped = 0
-                    if self._links.pooled is not False:  # It may be keeping one of the places.
+                    if self._links.pooled is not False:  # It may be taking up a place in a pooler.
                         side.close()
                 except Exception:
                     side.close()

@@ -8,7 +8,9 @@ from greenlet import getcurrent
 from dbguard._admission.lane import Lane, Site
 
 _PASSED = frozenset({"sqlalchemy", "sqlmodel", "contextlib", "dbguard", "opentelemetry"})
+"""Packages whose frames are skipped in the search for the app's line."""
 _BEYOND = frozenset({"asyncio", "anyio", "threading", "concurrent"})
+"""Packages that run tasks and threads. The search ends at their frames."""
 _MOST_FILES = 10_000
 _UNKNOWN: Site = ("", 0)
 
@@ -23,13 +25,13 @@ def of_task(_: Lane) -> Site:
 
 
 def of_statement() -> Site:
-    """The app's code may be inside the greenlet too, as with `run_sync`."""
+    """Find the app's line, inside the greenlet (as with `run_sync`) or else in its parent."""
     site, parent = _nearest(sys._getframe(2))[0], getcurrent().parent
     return _nearest(parent.gr_frame)[0] if site is _UNKNOWN and parent is not None else site
 
 
 def of_thread(lane: Lane) -> Site:
-    """A session puts a dozen frames in between, so first look where the lane's last site was."""
+    """Find the app's line. The lane's last depth is tried first, to skip a dozen frames."""
     if lane.last_site is not None:
         depth, code, instruction, site = lane.last_site
         try:

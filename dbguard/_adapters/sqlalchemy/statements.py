@@ -33,7 +33,7 @@ Execute = Callable[[Any, str, Any, Any], None]
 
 
 class Statements:
-    """Wraps the dialect's methods. Events would cost more, and none brackets a failure too."""
+    """Wraps the dialect's execute methods. Events cost more, and do not bracket a failure."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Statements:
                     permit.running = permit.runner = permit.execution = permit.line = None
                     permit.sql += now - began
                     add(shape, permit.lane, now - began, now)
-            except Exception:  # After any other, SQLAlchemy closes the connection.
+            except Exception:  # After any other `BaseException`, SQLAlchemy closes the connection.
                 if permit.cancel is not None:
                     cancels.after(permit, context, request, keep=True)
                 raise
@@ -110,7 +110,7 @@ class Statements:
             record = record_of_statement(context)
             permit = getattr(record, "dbguard_permit", None)
             if permit is None and record is not None and self._gated:
-                # The dialect's first look at the server, or the guard is off.
+                # The dialect is setting up a new connection, or the guard is off.
                 return execute(cursor, text, parameters, context)
             supervised = not permit or permit.bounded or (request and request.supervised)
             if permit and shape.plain and not supervised:
@@ -170,7 +170,7 @@ class Statements:
             raise
 
     def _run(self, statement: Statement, request: RequestContext | None) -> float:
-        """Returns when the supervisor was to stop it."""
+        """Run the statement. Returns the time at which the supervisor would have stopped it."""
         permit, shape, due = statement.permit, statement.shape, math.inf
         if request is not None and request.job is not None and shape.query:
             request.job.check_statement()
@@ -212,7 +212,7 @@ class Statements:
         permit = getattr(record_of_statement(context), "dbguard_permit", None)
         if permit is None:
             return fetch()
-        # Closing a cursor may read the rest of its rows, so that is what has to be stopped then.
+        # Past the deadline, close the cursor. That may read the remaining rows, so it is timed too.
         late = self._clock() >= due
         step, permit.due = context.cursor.close if late else fetch, due
         try:
@@ -231,7 +231,7 @@ class Statements:
         return rows[0]
 
     def _ping(self, context: Any, permit: Permit) -> None:
-        """On a request's own connection, so it meets the same queues and needs no permit."""
+        """Ping on the request's own connection, so it meets the same queues and needs no permit."""
         permit.ping, links = False, self._server.links
         # SQLite has no server whose queues a ping could meet.
         if context.dialect.name == "sqlite" or not (self._flags.enforcing or links):

@@ -1,6 +1,6 @@
-"""One thread for each engine in use, for all that no request may wait for.
+"""Each engine's background thread, which sends cancels, runs the watcher and talks to the fleet.
 
-It is no task, since a sync engine can block the event loop.
+It is a thread and not a task, since a sync engine can block the event loop.
 """
 
 import contextlib
@@ -27,9 +27,11 @@ from dbguard._core.policy import SLOW
 from dbguard._core.waiting import ThreadParker, run_blocking
 
 CALM_POLL = 0.05
+"""Seconds between the thread's rounds while nothing is slow or waiting."""
 IDLE_FOR = 30.0
 """Seconds without a checkout after which the thread ends."""
 LEAST_PATIENCE = 0.4
+"""The fewest seconds that the server gets to answer before it may count as silent."""
 
 
 class Supervisor:
@@ -86,7 +88,7 @@ class Supervisor:
         self._parker.wake()
 
     def _join(self) -> None:
-        """Until a ping has shown otherwise, there may be a pooler."""
+        """Update this worker's place in the fleet. A pooler is assumed until a ping shows none."""
         worker = self._worker * (self._flags.enforcing and not self._closed)
         fleet, pooled = self._admission.gate.fleet, self._links.pooled is not False
         if (fleet.worker, fleet.room.pooled) != (worker, pooled and bool(worker)):
@@ -115,7 +117,8 @@ class Supervisor:
 
     def _retire(self) -> bool:
         with self._starting:
-            self.running = False  # First, so that a checkout either sees this or is seen.
+            # Clear this first, so that a checkout either starts a new thread or is seen below.
+            self.running = False
             self.running = bool(self._admission.gate.scheduler.permits)
             return not self.running
 
@@ -145,7 +148,7 @@ class Supervisor:
         return min(due, now + (POLL if busy else CALM_POLL))
 
     def _lagging(self, late: float, now: float) -> bool:
-        """An answer that this process has had no time to read looks like none at all."""
+        """Whether this process runs late. An unread answer would then look like no answer."""
         gate, loop = self._admission.gate, self._errands.loop
         if not self._errands.is_async or loop is None or not loop.is_running():
             self._loop_asked = math.inf

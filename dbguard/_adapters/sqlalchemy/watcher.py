@@ -19,8 +19,9 @@ from dbguard._monitoring.inside import Sessions, inside
 from dbguard._monitoring.snapshot import Inside
 
 EVERY = 0.5
+"""The fewest seconds between looks. A look is one reading of the server's list of sessions."""
 ASK_EVERY = 0.2
-"""For the look of another worker."""
+"""Seconds between checks of the ledger for another worker's look."""
 KEPT = 2.0
 """Seconds for which a look is worth reading."""
 
@@ -32,9 +33,9 @@ class Look:
     """None if the server did not answer."""
     inside: Inside | None = None
     fresh: bool = False
-    """Its connection was opened for it."""
+    """Whether a new connection was opened for this look."""
     began: float = -math.inf
-    """On this worker's clock, and too early rather than too late."""
+    """When the look began, on this worker's clock. An estimate errs on the early side."""
 
 
 @cache
@@ -43,7 +44,7 @@ def _looks() -> TypeAdapter[Look]:
 
 
 class Watcher:
-    """Workers with one role see the same, so the one that holds a note looks for all of them."""
+    """Workers with the same role see the same sessions, so one looks and shares the result."""
 
     def __init__(
         self, database: Database, dialect: str, role: str, admission: Admission, side: Side
@@ -83,12 +84,12 @@ class Watcher:
         patience: float,
         now: float,
     ) -> Look | None:
-        """A new look, if there is one. `every` is infinite while none is wanted."""
+        """Return a new look, if there is one. `every` is infinite while none is wanted."""
         if self._pending is not None:
             look = self._finish(patience, now)
             if look is not None:
                 self._heard = _looks().dump_json(look, exclude={"began"}).decode()
-                # Another worker may get through where this one does not.
+                # After a failure, give up the turn sooner, since another worker may get through.
                 lasts = EVERY + ASK_EVERY if look.view else max(0.001, EVERY - look.took)
                 shared = Write(self._shared, self._heard, KEPT, force=True)
                 exchange(Ask(None, (shared, Write(self._turn, "", lasts))))
@@ -109,7 +110,7 @@ class Watcher:
         self._heard = note.value
         try:
             look = _looks().validate_json(note.value)
-        except ValidationError:  # Of another release.
+        except ValidationError:  # Another release of dbguard wrote it.
             return None
         look.began = now - (KEPT - note.left) - look.took
         self.last, self._seen_at = look, look.began + look.took
@@ -139,7 +140,7 @@ class Watcher:
             return None
         pending, self._pending = self._pending, None
         if not pending:
-            asked = self._side.working  # Otherwise it is not the server that has failed.
+            asked = self._side.working  # If the job never ran, the server is not at fault.
             self._side.give_up_after(patience - ASK_EVERY, now)
             return look if asked else None
         found, look.fresh = pending[0]
