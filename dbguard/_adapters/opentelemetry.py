@@ -8,14 +8,14 @@ from dbguard._core.context import RequestContext
 
 
 def active() -> bool:
-    """FastAPI always imports the API, and redis-py the SDK's metrics. Neither records a span."""
+    """Whether the app traces. An import proves little, since FastAPI and redis-py import parts."""
     trace = sys.modules.get("opentelemetry.trace")
     installed = trace and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
     return bool(installed or "opentelemetry.sdk.trace" in sys.modules)
 
 
 def annotating(send: Send, request: RequestContext) -> Send:
-    """At the start of the response, since its end may end the span."""
+    """Wrap `send` to annotate the span when the response starts, as its end may end the span."""
     span = sys.modules["opentelemetry.trace"].get_current_span()
     if not span.is_recording():
         return send

@@ -1,4 +1,4 @@
-"""What the kernel knows of a thread's wait for a processor. Only Linux tells."""
+"""Reads how long a thread has waited for a processor. Only Linux reports this."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ _last = threading.local()
 
 
 def computation(seconds: float) -> Computation | None:
-    """For the running thread, which has just computed for so long."""
+    """Estimate how long this thread waited for a core while it computed for `seconds`."""
     try:
         ran, queued = map(int, _SCHEDULED.read_text().split()[:2])
         cores = len(os.sched_getaffinity(0))

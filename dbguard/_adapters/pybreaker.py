@@ -9,7 +9,7 @@ from dbguard._core.log import logger
 
 
 class Listeners(CircuitBreakerListener):
-    """The user's listeners, each shielded from the others' exceptions."""
+    """Calls the user's listeners, so that an exception in one does not stop the others."""
 
     def __init__(self) -> None:
         self.all: list[CircuitBreakerListener] = []
@@ -48,7 +48,7 @@ class Mirror:
             logger.debug("Breaker [%s] half-open", breaker.name)
             breaker.half_open()
         else:
-            # Failed probes repeat for as long as a fault lasts; only its start is news.
+            # Probes fail for as long as a fault lasts, so only the first opening is a warning.
             level = logging.WARNING if breaker.current_state == "closed" else logging.DEBUG
             logger.log(level, "Breaker [%s] opened: %s", breaker.name, cause)
             breaker.open()

@@ -1,1 +1,1 @@
-"""What the operator sees."""
+"""The Prometheus adapter, which exports a guard's metrics."""

@@ -16,7 +16,10 @@ _INDICES = range(len(_BOUNDS))
 
 
 class Histograms:
-    """Only `observe` reaches the files of multi-process mode, so there it is called for each."""
+    """One histogram family.
+
+    In multi-process mode each count is replayed through `observe`, which alone writes to the files.
+    """
 
     def __init__(self, name: str, about: str, labels: tuple[str, ...]) -> None:
         self._name, self._about, self._labels = name, about, labels

@@ -1,12 +1,12 @@
-"""Which lanes have series of their own. Each has about 40, which make up most of a scrape."""
+"""Picks the lanes that get their own series. A lane has about 40, so they dominate a scrape."""
 
 from dbguard._admission.lane import Lane
 from dbguard._core.policy import SLOW
 
 FIRST = 15
-"""So many lanes of an engine have their own whatever they do, which covers a small app."""
+"""This many lanes of an engine always get their own series, which covers a small app."""
 MOST = 100
-"""Up to this many have their own once they are in trouble."""
+"""Further lanes get their own series once they are in trouble, up to this many in all."""
 OTHERS = "other lanes"
 
 
@@ -15,7 +15,7 @@ class LaneLabels:
 
     def __init__(self) -> None:
         self._own: dict[str, set[str]] = {}
-        """The names of those lanes, by engine."""
+        """By engine, the names of the lanes that have their own series."""
 
     def of(self, engine: str, lane: Lane) -> str:
         own, name = self._own.setdefault(engine, set()), lane.spec.name

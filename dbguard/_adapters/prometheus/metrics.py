@@ -96,7 +96,7 @@ class _Families(Collector):
         self.publish()
         metrics = [metric for family in self._all() for metric in family.collect()]
         for metric in metrics:
-            # These would double each counter, only to say when a scrape first saw it.
+            # `_created` samples would double each counter, and only say when it was first scraped.
             metric.samples = [x for x in metric.samples if not x.name.endswith("_created")]
         return metrics
 
@@ -112,7 +112,7 @@ _registries: weakref.WeakKeyDictionary[CollectorRegistry, _Families] = weakref.W
 
 
 class Metrics:
-    """One guard's metrics. No failure in here reaches a request."""
+    """One guard's metrics. A failure to update them never reaches a request."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class Metrics:
         self._families.guards.pop(self._name, None)
 
     def counter(self, name: str, *, function: bool = False) -> Callable[[str], None]:
-        """What counts one request to a route, or one call of a function, under an outcome."""
+        """A function that counts one request to a route, or one cached call, by its outcome."""
         family = self._families.calls if function else self._families.requests
         counts = self._outcomes.setdefault((family, name), {})
 
@@ -176,7 +176,7 @@ class Metrics:
         return count
 
     def outcomes(self) -> dict[str, dict[str, int]]:
-        """Of the routes that have had a request."""
+        """The counts by outcome of each route that has had a request."""
         requests, outcomes = self._families.requests, self._outcomes.copy().items()
         return {name: n.copy() for (family, name), n in outcomes if n and family is requests}
 
@@ -242,7 +242,7 @@ class Metrics:
             and not self._lifecycle.serving
             and processes.folder() is not None
         ):
-            values = dict.fromkeys(self._gauges, 0.0)  # The master of workers, which is not one.
+            values = dict.fromkeys(self._gauges, 0.0)  # A master process reports zeros.
         for (gauge, names), number in values.items():
             if self._gauges.get((gauge, names)) != number:
                 gauge.labels(*names).set(number)

@@ -15,7 +15,9 @@ from dbguard._adapters.files import try_lock
 from dbguard._core.lifecycle import no_fork
 
 PUBLISH_EVERY = 0.25
+"""Seconds between copies of this worker's counts to the files that a scrape reads."""
 DROP_DEAD_EVERY = 4
+"""Dead workers are looked for once in this many rounds of publishing."""
 _THREAD = "dbguard-metrics"
 
 
@@ -30,13 +32,13 @@ def keep_publishing(publish: Callable[[], None]) -> None:
 
 
 def _once(publish: Callable[[], None]) -> None:
-    # A guard may come or go meanwhile, and is then published next time.
+    # If a guard is added or removed during the iteration, the next round publishes it.
     with no_fork, contextlib.suppress(RuntimeError):
         publish()
 
 
 def _run(publish: Callable[[], None]) -> None:
-    """Each worker holds a lock for life. Unlike a process id, that is true across containers."""
+    """Keep publishing. A lock shows that this worker lives, as a pid cannot across containers."""
     own, lock = Path(folder() or "", f"dbguard_{os.getpid()}.lock"), None
     for turn in itertools.count():
         if turn % DROP_DEAD_EVERY == 0:
