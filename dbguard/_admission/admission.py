@@ -1,4 +1,4 @@
-"""Waiting at a gate, from any thread or loop."""
+"""Lets any thread or event loop use a gate, and wait at it."""
 
 import contextlib
 import math
@@ -28,9 +28,9 @@ T = TypeVar("T")
 class Admission:
     """A `Gate` behind a lock.
 
-    The garbage collector returns connections on any thread, in the middle of any code, this
-    class's included. So whatever gives a permit back never waits for the lock: if that is taken,
-    the job is left for its holder, who looks for such jobs after letting go.
+    The garbage collector can return a connection on any thread, in the middle of any code, even
+    this class's. So returning a permit never waits for the lock. If the lock is taken, the call is
+    queued in `_jobs`, and the lock's holder runs it after releasing the lock.
     """
 
     def __init__(
@@ -42,16 +42,16 @@ class Admission:
         on_change: OnChange,
     ) -> None:
         self.alone = True
-        """Its guard has no other, so no request could have gone to another database."""
+        """This is the guard's only engine, so no request can be meant for another database."""
         self.clock = clock
         self.start_ping: Callable[[Permit], object] = bool
-        """Starts a round trip under the permit, and hands that to `pinged` afterwards."""
+        """Sends a ping with the given permit, and then passes the permit to `pinged`."""
         self.start_count: Callable[[Count], object] = bool
-        """Starts the statements of one, and hands each permit to `pinged` afterwards."""
+        """Sends the statements of a `Count`, and then passes each permit to `pinged`."""
         self.wake_fleet: Callable[[], object] = bool
-        """Has `ask_fleet` called soon. It must not block."""
+        """Asks the supervisor to call `ask_fleet` soon. It must not block."""
         self.start_cancel: Callable[[Permit], object] = bool
-        """Gets ready to stop its statement, and then goes on in `cancelling`."""
+        """Starts to cancel the statement that is running under the given permit."""
         self._on_change = on_change
         self._new_gate = partial(Gate, name, capacity, pool_timeout)
         self._start()
@@ -76,7 +76,7 @@ class Admission:
         self._effects.append(partial(self.start_cancel, permit))
 
     def ping(self) -> None:
-        """Unless one is under way, or no connection is free. The lock must be held."""
+        """Start a ping, unless one is running or no connection is free. Needs the lock."""
         if (permit := self._stall.start_ping(self.clock())) is not None:
             self._effects.append(partial(self.start_ping, permit))
 
@@ -84,7 +84,7 @@ class Admission:
         self._effects.append(partial(self.start_count, count))
 
     def join_fleet(self, worker: str, *, pooled: bool) -> None:
-        """An empty `worker` leaves it."""
+        """Join the fleet under the name `worker`, or leave the fleet if the name is empty."""
         with self._locked() as now:
             self.gate.fleet.join(worker, pooled=pooled)
             self.gate.dispatcher.dispatch(now)
@@ -108,7 +108,7 @@ class Admission:
         self._soon(partial(self.gate.divide, reserve, fixed, spare))
 
     def take(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
-        self._lock.acquire()  # Half the cost of `with`.
+        self._lock.acquire()  # Explicit calls cost half as much as `with`.
         try:
             permit = self.gate.take(spec, owner, task_id, self.clock())
         finally:
@@ -118,7 +118,7 @@ class Admission:
         return permit
 
     def take_shared(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
-        """A permit, if quick work of this lane could have one at once."""
+        """Return a permit if quick work of this lane could have one at once."""
         with self._locked() as now:
             lane, scheduler = self.gate.lane(spec), self.gate.scheduler
             waiter = Waiter(lane, owner, task_id, now, now, None, weakref.ref(OUTSIDE))
@@ -158,7 +158,7 @@ class Admission:
         raise copy_of(waiter.refusal or Overloaded())
 
     def held_back(self, request: RequestContext) -> Waiter | None:
-        """What `request` would queue as, if it would have to. It is only a forecast."""
+        """Predict whether `request` would have to queue, and if so return its classified waiter."""
         lane = self.gate.lanes.get(request.lane)
         if lane is None or self.gate.is_clear(lane, self.clock()):
             return None
@@ -170,7 +170,7 @@ class Admission:
         return [permit for permit in self.gate.scheduler.permits.copy() if permit.owner == owner]
 
     def refuses(self, spec: LaneSpec, last: bool) -> bool:
-        """For any request of the lane, whoever it is from."""
+        """Whether an open breaker refuses the lane's next request, whoever the caller is."""
         with self._lock:
             gate, now = self.gate, self.clock()
             waiter = Waiter(gate.lane(spec), 0, EARLY, now, now, None, weakref.ref(OUTSIDE))
@@ -205,7 +205,7 @@ class Admission:
         while poll_interval is not None:
             due = self.clock() + poll_interval
             await parker.park(poll_interval)
-            # Without the lock, since the worst that a race does is to lose one sample of lag.
+            # No lock is needed: at worst, a race loses one sample of lag.
             now, permit = self.clock(), waiter.permit
             self.gate.lag.woke(now - (min(due, permit.granted) if permit else due), now)
             if permit is not None:
@@ -221,11 +221,11 @@ class Admission:
         breaker = gate.breaker
         if breaker.closed:
             breaker.successes += 1
-        elif not gate.fleet.room.pooled:  # A pooler lets anybody in, with or without a server.
+        elif not gate.fleet.room.pooled:  # A pooler accepts connections even if its server is down.
             self._soon(partial(breaker.succeeded, permit.granted))
 
     def release(self, permit: Permit) -> None:
-        # `_soon`, spelt out: this runs on every checkin.
+        # This is `_soon` inlined for speed, because it runs on every checkin.
         if self._lock.acquire(False):
             try:
                 self.gate.release(permit, self.clock())
@@ -237,7 +237,7 @@ class Admission:
             self._settle()
 
     def pinged(self, permit: Permit) -> None:
-        """`release`, for a ping that had a connection to itself."""
+        """Release the permit of a ping that had a connection to itself."""
         self._soon(partial(self.gate.pinged, permit))
 
     def unused(self, permit: Permit, failure: Overloaded | None) -> None:
@@ -262,7 +262,7 @@ class Admission:
                     self.gate.proofs.ping_answered(permit, began, now)
 
     def unreachable(self, permit: Permit, failure: Overloaded) -> None:
-        """Its checkout was counted as a success, but only a pooler had answered."""
+        """Count a failure for a checkout that seemed to succeed, but had reached only a pooler."""
         self.gate.breaker.successes = max(0, self.gate.breaker.successes - 2)
         self._soon(partial(self.gate.unreachable, permit.granted, str(failure)))
 
@@ -277,12 +277,12 @@ class Admission:
             self.ping()
 
     def reason_to_stop(self, permit: Permit) -> Overloaded | None:
-        """For one that was chosen to be cancelled."""
+        """Return the refusal for a permit that was chosen for cancelling, if it still applies."""
         with self._locked():
             return self.gate.reclaimer.refusal(permit)
 
     def locks(self, permit: Permit, row: Hashable, *, refusable: bool, observed: bool) -> None:
-        """A statement is about to lock `row`. Raises `Overloaded` if that is a hot one."""
+        """Note that a statement is about to lock `row`. Raises `Overloaded` for a hot row."""
         with self._locked() as now:
             if not (self.gate.reclaimer.locks(permit, row, now) and refusable):
                 return
@@ -300,7 +300,7 @@ class Admission:
         self._soon(partial(self.gate.stopped, permit, observed=observed))
 
     def overran(self, permit: Permit, failure: Overloaded) -> None:
-        """The server stopped a statement on this permit's connection."""
+        """Note that the server stopped a statement on this permit's connection."""
         self._soon(partial(self.gate.overran, permit, cause=str(failure)))
 
     def computed(self, spec: LaneSpec, computation: Computation) -> None:
@@ -317,7 +317,7 @@ class Admission:
             return read(self.gate, now)
 
     def answers(self, spec: LaneSpec, late: float) -> bool:
-        """Whether the lane's work can be waited for. `late` is how late the caller's timer was."""
+        """Whether the lane's work is worth waiting for. The caller woke `late` seconds late."""
         with self._locked() as now:
             gate, stall = self.gate, self._stall
             gate.lag.woke(late, now)
@@ -332,7 +332,7 @@ class Admission:
             return calm
 
     def prompt(self, spec: LaneSpec) -> bool:
-        """Whether the lane has no queue of slow work. It takes no lock."""
+        """Whether the lane has no queue of slow work. This takes no lock."""
         lane = self.gate.lanes.get(spec)
         return lane is None or not (lane.waiting and lane.slow_run)
 
@@ -349,6 +349,7 @@ class Admission:
         self._settle()
 
     def _settle(self) -> None:
+        """Run the queued jobs and then the gate's effects, without ever waiting for a lock."""
         while self._jobs and self._lock.acquire(False):
             try:
                 while self._jobs:

@@ -5,9 +5,9 @@ import math
 from dbguard._core.policy import LaneSpec
 
 LASTING = 1.0
-"""Seconds for which a queue must grow to be more than a burst, and for which that is remembered."""
+"""Seconds for which a queue must grow to be more than a burst. Many periods derive from this."""
 GROWTH = 1.2
-"""A queue has grown when it is this many times its last mark. Less is a steady queue's noise."""
+"""A queue has grown when it exceeds its last recorded length by this factor. Less is noise."""
 
 
 class Backlog:
@@ -26,7 +26,10 @@ class Backlog:
             self._mark, self._grew_at = length, now
 
     def keeps_growing(self, now: float) -> bool:
-        """Steady arrivals always set a mark in the last quarter of the queue's life."""
+        """Whether the queue has lasted, and has grown in the last quarter of its life.
+
+        Steady arrivals always make it grow within that quarter.
+        """
         age = now - self.since
         return self._mark > 0 and age >= LASTING and now - self._grew_at < age / 4
 
@@ -34,9 +37,9 @@ class Backlog:
         return now - self.refused_at < LASTING
 
     def gives_up_at(self, spec: LaneSpec, since: float, now: float, stood: float) -> float:
-        """For a protected lane's waiter, by what is known now. Infinite if it is to stay.
+        """Return when to refuse a waiter of a protected lane, or infinity if it should stay.
 
-        `stood` is when its queue came to a stop, or will unless it moves again.
+        `stood` is when its queue stopped moving, or will count as stopped unless it moves again.
         """
         soonest = since + spec.max_wait
         if spec.wait is not None or self.shedding(now) or self.keeps_growing(now):

@@ -10,15 +10,16 @@ WINDOW = 5.0
 """Seconds over which failures are weighed against successes, from the first failure on."""
 LEAST_FAILURES = 5
 FIRST_PAUSE = 0.25
+"""Seconds from opening to the first probe. The pause doubles after each failed probe."""
 LONGEST_PAUSE = 1.0
-"""Bounds the back-off, and with it the time from a fault's end to normal service."""
+"""The most seconds between probes, which bounds the time to recover once a fault has ended."""
 
 
 class Breaker:
     """Opens when at least half of recent results are failures.
 
-    Each result comes with the time at which its attempt began. One that began before the last
-    change of state says nothing about the present state, and is ignored.
+    Each result comes with the time at which its attempt began. An attempt that began before the
+    last change of state says nothing about the present state, so its result is ignored.
     """
 
     __slots__ = (
@@ -42,7 +43,7 @@ class Breaker:
         self.cause = ""
         """The last real failure, in words."""
         self.successes = 0
-        """While the breaker is closed, adding one here is all that `succeeded` would do."""
+        """While the breaker is closed, hot paths add to this instead of calling `succeeded`."""
         self._failures = 0
         self._probe_deadline = probe_deadline
         self._on_change = on_change
@@ -51,7 +52,7 @@ class Breaker:
         self._changed_at = self._window_at = self._probe_at = -math.inf
 
     def probe_due(self, now: float) -> bool:
-        """A probe past its deadline loses its place."""
+        """Whether a probe may start: the pause is over, or the last probe is past its deadline."""
         if self.state == "open":
             return now >= self._changed_at + self._pause
         return not self.closed and now >= self._probe_at + self._probe_deadline
@@ -94,7 +95,7 @@ class Breaker:
             self._change("open", now)
 
     def open(self, now: float, cause: str) -> None:
-        """For a failure that no attempt reports, since none ends."""
+        """Open the breaker directly, for when attempts hang and so never report a failure."""
         self.cause = cause
         if self.closed:
             self._change("open", now)

@@ -1,4 +1,4 @@
-"""A checkout that did not get its permit at once."""
+"""What a checkout does when it does not get its permit at once."""
 
 import contextlib
 import threading
@@ -14,7 +14,9 @@ from dbguard._core.policy import Tier
 from dbguard._core.waiting import Parker, ThreadParker
 
 BLOCKING_POLLS = 1000
+"""Sleeps of 1 ms for which sync code may block the event loop to get a connection."""
 RESPONSE_POLLS = 10
+"""Sleeps of `refusals.POLL` for which a task waits to see whether its critical request ends."""
 
 
 async def wait(
@@ -24,7 +26,7 @@ async def wait(
     task_id: int,
     parker: Parker | None,
 ) -> Permit:
-    """The request may move on meanwhile, and the checkout then asks again in its new lane."""
+    """Wait for a permit. If the request changes lane meanwhile, ask again in the new lane."""
     request = request or OUTSIDE
     while True:
         lane, refusable, began = request.lane, request.refusable, admission.clock()
@@ -43,14 +45,18 @@ async def wait(
             request.queued += admission.clock() - began
         if request.lane is lane or lane.tier is not Tier.CRITICAL:
             return permit
-        admission.unused(permit, None)  # It may be one of the reserve.
+        # The request is no longer critical, and this permit may be from the reserve.
+        admission.unused(permit, None)
 
 
 async def spare_the_reserve(
     admission: Admission, request: RequestContext, task_id: int, parker: Parker | None
 ) -> Permit | None:
-    """A critical request's task may outlast it, unless it is seen to be awaited. So it takes a
-    shared connection if there is one, and otherwise gives the request a moment to end."""
+    """Keep a task that may outlast its critical request from using the reserve.
+
+    Unless the request visibly awaits the task, take a shared connection if one is free, or else
+    wait a moment for the request to end. None means that the task must ask in the usual way.
+    """
     for _ in range(RESPONSE_POLLS):
         if parker is None or request.lane.tier is not Tier.CRITICAL or refusals.is_awaited(request):
             break
@@ -63,7 +69,7 @@ async def spare_the_reserve(
 async def refuse(
     admission: Admission, request: RequestContext, refusal: Overloaded, parker: Parker | None
 ) -> None:
-    """Raises `refusal`, unless the checkout is to try again."""
+    """Raise `refusal`, or return if the checkout should try again."""
     request.route_state.breaker = admission.refuses
     final = not (request.lane.sheddable and request.refusable)
     if final or await refusals.deliver(
@@ -94,12 +100,12 @@ def _busy(admission: Admission, request: RequestContext) -> bool:
 
 @contextlib.contextmanager
 def _blocked(request: RequestContext, waiter: Waiter) -> Iterator[None]:
-    """Brackets the time that a thread spends waiting at the gate."""
+    """Mark this thread as waiting at the gate, and widen the thread pool meanwhile."""
     thread, queue = threading.get_ident(), request.thread_queue or request.route_state.after
     queue.threaded = True
     if waiter.blamed is None:
         queue.blocked.add(thread)
-    elif request.inside:  # The lane's other callers are not to wait for this one.
+    elif request.inside:  # A suspect caller or URL must not hold up the lane's other requests.
         request.leave()
     try:
         with threads.replaced(request.lane.name, essential=request.urgent):

@@ -1,7 +1,7 @@
-"""Which requests are likely to be slow, and which caller, URL or route explains that.
+"""Predicts which requests will be slow, and finds the caller, URL or route that explains it.
 
-All that is known lives in the lanes and their permits, so callers cost no memory of their own.
-A look at a lane's permits is bounded by the size of the pool.
+All evidence is kept in the lanes and their permits, so callers cost no memory of their own.
+Scanning a lane's permits is cheap, because the size of the pool bounds their number.
 """
 
 import math
@@ -14,19 +14,19 @@ from dbguard._admission.scheduler import Scheduler
 from dbguard._core.policy import SLOW
 
 REPEATED = 2
-"""Slow holds that make a pattern. One may be an accident."""
+"""How many slow holds make a pattern. A single one may be an accident."""
 CROWD = 3
-"""Holds for one URL that make it hot. Two may meet by chance."""
+"""How many holds at once make a URL or row hot. Two may meet by chance."""
 CONVINCING = 8
-"""Holds in a row that outweigh a lane's usual mix of callers."""
+"""How many recent holds must all be from one caller before it counts as the lane's only caller."""
 BRIEF = 2
 """A slow hold is still brief up to this many times the threshold."""
 LAST_STEP = 3
-"""A request's later checkouts are taken to be alike."""
+"""A request's checkouts are numbered from 0. All from this number on are treated alike."""
 MIX_LASTS = 10.0
 """Seconds for which a lane is known to mix quick and slow work, and the longest trial pause."""
 TRIAL, EARLIER = "trial", "earlier"
-"""Flows of a suspect lane that count as quick: trials, and checkouts ahead of the slow one."""
+"""Flows that are quick even in a suspect lane: trials, and checkouts before the slow one."""
 
 
 class Classifier:
@@ -34,10 +34,10 @@ class Classifier:
         self._scheduler = scheduler
         self._trial_at = -math.inf
         self.presumes: Callable[[Lane], bool] = lambda _: False
-        """Whether the fleet's budget binds, and leaves no room for finding out about the lane."""
+        """Whether to treat the lane as slow on little evidence, as the fleet's budget binds."""
 
     def classify(self, waiter: Waiter, now: float) -> None:
-        """Set its key, rank and blame, and blame the holds that have the same cause."""
+        """Set the waiter's key, rank and blame, and blame the holds that have the same cause."""
         lane, caller, url = waiter.lane, waiter.caller, waiter.url
         if (step := min(waiter.step, LAST_STEP)) == lane.step:
             lane.step_at = now if step or lane.slow_run else lane.step_at
@@ -54,7 +54,7 @@ class Classifier:
                 own.append(permit)
         verdicts = lane.verdicts
         quick, slow = verdicts.count(caller), verdicts.count(~caller)
-        # One who makes all of a lane's requests, such as a proxy, is no narrower than the lane.
+        # Blaming a caller who makes all of a lane's requests, such as a proxy, explains nothing.
         alone = not caller or quick + slow == len(verdicts) >= CONVINCING
         waiter.key = caller if alone or own or caller in lane.flows else None
         if alone:
@@ -62,7 +62,7 @@ class Classifier:
                 if permit.blamed == caller:
                     permit.blamed, lane.slow_run = None, lane.slow_run + permit.slow
         elif slow > quick or not quick:
-            # Critical work is never held back for what is past.
+            # Critical work is a suspect only for its caller's current holds, never for past ones.
             known = slow >= REPEATED and not lane.critical
             if known or (own and any(p.owner != waiter.owner or p.blamed for p in own)):
                 return self._blame(waiter, caller, own)
@@ -72,7 +72,7 @@ class Classifier:
                 return self._blame(waiter, url, same)
             if url in lane.flows:
                 waiter.key = url
-        # If one other caller has made all of its recent holds, they say nothing about this one.
+        # If one other caller made all the lane's recent holds, they say nothing about this request.
         suspect = self._all_slow(lane, now) and (
             alone or len(verdicts) < CONVINCING or len(set(verdicts)) > 1
         )
@@ -91,7 +91,7 @@ class Classifier:
         return now - lane.mixed_at < MIX_LASTS
 
     def offer_trial(self, waiter: Waiter, now: float) -> None:
-        """In an overload, let a suspect show that its lane has turned quick.
+        """In an overload, let a suspect run as quick work, to see whether its lane has recovered.
 
         At other times a slow trial could not be cancelled, and suspects get their turns anyway.
         """
@@ -103,7 +103,10 @@ class Classifier:
             self.classify(waiter, now)
 
     def was_quick(self, permit: Permit, now: float) -> None:
-        """A quick look-up of the user says nothing about the query that follows it."""
+        """Record a quick hold, which clears the lane only if it is the checkout being judged.
+
+        A quick look-up of the user, for example, says nothing about the query that follows it.
+        """
         lane, step = permit.lane, permit.step if permit.step < LAST_STEP else LAST_STEP
         if computing := self._scheduler.computing.get(lane):
             computing.released(now - permit.since)
@@ -112,8 +115,8 @@ class Classifier:
                 return
             lane.step = step
         if lane.slow_run >= REPEATED and now - permit.since > SLOW:
-            # A delay that has just passed may have excused it, and the lane's whole queue would
-            # rush in. So it takes several.
+            # This hold was quick only thanks to the allowance for delay. Clearing the lane would
+            # let its whole queue rush in, so that takes several such holds.
             lane.slow_run = min(lane.slow_run, CONVINCING) - 1
             return
         lane.slow_run, lane.quick_granted, lane.quick_at = 0, permit.granted, now
@@ -142,7 +145,7 @@ class Classifier:
         lane.slow_hold, lane.step_at = math.inf if cut_short else max(hold, earlier / 2), now
 
     def _is_light(self, lane: Lane) -> bool:
-        """Whether one connection would soon clear its queue. It need not wait behind long holds."""
+        """Whether one connection would soon clear the lane's queue, so that it can go as quick."""
         return is_brief(lane, self._scheduler) and lane.waiting * lane.slow_hold < LASTING
 
     def _keeps_step(self, lane: Lane, now: float) -> bool:
@@ -150,7 +153,7 @@ class Classifier:
         return recent or any(permit.slow for permit in lane.permits)
 
     def _judge_by(self, lane: Lane, step: int, now: float) -> None:
-        """That is its first slow checkout, or until one has been slow, its last."""
+        """Set the checkout that the lane is judged by: its first slow one, else its last one."""
         lane.step_at = now
         if lane.step != step:
             lane.step, lane.quick_granted, lane.quick_at = step, -math.inf, -math.inf

@@ -1,4 +1,4 @@
-"""How many holds of a lane are of use at once, if it computes while it holds them.
+"""Limits the holds of a lane that does heavy computation while it holds a connection.
 
 Password hashes that run side by side on one core finish no sooner than in turn, and meanwhile
 every other request of the process waits for that core.
@@ -11,24 +11,24 @@ from dbguard._core.context import Computation
 from dbguard._core.policy import SLOW
 
 KEPT = 0.8
-"""Of the sums, at each hold's end."""
+"""The fraction of each running sum that is kept whenever a hold ends."""
 HABIT = 1.5
-"""What `_calls` must come to, which takes three in a row. Fewer may have been imports."""
+"""The `_calls` from which a lane is limited: three computations in a row. Fewer may be imports."""
 CROWDED = 1.5
-"""A computation that takes this many times its own time has had too few cores."""
+"""A computation had too few cores if it took more than this many times its processor time."""
 BUSY = 0.85
-"""Of its cores' time. The rest is not worth another hold to fill it."""
+"""The fraction of the cores' time to aim for. Filling the rest is not worth another hold."""
 OVERDUE = 4
-"""A hold of this many times its lane's mean is waiting for something else."""
+"""A hold that lasts this many times its lane's mean is taken to be waiting, not computing."""
 
 
 class Computing:
-    """One lane's."""
+    """Measures one lane's computations, and derives a `limit` on its holds from them."""
 
     def __init__(self, cores: float) -> None:
         self.limit = math.inf
         self._cores = cores
-        """Those that its computations get, which others may leave fewer than there are."""
+        """The cores that the lane really gets, which is fewer when other work uses them too."""
         self._calls = self._computed = self._queued = self._held = 0.0
 
     def computed(self, computation: Computation) -> None:
@@ -41,7 +41,7 @@ class Computing:
         self._cores = min(self._cores, most)
 
     def released(self, hold: float) -> None:
-        """What a hold spends on neither computing nor waiting for a core, another can use."""
+        """Update `limit` after a hold. The longer holds leave the cores idle, the more may run."""
         self._held += hold
         self._calls, self._computed, self._queued, self._held = (
             KEPT * each for each in (self._calls, self._computed, self._queued, self._held)
@@ -52,7 +52,7 @@ class Computing:
             self.limit = math.ceil(self._cores * (1 + idle / self._computed) * BUSY)
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
-        """Quick work does not wait for its lane's suspects."""
+        """Whether the lane is below `limit`. For a quick waiter, suspects' holds do not count."""
         lane, quick = waiter.lane, waiter.rank <= QUICK
         since = now - SLOW - OVERDUE * lane.mean_hold
         rivals = (p for p in lane.permits if p.since > since and not (quick and p.rank > QUICK))

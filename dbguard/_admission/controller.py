@@ -11,30 +11,34 @@ from dbguard._admission.lane import Permit
 from dbguard._core.policy import SLOW
 
 PERIOD = 0.2
+"""Seconds between reviews of the budget."""
 SAMPLES = 3
-"""The fewest that make a reading, so that one late statement makes none."""
+"""The fewest samples that make a reading, so that one late statement cannot cause a cut."""
 WINDOW = 256
-"""Calm samples that make a baseline."""
+"""How many calm samples are kept to compute a baseline."""
+FIRST_SAMPLES = 4 * SAMPLES
+"""Until a baseline has this many samples, it takes any, calm or not."""
 SLOWDOWN = 2.0
-"""Work is delayed at this multiple of its baseline..."""
+"""Work counts as delayed above this multiple of its baseline, if it also exceeds `NOISE`."""
 NOISE = 0.002
-"""...if that is also this many seconds more, so that scheduling jitter does not count."""
+"""Seconds above the baseline that are put down to scheduling jitter."""
 SEVERE = SLOW / 5
-"""So much more is worth a cut at once, even while slow work has no queue."""
+"""Seconds above the baseline that justify a cut even while slow work has no queue."""
 LONGEST_PAUSE = 16.0
-"""Seconds before a budget that was too much is tried again."""
+"""The most seconds to wait before a budget that proved too high is tried again."""
 PING = None
+"""The key of the pings' signal. Every other signal has a critical lane as its key."""
 PING_TRIPS = 3
-"""A ping is one to three round trips, by its driver and its transaction."""
+"""The most round trips that a ping takes. The number depends on the driver and the transaction."""
 TRIPS = 8
 """Round trips that a quick hold may need: a few statements, a begin and a commit."""
 MOST_EXCUSED = 2 * SLOW
-"""A longer delay would excuse the very work that causes it."""
+"""The most seconds of delay added to the slow threshold. More would hide the delay's cause."""
 
 
 @dataclass(eq=False, slots=True)
 class Signal:
-    """Work of a known cost: pings, or the SQL of one critical lane."""
+    """Timings of work whose normal cost is known: pings, or the SQL of one critical lane."""
 
     samples: list[float] = field(default_factory=list)
     calm: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))
@@ -42,7 +46,7 @@ class Signal:
     delay: float = 0.0
     read_at: float = -math.inf
     repeats: int = 0
-    """Readings in a row that were delayed."""
+    """How many readings in a row were delayed."""
 
     def late(self, seconds: float) -> bool:
         return seconds > max(SLOWDOWN * self.baseline, self.baseline + NOISE)
@@ -50,6 +54,8 @@ class Signal:
 
 @dataclass(slots=True)
 class Experiment:
+    """A cut on trial, with the `delay` that prompted it and the budget `before` it."""
+
     signal: Signal
     delay: float
     before: float
@@ -61,18 +67,18 @@ class Controller:
     """A cut is an experiment: it stands only if the delay falls once it has taken effect."""
 
     def __init__(self, now: float, record: Callable[[float, str], None]) -> None:
-        """`record` is given each new budget, and the reason for it."""
+        """`record` is called with each new budget and the reason for it."""
         self.budget = math.inf
-        """For the whole fleet."""
+        """How many connections slow work may hold in the whole fleet."""
         self.foreign = False
-        """Another worker has set it, and is the one to raise it."""
+        """Another worker has set the budget, and only that worker may raise it."""
         self.undone_at = -math.inf
         self.tasks_until = 0.0
-        """Until then some worker runs slow background work, which is to yield without a queue."""
+        """Until this time some worker runs slow background work, so a cut needs no queue."""
         self.due = now + PERIOD
         self.ping = Signal()
         self.pings: dict[Permit, float] = {}
-        """Those under way, and since when."""
+        """The pings that are running, each with its start time."""
         self.ping_at = self._pressed_at = self._set_at = -math.inf
         self._too_much, self._pause = math.inf, LASTING
         self._ping_every = 2 * LASTING
@@ -81,16 +87,17 @@ class Controller:
         self._record = record
 
     def overhead(self, now: float, *, pooled: bool) -> float:
-        """What the way to the database, and its present delay, add to even a quick hold."""
+        """Return the seconds that round trips and the present delay add to even a quick hold."""
         round_trip = self.ping.baseline / PING_TRIPS if self.ping.calm else 0.0
         delay = (
             self.ping.delay if self.ping.repeats and now - self.ping.read_at < 5 * LASTING else 0
         )
-        # A pooler's queue is met only once.
+        # A hold waits in a pooler's queue only once, not on every round trip.
         excused = min(delay, SLOW / 2) if pooled else min(TRIPS * delay, MOST_EXCUSED)
         return TRIPS * round_trip + excused
 
     def assign_ping(self, permit: Permit, now: float) -> None:
+        """Have a ping sent on this connection before its first query, unless it is critical."""
         if not permit.lane.critical:
             permit.ping, self.ping_at = True, now + self._ping_every
 
@@ -109,18 +116,21 @@ class Controller:
     def review(
         self, now: float, used: int, most: int, *, pressed: bool, lagging: bool, readings: int = 1
     ) -> None:
-        """Slow work holds `used`, may hold `most` without a cut, and is `pressed` for more.
+        """Take readings, and then cut, keep or raise the budget.
 
-        Any of many workers may cut, so each needs more `readings` to be as sure as one alone.
+        Slow work holds `used` connections, could hold `most` without a cut, and is `pressed` if it
+        waits for more. Any worker may cut, so a larger fleet needs more `readings` to be as sure.
         """
         self.due = now + PERIOD
         if pressed:
             self._pressed_at = now
+        # Ping every 2 s when calm. When in doubt, ping up to 30 times a second, which is twice what
+        # a reading in every period needs.
         doubt = pressed or used > 1 or any(map(self.ping.late, self.ping.samples[-1:]))
         self._ping_every = PERIOD / (2 * SAMPLES) if doubt or self.slow_ping(now) else 2 * LASTING
         self.ping_at = min(self.ping_at, now + self._ping_every)
         for signal in self._signals.values():
-            if lagging:  # The times measure something other than the database.
+            if lagging:  # The samples measure this process's lag, not the database.
                 signal.samples.clear()
             else:
                 self._read(signal, now, idle=used <= 1, pressed=pressed)
@@ -148,7 +158,7 @@ class Controller:
                 self._accept(signal)
 
     def wants_ping(self) -> bool:
-        """Whether a reading is needed, which a worker with little traffic has rarely."""
+        """Whether to send an extra ping, since too little traffic has come to make a reading."""
         samples = self.ping.samples
         needed = self.budget < math.inf or any(map(self.ping.late, samples[-1:]))
         return needed and len(samples) < SAMPLES and not self.foreign
@@ -157,12 +167,12 @@ class Controller:
         return any(s.repeats and now - s.read_at < LASTING for s in self._signals.values())
 
     def slow_ping(self, now: float) -> float:
-        """The seconds that pings take, if they keep being delayed."""
+        """Return the seconds that pings take if they keep being delayed, else 0."""
         return self.ping.delay * (self.ping.repeats > 1 and now - self.ping.read_at < 2 * LASTING)
 
     def _read(self, signal: Signal, now: float, *, idle: bool, pressed: bool) -> None:
         samples = signal.samples
-        # A ping that hangs yields no sample, so one that is late already counts too.
+        # A ping that hangs yields no sample, so running pings count too once they are late.
         running = (now - since for since in self.pings.values()) if signal is self.ping else ()
         seen = [*samples, *filter(signal.late, running)]
         if len(seen) < SAMPLES:
@@ -170,28 +180,33 @@ class Controller:
         signal.samples, signal.delay, signal.read_at = [], median(seen), now
         signal.repeats = signal.repeats + 1 if signal.late(signal.delay) else 0
         calm = not pressed and self.budget == math.inf and (idle or not signal.repeats)
-        if samples and (calm or len(signal.calm) < 4 * SAMPLES):
+        if samples and (calm or len(signal.calm) < FIRST_SAMPLES):
             self._learn(signal, [min(samples)] if signal is self.ping else samples[-WINDOW // 16 :])
 
     def _learn(self, signal: Signal, samples: list[float]) -> None:
-        """Pings all cost the same. A route's costs may be mixed, so its dear ones set the mark."""
+        """Update the baseline from calm samples.
+
+        Pings all cost the same, so theirs follows the quickest. A route's costs may be mixed, so
+        its baseline is their 90th percentile.
+        """
         signal.calm.extend(samples)
         calm = sorted(signal.calm)
         usual = PING_TRIPS * calm[0] if signal is self.ping else calm[len(calm) * 9 // 10]
+        # The baseline is used as a divisor, so it must stay above zero.
         signal.baseline = max(usual, NOISE / 100)
 
     def _accept(self, signal: Signal) -> None:
-        """No cut removes this delay, so it is the baseline from now on."""
+        """Make the present delay the new baseline, because no cut removes it."""
         signal.calm.clear()
         self._learn(
-            signal, [signal.delay / (PING_TRIPS if signal is self.ping else 1)] * 4 * SAMPLES
+            signal, [signal.delay / (PING_TRIPS if signal is self.ping else 1)] * FIRST_SAMPLES
         )
         signal.repeats = 0
 
     def _raise(self, most: int, now: float, *, clear: bool) -> None:
-        """A step at a time, and quickly only while the readings are `clear` of any delay.
+        """Raise the budget by one step, and do so quickly only while readings are `clear` of delay.
 
-        A step that has failed before waits longer.
+        A step up to a budget that has proved too high waits longer.
         """
         higher, passed = self.budget + max(1, self.budget // 4), now - self._set_at
         if now - self._pressed_at > LASTING:
@@ -209,7 +224,7 @@ class Controller:
                 min(2 * (self._pause if again else LASTING), LONGEST_PAUSE),
             )
             self._experiment, self.foreign = Experiment(signal, signal.delay, self.budget), False
-            # Where work shares a processor, the delay is in proportion to how much of it runs.
+            # On a shared processor, the delay is proportional to the amount of work that runs.
             self._set(
                 max(1, int(used * signal.baseline / signal.delay)),
                 f"{'pings take' if signal is self.ping else 'critical SQL takes'} "
@@ -220,6 +235,7 @@ class Controller:
             self._accept(signal)
 
     def _conclude(self, experiment: Experiment, used: int, now: float) -> None:
+        """Judge a cut once it has taken effect, and undo it if the delay has not fallen enough."""
         signal = experiment.signal
         if now - self._pressed_at > LASTING and used <= self.budget and not signal.repeats:
             self._experiment = None
@@ -235,7 +251,7 @@ class Controller:
                 self._too_much, self.undone_at = math.inf, now
                 self._set(experiment.before, "the cut did not shorten the delay", now)
         elif now - experiment.effective_at > 2 * LASTING:
-            self._experiment = None  # Its signal has no more traffic.
+            self._experiment = None  # The signal has no more traffic, so the cut cannot be judged.
 
     def _set(self, budget: float, reason: str, now: float) -> None:
         self.budget, self._set_at = budget, now

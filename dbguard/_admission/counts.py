@@ -24,5 +24,5 @@ class BucketCounts:
         self.counts[bucket] += 1
 
     def any_over(self, bound: float) -> bool:
-        """`bound` is one of `BUCKETS`."""
+        """Whether any duration was longer than `bound`, which must be one of `BUCKETS`."""
         return any(self.counts[BUCKETS.index(bound) + 1 :])

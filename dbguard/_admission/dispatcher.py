@@ -54,7 +54,8 @@ class Dispatcher:
         permit.caller, permit.url = waiter.caller, waiter.url
         permit.flow, permit.blamed = waiter.key, waiter.blamed
         self._fleet.granted(waiter, permit)
-        if scheduler.waiting:  # As if slow, so that one lane does not take all that come free.
+        # Charge the hold as slow in advance, so that one lane cannot take every free permit.
+        if scheduler.waiting:
             scheduler.charge(permit, scheduler.threshold)
         if not lane.waiting:
             lane.backlog.note(0, now)
@@ -62,7 +63,7 @@ class Dispatcher:
             self._reclaimer.served(now)
 
     def reclassify(self, permit: Permit, now: float) -> None:
-        """What has happened to `permit` may change the rank of the flows that it bears on."""
+        """Reclassify the flows whose rank may change now that `permit` is slow or has ended."""
         flows, scheduler = permit.lane.flows, self._scheduler
         may_change = permit.slow or any(scheduler.waiting_by_rank[QUICK + 1 :])
         for key in {permit.caller, permit.url, None} if flows and may_change else ():
@@ -70,7 +71,7 @@ class Dispatcher:
                 self._refile(flow.oldest(), now)
 
     def _refile(self, waiter: Waiter, now: float) -> bool:
-        """Whether a waiter's place has changed, by what is known now."""
+        """Classify a queued waiter again, move it if necessary, and return whether it moved."""
         if (flow := waiter.flow) is None:
             return False
         self._classifier.classify(waiter, now)

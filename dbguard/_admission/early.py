@@ -14,11 +14,15 @@ from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, spawn_thread
 
 KEPT_FOR = 0.1
+"""The most seconds for which an early permit is kept for its request's first checkout."""
 IDLE_SHARE = 0.25
-"""Of its lane's mean hold, for which an unsafe request's permit is kept. So a handler that does
-something else first wastes little."""
+"""The fraction of its lane's mean hold for which an early permit is kept.
+
+It is small, so that a handler that does something else first wastes little. Sync code on the loop
+gets the whole of `KEPT_FOR` instead.
+"""
 FUTILE_FOR = 10.0
-"""Seconds without permits for sync code on the loop, after it has let one lapse."""
+"""Seconds for which a lane with sync code on the loop needs no early permit, after one lapsed."""
 
 
 class EarlyPermits:
@@ -37,7 +41,7 @@ class EarlyPermits:
         self._admission = admission
         self._connect = connect
         self.kept: dict[int, Permit] = {}
-        """By owner."""
+        """Permits that are waiting for their request's checkout, by owner."""
         self._futile_until: dict[LaneSpec, float] = {}
 
     async def admit(self, request: RequestContext, refuse: bool) -> None:
@@ -59,7 +63,8 @@ class EarlyPermits:
         if not (needed or self._must_wait(request, last_chance)):
             return
         began, before = admission.clock(), request.waited
-        if request.inside:  # It takes no thread while it waits here.
+        # Give up the turn in the thread queue, since waiting here takes no thread.
+        if request.inside:
             request.leave()
         request.waited = before
         parker = TaskParker() if on_loop else ThreadParker()
@@ -71,7 +76,8 @@ class EarlyPermits:
             if last_chance or refusal.reason == "gone":
                 state.breaker = admission.refuses
                 raise
-            # It may turn out to need no connection. If it does, it has done its waiting.
+            # Let the request start, since it may need no connection. If it does need one, the time
+            # spent here counts towards its wait.
             request.waited += admission.clock() - began
         else:
             self._keep(
@@ -92,21 +98,21 @@ class EarlyPermits:
         waiter = self._admission.held_back(request)
         if waiter is None or self._admission.permits(request.owner):
             return False
-        # A read that may need no connection waits only for its own caller's or URL's sake.
+        # A read that may need no connection waits here only if its caller or URL is a suspect.
         return last_chance or not state.optional or waiter.blamed is not None
 
     def claim(self, owner: int, task_id: int) -> Permit | None:
         permit = self.kept.pop(owner, None)
         if permit is not None:
             scheduler = self._admission.gate.scheduler
-            if len(scheduler.permits) > scheduler.capacity:  # Its connection went to another.
+            if len(scheduler.permits) > scheduler.capacity:  # Other work has taken the connection.
                 self._admission.unused(permit, None)
                 return None
             permit.task_id, permit.returned = task_id, False
         return permit
 
     def hold_over(self, permit: Permit) -> None:
-        """A commit has returned its connection, and a `refresh` may follow in the same breath."""
+        """Keep a permit briefly after a commit, since a `session.refresh` may follow at once."""
         permit.request, permit.bounded, permit.link, permit.task_id = None, None, None, EARLY
         self._keep(permit, 0)
 
@@ -126,7 +132,8 @@ class EarlyPermits:
         if (loop := running_loop()) is not None:
             loop.call_later(seconds, self._lapse, permit, seconds)
         else:
-            with contextlib.suppress(RuntimeError):  # No thread, so it lapses with its work.
+            # If no thread can be started, the permit is dropped when its work ends.
+            with contextlib.suppress(RuntimeError):
                 spawn_thread(
                     self._lapse_after(permit, seconds), "dbguard-permit", contextvars.Context()
                 )

@@ -1,4 +1,4 @@
-"""Taking turns by connection time."""
+"""A queue whose members take turns according to the connection time that they have used."""
 
 import heapq
 import itertools
@@ -22,11 +22,11 @@ class FairQueue(Generic[T]):
     def __init__(self) -> None:
         self.members: dict[T, tuple[float, int, T]] = {}
         self._heap: list[tuple[float, int, T]] = []
-        """It may hold entries that `members` has replaced."""
+        """The heap may still hold old entries that `members` has replaced or removed."""
         self._mean = 0.0
 
     def add(self, member: T, *, ahead: bool = False) -> None:
-        """`ahead` starts it level with the first."""
+        """Add `member` at the mean charge, or with `ahead` at the charge of the first member."""
         if member not in self.members:
             level = ahead and self.members
             self._push(member, self.members[self.first()][0] if level else self._mean)
@@ -37,7 +37,8 @@ class FairQueue(Generic[T]):
             self._heap.clear()
 
     def charge(self, member: T, seconds: float) -> None:
-        if len(members := self.members) > (member in members):  # Alone, it has nobody to yield to.
+        # A member that is alone has nobody to yield to, so it is not charged.
+        if len(members := self.members) > (member in members):
             self._mean += seconds / len(members)
             if member in members:
                 self._push(member, members[member][0] + seconds)
@@ -49,7 +50,7 @@ class FairQueue(Generic[T]):
         return heap[0][2]
 
     def find(self, pick: Callable[[T], R | None]) -> R | None:
-        """What `pick` makes of the first member for which that is not None."""
+        """Call `pick` on the members in order, and return the first result that is not None."""
         passed: list[tuple[float, int, T]] = []
         found = None
         while len(passed) < len(self.members) and (found := pick(self.first())) is None:

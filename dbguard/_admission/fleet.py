@@ -14,22 +14,25 @@ from dbguard._admission.slow_lanes import SlowLanes
 from dbguard._core.policy import SLOW, Tier
 
 SHARE_LASTS = 3.0
-"""Seconds after which the shares of a worker that has said nothing return."""
+"""Seconds after which a silent worker's shares return to the fleet."""
 POLL, LONGEST_POLL = 0.02, 5.0
+"""The fewest and the most seconds between questions to the ledger while waiting for a share."""
 AWAY_LASTS = 60.0
-"""Seconds for which a worker keeps to its last share, before it goes by its own readings alone."""
+"""Seconds for which a worker that cannot reach the ledger keeps to its part of the last budget."""
 STANDSTILL = 20.0
-"""Seconds without a turn for anybody, after which work that is never shed goes ahead."""
+"""Seconds without a share for any worker, after which work that cannot be refused goes ahead."""
+AWAY_MARGIN = 1.5
+"""Divides a share below one while the ledger is away, since holds then overlap by chance."""
 FUTILE = "futile"
-"""The note that a cut has been undone, so that the others need not try it too."""
+"""The note that says a cut was undone, so that other workers need not try the same cut."""
 TASKS = "tasks"
-"""The note that background work runs slow SQL. Its queue may be in a broker, out of sight."""
+"""The note that says background work runs slow SQL. Its queue may be out of sight in a broker."""
 
 
 class Fleet:
     """While the budget `binds`, a suspect needs a share from the ledger, good for one hold.
 
-    Whoever talks to the ledger sends what `ask` returns, and passes the reply to `hear`.
+    The supervisor sends the ledger what `ask` returns, and passes the reply to `hear`.
     """
 
     def __init__(
@@ -39,9 +42,9 @@ class Fleet:
         controller: Controller,
         wake: Callable[[], object],
     ) -> None:
-        """`wake` is called when there may be something to ask."""
+        """`wake` is called when there may be something to send to the ledger."""
         self.worker = ""
-        """Empty while it is in no fleet."""
+        """This worker's id in the ledger, or empty while it is not in a fleet."""
         self.binds = False
         self.limit = math.inf
         self.room = Room(scheduler)
@@ -54,7 +57,7 @@ class Fleet:
         self._told = Shares(0, 0, 0, False, 0)
         self._told_budget = self._due = math.inf
         self._own_ledger: Ledger | None = None
-        """It stands in while the fleet's cannot be reached."""
+        """A local ledger that is used while the fleet's ledger cannot be reached."""
         self._fraction, self._rests_until, self._away_until = 1.0, -math.inf, -math.inf
 
     def join(self, worker: str, *, pooled: bool) -> None:
@@ -62,7 +65,7 @@ class Fleet:
         self._bind()
 
     def others(self, now: float) -> int:
-        """The slow holds of other workers."""
+        """Return how many slow holds other workers have, or 0 if the last reply is too old."""
         return self.last.others if now - self._asked_at < LONGEST_POLL + SHARE_LASTS else 0
 
     def holds_back(self, waiter: Waiter, now: float) -> bool:
@@ -86,13 +89,16 @@ class Fleet:
             self._shares, permit.shared = self._shares - 1, True
 
     def returned(self, permit: Permit, now: float) -> None:
-        """Less than one share is kept to by resting between holds."""
+        """Note that a share's hold has ended. A worker with under one share now rests a while."""
         if now < self._away_until:
             self._rests_until = now + (now - permit.granted) * (1 / self._fraction - 1)
         self._wake()
 
     def counted(self) -> list[Permit]:
-        """Behind a pooler, a hold that seems slow may only be waiting there."""
+        """Return the permits that count against the fleet's budget.
+
+        Behind a pooler, being slow is not enough, because the hold may only be waiting there.
+        """
         return [
             permit
             for permit in self._scheduler.permits
@@ -107,9 +113,11 @@ class Fleet:
         ]
 
     def ask(self, now: float, *, news: bool) -> Ask | None:
+        """Return the next message for the ledger, or None if there is no need to send one."""
         if not self.worker:
             return None
         counted, wanted = self.counted(), self._wanted(now)
+        # Give back shares that were not used promptly, or are no longer wanted.
         if now - self._granted_at > LASTING / 4 or not wanted:
             self._shares = 0
         shares = Shares(
@@ -117,6 +125,7 @@ class Fleet:
             sum(permit.shared for permit in counted) + self._shares,
             max(0, wanted - self._shares),
             self.room.pooled,
+            # A worker far back in the line asks rarely, so its place must last longer.
             SHARE_LASTS + LONGEST_POLL * (not counted and self.last.ahead > 2),
         )
         writes = tuple(self._writes(shares, counted, now))
@@ -137,6 +146,7 @@ class Fleet:
         return Ask(shares, writes)
 
     def hear(self, ask: Ask, reply: Reply | None, now: float) -> None:
+        """Apply the ledger's reply to `ask`. The reply is None if the ledger was unreachable."""
         if reply is None:
             self._own_ledger = self._own_ledger or self._last_share(now)
             reply = self._own_ledger.exchange(self.worker, ask, now)
@@ -164,7 +174,7 @@ class Fleet:
         )
 
     def _wanted(self, now: float) -> int:
-        """A lane whose requests are refused at once has no queue, and still wants its turn."""
+        """Return how many shares to ask for. A lane that refuses instead of queueing wants one."""
         scheduler, wanting = self._scheduler, self._wanting
         for lane, at in list(wanting.items()):
             refusing = lane.backlog.refused_at >= at and now - at < LASTING
@@ -197,7 +207,8 @@ class Fleet:
         controller, note = self._controller, reply.notes.get(BUDGET)
         controller.tasks_until = now + reply.notes[TASKS].left if TASKS in reply.notes else 0.0
         if controller.budget != self._told_budget and not controller.foreign:
-            return  # It has decided something meanwhile.
+            # This worker has changed the budget since it asked, so the reply is out of date.
+            return
         if controller.foreign and FUTILE in reply.notes:
             controller.accept_delays()
         if note is not None and note.owner != self.worker:
@@ -211,9 +222,10 @@ class Fleet:
         self.binds = bool(self.worker) and self.limit < math.inf
 
     def _next_in(self, reply: Reply, turn: float) -> float:
-        """Those far back in the line ask rarely, so the traffic follows the turns."""
+        """Return the seconds until the next `ask`. Workers far back in the line ask rarely."""
         seconds = LONGEST_POLL if self._controller.foreign else math.inf
         if self._told.wanted:
+            # Ask again after a quarter of the expected wait, and before the place in line lapses.
             seconds = min(max(POLL, (reply.ahead + 1) * min(turn, LASTING) / 4), LONGEST_POLL)
             seconds = min(seconds, self._told.lasts - LASTING)
         if self._told.held:
@@ -221,13 +233,17 @@ class Fleet:
         return seconds
 
     def _last_share(self, now: float) -> Ledger:
+        """Build a local ledger that holds this worker's part of the last known limits."""
         ledger, members = Ledger(), max(1, self.last.members)
         for name, (value, _, _) in self.last.notes.items():
             if name in (BUDGET, ROOM):
                 value = str(max(1, int(float(value) / members)))
             ledger.notes[name] = value, "", now + AWAY_LASTS
-        share = self.limit / members  # Without turns, holds meet by chance, so each takes less.
-        self._fraction, self._away_until = (1 if share >= 1 else share / 1.5), now + AWAY_LASTS
+        share = self.limit / members
+        self._fraction, self._away_until = (
+            (1 if share >= 1 else share / AWAY_MARGIN),
+            now + AWAY_LASTS,
+        )
         if share < 1:
             hold = max((lane.mean_hold for lane in self._wanting), default=0) or LASTING
             self._rests_until = now + (self.last.ahead + 1) / members * hold / self._fraction

@@ -25,14 +25,14 @@ from dbguard._core.lag import Lag
 from dbguard._core.policy import LONGEST_QUEUE, SLOW, LaneSpec, Tier
 
 TICK = 0.01
-"""Seconds between looks at the holds, which bounds how late a slow one is noticed."""
+"""Seconds between checks of the holds, which bounds how late a slow one is noticed."""
 
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
 
 
 class Effects(Protocol):
-    """What a gate has others do. Each is called under its lock, and must only take note."""
+    """Actions that a gate asks for. They are called under its lock, so must only queue work."""
 
     def breaker_changed(self, lane: str, state: State, cause: str) -> None: ...
 
@@ -67,7 +67,7 @@ class Gate:
         self.classifier.presumes = lambda lane: fleet.binds and fleet.lanes.presumes(lane)
         self.proofs = Proofs(scheduler, fleet, lambda: effects.ping(), lambda: effects.wake_fleet())
         self.silent = False
-        """Nothing gets an answer from the database, so protected work is not to wait for one."""
+        """The database answers nothing at all, so protected work is refused without waiting."""
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
         self.dispatcher = Dispatcher(
             scheduler, self.classifier, self.reclaimer, fleet, self.breaker
@@ -76,13 +76,13 @@ class Gate:
         self.lost_at = -math.inf
         """When a connection last failed, or could not be opened."""
         self.shadows: dict[Permit, Waiter] = {}
-        """Permits that were not granted, and what would be happening to their holders."""
+        """In observe mode: each permit that would not have been granted, and its shadow waiter."""
         self._effects = effects
         self._ticked_at = now
         self._busy = [0.0, 0.0]
         """Seconds that critical and other quick work have held since the last tick."""
         self._watched: set[Lane] = set()
-        """Those with verdicts to forget, or with a breaker to close."""
+        """Lanes that have verdicts to forget or a breaker to close."""
 
     def divide(self, reserve: int, fixed: bool, spare: int, now: float) -> None:
         scheduler = self.scheduler
@@ -101,7 +101,7 @@ class Gate:
         """Whether there is room for any request of `lane`, so that who sent it does not matter."""
         scheduler = self.scheduler
         return (
-            len(scheduler.permits) < (scheduler.budget if scheduler.slow else scheduler.unasked)
+            len(scheduler.permits) < (scheduler.budget if scheduler.slow else scheduler.clear_limit)
             and len(lane.permits) < lane.limit
             and lane.breaker.closed
             and self.breaker.closed
@@ -110,7 +110,7 @@ class Gate:
         )
 
     def take(self, spec: LaneSpec, owner: int, task_id: int, now: float) -> Permit | None:
-        """A permit, if nothing at all stands in the way. Otherwise the caller must `ask`."""
+        """Return a permit if the lane is clear. Otherwise the caller must use `ask`."""
         lane = self.lanes.get(spec) or self.lane(spec)
         if not self.is_clear(lane, now):
             return None
@@ -139,8 +139,8 @@ class Gate:
             self.classifier.offer_trial(waiter, now)
             room = waiter.trial and self.has_room(waiter, now)
         if room:
-            # An open lane breaker stops queueing, not work: a free permit is always used. But a
-            # slow lane that turned work away a moment ago has not recovered, it is between turns.
+            # An open lane breaker only stops queueing, so a free permit is always used. But if a
+            # slow lane refused work a moment ago, a free permit does not show recovery.
             between_turns = waiter.rank > QUICK and now - lane.backlog.refused_at < LASTING / 4
             if not (between_turns or lane.overruns):
                 lane.breaker.succeeded(now, now)
@@ -154,26 +154,27 @@ class Gate:
             return self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
         if scheduler.waiting_by_rank[waiter.rank] >= LONGEST_QUEUE and not waiter.must_finish:
             flow = lane.flows.get(waiter.key)
-            # Whoever has filled the queue is refused. The others still have as much again.
+            # Refuse only the flow that filled the queue. Others may queue up to twice the limit.
             if (flow and len(flow) > lane.limit) or scheduler.waiting >= 2 * LONGEST_QUEUE:
                 return self.dispatcher.refuse(
                     waiter, "full", self._explain(lane, "found a full queue", now), now
                 )
         scheduler.enqueue(waiter)
         self.dispatcher.note_queue(waiter, 0, now)
-        if waiter.nested:  # It may have closed a deadlock.
+        if waiter.nested:  # This waiter may have completed a deadlock.
             self.dispatcher.dispatch(now)
         return None
 
     def refuses(self, waiter: Waiter, now: float, *, last: bool = True) -> bool:
-        """Refuse a request ahead of its checkout, if a breaker would refuse that."""
+        """Whether a breaker would refuse this request's checkout. If so, count the refusal now."""
         lane = waiter.lane
         breaker = lane.breaker if self.breaker.closed else self.breaker
         if breaker is lane.breaker and not breaker.closed:
             room = self.has_room(waiter, now)
             if not self._tripped(waiter, now):
                 return False
-            # Until the first has reached the gate, all who follow would find the same room.
+            # Space out the requests that pass. Until one reaches its checkout, all that follow
+            # would see the same free permit.
             if (room or breaker.probe_due(now)) and now >= lane.next_passes_at:
                 if last:
                     lane.next_passes_at = now + min(lane.mean_hold / lane.limit / 2, SLOW)
@@ -220,7 +221,7 @@ class Gate:
         return None
 
     def hear(self, ask: Ask, reply: Reply | None, now: float) -> None:
-        """The ledger's reply to what `fleet.ask` gave, or None if it cannot be reached."""
+        """Apply the ledger's reply to `fleet.ask`. It is None if the ledger was unreachable."""
         fleet, policy = self.fleet, self.wait_policy
         fleet.hear(ask, reply, now)
         if fleet.last.queued:
@@ -236,7 +237,7 @@ class Gate:
                 self._effects.count(count)
 
     def pinged(self, permit: Permit, now: float) -> None:
-        """The connection of a ping has come back."""
+        """Take back the permit of a ping whose connection has been returned."""
         self.scheduler.take_back(permit)
         self.dispatcher.dispatch(now)
         self._effects.wake_fleet()
@@ -244,14 +245,14 @@ class Gate:
             self.returned_at = now
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
-        """`waiter` was cancelled, perhaps just after it was granted a permit."""
+        """Remove a cancelled waiter, and take back any permit that it had just been granted."""
         self.dispatcher.leave(waiter, now)
         if waiter.permit is not None:
             self.scheduler.take_back(waiter.permit)
         self.dispatcher.dispatch(now)
 
     def connected(self, permit: Permit, now: float) -> None:
-        """It needs no lock: a race makes one ping too many, no more."""
+        """Note that `permit` has its connection. Needs no lock: a race only adds one ping."""
         permit.since = permit.lane.backlog.moved_at = now
         if now >= self.controller.ping_at:
             self.controller.assign_ping(permit, now)
@@ -259,7 +260,7 @@ class Gate:
             permit.ping |= not permit.lane.critical
 
     def shadow_connected(self, permit: Permit, now: float) -> None:
-        """Once the pool itself has a queue, it decides which of the quick work goes next."""
+        """Grant a quick shadow waiter whose caller queued in the pool, which decides the order."""
         waiter = self.shadows.get(permit)
         if waiter is None or now - waiter.asked < self.scheduler.threshold:
             return
@@ -268,7 +269,7 @@ class Gate:
             self.dispatcher.grant(waiter, now)
 
     def release(self, permit: Permit, now: float) -> None:
-        """The connection has come back."""
+        """Take back a permit whose connection has been returned, and learn from its hold."""
         scheduler = self.scheduler
         if not ((self.shadows and self._end_shadow(permit, now)) or scheduler.take_back(permit)):
             return
@@ -314,7 +315,7 @@ class Gate:
             self.tick(now)
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
-        """No connection came of `permit`. Without a `failure` that counts as nothing."""
+        """Take back a permit that got no connection. A `failure` counts against a breaker."""
         if not (self._end_shadow(permit, now) or self.scheduler.take_back(permit)):
             return
         if failure is not None and failure.reason == "timeout":
@@ -332,7 +333,7 @@ class Gate:
                 self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
 
     def server_full(self, permit: Permit, idle: int, now: float) -> bool:
-        """The server allows no more connections. True if there are others to wait for."""
+        """Shrink to the server's connection limit. True if there are open ones to wait for."""
         open_ = len(self.scheduler.permits) - 1 + idle
         if not open_ or not self.scheduler.take_back(permit):
             return False
@@ -341,28 +342,28 @@ class Gate:
         return True
 
     def overran(self, permit: Permit, now: float, cause: str) -> None:
-        """The pool or a pooler timed out, or the server stopped a statement."""
+        """Count a timeout of the pool or a pooler, or a statement that the server stopped."""
         lane, breaker = permit.lane, permit.lane.breaker
         if breaker.closed and not permit.overran:
-            breaker.successes = max(0, breaker.successes - 1)  # Its grant was counted as one.
+            breaker.successes = max(0, breaker.successes - 1)  # The grant was counted as a success.
         permit.overran, lane.backlog.refused_at, self.dispatcher.refused_at = True, now, now
         self._lane_failed(lane, permit.granted, now, cause)
         lane.overruns = not breaker.closed
 
     def stopped(self, permit: Permit, now: float, *, observed: bool) -> None:
-        """It was cancelled or kept from a row to make room, or would have been."""
+        """Count a statement that was cancelled or kept from a hot row, or would have been."""
         permit.lane.would_refuse += observed
         permit.lane.refused += not observed
         self.dispatcher.refused_at = permit.lane.stopped_at = now
 
     def keep_up(self, now: float) -> None:
-        """Shadow waiters have no timers of their own, nor have holds that nobody waits for."""
+        """Do the upkeep for shadow waiters and for holds, which have no timers of their own."""
         self.tick(now)
         for waiter in self.shadows.values():
             self.review(waiter, now)
 
     def tick(self, now: float) -> None:
-        """Periodic upkeep. Whoever comes by does it, so the gate needs no timer."""
+        """Do the periodic upkeep. Any call into the gate may run this, so it needs no timer."""
         scheduler, passed = self.scheduler, now - self._ticked_at
         if passed < TICK:
             return
@@ -437,7 +438,7 @@ class Gate:
         scheduler.charge(permit, scheduler.threshold)
 
     def _tripped(self, waiter: Waiter, now: float) -> bool:
-        """Whether its lane's breaker applies to it. Innocent callers go on while others move."""
+        """Whether an open lane breaker stops `waiter`: it is a suspect, or protected and stuck."""
         lane = waiter.lane
         stuck = lane.spec.tier is Tier.PROTECTED and now - self.scheduler.quick_at > 2 * SLOW
         return not lane.breaker.closed and (waiter.rank > QUICK or stuck)
@@ -448,13 +449,15 @@ class Gate:
             self._watched.add(lane)
 
     def _grant_or_refuse(self, waiter: Waiter, now: float) -> None:
-        """A caller that cannot wait may pass the budget. If it cannot be shed either, it takes
-        any connection that is not in use."""
+        """Grant or refuse at once, for a caller that cannot wait.
+
+        The caller may exceed the budget. If it must not be refused, it takes any unused connection.
+        """
         lane, scheduler = waiter.lane, self.scheduler
         if waiter.sheddable:
             room = scheduler.free() > 0 and (waiter.nested or lane.held < lane.limit)
         else:
-            # One too many, if a thread may return its own while the caller blocks.
+            # Allow one extra permit if a thread may return a connection while the caller blocks.
             threads = any(not permit.task_id for permit in scheduler.permits)
             room = scheduler.in_use() < scheduler.capacity + threads
         if room:

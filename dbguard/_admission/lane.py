@@ -1,4 +1,4 @@
-"""The nouns of admission: lanes, flows, permits and waiters."""
+"""The records that admission works with: lanes, flows, permits and waiters."""
 
 import enum
 import math
@@ -18,7 +18,7 @@ from dbguard._core.shape import Shape
 from dbguard._core.waiting import Signal
 
 VERDICTS = 32
-"""Those that a lane remembers: enough that a mix of quick and slow rarely looks all slow."""
+"""How many holds a lane remembers: enough that a mix of quick and slow rarely looks all slow."""
 EARLY = -1
 """The `task_id` of a permit whose request has yet to ask for its connection."""
 
@@ -29,7 +29,12 @@ PING = LaneSpec("ping", Tier.BACKGROUND)
 
 
 class Rank(enum.IntEnum):
-    """The order of service."""
+    """The order in which waiters are served, lowest first.
+
+    Critical work comes first, then quick work, suspects on critical routes, other suspects, and
+    look-ups of keys that a filter calls absent. To keep any rank from starving, one that holds no
+    connection goes before those that do. The last rank never moves up in this way.
+    """
 
     CRITICAL = 0
     QUICK = 1
@@ -43,7 +48,7 @@ CRITICAL, QUICK, CRITICAL_SUSPECT, SUSPECT, UNKNOWN_KEY = Rank
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """One lane's standing at one gate."""
+    """One lane's state at one gate."""
 
     spec: LaneSpec
     limit: int
@@ -51,43 +56,43 @@ class Lane:
     critical: bool = field(init=False)
     sheddable: bool = field(init=False)
     rank: Rank = field(init=False)
-    """That of its requests that are not suspects."""
+    """The rank of the lane's requests that are not suspects."""
     permits: set["Permit"] = field(default_factory=set)
     flows: dict[Hashable, "Flow"] = field(default_factory=dict)
     queues: dict[Rank, FairQueue["Flow"]] = field(default_factory=dict)
     waiting: int = 0
     backlog: Backlog = field(default_factory=Backlog)
     verdicts: deque[int] = field(default_factory=lambda: deque(maxlen=VERDICTS))
-    """While the pool is contended: the caller of each quick hold, and `~caller` of each slow."""
+    """Recent holds in a contended pool: `caller` for a quick one, `~caller` for a slow one."""
     step: int = 0
     step_at: float = -math.inf
-    """Which checkout of its requests it is judged by, and when that one was last seen."""
+    """Which of a request's checkouts the lane is judged by, and when that was last seen."""
     slow_run: int = 0
-    """Holds in a row that were slow, and that no caller or URL explains."""
+    """How many holds in a row were slow with no caller or URL to explain it."""
     quick_granted: float = -math.inf
     quick_at: float = -math.inf
-    """When its last quick hold began, and when that ended."""
+    """When the lane's last quick hold began, and when it ended."""
     mixed_at: float = -math.inf
     """When a hold last turned slow although a later one had been quick."""
     trial_at: float = -math.inf
     next_passes_at: float = -math.inf
-    """When its open breaker next lets a request start."""
+    """When the lane's open breaker will next let a request start."""
     mean_hold: float = 0.0
-    """Of recent holds, in seconds, or 0 before the first."""
+    """The moving average of hold times in seconds, or 0 before the first hold."""
     mean_sql: float = 0.0
     slow_hold: float = math.inf
-    """About the longest of its recent slow holds. Infinite while that is not known."""
+    """Roughly the longest recent slow hold in seconds, or infinity if that is unknown."""
     stopped_at: float = -math.inf
-    """When one of its statements was last cancelled, or kept from a hot row."""
+    """When a statement of the lane was last cancelled, or kept from a hot row."""
     refused: int = 0
     would_refuse: int = 0
     overdue: "Permit | None" = None
     overdue_since: float = -math.inf
     """The last hold that was seen to last far longer than usual, and when it began."""
     proved: bool = False
-    """One of the holds of `slow_run` was."""
+    """One of the holds in `slow_run` was proved slow in itself (see `Permit.proved`)."""
     overruns: bool = False
-    """Its statements keep meeting their deadline, so its suspects run one at a time."""
+    """The lane's statements keep running past their deadline, so its suspects run one at a time."""
     last_site: tuple[int, object, int, Site] | None = None
     """Where in the stack the adapter last found a `Site`."""
     waits: BucketCounts = field(default_factory=BucketCounts)
@@ -111,7 +116,7 @@ class Flow:
     rank: Rank
     mean_hold: float
     first: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
-    """Waiters that are part-way through their work. They go before `queue`."""
+    """Waiters that hold a connection already or must finish their work. They go before `queue`."""
     queue: OrderedDict["Waiter", None] = field(default_factory=OrderedDict)
 
     def __len__(self) -> int:
@@ -123,18 +128,18 @@ class Flow:
 
 @dataclass(eq=False, slots=True)
 class Cancel:
-    """An attempt to stop a statement. Its connection must run nothing else until it is `over`."""
+    """An attempt to stop a statement. Its connection must run nothing else until `over` is set."""
 
     refusal: Overloaded
     execution: Callable[[], Any]
-    """A weak reference to the statement that it is for."""
+    """A weak reference to the statement to stop."""
     began: float
     over: Signal = field(default_factory=Signal)
-    """Each attempt has its own."""
+    """Set when the attempt has ended. Each retry gets a new signal."""
     again_at: float = -math.inf
     sent: bool = False
     unsure: bool = False
-    """It may yet arrive, so the connection must not be used again."""
+    """The cancel may still reach the server, so the connection must not be used again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -154,36 +159,37 @@ class Permit:
     since: float
     """When the connection was handed over, which is later than `granted` if it had to be opened."""
     caller: int | None = None
-    """Looked up only once the pool is contended, as is `url`."""
+    """The caller's number. Like `url`, it is looked up only when the pool is contended."""
     url: int = 0
     flow: Hashable = None
-    """The key under which it queued."""
+    """The key of the flow in which the request queued."""
     blamed: int | None = None
-    """The caller or URL that makes it a suspect."""
+    """The caller or URL that makes this hold a suspect."""
     step: int = 0
     """How many checkouts its request had made before."""
     slow: bool = False
     overtaken: float = math.inf
-    """When work that began after it was overdue had been answered."""
+    """When we first saw an answer to work that began after this hold became overdue."""
     proved: bool = False
-    """It is slow in itself, and not for waiting in a pooler or in a stall."""
+    """The hold is slow in itself, and is not just waiting in a pooler or a stalled database."""
     shared: bool = False
-    """It has used a share of the fleet's budget."""
+    """The hold has used a share of the fleet's budget."""
     crowding: bool = False
-    """It has none, and quick work is stuck behind it."""
+    """The hold has no share, and quick work is stuck behind it in the pooler."""
     charged: float = 0.0
     chosen_at: float = -math.inf
-    """When it was last chosen to be cancelled."""
+    """When the hold was last chosen to be cancelled."""
     survived: bool = False
-    """It has had to be chosen again, so it cannot be cancelled."""
+    """The hold had to be chosen a second time, so cancelling evidently does not end it."""
     cancel: Cancel | None = None
     rows: tuple[Hashable, ...] = ()
-    """Those that it has asked to lock while the pool was contended."""
+    """The rows that the hold has asked to lock while the pool was contended."""
     row: Hashable = None
-    """The one that its running statement asks to lock."""
+    """The row that the running statement asks to lock."""
     row_busy_since: float = math.inf
-    """Since when somebody has always held its last row."""
+    """Since when the last of `rows` has been locked without a break, by any transaction."""
     contended: bool = False
+    """The hold has met a queue of other statements at one of its rows."""
     aborted: Any = None
     """The transaction in which a statement was refused, and the refusal."""
     began: float = -math.inf
@@ -192,36 +198,36 @@ class Permit:
     line: Site | None = None
     """The app's line that sent that statement, if that was looked up."""
     runner: RequestContext | None = None
-    """Whose statement that is."""
+    """The context that sent that statement."""
     execution: Any = None
     """The adapter's handle on that statement."""
     due: float = math.inf
     """When that statement is to be stopped."""
     ending: bool = False
-    """It is committing or rolling back, or is at a savepoint of dbguard's."""
+    """The connection is committing, rolling back, or handling one of dbguard's savepoints."""
     link: Any = None
     """The adapter's handle on its connection."""
     sql: float = 0.0
     """Seconds that its finished statements took."""
     wrote: bool = False
-    """Its transaction has changes that may be rolled back."""
+    """The transaction has uncommitted changes."""
     overran: bool = False
     cancelled: bool = False
     returned: bool = False
     lost: bool = False
     answered: bool = False
     settings: tuple[str, ...] = ()
-    """Digests of the statements that have changed what its later ones see, such as `SET`."""
+    """Digests of statements, such as `SET`, that changed what later ones on this connection see."""
     session: Any = None
-    """A weak reference to the session that uses it."""
+    """A weak reference to the session that uses the connection."""
     ping: bool = False
-    """Whether its first query is to be preceded by a ping."""
+    """Whether to send a ping before the first query."""
     bounded: Any = None
-    """What the adapter has done to the connection for the sake of a deadline."""
+    """What the adapter has changed on the connection to enforce a deadline."""
     site: Site | None = None
-    """The app's line that took it, once it has its connection."""
+    """The app's line that checked the connection out."""
     request: Any = None
-    """A weak reference to the request or run that is to return it."""
+    """A weak reference to the request or job run that must return the connection."""
 
 
 @dataclass(eq=False, slots=True)
@@ -232,28 +238,28 @@ class Waiter:
     owner: int
     task_id: int
     asked: float
-    """When it came to the gate."""
+    """When the request came to the gate."""
     since: float
-    """When it began to wait, which may have been ahead of its handler."""
+    """When the request began to wait, which may have been before its handler started."""
     wake: Callable[[], bool] | None
-    """None for a caller that must not wait."""
+    """Wakes the caller. None for a caller that cannot wait."""
     request: Callable[[], RequestContext | None]
     caller: int = 0
     url: int = 0
     step: int = 0
     sheddable: bool = False
     must_finish: bool = False
-    """It is part-way through work that a refusal would leave half done."""
+    """The request is part-way through work that a refusal would leave half done."""
     safe: bool = False
-    """If it turns out slow, it can be cancelled."""
+    """The request can be cancelled if it turns out to be slow."""
     provisional: bool = False
-    """Its request goes on if it times out, so that counts as nothing."""
+    """The request starts even if this wait times out, so a timeout is not counted as a refusal."""
     shadow: bool = False
-    """Its caller has gone ahead, since the gate only observes."""
+    """The gate only observes, so the caller has gone ahead and this waiter queues in its place."""
     shadow_permit: Permit | None = None
-    """What that caller holds meanwhile. It becomes the `permit`."""
+    """The permit that a shadow waiter's caller holds meanwhile. A grant makes it the `permit`."""
     nested: bool = False
-    """Its owner already holds a connection."""
+    """The request already holds a connection."""
     trial: bool = False
     key: Hashable = None
     rank: Rank = QUICK

@@ -8,41 +8,41 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 BUDGET, ROOM = "budget", "room"
-"""The notes that limit the shares."""
+"""The names of the notes that limit the number of shares."""
 PRIVATE = "~"
-"""A note whose name starts with this is sent only to those who ask for it."""
+"""A note whose name starts with this is sent only to workers that ask for it by name."""
 EVERY_NOTE = "*"
-"""Among `Ask.reads`, it stands for all that are not private."""
+"""In `Ask.reads`, this asks for all notes that are not private."""
 STARVED = 2.0
-"""Seconds after which the first in line has a share, if work that never asked has used them up."""
+"""Seconds after which the first in line gets a share, if holds without one fill the budget."""
 
 
 class Note(NamedTuple):
     value: str
     owner: str
     left: float
-    """Seconds until it lapses."""
+    """Seconds until the note expires."""
 
 
 class Write(NamedTuple):
     name: str
     value: str
     lasts: float
-    """0 removes the note."""
+    """Seconds for which the note is kept. 0 removes it."""
     force: bool = False
-    """Otherwise another worker's note stands."""
+    """Whether to overwrite a note that another worker owns."""
     announce: bool = False
-    """If the note comes or goes, or is forced to another value, idle workers are to hear of it."""
+    """Whether to tell idle workers if the note is added, removed or forced to another value."""
 
 
 class Shares(NamedTuple):
     held: int
     """The worker's slow holds, and the shares that it has not used yet."""
     granted: int
-    """Those of them that the ledger gave."""
+    """How many of `held` the ledger granted."""
     wanted: int
     pooled: bool
-    """Then `ROOM` limits it too, and is one until a note says more."""
+    """The worker is behind a pooler, so the `ROOM` note also limits it. That defaults to 1."""
     lasts: float
 
 
@@ -56,29 +56,29 @@ class Reply(NamedTuple):
     notes: dict[str, Note]
     grant: int = 0
     others: int = 0
-    """What other workers hold."""
+    """The sum of the other workers' `Shares.held`."""
     members: int = 0
-    """The workers that hold or want a share."""
+    """How many workers hold or want a share."""
     queued: int = 0
     ahead: int = 0
     turns: int = 0
-    """It changes whenever anybody is granted a share."""
+    """A counter that changes whenever any worker is granted a share."""
 
 
 class SharedLedger(Protocol):
     def exchange(self, worker: str, ask: Ask) -> Reply | None:
-        """Blocks for a moment. None while it cannot be reached."""
+        """Send `ask` and block for the reply. Return None if the ledger cannot be reached."""
 
     def news(self) -> object:
-        """It changes with each announcement, and is cheap to read."""
+        """Return a value that changes with each announcement. This is cheap to call."""
 
 
 @dataclass
 class Ledger:
     rows: dict[str, tuple[int, int, float]] = field(default_factory=dict)
-    """For each worker: held, granted, and when that lapses."""
+    """For each worker: `Shares.held`, `Shares.granted`, and the time at which the row expires."""
     queue: dict[str, float] = field(default_factory=dict)
-    """In order, with the time at which each joined."""
+    """The workers that wait for a share, in order, each with the time at which it joined."""
     notes: dict[str, tuple[str, str, float]] = field(default_factory=dict)
     turns: int = 0
     news: int = 0
@@ -116,7 +116,7 @@ class Ledger:
             since = self.queue.setdefault(worker, now)
             ahead = list(self.queue).index(worker)
             free = limit_of(notes, pooled=shares.pooled) - others - shares.held
-            # Those ahead may be slow to ask again, so theirs are set aside.
+            # Workers ahead in the line may be slow to ask again, so set a share aside for each.
             fair = min(free - ahead, shares.wanted * len(self.queue))
             grant = max(0, math.ceil(fair / len(self.queue))) if fair > 0 else 0
             if not (grant or ahead or granted or shares.granted) and now - since > STARVED:

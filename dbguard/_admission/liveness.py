@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from dbguard._core.policy import SLOW
 
 MISSES = 2
-"""Looks in a row that must find nothing. One may come just as the answer is on its way."""
+"""Looks in a row that must miss a call's statement. One miss may come while the answer travels."""
 MISSES_ALONE = 8
-"""For one statement that nothing bears out, and whose session the look cannot name."""
+"""The misses needed when no other call confirms the loss, and the call's session is unknown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,36 +30,38 @@ class Peer:
     opened: float
     session: int | None = None
     server: str = ""
-    """Empty behind a pooler, where each transaction may have another session."""
+    """The server's identity. Empty behind a pooler, where each transaction may change session."""
     role: str = ""
     replica: bool = False
     answered: float = -math.inf
     doubted: bool = False
-    """Connections of its age have been found dead, and it has said nothing since."""
+    """Connections of the same age were found dead, and this one has not answered since."""
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A wait for the server."""
+    """One call on a connection that is waiting for the server's answer."""
 
     peer: Peer
     since: float
     quick: bool
-    """Such calls usually are."""
+    """Calls of this kind are usually quick."""
     trivial: bool = False
-    """It cannot honestly take long."""
+    """The call, such as a ping, is too simple to take long on a working connection."""
     awaits: bool | None = None
-    """Whether it has sent all and has heard nothing since, if its socket says. Its session is also
-    idle while parameters or rows are on their way, or are being converted."""
+    """Whether the socket has sent everything and received nothing since, or None if unknown.
+
+    An idle session alone proves nothing: it is also idle while parameters or rows are in transit.
+    """
     candidates: frozenset[int] | None = None
-    """The sessions that have been busy at every look, of which one may be its own."""
+    """The sessions that were busy at every look, one of which may be running this call."""
     misses: int = 0
 
 
 def dead(calls: Collection[Call], peers: Collection[Peer], view: View, began: float) -> list[Call]:
-    """The calls that will never be answered. All were waiting when the look `began`.
+    """Return the calls that will never be answered. All were waiting when the look `began`.
 
-    It marks the `peers` that may have shared their fate.
+    This also sets `doubted` on the `peers` that may have died with them.
     """
     for call in calls:
         call.misses = 0 if _may_be_running(call, peers, view) else call.misses + 1
@@ -94,13 +96,13 @@ def _may_be_running(call: Call, peers: Collection[Peer], view: View) -> bool:
         return peer.session in view.busy
     if peer.server:
         return any(p.server == peer.server and p.answered > call.since + SLOW for p in peers)
-    # The look came later and has been through the pooler's queue, so the call is past it too.
+    # The look started after the call and got through the pooler's queue, so the call did too.
     call.candidates = view.busy if call.candidates is None else call.candidates & view.busy
     return bool(call.candidates)
 
 
 def _out_of_sight(call: Call, peers: Collection[Peer], view: View) -> bool:
-    """Whether its address may lead to several servers at once, such as a set of replicas."""
+    """Whether the call's address may lead to several servers, such as a set of replicas."""
     if call.peer.server == view.server:
         return False
     both = call.peer.server and any(

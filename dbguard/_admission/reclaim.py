@@ -11,11 +11,11 @@ from dbguard._core.errors import Overloaded
 from dbguard._core.policy import Tier
 
 STALL = 3.0
-"""Seconds for which it is taken for a stall of the database that nothing at all is answered."""
+"""Seconds for which a queue with no answers at all counts as a stall, and not as an overload."""
 OVERLOAD_LASTS = 5.0
-"""Seconds after its last sign. Slow holds that began together end together, and leave a lull."""
+"""Seconds that an overload outlasts its last sign, to span lulls between waves of slow holds."""
 MOST_ROWS = 16
-"""Those of one transaction that are followed."""
+"""How many of a transaction's earlier locked rows are remembered."""
 
 
 class Reclaimer:
@@ -25,9 +25,9 @@ class Reclaimer:
         self.answered_at = -math.inf
         """When a quick hold last ended."""
         self.bystander_at = -math.inf
-        """When one ended that had queued for long, and had met nobody at a row."""
+        """When a quick hold last ended that was queued or in an overload, and met no row queue."""
         self.queued_at = -math.inf
-        """When a victim last waited."""
+        """When a victim (see `is_victim`) last waited."""
         self._scheduler = scheduler
         self._backlog = Backlog()
         self._lost = 0
@@ -36,7 +36,7 @@ class Reclaimer:
         self._answering_since = self._lasts_until = self._standing_since = -math.inf
 
     def note_queue(self, now: float, unseen: int = 0) -> None:
-        """A victim has joined the queue, or has `unseen` others behind it."""
+        """Note that a victim is queueing, with `unseen` more behind it in a thread queue."""
         if now - self.queued_at > LASTING:
             self.served(now)
         self.queued_at = now
@@ -44,12 +44,12 @@ class Reclaimer:
         self._backlog.note(self._scheduler.victims + self._lost + unseen, now)
 
     def lost(self, now: float) -> None:
-        """A victim has left without a connection, which is no sign that the queue drains."""
+        """Note that a victim left without a connection. It still counts as part of the queue."""
         self.note_queue(now)
         self._lost += 1
 
     def served(self, now: float) -> None:
-        """The last victim has its connection."""
+        """Note that the last waiting victim has got its connection."""
         self._lost, self._standing_since = 0, math.inf
         self._backlog.note(0, now)
 
@@ -71,10 +71,10 @@ class Reclaimer:
         scheduler.overloaded = now < self._lasts_until
 
     def choose(self, now: float) -> Iterator[Permit]:
-        """Reads whose clients have gone, and then the youngest of those beyond the budget."""
+        """Yield holds to cancel: reads whose clients have gone, then the youngest over budget."""
         scheduler = self._scheduler
         slow = [p for p in scheduler.slow if p.slow and p.rank is not CRITICAL]
-        # One that was chosen a moment ago is as good as back.
+        # A hold that was chosen a moment ago is about to end, so it is not counted.
         staying = [p for p in slow if now - p.chosen_at > 2 * scheduler.threshold]
         wanted = 0
         if scheduler.overloaded and scheduler.free() <= scheduler.spare:
@@ -89,7 +89,7 @@ class Reclaimer:
                 yield permit
 
     def refusal(self, permit: Permit) -> Overloaded | None:
-        """Why a permit that was chosen is to be stopped, if it still is."""
+        """Return the refusal for a permit that was chosen, or None if it may now go on."""
         scheduler, name = self._scheduler, permit.lane.spec.name
         if permit not in scheduler.permits or not can_stop(permit):
             return None
@@ -106,7 +106,7 @@ class Reclaimer:
         return None
 
     def locks(self, permit: Permit, row: Hashable, now: float) -> bool:
-        """Note that a statement is about to lock `row`. Whether it had better not be sent."""
+        """Note that a statement is about to lock `row`, and return whether to refuse it."""
         if row in permit.rows:
             return False
         scheduler = self._scheduler
@@ -124,7 +124,7 @@ class Reclaimer:
         return scheduler.overloaded and needed and hot
 
     def refused_row(self, permit: Permit, now: float) -> None:
-        """While refusals keep the queue short, the queue cannot show that they are needed."""
+        """Keep the row hot and the overload going, since refusals hide the queue behind both."""
         self.hot[permit.row] = now
         permit.row, permit.rows = None, ()
         self._lasts_until = now + OVERLOAD_LASTS

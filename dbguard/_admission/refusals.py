@@ -9,8 +9,9 @@ from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.waiting import Parker
 
 POLL = 0.01
+"""Seconds between checks of what a request's task is doing."""
 MOST_POLLS = 100
-"""For an interrupted task to end. It may have swallowed the cancellation."""
+"""How many polls to wait for an interrupted task to end. It may have swallowed the cancellation."""
 
 
 async def deliver(
@@ -19,11 +20,12 @@ async def deliver(
     parker: Parker | None,
     busy: Callable[[], bool] = bool,
 ) -> bool:
-    """Whether to raise `refusal` here. If not, the caller is to try again.
+    """Return True if the caller should raise `refusal`, or False if it should try again.
 
-    An exception is right only where it reaches the request's own task. When that cannot be seen,
-    the task is cancelled instead, which reaches exactly the tasks that it awaits. Any other goes
-    on, and is never refused again. `busy` says that the task is at work, and so awaits nobody.
+    Raising is right only if the exception will reach the request's own task. When we cannot see
+    that it will, we cancel that task instead, which reaches exactly the tasks that it awaits. Any
+    other task goes on, and is never refused again. `busy` tells whether the request's task is
+    running a statement, and so is not awaiting another task.
     """
     task = request.task
     origin = task and next((x for x in tasks.origins() if x.get_loop() is task.get_loop()), None)
@@ -38,13 +40,13 @@ async def deliver(
         awaited = _reaches(request, origin)
         if not (awaited or busy()) and request.task is task and request.refusable:
             request.refusable = False
-            # A task that awaits a thread would go on all the same.
+            # Do not cancel a task that awaits a thread, because the thread would go on anyway.
             if tasks.watched(origin) and request.threads.isdisjoint(tasks.awaited_by(task)):
                 request.fail(copy_of(refusal))
                 request.interrupted = task.cancel()
         decided.append(awaited)
 
-    # A moment later, since the task may be about to await this one, or to answer.
+    # Decide a moment later, since the request's task may be about to await this one or to answer.
     task.get_loop().call_soon_threadsafe(task.get_loop().call_later, POLL, decide)
     for _ in range(MOST_POLLS):
         await parker.park(POLL)
@@ -61,7 +63,7 @@ def is_awaited(request: RequestContext) -> bool:
 
 
 def abandoned(request: RequestContext) -> bool:
-    """Whether this was gathered with a task that was refused, so that nobody needs its result."""
+    """Whether the running task was gathered with a refused one, so nobody needs its result."""
     return request.refused is not None and not request.refused.isdisjoint(tasks.origins())
 
 

@@ -1,7 +1,8 @@
-"""How much slow work fits between the fleet and the database, and still leaves places free.
+"""Measures how much slow work a pooler can carry while it still has places for quick work.
 
-A pooler gives no sign until it is full, and then orders wait behind statements that may not be
-stopped. So there the budget grows only as far as trivial statements have shown that it can.
+A pooler gives no sign until it is full, and then critical work waits behind statements that may be
+impossible to stop. So behind a pooler, the budget grows only into places that a `Count` has found
+to be free.
 """
 
 import math
@@ -15,21 +16,26 @@ from dbguard._admission.reclaim import OVERLOAD_LASTS
 from dbguard._admission.scheduler import Scheduler
 
 COUNTING = "counting"
-"""The note of the one worker that may count. It has a value during the pause after a full one."""
+"""The note that lets one worker count. It has a value during the pause after a full pooler."""
 OVERLAP = 0.025
-"""Seconds that each statement of a count sleeps."""
+"""Seconds that each statement of a count sleeps, so that they all run at the same time."""
 ENDS_WITHIN = 5
-"""Times the threshold for a slow hold, which allows for the distance."""
+"""A count must end within this many slow thresholds. The threshold allows for network distance."""
 WIDEST = 8
+"""The most statements in one count."""
 MOST_LEFT = 4
 """A third of the places stay free for quick work, up to this many, or more if that needs more."""
 LONGEST_PAUSE = 4.0
+"""The most seconds between counts that find no more room."""
 LASTS = 30.0
+"""Seconds for which the result of a count stands."""
+NEARLY_FULL = 0.8
+"""The fraction of the room in demand at which to count again, before anybody has to wait."""
 
 
 @dataclass(eq=False, slots=True)
 class Count:
-    """Statements that are sent together. Each session that runs one was free."""
+    """Short sleeps that are sent together. Each server session that runs one was a free place."""
 
     permits: list[Permit]
     began: float
@@ -42,7 +48,7 @@ class Count:
 class Room:
     def __init__(self, scheduler: Scheduler) -> None:
         self.pooled = False
-        """Unless the server's sessions have been seen to be the connections themselves."""
+        """True unless each connection has been seen to have a server session of its own."""
         self._scheduler = scheduler
         self._count: Count | None = None
         self._wants_count, self._pause = False, 0.0
@@ -54,6 +60,7 @@ class Room:
     def writes(
         self, last: Reply, counted: list[Permit], shares: Shares, heard_at: float, now: float
     ) -> Iterator[Write]:
+        """Yield the notes that publish a finished count, or that ask for the turn to count."""
         used, size = last.others + len(counted), number(last.notes, ROOM, 1)
         if (count := self._count) is not None:
             if not self._scheduler.permits.isdisjoint(count.permits):
@@ -65,9 +72,8 @@ class Room:
             return
         note = last.notes.get(COUNTING)
         taken = note is not None and note.left > now - heard_at
-        # A little ahead of the need, so that nobody waits for it.
         needs = shares.wanted or any(permit.proved for permit in counted)
-        short = needs and used + shares.wanted >= size * 0.8
+        short = needs and used + shares.wanted >= size * NEARLY_FULL
         short = short and size < number(last.notes, BUDGET, math.inf)
         able = self._scheduler.free() > 0 and not self._stuck(counted)
         self._wants_count = bool(self.pooled and short and able and not taken and now >= self._due)
@@ -77,7 +83,7 @@ class Room:
     def begin(
         self, reply: Reply, worker: str, counted: list[Permit], pings: Lane, now: float
     ) -> Count | None:
-        """After a reply: the count to start, if it is this worker's turn."""
+        """Return the count to start, if `reply` has given this worker the turn to count."""
         note, scheduler = reply.notes.get(COUNTING), self._scheduler
         wanted, self._wants_count = self._wants_count, False
         if not wanted or note is None or note.owner != worker or scheduler.free() <= 0:
@@ -93,11 +99,11 @@ class Room:
         return self._count
 
     def explains_delay(self, now: float) -> bool:
-        """Then pings wait in the pooler, and a cut would add nothing."""
+        """Whether slow work has just overfilled the pooler. That delays pings, and no cut helps."""
         return now - self._exceeded_at < LASTING
 
     def is_crowded(self, last: Reply, counted: list[Permit], now: float) -> bool:
-        """Whether quick work is stuck behind more slow work than there was found room for."""
+        """Whether quick work is stuck because slow work exceeds the room that was counted."""
         if last.others + len(counted) <= number(last.notes, ROOM, 1):
             return False
         stuck = self._stuck(counted)
@@ -112,6 +118,7 @@ class Room:
         found, full = size, len(count.sessions) < len(count.permits)
         in_time = now - count.began < ENDS_WITHIN * self._scheduler.threshold
         if in_time and full:
+            # The pooler was full, so the room may shrink, and grows by two places at most.
             found = min(self._size(count, used), max(size, used) + 2)
         elif in_time:
             found = max(size, self._size(count, used))
@@ -122,7 +129,7 @@ class Room:
         yield Write(COUNTING, "full", self._pause * full, force=True)
 
     def _stuck(self, counted: list[Permit]) -> list[Permit]:
-        """Work that is usually quick, and that may not have reached the server."""
+        """Return the holds that are usually quick, and may now be waiting in the pooler."""
         return [
             permit
             for permit in self._scheduler.permits
@@ -134,12 +141,14 @@ class Room:
         ]
 
     def _size(self, count: Count, used: int) -> int:
+        """Return the room for slow work: the places found, less those left for quick work."""
         places = used + len(count.sessions)
         left = _left(places)
         if len(count.sessions) < len(count.permits):
             need = sum(self._scheduler.need) * count.members
+            # Leave quick work its mean need and a margin for bursts, up to 2/3 of the places.
             left = max(left, min(math.ceil(need + 2 * math.sqrt(need)), places * 2 // 3))
-        else:  # A worker with few connections free cannot show that many places are.
+        else:  # A worker with few free connections cannot prove that many places are free.
             left = min(left, max(2, len(count.permits) - 1))
         return max(1, places - min(left, self._scheduler.shared - 1))
 

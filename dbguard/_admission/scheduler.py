@@ -31,39 +31,39 @@ HeldBack = Callable[[Waiter, float], bool]
 class Scheduler:
     """Counts permits and keeps the queues: by rank, then by lane, then by key.
 
-    The gate serves `next_in_line` after every change, so no waiter could use a free permit. That
-    makes it fair to give one to a newcomer without looking at the queues.
+    The gate serves `next_in_line` after every change, so a permit is free only if no waiter may use
+    it. A newcomer can therefore fairly have it without a look at the queues.
     """
 
     def __init__(self, capacity: int) -> None:
         self.size = capacity
         self.capacity = capacity
-        """The size, or less while the server allows no more connections."""
+        """The pool's size, or less while the server allows no more connections."""
         self.reserve = 0
-        """The least that is kept for critical work."""
+        """The fewest connections that are kept for critical work."""
         self.fixed = False
         """The user has set the reserve, so it neither grows nor is lent."""
         self.spare = 0
-        """The least that is kept for other quick work."""
+        """The fewest connections that are kept for other quick work: the minimum headroom."""
         self.need = [0.0, 0.0]
         """The connections that critical work and other quick work have lately used."""
         self.allowed = math.inf
-        """What the controller allows slow work."""
+        """How many connections the controller allows slow work."""
         self.shared = self.budget = capacity
-        """What all but critical work may hold, and what suspects may."""
-        self.unasked = capacity
-        """What may be held before it matters who asks, as long as no hold is slow."""
+        """How many connections non-critical work may hold, and how many slow work may hold."""
+        self.clear_limit = capacity
+        """While no hold is slow, this many permits are granted without classifying the request."""
         self.threshold = SLOW
         """Seconds after which a hold is slow."""
         self.overloaded = False
         self.permits: set[Permit] = set()
         self.slow: set[Permit] = set()
-        """Those that count against the budget: of suspects, or slow and not critical."""
+        """The permits that count against the budget: suspects, and slow non-critical holds."""
         self.held = [0] * len(Rank)
         self.waiting = 0
         self.waiting_by_rank = [0] * len(Rank)
         self.victims = 0
-        """Waiting requests that are not suspects, and that no limit of the user's holds back."""
+        """How many waiters are victims (see `is_victim`)."""
         self.quick_at = -math.inf
         """When a shared connection last came back from a quick hold."""
         self.computing: dict[Lane, Computing] = {}
@@ -72,27 +72,28 @@ class Scheduler:
         self._nested: dict[int, OrderedDict[Waiter, None]] = {}
 
     def divide(self) -> None:
-        """Headroom is its least, plus the whole connections that quick work keeps busy."""
+        """Recompute the reserve, headroom and budget from what critical and quick work need."""
         capacity, (critical, quick) = self.capacity, self.need
         reserve = math.ceil(self.reserve * capacity / self.size)
         if reserve and not self.fixed:
             reserve = max(reserve, min(reserve + int(critical), capacity // 2))
         self.shared = max(1, capacity - reserve)
-        if self.overloaded:  # Arrivals bunch, and now there is nothing else to absorb that.
+        # Add a margin for bursts of arrivals, since nothing else absorbs them now.
+        if self.overloaded:
             quick += math.sqrt(quick)
         beyond_reserve = max(0, critical + 1 - reserve) if reserve else 0
         headroom = self.spare and self.spare + int(beyond_reserve + quick)
         self.budget = int(max(1, min(self.shared - headroom, self.allowed)))
         calm = self.allowed == math.inf and not self.overloaded
-        self.unasked = max(1, self.shared - self.spare) if calm else self.budget
+        self.clear_limit = max(1, self.shared - self.spare) if calm else self.budget
 
     def free(self) -> int:
-        """Shared connections that nobody holds."""
+        """Return how many connections outside the reserve are free."""
         taken = len(self.permits)
         return min(self.capacity - taken, self.shared - taken + self.held[CRITICAL])
 
     def limit_of(self, lane: Lane) -> int:
-        """What `lane` may hold, if its work goes on as it is."""
+        """Return how many connections `lane` may hold, given how slow it is at present."""
         return min(lane.limit, self.budget) if lane.slow_run and not lane.critical else lane.limit
 
     def computed(self, lane: Lane, computation: Computation) -> None:
@@ -108,7 +109,8 @@ class Scheduler:
         if lane in self.computing and not self.computing[lane].has_room(waiter, now):
             return False
         if rank is CRITICAL:
-            # Never all for one lane, whose requests may each want a second.
+            # One lane never gets the whole pool, since its requests may each need a second
+            # connection.
             whole = len(lane.permits) == self.capacity - 1 > 1
             return len(self.permits) < self.capacity and not (whole or self._would_lock_out(lane))
         if (free := self.free()) <= 0:
@@ -147,7 +149,7 @@ class Scheduler:
         self.slow.add(permit)
 
     def charge(self, permit: Permit, seconds: float) -> None:
-        """Bring what its lane and flow have been charged for it up, or down, to `seconds`."""
+        """Set the total that the permit's lane and flow are charged for this hold to `seconds`."""
         lane, rank = permit.lane, permit.rank
         seconds, permit.charged = seconds - permit.charged, seconds
         self._queues[rank].charge(lane, seconds)
@@ -191,9 +193,9 @@ class Scheduler:
             self._count(flow, len(flow))
 
     def next_in_line(self, now: float, held_back: HeldBack) -> Waiter | None:
-        """The waiter to which a free connection goes, if any may have one.
+        """Return the waiter that gets the next free connection, if any may have one.
 
-        Whatever makes one lane pass its turn needs it to hold a connection, so few are passed.
+        The search is short, because a lane is usually skipped only if it holds a connection.
         """
         ranks = [rank for rank in RANKS if self.waiting_by_rank[rank]]
         if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
@@ -208,11 +210,11 @@ class Scheduler:
         return None
 
     def deadlocked(self) -> Waiter | None:
-        """A waiter that may take any connection, because all holders in its lane wait for more.
+        """Return a waiter that may take any free connection, as all its lane's holders want more.
 
-        It is the one that holds the most, and so is nearest to finishing. An owner whose
-        connections are spread over several tasks that are not waiting is a fan-out, and will
-        return some unaided.
+        The waiter whose request holds the most is picked, since it is nearest to finishing. A
+        request is skipped if several of its tasks hold connections and are not waiting, because
+        they will return some without help.
         """
         best, most = None, 0
         for owner, waiters in self._nested.items():
@@ -229,11 +231,14 @@ class Scheduler:
         return best
 
     def _may_take_the_last(self, waiter: Waiter, now: float) -> bool:
-        """It is not for a lane that may be turning slow, unless that can be undone."""
+        """Whether a quick waiter may use the minimum headroom.
+
+        If its lane may be turning slow, it may do so only if the hold could be cancelled.
+        """
         lane = waiter.lane
         untried = lane.spec.tier is Tier.BACKGROUND and not lane.mean_hold
         if untried and self.slow and now - waiter.asked < 2 * LASTING:
-            return False  # It can afford to wait a while for an ordinary turn.
+            return False  # New background work can afford to wait for an ordinary turn.
         if not self.slow and now - lane.quick_at < SLOW / 4:
             return True
         callers = [permit.caller for permit in lane.permits if not permit.blamed]
@@ -252,7 +257,7 @@ class Scheduler:
         return has_headroom and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
 
     def _suspects_have_room(self) -> bool:
-        """One may always run, though others that turned out slow have used up the budget."""
+        """Whether a suspect may start. One may run even if unpredicted holds fill the budget."""
         within = len(self.slow) < self.budget or not sum(self.held[CRITICAL_SUSPECT:])
         return within and self.free() > (self.spare if self.slow else 0)
 
@@ -265,10 +270,10 @@ class Scheduler:
         return waiter if self.has_room(waiter, now) and not held_back(waiter, now) else None
 
     def _newest_first(self, flow: Flow, longest_wait: float) -> bool:
-        """The oldest would be answered so late that their clients may have gone.
+        """Whether to serve the newest waiter first, because the oldest's clients may have gone.
 
-        Outside an overload that is done only while the newest would have to wait longer than
-        the oldest has, so that it makes nobody's wait the longest.
+        Outside an overload, this is done only while the newest would otherwise wait longer than the
+        oldest already has, so that the longest wait does not grow.
         """
         if self.overloaded:
             return longest_wait > self.threshold
@@ -297,4 +302,5 @@ class Scheduler:
 
 
 def is_victim(lane: Lane, rank: Rank) -> bool:
+    """Whether a waiter is a victim: critical or quick foreground work with no `limit` set."""
     return lane.spec.limit is None and (rank is CRITICAL or (rank is QUICK and lane.sheddable))

@@ -5,14 +5,15 @@ import math
 from dbguard._admission.scheduler import Scheduler
 
 FIRST_PAUSE = 1.0
+"""Seconds after meeting the server's limit before the gate tries to grow again."""
 LONGEST_PAUSE = 30.0
 
 
 class ServerLimit:
-    """Only another attempt can show that there is room again.
+    """Grows the gate again after a pause, since only trying shows whether the server has room.
 
-    Meanwhile a greedy lane may take the open connections that were kept for others. So attempts
-    become rarer for as long as they have a victim.
+    During an attempt, a greedy lane may take the open connections that were kept for others. So the
+    pause doubles when a failed attempt hits a critical lane or one that holds nothing.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:

@@ -1,6 +1,6 @@
-"""Which lanes are slow, as far as any worker has seen.
+"""Shares among workers which lanes are slow.
 
-Each of many workers would otherwise start a slow request on each such lane to find that out.
+Otherwise every worker would have to start a slow request on each such lane to find that out.
 """
 
 from collections.abc import Iterator
@@ -12,17 +12,20 @@ from dbguard._core.policy import SLOW
 
 PREFIX = "slow "
 LASTS = 6.0
+"""Seconds for which a note about a lane stays in the ledger."""
 REMEMBERED = 120.0
+"""Seconds for which a worker still believes a note after last seeing it."""
 MOST = 64
+"""No lane is noted as slow while the ledger has this many notes."""
 
 
 class SlowLanes:
-    """One slow hold makes a note, and one quick hold anywhere overrules it."""
+    """One slow hold marks a lane as slow in the ledger, and a quick hold anywhere clears that."""
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         self._slow: dict[str, float] = {}
-        """By others' notes, and since when."""
+        """The lanes that other workers have noted as slow, and when this worker first heard so."""
         self._heard_at: dict[str, float] = {}
         self._mixed: set[str] = set()
         self._asked: set[Lane] = set()
@@ -35,10 +38,10 @@ class SlowLanes:
         return lane.quick_granted < since - SLOW
 
     def presumes(self, lane: Lane) -> bool:
-        """Whether the lane's next hold is likely to be slow. Of a new lane nothing is known."""
+        """Whether the lane's next hold is likely to be slow. A new lane gets one hold at a time."""
         if lane.critical:
             return False
-        # A task can afford to wait, and its worker may have no other work to compare it with.
+        # Background work can afford to wait, and its worker may have no other work to compare with.
         if lane.spec.tasks and (lane.mean_sql > SLOW or not lane.mean_hold):
             return True
         if (lane.permits and not lane.mean_hold) or (self._slow and self.noted(lane)):
@@ -51,7 +54,7 @@ class SlowLanes:
         return lane.proved or bool(lane.permits)
 
     def expects_slow(self, waiter: Waiter) -> bool:
-        """For a suspect, which may be one only because its caller has a request under way."""
+        """Whether a suspect will really be slow. Its caller may just have another request open."""
         lane, key = waiter.lane, waiter.blamed
         if key is not None and any(p.proved and p.blamed == key for p in lane.permits):
             return True
@@ -80,7 +83,7 @@ class SlowLanes:
             if note.value and (note.owner != worker or name in self._slow):
                 self._slow.setdefault(name, now)
                 self._heard_at[name] = now
-        # A note lapses while its lane waits for a turn, which is no sign that it has recovered.
+        # A note can expire while its lane waits for a share, so expiry does not mean recovery.
         for name, at in list(self._heard_at.items()):
             if name in self._mixed or now - at > REMEMBERED:
                 del self._slow[name], self._heard_at[name]

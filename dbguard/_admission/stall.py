@@ -4,16 +4,19 @@ from dbguard._admission.gate import Gate
 from dbguard._admission.lane import PING, Lane, Permit
 
 SUSPICIOUS = 0.05
-"""Seconds without any connection coming back..."""
+"""Seconds without any connection coming back, after which a stall is possible."""
 OVERDUE = 4.0
-"""...while a lane holds one for this many times longer than it usually does."""
+"""A stall is suspected only if a hold has also lasted this many times its lane's mean."""
 NO_HISTORY = 1.0
+"""Seconds after which a hold is overdue if its lane has no mean yet."""
 ANSWER_WITHIN = 0.1
+"""Seconds after which an unanswered ping confirms a stall."""
 LEAST_HUNG = 3
+"""How many unanswered holds confirm a stall when no ping can be sent."""
 
 
 class StallDetector:
-    """Both look the same from one connection, so the question is put to another one."""
+    """A slow statement and a stall look alike on one connection, so this pings on another."""
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
@@ -27,7 +30,7 @@ class StallDetector:
         return any(p.lane is lane and now - p.since > overdue for p in gate.scheduler.permits)
 
     def start_ping(self, now: float) -> Permit | None:
-        """The permit for a ping, unless one is under way or no connection is free."""
+        """Return a permit for a ping, unless a ping is running or no connection is free."""
         if self._ping in self._gate.scheduler.permits:
             return None
         scheduler, lane = self._gate.scheduler, self._gate.lane(PING)
@@ -40,7 +43,7 @@ class StallDetector:
         permits = gate.scheduler.permits
         if self._ping in permits:
             asked = self._ping.asked
-        elif len(permits) >= LEAST_HUNG:  # None is free for a ping, so they stand in for it.
+        elif len(permits) >= LEAST_HUNG:  # No connection is free for a ping, so judge by the holds.
             asked = sorted(permit.since for permit in permits)[LEAST_HUNG - 1]
         else:
             return False

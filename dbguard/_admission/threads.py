@@ -9,6 +9,7 @@ from anyio import from_thread, to_thread
 from dbguard._core.errors import Overloaded
 
 MOST_EXTRA = 1000
+"""The most threads that are added to the pool, except for essential work."""
 
 _extra: set[object] = set()
 
@@ -17,8 +18,8 @@ _extra: set[object] = set()
 def replaced(lane: str, *, essential: bool) -> Iterator[None]:
     """Widen the pool by one thread for as long as the calling worker thread waits.
 
-    Entrances keep most waiting out of threads, but cannot see a request's second checkout, or a
-    function that the app hands to the pool itself.
+    `ThreadQueue` keeps most waiting out of threads, but it cannot see a request's second checkout,
+    or a function that the app hands to the thread pool itself.
     """
     if len(_extra) >= MOST_EXTRA and not essential:
         raise Overloaded(f"{lane} cannot wait: {MOST_EXTRA} threads already do.", "full")

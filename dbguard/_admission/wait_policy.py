@@ -9,7 +9,7 @@ from dbguard._core.lag import Lag
 from dbguard._core.policy import SLOW, Tier
 
 STANDSTILL = 30.0
-"""Work that is never shed still gives up when nothing has moved for this long, as after a leak."""
+"""Seconds without any movement, as after a leak, after which even background work gives up."""
 
 
 class WaitPolicy:
@@ -33,12 +33,12 @@ class WaitPolicy:
             return waiter.asked + patience
         if lane.spec.tier is not Tier.PROTECTED:
             return waiter.since + patience
-        # Quick work is in one queue with that of other lanes, so their progress is its own.
+        # Quick work of all lanes shares one queue, so progress in any lane counts for this waiter.
         moved = max(
             lane.backlog.moved_at, scheduler.quick_at if waiter.rank is QUICK else -math.inf
         )
         if lane.slow_run and waiter.rank > QUICK and waiter.flow is not None:
-            # A queue of slow work that is this long is as good as standing.
+            # A queue of slow work that needs over `LASTING` to drain counts as not moving.
             crawls = len(waiter.flow) * lane.mean_hold > LASTING * max(1, lane.held)
             moved = -math.inf if crawls else moved
         soon = lane.backlog.gives_up_at(lane.spec, waiter.since, now, moved + 2 * SLOW)
@@ -51,7 +51,7 @@ class WaitPolicy:
         return min(soon + slack, waiter.since + patience)
 
     def may_use_headroom(self, waiter: Waiter, answered_at: float, now: float) -> bool:
-        """For one whose time is up: whether it has waited only for headroom that nobody used.
+        """Whether a waiter that has timed out was kept waiting only by headroom that nobody used.
 
         `answered_at` is when a quick hold last ended.
         """
@@ -64,6 +64,6 @@ class WaitPolicy:
         return within and not (protected or scheduler.overloaded)
 
     def poll_interval(self, waiter: Waiter, deadline: float, now: float) -> float:
-        """Seconds until the next look. They lengthen, so that a long queue costs little."""
+        """Return the seconds until the next check. They grow, so that a long queue costs little."""
         shortest = SLOW / 5 if self._scheduler.overloaded else SLOW / 2
         return min(deadline - now, max(shortest, min((now - waiter.since) / 3, LASTING)))
