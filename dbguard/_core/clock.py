@@ -1,4 +1,4 @@
-"""A guard's time."""
+"""The clock that all parts of a guard share, and that tests can move forward."""
 
 import time
 from time import monotonic
@@ -17,5 +17,5 @@ class Clock:
         return monotonic() + self.ahead
 
     def unix(self) -> float:
-        """`now`, as the moment that people and other hosts know it as."""
+        """Return `now` as Unix time, which people and other hosts can read."""
         return self.now() + time.time() - time.monotonic()

@@ -15,11 +15,17 @@ from dbguard._core.waiting import Parker
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 KNOWN_AFTER = 20
+"""Breaker refusals after which a route is refused without running the app.
+
+A route may have requests that need no connection, and those must still be served. After this many
+refusals with no such request ever seen, we assume that it has none.
+"""
 UNKNOWN_KEYS_AT_ONCE = 2
+"""The most connections that one route may hold to look up keys that a filter calls absent."""
 
 
 class Run(Protocol):
-    """A job's run, which can lose its right to the database. Each method then raises."""
+    """A job's run. Each check raises once the run has lost its right to use the database."""
 
     def check_connection(self) -> None: ...
 
@@ -33,9 +39,9 @@ class Computation(NamedTuple):
 
     seconds: float
     queued: float
-    """The seconds that it has waited for one besides."""
+    """Seconds that the call also spent waiting for a core."""
     cores: int
-    """Those that the process may use."""
+    """How many cores the process may use."""
 
 
 class EarlyGate(Protocol):
@@ -44,7 +50,7 @@ class EarlyGate(Protocol):
     kept: dict[int, Any]
 
     async def admit(self, request: "RequestContext", refuse: bool) -> None:
-        """With `refuse`, this is the last chance to raise `Overloaded`."""
+        """Wait for room. `refuse` means that this is the last chance to raise `Overloaded`."""
 
     def is_clear(self, lane: LaneSpec) -> bool:
         """Whether any request of the lane would get a permit at once."""
@@ -68,22 +74,22 @@ class RouteState:
         # lane of their own, so that one route's pile of tasks cannot delay another's commit.
         self.after = ThreadQueue(LaneSpec(f"{lane.name} (after response)", Tier.BACKGROUND), clock)
         self.gate: EarlyGate | None = None
-        """The one that it used last."""
+        """The gate that this route used last."""
         self.several_gates = False
         self.blocks_loop = False
-        """It has used a sync engine on the event loop."""
+        """The route has used a sync engine on the event loop."""
         self.endpoint: tuple[list[Any], Any] = ([], None)
-        """The functions that FastAPI calls for it, and its response model."""
+        """The functions that FastAPI calls for this route, and the route's response model."""
         self.optional = False
-        """A request has succeeded without a connection, so others might."""
+        """One request has succeeded without a connection, so others may need none either."""
         self.refusals = 0
-        """How many requests a breaker has had answered in the app's place."""
+        """How many requests got a degraded answer because a breaker was open."""
         self.breaker: Callable[[LaneSpec, bool], bool] | None = None
-        """Refuses a request, if the breaker that refused the last one still would."""
+        """`Admission.refuses` of the gate that last refused this route."""
 
     @cached_property
     def unknown_keys(self) -> "RouteState":
-        """The same, for its look-ups of keys that a filter calls absent."""
+        """A separate lane for this route's look-ups of keys that a filter calls absent."""
         name, limit = (
             self.lane.name,
             min(self.lane.limit or UNKNOWN_KEYS_AT_ONCE, UNKNOWN_KEYS_AT_ONCE),
@@ -103,9 +109,10 @@ class RouteState:
         self.refusals += failure is not None and failure.reason == "breaker"
 
     def sure_to_refuse(self, *, last: bool = False) -> bool:
-        """Whether to spare the app a request that is known to end in a refusal.
+        """Whether an open breaker is sure to refuse this request, so the app need not run.
 
-        A request may be asked about at several steps. Only the `last` uses up its lane's turn.
+        This may be asked several times for one request. An open breaker lets a few requests
+        through, and only the call with `last` uses up such a turn.
         """
         if self.optional or self.refusals < KNOWN_AFTER or self.breaker is None:
             return False
@@ -113,70 +120,71 @@ class RouteState:
 
 
 class RequestContext:
-    """Threads and tasks get copies of the context variable, so they all share this object.
+    """The state of one request, load or job run, shared by all its tasks and threads.
 
-    What most requests never look at has its default on the class, which makes a new one cheap.
+    Rarely used attributes have their defaults on the class, which makes a new context cheap.
     """
 
     parent: "RequestContext | None" = None
-    """Whoever called this load or job."""
+    """The context of the work that called this load or job."""
     interrupted = False
+    """dbguard has cancelled `task` to deliver a refusal."""
     refused: "weakref.WeakSet[Future] | None" = None
-    """What `task` was awaiting when one of those was refused."""
+    """The futures that `task` was awaiting together when one of them was refused."""
     wrote = stored = False
     called = False
-    """It has selected from a function of the database's, which may have written."""
+    """The request has selected from a database function, which may have written."""
     invoked = False
-    """One of its statements has used a function that is not known to be harmless."""
+    """A statement has used a database function that is not known to be harmless."""
     committed_call = False
-    """It has committed since then, so that function may have stored something."""
+    """The request committed after `invoked` was set, so the function may have stored something."""
     failed_statement: tuple[str, Any] | None = None
     """The text and parameters of the statement behind `failure`, if there was one."""
     recovered = False
     """The database has answered since `failure`, so a 4xx of the app's is a real answer."""
     degraded = ""
-    """How a cached function that it called was answered, if not with a fresh value."""
+    """How a cached function was answered for this request, if not with a fresh value."""
     tags: set[str] | None = None
-    """For a load, those of the entries that it has used."""
+    """For a load: the tags of the cache entries that it has used."""
     receipt: Any = None
-    """For its last invalidation, which is to be in force before its response is sent."""
+    """The receipt of the last invalidation. The response waits until that is in force."""
     scopes: Any = None
-    """For a load that runs apart from its caller, its scoped sessions."""
+    """The scoped sessions of a load that runs apart from its caller."""
     first_session = 0
     older_sessions: tuple[Any, ...] = ()
-    """For a page's load, the sessions that it has begun although they were made before it."""
+    """For a page's load: sessions that were made before the load, but first used during it."""
     threads: "frozenset[Future]" = frozenset()
-    """What awaits each of its worker threads."""
+    """The tasks and futures that await this request's worker threads."""
     gone = False
-    """It is a read, and its client has left."""
+    """The request is a read, and its client has disconnected."""
     queued = waited = 0.0
-    """Seconds spent waiting in all, and ahead of its first checkout."""
+    """Seconds spent waiting: `queued` in total, and `waited` before the first checkout."""
 
     def __init__(self, route_state: RouteState) -> None:
         self.route_state = route_state
         self.owner = new_number()
-        """Who holds the connections that it takes."""
+        """The number that identifies this request as the holder of its connections."""
         self.thread_queue: ThreadQueue | None = route_state.during
-        """That of its present lane, or None once it has ended."""
+        """The thread queue of the current lane, or None once the request has ended."""
         self.deadline = route_state.deadline
         self.supervised = route_state.deadline is not None
-        """Whether its statements need more than timing."""
+        """Whether statements must be checked for a deadline, job, failure or cancel."""
         self.holder: RequestContext | None = None
-        """For a load that runs within its caller's call, who is to return its connections."""
+        """For a load that runs inside its caller: the work that will return its connections."""
         self.job: Run | None = None
         self.task: asyncio.Task[Any] | None = None
-        """The task that awaits the answer, and will give another if it is `interrupted`."""
+        """The task that awaits the answer. If it is `interrupted`, it gives a degraded one."""
         self.unsafe = False
-        """Its method lets it write."""
+        """The work may write, as a POST may."""
         self.refusable = True
-        """False once a refusal would leave something half done. Then it waits as the pool would."""
+        """False once a refusal would leave work half done. Checkouts then wait as in the pool."""
         self.checkouts = 0
-        """The connections that it has taken so far."""
+        """How many connections the request has taken so far."""
         self.failure: Overloaded | None = None
         self.checked = False
-        """It has passed whatever checks its credentials."""
+        """The request has passed its route's credential checks."""
         self.inside = False
-        """It has its turn in the thread queue."""
+        """The request holds a turn in the thread queue."""
 
     @property
     def lane(self) -> LaneSpec:
@@ -184,22 +192,22 @@ class RequestContext:
 
     @property
     def urgent(self) -> bool:
-        """Whether it must not be made to wait for work that may be shed."""
+        """Whether this work is critical or unrefusable, and so must not wait for refusable work."""
         return self.lane.tier is Tier.CRITICAL or not self.refusable
 
     def identity(self) -> tuple[int, int]:
-        """Its caller, above 0, and its URL, below 0. Each is 0 if it tells no request apart."""
+        """Return numbers for the caller (positive) and the URL (negative). 0 means unknown."""
         return (0 if self.parent is None else self.parent.identity()[0]), 0
 
     def caller_name(self) -> str | None:
-        """What the operator knows its caller as, in every worker. Any thread may call this."""
+        """Return the caller's display name, which is the same in all workers. Thread-safe."""
         return None if self.parent is None else self.parent.caller_name()
 
     def watch_client(self) -> None:
-        """Have `gone` set when that is so. Any thread may call this, and it never blocks."""
+        """Arrange for `gone` to be set if the client disconnects. Thread-safe; never blocks."""
 
     def can_stop(self, task_id: int) -> bool:
-        """Whether failing a statement of this task, or for 0 a thread, leaves nothing half done."""
+        """Whether a statement of this task (0 for a thread) can fail with nothing half done."""
         wrote = self.wrote or self.called or self.committed_call
         if wrote or self.holder or not (self.refusable and self.lane.sheddable):
             return False
@@ -209,11 +217,11 @@ class RequestContext:
         return self.task is None or (bool(self.threads) and self.threads.issubset(awaited))
 
     def can_take_back(self) -> bool:
-        """Whether it can still be told to try again, although its handler has started."""
+        """Whether the client can still be told to try again, although the handler has started."""
         return False
 
     def take_back(self, refusal: Overloaded) -> None:
-        """Fail, and have the answer say so."""
+        """Refuse work that has already started, so that its answer says to try again."""
         self.fail(copy_of(refusal))
 
     def join(self, run: Run | None, deadline: float | None = None) -> None:
@@ -223,13 +231,13 @@ class RequestContext:
             self.deadline = self.deadline or deadline
 
     def fail(self, failure: Overloaded, statement: tuple[str, Any] | None = None) -> None:
-        # Repeating the statement makes up for it only if nothing else has failed.
+        # A successful retry of the statement clears the failure, unless something else failed too.
         alone = self.failure is None or self.failed_statement == statement
         self.failure, self.failed_statement = failure, statement if alone else None
         self.recovered, self.supervised = False, True
 
     def succeed(self, statement: tuple[str, Any]) -> None:
-        """A statement has run after a failure."""
+        """Note that a statement has succeeded after an earlier failure."""
         self.recovered = True
         if statement == self.failed_statement:
             self.failure = self.failed_statement = None
@@ -240,20 +248,21 @@ class RequestContext:
             self.parent.note_write(stored=stored)
 
     def take_interruption(self) -> bool:
-        """For `task`, when the app is done. Whether it was cancelled for a refusal and no more."""
+        """Undo dbguard's cancellation of `task`. True if there was one and no other is pending."""
         interrupted, self.interrupted = self.interrupted, False
         return interrupted and self.task is not None and not self.task.uncancel()
 
     def refused_by(self, error: BaseException) -> bool:
-        """Whether `error`, which has ended the app's code, comes of overload."""
+        """Whether the `error` that ended the app's code was caused by overload."""
         return self.take_interruption() or (
             isinstance(error, Exception) and caused_by_overload(error)
         )
 
     async def queue_up(self, unsafe: bool, exhausted: bool) -> None:
-        """Wait for whatever must be had before the work starts. Raises `Overloaded`.
+        """Wait at the gate and in the thread queue before the work starts, if that is needed.
 
-        For `unsafe` work that is the last chance. `exhausted` is `dbguard.testing`'s.
+        Raises `Overloaded`. This is the last chance to refuse `unsafe` work. `exhausted` is true
+        inside `dbguard.testing.exhausted`.
         """
         state, on_loop = self.route_state, running_loop() is not None
         if unsafe and exhausted and state.lane.sheddable and not state.optional:
@@ -268,7 +277,7 @@ class RequestContext:
             await state.gate.admit(self, unsafe)
 
     def try_enter(self, queue: ThreadQueue) -> bool:
-        """Pass `queue` if that takes no waiting."""
+        """Take a turn in `queue` if one is free at once."""
         self.inside = not queue.queue and queue.try_enter(self.owner)
         return self.inside
 
@@ -279,31 +288,31 @@ class RequestContext:
             self.inside = True
 
     def leave(self) -> None:
-        """Make way in the thread queue."""
+        """Give up the turn in the thread queue."""
         self.inside, self.waited = False, 0.0
         if self.thread_queue is not None:
             self.thread_queue.leave(self.owner)
 
     def move(self, queue: ThreadQueue | None) -> None:
-        """Its answer has been given, so what still runs for it is background work."""
+        """Move to the lane of `queue` after the response. What still runs cannot be refused."""
         if self.inside:
             self.leave()
         self.thread_queue, self.deadline, self.refusable = queue, None, False
 
 
 def for_refresh(parent: RequestContext | None, own: RouteState) -> RouteState:
-    """A job refreshes an entry in its own lane. Anybody else does so in that of the entry."""
+    """Pick the lanes for a refresh: the job's if a job asked for it, else the entry's `own`."""
     in_job = parent is not None and parent.job is not None and parent.thread_queue is not None
     return parent.route_state if parent is not None and in_job else own
 
 
 def own_owner() -> int:
-    """Who holds the connections that the running code takes."""
+    """Return the owner number for connections that the running code takes."""
     request = current.get()
     return own_number() if request is None or request.thread_queue is None else request.owner
 
 
 OUTSIDE = RequestContext(RouteState(BACKGROUND, float))
-"""Stands for a caller that is no request, and never ends."""
+"""The context for code that runs outside any request. It never ends."""
 
 current: ContextVar[RequestContext | None] = ContextVar("dbguard.request", default=None)

@@ -45,7 +45,7 @@ class Overloaded(Exception):
 
 
 def copy_of(refusal: Overloaded) -> Overloaded:
-    """One without a traceback, to keep on a request or to raise to another caller."""
+    """Copy a refusal without its traceback, to keep on a request or raise to another caller."""
     return Overloaded(str(refusal), refusal.reason)
 
 

@@ -1,4 +1,4 @@
-"""What the operator has set."""
+"""The controls that an operator has set: the mode, and what is degraded or paused."""
 
 import hashlib
 import secrets
@@ -9,10 +9,11 @@ Mode = Literal["enforce", "observe", "off"]
 MODES = ("enforce", "observe", "off")
 MODE, DEGRADE, PAUSE = "mode", "degrade ", "pause "
 SECRET = "secret"
-"""Kept with the controls, so that all workers make the same name of a caller's credential."""
+"""The control that holds the hash key, so that all workers give a credential the same name."""
 CALLER, LANE = "caller ", "lane "
-"""The names of the controls that degrade a caller, or a lane that is no route, start so."""
+"""Prefixes of the controls that degrade a caller, or a lane that is not a route."""
 LONGEST_NAME = 64
+"""Characters. A caller with a longer name is shown as a digest."""
 
 
 def mode_of(setting: str, value: object) -> Mode:
@@ -43,9 +44,9 @@ class RuntimeFlags:
     def __init__(self, configured: Mode) -> None:
         self.configured = configured
         self.refresh: Callable[[], object] = bool
-        """Takes in the controls that other processes of this host have set."""
+        """Reads the controls that other processes on this host have set."""
         self.exhausted = False
-        """Within `dbguard.testing.exhausted`."""
+        """True inside `dbguard.testing.exhausted`."""
         self.secret = secrets.token_hex(16)
         self.set({})
 
@@ -58,13 +59,13 @@ class RuntimeFlags:
         self.degraded_lanes = _named(LANE, controls)
         self.paused = _named(PAUSE, controls)
         self.overridden = not self.enforcing or bool(self.degraded or self.degraded_callers)
-        """Whether a request may have to leave the usual path."""
+        """Whether the mode or a degrade control may change how a request is handled."""
 
     def shuts_out(self, caller: str | None) -> bool:
         return caller is not None and caller.casefold() in self.degraded_callers
 
     def name_of(self, caller: str, *, secret: bool = False) -> str:
-        """What the operator is shown: the text itself if that is fit for it, else a digest."""
+        """Return a display name: `caller` if it is short, plain and not secret, else a digest."""
         plain = caller.isprintable() and caller == " ".join(caller.split())
         if plain and not secret and 0 < len(caller) <= LONGEST_NAME:
             return caller

@@ -3,9 +3,12 @@
 import math
 
 TIMER_STEP = 0.002
+"""Seconds by which a timer may fire late without that counting as lag."""
 FADES = 0.25
+"""Seconds in which a measured lag decays by a factor of e."""
 TURNS_PER_HOLD = 5
 MOST_SLACK = 2.0
+"""The most seconds of a hold that are put down to lag."""
 
 
 class Lag:
@@ -14,7 +17,7 @@ class Lag:
         self._seen_at = -math.inf
 
     def woke(self, late: float, now: float) -> None:
-        """A sleeper got to run `late` seconds after it should have."""
+        """Note that a sleeping task or thread woke `late` seconds after it should have."""
         if late > TIMER_STEP and late - TIMER_STEP > self.seconds(now):
             self._worst, self._seen_at = late - TIMER_STEP, now
 

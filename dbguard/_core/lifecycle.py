@@ -1,4 +1,4 @@
-"""A guard's start, its process's forks, and its close."""
+"""Runs the steps that a guard needs when it starts, when its process forks, and when it closes."""
 
 import atexit
 import contextlib
@@ -10,29 +10,29 @@ from collections.abc import AsyncIterator, Callable
 Step = Callable[[], object]
 
 no_fork = threading.Lock()
-"""Held across a fork. A thread that holds it cannot leave another lock taken in the child."""
+"""A fork waits for this lock. Hold it around other locks that a child must not inherit locked."""
 _alive: "weakref.WeakSet[Lifecycle]" = weakref.WeakSet()
 
 
 class Lifecycle:
-    """Each list runs in order."""
+    """The steps for each event in a guard's life, which run in the order they were added."""
 
     def __init__(self) -> None:
         self.on_start: list[Step] = []
         self.during_lifespan: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
         self.after_fork: list[Step] = []
-        """In the child."""
+        """These steps run in the child process."""
         self.on_close: list[Step] = []
         self.serving = self.forked = self.closed = False
         _alive.add(self)
 
     def on_exit(self, step: Step) -> None:
-        """Run `step` at the close, or else when the process exits."""
+        """Run `step` when the guard closes, or at process exit if it is never closed."""
         atexit.register(step)
         self.on_close += [lambda: atexit.unregister(step), step]
 
     def start(self) -> None:
-        """The guard has an app to serve."""
+        """Run the start steps, now that the guard has an app to serve."""
         self.serving = True
         for step in self.on_start:
             step()

@@ -18,7 +18,7 @@ class LogOnce:
 
 
 def printable(value: object) -> str:
-    """Without the characters that a terminal would obey."""
+    """Return `value` as text, with characters that could control a terminal replaced."""
     return "".join(each if each.isprintable() else "\ufffd" for each in str(value))
 
 

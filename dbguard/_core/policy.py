@@ -1,4 +1,4 @@
-"""What users declare about routes, and the lanes that come of it."""
+"""What users declare about routes, and the lane specifications that are built from that."""
 
 import enum
 import re
@@ -11,8 +11,9 @@ from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates
 
 SLOW = 0.1
-"""Seconds after which a hold is slow, and a wait is not prompt."""
+"""Seconds after which a hold counts as slow. It is also the default wait of protected work."""
 LONGEST_QUEUE = 10_000
+"""How many waiters make a queue full."""
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 WEBSOCKET = "WS"
@@ -29,7 +30,7 @@ class Tier(enum.Enum):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class LaneSpec:
-    """What was declared about a lane. Each gate keeps its own `Lane` for it."""
+    """What was declared about a lane. Each gate keeps the lane's state in its own `Lane`."""
 
     name: str
     tier: Tier
@@ -37,9 +38,9 @@ class LaneSpec:
     wait: float | None = None
     has_fallback: bool = False
     unknown_keys: bool = False
-    """Its work is for keys that a filter calls absent, so it goes last."""
+    """The lane looks up keys that a filter calls absent, so it is served last."""
     tasks: bool = False
-    """The app has called it background work, and a worker may have no other."""
+    """The app declared this lane as background work, which may be all that its worker runs."""
 
     @property
     def sheddable(self) -> bool:
@@ -100,7 +101,7 @@ class Policy:
     tier: Tier
     cache: Public | None = None
     fallback: Any = None
-    """In the form that the interface which declared it will send."""
+    """The fallback, already converted to the form in which it will be sent or returned."""
     limit: int | None = None
     wait: float | None = None
     exists: Mapping[str | None, Any] | None = None

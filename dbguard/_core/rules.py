@@ -18,7 +18,7 @@ def without_convertors(template: str) -> str:
 
 
 class Exempt:
-    """An app that no control may degrade, since it is the way to lift them."""
+    """Marks an app that controls must not degrade, because operators use it to lift them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Rule:
 
     @property
     def canonical(self) -> str:
-        """Alike for all spellings of a pattern."""
+        """The pattern in a form that is the same for all its spellings."""
         path = f"{self.path}*" if self.prefix else self.path.rstrip("/") or "/"
         return f"{self.method or ''} {path}".strip()
 
@@ -86,7 +86,7 @@ class Rule:
         return template == self.path.rstrip("/")
 
     def rank(self, target: Target) -> tuple[bool | int, ...]:
-        """The most specific rule wins."""
+        """Return a sort key that is highest for the most specific rule."""
         literal = self.path == target.template
         length = len(self.path) if self.prefix else 0
         return self.endpoint is not None, not self.prefix, length, self.method is not None, literal
@@ -96,9 +96,9 @@ class Rules:
     def __init__(self) -> None:
         self._rules: list[Rule] = []
         self.watchers: list[Callable[[], object]] = []
-        """Called after each change. One that raises undoes the change."""
+        """Callbacks to run after each change. If one raises ValueError, the change is undone."""
         self.critical_lane = False
-        """Some work that is no route is critical."""
+        """A lane that is not a route has been declared critical."""
 
     @property
     def any_critical(self) -> bool:
@@ -110,7 +110,7 @@ class Rules:
 
     @property
     def need_engine(self) -> bool:
-        """Caching is all that works without one."""
+        """Whether any rule needs a guarded engine. Only caching works without one."""
         return any(rule.policy.cache is None or rule.policy.fallback for rule in self._rules)
 
     def all_match(self, targets: Sequence[Target]) -> bool:

@@ -21,7 +21,7 @@ def seconds(setting: str, value: object, *, zero: bool = False, infinite: bool =
 
 
 def deadline(value: object) -> float | None:
-    """None for no deadline, which users write as infinity where the default is to have one."""
+    """Check a deadline. Return None if there is none, which users write as None or infinity."""
     limit = math.inf if value is None else seconds("deadline", value, infinite=True)
     return None if limit == math.inf else limit
 
@@ -49,7 +49,7 @@ def unique(name: str, taken: Iterable[str]) -> str:
 
 
 def labels(setting: str, value: object) -> list[str]:
-    """A list of them, or a string with commas."""
+    """Check a list of labels, which may also be one comma-separated string."""
     if not isinstance(value, Iterable):
         raise TypeError(f"{setting} must be a list of names, not {value!r}")
     return [

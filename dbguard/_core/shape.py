@@ -1,4 +1,4 @@
-"""What kind of statement one is."""
+"""Works out from its text what a SQL statement does: read, write, lock or change settings."""
 
 import re
 
@@ -27,7 +27,7 @@ _HARMLESS = frozenset(
         "SAVEPOINT",
         "RELEASE",
         "ROLLBACK",
-    ]  #
+    ]
 )
 _SETTING = frozenset({"SET", "RESET", "USE", "PRAGMA", "CALL", "DO", "ATTACH", "ALTER"})
 _FROM = re.compile(r"\bFROM\b", re.IGNORECASE)
@@ -52,7 +52,7 @@ _CALL = re.compile(r"\w\(|@")
 
 
 class Shape:
-    """Statements that differ at most in their literals."""
+    """What is known about a group of statements that differ only in their literals."""
 
     __slots__ = (
         "calls",
@@ -76,28 +76,29 @@ class Shape:
         self.verb = verb
         self.select = verb == "SELECT"
         self.harmless = verb in _HARMLESS
-        """It stores nothing, as far as its verb shows."""
+        """The statement stores nothing, as far as its verb shows."""
         without_rows = self.select and not _FROM.search(text) and bool(_CALL.search(text))
         self.sets = verb in _SETTING or without_rows or "set_config" in text.lower()
-        """It may change what later statements on its connection see, as a search path does."""
+        """The statement may change what later ones on its connection see, as `SET` does."""
         self.calls = self.select and bool(
             (_FUNCTION if without_rows else _TABLE_FUNCTION).search(text)
         )
-        """It selects from a function that is not known, and that may write."""
+        """The statement selects from an unknown function, which may write."""
         self.invokes = self.select and bool(_UNCOMMON_FUNCTION.search(text))
-        """It has such a function anywhere. Most of those only read."""
+        """The statement uses an unknown function anywhere. Most such functions only read."""
         clause = {"SELECT": FOR_UPDATE, "INSERT": UPSERT}.get(verb)
         self.locks = verb in ("UPDATE", "DELETE") or bool(clause and clause.search(text))
-        """It waits for any transaction that has locked one of its rows."""
+        """The statement waits for any transaction that has locked one of its rows."""
         self.plain = self.harmless and not (self.sets or self.calls or self.invokes or self.locks)
         self.writes = verb in WRITES
         self.query = verb in _QUERIES
-        """It reads or writes rows, as opposed to changing a schema, setting or transaction."""
+        """The statement reads or writes rows, and is not about a schema, setting or transaction."""
         self.text = text
-        """The start of one of them. It may hold literals, so it is never shown."""
+        """The start of one statement of this shape. It may hold literals, so it is never shown."""
         self.whole = True
+        """False if `text` was cut short."""
         self.fingerprint: str | None = None
         self.sites: dict[object, tuple[str, int]] = {}
-        """For each lane, the app's file and line that it was last seen to come from."""
+        """For each lane, the app's file and line that were last seen to send the statement."""
         self.traced = False
-        """One has been slow, so the line is looked up each time, and not only the first."""
+        """The statement has been slow, so its line is now looked up on every run."""

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def digest(text: str) -> str:
-    """What stands for a key or a tag in Redis. It has a fixed size, and gives no text away."""
+    """Hash a key or tag for use in Redis. The result has a fixed size and reveals no text."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
@@ -59,7 +59,11 @@ class Templates:
             check_names("tags", template, names, where)
 
     def fill(self, values: Mapping[str, Any]) -> tuple[str, ...]:
-        """A field of None makes no tag. An enum makes two: as it prints, and by its value."""
+        """Fill in the templates, and return the digests of the tags.
+
+        A template that reads an attribute or item of None makes no tag. An enum makes two tags: one
+        from how it prints, and one from its value.
+        """
         if not self.all:
             return ()
         plain = {k: v.value if isinstance(v, enum.Enum) else v for k, v in values.items()}

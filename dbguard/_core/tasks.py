@@ -1,4 +1,4 @@
-"""Which task or thread is running, and who awaits it. Every private name of asyncio's is here."""
+"""Finds the running task or thread, and what awaits it. All private asyncio names are used here."""
 
 import asyncio
 import itertools
@@ -13,11 +13,11 @@ Future = asyncio.Future[Any]
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 new_number = itertools.count(1).__next__
-"""Unlike an `id()`, none is used twice."""
+"""Returns a number that, unlike an `id()`, is never used twice."""
 
 _numbers = weakref.WeakKeyDictionary[object, int]()
 thread = threading.local()
-"""Its `origin` is the task or future that a worker thread's result is for."""
+"""In a worker thread, `thread.origin` is the task or future that awaits the thread's result."""
 
 
 def current_task() -> asyncio.Task[Any] | None:
@@ -29,17 +29,17 @@ def running() -> object:
 
 
 def own_number() -> int:
-    """That of the running task, else of the thread."""
+    """Return the unique number of the running task, or of the thread if no task is running."""
     return _numbers.get(own := running()) or _numbers.setdefault(own, new_number())
 
 
 def origins() -> list[Future]:
-    """What would get an exception that is raised here: the task, and whatever awaits the thread."""
+    """Return who would get an exception raised here: this task, and what awaits this thread."""
     return [each for each in (current_task(), getattr(thread, "origin", None)) if each is not None]
 
 
 def awaited_by(waiter: Future | None) -> list[Future]:
-    """`waiter`, and all that it is seen to await: directly, or through `gather`."""
+    """Return `waiter` and every future that it visibly awaits, directly or through `gather`."""
     if waiter is None:
         return []
     awaited = getattr(waiter, "_children", None) or [getattr(waiter, "_fut_waiter", None)]
@@ -47,7 +47,7 @@ def awaited_by(waiter: Future | None) -> list[Future]:
 
 
 def watched(future: Future) -> bool:
-    """False if its end would wake nobody, and at most take it off a list."""
+    """Whether anything waits for `future`. A callback such as `tasks.discard` does not count."""
     owners = (
         getattr(call, "__self__", None) for call, _ in getattr(future, "_callbacks", None) or ()
     )
@@ -55,11 +55,11 @@ def watched(future: Future) -> bool:
 
 
 def cancelled(future: Future) -> bool:
-    """Whether it has been, or for a worker thread of anyio's, the scope that it runs for."""
+    """Whether `future` was cancelled, or the anyio scope that this worker thread runs for was."""
     try:
         from_thread.check_cancelled()
     except asyncio.CancelledError:
         return True
-    except RuntimeError:  # No such thread.
+    except RuntimeError:  # This is not an anyio worker thread.
         pass
     return future.cancelled() or (isinstance(future, asyncio.Task) and future.cancelling() > 0)

@@ -1,4 +1,4 @@
-"""Keeps a lane's crowd on the event loop, out of the thread pool."""
+"""Makes a lane's requests wait on the event loop, so that they do not fill the thread pool."""
 
 import math
 from collections.abc import Callable
@@ -8,26 +8,28 @@ from dbguard._core.policy import LONGEST_QUEUE, LaneSpec
 from dbguard._core.waiting import TaskParker, WaitQueue
 
 BATCH = 12
+"""How many of a lane's requests may be on their way at once, until the batch has to grow."""
 LARGEST_BATCH = 384
 PAUSE = 0.025
+"""Seconds without a new entry after which a full batch stops counting."""
 
 
 class ThreadQueue:
-    """Lets only a batch of a lane's requests at a time be on their way to a sync engine.
+    """Limits how many of a lane's requests are on their way to a sync engine at once.
 
-    A request is on its way until it has a connection or has ended. The rest queue here, where
-    they take no thread. Nobody times out here: those ahead are served or refused within the
-    lane's wait, and the time spent here counts towards that wait.
+    A request is on its way until it has a connection or has ended. The rest queue here, where they
+    take no thread. This queue has no timeout: the requests ahead are served or refused within the
+    lane's wait, and time spent here counts towards that wait.
 
-    Requests that are slow to reach the database, or never do, must not hold the others up. So
-    while none of the lane's threads waits at a gate, a batch is written off after a short pause,
-    and the next is twice as large.
+    Requests that are slow to reach the database, or never do, must not hold up the others. So if
+    none of the lane's threads is waiting at a gate, a full batch stops counting after `PAUSE`, and
+    the next batch is twice as large.
     """
 
     def __init__(self, lane: LaneSpec, clock: Callable[[], float]) -> None:
         self.lane = lane
         self.threaded = False
-        """Whether the lane's work runs in worker threads. Otherwise nobody comes in this way."""
+        """Whether the lane's work runs in worker threads. If not, requests skip this queue."""
         self.blocked: set[int] = set()
         """The lane's threads that wait at a gate."""
         self._line = WaitQueue()
@@ -38,7 +40,7 @@ class ThreadQueue:
         self._entered_at = -math.inf
 
     def try_enter(self, owner: int) -> bool:
-        # No lock: a race between two loops lets one too many in, no more.
+        # No lock is needed: at worst, a race between two loops lets one extra request in.
         if self.blocked:
             self._batch = BATCH
         now = self._clock()

@@ -1,4 +1,4 @@
-"""Values as they stand in a key."""
+"""Turns values and functions into the text that represents them in a cache key."""
 
 import contextlib
 import datetime
@@ -17,6 +17,7 @@ SCALARS = frozenset(
     | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
 )
 _DEEPEST = 20
+"""Levels of nesting beyond which a value cannot be part of a key. This also ends cycles."""
 
 
 class NotPlain(Exception):
@@ -24,7 +25,7 @@ class NotPlain(Exception):
 
 
 def text_of(value: Any, simplify: Callable[[Any], Any] | None = None, depth: int = 0) -> str:
-    """Text that no different value has. So 1, 1.0, True and "1" all differ.
+    """Return text that no different value shares. For example, 1, 1.0, True and "1" all differ.
 
     `simplify` gives plain values that identify an object of another type, or raises `NotPlain`.
     """
@@ -50,7 +51,7 @@ def text_of(value: Any, simplify: Callable[[Any], Any] | None = None, depth: int
 
 
 def closure_of(function: Any) -> dict[str, Any]:
-    """The cells that have a value, in `function` and whatever it wraps."""
+    """Return the closure variables that are set, in `function` and in whatever it wraps."""
     cells: dict[str, Any] = {}
     for each in unwrapped(function):
         for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
@@ -68,7 +69,7 @@ def unwrapped(function: Any) -> list[Any]:
 
 
 def code_version(functions: Iterable[Any]) -> str:
-    """It changes with what the functions do, and not with their comments or place in a file."""
+    """Hash the functions' code. Their comments and their place in a file do not affect the hash."""
 
     def parts(code: Any) -> object:
         if isinstance(code, CodeType):

@@ -21,7 +21,7 @@ _tasks: set[asyncio.Task[Any]] = set()
 
 
 class Parker(Protocol):
-    """Where one caller sleeps. A wake-up that comes first ends the next sleep."""
+    """Lets one task or thread sleep. A `wake` that comes early ends the next `park` at once."""
 
     async def park(self, seconds: float | None) -> None: ...
 
@@ -104,7 +104,7 @@ class Signal:
                 return
 
     async def wait(self, parker: Parker, seconds: float | None = None) -> bool:
-        # Joining before looking means that `set` either is seen here or sees this parker.
+        # Register before checking, so that either we see `is_set` or `set` sees this parker.
         self._parked[parker] = None
         try:
             if not self.is_set:
@@ -115,7 +115,7 @@ class Signal:
 
 
 class WaitQueue:
-    """A queue in which only the first does anything. The rest sleep until they are first."""
+    """A queue in which only the first waiter is awake. The rest sleep until they are first."""
 
     __slots__ = ("_lock", "parked")
 
@@ -169,5 +169,5 @@ def spawn(
 
 
 def spawn_thread(flow: Coroutine[Any, Any, Any], name: str, context: contextvars.Context) -> None:
-    """The same, for a flow that parks threads. It does not keep the process from exiting."""
+    """Run a flow that uses a `ThreadParker` in a new daemon thread."""
     threading.Thread(target=context.run, args=(run_blocking, flow), name=name, daemon=True).start()

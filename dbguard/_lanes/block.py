@@ -25,7 +25,7 @@ _CRITICAL, _NORMAL, _PROTECTED, _BACKGROUND = Tier
 
 
 class LaneServices:
-    """What lanes need of their guard."""
+    """The parts of a guard that its lanes use."""
 
     def __init__(
         self,
@@ -34,14 +34,14 @@ class LaneServices:
         held: Callable[[int], list[Permit]],
         follow_threads: Callable[[asyncio.AbstractEventLoop], None],
     ) -> None:
-        """`start` is awaited at this process's first entry."""
+        """`start` is awaited the first time that this process enters a lane."""
         self.flags, self.start, self.held, self.follow_threads = flags, start, held, follow_threads
         self.after_fork()
 
     def after_fork(self) -> None:
         self.started = False
         self.loop: object = None
-        """The last one that a lane was entered on."""
+        """The event loop on which a lane was last entered."""
 
 
 class LaneBlock:
@@ -117,7 +117,7 @@ class LaneBlock:
         if outer is None or outer.thread_queue is None:
             context = LaneContext(named.state)
             context.refusable = tier is not _BACKGROUND
-            if outer is not None:  # A thread that has outlived its job is still bound by it.
+            if outer is not None:  # A thread that outlives its job's run must still stop with it.
                 context.join(outer.job)
         elif tier is not None and tier is not _NORMAL:
             context = TieredContext(named, outer)
@@ -132,7 +132,7 @@ class LaneBlock:
         return context
 
     def _begin(self, context: LaneContext) -> bool:
-        """Whether its work can start without `_admit`."""
+        """Open `context`, and return whether its work can start without `_admit`."""
         services, flags = self._services, self._services.flags
         context.caller, context.flags, self._open[context] = self._caller, flags, None
         context.open()
@@ -146,8 +146,11 @@ class LaneBlock:
         return True
 
     async def _admit(self, context: LaneContext, parker: Parker | None) -> None:
-        """Work that is not protected may have charged a card before its first query. So it is
-        refused here, or else waits as the pool would."""
+        """Start the guard if needed, apply the operator's controls, and queue for room.
+
+        Unprotected work may have side effects, such as charging a card, before its first query. So
+        it is refused here or not at all: once it has started, it waits as the pool would.
+        """
         services, flags, own = self._services, self._services.flags, type(context) is LaneContext
         try:
             if not services.started:
@@ -164,7 +167,7 @@ class LaneBlock:
             context.refusable = not context.unsafe
 
     def _obey_operator(self, context: LaneContext) -> None:
-        """The caller of the outer work was looked at when that began."""
+        """Refuse a degraded lane or caller. An inherited caller was checked by the outer work."""
         flags, name = self._services.flags, self._named.name
         if name in flags.degraded_lanes:
             subject = "it"
@@ -185,7 +188,7 @@ class LaneBlock:
     async def _end_once_invalidated(
         self, context: LaneContext, error: BaseException | None, parker: Parker
     ) -> None:
-        """Its caller's next request may go to any worker."""
+        """Wait for all workers to hear the lane's invalidations, and then end the lane."""
         try:
             if type(context) is LaneContext:
                 await context.receipt.wait(parker)
@@ -198,7 +201,7 @@ class LaneBlock:
         own = type(context) is LaneContext
         if context.checkouts and context.parent is not None:
             self._hand_over(context, context.parent)
-        # In a plain nested lane, an interruption is for the outer work to take.
+        # A plain nested lane leaves an interruption for the outer work to handle.
         interrupted = type(context) is not NestedContext and context.take_interruption()
         if error is None:
             if own and not context.checkouts:
@@ -220,7 +223,7 @@ class LaneBlock:
         return None
 
     def _hand_over(self, context: LaneContext, outer: RequestContext) -> None:
-        """A session of the outer work may keep a connection that it took in this lane."""
+        """Pass this lane's permits to the outer work, whose session may keep the connections."""
         while isinstance(outer, NestedContext):
             outer = outer.parent
         for permit in self._services.held(context.owner):
@@ -229,7 +232,7 @@ class LaneBlock:
 
 
 def _text_of(caller: object) -> str:
-    """Anything else would be known by its address, which no two requests share."""
+    """Return `caller` as text. Reject objects that print as an address, which never repeats."""
     kind: Any = type(caller)
     if callable(caller) or (kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):
         raise TypeError(f"caller must be a name or an id, not a {kind.__name__}")

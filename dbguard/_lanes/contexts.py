@@ -1,4 +1,4 @@
-"""What the work inside a lane is: work of its own, or a part of the request around it."""
+"""Contexts for work inside `guard.lane`, which stands alone or is part of the work around it."""
 
 from contextvars import Token
 
@@ -12,26 +12,29 @@ from dbguard._lanes.names import NamedLane
 
 
 class LaneContext(RequestContext):
-    """A job's run, or a lane that no request is around."""
+    """The context of a job's run, or of a lane that was entered outside any request."""
 
     caller: str | None = None
     flags: RuntimeFlags
-    """Set wherever `caller` is."""
+    """This is set whenever `caller` is set."""
     _token: Token[RequestContext | None]
 
     def open(self) -> None:
         self._token = current.set(self)
 
     def close(self) -> None:
-        """A generator may end its lane out of order, or in another context. Wherever this one
-        stays current, it counts as ended."""
+        """End the lane, and restore the previous context if possible.
+
+        A generator may end its lane out of order, or under other context variables. This context
+        then stays current somewhere, but counts as ended.
+        """
         self._end()
         if current.get() is self:
             try:  # noqa: SIM105, since `suppress` would be a tenth of a lane's cost
                 current.reset(self._token)
             except ValueError:
                 pass
-        del self._token  # It leads to every earlier context.
+        del self._token  # The token would keep every earlier context alive.
 
     def identity(self) -> tuple[int, int]:
         return super().identity() if self.caller is None else (abs(hash(self.caller)) + 1, 0)
@@ -52,8 +55,8 @@ class LaneContext(RequestContext):
 class NestedContext(LaneContext):
     """A part of the outer work that queues in another lane.
 
-    The two share one `__dict__`, so whatever either has written, failed at or been promised holds
-    for both. Only what is named in `__slots__` is its own.
+    It shares the outer context's `__dict__`, so a write, failure or tag of either applies to both.
+    Only the attributes in `__slots__` are its own.
     """
 
     __slots__ = ("_named", "_token", "caller", "checkouts", "flags", "parent")
@@ -89,7 +92,7 @@ class NestedContext(LaneContext):
         return super().can_take_back() and outer.can_take_back() and refusals.is_awaited(outer)
 
     def take_back(self, refusal: Overloaded) -> None:
-        """Only a hot row undoes the start of the outer work."""
+        """Pass a hot-row refusal to the outer work. No other refusal undoes that work's start."""
         if refusal.reason == "hot-row":
             self.parent.take_back(refusal)
         else:
@@ -101,13 +104,13 @@ class NestedContext(LaneContext):
     def _end(self) -> None:
         if self.checkouts:
             own, outer = self.route_state, self.parent.route_state
-            if own.blocks_loop:  # It cannot wait, so the outer work must, before it starts.
+            if own.blocks_loop:  # Sync code on the loop cannot wait, so the outer work waits first.
                 outer.blocks_loop, outer.gate = True, own.gate
         self._named = None
 
 
 class TieredContext(NestedContext):
-    """One whose own tier says whether it may be refused, or one that is inside such a lane."""
+    """A nested lane that is refusable or not by its own tier, or a lane inside such a lane."""
 
     __slots__ = ("_refusable_in", "interrupted", "refused", "task", "unsafe")
 
@@ -117,7 +120,7 @@ class TieredContext(NestedContext):
 
     @property
     def refusable(self) -> bool:
-        """A dependency's lane outlasts the answer, and what runs after that has been accepted."""
+        """False once the outer work moves on, as when a dependency's lane outlasts the response."""
         outer = self.parent
         return not self.ended and self._refusable_in == (outer.refusable, outer.thread_queue)
 

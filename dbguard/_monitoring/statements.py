@@ -12,13 +12,17 @@ K = TypeVar("K")
 WINDOW = 30.0
 """Costs are kept for this many seconds at least, and twice as long at most."""
 SLOW = 1.0
+"""Seconds from which a statement is logged as slow."""
 MOST_ROWS = 1000
-"""Per window. Twice as many for statements that are not `CHEAP`, which a flood must not hide."""
+"""Rows of costs per window. Dearer statements get as many again, so a flood cannot hide them."""
 CHEAP = 0.01
+"""Seconds below which a statement gets none of those extra rows."""
 LONGEST_TEXT = 4096
+"""Characters of a statement that are read to work out its shape."""
 LONGEST_COLUMNS = 32_768
-"""A list of columns may take this much, and what follows it is still read."""
+"""Characters of a SELECT's column list that do not count towards `LONGEST_TEXT`."""
 REMEMBERED_BYTES = 2 << 20
+"""The estimated size at which the tables of shapes are emptied."""
 
 _WRITING = re.compile(rf"\b(?:{'|'.join(WRITES - {'REPLACE'})})\b", re.IGNORECASE)
 _FROM = re.compile(r"\sFROM\s", re.IGNORECASE)
@@ -37,12 +41,12 @@ class Cost:
 
 
 class StatementStats(Generic[K]):
-    """`K` is a lane. It has no lock: a race between threads loses a statement's count, no more."""
+    """Costs by shape and lane (`K`). There is no lock: at worst, a race loses one count."""
 
     def __init__(self, now: float) -> None:
         self.shapes: dict[str, Shape] = {}
         self.slow: deque[tuple[Shape, K, float]] = deque(maxlen=100)
-        """Statements that took `SLOW` or longer, for whoever logs them."""
+        """Statements that took `SLOW` or longer, and are waiting to be logged."""
         self._alike: dict[tuple[str, str], Shape] = {}
         self._remembered = 0
         self._costs: dict[tuple[Shape, K], Cost] = {}
@@ -51,7 +55,7 @@ class StatementStats(Generic[K]):
         self.answered_at = now
 
     def shape(self, statement: str) -> Shape:
-        """For a statement that is not in `shapes`."""
+        """Work out and remember the shape of a statement that is not yet in `shapes`."""
         found = VERB.match(statement)
         verb, length = found[1].upper() if found else "", LONGEST_TEXT
         if len(statement) > length and verb == "SELECT":
@@ -64,7 +68,7 @@ class StatementStats(Generic[K]):
             self.shapes.clear()
             self._alike.clear()
             self._remembered = 0
-        # Only a cheap way to keep the table small. Nobody sees it, so it may be wrong.
+        # Strip literals roughly, to keep the table small. This key is never shown.
         likeness = (verb, _VARYING.sub("", start))
         shape = self._alike.get(likeness)
         if shape is None:
