@@ -26,8 +26,6 @@ SEVERE = SLOW / 5
 """Seconds above the baseline that justify a cut even while slow work has no queue."""
 LONGEST_PAUSE = 16.0
 """The most seconds to wait before a budget that proved too high is tried again."""
-PING = None
-"""The key of the pings' signal. Every other signal has a critical lane as its key."""
 PING_TRIPS = 3
 """The most round trips that a ping takes. The number depends on the driver and the transaction."""
 TRIPS = 8
@@ -82,7 +80,7 @@ class Controller:
         self.ping_at = self._pressed_at = self._set_at = -math.inf
         self._too_much, self._pause = math.inf, LASTING
         self._ping_every = 2 * LASTING
-        self._signals: dict[Hashable, Signal] = {PING: self.ping}
+        self._signals: dict[Hashable, Signal] = {"ping": self.ping}
         self._experiment: Experiment | None = None
         self._record = record
 

@@ -80,9 +80,8 @@ class EarlyPermits:
             # spent here counts towards its wait.
             request.waited += admission.clock() - began
         else:
-            self._keep(
-                permit, KEPT_FOR if needed else min(KEPT_FOR, IDLE_SHARE * permit.lane.mean_hold)
-            )
+            idle = min(KEPT_FOR, IDLE_SHARE * permit.lane.mean_hold)
+            self._keep(permit, KEPT_FOR if needed else idle, for_loop=needed)
         finally:
             request.queued += admission.clock() - began
 
@@ -126,11 +125,11 @@ class EarlyPermits:
     def computed(self, lane: LaneSpec, computation: Computation) -> None:
         self._admission.computed(lane, computation)
 
-    def _keep(self, permit: Permit, seconds: float) -> None:
+    def _keep(self, permit: Permit, seconds: float, *, for_loop: bool = False) -> None:
         self.drop(permit.owner)
         self.kept[permit.owner] = permit
         if (loop := running_loop()) is not None:
-            loop.call_later(seconds, self._lapse, permit, seconds)
+            loop.call_later(seconds, self._lapse, permit, for_loop)
         else:
             # If no thread can be started, the permit is dropped when its work ends.
             with contextlib.suppress(RuntimeError):
@@ -140,10 +139,10 @@ class EarlyPermits:
 
     async def _lapse_after(self, permit: Permit, seconds: float) -> None:
         await ThreadParker().park(seconds)
-        self._lapse(permit, seconds)
+        self._lapse(permit, for_loop=False)
 
-    def _lapse(self, permit: Permit, after: float) -> None:
+    def _lapse(self, permit: Permit, for_loop: bool) -> None:
         if self.kept.get(permit.owner) is permit:
             self.drop(permit.owner)
-            if after == KEPT_FOR:
+            if for_loop:
                 self._futile_until[permit.lane.spec] = self._admission.clock() + FUTILE_FOR

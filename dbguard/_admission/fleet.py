@@ -19,7 +19,7 @@ POLL, LONGEST_POLL = 0.02, 5.0
 """The fewest and the most seconds between questions to the ledger while waiting for a share."""
 AWAY_LASTS = 60.0
 """Seconds for which a worker that cannot reach the ledger keeps to its part of the last budget."""
-STANDSTILL = 20.0
+NO_TURN_FOR = 20.0
 """Seconds without a share for any worker, after which work that cannot be refused goes ahead."""
 AWAY_MARGIN = 1.5
 """Divides a share below one while the ledger is away, since holds then overlap by chance."""
@@ -71,7 +71,7 @@ class Fleet:
     def holds_back(self, waiter: Waiter, now: float) -> bool:
         if not self._needs_share(waiter) or (self._shares and now >= self._rests_until):
             return False
-        if not waiter.sheddable and now - max(waiter.asked, self.moved_at) > STANDSTILL:
+        if not waiter.sheddable and now - max(waiter.asked, self.moved_at) > NO_TURN_FOR:
             return False
         if now - self._wanting.get(waiter.lane, -math.inf) > POLL and not self._told.wanted:
             self._wake()

@@ -27,7 +27,7 @@ class StallDetector:
         if not lane.held or now - gate.returned_at < SUSPICIOUS:
             return False
         overdue = max(SUSPICIOUS, OVERDUE * lane.mean_hold) if lane.mean_hold else NO_HISTORY
-        return any(p.lane is lane and now - p.since > overdue for p in gate.scheduler.permits)
+        return any(now - permit.since > overdue for permit in lane.permits)
 
     def start_ping(self, now: float) -> Permit | None:
         """Return a permit for a ping, unless a ping is running or no connection is free."""

@@ -1,6 +1,7 @@
 """Invalidates tags in this worker and all others, and again when the caller's write commits."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from dbguard._core.context import current
 from dbguard._core.waiting import Parker
 
 MOST_REPEATED = 10_000
-"""The most tags that are remembered for one caller, to be invalidated again at its commit."""
+"""The most tags that are remembered for a caller outside a transaction, which may never commit."""
 
 
 class Receipt(Protocol):
@@ -28,7 +29,7 @@ class Invalidations:
         publish: Callable[[tuple[str, ...]], Receipt],
     ) -> None:
         self._store, self._clock, self._databases, self._publish = store, clock, databases, publish
-        self._repeated = weakref.WeakKeyDictionary[Any, dict[str, None]]()
+        self._repeated = weakref.WeakKeyDictionary[Any, OrderedDict[str, None]]()
         """For each request, task or thread, the tags to invalidate again at its next commit."""
 
     def invalidate(self, tags: tuple[str, ...], write_may_follow: bool = True) -> Receipt:
@@ -37,8 +38,12 @@ class Invalidations:
         Until that write commits, a load would only store the old value again.
         """
         if write_may_follow or self._writing():
-            repeated = self._repeated.setdefault(_caller(), {})
-            repeated.update(dict.fromkeys(tags if len(repeated) < MOST_REPEATED else ()))
+            repeated = self._repeated.setdefault(_caller(), OrderedDict())
+            for tag in tags:
+                repeated[tag] = None
+                repeated.move_to_end(tag)
+            while len(repeated) > MOST_REPEATED and not self._databases.held():
+                repeated.popitem(last=False)
         return self._send(tags)
 
     def committed(self) -> None:

@@ -195,6 +195,10 @@ class RequestContext:
         """Whether this work is critical or unrefusable, and so must not wait for refusable work."""
         return self.lane.tier is Tier.CRITICAL or not self.refusable
 
+    @property
+    def may_have_stored(self) -> bool:
+        return self.stored or self.called or self.committed_call
+
     def identity(self) -> tuple[int, int]:
         """Return numbers for the caller (positive) and the URL (negative). 0 means unknown."""
         return (0 if self.parent is None else self.parent.identity()[0]), 0

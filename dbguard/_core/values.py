@@ -55,8 +55,10 @@ def closure_of(function: Any) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for each in unwrapped(function):
         for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
+            while name in cells:  # Several layers may use one name.
+                name += "'"
             with contextlib.suppress(ValueError):
-                cells[name + "'" * (name in cells)] = cell.cell_contents
+                cells[name] = cell.cell_contents
     return cells
 
 

@@ -170,4 +170,9 @@ def spawn(
 
 def spawn_thread(flow: Coroutine[Any, Any, Any], name: str, context: contextvars.Context) -> None:
     """Run a flow that uses a `ThreadParker` in a new daemon thread."""
-    threading.Thread(target=context.run, args=(run_blocking, flow), name=name, daemon=True).start()
+    thread = threading.Thread(target=context.run, args=(run_blocking, flow), name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        flow.close()
+        raise

@@ -43,8 +43,7 @@ class LaneContext(RequestContext):
         return super().caller_name() if self.caller is None else self.flags.name_of(self.caller)
 
     def can_take_back(self) -> bool:
-        done = self.stored or self.called or self.committed_call
-        return not done and self.lane.tier is not Tier.BACKGROUND
+        return not self.may_have_stored and self.lane.tier is not Tier.BACKGROUND
 
     def _end(self) -> None:
         self.move(None)

@@ -175,6 +175,19 @@ def test_a_tenant_in_a_closure_whichever_a_worker_meets_first(new_guard, store, 
         assert "".join(read() for read in readers) == order
 
 
+def test_every_layer_of_decorators_adds_its_closure_to_the_key(new_guard, store):
+    def adding(word, function):
+        @functools.wraps(function)
+        def layer():
+            return word + function()
+
+        return layer
+
+    for middle in "ab":
+        read = adding("<", adding(middle, adding(">", lambda: "")))
+        assert new_guard(**store).cached(60)(read)() == f"<{middle}>"
+
+
 def only(statement, name):
     statement.statement = statement.statement.where(Product.slug == getattr(name, "name", name))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import uuid
 from functools import partial
 
@@ -60,6 +61,17 @@ def test_a_full_filter_lets_few_absent_keys_by():
     bloom = Bloom.for_keys(20_000)
     bloom.add(map(hash_of, range(20_000)))
     assert sum(hash_of(-n) in bloom for n in range(1, 50_001)) < 50_000 * 0.004
+
+
+async def test_a_build_that_gets_no_thread_is_tried_again(other_program, new_guard, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    keys = new_guard(other_program).known_keys("products", IDS)
+    with monkeypatch.context() as patched:
+        patched.setattr(threading.Thread, "start", refuse)
+        assert not keys.ready
+    await until(lambda: keys.ready)
 
 
 @pytest.fixture

@@ -54,6 +54,14 @@ def after_the_commit(stock):
         stock.guard.invalidate_on_commit(db, "stock")
 
 
+def last_of_very_many(stock):
+    with stock.engine.begin() as db:
+        db.execute(SELL)
+        stock.guard.invalidate(*(f"item:{number}" for number in range(10_001)))
+        stock.guard.invalidate("stock")
+        assert elsewhere(stock) == 10
+
+
 def before_the_commit(stock):
     with stock.engine.begin() as db:
         db.execute(SELL)
@@ -94,6 +102,7 @@ def left_to_an_outer_transaction(stock):
     [
         after_the_commit,
         before_the_commit,
+        last_of_very_many,
         before_the_write,
         under_autocommit,
         in_an_outer_transaction,

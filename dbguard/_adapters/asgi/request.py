@@ -100,7 +100,7 @@ class HttpRequest(RequestContext):
                 task.get_loop().call_soon_threadsafe(self._listen)
 
     def can_take_back(self) -> bool:
-        done = self.stored or self.called or self.committed_call or self.answering
+        done = self.may_have_stored or self.answering
         return not done and self.thread_queue is self.route_state.during
 
     def take_back(self, refusal: Overloaded) -> None:

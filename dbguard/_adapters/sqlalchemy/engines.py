@@ -184,9 +184,8 @@ def identity_of(engine: Engine, *, exact: bool = True) -> str:
     if not exact:  # As in stored format 1.
         return f"{host}/{url.database}"
     host = "localhost" if host in ("127.0.0.1", "::1") else host
-    port = f":{url.port}" * (url.port not in (None, 3306, 5432))
     schemas = re.findall(r"search_path=\S+", str(url.query.get("options", "")))
-    return " ".join([f"{host}{port}/{url.database}", *schemas])
+    return " ".join([f"{host}{_port_of(engine)}/{url.database}", *schemas])
 
 
 def _name_of(engine: Engine) -> str:
@@ -200,7 +199,12 @@ def _place_of(engine: Engine) -> str:
     if engine.dialect.name == "sqlite":
         return printable(os.path.basename(os.path.dirname(identity_of(engine))))
     host = url.host or url.query.get("host") or "localhost"
-    return printable(host) + f":{url.port}" * (url.port not in (None, 3306, 5432))
+    return printable(host) + _port_of(engine)
+
+
+def _port_of(engine: Engine) -> str:
+    """Empty for a usual port, so that writing it out changes nothing."""
+    return "" if engine.url.port in (None, 3306, 5432) else f":{engine.url.port}"
 
 
 def _capacity(engine: Engine, name: str, capacity: int | None) -> int:

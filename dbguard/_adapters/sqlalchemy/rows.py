@@ -1,9 +1,8 @@
 """Works out which row a statement is about to lock, from its text and parameters.
 
 Two statements ask for the same row if each is an `UPDATE`, a `DELETE` or a `SELECT ... FOR UPDATE`,
-and they have the same table and the same equalities in their `WHERE`. Two upserts do if they have
-the same table and the same key. Terms are compared as text, in order, with their parameters'
-values.
+and they have the same table and the same terms in their `WHERE`. Two upserts do if they have the
+same table and the same key. Terms are compared as text, in order, with their parameters' values.
 """
 
 import functools
@@ -34,8 +33,8 @@ _NEVER_WAITS = re.compile(r"\bSKIP\s+LOCKED\b|\bNOWAIT\b", re.IGNORECASE)
 _UNCLEAR = re.compile(r"\b(?:OR|SELECT|BETWEEN)\b|\w\(", re.IGNORECASE)
 """A `WHERE` or a key with any of these does not plainly name a row."""
 _AND = re.compile(r"\bAND\b|$", re.IGNORECASE)
-_CONDITION = re.compile(r"[<>]")
-"""A comparison such as `stock >= 2` is ignored. It says whether to change a row, not which row."""
+_COMPARED = re.compile(r"(\w+)\W?\s*[<>]")
+_ASSIGNED = re.compile(r"(\w+)\W?\s*=")
 
 
 def row_of(text: str, parameters: Any) -> Hashable:
@@ -65,14 +64,15 @@ def _plan(text: str) -> tuple[str, list[int | str]] | None:
 
 
 def _selected(text: str) -> tuple[str, list[Span]]:
-    """The statement's table, and the spans of the equalities in its `WHERE`."""
+    """The statement's table, and the spans of the terms in its `WHERE` that pick rows."""
     found = _STATEMENT.search(text)
     if found is None or _NEVER_WAITS.search(text) or _UNCLEAR.search(found[2]):
         return "", []
+    # In `SET stock = stock - 2 WHERE id = 7 AND stock >= 2`, the last term says whether to change
+    # the row, and not which row. A comparison of any other column may pick a range of rows.
+    changed = set(_ASSIGNED.findall(text, 0, found.start(2)))
     terms = _split(text, found.span(2), _AND)
-    return found[1], [
-        (start, end) for start, end in terms if not _CONDITION.search(text, start, end)
-    ]
+    return found[1], [x for x in terms if changed.isdisjoint(_COMPARED.findall(text, *x))]
 
 
 def _inserted(text: str, upsert: re.Match[str]) -> tuple[str, list[Span]]:
@@ -81,7 +81,7 @@ def _inserted(text: str, upsert: re.Match[str]) -> tuple[str, list[Span]]:
         return "", []
     values = _split(text, found.span(3), _COMMA)
     names = re.findall(r"\w+", found[2]) if found[2] else [""] * len(values)
-    updated = re.findall(r"(\w+)\W?\s*=", text[upsert.end() :])
+    updated = _ASSIGNED.findall(text, upsert.end())
     key = set(names).intersection(re.findall(r"\w+", upsert[0])) or set(names).difference(updated)
     spans = [span for name, span in zip(names, values, strict=False) if name in key]
     clear = len(names) == len(values) and not any(_UNCLEAR.search(text, *span) for span in spans)

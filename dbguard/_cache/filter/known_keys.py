@@ -91,7 +91,7 @@ class KeptFilter:
     ) -> None:
         self._column = column
         self._every = every
-        self._course = route_state
+        self._route_state = route_state
         self.shared = shared
         self._clock = clock
         self._log = LogOnce(route_state.lane.name)
@@ -152,8 +152,12 @@ class KeptFilter:
         if is_async:
             self.task = spawn(self._renew(TaskParker()))
             self.task.add_done_callback(lambda _: self._renewing.release())
-        else:
+            return
+        try:
             spawn_thread(self._renew_in_thread(), "dbguard-filter", contextvars.Context())
+        except RuntimeError:  # No thread can be started now.
+            self._due = self._clock() + RETRY_AFTER
+            self._renewing.release()
 
     async def _renew_in_thread(self) -> None:
         try:
@@ -162,7 +166,7 @@ class KeptFilter:
             self._renewing.release()
 
     async def _renew(self, parker: Parker) -> None:
-        current.set(RequestContext(self._course))
+        current.set(RequestContext(self._route_state))
         try:
             renewed = await self._fetch_or_build(parker)
         except Exception as error:

@@ -66,6 +66,11 @@ def test_the_same_goes_for_an_upsert(dialect):
     assert row_of(unnamed, (7, 1)) == row_of(unnamed, (7, 2)) != row_of(unnamed, (8, 1))
 
 
+def test_batches_over_different_ranges_are_different_rows():
+    batch = "UPDATE stock SET n = 0 WHERE shop = ? AND id > ? AND id <= ?"
+    assert row_of(batch, (1, 0, 100)) == row_of(batch, (1, 0, 100)) != row_of(batch, (1, 100, 200))
+
+
 @pytest.mark.parametrize(
     "text",
     [
