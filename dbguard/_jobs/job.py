@@ -22,10 +22,16 @@ from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spaw
 from dbguard._jobs.lease import Lease
 from dbguard._lanes.contexts import LaneContext
 
+LANE_PREFIX = "job "
+"""A job's lane is called by this and the job's name."""
 RETRY_AFTER = 1.0
+"""The most seconds between attempts to start a run that is due."""
 PUNCTUAL = 1.0
-"""A run that starts no later than this keeps the schedule's rhythm. A later one starts another."""
+"""A run at most this many seconds late counts as on time, so that the schedule does not drift."""
 RELEASED_WITHIN = 1.0
+"""Seconds for which a call waits for its lease to be released, since the process may exit next."""
+_EMPTY_CONTEXT = repr([])
+"""What `KeyBuilder.caller` gives when no context variable is set, as in a scheduled run."""
 _INTERRUPTED = ("is shutting down", "was cancelled")
 _NOT_RUN = {
     "busy": "a run that may have other arguments holds its lease",
@@ -40,10 +46,10 @@ class JobRun:
     def __init__(self, job: "Job", began: float) -> None:
         self.began = began
         self.period: float | None = None
-        """When the period began that it was started for. It is saved once the run has ended."""
+        """The start of the latest period that this run stands for. It is saved when it ends."""
         self.overran = False
         self.stopped = ""
-        """Why it gets no further connections."""
+        """Why the run gets no further connections. It is empty while it may go on."""
         self.over = False
         self._job = job
 
@@ -58,7 +64,7 @@ class JobRun:
             raise Overloaded(f"{self._job.route_state.lane.name} {self.stopped}.", "stopped")
 
     async def check_commit(self, parker: Parker) -> None:
-        """Another run may have started if the lease was lost, and only one of them may commit."""
+        """Refuse a commit once the lease is lost, since another run may have started."""
         if not self.over:
             await self._job.lease.confirm(parker)
             if self._job.lease.lost:
@@ -72,8 +78,11 @@ class JobRun:
 
 
 class Job:
-    """The holder of the lease accounts for the periods that pass during its run. So each is
-    counted once in the fleet, and none is made up for afterwards."""
+    """A function whose runs are kept apart by a lease.
+
+    The holder of the lease counts the periods that pass during its run as skipped. So each is
+    counted once in the fleet, and none is made up for afterwards.
+    """
 
     def __init__(
         self,
@@ -142,7 +151,7 @@ class Job:
             finally:
                 released = self.lease.release()
                 if released is not None and not _cancelling():
-                    await released.wait(parker, RELEASED_WITHIN)  # The process may exit next.
+                    await released.wait(parker, RELEASED_WITHIN)
         finally:
             self._alone.release()
 
@@ -167,7 +176,10 @@ class Job:
         return min(RETRY_AFTER, self.every / 4)
 
     def stop(self, why: str) -> Signal | None:
-        """End the scheduled run, if there is one. A thread cannot be made to, only starved."""
+        """Stop the scheduled run, if there is one, and return the signal of its end.
+
+        A task is cancelled. A thread cannot be, so it only gets no further connections.
+        """
         if self._attempt is None or self._attempt.is_set:
             return None
         if self.run is not None:
@@ -182,6 +194,7 @@ class Job:
         return 0.0 if began is None or self.every is None else began + self.every - self._clock()
 
     def keep_accounts(self) -> None:
+        """Count an overrun of the live run, and the periods that have been skipped for it."""
         with self._accounting:
             run, every, now = self.run, self.every, self._clock()
             if run is None or every is None:
@@ -195,31 +208,33 @@ class Job:
             began = self.lease.period_began if run.period is None else run.period
             if began is not None and now >= began + every and not self.lease.lost:
                 run.period = now - (now - began) % every
-                # Periods that ended before a run by hand began were missed, not skipped.
+                # A direct call may come long after the last period. Those between do not count.
                 for _ in range(int((now - max(began, run.began - every)) // every)):
                     self._note("skipped")
 
     async def _try_due(self, ended: Signal) -> None:
         try:
-            # A look first, since taking the lease for nothing could make a call be skipped.
+            # Look before taking the lease, since holding it for nothing could skip a real call.
             if not await self.lease.look(self._parker()):
                 self._skip("away", due=True)
             elif self.due_in() <= 0:
-                await self.call((), {}, repr([]), due=True)
+                await self.call((), {}, _EMPTY_CONTEXT, due=True)
         except Exception as error:
             logger.error("Job %s failed with %s", self.name, trace_of(error))
         finally:
             ended.set()
 
     def _period(self) -> float:
+        """Return the start of a due run's period: when it fell due, or now if it is too late."""
         late = -self.due_in()
         return self._clock() - (late if late < min(PUNCTUAL, (self.every or 0) / 2) else 0.0)
 
     def _identify(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str | None) -> str:
-        """Alike in every process for the same plain arguments and context. Any other call is like
-        none, and so is one that the run makes itself."""
-        request = current.get()
-        if caller is not None and not (request and request.job and request.job is self.run):
+        """Return a key that is equal in every process for equal plain arguments and context.
+
+        A call that cannot be compared gets a random key, so it is never taken for a duplicate.
+        """
+        if caller is not None:
             with contextlib.suppress(NotPlain, TypeError, ValueError):
                 bound = inspect.signature(self._function).bind(*args, **kwargs)
                 bound.apply_defaults()
@@ -249,7 +264,7 @@ class Job:
                 self.lease.save()
             return result
         except asyncio.CancelledError:
-            run.stopped = run.stopped or "was cancelled"  # Its threads are still running.
+            run.stopped = run.stopped or "was cancelled"  # Its threads may go on, so stop them.
             raise
         finally:
             request.close()
@@ -268,6 +283,7 @@ class Job:
             self._note("skipped" if run.stopped == "is paused" else outcome)
 
     def _skip(self, why: str, due: bool, *, same: bool = False) -> None:
+        """Count a skipped run. Raise if a caller would lose work that no live run is doing."""
         now = self._clock()
         if due and (why == "busy" or now < self._skipped_at + (self.every or 0)):
             return
@@ -277,7 +293,7 @@ class Job:
             logger.warning("Job %s is skipped, since its lease cannot be reached", self.name)
         else:
             logger.info("Job %s is skipped, being %s", self.name, why)
-        if not (due or same):  # Its caller must not take it for done.
+        if not (due or same):
             raise Overloaded(f"Job {self.name} was not run, since {_NOT_RUN[why]}.", "skipped")
 
     def _note(self, event: str) -> None:

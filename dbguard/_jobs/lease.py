@@ -16,29 +16,29 @@ class Lease(Protocol):
     period_began: float | None
     succeeded_at: float | None
     holder: str
-    """What the last `take` found to be running: it starts with the `call` that was given."""
+    """Who had the lease at the last `take`. It starts with the `call` that the holder gave."""
 
     @property
     def lost(self) -> bool:
-        """Whether another may have taken it since `take`."""
+        """Whether another worker may have taken the lease since `take`."""
 
     async def look(self, parker: Parker) -> bool:
         """Bring the times up to date. False if that was not possible."""
 
     def poll(self) -> None:
-        """The same, as far as it goes without waiting."""
+        """Bring the times up to date, as far as that is possible without waiting."""
 
     async def take(self, parker: Parker, call: str) -> Verdict:
-        """Brings the times up to date too."""
+        """Try to take the lease for `call`, and bring the times up to date."""
 
     async def confirm(self, parker: Parker) -> None:
         """Bring `lost` up to date, as far as that is possible."""
 
     def save(self) -> None:
-        """Share the times. Only the holder does."""
+        """Share the times with the other workers. Only the holder of the lease calls this."""
 
     def release(self) -> Signal | None:
-        """It does no harm if `take` failed or was cancelled. The signal says that it is done."""
+        """Give the lease up, if it is held. If that takes time, return a signal of its end."""
 
     def forget(self) -> None:
         """Remove the times for everybody, as if the job had never run."""

@@ -15,7 +15,9 @@ from dbguard._jobs.job import Job
 from dbguard._jobs.lease import Lease
 
 LOOK_EVERY = 0.25
+"""The most seconds between looks at the jobs, which bounds how late a pause stops a run."""
 ENDS_WITHIN = 5.0
+"""Seconds that a run gets to end at shutdown, well before a supervisor would kill the process."""
 
 
 class JobRunner:

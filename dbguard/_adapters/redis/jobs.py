@@ -11,8 +11,9 @@ from dbguard._core.waiting import Parker, Signal
 from dbguard._jobs.lease import Verdict
 
 LASTS = 10.0
-"""Long enough to outlive a restart of Redis. It is renewed each second."""
+"""Seconds until a lease expires, enough to outlive a restart of Redis. Heartbeats renew it."""
 MARGIN = 1.0
+"""A run takes its lease for lost this much before Redis does, so that two never overlap."""
 
 
 class RedisLease:
@@ -46,7 +47,7 @@ class RedisLease:
         return apply() is not None
 
     def poll(self) -> None:
-        """Each beat is a look."""
+        """Do nothing, since each heartbeat brings the times up to date."""
 
     async def take(self, parker: Parker, call: str) -> Verdict:
         token = call + secrets.token_hex(8)
@@ -105,7 +106,10 @@ class RedisLease:
             return self._store.connection.send(command), apply
 
     def _command(self, action: str, token: str) -> tuple[Command, Callable[[], bool | None]]:
-        """Also gives what takes in the reply, and says whether `token` has the lease."""
+        """Return a command, and a function that takes in its reply.
+
+        That function returns whether `token` has the lease, or None if there was no reply.
+        """
         now, saves, dropped = self._clock(), self._saves, self._dropped
         times = (self.period_began, self.succeeded_at)
         ages = [-1 if at is None else max(0, round((now - at) * 1000)) for at in times]
