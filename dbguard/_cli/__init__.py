@@ -28,9 +28,10 @@ _EXITS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    # Both unwind the demo, which stops its server and removes its tables.
+    # Both signals raise KeyboardInterrupt, so the demo stops its server and removes its tables.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # A command's module is imported only now, so that each command loads only what it needs.
     module, _, function = options.run.partition(":")
     try:
         status: int = getattr(import_module(f"{__name__}.{module}"), function)(options)
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _seconds(text: str) -> float:
+    """Parse a duration such as `1h30m`. A unit may be any start of a name in `_UNITS`."""
     parts = re.findall(r"(\d+(?:\.\d+)?)([a-z]+)", compact := "".join(text.lower().split()))
     units = [next((s for name, s in _UNITS.items() if name.startswith(u)), 0) for _, u in parts]
     if not parts or 0 in units or "".join(map("".join, parts)) != compact:

@@ -1,27 +1,29 @@
 """What the commands print."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dbguard._cli.postmortem import moment
 from dbguard._core.log import printable
 from dbguard._monitoring.snapshot import Incident, Snapshot
-from dbguard._monitoring.words import counted, duration
+from dbguard._monitoring.words import counted, duration, moment
 
 ROWS = 10
+"""The most rows of a table in `status`, which is meant to be taken in at a glance."""
 _BREAKER = {"closed": "ok", "half-open": "probing", "open": "tripped"}
 
 
-def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> RenderableType:
+def table(title: str, rows: Iterable[Mapping[str, object]]) -> RenderableType:
+    """Each row maps the columns' titles to its cells. A table without rows prints nothing."""
     made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in columns:
-        made.add_column(column, overflow="fold", min_width=15 if column == "ID" else None)
     for row in rows:
-        made.add_row(*(Text("-" if cell is None else printable(cell)) for cell in row))
+        if not made.columns:
+            for column in row:
+                made.add_column(column, overflow="fold", min_width=15 if column == "ID" else None)
+        made.add_row(*(Text("-" if cell is None else printable(cell)) for cell in row.values()))
     return made if made.row_count else Group()
 
 
@@ -31,17 +33,18 @@ def status(seen: Snapshot) -> RenderableType:
 
 def incidents(found: Sequence[Incident]) -> RenderableType:
     rows = (
-        (
-            each.id,
-            moment(each.at),
-            "still going" if each.ended is None else duration(each.ended - each.at),
-            ", then ".join(f"{c.diagnosis.kind} ({c.diagnosis.culprit})" for c in each.causes),
-            ", ".join(f"{count} {tier}" for tier, count in each.refused.items()) or 0,
-        )
-        for each in found
+        {
+            "ID": x.id,
+            "Began": moment(x.at),
+            "Lasted": "still going" if x.ended is None else duration(x.ended - x.at),
+            "Causes": ", then ".join(
+                f"{cause.diagnosis.kind} ({cause.diagnosis.culprit})" for cause in x.causes
+            ),
+            "Refused": ", ".join(f"{count} {tier}" for tier, count in x.refused.items()) or 0,
+        }
+        for x in found
     )
-    columns = ("ID", "Began", "Lasted", "Causes", "Refused")
-    return table("Incidents", columns, rows) if found else Text("There has been no incident.")
+    return table("Incidents", rows) if found else Text("There has been no incident.")
 
 
 def _heading(seen: Snapshot) -> Iterator[Text]:
@@ -56,7 +59,8 @@ def _heading(seen: Snapshot) -> Iterator[Text]:
         ("The guard", found.doing),
         ("What to do", found.advice),
     ):
-        yield from [Text.assemble((f"{title}: ", "bold"), printable(text))] if text else ()
+        if text:
+            yield Text.assemble((f"{title}: ", "bold"), printable(text))
     yield from (Text(f"  {printable(remedy.command)}", "cyan") for remedy in found.remedies)
     redis = "on this host" if seen.cache.redis == "none" else f"with Redis {seen.cache.redis}"
     workers = f"{len(seen.workers)} of {counted(seen.workers_alive, 'worker')} {redis}"
@@ -70,91 +74,83 @@ def _heading(seen: Snapshot) -> Iterator[Text]:
 
 
 def _tables(seen: Snapshot) -> Iterator[RenderableType]:
-    yield table(
-        "Sessions that block others",
-        ("Session", "Program", "State", "Open for", "Table", "Waiting", "Last statement"),
-        (
-            (
-                b.session,
-                b.application or b.user or None,
-                b.state,
-                None if b.age is None else duration(b.age),
-                b.table,
-                b.waiting,
-                b.statement,
-            )
-            for engine in seen.engines
-            for b in (engine.inside.blockers if engine.inside else ())
-        ),
+    blockers = (
+        {
+            "Session": blocker.session,
+            "Program": blocker.application or blocker.user or None,
+            "State": blocker.state,
+            "Open for": _duration(blocker.age),
+            "Table": blocker.table,
+            "Waiting": blocker.waiting,
+            "Last statement": blocker.statement,
+        }
+        for engine in seen.engines
+        for blocker in (engine.inside.blockers if engine.inside else ())
     )
-    yield table(
-        "Engines",
-        ("Engine", "Breaker", "Held", "Waiting", "Pools", "max_connections"),
-        (
-            (e.name, _BREAKER[e.breaker], e.held, e.waiting, e.pool_size, e.max_connections)
-            for e in seen.engines
-        ),
+    yield table("Sessions that block others", blockers)
+    engines = (
+        {
+            "Engine": engine.name,
+            "Breaker": _BREAKER[engine.breaker],
+            "Held": engine.held,
+            "Waiting": engine.waiting,
+            "Pools": engine.pool_size,
+            "max_connections": engine.max_connections,
+        }
+        for engine in seen.engines
     )
+    yield table("Engines", engines)
     observed = seen.mode == "observe"
-    lanes = sorted(seen.lanes, key=lambda x: (-x.held - x.waiting, -x.refused - x.would_refuse))
-    yield table(
-        "Busiest routes and other work",
-        (
-            "Route or work",
-            "Tier",
-            "Breaker",
-            "Held",
-            "Waiting",
-            "Limit",
-            f"{'Would refuse' if observed else 'Refused'} since start",
-        ),
-        (
-            (
-                x.name,
-                x.tier,
-                _BREAKER[x.breaker],
-                x.held,
-                x.waiting,
-                x.limit,
-                x.would_refuse if observed else x.refused,
-            )
-            for x in lanes[:ROWS]
-        ),
+    refused = "Would refuse since start" if observed else "Refused since start"
+    busiest = sorted(seen.lanes, key=lambda x: (-x.held - x.waiting, -x.refused - x.would_refuse))
+    lanes = (
+        {
+            "Route or work": lane.name,
+            "Tier": lane.tier,
+            "Breaker": _BREAKER[lane.breaker],
+            "Held": lane.held,
+            "Waiting": lane.waiting,
+            "Limit": lane.limit,
+            refused: lane.would_refuse if observed else lane.refused,
+        }
+        for lane in busiest[:ROWS]
     )
-    yield table(
-        "Oldest holders",
-        ("Route or work", "Age", "In SQL", "Taken at", "Running"),
-        (
-            (
-                h.lane,
-                duration(h.age),
-                f"{h.sql_share:.0%}",
-                h.taken_at,
-                "leaked" if h.leaked else h.statement,
-            )
-            for h in seen.holders[:ROWS]
-        ),
+    yield table("Busiest routes and other work", lanes)
+    holders = (
+        {
+            "Route or work": holder.lane,
+            "Age": duration(holder.age),
+            "In SQL": f"{holder.sql_share:.0%}",
+            "Taken at": holder.taken_at,
+            "Running": "leaked" if holder.leaked else holder.statement,
+        }
+        for holder in seen.holders[:ROWS]
     )
-    yield table(
-        "Costliest statements",
-        ("Total", "Calls", "Sent by", "At", "Statement"),
-        (
-            (duration(s.seconds), s.calls, ", ".join(s.lanes), s.line, s.fingerprint)
-            for s in seen.statements[:ROWS]
-        ),
+    yield table("Oldest holders", holders)
+    statements = (
+        {
+            "Total": duration(statement.seconds),
+            "Calls": statement.calls,
+            "Sent by": ", ".join(statement.lanes),
+            "At": statement.line,
+            "Statement": statement.fingerprint,
+        }
+        for statement in seen.statements[:ROWS]
     )
-    yield table(
-        "Jobs",
-        ("Job", "Every", "Running for", "Last success", "Failed", "Skipped"),
-        (
-            (
-                job.name + " (paused)" * job.paused,
-                *(
-                    None if s is None else duration(s)
-                    for s in (job.every, job.running_for, job.success_age)
-                ),
-                *(job.counts.get(outcome, 0) for outcome in ("failed", "skipped")),
-            )
-            for job in seen.jobs
-        ),
+    yield table("Costliest statements", statements)
+    jobs = (
+        {
+            "Job": f"{job.name} (paused)" if job.paused else job.name,
+            "Every": _duration(job.every),
+            "Running for": _duration(job.running_for),
+            "Last success": _duration(job.success_age),
+            "Failed": job.counts.get("failed", 0),
+            "Skipped": job.counts.get("skipped", 0),
+        }
+        for job in seen.jobs
     )
+    yield table("Jobs", jobs)
+
+
+def _duration(seconds: float | None) -> str | None:
+    return None if seconds is None else duration(seconds)

@@ -1,16 +1,11 @@
 """An incident as Markdown."""
 
 import re
-import time
 from collections.abc import Iterator
 
 from dbguard._core.log import printable
 from dbguard._monitoring.snapshot import Incident
-from dbguard._monitoring.words import duration
-
-
-def moment(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
+from dbguard._monitoring.words import duration, moment
 
 
 def markdown(incident: Incident) -> str:
@@ -35,8 +30,10 @@ def _lines(incident: Incident) -> Iterator[str]:
             ("Sent at", found.line),
             ("Connection taken at", found.taken_at),
         ):
-            yield from [f"- {title}: {_code(code)}"] if code else ()
-        yield from [f"- The guard: {_text(found.doing)}"] if found.doing else ()
+            if code:
+                yield f"- {title}: {_code(code)}"
+        if found.doing:
+            yield f"- The guard: {_text(found.doing)}"
     yield "\n## Requests that got a 503, a fallback or a stale copy\n"
     yield "| Tier | Requests |\n|---|---|"
     for tier, count in ({"critical": 0, "normal": 0, "protected": 0} | incident.refused).items():
@@ -59,6 +56,7 @@ def _lines(incident: Incident) -> Iterator[str]:
 
 
 def _text(text: str) -> str:
+    """Escape markup and links, since a caller's or a program's name comes from outside."""
     return re.sub(r"[\\`*_\[\]<>|&~#!]|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
 
 

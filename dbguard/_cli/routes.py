@@ -29,12 +29,11 @@ def routes(options: Namespace) -> int:
     except ValueError as error:
         raise Failure(error) from None
     lines = (
-        (row.route.name, row.policy.tier.value, ", ".join(_policy(row)))
+        {"Route": row.route.name, "Tier": row.policy.tier.value, "Policy": ", ".join(_policy(row))}
         for row in rows
         if not row.target.exempt
     )
-    console = Console(highlight=False)
-    console.print(display.table("", ("Route", "Tier", "Policy"), lines))
+    Console(highlight=False).print(display.table("", lines))
     return 0
 
 
@@ -59,7 +58,9 @@ def _policy(row: Row) -> Iterator[str]:
         yield "filter"
     if policy.limit is not None:
         yield f"limit {policy.limit}"
-    if route.state.lane.sheddable:
+    # Without a wait of its own or another answer to give, a request waits as the pool lets it.
+    has_stale_copy = cache is not None and cache.stale > 0 and row.target.method == "GET"
+    if policy.wait is not None or route.state.lane.has_fallback or has_stale_copy:
         yield f"wait {route.state.lane.max_wait:g} s"
     if route.state.deadline is not None:
         yield f"deadline {route.state.deadline:g} s"

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dbguard._admission.lane import Site
 from dbguard._core.log import printable
 
 MOST_LISTED = 3
+"""A longer list of names ends in "and 5 more", so that a sentence stays readable."""
 
 
 def duration(seconds: float) -> str:
@@ -30,7 +32,12 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
+
+
 def place(site: Site | None) -> str | None:
+    """Write a line of code as `file:line`, without giving away the server's folders."""
     if not site or not site[0]:
         return None
     path = Path(site[0])
@@ -40,7 +47,7 @@ def place(site: Site | None) -> str | None:
 
 
 def worker_name() -> str:
-    """Such as `celery@host:4711`."""
+    """Name this process by its program, host and id, such as `celery@host:4711`."""
     path = Path(sys.argv[0] if sys.argv else "")
     program = path.parent.name if path.stem == "__main__" else path.stem
     program = program if program[:1].isalpha() else "python"

@@ -284,6 +284,9 @@ class TestCommands:
 
 async def test_routes(shop, monkeypatch, capsys):
     shop.app.post(f"/{MARKUP}")(shop.guard.critical()(lambda: None))
+    shop.app.get("/undeclared")(lambda: None)
+    shop.app.get("/patient")(shop.guard.protect()(lambda: None))
+    shop.app.get("/hasty")(shop.guard.protect(wait=2)(lambda: None))
     monkeypatch.setitem(globals(), "APP", shop.app)
     monkeypatch.setattr("sys.path", list(sys.path))
     monkeypatch.setenv("COLUMNS", "200")
@@ -291,6 +294,11 @@ async def test_routes(shop, monkeypatch, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     policy = "cache 60 s, stale 86400 s, tag feed, fallback, wait 0.1 s, deadline 30 s"
     assert {f"GET /feed protected {policy}", f"POST /{MARKUP} critical"} <= set(lines)
+    assert {
+        "GET /undeclared normal",
+        "GET /patient protected deadline 30 s",
+        "GET /hasty protected wait 2 s, deadline 30 s",
+    } <= set(lines)
     shop.guard._components.rules.watchers.clear()
     shop.guard.critical("/missing")
     for name, message in [
