@@ -19,6 +19,7 @@ from dbguard._core.waiting import Parker
 from dbguard._jobs.lease import Verdict
 
 FORMAT = 1
+"""The version of a job's state file."""
 _TIMES = ("period_began", "succeeded_at")
 
 
@@ -35,7 +36,7 @@ def try_lock(path: Path) -> IO[bytes] | None:
 
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Waits for the lock, which is only ever held for a moment."""
+    """Hold the lock of `path`, waiting for it if need be. Nobody holds it for long."""
     with path.open("ab") as file:
         portalocker.lock(file, portalocker.LOCK_EX)
         try:
@@ -85,7 +86,7 @@ class FileLease:
         return "busy" if self._lock is None else "taken"
 
     async def confirm(self, parker: Parker) -> None:
-        """The kernel takes a lock from no process that is alive."""
+        """Do nothing, since a living process cannot lose a file lock."""
 
     def save(self) -> None:
         now = self._clock()
@@ -135,6 +136,7 @@ class FileLease:
 
 
 def folder() -> Path:
+    """Return the folder that the workers share. Refuse a default one that another user has made."""
     if chosen := os.environ.get("DBGUARD_JOB_DIR", "").strip():
         (path := Path(chosen)).mkdir(parents=True, exist_ok=True)
         return path

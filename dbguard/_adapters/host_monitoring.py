@@ -13,7 +13,9 @@ from typing import IO
 from dbguard._adapters.files import exclusive, folder, try_lock
 
 ANSWERED_WITHIN = 1.0
+"""Seconds after which a worker is left out, so that a stuck one does not hold up the page."""
 POLL = 0.02
+"""Seconds between checks for the answers."""
 
 
 def _folder(identity: Callable[[], str], suffix: str) -> Path:
@@ -22,7 +24,7 @@ def _folder(identity: Callable[[], str], suffix: str) -> Path:
 
 
 def _replace(path: Path, text: bytes) -> None:
-    """So that no reader finds half of it."""
+    """Write a file atomically, so that no reader finds half of it."""
     (new := path.with_suffix(f".{secrets.token_hex(4)}")).write_bytes(text)
     new.replace(path)
 
@@ -43,13 +45,20 @@ class FileArchive:
         with contextlib.suppress(OSError):
             for key, text in changes.items():
                 path = _folder(self._identity, "incidents") / f"{key}.json"
-                _replace(path, text) if text else path.unlink(missing_ok=True)
+                if text:
+                    _replace(path, text)
+                else:
+                    path.unlink(missing_ok=True)
             return True
         return False
 
 
 class FileReports:
-    """Implements `Reports`. A worker is alive while it holds the lock of its own file."""
+    """Implements `Reports`.
+
+    A worker is alive while it holds the lock of its own file. The asker touches the file `asked`,
+    and each worker that sees its time change writes a snapshot.
+    """
 
     def __init__(self, identity: Callable[[], str], own: Callable[[], bytes]) -> None:
         self._identity, self._own = cache(identity), own
@@ -99,7 +108,7 @@ class FileReports:
             weakref.finalize(self, self._alive.close)
 
     def _others(self) -> list[Path]:
-        """It removes the files of those that have ended."""
+        """List the other living workers, and remove the files of those that have ended."""
         workers, found = _folder(self._identity, "workers"), []
         with exclusive(workers / "listing"):
             for path in workers.glob("*.alive"):

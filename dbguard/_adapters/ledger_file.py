@@ -13,7 +13,7 @@ from dbguard._adapters.files import folder
 from dbguard._admission.ledger import Ask, Ledger, Reply
 
 LOCKED_WITHIN = 0.1
-"""Whoever holds the lock for longer has been stopped."""
+"""Seconds to wait for the lock. A process that holds it for longer has probably been suspended."""
 
 
 @cache
@@ -45,7 +45,8 @@ class FileLedger:
             now, ledger = time.monotonic(), Ledger()
             with contextlib.suppress(ValidationError):
                 written, stored = _ledgers().validate_json(file.read())
-                ledger = stored if written <= now else ledger
+                if written <= now:  # Otherwise it was written before a reboot.
+                    ledger = stored
             news, reply = ledger.news, ledger.exchange(worker, ask, now)
             file.truncate(0)
             file.write(_ledgers().dump_json((now, ledger)))

@@ -15,9 +15,12 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from dbguard._demo.server import DemoError
 
 CITIES = 100
+"""Each has a cached home page. There are far more than the pool can load at once."""
 POOL = 10
 LISTS = 6
+"""How many routes read the table that gets locked, so that no single route is the culprit."""
 _NAP = 0.02
+"""On SQLite a slow statement sleeps in steps of this many seconds, so it can be cancelled."""
 _DRIVERS = {
     "postgres": "postgresql+psycopg",
     "postgresql": "postgresql+psycopg",
@@ -62,7 +65,7 @@ def connect(url: str) -> AsyncEngine:
 
 def sleep(engine: AsyncEngine, seconds: float) -> sa.Executable:
     """Stands in for an expensive join, without taking the processor from the demo's clients."""
-    if engine.dialect.name == "sqlite":  # It can be interrupted only between calls of a function.
+    if engine.dialect.name == "sqlite":
         return sa.text(
             "WITH RECURSIVE naps(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM naps WHERE n < :naps) "
             "SELECT count(sleep(:nap + 0 * n)) FROM naps"
@@ -83,7 +86,7 @@ async def alter_behind_a_reader(engine: AsyncEngine, table: sa.Table) -> None:
 
 @contextlib.contextmanager
 def prepared(given: str | None) -> Iterator[tuple[str, str]]:
-    """Yields a URL, and the prefix of tables that exist only meanwhile."""
+    """Yields a URL, and the prefix of the demo's tables, which are dropped afterwards."""
     with tempfile.TemporaryDirectory() as folder:
         url = f"sqlite+aiosqlite:///{Path(folder, 'shop.db')}" if given is None else _url(given)
         prefix = f"dbguard_demo_{secrets.token_hex(4)}"

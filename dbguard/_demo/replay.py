@@ -26,8 +26,11 @@ __all__ = ["DemoError", "keep_serving", "run"]
 OUTAGE_AT = 1
 COUNTED_FROM = 3
 SECONDS = 6
+"""In seconds from a run's start: when the outage begins, when counting begins, and the end."""
 GIVE_UP_AFTER = 10.0
+"""Seconds after which a customer hangs up."""
 SERVES_FOR = 3600.0
+"""Seconds after which `--serve` stops by itself, in case it has been forgotten."""
 SHOPS = {"Unguarded": False, "With dbguard": True}
 
 
@@ -87,7 +90,7 @@ async def _warm_up(traffic: Traffic) -> None:
 def _shop(
     url: str, prefix: str, redis_url: str | None, *, guarded: bool
 ) -> Iterator[tuple[str, str]]:
-    """Yields its address and the token of its status app."""
+    """Runs the shop, and yields its address and the token of its status app."""
     token = secrets.token_hex(12)
     with tempfile.TemporaryDirectory() as folder:
         environment = {

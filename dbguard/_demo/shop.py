@@ -14,6 +14,7 @@ from prometheus_client import make_asgi_app
 from dbguard import Guard, GuardMiddleware, Public
 from dbguard._demo import database
 
+# All in seconds, and scaled down so that an outage plays out within a few.
 TTL = 2.0
 JOB_EVERY = 1.5
 SLOW_JOIN = 1.0

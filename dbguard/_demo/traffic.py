@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 
 IN_TIME = 0.25
+"""Seconds within which an answer feels prompt."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Stream:
     start: float = 0.0
     end: float = math.inf
     options: Callable[[random.Random], dict[str, Any]] = lambda _: {}
-    """For aiohttp's `request`, such as `headers`."""
+    """Makes keyword arguments for aiohttp's `request`, such as `headers`."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Result:
     due: float
     """Seconds since the traffic began."""
     seconds: float
-    """From when the request was due, so a client that falls behind hides nothing."""
+    """The time from when the request was due, so a client that falls behind hides no delay."""
     status: int
     """0 if there was no answer."""
     degraded: str
@@ -73,7 +74,7 @@ class Traffic:
                 requests.create_task(self.send(stream.name, stream.method, path, due, **options))
 
     async def run_and_leave(self, streams: Sequence[Stream], seconds: float, seed: int) -> None:
-        """Hangs up on the requests that can no longer be in time."""
+        """Like `run`, but at the end hang up on the requests that can no longer be in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds + 2 * IN_TIME):
                 await self.run(streams, seconds, seed)
@@ -83,7 +84,7 @@ class Traffic:
             await asyncio.sleep(early)
 
     async def send_to_all(self, method: str, path: str) -> None:
-        """Not part of the traffic, so its results have no name."""
+        """Send a request to every address. Its results have no name, so nobody counts them."""
         for address in self.addresses:
             await self.send("", method, path, monotonic() - self.began, address)
 

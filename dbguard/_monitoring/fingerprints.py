@@ -9,13 +9,15 @@ from dbguard._core.log import printable
 from dbguard._core.shape import Shape
 
 LONGEST, LONGEST_WITH_COLUMNS, SHORT_CLAUSE = 600, 300, 30
+"""Lengths in characters: of any fingerprint, of one that still lists its columns, and of a clause
+that is too short to be worth leaving out. They keep a statement to a few lines of a terminal."""
 _JOINS = ("JOIN", "LEFT", "RIGHT", "INNER", "FULL", "CROSS")
 _CLAUSES = ("FROM", "WHERE", "GROUP_BY", "ORDER_BY", "LIMIT", "UNION", "RETURNING")
 _ENDS_CLAUSE = frozenset({*_JOINS, *_CLAUSES, "R_PAREN", "SEMICOLON"})
 _DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
 _PARAMETER = re.compile(r"%\(\w+\)s|%s|(?<![\w$])\$\d+\b(?!\$)")
 _AMBIGUOUS = re.compile(r"""\\(['"])""")
-"""Whether that quote ends its string depends on the session's settings."""
+"""A quote after a backslash may or may not end its string, so nothing after one is shown."""
 _LIST = re.compile(r"\?(?:::\w+)?(?:, ?\?(?:::\w+)?)+")
 _ROWS = re.compile(r"(\(\?[^()]*\))(?:, ?\1)+")
 
@@ -43,7 +45,7 @@ def _line(words: list[str]) -> str:
 
 
 def _shortened(words: list[str], tokens: list[Any]) -> str:
-    """It leaves out columns first, then the terms of joins, and only then tables and `WHERE`."""
+    """Shorten a statement: first its columns, then its joins' terms, last tables and `WHERE`."""
     kinds = [token.token_type.name for token in tokens]
     for clauses, longest in ((("SELECT", "SET"), LONGEST_WITH_COLUMNS), (("ON",), LONGEST)):
         if len(_line(words)) > longest:
@@ -60,7 +62,7 @@ def _shortened(words: list[str], tokens: list[Any]) -> str:
 
 
 def _clauses(kinds: list[str], openers: tuple[str, ...]) -> Iterator[tuple[int, int]]:
-    """The tokens after each of `openers`, up to the next clause."""
+    """Yield the range of tokens from each of `openers` to the next clause."""
     starts: list[int | None] = [None]
     for at, kind in enumerate([*kinds, "SEMICOLON"]):
         if kind in _ENDS_CLAUSE and (start := starts[-1]) is not None:
@@ -76,7 +78,7 @@ def _clauses(kinds: list[str], openers: tuple[str, ...]) -> Iterator[tuple[int, 
 
 
 def _settings(tokens: list[Any]) -> Iterator[bool]:
-    """For each token, whether it may be a value of `SET`, which takes names for text."""
+    """Yield for each token whether it may be a value of `SET`, where text needs no quotes."""
     verb, setting, value = "", False, False
     for token in tokens:
         word, quoted = token.text.upper(), token.token_type.name == "IDENTIFIER"
@@ -89,7 +91,7 @@ def _settings(tokens: list[Any]) -> Iterator[bool]:
 
 
 def tokenize(text: str, dialect: str) -> tuple[list[Any], bool]:
-    """As many as can be read, and whether that is all."""
+    """Return the tokens that can be read, and whether they cover the whole text."""
     from sqlglot import Dialect, TokenError  # noqa: PLC0415
 
     tokenizer = (Dialect.get(_DIALECTS.get(dialect, dialect)) or Dialect)().tokenizer()

@@ -11,20 +11,23 @@ from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.snapshot import Blocker, Inside, Program
 
 MOST = 5
+"""How many blockers and programs are reported. The operator acts on the worst."""
 LONG = 0.25
 """Seconds after which a statement of the fleet's own would have been reported as slow."""
 
 
 @dataclass(slots=True)
 class Session:
+    """One row of the server's list of sessions."""
+
     id: int | None
     own_role: bool = False
     user: str = ""
     application: str = ""
     state: str | None = None
-    """None if the app's role may not see it, as for the next two."""
+    """This, `age` and `text` are None if the app's role may not see them."""
     age: float | None = None
-    """Of its transaction."""
+    """Seconds since its transaction began."""
     text: str | None = None
     busy: bool = False
     busy_for: float = 0.0
@@ -32,7 +35,7 @@ class Session:
     guessed: bool = False
     """The server says only that it waits, not for whom."""
     table: str | None = None
-    """Where it waits."""
+    """The table on which it waits for a lock."""
     transaction: str | None = None
     wrote: bool = False
 
@@ -43,7 +46,7 @@ class Sessions:
     role: str
     replica: bool
     own: Session
-    """The one that asked."""
+    """The session through which dbguard asked."""
     others: list[Session]
     hidden: str = ""
     """What the role lacks, if that hides anything."""
@@ -74,6 +77,7 @@ def _program(session: Session) -> tuple[str, str]:
 
 
 def _blockers(sessions: list[Session], dialect: str) -> list[Blocker]:
+    """Find the sessions that block others and wait for nobody, with all who queue behind each."""
     by_id, behind = {each.id: each for each in sessions}, defaultdict(list)
     for session in sessions:
         for other in session.blocked_by:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from statistics import median_low
 
 PROBES = 8
+"""The observer makes this many in two seconds."""
 
 
 class Lateness:
@@ -23,14 +24,14 @@ class Lateness:
         self._probes = deque([0.0] * PROBES, PROBES)
 
     def probe(self) -> None:
-        """From another thread, several times a second."""
+        """Time how long the loop takes to run a callback. The observer's thread calls this."""
         now, loop = self._clock(), self.loop
         if loop is None or not loop.is_running():
             self._asked_at, self._took = math.inf, 0.0
         self._probes.append(max(self._took, now - self._asked_at))
         if loop is not None and self._asked_at == math.inf:
             self._asked_at = now
-            with contextlib.suppress(RuntimeError):  # It is closed.
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
                 loop.call_soon_threadsafe(self._answer)
 
     def seconds(self) -> float:

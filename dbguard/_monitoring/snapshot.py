@@ -31,7 +31,7 @@ class Critical:
     refused: int = 0
     failed: int = 0
     late: int = 0
-    """Those that are waiting now, and have for long."""
+    """How many are waiting now, and have waited for over a second."""
     degraded: list[str] = field(default_factory=list)
     """The critical routes that an operator has degraded."""
 
@@ -57,13 +57,13 @@ class Diagnosis:
     line: str | None = None
     """Where the app sends that statement."""
     taken_at: str | None = None
-    """Where it takes the connection."""
+    """Where the app takes the connection."""
     doing: str = ""
     """What the guard does about it."""
     advice: str = ""
     remedies: list[Remedy] = field(default_factory=list)
     workers: int = 0
-    """How many it was made from."""
+    """How many workers' evidence went into it."""
 
 
 @dataclass(slots=True)
@@ -74,21 +74,21 @@ class Blocker:
     """The process id, or the thread id in MySQL."""
     application: str
     user: str
-    """Empty for the app's own."""
+    """Its database role, or empty if that is the app's own."""
     state: str | None
     age: float | None
-    """Of its transaction."""
+    """Seconds since its transaction began."""
     table: str | None
     statement: str | None
-    """The one that it runs, or ran last."""
+    """The statement that it runs, or ran last."""
     waiting: int
     longest_wait: float
     certain: bool
     """False if the server does not say who holds the lock, so this is the oldest transaction."""
     own_waiting: int = 0
-    """Those of `waiting` that have the app's role."""
+    """How many of the waiting sessions have the app's role."""
     transaction: str | None = None
-    """It differs once the session has begun another."""
+    """Identifies its transaction, so that `cancel` can spare a session that has begun another."""
     wrote: bool = False
 
 
@@ -107,12 +107,12 @@ class Inside:
     own_active: int
     others_active: int
     programs: list[Program]
-    """The busiest of the others."""
+    """The other programs that keep the most sessions busy."""
     hidden: str
     """What to grant the app's role, if it cannot see everything."""
     own_slow: int = 0
-    """Those of `own_active` that have run for long, and wait for no lock. Another program
-    may have the same role and no name either, and then these are more than the fleet has sent."""
+    """How many of `own_active` have run for long without waiting for a lock. This includes any
+    other program that has the app's role and application name."""
 
 
 @dataclass(slots=True)
@@ -126,11 +126,11 @@ class Engine:
     waiting: int
     breaker: str
     max_connections: int | None
-    """The server's, as last read."""
+    """The server's setting, as last read."""
     budget: int | None = None
     """The connections that slow work may hold in the whole fleet, while that is limited."""
     inside: Inside | None = None
-    """Only while something is slow."""
+    """The server is asked only while something is slow. Otherwise this is None."""
 
 
 @dataclass(slots=True)
@@ -156,7 +156,7 @@ class Holder:
     age: float
     sql_share: float
     statement: str | None
-    """The one that is running."""
+    """The statement that is running, if any."""
     taken_at: str | None
     leaked: bool
     """Its request or run has ended, and it is idle."""
@@ -186,7 +186,7 @@ class Cache:
     outcomes: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each cached route and function, its answers since start-up."""
     uncached: dict[str, str] = field(default_factory=dict)
-    """For those that could not cache some call, why, and the way out."""
+    """For each route or function that could not cache some call, the reason and the way out."""
 
 
 @dataclass(slots=True)
@@ -219,9 +219,9 @@ class Incident:
     ended: float | None
     """None while it lasts."""
     worker: str
-    """The one that began to record it."""
+    """The worker that began to record it."""
     diagnosis: Diagnosis
-    """Of the cause that lasted longest."""
+    """The diagnosis of the cause that lasted longest."""
     causes: list[Cause]
     refused: dict[str, int]
     """By tier, the requests that got a 503, a fallback or a stale copy."""
@@ -238,9 +238,9 @@ class Snapshot:
     diagnosis: Diagnosis
     mode: str
     controls: list[str]
-    """Those in force, in words."""
+    """The controls in force, as one types them."""
     workers: list[str]
-    """Those that it covers."""
+    """The workers whose figures are included."""
     workers_alive: int
     engines: list[Engine]
     lanes: list[Lane]

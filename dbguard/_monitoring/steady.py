@@ -24,7 +24,10 @@ class Steady:
         self.diagnosis, self._rival, self._strong = diagnosis, None, True
 
     def update(self, finding: Finding, now: float, *, recovering: bool) -> Diagnosis:
-        """While the gates are only `recovering`, what is left over is no new cause."""
+        """Take in a finding, and return the diagnosis to show.
+
+        While the gates are `recovering`, a finding without strength never replaces a real cause.
+        """
         new, old, weak = finding.diagnosis, self.diagnosis, not finding.strength
         if answer_of(new) != self._rival:
             self._rival, self._doubted_at = answer_of(new), now
@@ -41,4 +44,5 @@ class Steady:
 
 
 def answer_of(diagnosis: Diagnosis) -> tuple[str, str | None]:
+    """Return what identifies a cause, without the figures that change from look to look."""
     return diagnosis.kind, diagnosis.culprit

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dbguard._adapters.redis.store import RedisStore
 
 ANSWERED_WITHIN = 1.0
+"""Seconds after which a worker is left out, so that a stuck one does not hold up the page."""
 STILL_GOOD = 250
-"""Milliseconds. A worker that is writing one report ignores the next request."""
+"""A report this many milliseconds older than the request counts too, because a worker that is
+writing one ignores the next request."""
 
 
 class RedisReports:
@@ -25,10 +27,10 @@ class RedisReports:
         self._answering = threading.Lock()
 
     def answer(self) -> None:
-        """The stream of events says when."""
+        """Do nothing, since requests arrive through the stream of events."""
 
     def close(self) -> None:
-        """The store takes the worker off the list."""
+        """Do nothing, since the store takes the worker off the list."""
 
     def of_others(self) -> tuple[list[bytes], int]:
         store, ends = self._store, time.monotonic() + ANSWERED_WITHIN
@@ -47,7 +49,7 @@ class RedisReports:
         return [report for fetch in fetches if (report := fetch.wait())], store.workers
 
     def _start_answer(self) -> None:
-        # Not on the thread that reads the events, which has invalidations to pass on.
+        # Use a new thread, since the one that reads the events has invalidations to pass on.
         if self._answering.acquire(blocking=False):
             try:
                 threading.Thread(target=self._answer, name="dbguard-report", daemon=True).start()
@@ -56,6 +58,6 @@ class RedisReports:
 
     def _answer(self) -> None:
         store = self._store
-        with contextlib.suppress(Exception):  # The asker says that a worker is missing.
+        with contextlib.suppress(Exception):  # The asker will show this worker as missing.
             store.connection.send(store.script("report", store.worker, self._own()))
         self._answering.release()
