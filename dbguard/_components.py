@@ -1,7 +1,5 @@
 """The parts of a guard, wired together."""
 
-import contextlib
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -10,7 +8,8 @@ from prometheus_client import CollectorRegistry
 from sqlalchemy.engine import Engine
 
 from dbguard._adapters.asgi.callers import Callers
-from dbguard._adapters.asgi.services import Services
+from dbguard._adapters.asgi.services import Services, without_middleware
+from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
 from dbguard._adapters.host_monitoring import FileArchive, FileReports
@@ -23,7 +22,7 @@ from dbguard._adapters.redis.invalidations import RedisInvalidations
 from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.ledger import RedisLedger
 from dbguard._adapters.redis.reports import RedisReports
-from dbguard._adapters.redis.store import RedisStore
+from dbguard._adapters.redis.store import CONNECTS_WITHIN, RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
 from dbguard._adapters.sqlalchemy.engines import Engines, identity_of
 from dbguard._adapters.sqlalchemy.sessions import Sessions
@@ -34,30 +33,35 @@ from dbguard._cache.invalidation import Invalidations
 from dbguard._cache.keys import KeyBuilder
 from dbguard._cache.loads import Cache
 from dbguard._core.clock import Clock
-from dbguard._core.context import RouteState
 from dbguard._core.flags import SECRET, Mode, RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
-from dbguard._core.policy import UNDECLARED, LaneSpec, Policy, Tier
+from dbguard._core.log import logger
+from dbguard._core.policy import Tier
 from dbguard._core.rules import Rules
 from dbguard._core.tags import digest, digests
-from dbguard._core.thread_queue import ThreadQueue
-from dbguard._core.waiting import ThreadParker, run_blocking
+from dbguard._core.waiting import Parker, ThreadParker, run_blocking
 from dbguard._jobs.lease import Lease
 from dbguard._jobs.runner import JobRunner
+from dbguard._lanes.block import LaneServices
+from dbguard._lanes.names import Names
+from dbguard._monitoring.active_controls import ActiveControls
+from dbguard._monitoring.catalog import LaneCatalog
 from dbguard._monitoring.collector import Collector
-from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.diagnoser import Diagnoser
 from dbguard._monitoring.history import Archive, History
-from dbguard._monitoring.merging import merged, snapshots
+from dbguard._monitoring.merging import merged
 from dbguard._monitoring.observer import Observer
+from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Incident, Snapshot
 from dbguard._status.actions import Actions
 
 LATEST_SHOWN = 5
-"""Incidents in a snapshot."""
+"""How many incidents a snapshot has. It is fetched each second, so it does not carry them all."""
 
 
 class Components:
+    """Builds the parts. Where two need each other, the earlier gets a lambda for the later."""
+
     def __init__(
         self,
         given_name: str | None,
@@ -77,18 +81,17 @@ class Components:
         self.lifecycle = Lifecycle()
         self.flags = flags = RuntimeFlags(mode)
         self.rules = Rules()
-        self.route_states: dict[tuple[object, ...], RouteState] = {}
-        self._undeclared = replace(UNDECLARED, deadline=deadline)
+        self.lanes = LaneCatalog(clock, deadline)
         self.name = name = given_name or "default"
         self.database = identity_of(first) if first else ""
-        """That of the first engine that it was given. It tells this app from others."""
+        """The identity of the first engine's database, which tells this app from others."""
         self._former_database = identity_of(first, exact=False) if first else ""
         self.engines = Engines(
             clock,
             flags,
             lambda *change: self.metrics.breaker_changed(*change),
             lambda: self.invalidations.committed(),
-            lambda: self.recorder.start(),
+            lambda: self.observer.start(),
             self._ledger,
         )
         self.redis = None
@@ -98,39 +101,26 @@ class Components:
                 redis, name, redis_bytes, clock, report, lambda: "" if given_name else self.database
             )
         self.cache = Cache(cache_bytes, clock, self.engines, self.redis)
-        others: Host | RedisInvalidations
-        controls: Host | RedisControls
-        self._reports: FileReports | RedisReports
-        archive: Archive
-        secret = {SECRET: flags.secret}
-        if self.redis is None:
-            others = controls = Host(self._identity, self.cache, secret)
-            flags.refresh = others.refresh
-            self._reports = FileReports(self._identity, self._report)
-            archive = FileArchive(self._identity)
-        else:
-            others = RedisInvalidations(self.redis, self.cache)
-            controls, archive = RedisControls(self.redis, secret), RedisArchive(self.redis)
-            self._reports = RedisReports(self.redis, self._report)
+        self._choose_fleet()
         keys = KeyBuilder(Sessions(self.engines.held), ignore_context)
         self.invalidations: Invalidations = Invalidations(
-            self.cache.store, clock, keys.databases, others.publish
+            self.cache.store, clock, keys.databases, self._shared_tags.publish
         )
         self.caching = Caching(self.cache, keys, flags)
         self.job_runner = JobRunner(
-            self._lease, clock, flags, keys.caller, lambda: self.recorder.start()
+            self._lease, clock, flags, keys.caller, lambda: self.observer.start()
         )
         self.metrics: Metrics = Metrics(
             registry,
             name,
             self.lifecycle,
             self.engines.gates,
-            self._queued_for_threads,
+            self.lanes.queued_for_threads,
             self.cache.sizes,
             self.job_runner.figures,
             lambda: self._diagnoser.last.kind,
         )
-        self.services = services = Services(
+        self.services = Services(
             self.rules,
             self.engines,
             self.cache,
@@ -138,48 +128,69 @@ class Components:
             self.invalidations,
             flags,
             self.lifecycle,
-            self.route_state,
+            self.lanes.route_state,
             self.metrics.counter,
             self.job_runner.without_lifespan,
             callers,
         )
-        self.controls = Controls(
-            flags,
-            controls,
-            lambda: [*chain(*services.targets.values())],
+        self.lane_names = Names(
+            self.lanes.named_state, self.metrics.counter, deadline, self._keep_reserve
+        )
+        self.lane_services = LaneServices(
+            flags, self._start_lanes, self.engines.held, follow_requests
+        )
+        self._wire_monitoring()
+        self.rules.watchers.append(self._divide)
+        self._plan_lifecycle()
+
+    def _choose_fleet(self) -> None:
+        """Pick how this worker reaches the others: through Redis, or through this host's files."""
+        self._shared_tags: Host | RedisInvalidations
+        self._shared_controls: Host | RedisControls
+        self._reports: FileReports | RedisReports
+        self._archive: Archive
+        secret = {SECRET: self.flags.secret}
+        if self.redis is None:
+            self._shared_tags = self._shared_controls = Host(self._identity, self.cache, secret)
+            self.flags.refresh = self._shared_controls.refresh
+            self._reports = FileReports(self._identity, self._report)
+            self._archive = FileArchive(self._identity)
+        else:
+            self._shared_tags = RedisInvalidations(self.redis, self.cache)
+            self._shared_controls = RedisControls(self.redis, secret)
+            self._reports = RedisReports(self.redis, self._report)
+            self._archive = RedisArchive(self.redis)
+
+    def _wire_monitoring(self) -> None:
+        self.controls: ActiveControls = ActiveControls(
+            self.flags,
+            self._shared_controls,
+            self.lanes,
+            lambda: [*chain(*self.services.targets.values())],
             self.job_runner.jobs,
             self.time.unix,
         )
-        self._collector = collector = Collector(
-            name,
+        self._collector: Collector = Collector(
+            self.name,
             self.time,
             self.engines.all,
             self.cache,
             self.job_runner,
-            flags,
             self.controls,
+            self.lanes,
             self.metrics.outcomes,
             self.metrics.cached_outcomes,
-            self._tiers,
-            self._queued_for_threads,
         )
         self._diagnoser: Diagnoser = Diagnoser(
-            collector.gather, lambda: self._ledger(self._identity("diagnosis")), flags, clock
+            self._collector.gather,
+            lambda: self._ledger(self._identity("diagnosis")),
+            self.controls,
+            self.clock,
         )
-        self._history = History(archive, self.time.unix)
-        self.recorder: Observer = Observer(collector, self._diagnoser, self._history, self._reports)
-        self.rules.watchers.append(self._divide)
-        self._plan_lifecycle(others, controls)
-
-    def route_state(self, name: str, policy: Policy) -> RouteState:
-        policy = self._undeclared if policy is UNDECLARED else policy
-        lane = (name, policy.tier, policy.limit, policy.wait, policy.fallback is not None)
-        key = (*lane, policy.deadline, policy.tasks)
-        if key not in self.route_states:
-            self.route_states[key] = RouteState(
-                LaneSpec(*lane, tasks=policy.tasks), self.clock, policy.deadline
-            )
-        return self.route_states[key]
+        self._history = History(self._archive, self.time.unix)
+        self.observer: Observer = Observer(
+            self._collector, self._diagnoser, self._history, self._reports
+        )
 
     def known_keys(
         self, name: str, select: object, every: float, engine: Engine | None
@@ -194,10 +205,8 @@ class Components:
     def snapshot(self, *, fleet: bool = False) -> Snapshot:
         if not fleet:
             return self._collector.take(self._diagnoser.read(), self._history.all()[:LATEST_SHOWN])
-        (reports, alive), others = self._reports.of_others(), []
-        for report in reports:
-            with contextlib.suppress(ValueError):  # Of another release. It counts as missing.
-                others.append(snapshots().validate_json(report))
+        reports, alive = self._reports.of_others()
+        others = [each for report in reports if (each := load(Snapshot, report))]
         own = self._collector.take(self._diagnoser.read(), self.incidents()[:LATEST_SHOWN])
         return merged([own, *others], alive)
 
@@ -206,10 +215,8 @@ class Components:
         return self._history.all()
 
     def actions(self) -> Actions:
-        """For the status app."""
         return Actions(
             self.controls,
-            self.flags,
             partial(self.snapshot, fleet=True),
             self._invalidate,
             self.engines.end_session,
@@ -217,51 +224,50 @@ class Components:
         )
 
     def _invalidate(self, tag: str) -> tuple[bool, bool]:
-        """Whether it was known, and whether the fleet has heard."""
-        (hashed,), redis = digests([tag]), self.redis
-        known = self.cache.store.has_tag(hashed)
-        known = known or bool(redis and redis.ask("EXISTS", f"{redis.prefix}tag:{hashed}"))
+        """Return whether any entry was known to have `tag`, and whether the fleet has heard."""
+        (hashed,) = digests([tag])
+        known = self.cache.store.has_tag(hashed) or self._shared_controls.knows_tag(hashed)
         receipt = self.invalidations.invalidate((hashed,), False)
         return known, run_blocking(receipt.wait(ThreadParker()))
 
     def _report(self) -> bytes:
-        return snapshots().dump_json(self._collector.take(self._diagnoser.read(), []))
+        return dump(self._collector.take(self._diagnoser.read(), []))
 
     def _identity(self, of: str = "") -> str:
-        """Of this app, among those of a host. In Redis its name has set it apart already."""
+        """Tell this app's files from those of others. In Redis, the key prefix does that."""
         return of if self.redis else digest(f"{self.name}\n{self.database}{of}")
 
-    def _tiers(self) -> dict[str, Tier]:
-        return {state.lane.name: state.lane.tier for state in list(self.route_states.values())}
-
-    def _plan_lifecycle(self, others: Host | RedisInvalidations, controls: Any) -> None:
+    def _plan_lifecycle(self) -> None:
         life, redis = self.lifecycle, self.redis
-        life.on_start += [self._divide, self.recorder.start]
-        life.on_close += [self.recorder.stop, self.caching.close]
+        life.on_start += [self._divide, self.observer.start]
+        life.on_close += [self.observer.stop, self.caching.close]
         parts: list[Any] = [
             self.engines,
             self.caching,
             self.metrics,
             redis,
             self._reports,
-            others,
-            controls,
+            self._shared_tags,
+            self._shared_controls,
             self._collector,
             self._diagnoser,
             self._history,
-            self.recorder,
+            self.observer,
+            self.job_runner,
+            self.controls,
+            self.lanes,
+            self.lane_services,
         ]
-        life.after_fork += [part.after_fork for part in (*parts, self.job_runner) if part]
-        life.after_fork += [self.controls._after_fork, self._empty_thread_queues]
+        life.after_fork += [part.after_fork for part in parts if part is not None]
         if redis is not None:
             life.on_start.append(lambda: redis.connection.start())  # It brings the controls.
             life.during_lifespan.append(redis.connected)
-            life.on_exit(others.close)  # A script's last commands may still be on their way.
+            life.on_exit(self._shared_tags.close)  # A script's last commands may still be unsent.
         else:
-            life.on_close.append(others.close)
+            life.on_close.append(self._shared_tags.close)
         life.during_lifespan += [
             self.metrics.running,
-            self.recorder.running,
+            self.observer.running,
             self.caching.running,
             self.job_runner.running,
         ]
@@ -285,12 +291,23 @@ class Components:
     def _divide(self) -> None:
         self.engines.divide(any_critical=self.rules.any_critical, serving=self.lifecycle.serving)
 
-    def _thread_queues(self) -> list[ThreadQueue]:
-        return [queue for s in list(self.route_states.values()) for queue in (s.during, s.after)]
+    def _keep_reserve(self) -> None:
+        """A critical lane gets a reserved connection, as a critical route does."""
+        self.rules.critical_lane = True
+        self._divide()
 
-    def _empty_thread_queues(self) -> None:
-        for queue in self._thread_queues():
-            queue.after_fork()
-
-    def _queued_for_threads(self, lane: LaneSpec) -> int:
-        return sum(len(each.queue) for each in self._thread_queues() if each.lane is lane)
+    async def _start_lanes(self, tier: Tier, parker: Parker | None) -> None:
+        """Join the fleet when a lane is first entered, since a task worker has no lifespan."""
+        if self.lifecycle.closed:
+            return
+        self.lifecycle.start()
+        # A task worker often imports its web app's guard, on which routes are declared.
+        unused_rules = self.rules.declared and self.services in without_middleware
+        if unused_rules and tier is not Tier.BACKGROUND:
+            logger.warning(
+                "critical() and protect() apply to nothing here, since this process has no "
+                "GuardMiddleware. Give a lane its tier with guard.lane(name, tier=...)."
+            )
+        if self.redis is not None and parker is not None:
+            # The controls arrive with the connection, and one of them may degrade this lane.
+            await self.redis.connection.tried.wait(parker, CONNECTS_WITHIN)

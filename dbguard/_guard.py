@@ -15,10 +15,7 @@ from starlette.types import ASGIApp
 
 from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.callers import Callers
-from dbguard._adapters.asgi.services import without_middleware
-from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._adapters.asgi.warming import scope_of, warm
-from dbguard._adapters.redis.store import CONNECTS_WITHIN
 from dbguard._adapters.sqlalchemy import commits, sessions
 from dbguard._adapters.sqlalchemy.engines import identity_of
 from dbguard._adapters.sqlalchemy.everywhere import adopt_all
@@ -31,15 +28,15 @@ from dbguard._components import Components
 from dbguard._core import settings
 from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, mode_of
-from dbguard._core.log import logger
 from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.rules import Rule
 from dbguard._core.settings import Duration
 from dbguard._core.tags import Templates, digests
 from dbguard._core.tasks import running_loop
-from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
-from dbguard._lanes.block import LaneBlock, LaneServices
-from dbguard._lanes.names import Names
+from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
+from dbguard._jobs.job import LANE_PREFIX
+from dbguard._lanes.block import LaneBlock
+from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.snapshot import Snapshot
 from dbguard._status.app import StatusApp
 
@@ -50,6 +47,7 @@ R = TypeVar("R")
 Exists = KnownKeys | Mapping[str, KnownKeys]
 
 DEADLINE = 30
+"""Seconds after which a protected or cached statement is stopped. Few clients wait any longer."""
 
 
 class Guard:
@@ -110,20 +108,8 @@ class Guard:
             registry=registry,
         )
         self._services = self._components.services
-        self.controls = self._components.controls
+        self.controls = Controls(self._components.controls)
         """Degrade a route, pause a job or switch the mode, while the app runs."""
-        parts = self._components
-        self._names = Names(
-            parts.route_state,
-            parts.metrics.counter,
-            settings.deadline(deadline),
-            partial(_keep_reserve, parts),
-        )
-        self._lanes = LaneServices(
-            parts.flags, partial(_start_lanes, parts), parts.engines.held, follow_requests
-        )
-        self.controls._lanes = self._names.tiers
-        parts.lifecycle.after_fork.append(self._lanes.after_fork)
         try:
             for engine in engines:
                 self.attach(engine)
@@ -223,7 +209,8 @@ class Guard:
             caller: Who the work is for, such as a tenant's id. The operator sees it.
             limit: The most connections that the lane may hold in this process.
         """
-        return LaneBlock(self._lanes, self._names.get(name, tier, limit), caller)
+        parts = self._components
+        return LaneBlock(parts.lane_services, parts.lane_names.get(name, tier, limit), caller)
 
     def cached(
         self,
@@ -269,7 +256,7 @@ class Guard:
         )
 
         def source(name: str) -> tuple[RouteState, Source]:
-            route_state = self._components.route_state(name, policy)
+            route_state = self._components.lanes.route_state(name, policy)
             return route_state, Source(route_state.lane, fresh, kept)
 
         decorate = partial(
@@ -311,10 +298,8 @@ class Guard:
         policy = Policy(Tier.BACKGROUND, limit=limit, deadline=settings.deadline(deadline))
 
         def decorate(function: Callable[P, R]) -> Callable[P, R]:
-            route_state, count = (
-                self._components.route_state(f"job {name}", policy),
-                self._components.metrics.job_counter(name),
-            )
+            route_state = self._components.lanes.route_state(LANE_PREFIX + name, policy)
+            count = self._components.metrics.job_counter(name)
             return self._components.job_runner.add(name, function, period, route_state, count)
 
         return decorate
@@ -410,7 +395,9 @@ class Guard:
         self._components.lifecycle.close()
 
     def _check(self, sent: bool) -> None:
-        if not (sent or (redis := self._components.redis) is None or self._services.targets):
+        """Raise if an invalidation is unsent, and this process may exit before Redis is back."""
+        redis, serves_an_app = self._components.redis, bool(self._services.targets)
+        if not sent and redis is not None and not serves_an_app:
             raise ConnectionError(
                 redis.conflict
                 or "Redis is unavailable, so no worker has heard of this invalidation."
@@ -427,29 +414,6 @@ class Guard:
             return endpoint
 
         return mark
-
-
-def _keep_reserve(parts: Components) -> None:
-    parts.rules.critical_lane = True
-    parts.engines.divide(any_critical=True, serving=parts.lifecycle.serving)
-
-
-async def _start_lanes(parts: Components, tier: Tier, parker: Parker | None) -> None:
-    """Join the fleet. A task worker often has its web app's guard, with the routes declared."""
-    if parts.lifecycle.closed:
-        return
-    parts.lifecycle.start()
-    if (
-        parts.rules.declared
-        and parts.services in without_middleware
-        and tier is not Tier.BACKGROUND
-    ):
-        logger.warning(
-            "critical() and protect() apply to nothing here, since this process has no "
-            "GuardMiddleware. Give a lane its tier with guard.lane(name, tier=...)."
-        )
-    if parts.redis is not None and parker is not None:
-        await parts.redis.connection.tried.wait(parker, CONNECTS_WITHIN)  # It brings the controls.
 
 
 def _sync(engine: Engine | AsyncEngine) -> Engine:

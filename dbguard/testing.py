@@ -15,6 +15,7 @@ from dbguard._guard import Guard
 __all__ = ["advance", "degraded", "exhausted", "reset"]
 
 _SETTLES_WITHIN = 15.0
+"""Seconds after which no recent refusal, load or failure affects a decision any more."""
 
 
 @contextlib.contextmanager
@@ -64,7 +65,7 @@ def advance(guard: Guard, seconds: Duration) -> None:
 def reset(guard: Guard) -> None:
     """Forget entries, breakers, limits, controls, incidents and past runs, in Redis too."""
     components = guard._components
-    components.controls._forget()
+    components.controls.forget()
     for job in components.job_runner.jobs.values():
         job.lease.forget()
         job.counts.clear()
@@ -75,4 +76,4 @@ def reset(guard: Guard) -> None:
     for hooks in components.engines.all():
         hooks.admission.after_fork()
         hooks.stats.clear()
-    components.recorder.forget()
+    components.observer.forget()

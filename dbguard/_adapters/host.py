@@ -16,9 +16,11 @@ from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Parker
 
 SLOTS = 16_384
+"""Tags in the ring. A process that falls further behind distrusts all its tagged entries."""
 _TAG, _HEAD = 16, 16
-"""Bytes of a tag, and of the two counters ahead of the tags."""
+"""The sizes in bytes of a tag, and of the two counters at the head of the file."""
 _TAGS, _CONTROLS = 0, 1
+"""The positions of the counters: one of the tags ever written, one of changes to the controls."""
 
 
 class _Receipt:
@@ -39,7 +41,7 @@ class Host:
     on_change: Callable[[dict[str, str]], None]
 
     def __init__(self, identity: Callable[[], str], cache: Cache, first: dict[str, str]) -> None:
-        """`first` is stored with the controls, unless another process has come before."""
+        """`first` has the values to store with the controls if no other process is running."""
         self._first = first
         self._identity, self._store, self._clock = identity, cache.store, cache.clock
         self._store.behind, self._store.catch_up = self._behind, self._catch_up
@@ -86,6 +88,9 @@ class Host:
     def knows_job(self, name: str) -> bool:
         return False
 
+    def knows_tag(self, hashed: str) -> bool:
+        return False
+
     def forget(self) -> None:
         with self._locked():
             self._set(self._first)
@@ -117,6 +122,7 @@ class Host:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[mmap.mmap | None]:
+        """Lock out other threads and processes, and yield the ring, or None without a file."""
         with self._lock, contextlib.ExitStack() as locks:
             if not self._tried:
                 self._tried = True
@@ -135,7 +141,10 @@ class Host:
             yield self._ring
 
     def _open(self) -> None:
-        """The first process to come starts afresh, so no control outlasts the app."""
+        """Map the ring. Each process holds a shared lock on its file for as long as it lives.
+
+        Whoever can lock it exclusively is therefore alone, and clears the controls of the last run.
+        """
         self._path = folder() / f"{self._identity()}.ring"
         with exclusive(self._path.with_suffix(".writing")):
             if (first := try_lock(self._path)) is not None:
@@ -146,7 +155,7 @@ class Host:
             self._alive = self._path.open("r+b")
             weakref.finalize(self, self._alive.close)
             portalocker.lock(self._alive, portalocker.LOCK_SH)
-            with self._path.open("r+b") as file:  # A map of the locked one would keep the lock.
+            with self._path.open("r+b") as file:  # A map of `_alive` would keep its lock held.
                 self._ring = mmap.mmap(file.fileno(), _HEAD + SLOTS * _TAG)
         self._counters = memoryview(self._ring)[:_HEAD].cast("Q")
         self._seen[_TAGS] = self._counters[_TAGS]

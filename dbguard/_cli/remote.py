@@ -21,17 +21,19 @@ from dbguard._cli import display
 from dbguard._cli.failure import Failure
 from dbguard._cli.postmortem import markdown
 from dbguard._core.log import printable
-from dbguard._monitoring.merging import snapshots
+from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Incident, Snapshot
 
 OVERLOADED, ONE_WORKER = 3, 4
+"""Exit statuses, which `dbguard --help` explains."""
 ANSWERS_WITHIN = 10.0
+"""Seconds. The app may have to ask every worker, and then the database, before it can answer."""
 WATCH_EVERY = 1.0
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
 class Unanswered(Failure):
-    """It may pass, so `--watch` keeps trying."""
+    """The app did not answer. That may be temporary, so `--watch` keeps trying."""
 
 
 class Unknown(Unanswered):
@@ -44,7 +46,7 @@ def status(options: Namespace) -> int:
     console = Console(highlight=False)
 
     def shown(seen: Snapshot) -> Any:
-        return snapshots().dump_json(seen).decode() if options.json else display.status(seen)
+        return dump(seen).decode() if options.json else display.status(seen)
 
     if not options.watch:
         seen = _snapshot(options)
@@ -70,7 +72,7 @@ def control(options: Namespace) -> int:
     if bool(options.target) == (options.caller is not None):
         raise Failure("give either a ROUTE or --caller ID")
     action = {
-        "action": options.command + "-caller" * (not options.target),
+        "action": options.command if options.target else f"{options.command}-caller",
         "target": " ".join(options.target) or options.caller,
         "seconds": options.seconds,
     }
@@ -101,14 +103,13 @@ def incidents(options: Namespace) -> int:
 
 
 def _snapshot(options: Namespace) -> Snapshot:
-    try:
-        return snapshots().validate_python(_ask(options, "snapshot"))
-    except ValueError:
-        raise Failure("the answer is no snapshot. Is --url that of the status app?") from None
+    if (seen := load(Snapshot, json.dumps(_ask(options, "snapshot")))) is None:
+        raise Failure("the answer is no snapshot. Is --url that of the status app?")
+    return seen
 
 
 def _ask(options: Namespace, path: str, body: str | None = None) -> dict[str, Any]:
-    """It follows no redirect and uses no proxy, so the token goes only where it was sent."""
+    """Call the status app. No redirect or proxy is followed, so the token reaches nobody else."""
     url, token = options.url.strip(), options.token.strip()
     if not re.fullmatch(r"[!-~]+", token):
         raise Failure("--token must be printable ASCII without spaces, and not empty")

@@ -11,8 +11,9 @@ from dbguard._core.log import LogOnce
 from dbguard._core.policy import LaneSpec, Policy, Tier
 
 MOST_NAMES = 500
-"""That one line of the app may give to lanes of one tier."""
+"""How many names one line of the app may give to lanes of one tier. Each lane has metrics."""
 LONGEST_NAME = 200
+"""A name is a label in the metrics and a row on the status page."""
 
 Key = tuple[str, str | None, int | None]
 """A name, a tier and a limit, as the app wrote them."""
@@ -20,17 +21,21 @@ _NORMAL = LaneSpec("", Tier.NORMAL)
 
 
 class NamedLane:
-    """Without a tier of its own, it has a lane for each kind of work that it is entered from."""
+    """A name given to `guard.lane`.
+
+    If no tier came with the name, it inherits the tier of the work that enters it, and so has
+    one lane for each kind of such work.
+    """
 
     def __init__(self, name: str, tier: Tier | None, limit: int | None, names: "Names") -> None:
         self.name, self.tier, self._limit = name, tier, limit
         self.count = names.counter(name)
-        self._names, self.ever_critical = names, False
+        self._names = names
         self._inherited: dict[tuple[Tier, float | None, bool], RouteState] = {}
         # Whoever catches the refusal of a protected lane is its fallback.
         own = LaneSpec(name, tier, has_fallback=tier is Tier.PROTECTED) if tier else _NORMAL
         self.state = self._like(own)
-        """Outside any other work."""
+        """The state that it has outside any other work."""
 
     def within(self, outer: LaneSpec) -> RouteState:
         return self._like(outer) if self.tier is None else self.state
@@ -38,25 +43,24 @@ class NamedLane:
     def _like(self, lane: LaneSpec) -> RouteState:
         key = (lane.tier, lane.wait, lane.has_fallback)
         if (state := self._inherited.get(key)) is None:
-            self.ever_critical |= lane.tier is Tier.CRITICAL
-            deadline = self._names.deadline if lane.sheddable else None
             policy = Policy(
                 lane.tier,
-                None,
-                lane.has_fallback or None,
-                self._limit,
-                lane.wait,
-                None,
-                deadline,
-                self.tier is Tier.BACKGROUND,
+                fallback=lane.has_fallback or None,
+                limit=self._limit,
+                wait=lane.wait,
+                deadline=self._names.deadline if lane.sheddable else None,
+                tasks=self.tier is Tier.BACKGROUND,
             )
             state = self._inherited[key] = self._names.route_state(self.name, policy)
         return state
 
 
 class Names:
-    """Each line of the app has an allowance of its own, and nothing is evicted. So names that
-    one line takes from clients leave room for those of every other."""
+    """Finds the `NamedLane` for each call of `guard.lane`.
+
+    Nothing is evicted. Instead each line of the app has its own allowance of names, so a line
+    that takes names from its clients cannot crowd out those of other lines.
+    """
 
     def __init__(
         self,
@@ -73,18 +77,12 @@ class Names:
         self._log = LogOnce("guard.lane")
 
     def get(self, name: str, tier: str | None, limit: int | None) -> NamedLane:
-        """For `Guard.lane`, whose caller is the line that names it."""
+        """Only `Guard.lane` may call this, since a new name is charged to the caller of that."""
         try:
             return self._known[name, tier, limit]
         except (KeyError, TypeError):
             pass
         return self._add((name, tier, limit), sys._getframe(2))
-
-    def tiers(self) -> dict[str, Tier]:
-        """A name is critical if any of its work has been, also as a part of other work."""
-        lanes = [*self._known.copy().values(), *self._others.copy().values()]
-        tiers = {lane.name: lane.state.lane.tier for lane in reversed(lanes)}
-        return tiers | {lane.name: Tier.CRITICAL for lane in lanes if lane.ever_critical}
 
     def _add(self, key: Key, frame: FrameType) -> NamedLane:
         name, tier, limit = checked = _checked(*key)

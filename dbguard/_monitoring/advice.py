@@ -1,8 +1,7 @@
 """What the guard is doing about a cause, and what the operator can do."""
 
-import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from dbguard._monitoring.evidence import EngineEvidence, Evidence
@@ -10,10 +9,10 @@ from dbguard._monitoring.snapshot import Blocker, Diagnosis, Remedy
 from dbguard._monitoring.words import counted, duration, listed
 
 MOST_REMEDIES = 20
-MINUTES = 15
-"""For which a remedy is suggested."""
+"""The most commands that one diagnosis lists."""
+REMEDY_MINUTES = 15
+"""A suggested `degrade` lifts itself after this long, so that a forgotten one does no harm."""
 
-_ROUTE = re.compile(r"([A-Z]+ /.*?)(?<! \(unknown keys\))(?: \(after response\))?")
 _ADVICE = {
     "slow-sql": "Make the statement quicker, or give it a deadline.",
     "idle": "Close the session before the slow call.",
@@ -30,40 +29,22 @@ _ADVICE = {
 
 
 def remedy(action: str, target: str) -> Remedy:
-    words = {
-        "degrade": ["degrade", target, "--for", f"{MINUTES}m"],
-        "degrade-caller": ["degrade", f"--caller={target}", "--for", f"{MINUTES}m"],
-        "restore-caller": ["restore", f"--caller={target}"],
-    }.get(action, [action, target])
-    return Remedy(
-        action,
-        target,
-        60 * MINUTES if "--for" in words[2:] else None,
-        shlex.join(["dbguard", *words]),
-    )
+    verb = action.removesuffix("-caller")
+    words = ["dbguard", verb, target if verb == action else f"--caller={target}"]
+    if verb != "degrade":
+        return Remedy(action, target, None, shlex.join(words))
+    words += ["--for", f"{REMEDY_MINUTES}m"]
+    return Remedy(action, target, 60 * REMEDY_MINUTES, shlex.join(words))
 
 
-def given(
-    diagnosis: Diagnosis,
-    lanes: Sequence[str] = (),
-    critical: Collection[str] = (),
-    named: Collection[str] = (),
-) -> Diagnosis:
-    """With advice, and the controls that would stop the work of `lanes`, unless `critical`."""
-    remedies = []
-    for lane in lanes[:MOST_REMEDIES]:
-        if route := _ROUTE.fullmatch(lane):
-            lane = route[1]
-        if route or lane in named:
-            remedies += [remedy("degrade", lane)] * (lane not in critical)
-        elif lane.startswith("job "):
-            remedies.append(remedy("pause", lane.removeprefix("job ")))
-    if diagnosis.kind == "caller":
-        remedies = [remedy("degrade-caller", str(diagnosis.culprit))]
-    return replace(diagnosis, advice=_ADVICE[diagnosis.kind], remedies=remedies)
+def with_advice(diagnosis: Diagnosis, remedies: Iterable[Remedy] = ()) -> Diagnosis:
+    """Add the advice for the diagnosis's kind, and each of `remedies` once."""
+    distinct = list({each.command: each for each in remedies}.values())
+    return replace(diagnosis, advice=_ADVICE[diagnosis.kind], remedies=distinct[:MOST_REMEDIES])
 
 
 def for_lock(diagnosis: Diagnosis, blocker: Blocker, hidden: str) -> Diagnosis:
+    """Add the advice for a lock. `hidden` says what the app's role needs to see its holder."""
     if blocker.session is None or blocker.transaction is None:
         return replace(diagnosis, advice=f"End the transaction that holds the lock. {hidden}")
     return replace(
@@ -74,16 +55,18 @@ def for_lock(diagnosis: Diagnosis, blocker: Blocker, hidden: str) -> Diagnosis:
 
 
 def holder(blocker: Blocker, lane: str | None) -> str:
+    """Say who holds a lock. `lane` is given if the session is one of the app's own."""
     if blocker.session is None:
         return "The app's role cannot see who holds it."
     who = [f"of {lane}"] if lane else [blocker.application, blocker.user and f"user {blocker.user}"]
     age = None if blocker.age is None else f"open for {duration(blocker.age)}"
     details = ", ".join(filter(None, [*who, blocker.state, age]))
     verb = "is held by" if blocker.certain else "is probably held by"
-    return f"It {verb} session {blocker.session}{f' ({details})' * bool(details)}."
+    return f"It {verb} session {blocker.session}{f' ({details})' if details else ''}."
 
 
 def doing(diagnosis: Diagnosis, parts: Sequence[tuple[Evidence, EngineEvidence]]) -> str:
+    """Say what the guard is doing. `parts` has each worker with its view of the database."""
     engines = [engine for _, engine in parts]
     capacity, said = sum(engine.capacity for engine in engines), []
     if diagnosis.kind == "unreachable":

@@ -3,29 +3,32 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from dbguard._cache.loads import Cache
 from dbguard._core.clock import Clock
-from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.shape import Shape
+from dbguard._jobs.job import Job
 from dbguard._jobs.runner import JobRunner
 from dbguard._monitoring import merging, snapshot
-from dbguard._monitoring.controls import Controls
+from dbguard._monitoring.active_controls import ActiveControls
+from dbguard._monitoring.catalog import LaneCatalog
 from dbguard._monitoring.evidence import Evidence
 from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.gates import RECENT, GateSnapshot, GuardedEngine, snapshot_of
 from dbguard._monitoring.lateness import Lateness
 from dbguard._monitoring.outcomes import Outcomes, Totals
 from dbguard._monitoring.sampler import Sampler
+from dbguard._monitoring.usage import Usage
 from dbguard._monitoring.words import place, worker_name
 
 SHAPES_READ = 60
-"""The costliest kinds of statement that a snapshot turns into fingerprints."""
+"""How many of the costliest statements a snapshot fingerprints, which is too slow to do for all."""
 AS_EVIDENCE = 3
-"""Holders and statements that a worker gives to an incident."""
+"""How many holders and statements a worker contributes to an incident."""
+MOST_CRITICAL = 100
+"""How many critical lanes a worker names in its evidence, which keeps its note small."""
 
 
 @dataclass(eq=False)
@@ -35,22 +38,19 @@ class Collector:
     engines: Callable[[], Sequence[GuardedEngine]]
     cache: Cache
     job_runner: JobRunner
-    flags: RuntimeFlags
-    controls: Controls
+    controls: ActiveControls
+    lanes: LaneCatalog
     totals: Callable[[], Totals]
     cached_totals: Callable[[], dict[str, dict[str, int]]]
-    tiers: Callable[[], dict[str, Tier]]
-    queued_for_threads: Callable[[LaneSpec], int]
-    use: dict[int, dict[str, float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.lateness = Lateness(self.clock.now)
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.worker, self.use = worker_name(), {}
+        self.worker, self.usage = worker_name(), Usage()
         self.lateness.after_fork()
-        self._outcomes = Outcomes(self.totals, self.tiers)
+        self._outcomes = Outcomes(self.totals, self.lanes)
         self._samplers = weakref.WeakKeyDictionary[GuardedEngine, Sampler]()
         self._costliest: tuple[float, list[snapshot.Statement]] = -math.inf, []
 
@@ -58,12 +58,13 @@ class Collector:
         return [(each, snapshot_of(each, idle_lanes=idle_lanes)) for each in self.engines()]
 
     def gather(self) -> tuple[Evidence, snapshot.Critical]:
-        """One thread at a time."""
-        self.controls._keep_up()
+        """Take one look at this worker. The caller keeps other threads from doing so meanwhile."""
+        self.controls.refresh()
         gates, now, outcomes = self.gates(idle_lanes=False), self.clock.now(), self._outcomes
         outcomes.look(now)
-        own = Evidence(self.worker, lag=self.lateness.seconds(), actions=self.controls._lately())
-        own.turned_away, own.refused = outcomes.turned_away(now), outcomes.refused(now)
+        own = Evidence(self.worker, lag=self.lateness.seconds())
+        own.actions = self.controls.recent_actions()
+        own.turned_away, own.refused = outcomes.turned_away(now), outcomes.refused()
         own.jobs = {
             job.route_state.lane.name: (now - run.began, job.every)
             for job in list(self.job_runner.jobs.values())
@@ -73,66 +74,58 @@ class Collector:
         shedding = {source.lane for source in sources if now - source.shed_at < RECENT}
         keys = {source.lane: source.keys_since(now - RECENT) for source in sources}
         for engine, gate in gates:
-            sampler = self._samplers.setdefault(engine, Sampler(engine.dialect))
+            if (sampler := self._samplers.get(engine)) is None:
+                sampler = self._samplers[engine] = Sampler(engine.dialect)
             own.engines.append(sampler.look(gate, shedding, keys, own.lag, now))
-        if any(use.weight for engine in own.engines for use in engine.uses):
-            named = self.controls._lanes()
-            own.named = [name for each in own.engines for name in each.lanes if name in named]
-            tiers = {**self.tiers(), **named}
-            own.critical = [name for name, tier in tiers.items() if tier is Tier.CRITICAL][:100]
+        slow = {use.work.lane for engine in own.engines for use in engine.uses if use.weight}
+        if slow or own.jobs:
+            own.remedies = self.controls.remedies_for([*slow, *own.jobs])
+        if slow:
+            own.critical = sorted(self.lanes.critical)[:MOST_CRITICAL]
             own.holders = self._holders(gates)[:AS_EVIDENCE]
             if now - self._costliest[0] > RECENT:
                 self._costliest = now, _statements(gates, now, AS_EVIDENCE)[:AS_EVIDENCE]
             own.statements = self._costliest[1]
-        degraded = self.controls._degraded_critical()
-        return own, outcomes.critical((gate for _, gate in gates), degraded, now)
+        degraded = self.controls.degraded_critical()
+        return own, outcomes.critical((gate for _, gate in gates), degraded)
 
     def take(
         self, diagnosis: snapshot.Diagnosis, incidents: list[snapshot.Incident]
     ) -> snapshot.Snapshot:
         gates, now = self.gates(), self.clock.now()
-        controls = self.controls._described()
+        controls = self.controls.described()
+        lanes = {engine: list(self._lanes(gate)) for engine, gate in gates}
         return snapshot.Snapshot(
-            self.name,
-            self.clock.unix(),
-            diagnosis,
-            self.flags.mode,
-            list(controls),
-            [self.worker],
-            1 if self.cache.remote is None else self.cache.remote.workers,
-            [self._engine(*each) for each in gates],
-            [lane for _, gate in gates for lane in self._lanes(gate)],
-            self._holders(gates),
-            _statements(gates, now, SHAPES_READ),
-            self._cache(),
-            [
-                snapshot.Job(
-                    job.name,
-                    job.every,
-                    job.paused,
-                    None if (run := job.run) is None else now - run.began,
-                    None if (at := job.lease.succeeded_at) is None else now - at,
-                    dict(job.counts),
-                )
-                for job in self.job_runner.up_to_date()
-            ],
-            incidents,
-            self.use.copy(),
-            {control: at for control, at in controls.items() if at < math.inf},
+            name=self.name,
+            at=self.clock.unix(),
+            diagnosis=diagnosis,
+            mode=self.controls.flags.mode,
+            controls=list(controls),
+            workers=[self.worker],
+            workers_alive=1 if self.cache.remote is None else self.cache.remote.workers,
+            engines=[_engine(engine, gate, lanes[engine]) for engine, gate in gates],
+            lanes=[lane for each in lanes.values() for lane in each],
+            holders=self._holders(gates),
+            statements=_statements(gates, now, SHAPES_READ),
+            cache=self._cache(),
+            jobs=[_job(job, now) for job in self.job_runner.up_to_date()],
+            incidents=incidents,
+            use=self.usage.by_second.copy(),
+            lifts={control: at for control, at in controls.items() if at < math.inf},
         )
 
     def _holders(self, gates: list[tuple[GuardedEngine, GateSnapshot]]) -> list[snapshot.Holder]:
         return merging.oldest(
             snapshot.Holder(
-                gate.engine,
-                hold.lane.name,
-                hold.age,
-                hold.sql / hold.age if hold.age else 0.0,
-                None if hold.running is None else fingerprint(hold.running, engine.dialect),
-                place(hold.site),
-                hold.leaked,
-                self.worker,
-                place(hold.line),
+                engine=gate.engine,
+                lane=hold.lane.name,
+                age=hold.age,
+                sql_share=hold.sql / hold.age if hold.age else 0.0,
+                statement=fingerprint(hold.running, engine.dialect) if hold.running else None,
+                taken_at=place(hold.site),
+                leaked=hold.leaked,
+                worker=self.worker,
+                line=place(hold.line),
             )
             for engine, gate in gates
             for hold in gate.holds
@@ -147,40 +140,50 @@ class Collector:
             size, loading, state, sum(in_redis.values()), self.cached_totals(), uncached
         )
 
-    def _engine(self, engine: GuardedEngine, gate: GateSnapshot) -> snapshot.Engine:
-        return snapshot.Engine(
-            gate.engine,
-            gate.size,
-            gate.capacity,
-            gate.capacity - gate.shared,
-            len(gate.holds),
-            sum(lane.waiting for lane in self._lanes(gate)) + gate.in_pool,
-            gate.breaker,
-            engine.max_connections,
-            gate.budget,
-            gate.inside,
-        )
-
     def _lanes(self, gate: GateSnapshot) -> Iterator[snapshot.Lane]:
-        named = self.controls._lanes()
         for lane in gate.lanes:
             yield snapshot.Lane(
-                gate.engine,
-                lane.spec.name,
-                lane.spec.tier.value,
-                len(lane.holds),
-                lane.waiting and lane.waiting + self.queued_for_threads(lane.spec),
-                lane.limit,
-                lane.breaker,
-                lane.refused,
-                lane.would_refuse,
-                lane.spec.name in named,
+                engine=gate.engine,
+                name=lane.spec.name,
+                tier=lane.spec.tier.value,
+                held=len(lane.holds),
+                waiting=lane.waiting and lane.waiting + self.lanes.queued_for_threads(lane.spec),
+                limit=lane.limit,
+                breaker=lane.breaker,
+                refused=lane.refused,
+                would_refuse=lane.would_refuse,
+                by_name=lane.spec.name in self.lanes.named,
             )
+
+
+def _engine(
+    engine: GuardedEngine, gate: GateSnapshot, lanes: list[snapshot.Lane]
+) -> snapshot.Engine:
+    return snapshot.Engine(
+        name=gate.engine,
+        pool_size=gate.size,
+        capacity=gate.capacity,
+        reserve=gate.reserve,
+        held=len(gate.holds),
+        waiting=sum(lane.waiting for lane in lanes) + gate.in_pool,
+        breaker=gate.breaker,
+        max_connections=engine.max_connections,
+        budget=gate.budget,
+        inside=gate.inside,
+    )
+
+
+def _job(job: Job, now: float) -> snapshot.Job:
+    run, succeeded_at = job.run, job.lease.succeeded_at
+    running_for = None if run is None else now - run.began
+    success_age = None if succeeded_at is None else now - succeeded_at
+    return snapshot.Job(job.name, job.every, job.paused, running_for, success_age, dict(job.counts))
 
 
 def _statements(
     gates: list[tuple[GuardedEngine, GateSnapshot]], now: float, most: int
 ) -> list[snapshot.Statement]:
+    """Return each engine's `most` costliest statements, those that are still running included."""
     found = []
     for engine, gate in gates:
         rows = [

@@ -4,7 +4,6 @@ A worker with anything slow or wrong posts its evidence as a note in a ledger. T
 leads: it reads all the notes, and posts the diagnosis for the others. A calm fleet sends nothing.
 """
 
-import contextlib
 import math
 import secrets
 import threading
@@ -12,30 +11,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from pydantic import TypeAdapter
-
 from dbguard._admission.ledger import EVERY_NOTE, PRIVATE, Ask, SharedLedger, Write
-from dbguard._core.flags import RuntimeFlags
 from dbguard._monitoring import advice
+from dbguard._monitoring.active_controls import ActiveControls
 from dbguard._monitoring.diagnosis import Finding, calm, diagnose
 from dbguard._monitoring.evidence import Evidence
+from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Critical, Diagnosis
 from dbguard._monitoring.steady import Steady
 from dbguard._monitoring.words import listed
 
 LEADER = f"{PRIVATE}leader"
 NOTE_LASTS = 1.5
+"""Seconds until a note expires. A worker can miss a few looks, but a dead leader is soon gone."""
 OBSERVING = "It only observes, and holds nothing back. `dbguard mode enforce` lets it act."
-
-
-@cache
-def _evidence() -> TypeAdapter[Evidence]:
-    return TypeAdapter(Evidence)
-
-
-@cache
-def _diagnoses() -> TypeAdapter[Diagnosis]:
-    return TypeAdapter(Diagnosis)
 
 
 class Diagnoser:
@@ -43,10 +32,11 @@ class Diagnoser:
         self,
         gather: Callable[[], tuple[Evidence, Critical]],
         ledger: Callable[[], SharedLedger],
-        flags: RuntimeFlags,
+        controls: ActiveControls,
         clock: Callable[[], float],
     ) -> None:
-        self._gather, self._ledger, self._flags, self._clock = gather, cache(ledger), flags, clock
+        self._gather, self._ledger, self._clock = gather, cache(ledger), clock
+        self._controls, self._flags = controls, controls.flags
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -61,13 +51,17 @@ class Diagnoser:
         return self._steady.diagnosis
 
     def read(self) -> Diagnosis:
-        """It waits for nobody, and so goes by what it last heard from the others."""
+        """Diagnose without waiting, from a fresh look here and the others' last notes."""
         with self._lock:
             self._own, critical = self._gather()
             return self._judge(critical)
 
     def confer(self, *, stay: bool) -> tuple[Diagnosis, dict[str, Evidence]]:
-        """Blocks. The evidence is the fleet's if this worker leads, and otherwise empty."""
+        """Exchange notes with the fleet, which blocks, and diagnose.
+
+        Also return every worker's evidence if this one leads, and none otherwise. A calm worker
+        withdraws from the ledger, unless it must `stay` to finish an incident.
+        """
         diagnosis = self.read()
         if not (stay or diagnosis.kind != "calm" or _is_news(self._own)):
             self.leave()
@@ -88,23 +82,22 @@ class Diagnoser:
 
     def _exchange(self, diagnosis: Diagnosis, *, read_all: bool) -> None:
         notes = (
-            Write(self._id, _evidence().dump_json(self._own).decode(), NOTE_LASTS),
-            Write(LEADER, _diagnoses().dump_json(diagnosis).decode(), NOTE_LASTS),
+            Write(self._id, dump(self._own).decode(), NOTE_LASTS),
+            Write(LEADER, dump(diagnosis).decode(), NOTE_LASTS),
         )
         wanted = (LEADER, EVERY_NOTE) if read_all else (LEADER,)
         reply = self._ledger().exchange(self._id, Ask(None, notes, wanted))
         heard = reply.notes if reply else {}
         leader, others = heard.pop(LEADER, None), {}
         for worker, note in heard.items():
-            with contextlib.suppress(ValueError):  # Of another release.
-                if worker != self._id:
-                    others[worker] = _evidence().validate_json(note.value)
-        with self._lock, contextlib.suppress(ValueError):
-            self._posted, self._following = True, False
+            if worker != self._id and (evidence := load(Evidence, note.value)):
+                others[worker] = evidence
+        led = load(Diagnosis, leader.value) if leader and leader.owner != self._id else None
+        with self._lock:
+            self._posted, self._following = True, led is not None
             self._others, self._heard_at = others, self._clock()
-            if leader is not None and leader.owner != self._id:
-                self._steady.adopt(_diagnoses().validate_json(leader.value), self._heard_at)
-                self._following = True
+            if led is not None:
+                self._steady.adopt(led, self._heard_at)
 
     def _judge(self, critical: Critical) -> Diagnosis:
         now, diagnosis = self._clock(), self._steady.diagnosis
@@ -122,10 +115,11 @@ class Diagnoser:
             )
         if diagnosis.kind != "calm" and not self._flags.enforcing:
             diagnosis = replace(diagnosis, doing=OBSERVING)
-        return replace(diagnosis, critical=critical)
+        remedies = self._controls.not_in_force(diagnosis.remedies)
+        return replace(diagnosis, critical=critical, remedies=remedies)
 
     def _degraded(self, evidence: list[Evidence], critical: Critical) -> Finding | None:
-        """Requests get no real answer, although the database is not the reason."""
+        """Explain why requests get no real answer although there is no overload."""
         flags = self._flags
         routes = critical.degraded or sorted({r for each in evidence for r in each.turned_away})
         if not routes:
@@ -143,7 +137,7 @@ class Diagnoser:
 
 
 def _is_news(own: Evidence) -> bool:
-    """Slow work that does no harm here may be the cause of another worker's trouble."""
+    """Whether a calm worker should post its evidence, which may explain another's trouble."""
     slow = any(use.weight for engine in own.engines for use in engine.uses)
     held_back = any(engine.budget is not None and engine.waiting for engine in own.engines)
     return slow or held_back or bool(own.actions) or any(each.slowed for each in own.engines)

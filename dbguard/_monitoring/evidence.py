@@ -3,19 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dbguard._monitoring.snapshot import Event, Holder, Inside, Statement
+from dbguard._monitoring.snapshot import Event, Holder, Inside, Remedy, Statement
 
 LONGEST = 1.0
-"""A hold weighs its age in seconds, up to this. So slow work outweighs its victims."""
+"""A hold's weight is its age in seconds, up to this, so slow work outweighs its quicker victims."""
 SINGLED_OUT = 0.5
-"""The least that one weighs if the gate blames its caller, its URL or its row."""
+"""The least weight of a hold whose caller, URL or row the gate blames."""
 DOUBTFUL = 0.2
-"""The factor for one that may only be waiting behind others, or that is in nobody's way."""
+"""The factor on the weight of a hold that may only be stuck behind others, or hinders nobody."""
 MOST = 0.6
-"""The share of a whole that explains it."""
+"""A caller or URL explains some slow work if it has more than this share of the weight."""
 
 
 class Work(NamedTuple):
+    """A kind of work. Holds that agree in all these fields are counted together."""
+
     lane: str
     activity: Literal["quick", "sql", "idle", "leak"]
     caller: str | None = None
@@ -27,20 +29,23 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class Use:
-    """Of connections by one kind of work, on average."""
+    """The connections that one kind of work has used, on average."""
 
     work: Work
     held: float = 0.0
     wanted: float = 0.0
-    """What it would hold besides, if the gate let it."""
+    """The further connections that it would hold if the gate let it."""
     weight: float = 0.0
+    """How much it is to blame. Quick work weighs nothing."""
     longest: float = 0.0
     proved: bool = False
+    """One of its holds was slow in itself, and no victim of a stall."""
 
 
 @dataclass(slots=True)
 class LaneEvidence:
     open: bool
+    """Its breaker is open or probing."""
     waiting: int
     keys: int
     """For a cached route or function, how many different keys it has tried to load."""
@@ -49,6 +54,8 @@ class LaneEvidence:
 
 @dataclass(slots=True)
 class EngineEvidence:
+    """One worker's view of one database. `GateSnapshot` explains the fields of the same name."""
+
     name: str
     size: int
     capacity: int
@@ -59,18 +66,19 @@ class EngineEvidence:
     in_pool: int
     refusing: bool
     piling: int
-    """The most that have lately waited in queues that keep growing."""
+    """The most requests that have lately waited in queues that keep growing."""
     recovering: bool
-    """The gate still takes it for an overload, or has a breaker open."""
+    """The gate still sees an overload, or has a lane's breaker open."""
     unreachable: str
-    """Why its breaker is open."""
+    """Why the engine's breaker is open. It is empty while that is closed."""
     silent: bool
     silent_for: float
     lost: bool
+    """A connection has lately failed, or could not be opened."""
     full: bool
+    """The server has lately allowed no more connections."""
     pooled: bool
     delayed: bool
-    """Work of a known cost takes longer than it should."""
     slowed: list[str]
     """The lanes whose SQL takes several times as long as usual."""
     ping: float
@@ -81,13 +89,13 @@ class EngineEvidence:
     others: float
     """The sessions that other programs have kept busy, on average."""
     unclaimed: float
-    """Long statements of the app's own role, which may also be another program's."""
+    """The long statements that the server sees under the app's role, which others may share."""
     sent: int
-    """The most long statements that it has lately had running."""
+    """The most long statements that this worker has lately had running."""
     sessions: dict[int, Work]
-    """The server's sessions that its slow holds have lately used."""
+    """The server's sessions that this worker's slow holds have lately used."""
     blocking: dict[int, float]
-    """For each blocker's session, or 0, for how long it has been seen in one transaction."""
+    """Seconds for which each blocker has been seen in one transaction. An unknown session is 0."""
 
 
 @dataclass(slots=True)
@@ -100,10 +108,11 @@ class Evidence:
     turned_away: dict[str, float] = field(default_factory=dict)
     """By route, the requests a second that have had no real answer."""
     refused: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """By tier, how many those had been a little while ago, and how many they are now."""
+    """By tier, the total of such requests a few seconds ago, and now."""
     critical: list[str] = field(default_factory=list)
-    named: list[str] = field(default_factory=list)
-    """Those of its engines' lanes that `guard.lane` has made."""
+    """The names of the critical lanes."""
+    remedies: dict[str, Remedy] = field(default_factory=dict)
+    """For each slow lane and running job, the control that would stop it."""
     actions: list[Event] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)

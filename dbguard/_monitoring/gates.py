@@ -1,7 +1,7 @@
 """One gate at one moment, copied under its lock so that it can be studied outside it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,30 +16,37 @@ from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats
 
 LEAKED_AFTER = 0.5
+"""Idle seconds after which a hold that has outlived its request is a leak, and not just late."""
 RECENT = 2.0
 """Seconds for which a refusal or a failure still describes the present."""
 
 
 @dataclass(frozen=True, slots=True)
 class Hold:
+    """One connection that is checked out. Durations are seconds."""
+
     lane: LaneSpec
     age: float
     sql: float
-    """The running statement included."""
+    """The part of `age` that was spent in SQL, the running statement included."""
     running: Shape | None
     running_for: float
     line: Site | None
+    """Where the app sent the running statement."""
     site: Site | None
+    """Where the app took the connection."""
     leaked: bool
     slow: bool
     proved: bool
+    """Later work has overtaken it, so it is slow in itself and no victim of a stall."""
     blamed: int
-    """Above 0 for a caller and below for a URL, if the gate holds one responsible."""
+    """The key that the gate holds responsible: positive for a caller, negative for a URL, or 0."""
     on_hot_row: bool
     blocks_loop: bool
     session: int | None
+    """The server's number for the connection."""
     request: Any
-    """A weak reference, or None."""
+    """A weak reference to its request, or None."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,24 +55,25 @@ class LaneSnapshot:
     holds: list[Hold]
     waiting: int
     late: int
-    """The waiters that have waited for `LASTING`. It is counted for critical lanes alone."""
+    """How many waiters have waited for `LASTING`. Only critical lanes count them."""
     backed_up: bool
-    """Its queue keeps growing, or is long and old."""
+    """The queue keeps growing, or is long and old."""
     newest: float
-    """It rises when a new request joins the queue, and not when an old one comes back."""
+    """A mark of the latest arrival. Only a new request raises it, not a second checkout."""
     refused_ago: float
     all_slow: bool
+    """The last few holds were all slow, and no caller or URL explains that."""
     proved: bool
+    """One of those holds was slow in itself."""
     quick_at: float
+    """When the last quick hold ended."""
     quick_callers: set[int]
-    """Those of its recent quick holds, while the pool was contended."""
+    """The callers of the recent quick holds. The gate notes them only under contention."""
     limit: int
     mean_hold: float
     breaker: str
     refused: int
     would_refuse: int
-    used: float
-    """Seconds for which it has held connections, ever."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,28 +81,34 @@ class GateSnapshot:
     engine: str
     size: int
     capacity: int
-    shared: int
+    reserve: int
     allowed: int
-    """What slow work may hold in this worker."""
+    """The connections that slow work may hold in this worker."""
     budget: int | None
+    """The connections that slow work may hold in the fleet, while that is limited."""
     breaker: str
     cause: str
+    """Why the engine's breaker last opened."""
     lanes: list[LaneSnapshot]
     sql: dict[LaneSpec, float]
-    """For each lane in use, the seconds of SQL in one of its recent holds."""
+    """For each lane in use, the mean seconds of SQL in its recent holds."""
     in_pool: int
     """Callers who were let through while the guard only observed, and wait in the pool itself."""
     overloaded: bool
     refused_ago: float
     lost_ago: float
+    """Seconds since a connection failed or could not be opened."""
     server_full_ago: float
     silent: bool
+    """Nothing gets an answer from the database."""
     silent_for: float
-    """For how long statements have had no answer. 0 if the server is known to be up."""
+    """Seconds for which statements have had no answer, or 0 if the server is known to be up."""
     pooled: bool
+    """A pooler, such as PgBouncer, stands before the database."""
     delayed: bool
+    """Work of a known cost takes longer than it should."""
     ping: float
-    """The seconds that one has lately taken, or 0."""
+    """The seconds that a recent ping took, or 0 if there was none."""
     lag: float
     inside: Inside | None
 
@@ -104,6 +118,8 @@ class GateSnapshot:
 
 
 class GuardedEngine(Protocol):
+    """What monitoring needs of the SQLAlchemy adapter."""
+
     admission: Admission
     stats: StatementStats[Lane]
     dialect: str
@@ -121,59 +137,94 @@ class GuardedEngine(Protocol):
 
 
 def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
-    return engine.admission.inspect(lambda gate, now: _copy(engine, gate, now, idle_lanes))
+    # An app may have thousands of lanes, so they are sifted outside the lock that requests need.
+    lanes, now = _lanes(engine)
+    sql = {x.spec: x.mean_sql for x in lanes if now - x.backlog.moved_at < LASTING and x.mean_sql}
+    chosen = lanes if idle_lanes else _busy(lanes, now)
+    return engine.admission.inspect(lambda gate, now: _copy(engine, gate, chosen, sql, now))
 
 
-def _copy(engine: GuardedEngine, gate: Gate, now: float, idle_lanes: bool) -> GateSnapshot:
-    scheduler, ping = gate.scheduler, gate.controller.ping
-    # A permit has its site once it has its connection.
-    permits = [permit for permit in _real(gate) if permit.site is not None]
+def hold_times(
+    engine: GuardedEngine, since: float, also: Collection[LaneSpec]
+) -> list[tuple[LaneSpec, float, bool]]:
+    """Return lanes with the seconds that they have ever held connections, and whether they do now.
+
+    The lanes are those that have taken a connection `since` that time, and those in `also`.
+    """
+    lanes = [x for x in _lanes(engine)[0] if x.backlog.moved_at >= since or x.spec in also]
+
+    def read(gate: Gate, now: float) -> list[tuple[LaneSpec, float, bool]]:
+        ages: dict[Lane, float] = {}
+        for permit in _connected(gate):
+            ages[permit.lane] = ages.get(permit.lane, 0.0) + now - permit.since
+        return [
+            (x.spec, x.holds.total + ages.get(x, 0.0), x in ages or bool(x.permits)) for x in lanes
+        ]
+
+    return engine.admission.inspect(read)
+
+
+def _lanes(engine: GuardedEngine) -> tuple[list[Lane], float]:
+    lanes, now = engine.admission.inspect(lambda gate, now: (list(gate.lanes.values()), now))
+    return [lane for lane in lanes if lane.spec is not PING], now
+
+
+def _busy(lanes: list[Lane], now: float) -> list[Lane]:
+    since = now - RECENT
+    return [
+        lane
+        for lane in lanes
+        if lane.permits
+        or lane.waiting
+        or lane.slow_run
+        or lane.backlog.refused_at > since
+        or lane.stopped_at > since
+        or not lane.breaker.closed
+    ]
+
+
+def _copy(
+    engine: GuardedEngine, gate: Gate, lanes: list[Lane], sql: dict[LaneSpec, float], now: float
+) -> GateSnapshot:
+    scheduler, ping, permits = gate.scheduler, gate.controller.ping, _connected(gate)
     rows = Counter(row for permit in permits for row in permit.rows)
     hot = {row for row, count in rows.items() if count >= CROWD} | gate.reclaimer.hot.keys()
-    holds: dict[Lane, list[Hold]] = {}
+    holds: dict[Lane, list[Hold]] = {lane: [] for lane in lanes}
     for permit in permits:
         holds.setdefault(permit.lane, []).append(_hold(permit, hot, engine.blocking, now))
-    lanes = [lane for lane in gate.lanes.values() if lane.spec is not PING]
     silent_for = now - max(engine.stats.answered_at, gate.returned_at)
-    waits = gate.silent or any(permit.running for permit in permits)
+    awaits_answer = gate.silent or any(permit.running for permit in permits)
     return GateSnapshot(
-        gate.name,
-        scheduler.size,
-        scheduler.capacity,
-        scheduler.shared,
-        scheduler.budget,
-        int(gate.fleet.limit) if gate.fleet.binds else None,
-        gate.breaker.state,
-        gate.breaker.cause,
-        [
-            _lane(gate, lane, holds.get(lane, []), now)
-            for lane in lanes
-            if idle_lanes or lane in holds or _is_busy(lane, now)
-        ],
-        {x.spec: x.mean_sql for x in lanes if x.mean_sql and now - x.backlog.moved_at < LASTING},
-        sum(p.site is None and waiter.flow is None for p, waiter in gate.shadows.items()),
-        scheduler.overloaded,
-        now - gate.dispatcher.refused_at,
-        now - gate.lost_at,
-        now - gate.server_limit.reached_at,
-        gate.silent or (engine.answers is False and silent_for > LASTING),
-        silent_for * (silent_for > SLOW and not engine.answers and waits),
-        gate.fleet.room.pooled,
-        gate.controller.delayed(now),
-        ping.delay * (now - ping.read_at < RECENT),
-        gate.lag.seconds(now),
-        engine.inside,
+        engine=gate.name,
+        size=scheduler.size,
+        capacity=scheduler.capacity,
+        reserve=scheduler.capacity - scheduler.shared,
+        allowed=scheduler.budget,
+        budget=int(gate.fleet.limit) if gate.fleet.binds else None,
+        breaker=gate.breaker.state,
+        cause=gate.breaker.cause,
+        lanes=[_lane(gate, x, own, now) for x, own in holds.items() if x.spec is not PING],
+        sql=sql,
+        in_pool=sum(p.site is None and waiter.flow is None for p, waiter in gate.shadows.items()),
+        overloaded=scheduler.overloaded,
+        refused_ago=now - gate.dispatcher.refused_at,
+        lost_ago=now - gate.lost_at,
+        server_full_ago=now - gate.server_limit.reached_at,
+        silent=gate.silent or (engine.answers is False and silent_for > LASTING),
+        silent_for=silent_for if awaits_answer and silent_for > SLOW and not engine.answers else 0,
+        pooled=gate.fleet.room.pooled,
+        delayed=gate.controller.delayed(now),
+        ping=ping.delay if now - ping.read_at < RECENT else 0,
+        lag=gate.lag.seconds(now),
+        inside=engine.inside,
     )
 
 
-def _real(gate: Gate) -> Iterable[Permit]:
+def _connected(gate: Gate) -> list[Permit]:
+    """Return the permits that have a real connection, in `observe` mode too."""
     imagined = {waiter.permit for waiter in gate.shadows.values()}
-    return (gate.scheduler.permits - imagined) | gate.shadows.keys()
-
-
-def _is_busy(lane: Lane, now: float) -> bool:
-    refused = now - lane.backlog.refused_at < RECENT or now - lane.stopped_at < RECENT
-    return bool(lane.waiting or lane.slow_run or refused or not lane.breaker.closed)
+    real = (gate.scheduler.permits - imagined) | gate.shadows.keys()
+    return [permit for permit in real if permit.site is not None]
 
 
 def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hold:
@@ -183,21 +234,22 @@ def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hol
     ended = permit.request is not None and (request is None or request.thread_queue is None)
     age, spec = now - permit.since, permit.lane.spec
     return Hold(
-        spec,
-        age,
-        min(permit.sql + running_for, age),
-        running,
-        running_for,
-        None if running is None else permit.line or running.sites.get(spec),
-        permit.site,
-        ended and running is None and now - began > LEAKED_AFTER,
-        permit.slow or age > LASTING,  # The gate does not judge those that it only imagines queued.
-        permit.proved,
-        permit.blamed or 0,
-        not hot.isdisjoint(permit.rows),
-        blocking and bool(permit.task_id),
-        permit.link.session if permit.link and permit.link.server else None,
-        permit.request,
+        lane=spec,
+        age=age,
+        sql=min(permit.sql + running_for, age),
+        running=running,
+        running_for=running_for,
+        line=None if running is None else permit.line or running.sites.get(spec),
+        site=permit.site,
+        leaked=ended and running is None and now - began > LEAKED_AFTER,
+        # In `observe` mode the gate never marks a hold that it would have kept waiting.
+        slow=permit.slow or age > LASTING,
+        proved=permit.proved,
+        blamed=permit.blamed or 0,
+        on_hot_row=not hot.isdisjoint(permit.rows),
+        blocks_loop=blocking and bool(permit.task_id),
+        session=permit.link.session if permit.link and permit.link.server else None,
+        request=permit.request,
     )
 
 
@@ -207,22 +259,22 @@ def _lane(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot
     last = [next(reversed(queue)) for queue in queues]
     long = now - oldest > 2 * LASTING and lane.waiting >= gate.scheduler.size
     waiters = (waiter for queue in queues if lane.critical for waiter in queue)
+    background = lane.spec.tier is Tier.BACKGROUND
     return LaneSnapshot(
-        lane.spec,
-        holds,
-        lane.waiting,
-        sum(now - waiter.since > LASTING for waiter in waiters),
-        lane.backlog.keeps_growing(now) or long,
-        max((x.asked if lane.spec.tier is Tier.BACKGROUND else x.owner for x in last), default=0),
-        now - max(lane.backlog.refused_at, lane.stopped_at),
-        lane.slow_run >= REPEATED,
-        lane.proved,
-        lane.quick_at,
-        {caller for caller in lane.verdicts if caller > 0} if holds else set(),
-        gate.scheduler.limit_of(lane),
-        lane.mean_hold,
-        lane.breaker.state,
-        lane.refused,
-        lane.would_refuse,
-        lane.holds.total + sum(hold.age for hold in holds),
+        spec=lane.spec,
+        holds=holds,
+        waiting=lane.waiting,
+        late=sum(now - waiter.since > LASTING for waiter in waiters),
+        backed_up=lane.backlog.keeps_growing(now) or long,
+        newest=max((waiter.asked if background else waiter.owner for waiter in last), default=0),
+        refused_ago=now - max(lane.backlog.refused_at, lane.stopped_at),
+        all_slow=lane.slow_run >= REPEATED,
+        proved=lane.proved,
+        quick_at=lane.quick_at,
+        quick_callers={caller for caller in lane.verdicts if caller > 0} if holds else set(),
+        limit=gate.scheduler.limit_of(lane),
+        mean_hold=lane.mean_hold,
+        breaker=lane.breaker.state,
+        refused=lane.refused,
+        would_refuse=lane.would_refuse,
     )

@@ -1,39 +1,32 @@
 """The fleet's list of incidents."""
 
-import contextlib
 import math
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Protocol
-
-from pydantic import TypeAdapter
 
 from dbguard._core.log import logger
 from dbguard._monitoring import incidents
 from dbguard._monitoring.evidence import Evidence
 from dbguard._monitoring.incidents import ENDS_AFTER, SETTLES, Record
+from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Diagnosis, Event, Incident
 from dbguard._monitoring.steady import answer_of
 from dbguard._monitoring.words import duration
 
 SAVE_EVERY = 1.0
+"""Seconds between saves of the open incident, which is all that a killed worker loses."""
 
 
 class Archive(Protocol):
     """Where the records outlast the workers. Both methods block."""
 
     def read(self) -> dict[str, bytes] | None:
-        """None while it cannot be reached."""
+        """Return every record by its key, or None while the archive cannot be reached."""
 
     def write(self, changes: Mapping[str, bytes]) -> bool:
-        """An empty text removes a record."""
-
-
-@cache
-def _records() -> TypeAdapter[Record]:
-    return TypeAdapter(Record)
+        """Store records, or remove those with an empty text. Return whether that worked."""
 
 
 class History:
@@ -47,11 +40,12 @@ class History:
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self.open: Record | None = None
-        self._key, self._logged, self._in_force = "", object(), set[str]()
+        self._key, self._in_force = "", set[str]()
+        self._logged: tuple[str, str | None] | None = None
         self._saved_at, self._untidy = -math.inf, False
 
     def all(self) -> list[Incident]:
-        """The latest first, as last read."""
+        """Return the incidents, the latest first, without reading the archive again."""
         with self._lock:
             own = [self.open] if self.open else []
             records = self._records[:-1] + incidents.merged(self._records[-1:] + own)
@@ -60,10 +54,7 @@ class History:
     def read(self) -> dict[str, Record] | None:
         if (texts := self._archive.read()) is None:
             return None
-        stored = {}
-        for key, text in texts.items():
-            with contextlib.suppress(ValueError):  # Of a later release.
-                stored[key] = _records().validate_json(text)
+        stored = {key: record for key, text in texts.items() if (record := load(Record, text))}
         self._take(*stored.values())
         return stored
 
@@ -75,14 +66,14 @@ class History:
     def follow(
         self, diagnosis: Diagnosis, evidence: Mapping[str, Evidence], controls: list[str]
     ) -> None:
-        """Called several times a second, with no `evidence` while another worker leads."""
+        """Open, extend or close the incident. `evidence` is empty while another worker leads."""
         now, record = self._unix(), self.open
         if record is not None and (not evidence or now - record.until > ENDS_AFTER):
             self._close(record, ended=bool(evidence))
         with self._lock:
             if evidence and is_incident(diagnosis):
                 self.open = self.open or self._begin(next(iter(evidence.values())).worker, now)
-                self.open.go_on(diagnosis, evidence, now)
+                self.open.extend(diagnosis, evidence, now)
             if (record := self.open) is not None:
                 self._note_controls(record, evidence, set(controls), now)
         if record is not None and now - record.causes[-1].at >= SETTLES:
@@ -94,12 +85,12 @@ class History:
         if self._untidy:
             self._tidy()
         if (record := self.open) is not None:
-            self._archive.write({self._key: _records().dump_json(record)})
+            self._archive.write({self._key: dump(record)})
         self._saved_at = self._unix()
 
     def _begin(self, worker: str, now: float) -> Record:
-        self._key, self._logged, self._in_force = secrets.token_hex(8), object(), set()
-        self._untidy = True  # Workers that keep being killed never close theirs.
+        self._key, self._logged, self._in_force = secrets.token_hex(8), None, set()
+        self._untidy = True  # Tidy now too, since a worker that is killed never gets to close.
         return Record(now, now, worker)
 
     def _note_controls(
@@ -131,7 +122,7 @@ class History:
         """Leave one record for each incident that is kept, also if the archive has lost some."""
         if (stored := self.read()) is not None:
             wanted = {record.id: record for record in self._records}
-            changes = {k: _records().dump_json(r) for k, r in wanted.items() if stored.get(k) != r}
+            changes = {k: dump(r) for k, r in wanted.items() if stored.get(k) != r}
             changes |= dict.fromkeys(stored.keys() - wanted.keys(), b"")
             self._untidy = bool(changes) and not self._archive.write(changes)
 
@@ -139,22 +130,24 @@ class History:
         diagnosis = record.causes[-1].diagnosis
         if self._logged != (answer := answer_of(diagnosis)):
             began = "Shedding began" if record.refused else "An incident began"
-            event = "The cause has changed" if isinstance(self._logged, tuple) else began
+            event = "The cause has changed" if self._logged else began
             self._logged = answer
             logger.warning("%s. %s", event, "\n".join(_lines(diagnosis, record)))
 
 
 def is_incident(diagnosis: Diagnosis) -> bool:
-    """An operator may keep a lesser route degraded for weeks."""
+    """A degraded route is no incident unless it is critical, since it may stay so for weeks."""
     return diagnosis.kind not in ("calm", "degraded") or bool(diagnosis.critical.degraded)
 
 
 def _lines(diagnosis: Diagnosis, record: Record) -> list[str]:
-    statement = f"  At {diagnosis.line or 'an unknown line'}: {diagnosis.statement}"
-    holders = [
+    lines = [diagnosis.sentence]
+    if diagnosis.statement:
+        lines.append(f"  At {diagnosis.line or 'an unknown line'}: {diagnosis.statement}")
+    if diagnosis.doing:
+        lines.append(f"  The guard: {diagnosis.doing}")
+    return lines + [
         f"  {h.lane} has held a connection for {duration(h.age)}, {h.sql_share:.0%} in SQL, "
         f"taken at {h.taken_at or 'an unknown line'}: {h.statement or 'idle'}"
         for h in record.holders
     ]
-    doing = [f"  The guard: {diagnosis.doing}"] * bool(diagnosis.doing)
-    return [diagnosis.sentence, *[statement] * bool(diagnosis.statement), *doing, *holders]

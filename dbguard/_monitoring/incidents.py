@@ -10,14 +10,15 @@ from dbguard._monitoring.snapshot import Cause, Diagnosis, Event, Holder, Incide
 from dbguard._monitoring.steady import answer_of
 
 ENDS_AFTER = 10.0
-"""Seconds without trouble."""
+"""An incident ends after this many seconds without trouble."""
 SETTLES = 1.0
-"""A cause that is replaced sooner was only a first guess."""
+"""A cause that is replaced within this many seconds was only a first guess, and is dropped."""
 DESCRIBED = 3.0
-"""Seconds after its start at which a cause is put into words for good."""
+"""Seconds for which a new cause's description is updated. Later the guard has blunted it."""
 MOST_CAUSES, MOST_CONTROLS, MOST_WORKERS, SHOWN = 20, 50, 1000, 5
-LATEST, LARGEST = 10, 40
-KEPT_FOR = 90 * 86_400
+"""These bound a record's size, however long it lasts. `SHOWN` is for holders and statements."""
+LATEST, LARGEST, KEPT_FOR = 10, 40, 90 * 86_400
+"""The latest incidents are kept, and the largest of the last 90 days, so small ones evict none."""
 
 
 @dataclass(slots=True)
@@ -29,7 +30,10 @@ class Record:
     worker: str
     causes: list[Cause] = field(default_factory=list)
     totals: dict[str, dict[str, tuple[int, int]]] = field(default_factory=dict)
-    """By worker and tier, its refusals since start-up, before and after. So none counts twice."""
+    """By worker and tier, the running count of refusals before the incident and at its end.
+
+    Unlike differences, such pairs can be merged without counting any refusal twice.
+    """
     controls: list[Event] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
@@ -45,7 +49,8 @@ class Record:
             counts.update({tier: after - before for tier, (before, after) in tiers.items()})
         return dict(+counts)
 
-    def go_on(self, diagnosis: Diagnosis, evidence: Mapping[str, Evidence], now: float) -> None:
+    def extend(self, diagnosis: Diagnosis, evidence: Mapping[str, Evidence], now: float) -> None:
+        """Note that the incident still goes on `now`, with this cause."""
         causes, self.until = self.causes, now
         changed = causes and answer_of(causes[-1].diagnosis) != answer_of(diagnosis)
         began = causes.pop().at if changed and causes[-1].until - causes[-1].at < SETTLES else now
@@ -59,7 +64,7 @@ class Record:
             self.add(Record(now, now, "", [], totals, [], each.holders, each.statements))
 
     def add(self, other: "Record") -> None:
-        """Adding the same twice changes nothing."""
+        """Merge `other` into this record. Adding the same one twice changes nothing."""
         self.at, self.until = min(self.at, other.at), max(self.until, other.until)
         self.causes = _joined([*self.causes, *other.causes])
         for worker, tiers in other.totals.items():
@@ -85,7 +90,7 @@ class Record:
 
 
 def merged(records: Iterable[Record]) -> list[Record]:
-    """One for each incident, the oldest first. A restart or a new leader leaves several."""
+    """Join the records that successive leaders made of each incident, and sort the oldest first."""
     found: list[Record] = []
     for record in sorted((each for each in records if each.causes), key=lambda each: each.at):
         if not found or record.at - found[-1].until > ENDS_AFTER:
@@ -95,13 +100,14 @@ def merged(records: Iterable[Record]) -> list[Record]:
 
 
 def kept(records: list[Record], now: float) -> list[Record]:
-    """The latest, and the largest of the others. A second counts like a refusal."""
+    """Choose the latest records and the largest others. Size is refusals plus seconds."""
     earlier = [record for record in records[:-LATEST] if now - record.until < KEPT_FOR]
     earlier.sort(key=lambda record: sum(record.refused.values()) + record.until - record.at)
     return sorted([*earlier[-LARGEST:], *records[-LATEST:]], key=lambda record: record.at)
 
 
 def _joined(causes: list[Cause]) -> list[Cause]:
+    """Join equal causes that are adjacent or overlap. If too many remain, drop the shortest."""
     found: list[Cause] = []
     for cause in sorted(causes, key=lambda cause: cause.at):
         answer = answer_of(cause.diagnosis)

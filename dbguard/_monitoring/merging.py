@@ -3,10 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import TypeVar
-
-from pydantic import TypeAdapter
 
 from dbguard._monitoring.outcomes import summed
 from dbguard._monitoring.snapshot import Cache, Diagnosis, Holder, Snapshot, Statement
@@ -15,17 +12,12 @@ T = TypeVar("T")
 
 MOST_HOLDERS = 100
 MOST_STATEMENTS = 20
+"""These two keep a snapshot small, however large the fleet is."""
 _WORSE = ("closed", "half-open", "open").index
 
 
-@cache
-def snapshots() -> TypeAdapter[Snapshot]:
-    """Turns them into JSON and back."""
-    return TypeAdapter(Snapshot)
-
-
 def merged(parts: Sequence[Snapshot], alive: int) -> Snapshot:
-    """The first is the asker's own."""
+    """Merge `parts`. What does not add up comes from the first, which is this worker's own."""
     use: dict[int, dict[str, float]] = {}
     for part in parts:
         for second, lanes in part.use.items():
@@ -73,7 +65,7 @@ def merged(parts: Sequence[Snapshot], alive: int) -> Snapshot:
 
 
 def _widest(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
-    """That of the fleet's leader, unless a worker has met trouble since."""
+    """Pick the diagnosis made from the most workers, but prefer trouble to calm."""
     widest = max(diagnoses, key=lambda each: (each.kind != "calm", each.workers))
     return replace(widest, critical=summed([each.critical for each in diagnoses]))
 
@@ -110,6 +102,7 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[
 
 
 def _added(same: Sequence[T], *fields: str) -> T:
+    """Return the first of `same`, with each of `fields` summed over all."""
     sums = {name: sum(getattr(each, name) for each in same) for name in fields}
     return replace(same[0], **sums)  # type: ignore[type-var]
 

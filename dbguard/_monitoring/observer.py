@@ -1,42 +1,38 @@
-"""A thread that keeps the diagnosis and the history up, and logs slow statements.
+"""The thread that keeps the diagnosis, the incidents and the slow log up to date.
 
-It is no task, since a blocked event loop is one of the things that it has to see.
+It is a thread and not a task, because it has to notice a blocked event loop.
 """
 
 import contextlib
 import math
 import threading
 import weakref
-from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Protocol
 
 from dbguard._core.lifecycle import no_fork
-from dbguard._core.log import LogOnce, logger
-from dbguard._core.shape import Shape
+from dbguard._core.log import LogOnce
 from dbguard._core.tasks import running_loop
 from dbguard._monitoring.collector import Collector
 from dbguard._monitoring.diagnoser import Diagnoser
-from dbguard._monitoring.fingerprints import fingerprint, tokenize
+from dbguard._monitoring.fingerprints import tokenize
 from dbguard._monitoring.history import History
-from dbguard._monitoring.statements import SLOW
-from dbguard._monitoring.words import duration
+from dbguard._monitoring.slow_log import SlowLog
 
 LOOK_EVERY = 0.25
-HISTORY = 120
-LANES_IN_HISTORY = 8
-SLOW_LOG_EVERY = 60.0
-SLOW_LOG_MOST = 10
+"""Seconds between looks. The operator is promised the cause in 2 s, and that takes several."""
+SAMPLE_EVERY = 1 - LOOK_EVERY / 2
+"""The chart and the slow log are updated by the look that is nearest to a second later."""
 
 
 class Reports(Protocol):
     """The snapshots of the other workers."""
 
     def of_others(self) -> tuple[list[bytes], int]:
-        """Blocks. Those that came in time, and how many workers there are in all."""
+        """Ask, wait, and return the snapshots that came in time and the number of workers."""
 
     def answer(self) -> None:
-        """Called several times a second, in case somebody has asked for this worker's."""
+        """Send this worker's snapshot if another has asked for it. Every look calls this."""
 
     def close(self) -> None: ...
 
@@ -53,19 +49,19 @@ class Observer:
     def after_fork(self) -> None:
         self._stop: threading.Event | None = None
         self._lock, self._starting = threading.Lock(), threading.Lock()
-        self._sampled_at = self._slow_log_at = -math.inf
-        self._used: dict[str, float] = {}
-        self._slow_logged: set[str] = set()
+        self._slow_log = SlowLog()
 
     def forget(self) -> None:
+        """Start afresh, and remove the stored incidents too."""
         with self._lock:
             self._diagnoser.leave()
             self._history.forget()
             self._collector.after_fork()
             self._diagnoser.after_fork()
-            self._sampled_at = self._slow_log_at = -math.inf
+            self._slow_log = SlowLog()
 
     def start(self) -> None:
+        """Start the thread unless it is running, and watch the caller's event loop."""
         lateness = self._collector.lateness
         lateness.loop = running_loop() or lateness.loop
         if self._stop is None and self._starting.acquire(blocking=False):
@@ -101,63 +97,32 @@ class Observer:
                 collector.lateness.probe()
                 for job in list(collector.job_runner.jobs.values()):
                     job.keep_accounts()
-                if self._sampled_at == -math.inf:
+                if collector.usage.sampled_at == -math.inf:  # This is the first look.
                     self._load_tokenizers()
                     history.read()
                 found = self._diagnoser.confer(stay=history.open is not None)
-                history.follow(*found, list(collector.controls._described()))
-                if (now := collector.clock.now()) - self._sampled_at >= 1 - LOOK_EVERY / 2:
-                    self._sample(now)
+                history.follow(*found, list(collector.controls.described()))
+                if (now := collector.clock.now()) - collector.usage.sampled_at >= SAMPLE_EVERY:
+                    collector.usage.sample(collector.engines(), now, int(collector.clock.unix()))
+                    for engine, gate in collector.gates(idle_lanes=False):
+                        self._slow_log.look(engine, gate, now)
                 if self._stop is not None:
                     self._reports.answer()
         except Exception as error:
             self._log.problem("it failed; requests are not affected", error)
 
     def leave(self) -> None:
-        """So that another worker takes the lead at once."""
+        """Save the incident and withdraw, so that another worker takes the lead at once."""
         with self._lock, contextlib.suppress(Exception):
             self._history.save()
             self._diagnoser.leave()
             self._reports.close()
 
     def _load_tokenizers(self) -> None:
-        """Now, rather than when an overload begins."""
+        """Import sqlglot now, since that is too slow to do when an overload begins."""
         with no_fork:
             for engine in self._collector.engines():
                 tokenize("", engine.dialect)
-
-    def _sample(self, now: float) -> None:
-        collector, used = self._collector, Counter[str]()
-        for engine, gate in collector.gates():
-            slow = engine.stats.slow
-            for lane in gate.lanes:
-                used[lane.spec.name] += lane.used  # type: ignore[assignment]
-            while slow:
-                shape, source, took = slow.popleft()
-                self._log_slow(
-                    shape, engine.dialect, source.spec.name, f"took {duration(took)}", now
-                )
-            for hold in gate.holds:
-                if hold.running is not None and hold.running_for >= 5 * SLOW:
-                    event = f"has run for {duration(hold.running_for)}"
-                    self._log_slow(hold.running, engine.dialect, hold.lane.name, event, now)
-        seconds, second = now - self._sampled_at, int(collector.clock.unix())
-        if seconds < HISTORY:
-            busiest = (used - Counter(self._used)).most_common(LANES_IN_HISTORY)
-            point = {name: round(held / seconds, 2) for name, held in busiest}
-            use = {at: old for at, old in collector.use.items() if 0 < second - at < HISTORY}
-            # A second that the timer stepped over gets the same figures.
-            collector.use = {second - 1: point} | use | {second: point}
-        self._used, self._sampled_at = dict(used), now
-
-    def _log_slow(self, shape: Shape, dialect: str, lane: str, event: str, now: float) -> None:
-        if now - self._slow_log_at >= SLOW_LOG_EVERY:
-            self._slow_log_at, self._slow_logged = now, set()
-        if len(self._slow_logged) < SLOW_LOG_MOST:
-            text = fingerprint(shape, dialect)
-            if text not in self._slow_logged:
-                self._slow_logged.add(text)
-                logger.warning("A statement of %s %s: %s", lane, event, text)
 
 
 def _run(observer: "weakref.ref[Observer]", stop: threading.Event) -> None:

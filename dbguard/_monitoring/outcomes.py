@@ -2,66 +2,68 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from dbguard._core.policy import SLOW, Tier
+from dbguard._monitoring.catalog import LaneCatalog
 from dbguard._monitoring.gates import RECENT, GateSnapshot
 from dbguard._monitoring.snapshot import Critical
 from dbguard._monitoring.words import counted, listed
 
 WINDOW = 5.0
+"""Seconds over which critical requests are counted, so that a quiet route still shows some."""
 TURNED_AWAY = ("refused", "fallback", "stale")
+"""The outcomes in which a request got no real answer."""
 STUCK = 1.0
 """Seconds after which a critical request's statement is late."""
+MOST_ROUTES = 20
+"""How many routes that turn requests away a worker reports, which keeps its note small."""
 
 Totals = Mapping[str, Mapping[str, int]]
-"""By route and outcome, since start-up."""
+"""The number of requests since start-up, by route and outcome."""
+
+
+@dataclass(slots=True)
+class _Interval:
+    """The requests that ended between two looks, as far as the diagnosis needs them."""
+
+    at: float
+    turned_away_by_route: Counter[str] = field(default_factory=Counter)
+    turned_away_by_tier: Counter[str] = field(default_factory=Counter)
+    critical_by_outcome: Counter[str] = field(default_factory=Counter)
 
 
 class Outcomes:
-    def __init__(self, totals: Callable[[], Totals], tiers: Callable[[], dict[str, Tier]]) -> None:
-        self._read, self._read_tiers = totals, tiers
-        self._tiers: dict[str, Tier] = {}
+    def __init__(self, totals: Callable[[], Totals], lanes: LaneCatalog) -> None:
+        self._read, self._lanes = totals, lanes
         self._totals = self._read()
-        self._recent: deque[tuple[float, Counter[tuple[str, str]]]] = deque()
-        self._refused = Counter[str]()
+        self._intervals: deque[_Interval] = deque()
+        self._turned_away_by_tier = Counter[str]()
 
     def look(self, now: float) -> None:
-        before, self._totals, recent = self._totals, self._read(), self._recent
-        new = Counter(
-            {
-                (name, outcome): count - before.get(name, {}).get(outcome, 0)
-                for name, counts in self._totals.items()
-                if counts != before.get(name)
-                for outcome, count in counts.items()
-            }
-        )
-        if any(name not in self._tiers for name, _ in new):
-            self._tiers = self._read_tiers()
-        self._refused += self._by_tier(new)
-        if recent and now - recent[-1][0] < SLOW:
-            recent[-1][1].update(new)
-        else:
-            recent.append((now, new))
-        while now - recent[0][0] > WINDOW:
-            recent.popleft()
+        intervals, critical = self._intervals, self._lanes.critical
+        # Looks in quick succession share an interval, so eager readers cannot grow the queue.
+        if not intervals or now - intervals[-1].at >= SLOW:
+            intervals.append(_Interval(now))
+        while now - intervals[0].at > WINDOW:
+            intervals.popleft()
+        before, self._totals = self._totals, self._read()
+        for route, counts in self._totals.items():
+            if route in critical or not counts.keys().isdisjoint(TURNED_AWAY):
+                self._count(route, counts, before.get(route, {}))
 
     def turned_away(self, now: float) -> dict[str, float]:
-        """By route, the requests a second."""
-        rates = Counter[str]()
-        for (name, outcome), count in self._since(now - RECENT).items():
-            rates[name] += count * (outcome in TURNED_AWAY)
-        return {name: count / RECENT for name, count in (+rates).most_common(20)}
+        """Return how many requests a second each route has lately turned away."""
+        counts = _total(x.turned_away_by_route for x in self._intervals if now - x.at <= RECENT)
+        return {route: count / RECENT for route, count in counts.most_common(MOST_ROUTES)}
 
-    def refused(self, now: float) -> dict[str, tuple[int, int]]:
-        """By tier, the totals a few seconds ago and now."""
-        lately = self._by_tier(self._since(now - WINDOW))
-        return {tier: (total - lately[tier], total) for tier, total in self._refused.items()}
+    def refused(self) -> dict[str, tuple[int, int]]:
+        """Return how many requests each tier had turned away `WINDOW` ago, and has by now."""
+        lately = _total(each.turned_away_by_tier for each in self._intervals)
+        return {tier: (n - lately[tier], n) for tier, n in self._turned_away_by_tier.items()}
 
-    def critical(self, gates: Iterable[GateSnapshot], degraded: list[str], now: float) -> Critical:
-        counts, declared = Counter[str](), Tier.CRITICAL in self._read_tiers().values()
-        for (name, outcome), count in self._since(now - WINDOW).items():
-            counts[outcome] += count * (self._tiers.get(name) is Tier.CRITICAL)
+    def critical(self, gates: Iterable[GateSnapshot], degraded: list[str]) -> Critical:
+        counts = _total(each.critical_by_outcome for each in self._intervals)
         late = sum(
             lane.late + sum(hold.running_for > STUCK for hold in lane.holds)
             for gate in gates
@@ -70,23 +72,32 @@ class Outcomes:
         )
         refused, failed = sum(counts[outcome] for outcome in TURNED_AWAY), counts["failed"]
         figures = counts.total() - refused - failed, refused, failed, late
-        return summed([Critical("idle" if declared else "none", "", *figures, degraded)])
+        return summed(
+            [Critical("idle" if self._lanes.critical else "none", "", *figures, degraded)]
+        )
 
-    def _since(self, since: float) -> Counter[tuple[str, str]]:
-        total = Counter[tuple[str, str]]()
-        for at, counts in self._recent:
-            total.update(counts if at >= since else ())
-        return total
+    def _count(self, route: str, counts: Mapping[str, int], before: Mapping[str, int]) -> None:
+        interval, tier = self._intervals[-1], self._lanes.tiers.get(route, Tier.NORMAL)
+        for outcome, count in counts.items():
+            if (new := count - before.get(outcome, 0)) <= 0:
+                continue
+            if tier is Tier.CRITICAL:
+                interval.critical_by_outcome[outcome] += new
+            if outcome in TURNED_AWAY:
+                interval.turned_away_by_route[route] += new
+                interval.turned_away_by_tier[tier.value] += new
+                self._turned_away_by_tier[tier.value] += new
 
-    def _by_tier(self, counts: Counter[tuple[str, str]]) -> Counter[str]:
-        found = Counter[str]()
-        for (name, outcome), count in counts.items():
-            found[self._tiers.get(name, Tier.NORMAL).value] += count * (outcome in TURNED_AWAY)
-        return +found
+
+def _total(counters: Iterable[Counter[str]]) -> Counter[str]:
+    total = Counter[str]()
+    for counter in counters:
+        total.update(counter)
+    return total
 
 
 def summed(parts: list[Critical]) -> Critical:
-    """Of several workers, with its state and sentence."""
+    """Add up the figures of several workers, and put the result into words."""
     if all(part.state == "none" for part in parts):
         return Critical()
     served, refused, failed, late = (
@@ -96,9 +107,10 @@ def summed(parts: list[Critical]) -> Critical:
     degraded = sorted({name for part in parts for name in part.degraded})
     total = Critical("served", "", served, refused, failed, late, degraded)
     figures = [f"{counted(served, 'request')} answered"]
-    figures += [f"{refused} refused"] * bool(refused) + [f"{failed} failed"] * bool(failed)
+    figures += [f"{n} {how}" for n, how in ((refused, "refused"), (failed, "failed")) if n]
     account = f"{listed(figures)} in the last {WINDOW:.0f} s"
-    account += f", with {late} waiting for over {STUCK:.0f} s" * bool(late)
+    if late:
+        account += f", with {late} waiting for over {STUCK:.0f} s"
     if degraded:
         sentence = f"An operator has degraded {listed(degraded)}: {account}."
         return replace(total, state="down", sentence=sentence)

@@ -1,7 +1,7 @@
 """Turns looks at one gate into evidence."""
 
 import math
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,20 +27,23 @@ from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.words import place
 
 LOOKS_APART = 0.5
-"""Seconds between looks into the server."""
+"""Seconds between the watcher's looks into the server, over which their figures are averaged."""
 MOST_USES = 24
+"""How many kinds of work a worker reports for one engine, which keeps its note small."""
+SLOW_REMEMBERED = 5 * RECENT
+"""Seconds for which a lane's slow work is remembered, since a lane that is shed holds little."""
 
 
 class _Sample(NamedTuple):
     at: float
     uses: list[tuple[Use, int]]
-    """Each with the URL that the gate blames, or 0."""
+    """Each use comes with the key of the URL that the gate blames for it, or 0."""
     piling: int
     sent: int
 
 
 class Sampler:
-    """Looks at one gate several times a second. One look would catch a culprit between holds."""
+    """Averages the looks of the last two seconds, since one may catch a culprit between holds."""
 
     def __init__(self, dialect: str) -> None:
         self._dialect = dialect
@@ -51,7 +54,7 @@ class Sampler:
         self._joined: dict[LaneSpec, tuple[float, float]] = {}
         """For each lane with a queue, its `newest`, and when that last rose."""
         self._sessions: dict[int, tuple[float, Work]] = {}
-        """Those that its holds have lately used: when, and for what."""
+        """The server's sessions that slow holds have lately used: when, and for what work."""
         self._inside: Inside | None = None
         self._roots: dict[tuple[int | None, str | None], tuple[float, float]] = {}
         """When each blocker's transaction was first seen, and last."""
@@ -67,17 +70,11 @@ class Sampler:
         now: float,
     ) -> EngineEvidence:
         """`shedding` has the cached lanes that turn callers away, and `keys` what each loads."""
-        inside, samples = gate.inside, self._samples
-        self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < 5 * RECENT}
-        self._delayed_at = now if gate.delayed else self._delayed_at
-        if gate.silent and not any(hold.proved for hold in gate.holds):
-            self._frozen_at = now
-        elif now - self._frozen_at < LASTING:  # Everything was slow, and none of it is to blame.
-            blank = (sample._replace(uses=[], piling=0) for sample in samples)
-            samples = self._samples = deque(blank, samples.maxlen)
-            gate = replace(gate, lanes=[])
-            self._slow.clear()
-        piling = self._piling(gate, now)
+        self._slow = {s: seen for s, seen in self._slow.items() if now - seen[1] < SLOW_REMEMBERED}
+        if gate.delayed:
+            self._delayed_at = now
+        gate = self._excuse_stall(gate, now)
+        samples, piling = self._samples, self._piling(gate, now)
         pressed = {x.spec for x in gate.lanes if x.refused_ago < RECENT or x.breaker != "closed"}
         pressed |= {*shedding, *(lane.spec for lane in piling)}
         uses = [
@@ -86,57 +83,69 @@ class Sampler:
             for use in self._uses(gate, lane, lane.spec in pressed, lag, now)
         ]
         passed, self._looked_at = now - self._looked_at, now
-        self._follow_server(inside, passed, now)
+        self._follow_server(gate.inside, passed, now)
         self._lag = towards(self._lag, max(lag, gate.lag), passed / FADES)
-        if len(samples) > 1 and now - samples[-2].at < SLOW / 2:  # Somebody reads very often.
+        # Snapshots in quick succession replace each other, or they would outvote the rest.
+        if len(samples) > 1 and now - samples[-2].at < SLOW / 2:
             samples.pop()
         sent = sum(hold.running_for > LONG - SLOW / 2 for hold in gate.holds)
         samples.append(_Sample(now, uses, sum(lane.waiting for lane in piling), sent))
         while now - samples[0].at > RECENT:
             samples.popleft()
         return EngineEvidence(
-            gate.engine,
-            gate.size,
-            gate.capacity,
-            gate.capacity - gate.shared,
-            gate.allowed,
-            gate.budget,
-            sum(lane.waiting for lane in gate.lanes),
-            gate.in_pool,
-            gate.refused_ago < RECENT or bool(shedding),
-            max(sample.piling for sample in samples),
-            gate.overloaded or any(lane.breaker != "closed" for lane in gate.lanes),
-            gate.cause * (gate.breaker != "closed"),
-            gate.silent,
-            gate.silent_for,
-            gate.lost_ago < RECENT,
-            gate.server_full_ago < RECENT,
-            gate.pooled,
-            now - self._delayed_at < RECENT,
-            self._slowdown.look(gate, self._lag, passed)[:MOST_USES],
-            gate.ping,
-            self._lag,
-            self._mean(now),
-            {
+            name=gate.engine,
+            size=gate.size,
+            capacity=gate.capacity,
+            reserve=gate.reserve,
+            allowed=gate.allowed,
+            budget=gate.budget,
+            waiting=sum(lane.waiting for lane in gate.lanes),
+            in_pool=gate.in_pool,
+            refusing=gate.refused_ago < RECENT or bool(shedding),
+            piling=max(sample.piling for sample in samples),
+            recovering=gate.overloaded or any(lane.breaker != "closed" for lane in gate.lanes),
+            unreachable="" if gate.breaker == "closed" else gate.cause,
+            silent=gate.silent,
+            silent_for=gate.silent_for,
+            lost=gate.lost_ago < RECENT,
+            full=gate.server_full_ago < RECENT,
+            pooled=gate.pooled,
+            delayed=now - self._delayed_at < RECENT,
+            slowed=self._slowdown.look(gate, self._lag, passed)[:MOST_USES],
+            ping=gate.ping,
+            lag=self._lag,
+            uses=self._mean(now),
+            lanes={
                 x.spec.name: LaneEvidence(
-                    x.breaker != "closed",
-                    x.waiting,
-                    keys.get(x.spec, 0),
-                    x.spec.tier is Tier.BACKGROUND,
+                    open=x.breaker != "closed",
+                    waiting=x.waiting,
+                    keys=keys.get(x.spec, 0),
+                    background=x.spec.tier is Tier.BACKGROUND,
                 )
                 for x in gate.lanes
                 if x.holds or x.waiting or x.spec in pressed or x.spec in self._slow
             },
-            inside,
-            self._others,
-            self._unclaimed,
-            max(sample.sent for sample in samples),
-            self._own_sessions(gate, now),
-            {session or 0: last - first for (session, _), (first, last) in self._roots.items()},
+            inside=gate.inside,
+            others=self._others,
+            unclaimed=self._unclaimed,
+            sent=max(sample.sent for sample in samples),
+            sessions=self._own_sessions(gate, now),
+            blocking={n or 0: last - first for (n, _), (first, last) in self._roots.items()},
         )
 
+    def _excuse_stall(self, gate: GateSnapshot, now: float) -> GateSnapshot:
+        """Just after a stall of the whole database, forget the slow work, which was innocent."""
+        if gate.silent and not any(hold.proved for hold in gate.holds):
+            self._frozen_at = now
+        elif now - self._frozen_at < LASTING:
+            blank = (sample._replace(uses=[], piling=0) for sample in self._samples)
+            self._samples = deque(blank, self._samples.maxlen)
+            self._slow.clear()
+            return replace(gate, lanes=[])
+        return gate
+
     def _own_sessions(self, gate: GateSnapshot, now: float) -> dict[int, Work]:
-        """A row may have changed hands since the server was asked who holds it."""
+        """Return the sessions of recent slow holds too, since the server's answer may be old."""
         known = {n: seen for n, seen in self._sessions.items() if now - seen[0] < 2 * RECENT}
         for hold in (each for each in gate.holds if each.slow and each.session is not None):
             known[hold.session or 0] = now, Work(hold.lane.name, "idle", taken_at=place(hold.site))
@@ -144,7 +153,7 @@ class Sampler:
         return {session: work for session, (_, work) in known.items()}
 
     def _piling(self, gate: GateSnapshot, now: float) -> list[LaneSnapshot]:
-        """A burst has a long queue too, but nobody new joins that."""
+        """Return the lanes whose long queues are still being joined, unlike that of a burst."""
         before, self._joined = self._joined, {}
         for lane in (each for each in gate.lanes if each.waiting):
             newest, at = before.get(lane.spec, (-1, now))
@@ -153,7 +162,7 @@ class Sampler:
         return [lane for lane in gate.lanes if lane.backed_up and lane.spec in joined]
 
     def _follow_server(self, inside: Inside | None, passed: float, now: float) -> None:
-        """The server is asked only now and then, so its last answer stands for a while."""
+        """Take in the server's answer. It is asked only now and then, so one stands for a while."""
         if now - self._inside_at > 2 * RECENT:
             self._others = self._unclaimed = 0.0
         if inside is not None and inside is not self._inside:
@@ -167,11 +176,13 @@ class Sampler:
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float
     ) -> Iterator[tuple[Use, int]]:
+        """Yield a use for each hold, with its weight, and one for what the lane is kept from."""
         since, seen_at, last = self._slow.get(lane.spec, (now, now, None))
         since = since if now - seen_at < LASTING else now
         # A caller or URL explains nothing unless the lane's other requests are quick.
         mixed = lane.quick_at > since + SLOW
         for hold in sorted(lane.holds, key=lambda hold: hold.age):
+            # In a busy process, a hold is long just from waiting for its turns on the loop.
             excused = not hold.blocks_loop and hold.age < TURNS_PER_HOLD * lag
             if excused or not (hold.slow or hold.blamed or hold.on_hot_row):
                 yield Use(Work(lane.spec.name, "quick"), 1, 0, 0, hold.age), 0
@@ -179,7 +190,7 @@ class Sampler:
             last = self._work(hold)
             self._slow[lane.spec] = since, now, last
             alone = hold.blamed > 0 and lane.quick_callers <= {hold.blamed}
-            blamed = hold.blamed * (mixed and not alone)
+            blamed = hold.blamed if mixed and not alone else 0
             request = hold.request() if blamed > 0 and hold.request else None
             work = last._replace(
                 caller=request and request.caller_name(), spot="row" if hold.on_hot_row else None
@@ -193,7 +204,7 @@ class Sampler:
                 weight *= DOUBTFUL
             yield Use(work, 1, 0, weight, hold.age, hold.proved), min(blamed, 0)
         if pressed and lane.all_slow and last is not None:
-            # A lane that has been cut back holds little, but only for that reason.
+            # A lane that the gate has cut back holds little, so count what it would hold.
             longest = max([lane.mean_hold, *(hold.age for hold in lane.holds)])
             wanted = min(lane.spec.limit or gate.capacity, gate.capacity)
             sure = lane.proved or last.activity != "sql"
@@ -207,12 +218,12 @@ class Sampler:
             return Work(name, "leak" if hold.leaked else "idle", taken_at=taken_at)
         if hold.running is None:
             return Work(name, "sql", taken_at=taken_at)
-        hold.running.traced |= hold.slow
+        hold.running.traced |= hold.slow  # From now on its line is looked up each time it is sent.
         text = fingerprint(hold.running, self._dialect)
         return Work(name, "sql", None, None, text, place(hold.line), taken_at)
 
     def _mean(self, now: float) -> list[Use]:
-        """The latest looks count most."""
+        """Average the uses over the samples, giving the latest ones the most weight."""
         shares = [math.exp((sample.at - now) / FADES) for sample in self._samples]
         whole = sum(shares)
         seen = [
@@ -220,21 +231,18 @@ class Sampler:
             for sample, share in zip(self._samples, shares, strict=True)
             for use, url in sample.uses
         ]
-        by_lane, by_url = Counter[str](), Counter[tuple[str, int]]()
+        by_lane, by_url = defaultdict[str, float](float), defaultdict[tuple[str, int], float](float)
         for use, url, _ in seen:
-            by_lane[use.work.lane] += use.weight  # type: ignore[assignment]
-            by_url[use.work.lane, url] += use.weight  # type: ignore[assignment]
+            by_lane[use.work.lane] += use.weight
+            by_url[use.work.lane, url] += use.weight
         sums: dict[Work, Use] = {}
         for use, url, share in seen:
             hot = url and by_url[use.work.lane, url] > MOST * by_lane[use.work.lane]
             work = use.work._replace(spot="URL") if hot else use.work
-            total = sums.get(work) or Use(work)
-            sums[work] = replace(
-                total,
-                held=total.held + use.held * share,
-                wanted=total.wanted + use.wanted * share,
-                weight=total.weight + use.weight * share,
-                longest=max(total.longest, use.longest),
-                proved=total.proved or use.proved,
-            )
+            total = sums.setdefault(work, Use(work))
+            total.held += use.held * share
+            total.wanted += use.wanted * share
+            total.weight += use.weight * share
+            total.longest = max(total.longest, use.longest)
+            total.proved |= use.proved
         return sorted(sums.values(), key=lambda use: -use.weight - use.held)[:MOST_USES]

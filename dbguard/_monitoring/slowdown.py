@@ -10,9 +10,9 @@ from dbguard._monitoring.gates import GateSnapshot
 FADES = 1.0
 """Seconds over which a figure is averaged."""
 RAISED, SLOWED = 2.0, 4.0
-"""Multiples of a lane's usual cost."""
+"""A lane's cost is raised at the first multiple of its usual one, and suffers at the second."""
 LEARNT_IN, LEARNT_IF_RAISED = 30.0, 600.0
-"""Seconds after which a new cost counts as usual."""
+"""Seconds after which a new cost counts as usual. A raised one must outlast an outage first."""
 
 
 @dataclass(slots=True)
@@ -25,31 +25,45 @@ class _Cost:
     raised: bool = False
     slowed: bool = False
 
+    def update(self, sql: float, passed: float, noise: float) -> None:
+        """Take in a reading. A cost below `noise` is too small to count as slowed."""
+        self.known_for += passed
+        self.lately = towards(self.lately, sql, passed / FADES)
+        known, mark = self.known_for > FADES, RAISED * self.usual
+        self.raised = known and self.lately > mark
+        self.slowed = self.raised and (self.slowed or self.lately > max(SLOWED * self.usual, noise))
+        if self.raised:
+            learnt_in = LEARNT_IF_RAISED
+        elif self.known_for > LEARNT_IN or (known and sql > mark):
+            learnt_in = LEARNT_IN  # A cost on its way up must not drag the usual one along.
+        else:
+            learnt_in = max(self.known_for, SLOW)
+        self.usual = towards(self.usual, sql, passed / learnt_in)
+
 
 class Slowdown:
     def __init__(self) -> None:
         self._costs: dict[LaneSpec, _Cost] = {}
 
     def look(self, gate: GateSnapshot, lag: float, passed: float) -> list[str]:
-        """The lanes that suffer much. One that is alone in that has its own reasons."""
-        least, passed = SLOW / 4 + PING_TRIPS * gate.ping + lag, min(passed, FADES)
-        costs = {spec: self._costs.setdefault(spec, _Cost(x, x)) for spec, x in gate.sql.items()}
-        for spec, cost in costs.items():
-            cost.known_for += passed
-            cost.lately = towards(cost.lately, gate.sql[spec], passed / FADES)
-            cost.raised = cost.known_for > FADES and cost.lately > RAISED * cost.usual
-            far = cost.slowed or cost.lately > max(SLOWED * cost.usual, least)
-            cost.slowed = cost.raised and far
-            learnt_in = LEARNT_IF_RAISED if cost.raised else min(cost.known_for, LEARNT_IN)
-            # A cost on its way up is not yet raised, and must not lift the mark meanwhile.
-            rising = cost.known_for > FADES and gate.sql[spec] > RAISED * cost.usual
-            learnt_in = max(learnt_in, LEARNT_IN * rising, SLOW)
-            cost.usual = towards(cost.usual, gate.sql[spec], passed / learnt_in)
-        quick = [cost for cost in costs.values() if cost.usual < SLOW]
-        raised = sum(cost.raised for cost in quick) + gate.delayed
-        widely = raised > 1 and raised >= len(quick) / 3
-        return [spec.name for spec, cost in costs.items() if cost.slowed and widely]
+        """Return the lanes that suffer, if a third of the quick lanes have become slower.
+
+        A lane that slows down alone has its own reasons, and says nothing about the server.
+        """
+        noise, passed = SLOW / 4 + PING_TRIPS * gate.ping + lag, min(passed, FADES)
+        quick, raised, slowed = 0, int(gate.delayed), []
+        for spec, sql in gate.sql.items():
+            if (cost := self._costs.get(spec)) is None:
+                cost = self._costs[spec] = _Cost(sql, sql)
+            cost.update(sql, passed, noise)
+            if cost.usual < SLOW:
+                quick += 1
+                raised += cost.raised
+            if cost.slowed:
+                slowed.append(spec.name)
+        return slowed if raised > 1 and raised >= quick / 3 else []
 
 
 def towards(mean: float, value: float, time_constants: float) -> float:
+    """Move an exponential average towards `value`."""
     return value + (mean - value) * math.exp(-time_constants)

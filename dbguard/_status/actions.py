@@ -10,16 +10,18 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from dbguard._core.flags import DEGRADE, LANE, PAUSE, RuntimeFlags
-from dbguard._core.policy import UNDECLARED, Tier
-from dbguard._core.rules import Rule, Target
+from dbguard._core.flags import DEGRADE, MODE, PAUSE, mode_of
+from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.rules import Target
+from dbguard._monitoring.active_controls import ActiveControls, covered
 from dbguard._monitoring.advice import holder
-from dbguard._monitoring.controls import Controls
-from dbguard._monitoring.snapshot import Blocker, Snapshot
+from dbguard._monitoring.snapshot import Blocker, Lane, Snapshot
 from dbguard._monitoring.words import counted, duration, listed
 
 ENDED_WITHIN = 4.0
+"""Seconds that the database gets to end a session. The command and the page wait for 10."""
 LONGEST = 365 * 86_400
+"""The longest duration of a control, in seconds. A control without one lasts until it is lifted."""
 
 
 class Action(BaseModel, str_strip_whitespace=True, extra="forbid"):
@@ -37,7 +39,7 @@ class Action(BaseModel, str_strip_whitespace=True, extra="forbid"):
     target: str = Field(min_length=1)
     seconds: float | None = Field(None, gt=0, le=LONGEST)
     confirm: str | None = None
-    """What `Unconfirmed` has given."""
+    """The value that came with `Unconfirmed`, sent back to say yes."""
 
 
 class Unconfirmed(Exception):
@@ -49,27 +51,42 @@ class Unconfirmed(Exception):
 
 
 class Unknown(Exception):
-    """It may or may not have been done."""
+    """The database did not answer, so the action may or may not have been carried out."""
 
 
 @dataclass
 class Actions:
-    controls: Controls
-    flags: RuntimeFlags
+    controls: ActiveControls
     snapshot: Callable[[], Snapshot]
     invalidate: Callable[[str], tuple[bool, bool]]
+    """Returns whether any entry was known to have the tag, and whether the fleet has heard."""
     end_session: Callable[[str, Blocker, AbstractEventLoop], Future[bool]]
     redis: bool
 
     def run(self, action: Action, loop: AbstractEventLoop) -> tuple[bool, str]:
-        """Blocks. Whether the fleet has it, and what was done. Raises ValueError for a mistake."""
+        """Carry out `action`, and return whether the fleet has it and what to tell the operator.
+
+        It blocks, and raises ValueError for the operator's mistakes.
+        """
         kind = action.action
         if action.seconds and kind not in ("degrade", "degrade-caller", "pause", "mode"):
             raise ValueError(f"{kind} leaves nothing in force, so it takes no duration.")
         if kind == "cancel":
             return True, self._cancel(action, loop)
-        self.controls._keep_up()
-        fleet, said = getattr(self, f"_{kind.partition('-')[0]}")(action)
+        self.controls.refresh()
+        carry_out = {
+            "degrade": self._degrade,
+            "degrade-caller": self._degrade_caller,
+            "restore": self._restore,
+            "restore-caller": self._restore,
+            "pause": self._pause,
+            "resume": self._resume,
+            "mode": self._mode,
+            "invalidate": self._invalidate,
+        }[kind]
+        fleet, said = carry_out(action)
+        if kind.startswith("degrade") and not self.controls.flags.enforcing:
+            said += f" That has no effect while the mode is {self.controls.flags.mode}."
         if fleet:
             reach = "Every worker has it." if self.redis else "Every worker on this host has it."
         elif self.redis:
@@ -82,83 +99,86 @@ class Actions:
         return fleet, f"{said} {reach}"
 
     def _degrade(self, action: Action) -> tuple[bool, str]:
-        controls, (pattern, caller) = self.controls, _subject(action)
-        lanes, seen = dict(controls._lanes()), None
-        if caller or not (controls._targets() and action.target.startswith(("/", "*"))):
-            seen = self.snapshot()  # Other processes have lanes that this one has not.
-            for lane in (each for each in seen.lanes if each.by_name):
-                if lanes.get(lane.name) is not Tier.CRITICAL:
-                    lanes[lane.name] = Tier(lane.tier)
-        name = controls._name(pattern, caller, lanes)
-        subject = name.partition(" ")[2]
-        covered = {subject: lanes[subject]} if name.startswith(LANE) else controls._covered(name)
-        if seen and name.startswith(DEGRADE) and not covered:  # This process serves no routes.
-            covered = _matching(subject, seen)
-        self._confirm(action, covered)
-        again = (
-            "was degraded already, and stays so" if name in controls._in_force else "is degraded"
-        )
-        fleet = controls._change(name, "on", action.seconds)
-        if caller:
-            said = f"Caller {caller} {again} on every route{_lasting(action)}."
-            if seen and str(seen.diagnosis.culprit).casefold() != subject:
-                said += " The diagnosis does not name that caller, so check its spelling."
-        else:
-            routes = f" It covers {listed(sorted(covered))}." * (
-                list(covered) not in ([], [subject])
+        routes, named = self.controls.routes(), self.controls.lanes.named_tiers()
+        if not (routes and action.target.startswith(("/", "*"))):
+            lanes = self.snapshot().lanes  # Other processes may have lanes that this one lacks.
+            routes = routes or _routes_among(lanes)
+            for lane in lanes:
+                if lane.by_name and named.get(lane.name) is not Tier.CRITICAL:
+                    named[lane.name] = Tier(lane.tier)
+        name = self.controls.to_degrade(action.target, None, named)
+        subject, affected = name.partition(" ")[2], covered(name, routes, named)
+        if name.startswith(DEGRADE) and not affected:
+            raise ValueError(
+                f"{subject!r} matches no route of GuardMiddleware's. A lane is degraded by its "
+                f"whole name, and those in use are: {listed(sorted(named)) or 'none'}."
             )
-            said = f"{subject} {again}{_lasting(action)}.{routes}"
-        if not self.flags.enforcing:
-            said += f" That has no effect while the mode is {self.flags.mode}."
-        return fleet, said
-
-    def _confirm(self, action: Action, covered: dict[str, Tier]) -> None:
-        critical = sorted(lane for lane, tier in covered.items() if tier is Tier.CRITICAL)
+        critical = sorted(lane for lane, tier in affected.items() if tier is Tier.CRITICAL)
         if critical and action.confirm != "critical":
             verb = "is" if len(critical) == 1 else "are"
             warning = f"{listed(critical)} {verb} critical, and would be refused from now on."
             raise Unconfirmed(warning, "critical")
-        if action.action == "degrade-caller" and action.confirm != "address":
-            with contextlib.suppress(ValueError):
+        said = f"{subject} {self._becomes(name, 'degraded')}{_lasting(action)}."
+        if list(affected) != [subject]:
+            said += f" It covers {listed(sorted(affected))}."
+        return self.controls.impose(name, action.seconds), said
+
+    def _degrade_caller(self, action: Action) -> tuple[bool, str]:
+        caller = action.target
+        name = self.controls.to_degrade(None, caller, ())
+        if action.confirm != "address":
+            with contextlib.suppress(ValueError):  # It is no address.
                 raise Unconfirmed(
-                    f"{ip_address(action.target)} is an address. If it is that of a proxy, all "
+                    f"{ip_address(caller)} is an address. If it is that of a proxy, all "
                     "who come through it without a credential are refused, on critical routes too.",
                     "address",
                 )
+        said = f"Caller {caller} {self._becomes(name, 'degraded')} on every route"
+        said += f"{_lasting(action)}."
+        if str(self.snapshot().diagnosis.culprit).casefold() != name.partition(" ")[2]:
+            said += " The diagnosis does not name that caller, so check its spelling."
+        return self.controls.impose(name, action.seconds), said
 
     def _restore(self, action: Action) -> tuple[bool, str]:
-        name = self.controls._restored(*_subject(action))
-        known = name in self.controls._in_force
+        if action.action == "restore-caller":
+            name = self.controls.to_restore(None, action.target)
+        else:
+            name = self.controls.to_restore(action.target, None)
+        known = name in self.controls.in_force
         what = "is no longer degraded" if known else "was not degraded, so nothing has changed"
-        return self.controls._change(name, ""), f"{action.target} {what}."
+        return self.controls.lift(name), f"{action.target} {what}."
 
     def _pause(self, action: Action) -> tuple[bool, str]:
-        job = self.controls._job(action.target)
-        what = "was paused already, and stays so" if job in self.flags.paused else "is paused"
-        fleet = self.controls.pause(job, duration=action.seconds)
+        job = self.controls.find_job(action.target)
+        what = self._becomes(PAUSE + job, "paused")
+        fleet = self.controls.impose(PAUSE + job, action.seconds)
         return fleet, f"Job {job} {what}{_lasting(action)}. A run that is alive is ended."
 
     def _resume(self, action: Action) -> tuple[bool, str]:
-        job = self.controls._job(action.target)
-        known = PAUSE + job in self.controls._in_force
+        job = self.controls.find_job(action.target)
+        known = PAUSE + job in self.controls.in_force
         what = "runs again" if known else "was not paused, so nothing has changed"
-        return self.controls.resume(job), f"Job {job} {what}."
+        return self.controls.lift(PAUSE + job), f"Job {job} {what}."
 
     def _mode(self, action: Action) -> tuple[bool, str]:
-        before, default = self.flags.mode, action.target.lower() == "default"
-        fleet = self.controls.set_mode(None if default else action.target, duration=action.seconds)  # type: ignore[arg-type]
-        change = "stays" if before == self.flags.mode else f"was {before}, and is now"
-        lasting = ", as configured" if default else _lasting(action)
-        return fleet, f"The mode {change} {self.flags.mode}{lasting}."
+        flags = self.controls.flags
+        before = flags.mode
+        if action.target.lower() == "default":
+            fleet, lasting = self.controls.lift(MODE), ", as configured"
+        else:
+            fleet = self.controls.impose(MODE, action.seconds, mode_of("mode", action.target))
+            lasting = _lasting(action)
+        change = "stays" if before == flags.mode else f"was {before}, and is now"
+        return fleet, f"The mode {change} {flags.mode}{lasting}."
+
+    def _becomes(self, control: str, state: str) -> str:
+        again = control in self.controls.in_force
+        return f"was {state} already, and stays so" if again else f"is {state}"
 
     def _invalidate(self, action: Action) -> tuple[bool, str]:
-        self.controls._note("a tag was invalidated")  # The tag itself may name a customer.
+        self.controls.record_action("a tag was invalidated")  # The tag may name a customer.
         known, fleet = self.invalidate(action.target)
-        where = (
-            "in Redis or in the worker that answered"
-            if self.redis
-            else "in the worker that answered"
-        )
+        where = f"in {'Redis or in ' if self.redis else ''}the worker that answered"
         if known:
             return fleet, "The entries with that tag are removed."
         return fleet, f"No entry {where} had that tag. The invalidation was sent all the same."
@@ -168,7 +188,7 @@ class Actions:
         transaction = f"{engine} {blocker.session} {blocker.transaction}"
         lost = "Its uncommitted changes" if blocker.wrote else "Its transaction"
         if action.confirm is None:
-            last = f" Its last statement is: {blocker.statement}." * bool(blocker.statement)
+            last = f" Its last statement is: {blocker.statement}." if blocker.statement else ""
             writes = "" if blocker.wrote else ", which has changed nothing so far,"
             raise Unconfirmed(
                 f'A lock in "{engine}" has {counted(blocker.waiting, "session")} waiting. '
@@ -191,14 +211,16 @@ class Actions:
                 raise ValueError(
                     "The database could not be reached, so nothing was done."
                 ) from None
-            self.controls._note(f"session {blocker.session} was to be ended, with no answer")
+            self.controls.record_action(
+                f"session {blocker.session} was to be ended, with no answer"
+            )
             raise Unknown(
                 f"The database did not answer, so it is unknown whether session {blocker.session} "
                 "was ended."
             ) from None
         if not ended:
             raise moved_on
-        self.controls._note(f"session {blocker.session} was ended")
+        self.controls.record_action(f"session {blocker.session} was ended")
         return f"Session {blocker.session} was ended. {lost} will have been rolled back."
 
     def _blocker(self, target: str) -> tuple[str, Blocker]:
@@ -216,26 +238,14 @@ class Actions:
         return found
 
 
-def _subject(action: Action) -> tuple[str | None, str | None]:
-    return (None, action.target) if action.action.endswith("caller") else (action.target, None)
-
-
-def _matching(pattern: str, seen: Snapshot) -> dict[str, Tier]:
-    """The routes that other workers have served."""
-    rule, routes = Rule.parse(pattern, UNDECLARED), [x for x in seen.lanes if not x.by_name]
-    names = ((x, *x.name.partition(" ")[::2]) for x in routes)
-    found = {
-        x.name: Tier(x.tier)
-        for x, verb, path in names
-        if path[:1] == "/" and rule.matches(Target(verb, path, ()))
-    }
-    if not found:
-        lanes = listed(sorted({x.name for x in seen.lanes if x.by_name})) or "none"
-        raise ValueError(
-            f"{pattern!r} matches no route of GuardMiddleware's. A lane is degraded by its whole "
-            f"name, and those in use are: {lanes}."
-        )
-    return found
+def _routes_among(lanes: list[Lane]) -> list[Target]:
+    """Recover the routes of other workers from their lanes, for a process that serves none."""
+    routes = []
+    for lane in lanes:
+        method, _, path = lane.name.partition(" ")
+        if path.startswith("/") and not lane.by_name:
+            routes.append(Target(method, path, (), LaneSpec(lane.name, Tier(lane.tier))))
+    return routes
 
 
 def _lasting(action: Action) -> str:

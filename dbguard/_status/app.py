@@ -18,11 +18,12 @@ from starlette.types import Receive, Scope, Send
 
 from dbguard._adapters.asgi.index import route_path
 from dbguard._core.rules import Exempt
-from dbguard._monitoring.merging import snapshots
+from dbguard._monitoring.serialization import dump
 from dbguard._monitoring.snapshot import Incident, Snapshot
 from dbguard._status.actions import Action, Actions, Unconfirmed, Unknown
 
 LARGEST_BODY = 4096
+"""Bytes. A control is a few short fields."""
 _HEADERS = {
     "cache-control": "no-store",
     "x-content-type-options": "nosniff",
@@ -45,7 +46,7 @@ class StatusApp(Exempt):
         self._read, self._incidents, self._actions = snapshot, incidents, actions
         self._token = token.strip().encode()
         self._page, self._policy = _page()
-        # Its own, since an overload may have taken every thread of the app's pools.
+        # It has threads of its own, since an overload may have taken all of the app's.
         self._threads = ThreadPoolExecutor(4, "status")
         self._reading: asyncio.Future[bytes] | None = None
 
@@ -78,14 +79,14 @@ class StatusApp(Exempt):
         return await self._control(request)
 
     async def _snapshot(self) -> bytes:
-        """Readers who come together share one reading."""
+        """Take the fleet's snapshot. Requests that arrive meanwhile share it."""
         reading = self._reading
         if (
             reading is None
             or reading.done()
             or reading.get_loop() is not asyncio.get_running_loop()
         ):
-            reading = self._reading = self._in_thread(lambda: snapshots().dump_json(self._read()))
+            reading = self._reading = self._in_thread(lambda: dump(self._read()))
         return await asyncio.shield(reading)
 
     async def _control(self, request: Request) -> Response:
@@ -116,7 +117,7 @@ def _error(status: int, detail: str, **headers: str) -> Response:
 
 
 def _page() -> tuple[str, str]:
-    """The page in one piece, and the policy under which nothing but that piece runs."""
+    """Return the page with its style and script inlined, and a policy that allows only those."""
     files = resources.files(__package__)
     page, allowed = files.joinpath("page.html").read_text("utf-8"), []
     for tag, name in (("style", "page.css"), ("script", "page.js")):

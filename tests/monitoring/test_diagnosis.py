@@ -133,6 +133,20 @@ async def test_the_caller_that_is_named_can_be_shut_out_alone(site):
     assert (await site.get("/other", headers=own)).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "pattern"), [("/other", "GET /other"), ("/other", "/oth*"), ("/search", None)]
+)
+async def test_a_remedy_that_is_in_force_is_not_suggested(site, path, pattern):
+    found = (await play(site, 3, INNOCENT, (12, path, HEAVY)))[-1].diagnosis
+    assert [remedy.target for remedy in found.remedies] == [found.culprit]
+    caller = None if pattern else found.culprit
+    site.guard.controls.degrade(pattern, caller=caller)
+    after = site.guard.snapshot().diagnosis
+    assert (after.culprit, after.remedies) == (found.culprit, [])
+    site.guard.controls.restore(pattern, caller=caller)
+    assert site.guard.snapshot().diagnosis.remedies == found.remedies
+
+
 async def test_it_is_not_calm_while_a_critical_route_is_degraded(site):
     assert site.guard.snapshot().diagnosis.critical.state in ("none", "idle")
     await site.post("/orders")

@@ -11,12 +11,16 @@ from dbguard._core.tags import digest
 
 
 class RedisControls:
-    """Implements `SharedControls`. A change counts here at once, and is sent until acknowledged."""
+    """Implements `SharedControls`.
+
+    A change applies in this worker at once, and is sent again until Redis acknowledges it. Each
+    command also carries the controls last read, so that a Redis that has lost them gets them back.
+    """
 
     on_change: Callable[[dict[str, str]], None]
 
     def __init__(self, store: RedisStore, first: dict[str, str]) -> None:
-        """`first` is stored with the controls, unless another worker has come before."""
+        """`first` has the values to store if this worker is the first of its fleet."""
         self._store, self._first = store, first
         self._stored = first
         self._epoch = ""
@@ -31,7 +35,6 @@ class RedisControls:
         self._lock = threading.RLock()
 
     def change(self, name: str, value: str, *, wait: bool) -> bool:
-        """An empty `value` removes the control."""
         with self._lock:
             command, _ = self._command({name: value})
             self._unsent[name] = (value, command)
@@ -43,6 +46,9 @@ class RedisControls:
 
     def knows_job(self, name: str) -> bool:
         return bool(self._store.ask("EXISTS", f"{self._store.prefix}job:{digest(name)}"))
+
+    def knows_tag(self, hashed: str) -> bool:
+        return bool(self._store.ask("EXISTS", f"{self._store.prefix}tag:{hashed}"))
 
     def forget(self) -> None:
         with self._lock:
@@ -67,6 +73,7 @@ class RedisControls:
         apply()
 
     def _command(self, changes: dict[str, str]) -> tuple[Command, Callable[[], None]]:
+        """Return a command that stores `changes`, and a function that takes in its reply."""
         known = (self._epoch, json.dumps(self._stored), json.dumps(changes))
         command = self._store.script("controls", self._store.worker, *known)
         number = next(self._numbers)
@@ -74,6 +81,7 @@ class RedisControls:
 
         def apply() -> None:
             with self._lock:
+                # Replies are applied by several threads, and an older one must not undo a newer.
                 if not command.answered or number < self._applied:
                     return
                 self._applied = number
