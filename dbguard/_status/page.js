@@ -20,7 +20,7 @@ const base = location.pathname.replace(/\/?$/, "/");
 const byId = (id) => document.getElementById(id);
 const colours = new Map();
 let token = sessionStorage.getItem(base), latest, timer;
-let answeredAt = performance.now(), failure = "", incidentsKey;
+let answeredAt = performance.now(), failure = "", archive = [], archiveKey;
 
 function make(tag, attributes = {}, ...children) {
   const drawing = ["path", "line", "text"].includes(tag);
@@ -32,7 +32,7 @@ function make(tag, attributes = {}, ...children) {
   return node;
 }
 
-// Nodes are changed in place, so the focus stays. A part with selected text stands still.
+// Nodes are changed in place, so the focus stays. A part with selected text is not updated.
 function fill(id, ...children) {
   const part = byId(id), selection = getSelection();
   if (!selection.isCollapsed && selection.containsNode(part, true) && part.hasChildNodes()) return;
@@ -55,7 +55,7 @@ function update(old, wanted) {
   while (old.childNodes.length > children.length) old.lastChild.remove();
 }
 
-// A button that would do something else is another button, so no click lands on the wrong action.
+// A button is keyed by its actions. If they change it is replaced, so no click does the wrong thing.
 const button = (label, actions, style = "") =>
   make("button", { type: "button", class: style, "data-key": JSON.stringify(actions) }, label);
 
@@ -89,16 +89,14 @@ const whereabouts = ({ line, statement, taken_at }) => [
   ["Sent at", line], ["Statement", statement, "sql"], ["Connection taken at", taken_at !== line && taken_at],
 ];
 
-function showDiagnosis({ diagnosis, controls }) {
+function showDiagnosis({ diagnosis }) {
   byId("diagnosis").className = diagnosis.kind;
   byId("critical").className = diagnosis.critical.state;
   fill("critical", diagnosis.critical.sentence);
   fill("kind", KINDS[diagnosis.kind] ?? diagnosis.kind);
   fill("sentence", diagnosis.sentence);
   fill("details", ...terms(...whereabouts(diagnosis), ["The guard", diagnosis.doing], ["What to do", diagnosis.advice]));
-  const inForce = ({ action, target }) => controls.some((control) =>
-    control.toLowerCase() === `${action.replace("-", " --")} ${target}`.toLowerCase());
-  const remedies = diagnosis.remedies.filter((remedy) => !inForce(remedy)), [first] = remedies;
+  const { remedies } = diagnosis, [first] = remedies;
   if (!first) return fill("remedy");
   const label = `${VERBS[first.action]} ${remedies.length > 1 ? `these ${remedies.length}` : first.target}`;
   const actions = remedies.map(({ action, target, seconds }) => ({ action, target, seconds }));
@@ -256,7 +254,7 @@ function show(seen) {
   for (const part of [showDiagnosis, showControls, showChart, showTables]) part(seen);
 }
 
-// It runs by its own timer too, since a request that hangs is the usual way of not answering.
+// Warns when the data is old. A timer calls this too, since a request that hangs reports nothing.
 function showAge() {
   const age = (performance.now() - answeredAt) / 1000, old = Boolean(token && (failure || age > LATE_AFTER));
   const shown = latest ? `What you see is ${duration(Math.max(1, Math.round(age)))} old.` : "";
@@ -308,6 +306,13 @@ async function act(actions) {
   refresh();
 }
 
+// The snapshot has only the latest incidents. Older ones change only when a new one begins.
+async function withOlder(incidents) {
+  const key = incidents.map(({ id }) => id).join();
+  if (key && key !== archiveKey) [archive, archiveKey] = [(await ask("incidents")).incidents, key];
+  return [...incidents, ...archive.filter(({ at }) => at < incidents.at(-1)?.at)];
+}
+
 async function refresh() {
   const used = token;
   try {
@@ -315,9 +320,7 @@ async function refresh() {
       const seen = await ask("snapshot");
       [answeredAt, failure] = [performance.now(), ""];
       show(seen);
-      const key = JSON.stringify(seen.incidents);
-      if (key !== incidentsKey) showIncidents((await ask("incidents")).incidents);
-      incidentsKey = key;
+      showIncidents(await withOlder(seen.incidents));
     }
   } catch (error) {
     if (used === token) failure = error.name === "TimeoutError" ? " " : error.message;

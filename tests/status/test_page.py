@@ -77,6 +77,10 @@ async def test_the_first_screen_answers_and_a_caller_is_shut_out(database, redis
             await page.click("#remedy button")
             await expect(page.locator("#result")).to_contain_text("on every route for 15 min")
             await expect(page.locator("#incidents")).to_contain_text("In force: degrade --caller")
+            asked = []
+            page.on("request", lambda request: asked.append(request.url.rpartition("/")[2]))
+            await refreshed(page)
+            assert set(asked) == {"snapshot"}
             await page.click("#controls button")
             await expect(page.locator("#controls li")).to_have_count(0)
 
