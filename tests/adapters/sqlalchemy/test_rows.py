@@ -146,7 +146,7 @@ async def test_a_refusal_that_is_caught_spoils_its_transaction(
     server.execute("CREATE TABLE hot_stock (id int PRIMARY KEY, n int)")
     shop = open_shop(server.url(driver))
     monkeypatch.setattr(Reclaimer, "locks", lambda *_: True)
-    monkeypatch.setattr(Permit, "caller", 1)
+    monkeypatch.setattr(Permit, "caller", property(lambda _: 1, lambda *_: None))
 
     def buy(connection):
         connection.execute(stock.insert().values(id=1))
