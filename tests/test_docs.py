@@ -225,7 +225,7 @@ async def test_operating(examples, run):
     main = run(SHOP, *others)
     async with serving(main.app) as http:
         assert (await http.get("/report")).status_code == 503
-        assert 'outcome="refused",route="GET /report"' in (await http.get("/metrics/")).text
+        assert 'outcome="refused",route="GET /report"' in (await http.get("/metrics")).text
         testing.advance(main.guard, 15 * 60 + 1)
         assert main.guard.snapshot().controls == []
 

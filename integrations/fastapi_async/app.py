@@ -4,8 +4,8 @@ import contextlib
 import os
 from typing import Annotated
 
-from fastapi import Depends, FastAPI
-from prometheus_client import make_asgi_app
+from fastapi import Depends, FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
@@ -31,9 +31,13 @@ async def session():
 Db = Annotated[AsyncSession, Depends(session)]
 app = FastAPI(lifespan=lifespan)
 app.add_middleware(GuardMiddleware, guard=guard)
-app.mount("/metrics", make_asgi_app())
 if token := os.environ.get("DBGUARD_TOKEN"):
     app.mount("/status", guard.status_app(token=token))
+
+
+@app.get("/metrics")
+def metrics():
+    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
 
 @app.post("/orders/{city}", status_code=201)

@@ -77,7 +77,7 @@ async def test_quick_lanes_of_a_large_app_share_their_series(shop, clock):
         samples = [sample for family in shop.registry.collect() for sample in family.samples]
     holds = {s.labels["lane"]: s.value for s in samples if s.name == "dbguard_hold_seconds_count"}
     own = [*(f"GET /quick/{number}" for number in range(15)), "GET /slow", "GET /pay"]
-    assert holds == dict.fromkeys(own, 2) | {"other lanes": 50}
+    assert holds == dict.fromkeys(own, 2) | {"other normal lanes": 50}
     assert {s.labels["lane"] for s in samples if s.name == "dbguard_connections_held"} == set(holds)
     assert shop.requests("GET /quick/39", "served") == 2
 

@@ -7,7 +7,6 @@ FIRST = 15
 """This many lanes of an engine always get their own series, which covers a small app."""
 MOST = 100
 """Further lanes get their own series once they are in trouble, up to this many in all."""
-OTHERS = "other lanes"
 
 
 class LaneLabels:
@@ -24,7 +23,7 @@ class LaneLabels:
         if len(own) < FIRST or (len(own) < MOST and _in_trouble(lane)):
             own.add(name)
             return name
-        return OTHERS
+        return f"other {lane.spec.tier.value} lanes"
 
 
 def _in_trouble(lane: Lane) -> bool:
