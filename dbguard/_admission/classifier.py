@@ -9,7 +9,16 @@ from collections import deque
 from collections.abc import Callable
 
 from dbguard._admission.backlog import LASTING
-from dbguard._admission.lane import CRITICAL_SUSPECT, SUSPECT, VERDICTS, Lane, Permit, Waiter
+from dbguard._admission.lane import (
+    CRITICAL_SUSPECT,
+    POPULAR,
+    SUSPECT,
+    VERDICTS,
+    Lane,
+    Permit,
+    Rank,
+    Waiter,
+)
 from dbguard._admission.scheduler import Scheduler
 from dbguard._core.policy import SLOW
 
@@ -58,18 +67,18 @@ class Classifier:
         alone = not caller or quick + slow == len(verdicts) >= CONVINCING
         waiter.key = caller if alone or own or caller in lane.flows else None
         if alone:
-            for permit in own if self._scheduler.slow else ():
+            for permit in own:
                 if permit.blamed == caller:
                     permit.blamed, lane.slow_run = None, lane.slow_run + permit.slow
         elif slow > quick or not quick:
             # Critical work is a suspect only for its caller's current holds, never for past ones.
             known = slow >= REPEATED and not lane.critical
             if known or (own and any(p.owner != waiter.owner or p.blamed for p in own)):
-                return self._blame(waiter, caller, own)
+                return self._blame(waiter, caller, own, _suspect_rank(lane))
         if url:
             same = [p for p in lane.permits if p.url == url and p.blamed in (None, url)]
             if len(same) >= CROWD:
-                return self._blame(waiter, url, same)
+                return self._blame(waiter, url, same, self._rank_of_url(lane, url, same, now))
             if url in lane.flows:
                 waiter.key = url
         # If one other caller made all the lane's recent holds, they say nothing about this request.
@@ -159,14 +168,25 @@ class Classifier:
             lane.step, lane.quick_granted, lane.quick_at = step, -math.inf, -math.inf
             lane.verdicts = deque((each for each in lane.verdicts if each < 0), VERDICTS)
 
-    def _blame(self, waiter: Waiter, key: int, holds: list[Permit]) -> None:
-        lane = waiter.lane
+    def _rank_of_url(self, lane: Lane, url: int, holds: list[Permit], now: float) -> Rank:
+        """Many requests for one page are ordinary traffic, for as long as they stay quick."""
+        quick = 0 < lane.flows.get(url, lane).mean_hold < self._scheduler.threshold
+        if quick and not (any(permit.slow for permit in holds) or self._all_slow(lane, now)):
+            return max(lane.rank, POPULAR)
+        return _suspect_rank(lane)
+
+    def _blame(self, waiter: Waiter, key: int, holds: list[Permit], rank: Rank) -> None:
+        """Put the waiter and the `holds` of its caller or URL behind the lane's other work."""
         waiter.key = waiter.blamed = key
-        waiter.rank = CRITICAL_SUSPECT if lane.critical else max(lane.rank, SUSPECT)
+        waiter.rank = rank
         for permit in holds:
-            if permit.blamed != key:
-                permit.blamed = permit.flow = key
-                self._scheduler.demote(permit, waiter.rank)
+            permit.blamed = permit.flow = key
+            if permit.rank < rank:
+                self._scheduler.demote(permit, rank)
+
+
+def _suspect_rank(lane: Lane) -> Rank:
+    return CRITICAL_SUSPECT if lane.critical else max(lane.rank, SUSPECT)
 
 
 def is_brief(lane: Lane, scheduler: Scheduler, held_for: float = 0.0) -> bool:

@@ -11,7 +11,16 @@ from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.dispatcher import Dispatcher
 from dbguard._admission.fleet import Fleet
-from dbguard._admission.lane import CRITICAL, PING, QUICK, UNKNOWN_KEY, Lane, Permit, Waiter
+from dbguard._admission.lane import (
+    CRITICAL,
+    PING,
+    POPULAR,
+    QUICK,
+    UNKNOWN_KEY,
+    Lane,
+    Permit,
+    Waiter,
+)
 from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import breaker_open, explain, silence
 from dbguard._admission.proofs import Proofs
@@ -145,7 +154,7 @@ class Gate:
             if not (between_turns or lane.overruns):
                 lane.breaker.succeeded(now, now)
             return self.dispatcher.grant(waiter, now)
-        if waiter.rank > QUICK:
+        if waiter.rank > POPULAR:
             self._pressed_at = now
         waiter.nested = any(permit.owner == waiter.owner for permit in scheduler.permits)
         if waiter.wake is None:
@@ -285,8 +294,8 @@ class Gate:
             self.reclaimer.answered_at = now
             if permit.sql and permit.granted > self.proofs.answered_began:
                 self.proofs.answered_began = permit.granted
-            if rank <= QUICK:
-                self._busy[rank] += hold
+            if rank <= POPULAR:
+                self._busy[rank is not CRITICAL] += hold
             if rank is not CRITICAL:
                 scheduler.quick_at = now
             if (wait > SLOW or scheduler.overloaded) and not permit.contended:
@@ -400,10 +409,7 @@ class Gate:
     def _control(self, now: float) -> None:
         scheduler, controller = self.scheduler, self.controller
         others, last = self.fleet.others(now), self.fleet.last
-        queued = (
-            scheduler.waiting
-            > scheduler.waiting_by_rank[CRITICAL] + scheduler.waiting_by_rank[QUICK]
-        )
+        queued = any(scheduler.waiting_by_rank[POPULAR + 1 :])
         controller.review(
             now,
             sum(permit.rank is not UNKNOWN_KEY for permit in scheduler.slow) + others,

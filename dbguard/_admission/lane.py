@@ -31,19 +31,21 @@ PING = LaneSpec("ping", Tier.BACKGROUND)
 class Rank(enum.IntEnum):
     """The order in which waiters are served, lowest first.
 
-    Critical work comes first, then quick work, suspects on critical routes, other suspects, and
-    look-ups of keys that a filter calls absent. To keep any rank from starving, one that holds no
-    connection goes before those that do. The last rank never moves up in this way.
+    Critical work comes first, then quick work, popular work, suspects on critical routes, other
+    suspects, and look-ups of keys that a filter calls absent. To keep any rank from starving, one
+    that holds no connection goes before those that do. The last rank never moves up in this way.
     """
 
     CRITICAL = 0
     QUICK = 1
-    CRITICAL_SUSPECT = 2
-    SUSPECT = 3
-    UNKNOWN_KEY = 4
+    POPULAR = 2
+    """Several requests for its URL hold connections, but briefly, so the budget does not apply."""
+    CRITICAL_SUSPECT = 3
+    SUSPECT = 4
+    UNKNOWN_KEY = 5
 
 
-CRITICAL, QUICK, CRITICAL_SUSPECT, SUSPECT, UNKNOWN_KEY = Rank
+CRITICAL, QUICK, POPULAR, CRITICAL_SUSPECT, SUSPECT, UNKNOWN_KEY = Rank
 
 
 @dataclass(eq=False, slots=True)

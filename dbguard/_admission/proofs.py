@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from dbguard._admission.fleet import Fleet
-from dbguard._admission.lane import QUICK, Permit
+from dbguard._admission.lane import POPULAR, Permit
 from dbguard._admission.scheduler import Scheduler
 from dbguard._core.policy import SLOW
 
@@ -35,7 +35,7 @@ class Proofs:
         if self._fleet.room.pooled and now - began > JITTER and not permit.proved:
             permit.since = permit.granted = now
             permit.slow, permit.overtaken = False, math.inf
-            if permit.rank <= QUICK:
+            if permit.rank <= POPULAR:
                 self._scheduler.slow.discard(permit)
 
     def review(self, permit: Permit, now: float) -> None:

@@ -12,6 +12,7 @@ from dbguard._admission.lane import (
     CRITICAL,
     CRITICAL_SUSPECT,
     EARLY,
+    POPULAR,
     QUICK,
     SUSPECT,
     Flow,
@@ -116,7 +117,7 @@ class Scheduler:
         if (free := self.free()) <= 0:
             return False
         if rank is not QUICK:
-            return self._suspects_have_room() and not (lane.overruns and lane.permits)
+            return self._rank_has_room(rank) and not (lane.overruns and lane.permits)
         return free > self.spare or self._may_take_the_last(waiter, now)
 
     def grant(
@@ -128,7 +129,7 @@ class Scheduler:
         self.permits.add(permit)
         permit.lane.permits.add(permit)
         self.held[rank := permit.rank] += 1
-        if rank > QUICK:
+        if rank > POPULAR:
             self.slow.add(permit)
         return permit
 
@@ -146,7 +147,8 @@ class Scheduler:
         self.held[permit.rank] -= 1
         self.held[rank] += 1
         permit.rank = rank
-        self.slow.add(permit)
+        if rank > POPULAR or permit.slow:
+            self.slow.add(permit)
 
     def charge(self, permit: Permit, seconds: float) -> None:
         """Set the total that the permit's lane and flow are charged for this hold to `seconds`."""
@@ -201,9 +203,7 @@ class Scheduler:
         if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
             ranks.sort(key=lambda rank: self.held[rank] > 0 or rank > SUSPECT)
         for rank in ranks:
-            if rank is CRITICAL or (
-                self.free() > 0 if rank is QUICK else self._suspects_have_room()
-            ):
+            if rank is CRITICAL or self._rank_has_room(rank):
                 pick = partial(self._next_of, rank, now, held_back)
                 if (waiter := self._queues[rank].find(pick)) is not None:
                     return waiter
@@ -256,8 +256,10 @@ class Scheduler:
         has_headroom = stuck and self.spare > 0 and self.free() > 0
         return has_headroom and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
 
-    def _suspects_have_room(self) -> bool:
-        """Whether a suspect may start. One may run even if unpredicted holds fill the budget."""
+    def _rank_has_room(self, rank: Rank) -> bool:
+        if rank <= POPULAR:
+            return self.free() > (self.spare if rank is POPULAR and self.permits else 0)
+        # One suspect may always run, even if holds that turned out slow have used up the budget.
         within = len(self.slow) < self.budget or not sum(self.held[CRITICAL_SUSPECT:])
         return within and self.free() > (self.spare if self.slow else 0)
 

@@ -54,6 +54,11 @@ class Load:
         """Whether the entry was made here, rather than found."""
         self.error: Exception | None = None
 
+    @property
+    def began(self) -> float:
+        """The earliest time at which it may have read its rows."""
+        return min(self.started, self.call.reads_from)
+
     def give_up(self, error: Exception) -> None:
         self.error = error
         self.answered.set()
@@ -77,8 +82,12 @@ class Cache:
 
     async def fetch(self, call: Call) -> Load:
         """Join the key's load or start it, and wait for as long as that makes sense."""
+        came = self.clock()
         while True:
+            self.store.catch_up()
             load = self._join(call)
+            # A load's inherited tags are known only at its end, so that is when to check them.
+            doubted = load.call is not call and load.began <= min(came, self.store.invalidated_at)
             if load.call is call and not load.answered.is_set:
                 if call.context is None:
                     await self._run(load)
@@ -88,7 +97,9 @@ class Cache:
                 self._look(load, 0.0, patient=False)
             if not load.answered.is_set:
                 await self._wait(load, call)
-            if load.call is call or not isinstance(load.error, NotForOthers):
+            tags = load.entry.tags if doubted and load.entry is not None else ()
+            outdated = self.store.invalidated_since(tags, load.began)
+            if load.call is call or not (outdated or isinstance(load.error, NotForOthers)):
                 return load
 
     def refresh(self, call: Call) -> None:
@@ -170,9 +181,8 @@ class Cache:
         return load
 
     def _worth_joining(self, load: Load, now: float) -> bool:
-        began = min(load.started, load.call.reads_from)
         hung = now - load.started >= load.call.source.hung_after
-        return not (hung or self.store.invalidated_since(load.call.tags, began))
+        return not (hung or self.store.invalidated_since(load.call.tags, load.began))
 
     async def _found(self, load: Load) -> bool:
         """Whether Redis has a fresh copy, which saves starting a task or a thread for the load."""

@@ -38,6 +38,8 @@ class Store:
         self._invalidated: OrderedDict[str, float] = OrderedDict()
         self._forgotten_at = -math.inf
         """Every tag is assumed to have been invalidated at this time, as earlier ones are lost."""
+        self.invalidated_at = -math.inf
+        """When any tag was last invalidated, or may have been."""
         self._changes = 0
         self.behind: Callable[[], bool] = bool
         """Whether other processes have invalidated something that `catch_up` would apply."""
@@ -103,6 +105,7 @@ class Store:
 
     def invalidate(self, tags: Iterable[str], now: float) -> None:
         with self._lock:
+            self.invalidated_at = now
             for tag in tags:
                 self._invalidated[tag] = now
                 self._invalidated.move_to_end(tag)
@@ -120,7 +123,7 @@ class Store:
         The entries are not removed, or a restart of Redis would leave no stale copies to serve.
         """
         with self._lock:
-            self._forgotten_at = now
+            self._forgotten_at = self.invalidated_at = now
             for partition in (self._values, self._misses):
                 for entry in partition.entries.values():
                     if entry.tags:

@@ -78,6 +78,26 @@ def test_a_healthy_load_is_answered_in_full(name, others, seed):
         assert refused(own) == []
 
 
+def popular_pages():
+    """They keep seven of ten connections busy, and each route is always asked for one URL."""
+    return [Stream(route, NORMAL, 70, sleep=0.05, cpu=0.0005, url=one) for route in "ab"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_popular_quick_pages_catch_up_after_a_pause(seed):
+    world = World(seed, streams := popular_pages())
+    world.later(3, world.database.lock, None, 0.3)
+    world.run(8)
+    assert max(request.took for stream in streams for request in stream.between(5)) < 0.25
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_popular_quick_pages_do_not_share_the_budget_of_slow_work(seed):
+    streams, report = popular_pages(), Stream("report", NORMAL, 20, cpu=0.3, start=1, url=anyone)
+    World(seed, [*streams, report]).run(8)
+    assert max(request.took for stream in streams for request in stream.between(4)) < 0.5
+
+
 @pytest.mark.parametrize("tier", [NORMAL, CRITICAL])
 def test_requests_that_each_need_a_second_connection_do_not_deadlock(tier):
     streams = [Stream("nested", tier, 0, burst=15, sessions=2, sleep=0.05, unsafe=True)]

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import enum
+import functools
 import itertools
+import operator
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +116,33 @@ def test_it_takes_effect_at_the_real_commit(worker, sell):
     assert stock() == 10
     sell(stock)
     assert elsewhere(stock) == 9
+
+
+@pytest.mark.parametrize("tagged", ["itself", "what it calls"])
+@pytest.mark.parametrize("writer", ["this worker", "another"])
+async def test_a_later_caller_gets_nothing_of_an_older_load(new_guard, store, tagged, writer):
+    guard, other, stock, go = new_guard(**store), new_guard(**store), [10], asyncio.Event()
+    take, has_read = functools.partial(operator.getitem, stock, 0), asyncio.Event()
+
+    @guard.cached(60, tags="stock")
+    async def inner() -> int:
+        return take()
+
+    @guard.cached(60, tags=["stock"] if tagged == "itself" else [])
+    async def outer() -> int:
+        found = await inner()
+        has_read.set()
+        await go.wait()
+        return found
+
+    early = asyncio.create_task(outer())
+    await has_read.wait()
+    stock[0] = 9
+    await (guard if writer == "this worker" else other).ainvalidate("stock")
+    late = asyncio.create_task(outer())
+    await asyncio.sleep(0.01)
+    go.set()
+    assert await asyncio.gather(early, late) == [10, 9]
 
 
 def test_a_row_that_a_session_has_held_since_before_is_not_stored(sync_engine, new_guard, store):

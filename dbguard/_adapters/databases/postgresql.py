@@ -18,8 +18,11 @@ _SERVER = (
     "extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, pg_is_in_recovery()"
 )
 # Only `pg_locks` shows other roles' waits. A wait for a row gets its table from the tuple lock.
+# A session that has prepared a statement is still "active" while it waits for the client to run it.
 _SESSIONS = f"""
-SELECT pid, usesysid, usename::text, application_name, state,
+SELECT pid, usesysid, usename::text, application_name,
+  CASE WHEN (state, wait_event) = ('active', 'ClientRead') THEN 'idle in transaction'
+    ELSE state END,
   extract(epoch FROM now() - xact_start)::float8, left(query, 4000),
   backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
   CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,

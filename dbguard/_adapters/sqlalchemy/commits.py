@@ -95,14 +95,14 @@ class Commits:
 
     def _before(self, connection: Any, permit: Permit | None, request: RequestContext) -> None:
         """Check and note a commit before it is sent, as it may succeed though its reply is lost."""
+        if permit is not None and permit.aborted and (refusal := aborted(permit)) is not None:
+            self._dialect.do_rollback(connection)
+            raise refusal
         if request.invoked:
             request.committed_call = True
         # Check the permit too, since the write may have been made before this lane was entered.
         if not (request.wrote or request.called or (permit is not None and permit.wrote)):
             return
-        if permit is not None and permit.wrote and (refusal := aborted(permit)) is not None:
-            self._dialect.do_rollback(connection)
-            raise refusal
         if request.job is not None:
             parker: Parker = TaskParker() if self._dialect.is_async else ThreadParker()
             try:

@@ -192,9 +192,8 @@ class Statements:
         try:
             self._database.run(statement)
         except Exception:
-            stopped = self._clock() - began >= statement.seconds
-            if stopped and permit.wrote and self._database.spoils(statement):
-                abort(permit, statement.context, overdue(permit), whole=permit.link is None)
+            if self._clock() - began >= statement.seconds and self._database.spoils(statement):
+                _spoil(permit, statement.context, statement.request)
             raise
         finally:
             permit.due = math.inf
@@ -222,6 +221,8 @@ class Statements:
             stopped = isinstance(error, Overloaded) or self._clock() >= due
             if stopped and self._database.stops_from_side:
                 permit.link.sever(error if isinstance(error, Overloaded) else overdue(permit))
+            if stopped:
+                _spoil(permit, context, request)
             raise
         finally:
             permit.due = math.inf
@@ -241,3 +242,9 @@ class Statements:
         if links is not None and ping is not None:
             links.note(permit.link, ping)
         self._server.say_what_is_missing(permit.link)
+
+
+def _spoil(permit: Permit, context: Any, request: RequestContext | None) -> None:
+    """A stopped statement has lost its transaction. If that may have written, fail its commit."""
+    if permit.wrote or (request is not None and (request.called or request.invoked)):
+        abort(permit, context, overdue(permit), whole=permit.link is None)

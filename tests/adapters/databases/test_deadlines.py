@@ -234,6 +234,32 @@ async def test_a_stopped_write_never_passes_for_half_a_commit(shop, driver):
     assert (answer, stored) == (("stored", 1) if driver in MARIADB else ("fallback", 0))
 
 
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "psycopg2"])
+@pytest.mark.parametrize("how", ["while fetching", "after a function"])
+async def test_no_way_to_lose_a_write_passes_for_a_commit(shop, server, how):
+    server.execute("DROP TABLE IF EXISTS notes; CREATE TABLE notes (n int)")
+    server.execute(
+        "CREATE OR REPLACE FUNCTION note() RETURNS int LANGUAGE sql "
+        "AS 'INSERT INTO notes VALUES (1) RETURNING n'"
+    )
+    slow_row = sa.text("SELECT pg_sleep(100 * (i / 60)) FROM generate_series(1, 60) AS i")
+
+    def work(connection):
+        streams = how == "while fetching"
+        connection.exec_driver_sql("INSERT INTO notes VALUES (1)" if streams else "SELECT note()")
+        with contextlib.suppress(Exception):
+            connection.execute(
+                slow_row, execution_options={"yield_per": 2} if streams else {}
+            ).all()
+        with pytest.raises(Overloaded):
+            connection.commit()
+        return "told"
+
+    route(shop, "/page", work, shop.guard.protect(deadline=0.5))
+    assert await shop.read() == "told"
+    assert server.execute("SELECT count(*) FROM notes") == [(0,)]
+
+
 @pytest.mark.parametrize("driver", MARIADB)
 async def test_a_lock_that_was_not_got_is_not_taken_for_one(shop, server, driver, sync_engine):
     shop.page("SELECT GET_LOCK('stock', 100)", deadline=0.02)

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import math
+from unittest import mock
 
+import asyncpg
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -95,6 +97,27 @@ async def test_a_connection_dies_as_a_ping_returns_it(started, new_shop, server)
     sa.event.listen(engine, "reset", lambda *_: hung or hung.append(relay.hang()))
     hooks_of(engine).admission.send_ping()
     await until(lambda: hung and held(shop.engine) == 0)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg"])
+async def test_a_connection_dies_between_preparing_and_running(started, new_shop, server):
+    shop = await new_shop(relay := started(Relay(server)))
+    prepare = asyncpg.Connection.prepare
+
+    async def prepare_and_hang(connection, text, **options):
+        prepared = await prepare(connection, text, **options)
+        if "never_run" in text:
+            relay.hang()
+        return prepared
+
+    @shop.app.get("/new")
+    async def new():
+        await shop.run(lambda connection: connection.exec_driver_sql("SELECT 1 AS never_run"))
+
+    with mock.patch.object(asyncpg.Connection, "prepare", prepare_and_hang):
+        async with asyncio.timeout(30):
+            assert (await shop.get("/new")).status_code == 503
+    await recovers(shop)
 
 
 @on_postgresql
