@@ -119,6 +119,7 @@ class Components:
             self.cache.sizes,
             self.job_runner.figures,
             lambda: self._diagnoser.last.kind,
+            self.lanes.critical.copy,
         )
         self.services = Services(
             self.rules,

@@ -68,7 +68,7 @@ class Admission:
         self._effects.append(partial(self._on_change, lane, state, cause))
 
     def budget_changed(self, budget: float, reason: str) -> None:
-        amount = "not limited" if budget == math.inf else f"limited to {budget:.0f} connections"
+        amount = "not limited" if budget == math.inf else f"limited to {budget:.0f} at once"
         line = 'Slow work on "%s" is %s, since %s.'
         self._effects.append(partial(logger.info, line, self.gate.name, amount, reason))
 

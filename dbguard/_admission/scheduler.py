@@ -116,8 +116,8 @@ class Scheduler:
             return len(self.permits) < self.capacity and not (whole or self._would_lock_out(lane))
         if (free := self.free()) <= 0:
             return False
-        if rank is not QUICK:
-            return self._rank_has_room(rank) and not (lane.overruns and lane.permits)
+        if rank > POPULAR:
+            return self._suspects_have_room() and not (lane.overruns and lane.permits)
         return free > self.spare or self._may_take_the_last(waiter, now)
 
     def grant(
@@ -203,7 +203,9 @@ class Scheduler:
         if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
             ranks.sort(key=lambda rank: self.held[rank] > 0 or rank > SUSPECT)
         for rank in ranks:
-            if rank is CRITICAL or self._rank_has_room(rank):
+            if rank is CRITICAL or (
+                self.free() > 0 if rank <= POPULAR else self._suspects_have_room()
+            ):
                 pick = partial(self._next_of, rank, now, held_back)
                 if (waiter := self._queues[rank].find(pick)) is not None:
                     return waiter
@@ -241,6 +243,8 @@ class Scheduler:
             return False  # New background work can afford to wait for an ordinary turn.
         if not self.slow and now - lane.quick_at < SLOW / 4:
             return True
+        if waiter.rank is POPULAR:
+            return False
         callers = [permit.caller for permit in lane.permits if not permit.blamed]
         one = callers[0] if len(callers) > 1 and len(set(callers)) == 1 else None
         another = one and waiter.caller and one != waiter.caller
@@ -256,10 +260,8 @@ class Scheduler:
         has_headroom = stuck and self.spare > 0 and self.free() > 0
         return has_headroom and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
 
-    def _rank_has_room(self, rank: Rank) -> bool:
-        if rank <= POPULAR:
-            return self.free() > (self.spare if rank is POPULAR and self.permits else 0)
-        # One suspect may always run, even if holds that turned out slow have used up the budget.
+    def _suspects_have_room(self) -> bool:
+        """One suspect may always run, even if holds that turned out slow used up the budget."""
         within = len(self.slow) < self.budget or not sum(self.held[CRITICAL_SUSPECT:])
         return within and self.free() > (self.spare if self.slow else 0)
 

@@ -10,7 +10,8 @@ def demo(options: Namespace) -> int:
         from dbguard._demo import replay  # noqa: PLC0415 (needs the extra)
     except ModuleNotFoundError as error:
         raise Failure(
-            f'the demo needs {error.name}. In dbguard\'s checkout, run: pip install ".[demo]"'
+            f"the demo needs {error.name}. Install dbguard with its extra: "
+            'pip install ".[demo]" in a clone, or pip install "dbguard[demo] @ git+URL"'
         ) from None
     try:
         (replay.keep_serving if options.serve else replay.run)(

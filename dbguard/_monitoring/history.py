@@ -13,7 +13,7 @@ from dbguard._monitoring.incidents import ENDS_AFTER, SETTLES, Record
 from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Diagnosis, Event, Incident
 from dbguard._monitoring.steady import answer_of
-from dbguard._monitoring.words import duration
+from dbguard._monitoring.words import counted, duration
 
 SAVE_EVERY = 1.0
 """Seconds between saves of the open incident, which is all that a killed worker loses."""
@@ -108,10 +108,9 @@ class History:
         if ended:
             self._log(record)
             whole = self._records[-1]
-            line = "Incident %s is over, after %s. %d requests had no real answer."
-            logger.warning(
-                line, whole.id, duration(whole.until - whole.at), sum(whole.refused.values())
-            )
+            line = "Incident %s is over, after %s. %s had no real answer."
+            refused = counted(sum(whole.refused.values()), "request")
+            logger.warning(line, whole.id, duration(whole.until - whole.at), refused)
 
     def _take(self, *records: Record) -> None:
         with self._lock:

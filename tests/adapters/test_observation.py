@@ -60,6 +60,13 @@ async def test_lanes_are_measured(shop, clock):
     assert value("acquire_seconds_sum") == pytest.approx(0.04)
 
 
+async def test_a_critical_route_is_named_before_its_first_connection(shop):
+    shop.app.get("/page")(shop.guard.critical()(shop.query))
+    shop.guard.controls.degrade("/page")
+    assert (await shop.get("/page")).status_code == 503
+    assert shop.registry.get_sample_value("dbguard_lane_info", LANE | {"tier": "critical"}) == 1
+
+
 async def test_quick_lanes_of_a_large_app_share_their_series(shop, clock):
     async def slow():
         async with shop.engine.connect():

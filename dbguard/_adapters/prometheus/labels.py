@@ -4,9 +4,7 @@ from dbguard._admission.lane import Lane
 from dbguard._core.policy import SLOW
 
 FIRST = 15
-"""This many lanes of an engine always get their own series, which covers a small app."""
-MOST = 100
-"""Further lanes get their own series once they are in trouble, up to this many in all."""
+"""This many lanes of an engine get their own series at once. Others do once in trouble."""
 
 
 class LaneLabels:
@@ -20,7 +18,7 @@ class LaneLabels:
         own, name = self._own.setdefault(engine, set()), lane.spec.name
         if name in own or lane.critical:
             return name
-        if len(own) < FIRST or (len(own) < MOST and _in_trouble(lane)):
+        if len(own) < FIRST or _in_trouble(lane):
             own.add(name)
             return name
         return f"other {lane.spec.tier.value} lanes"

@@ -22,7 +22,7 @@ from dbguard._admission.gate import Gate
 from dbguard._admission.lane import Lane
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
-from dbguard._core.policy import LaneSpec
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.settings import unique
 
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
@@ -124,6 +124,7 @@ class Metrics:
         sizes: Callable[[], tuple[int, Mapping[str, int]]],
         jobs: Callable[[], Iterable[tuple[str, float | None, bool, float]]],
         diagnosis: Callable[[], str],
+        critical: Callable[[], Iterable[str]],
     ) -> None:
         if registry not in _registries:
             families = _Families()
@@ -136,6 +137,7 @@ class Metrics:
         self._sizes = sizes
         self._jobs = jobs
         self._diagnosis = diagnosis
+        self._critical = critical
         self._lifecycle = lifecycle
         self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
         self._failure_logged = False
@@ -252,6 +254,8 @@ class Metrics:
         families, groups = self._families, defaultdict[str, list[Lane]](list)
         for lane in list(gate.lanes.values()):
             groups[self._labels.of(gate.name, lane)].append(lane)
+        for name in self._critical():  # Alerts need these, even before their first connection.
+            values[families.tier, (self._name, gate.name, name, Tier.CRITICAL.value)] = 1
         for name, lanes in groups.items():
             labels = (self._name, gate.name, name)
             values[families.held, labels] = sum(lane.held for lane in lanes)
