@@ -182,7 +182,8 @@ class Cache:
 
     def _worth_joining(self, load: Load, now: float) -> bool:
         hung = now - load.started >= load.call.source.hung_after
-        return not (hung or self.store.invalidated_since(load.call.tags, load.began))
+        tags = (load.entry or load.call).tags
+        return not (hung or self.store.invalidated_since(tags, load.began))
 
     async def _found(self, load: Load) -> bool:
         """Whether Redis has a fresh copy, which saves starting a task or a thread for the load."""

@@ -34,7 +34,7 @@ _EMPTY_CONTEXT = repr([])
 """What `KeyBuilder.caller` gives when no context variable is set, as in a scheduled run."""
 _INTERRUPTED = ("is shutting down", "was cancelled")
 _NOT_RUN = {
-    "busy": "a run that may have other arguments holds its lease",
+    "busy": "a run is alive that may not do this call's work",
     "paused": "it is paused",
     "away": "its lease cannot be reached",
 }
@@ -233,8 +233,10 @@ class Job:
         """Return a key that is equal in every process for equal plain arguments and context.
 
         A call that cannot be compared gets a random key, so it is never taken for a duplicate.
+        The same goes for a call by the live run itself, which is asking for further work.
         """
-        if caller is not None:
+        request = current.get()
+        if caller is not None and not (request and request.job and request.job is self.run):
             with contextlib.suppress(NotPlain, TypeError, ValueError):
                 bound = inspect.signature(self._function).bind(*args, **kwargs)
                 bound.apply_defaults()

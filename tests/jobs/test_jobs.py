@@ -113,14 +113,13 @@ async def test_a_call_with_other_arguments_is_never_dropped(new_guard, store):
     assert mailed == ["ann", "bob"]
 
 
-async def test_a_run_that_calls_its_own_job_is_treated_like_any_caller(new_guard, store):
+async def test_a_run_that_calls_its_own_job_is_told_that_nothing_was_done(new_guard, store):
     @new_guard(**store).job("mail")
     async def mail(to):
-        with pytest.raises(Overloaded, match="was not run"):
-            await mail("bob")
-        return [await mail(to)]
+        await mail(to)
 
-    assert await mail("ann") == [None]
+    with pytest.raises(Overloaded, match="was not run"):
+        await mail("ann")
 
 
 async def test_a_run_that_a_deploy_cancels_is_still_due(new_guard, store, caplog):
