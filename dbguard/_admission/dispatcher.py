@@ -64,9 +64,8 @@ class Dispatcher:
 
     def reclassify(self, permit: Permit, now: float) -> None:
         """Reclassify the flows whose rank may change now that `permit` is slow or has ended."""
-        flows, scheduler = permit.lane.flows, self._scheduler
-        may_change = permit.slow or any(scheduler.waiting_by_rank[QUICK + 1 :])
-        for key in {permit.caller, permit.url, None} if flows and may_change else ():
+        flows = permit.lane.flows
+        for key in {permit.caller, permit.url, None} if flows else ():
             if (flow := flows.get(key)) is not None and (permit.slow or flow.rank > QUICK):
                 self._refile(flow.oldest(), now)
 

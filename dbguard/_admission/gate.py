@@ -295,7 +295,7 @@ class Gate:
             if permit.sql and permit.granted > self.proofs.answered_began:
                 self.proofs.answered_began = permit.granted
             if rank <= POPULAR:
-                self._busy[rank is not CRITICAL] += hold
+                self._busy[min(rank, QUICK)] += hold
             if rank is not CRITICAL:
                 scheduler.quick_at = now
             if (wait > SLOW or scheduler.overloaded) and not permit.contended:

@@ -244,7 +244,7 @@ class Scheduler:
         if not self.slow and now - lane.quick_at < SLOW / 4:
             return True
         if waiter.rank is POPULAR:
-            return False
+            return False  # Its URL holds several connections already, and may be turning slow.
         callers = [permit.caller for permit in lane.permits if not permit.blamed]
         one = callers[0] if len(callers) > 1 and len(set(callers)) == 1 else None
         another = one and waiter.caller and one != waiter.caller

@@ -11,8 +11,8 @@ T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
 
 
-def dump(value: object) -> bytes:
-    text: bytes = _adapter(type(value)).dump_json(value)
+def dump(value: object, *, exclude: set[str] | None = None) -> bytes:
+    text: bytes = _adapter(type(value)).dump_json(value, exclude=exclude)
     return text
 
 

@@ -3,9 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-
-from pydantic import TypeAdapter, ValidationError
 
 from dbguard._adapters.databases import classify
 from dbguard._adapters.databases.base import Database
@@ -16,6 +13,7 @@ from dbguard._admission.liveness import View
 from dbguard._core.log import LogOnce
 from dbguard._core.tags import digest
 from dbguard._monitoring.inside import Sessions, inside
+from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Inside
 
 EVERY = 0.5
@@ -36,11 +34,6 @@ class Look:
     """Whether a new connection was opened for this look."""
     began: float = -math.inf
     """When the look began, on this worker's clock. An estimate errs on the early side."""
-
-
-@cache
-def _looks() -> TypeAdapter[Look]:
-    return TypeAdapter(Look)
 
 
 class Watcher:
@@ -88,7 +81,7 @@ class Watcher:
         if self._pending is not None:
             look = self._finish(patience, now)
             if look is not None:
-                self._heard = _looks().dump_json(look, exclude={"began"}).decode()
+                self._heard = dump(look, exclude={"began"}).decode()
                 # After a failure, give up the turn sooner, since another worker may get through.
                 lasts = EVERY + ASK_EVERY if look.view else max(0.001, EVERY - look.took)
                 shared = Write(self._shared, self._heard, KEPT, force=True)
@@ -108,9 +101,7 @@ class Watcher:
         if not note or note.value == self._heard:
             return None
         self._heard = note.value
-        try:
-            look = _looks().validate_json(note.value)
-        except ValidationError:  # Another release of dbguard wrote it.
+        if (look := load(Look, note.value)) is None:
             return None
         look.began = now - (KEPT - note.left) - look.took
         self.last, self._seen_at = look, look.began + look.took
