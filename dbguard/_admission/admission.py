@@ -10,6 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from dbguard._admission.breaker import State
+from dbguard._admission.brief_queue import BRIEF
 from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import EARLY, Permit, Waiter
 from dbguard._admission.ledger import Ask, Reply
@@ -140,7 +141,28 @@ class Admission:
         """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
         with self._lock:
             gate, now = self.gate, self.clock()
-            waiter = self._waiter(request, owner, task_id, parker.wake if parker else None, now)
+            lane, wake, brief = gate.lane(request.lane), parker.wake if parker else None, None
+            if wake and not request.checkouts and gate.brief.takes(lane, now):
+                brief = Waiter(lane, owner, task_id, now, now, wake, weakref.ref(request))
+                gate.brief.waiters[brief] = None
+        if self._jobs:
+            self._settle()
+        if brief is not None and parker is not None:
+            try:
+                await parker.park(BRIEF)
+            except BaseException:
+                self._soon(partial(gate.withdraw, brief))
+                raise
+            if brief.permit is None:
+                with self._locked() as now:
+                    gate.brief.leave(brief, now)
+            if brief.permit is not None:
+                return brief.permit
+        with self._lock:
+            now = self.clock()
+            waiter = self._waiter(request, owner, task_id, wake, now)
+            if brief is not None:
+                waiter.since -= now - brief.asked
             waiter.provisional = provisional
             gate.ask(waiter, now)
             poll_interval = gate.review(waiter, now)
@@ -158,11 +180,13 @@ class Admission:
         raise copy_of(waiter.refusal or Overloaded())
 
     def held_back(self, request: RequestContext) -> Waiter | None:
-        """Predict whether `request` would have to queue, and if so return its classified waiter."""
+        """Predict whether `request` would have to queue, and if so return its waiter."""
         lane = self.gate.lanes.get(request.lane)
         if lane is None or self.gate.is_clear(lane, self.clock()):
             return None
         with self._locked() as now:
+            if self.gate.brief.takes(lane, now):
+                return Waiter(lane, request.owner, EARLY, now, now, None, weakref.ref(request))
             waiter = self._waiter(request, request.owner, EARLY, None, now)
             return None if self.gate.has_room(waiter, now) else waiter
 

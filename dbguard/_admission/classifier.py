@@ -7,6 +7,7 @@ Scanning a lane's permits is cheap, because the size of the pool bounds their nu
 import math
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.lane import (
@@ -37,6 +38,8 @@ MIX_LASTS = 10.0
 TRIAL, EARLIER = "trial", "earlier"
 """Flows that are quick even in a suspect lane: trials, and checkouts before the slow one."""
 
+_caller_of, _blame_of = attrgetter("caller"), attrgetter("blamed")
+
 
 class Classifier:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -55,24 +58,22 @@ class Classifier:
         if waiter.trial:
             waiter.key, waiter.rank = TRIAL, lane.rank
             return None
-        own = []
-        for permit in lane.permits:
-            if permit.caller is None and permit.request and (request := permit.request()):
-                permit.caller, permit.url = request.identity()
-            if permit.caller == caller:
-                own.append(permit)
+        callers = list(map(_caller_of, lane.permits))
+        if None in callers:
+            callers = list(map(_identify, lane.permits))
         verdicts = lane.verdicts
         quick, slow = verdicts.count(caller), verdicts.count(~caller)
         # Blaming a caller who makes all of a lane's requests, such as a proxy, explains nothing.
         alone = not caller or quick + slow == len(verdicts) >= CONVINCING
-        waiter.key = caller if alone or own or caller in lane.flows else None
+        waiter.key = caller if alone or caller in callers or caller in lane.flows else None
         if alone:
-            for permit in own:
+            for permit in lane.permits if caller in map(_blame_of, lane.permits) else ():
                 if permit.blamed == caller:
                     permit.blamed, lane.slow_run = None, lane.slow_run + permit.slow
         elif slow > quick or not quick:
             # Critical work is a suspect only for its caller's current holds, never for past ones.
             known = slow >= REPEATED and not lane.critical
+            own = [p for p in lane.permits if p.caller == caller] if caller in callers else []
             if known or (own and any(p.owner != waiter.owner or p.blamed for p in own)):
                 return self._blame(waiter, caller, own, _suspect_rank(lane))
         if url:
@@ -183,6 +184,13 @@ class Classifier:
             permit.blamed = permit.flow = key
             if permit.rank < rank:
                 self._scheduler.demote(permit, rank)
+
+
+def _identify(permit: Permit) -> int | None:
+    """Return the permit's caller. Look it up first if the permit was granted without."""
+    if permit.caller is None and permit.request and (request := permit.request()):
+        permit.caller, permit.url = request.identity()
+    return permit.caller
 
 
 def _suspect_rank(lane: Lane) -> Rank:

@@ -62,6 +62,14 @@ class Dispatcher:
         if not scheduler.victims and is_victim(lane, waiter.rank) and waiter.asked < now:
             self._reclaimer.served(now)
 
+    def pass_on(self, permit: Permit, now: float) -> None:
+        """Charge for a hold that has ended while others wait, and serve the next of them."""
+        self._scheduler.charge(permit, hold := now - permit.since)
+        if (flow := permit.lane.flows.get(permit.flow)) is not None:
+            flow.mean_hold += (hold - flow.mean_hold) / 2
+        self.reclassify(permit, now)
+        self.dispatch(now)
+
     def reclassify(self, permit: Permit, now: float) -> None:
         """Reclassify the flows whose rank may change now that `permit` is slow or has ended."""
         flows = permit.lane.flows

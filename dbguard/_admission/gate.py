@@ -1,12 +1,15 @@
 """One engine's gate, which joins the parts of admission. `Admission` holds its lock."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Protocol
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import WINDOW, Breaker, State
+from dbguard._admission.brief_queue import BriefQueue
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.dispatcher import Dispatcher
@@ -26,7 +29,7 @@ from dbguard._admission.messages import breaker_open, explain, silence
 from dbguard._admission.proofs import Proofs
 from dbguard._admission.reclaim import Reclaimer
 from dbguard._admission.room import Count
-from dbguard._admission.scheduler import Scheduler
+from dbguard._admission.scheduler import MOMENT, Scheduler
 from dbguard._admission.server_limit import ServerLimit
 from dbguard._admission.wait_policy import WaitPolicy
 from dbguard._core.errors import Overloaded
@@ -35,6 +38,8 @@ from dbguard._core.policy import LONGEST_QUEUE, SLOW, LaneSpec, Tier
 
 TICK = 0.01
 """Seconds between checks of the holds, which bounds how late a slow one is noticed."""
+
+_owner_of = attrgetter("owner")
 
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
@@ -65,6 +70,7 @@ class Gate:
         self.lanes: dict[LaneSpec, Lane] = {}
         self.lag = Lag()
         self.scheduler = scheduler = Scheduler(capacity)
+        self.brief = BriefQueue(scheduler)
         self.classifier = Classifier(scheduler)
         self.controller = Controller(now, effects.budget_changed)
         self.reclaimer = Reclaimer(scheduler)
@@ -90,6 +96,8 @@ class Gate:
         self._ticked_at = now
         self._busy = [0.0, 0.0]
         """Seconds that critical and other quick work have held since the last tick."""
+        self._uneventful = defaultdict[Lane, list[Permit]](list)
+        """Quick holds that ended while nobody waited. `tick` counts them before any decision."""
         self._watched: set[Lane] = set()
         """Lanes that have verdicts to forget or a breaker to close."""
 
@@ -156,7 +164,7 @@ class Gate:
             return self.dispatcher.grant(waiter, now)
         if waiter.rank > POPULAR:
             self._pressed_at = now
-        waiter.nested = any(permit.owner == waiter.owner for permit in scheduler.permits)
+        waiter.nested = waiter.owner in map(_owner_of, scheduler.permits)
         if waiter.wake is None:
             return self._grant_or_refuse(waiter, now)
         if waiter.sheddable and not (probing or waiter.nested) and self._tripped(waiter, now):
@@ -209,6 +217,7 @@ class Gate:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
         lane = waiter.lane
         if now > waiter.asked and waiter.flow is not None:
+            self.brief.long_wait_at = now
             self.tick(now)
             self.dispatcher.look_after(waiter, now)
         if waiter.flow is None:
@@ -255,6 +264,7 @@ class Gate:
 
     def withdraw(self, waiter: Waiter, now: float) -> None:
         """Remove a cancelled waiter, and take back any permit that it had just been granted."""
+        self.brief.waiters.pop(waiter, None)
         self.dispatcher.leave(waiter, now)
         if waiter.permit is not None:
             self.scheduler.take_back(waiter.permit)
@@ -279,23 +289,54 @@ class Gate:
 
     def release(self, permit: Permit, now: float) -> None:
         """Take back a permit whose connection has been returned, and learn from its hold."""
-        scheduler = self.scheduler
+        scheduler, lane = self.scheduler, permit.lane
         if not ((self.shadows and self._end_shadow(permit, now)) or scheduler.take_back(permit)):
             return
-        lane, rank, hold = permit.lane, permit.rank, now - permit.since
-        lane.holds.add(hold)
+        permit.ended = self.returned_at = now
+        if (
+            permit.caller is None
+            and now - permit.since < SLOW
+            and not (scheduler.waiting or lane.slow_run or permit.overran)
+        ):
+            self._uneventful[lane].append(permit)
+        else:
+            if self._uneventful:
+                self._catch_up()
+            self._learn(permit)
+            if scheduler.waiting:
+                self.dispatcher.pass_on(permit, now)
+        if now - self._ticked_at >= TICK:
+            self.tick(now)
+        elif self.brief.waiters:
+            self.brief.serve(now)
+
+    def _catch_up(self) -> None:
+        """Count the uneventful holds. They are alike, so each lane learns only from its last."""
+        for lane, (*earlier, last) in sorted(
+            self._uneventful.items(), key=lambda x: x[1][-1].ended
+        ):
+            if earlier:
+                lane.waits.add_all([permit.since - permit.asked for permit in earlier])
+                lane.holds.add_all(holds := [permit.ended - permit.since for permit in earlier])
+                if lane.rank <= QUICK:
+                    self._busy[lane.rank] += sum(holds)
+            self._learn(last)
+        self._uneventful.clear()
+
+    def _learn(self, permit: Permit) -> None:
+        scheduler, lane, rank, now = self.scheduler, permit.lane, permit.rank, permit.ended
+        lane.holds.add(hold := now - permit.since)
         lane.waits.add(wait := permit.since - permit.asked)
         weight = 0.2 if lane.mean_hold else 1.0
         lane.mean_hold += (hold - lane.mean_hold) * weight
         lane.mean_sql += (permit.sql - lane.mean_sql) * weight
-        self.returned_at = now
         if hold < scheduler.threshold and not (permit.slow or permit.overran or permit.cancelled):
             self.classifier.was_quick(permit, now)
             self.reclaimer.answered_at = now
             if permit.sql and permit.granted > self.proofs.answered_began:
                 self.proofs.answered_began = permit.granted
             if rank <= POPULAR:
-                self._busy[min(rank, QUICK)] += hold
+                self._busy[QUICK if rank else CRITICAL] += hold
             if rank is not CRITICAL:
                 scheduler.quick_at = now
             if (wait > SLOW or scheduler.overloaded) and not permit.contended:
@@ -314,14 +355,6 @@ class Gate:
             self.breaker.succeeded(permit.granted, now)
         if lane.overruns and permit.sql and not permit.overran:
             lane.overruns = False
-        if scheduler.waiting:
-            scheduler.charge(permit, hold)
-            if (flow := lane.flows.get(permit.flow)) is not None:
-                flow.mean_hold += (hold - flow.mean_hold) / 2
-            self.dispatcher.reclassify(permit, now)
-            self.dispatcher.dispatch(now)
-        if now - self._ticked_at >= TICK:
-            self.tick(now)
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """Take back a permit that got no connection. A `failure` counts against a breaker."""
@@ -373,6 +406,8 @@ class Gate:
 
     def tick(self, now: float) -> None:
         """Do the periodic upkeep. Any call into the gate may run this, so it needs no timer."""
+        if self._uneventful:
+            self._catch_up()
         scheduler, passed = self.scheduler, now - self._ticked_at
         if passed < TICK:
             return
@@ -385,7 +420,7 @@ class Gate:
                 self.dispatcher.reclassify(permit, now)
             elif permit.slow and permit.rank is CRITICAL:
                 self._busy[CRITICAL] += passed
-            unproved = permit.owner and not permit.proved and now - permit.since > SLOW / 4
+            unproved = permit.owner and not permit.proved and now - permit.since > MOMENT
             if unproved and permit not in self.controller.pings:
                 self.proofs.review(permit, now)
         if self.fleet.room.pooled and (scheduler.slow or self.fleet.others(now)):
@@ -396,13 +431,15 @@ class Gate:
         kept = math.exp(-passed / LASTING)
         for rank, busy in enumerate(self._busy):
             scheduler.need[rank] = scheduler.need[rank] * kept + busy / passed * (1 - kept)
-        self._busy = [0.0, 0.0]
+        quick, self._busy = self._busy[QUICK] / passed, [0.0, 0.0]
         if now >= self.controller.due:
             self._control(now)
         scheduler.divide()
         self.reclaimer.review(now)
         if scheduler.waiting:
             self.dispatcher.dispatch(now)
+        troubled = self.silent or scheduler.overloaded or self.fleet.binds or scheduler.slow
+        self.brief.review(now, quick, calm=self.breaker.closed and not troubled)
         for permit in self.reclaimer.choose(now) if scheduler.slow else ():
             self._effects.cancel(permit)
 

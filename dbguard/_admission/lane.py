@@ -57,6 +57,8 @@ class Lane:
     breaker: Breaker
     critical: bool = field(init=False)
     sheddable: bool = field(init=False)
+    ordinary: bool = field(init=False)
+    """The lane has no rank, limit or wait of its own, so its requests can share a plain queue."""
     rank: Rank = field(init=False)
     """The rank of the lane's requests that are not suspects."""
     permits: set["Permit"] = field(default_factory=set)
@@ -95,7 +97,7 @@ class Lane:
     """One of the holds in `slow_run` was proved slow in itself (see `Permit.proved`)."""
     overruns: bool = False
     """The lane's statements keep running past their deadline, so its suspects run one at a time."""
-    last_site: tuple[int, object, int, Site] | None = None
+    last_site: tuple[Any, object, int, Site] | None = None
     """Where in the stack the adapter last found a `Site`."""
     waits: BucketCounts = field(default_factory=BucketCounts)
     holds: BucketCounts = field(default_factory=BucketCounts)
@@ -103,6 +105,7 @@ class Lane:
     def __post_init__(self) -> None:
         self.critical, self.sheddable = self.spec.tier is Tier.CRITICAL, self.spec.sheddable
         self.rank = CRITICAL if self.critical else UNKNOWN_KEY if self.spec.unknown_keys else QUICK
+        self.ordinary = self.sheddable and self.spec.limit is None and self.spec.wait is None
 
     @property
     def held(self) -> int:
@@ -169,6 +172,8 @@ class Permit:
     """The caller or URL that makes this hold a suspect."""
     step: int = 0
     """How many checkouts its request had made before."""
+    ended: float = math.inf
+    """When the connection came back."""
     slow: bool = False
     overtaken: float = math.inf
     """When we first saw an answer to work that began after this hold became overdue."""

@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.computing import Computing
@@ -25,6 +26,8 @@ from dbguard._core.context import Computation
 from dbguard._core.policy import SLOW, Tier
 
 RANKS = tuple(Rank)
+MOMENT = SLOW / 4
+"""Seconds for which a new hold is in no doubt, nor a lane whose quick hold has ended."""
 
 HeldBack = Callable[[Waiter, float], bool]
 
@@ -92,6 +95,10 @@ class Scheduler:
         """Return how many connections outside the reserve are free."""
         taken = len(self.permits)
         return min(self.capacity - taken, self.shared - taken + self.held[CRITICAL])
+
+    def runs_quickly(self, lane: Lane, now: float) -> bool:
+        """Whether nothing is slow, and a quick hold of `lane` has only just ended."""
+        return not self.slow and now - lane.quick_at < MOMENT
 
     def limit_of(self, lane: Lane) -> int:
         """Return how many connections `lane` may hold, given how slow it is at present."""
@@ -199,7 +206,7 @@ class Scheduler:
 
         The search is short, because a lane is usually skipped only if it holds a connection.
         """
-        ranks = [rank for rank in RANKS if self.waiting_by_rank[rank]]
+        ranks = list(compress(RANKS, self.waiting_by_rank))
         if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
             ranks.sort(key=lambda rank: self.held[rank] > 0 or rank > SUSPECT)
         for rank in ranks:
@@ -241,7 +248,7 @@ class Scheduler:
         untried = lane.spec.tier is Tier.BACKGROUND and not lane.mean_hold
         if untried and self.slow and now - waiter.asked < 2 * LASTING:
             return False  # New background work can afford to wait for an ordinary turn.
-        if not self.slow and now - lane.quick_at < SLOW / 4:
+        if self.runs_quickly(lane, now):
             return True
         if waiter.rank is POPULAR:
             return False  # Its URL holds several connections already, and may be turning slow.

@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters.asgi.answers import marked, through
+from dbguard._adapters.asgi.services import REQUEST
 from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
@@ -100,6 +101,8 @@ class Responder:
         finally:
             if token is not None:
                 current.reset(token)
+                # The server's `receive` refers to the scope, so this would be left in a cycle.
+                scope.pop(REQUEST, None)
                 request.end()
 
     def send(self, message: Message) -> Awaitable[None]:

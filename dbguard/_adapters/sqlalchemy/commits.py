@@ -84,9 +84,15 @@ class Commits:
             permit, request = private.permit_at(connection), current.get()
             if request is not None:
                 self._before(connection, permit, request)
-            commit(connection)
-            if permit is None or permit.wrote or permit.settings:
-                self._after(permit)
+            if permit is None:
+                commit(connection)
+                return self._after(None)
+            permit.ending = True  # So that the supervisor can see it hang.
+            try:
+                commit(connection)
+            finally:
+                permit.ending = False
+            return self._after(permit) if permit.wrote or permit.settings else None
 
         return committing
 

@@ -87,7 +87,6 @@ class Links:
         event.listen(engine.pool, "close", _closing)
         wrappers = {
             "do_ping": partial(self._ping, dialect.do_ping),
-            "do_commit": ending(dialect.do_commit),
             "do_rollback": ending(dialect.do_rollback),
         }
         override(dialect, wrappers, undo)
@@ -196,7 +195,7 @@ def _listener(method: Callable[[Any], None], listening: list[bool]) -> Callable[
 
 
 def ending(end: Callable[[Any], object]) -> Callable[[Any], object]:
-    """Wrap a commit, rollback or savepoint, so that the supervisor can see it hang."""
+    """Wrap a rollback or savepoint, so that the supervisor can see it hang."""
 
     def marked(connection: Any) -> object:
         permit = permit_at(connection)

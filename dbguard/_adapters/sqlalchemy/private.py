@@ -21,7 +21,10 @@ await_: Any = getattr(sa.util, "await_", None) or getattr(sa.util, "await_only",
 
 def permit_at(connection: Any) -> Any:
     """The permit under which a pooled connection is held, if there is one."""
-    return getattr(getattr(connection, "_connection_record", None), "dbguard_permit", None)
+    try:
+        return connection._connection_record.dbguard_permit
+    except AttributeError:
+        return None
 
 
 def max_overflow(pool: QueuePool) -> int:

@@ -1,7 +1,11 @@
 """Which line of the app asked for a connection, or sent a statement."""
 
+import functools
 import sys
+from collections.abc import Callable
+from operator import attrgetter
 from types import FrameType
+from typing import Any
 
 from greenlet import getcurrent
 
@@ -18,10 +22,29 @@ _kinds: dict[str, int] = {}
 """For each file: 1 for the app's, 0 to look further up, -1 if no line of the app's is above."""
 
 
-def of_task(_: Lane) -> Site:
+def of_task(lane: Lane) -> Site:
+    """Find the app's line. The lane's last depth is tried first, to skip the search."""
     # SQLAlchemy runs an async engine's work in a greenlet, whose parent has the app's frames.
     parent = getcurrent().parent
-    return _nearest(sys._getframe(2) if parent is None else parent.gr_frame)[0]
+    top = sys._getframe(2) if parent is None else parent.gr_frame
+    if lane.last_site is not None:
+        climb, code, instruction, site = lane.last_site
+        try:
+            frame = climb(top)
+            if frame.f_lasti == instruction and frame.f_code is code:
+                return site
+        except AttributeError:  # This stack is not as deep.
+            pass
+    site, steps = _nearest(top)
+    if site is not _UNKNOWN and steps:
+        frame = (climb := _climber(steps))(top)
+        lane.last_site = (climb, frame.f_code, frame.f_lasti, site)
+    return site
+
+
+@functools.cache
+def _climber(steps: int) -> Callable[[FrameType | None], Any]:
+    return attrgetter(".".join(["f_back"] * steps))
 
 
 def of_statement() -> Site:
