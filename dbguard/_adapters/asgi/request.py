@@ -48,10 +48,9 @@ class HttpRequest(RequestContext):
     def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Take over from the endpoint's hook, once the request has passed all middleware."""
         route, table = self.route, self.table
-        if (
-            hook is not route.hook
-            or scope["path"] != self._path
-            or scope.get("method", "GET") != self._method
+        if hook is not route.hook or (
+            self.opened
+            and (scope["path"] != self._path or scope.get("method", "GET") != self._method)
         ):
             route = self._reroute(hook, scope)
         if route.direct is None:
@@ -111,6 +110,14 @@ class HttpRequest(RequestContext):
         """Move the request to the lane of `state`, unless its response has ended."""
         if self.thread_queue is self.route_state.during:
             self.route_state, self.thread_queue = state, state.during
+
+    def enters_at_once(self) -> bool:
+        """Whether `admit` would have nothing to wait for. If so, take any turn that is needed."""
+        state = self.route_state
+        if state.blocks_loop or state.refusals or self.table.flags.exhausted:
+            return False
+        clear = state.gate is None or state.gate.is_clear(state.lane)
+        return clear and (not state.during.threaded or self.try_enter(state.during))
 
     async def admit(self, scope: Scope) -> None:
         """Queue for whatever must be had before the handler starts. Raises `Overloaded`."""

@@ -67,7 +67,7 @@ class Responder:
                         or state.during.threaded
                         or state.blocks_loop
                         or state.refusals
-                    ):
+                    ) and not request.enters_at_once():
                         await request.admit(scope)
                     if request.route.opaque and not request.route.reads_credential:
                         request.watch_reads(scope)

@@ -28,28 +28,6 @@ REFUSED = Overloaded()
 
 
 class Route:
-    hook: Any = None
-    """The `Hook` in front of its endpoint."""
-    inside = True
-    """False if the hook could not be put inside middleware of the route's own."""
-    direct: bool | None = False
-    """Whether no middleware precedes the endpoint. None until the first request shows that."""
-    fallback: Answer | None = None
-    public: "PublicRoute | None" = None
-    existence: Existence | None = None
-    checks = False
-    """Its dependencies, endpoint or own middleware may check a credential."""
-    invalidates = False
-    """A successful request to it invalidates the cached page at the same URL."""
-    opaque = False
-    """It has a fallback function, and its endpoint is given the whole request."""
-    reads_credential: bool | None = False
-    """Whether an `opaque` endpoint has read a credential, and so checks it. None until it runs."""
-    exempt = False
-    """The operator's controls do not apply to it."""
-    reads = False
-    """Its requests count as safe until they write, whatever their method."""
-
     def __init__(
         self, state: RouteState, count: Callable[[str], None], refusal: Answer, endpoint: Endpoint
     ) -> None:
@@ -59,6 +37,27 @@ class Route:
         """Counts one request under an outcome."""
         self.endpoint = endpoint
         self.log = LogOnce(self.name)
+        self.hook: Any = None
+        """The `Hook` in front of its endpoint."""
+        self.inside = True
+        """False if the hook could not be put inside middleware of the route's own."""
+        self.direct: bool | None = False
+        """Whether no middleware precedes the endpoint. None until the first request shows that."""
+        self.fallback: Answer | None = None
+        self.public: PublicRoute | None = None
+        self.existence: Existence | None = None
+        self.checks = False
+        """Its dependencies, endpoint or own middleware may check a credential."""
+        self.invalidates = False
+        """A successful request to it invalidates the cached page at the same URL."""
+        self.opaque = False
+        """It has a fallback function, and its endpoint is given the whole request."""
+        self.reads_credential: bool | None = False
+        """Whether an `opaque` endpoint reads, and so checks, a credential. None until it runs."""
+        self.exempt = False
+        """The operator's controls do not apply to it."""
+        self.reads = False
+        """Its requests count as safe until they write, whatever their method."""
         self._refusal = refusal
 
     def note_reads(self, names: Iterable[bytes]) -> None:

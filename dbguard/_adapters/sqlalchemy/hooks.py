@@ -136,6 +136,7 @@ class Hooks:
     def _gate(self, connect: Connect) -> Connect:
         admission, flags, blocking = self.admission, self._flags, self.blocking
         early, ref, current_request = self._early, weakref.ref, current.get
+        critical = Tier.CRITICAL
         site = sites.of_thread if blocking else sites.of_task
         errands, links, supervisor = (
             self._server.errands,
@@ -163,12 +164,7 @@ class Hooks:
                 if queue is state.during and (state.gate is not early or (blocking and task_id)):
                     self._note_use(state, on_loop=bool(task_id))
             permit = early.claim(owner, task_id) if early.kept else None
-            if (
-                lane.tier is Tier.CRITICAL
-                and request
-                and not permit
-                and task_id != id(request.task)
-            ):
+            if lane.tier is critical and request and not permit and task_id != id(request.task):
                 permit, lane = self._for_other_task(request, task_id), request.lane
             permit = (
                 permit
