@@ -14,7 +14,7 @@ from dbguard._adapters.asgi.discovery import Endpoint
 T = TypeVar("T")
 
 REMEMBERED = 5000
-"""The most paths of cached pages whose route is remembered. Then the memory starts afresh."""
+"""The most paths whose route is remembered. Then the memory starts afresh."""
 LONGEST_REMEMBERED = 200
 """Characters. A longer path is not remembered."""
 
@@ -76,13 +76,8 @@ class Index(Generic[T]):
     few templates found are then tried in the app's order. Apps have few shapes.
     """
 
-    def __init__(
-        self, entries: Iterable[tuple[Matcher, dict[str, T] | None]], hot: Callable[[T], object]
-    ) -> None:
-        """Each entry maps methods to values, or has None to end the search as a mount does.
-
-        Paths whose value is `hot` are remembered, since they are likely to come again.
-        """
+    def __init__(self, entries: Iterable[tuple[Matcher, dict[str, T] | None]]) -> None:
+        """Each entry maps methods to values, or has None to end the search as a mount does."""
         shapes: dict[tuple[int, bool, tuple[int, ...]], dict[object, list[int]]] = {}
         self._entries = list(entries)
         for order, (matcher, _) in enumerate(self._entries):
@@ -101,34 +96,22 @@ class Index(Generic[T]):
             for length in range(max((known for known, _, _ in shapes), default=0) + 2)
         ]
         self._lengths = len(self._by_length)
-        self._literal: dict[str, dict[str, T]] = {"GET": {}}
-        """The values of the templates without parameters, by method and then by path."""
-        self._hot = hot
         self._by_path = not any(matcher.host for matcher, _ in self._entries)
-        if self._by_path:
-            for matcher, methods in self._entries:
-                for method in methods or () if "{" not in matcher.template else ():
-                    if (value := self._search(method, matcher.template, {})) is not None:
-                        self._literal.setdefault(method, {})[matcher.template] = value
-        self._known = {**self._literal, "GET": self._literal["GET"].copy()}
+        self._known: dict[tuple[str, str], T] = {}
+        """The values of recent methods and paths, since most requests repeat one."""
 
     def find(self, method: str, scope: Scope) -> T | None:
-        path = route_path(scope) if scope.get("root_path") else scope["path"]
-        known = self._known.get(method)
-        if known is not None and (value := known.get(path)) is not None:
+        key = method, route_path(scope) if scope.get("root_path") else scope["path"]
+        if (value := self._known.get(key)) is not None:
             return value
-        value = self._search(method, path, scope)
+        value = self._search(method, path := key[1], scope)
         if value is None:
             return self._search("GET", path, scope) if method == "HEAD" else None
-        if self._hot(value) and method == "GET" and self._by_path:
-            self._remember(path, value)
+        if self._by_path and len(path) <= LONGEST_REMEMBERED:
+            if len(self._known) >= REMEMBERED:
+                self._known.clear()
+            self._known[key] = value
         return value
-
-    def _remember(self, path: str, value: T) -> None:
-        if len(self._known["GET"]) >= len(self._literal["GET"]) + REMEMBERED:
-            self._known["GET"] = self._literal["GET"].copy()
-        if len(path) <= LONGEST_REMEMBERED:
-            self._known["GET"][path] = value
 
     def _search(self, method: str, path: str, scope: Scope) -> T | None:
         segments = path.split("/")

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -94,7 +93,7 @@ class Table:
         for target, route, _ in self.rows:
             if target.method in _WRITES and not route.reads and target.template in pages:
                 route.invalidates = pages[target.template].written_to = True
-        self.find = Index(entries, hot=attrgetter("public")).find
+        self.find = Index(entries).find
         self.unmatched = self._new_route("unmatched", UNDECLARED, top)
 
     @property
