@@ -53,6 +53,8 @@ class Admission:
         """Asks the supervisor to call `ask_fleet` soon. It must not block."""
         self.start_cancel: Callable[[Permit], object] = bool
         """Starts to cancel the statement that is running under the given permit."""
+        self.processor_time: Callable[[], float] = float
+        """The seconds for which this process has computed."""
         self._on_change = on_change
         self._new_gate = partial(Gate, name, capacity, pool_timeout)
         self._start()
@@ -140,38 +142,20 @@ class Admission:
     ) -> Permit:
         """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
         with self._lock:
-            gate, now = self.gate, self.clock()
-            lane, wake, brief = gate.lane(request.lane), parker.wake if parker else None, None
-            if wake and not request.checkouts and gate.brief.takes(lane, now):
-                brief = Waiter(lane, owner, task_id, now, now, wake, weakref.ref(request))
-                gate.brief.waiters[brief] = None
-        if self._jobs:
-            self._settle()
-        if brief is not None and parker is not None:
-            try:
-                await parker.park(BRIEF)
-            except BaseException:
-                self._soon(partial(gate.withdraw, brief))
-                raise
-            if brief.permit is None:
-                with self._locked() as now:
-                    gate.brief.leave(brief, now)
-            if brief.permit is not None:
-                return brief.permit
-        with self._lock:
             now = self.clock()
-            waiter = self._waiter(request, owner, task_id, wake, now)
-            if brief is not None:
-                waiter.since -= now - brief.asked
+            waiter = self._waiter(request, owner, task_id, parker.wake if parker else None, now)
             waiter.provisional = provisional
-            gate.ask(waiter, now)
-            poll_interval = gate.review(waiter, now)
+            if parker is not None and self.gate.brief.takes(waiter, now):
+                self.gate.brief.join(waiter)
+                poll_interval: float | None = BRIEF
+            else:
+                poll_interval = self._ask(waiter, request, now)
         if self._jobs or self._effects:
             self._settle()
         if poll_interval is not None and parker is not None:
             try:
                 with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
-                    await self._sleep(waiter, parker, poll_interval)
+                    await self._sleep(waiter, request, parker, poll_interval)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
@@ -185,9 +169,10 @@ class Admission:
         if lane is None or self.gate.is_clear(lane, self.clock()):
             return None
         with self._locked() as now:
-            if self.gate.brief.takes(lane, now):
-                return Waiter(lane, request.owner, EARLY, now, now, None, weakref.ref(request))
             waiter = self._waiter(request, request.owner, EARLY, None, now)
+            if self.gate.brief.takes(waiter, now):
+                return waiter
+            _describe(waiter, request)
             return None if self.gate.has_room(waiter, now) else waiter
 
     def permits(self, owner: int) -> list[Permit]:
@@ -206,7 +191,8 @@ class Admission:
     def observe(self, request: RequestContext, owner: int, task_id: int, can_wait: bool) -> Permit:
         with self._locked() as now:
             wake = (lambda: True) if can_wait else None
-            return self.gate.observe(self._waiter(request, owner, task_id, wake, now), now)
+            _describe(waiter := self._waiter(request, owner, task_id, wake, now), request)
+            return self.gate.observe(waiter, now)
 
     def _waiter(
         self,
@@ -217,15 +203,16 @@ class Admission:
         now: float,
     ) -> Waiter:
         lane, since = self.gate.lane(request.lane), now - request.waited
-        waiter = Waiter(lane, owner, task_id, now, since, wake, weakref.ref(request))
-        waiter.caller, waiter.url = request.identity()
-        waiter.step = request.checkouts
-        waiter.sheddable = lane.sheddable and request.refusable
-        waiter.must_finish = not request.refusable and (lane.sheddable or lane.critical)
-        waiter.safe = waiter.sheddable and not request.unsafe
-        return waiter
+        return Waiter(lane, owner, task_id, now, since, wake, weakref.ref(request))
 
-    async def _sleep(self, waiter: Waiter, parker: Parker, poll_interval: float | None) -> None:
+    def _ask(self, waiter: Waiter, request: RequestContext, now: float) -> float | None:
+        _describe(waiter, request)
+        self.gate.ask(waiter, now)
+        return self.gate.review(waiter, now)
+
+    async def _sleep(
+        self, waiter: Waiter, request: RequestContext, parker: Parker, poll_interval: float | None
+    ) -> None:
         while poll_interval is not None:
             due = self.clock() + poll_interval
             await parker.park(poll_interval)
@@ -235,7 +222,10 @@ class Admission:
             if permit is not None:
                 return
             with self._locked() as now:
-                poll_interval = self.gate.review(waiter, now)
+                if self.gate.brief.leave(waiter, now):
+                    poll_interval = self._ask(waiter, request, now)
+                else:
+                    poll_interval = self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
         gate = self.gate
@@ -389,3 +379,13 @@ class Admission:
                 logger.exception("Could not act on a decision of the gate's")
             finally:
                 self._announcing.release()
+
+
+def _describe(waiter: Waiter, request: RequestContext) -> None:
+    """Fill in what the gate needs to know in order to classify and refuse a waiter."""
+    lane = waiter.lane
+    waiter.caller, waiter.url = request.identity()
+    waiter.step = request.checkouts
+    waiter.sheddable = lane.sheddable and request.refusable
+    waiter.must_finish = not request.refusable and (lane.sheddable or lane.critical)
+    waiter.safe = waiter.sheddable and not request.unsafe

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Protocol
 
 from dbguard._admission.backlog import LASTING
@@ -39,8 +38,6 @@ from dbguard._core.policy import LONGEST_QUEUE, SLOW, LaneSpec, Tier
 TICK = 0.01
 """Seconds between checks of the holds, which bounds how late a slow one is noticed."""
 
-_owner_of = attrgetter("owner")
-
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
 
@@ -61,6 +58,9 @@ class Effects(Protocol):
     @property
     def wake_fleet(self) -> Callable[[], object]: ...
 
+    @property
+    def processor_time(self) -> Callable[[], float]: ...
+
 
 class Gate:
     def __init__(
@@ -70,7 +70,7 @@ class Gate:
         self.lanes: dict[LaneSpec, Lane] = {}
         self.lag = Lag()
         self.scheduler = scheduler = Scheduler(capacity)
-        self.brief = BriefQueue(scheduler)
+        self.brief = BriefQueue(scheduler, lambda: effects.processor_time())
         self.classifier = Classifier(scheduler)
         self.controller = Controller(now, effects.budget_changed)
         self.reclaimer = Reclaimer(scheduler)
@@ -164,7 +164,7 @@ class Gate:
             return self.dispatcher.grant(waiter, now)
         if waiter.rank > POPULAR:
             self._pressed_at = now
-        waiter.nested = waiter.owner in map(_owner_of, scheduler.permits)
+        waiter.nested = scheduler.is_holder(waiter.owner)
         if waiter.wake is None:
             return self._grant_or_refuse(waiter, now)
         if waiter.sheddable and not (probing or waiter.nested) and self._tripped(waiter, now):
@@ -312,16 +312,16 @@ class Gate:
 
     def _catch_up(self) -> None:
         """Count the uneventful holds. They are alike, so each lane learns only from its last."""
-        for lane, (*earlier, last) in sorted(
-            self._uneventful.items(), key=lambda x: x[1][-1].ended
-        ):
+        batches = sorted(self._uneventful.values(), key=lambda permits: permits[-1].ended)
+        self._uneventful.clear()
+        for *earlier, last in batches:
+            lane = last.lane
             if earlier:
                 lane.waits.add_all([permit.since - permit.asked for permit in earlier])
                 lane.holds.add_all(holds := [permit.ended - permit.since for permit in earlier])
                 if lane.rank <= QUICK:
                     self._busy[lane.rank] += sum(holds)
             self._learn(last)
-        self._uneventful.clear()
 
     def _learn(self, permit: Permit) -> None:
         scheduler, lane, rank, now = self.scheduler, permit.lane, permit.rank, permit.ended
@@ -439,7 +439,7 @@ class Gate:
         if scheduler.waiting:
             self.dispatcher.dispatch(now)
         troubled = self.silent or scheduler.overloaded or self.fleet.binds or scheduler.slow
-        self.brief.review(now, quick, calm=self.breaker.closed and not troubled)
+        self.brief.review(now, passed, quick, calm=self.breaker.closed and not troubled)
         for permit in self.reclaimer.choose(now) if scheduler.slow else ():
             self._effects.cancel(permit)
 

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
+from operator import attrgetter
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.computing import Computing
@@ -28,6 +29,8 @@ from dbguard._core.policy import SLOW, Tier
 RANKS = tuple(Rank)
 MOMENT = SLOW / 4
 """Seconds for which a new hold is in no doubt, nor a lane whose quick hold has ended."""
+
+_owner_of = attrgetter("owner")
 
 HeldBack = Callable[[Waiter, float], bool]
 
@@ -95,6 +98,9 @@ class Scheduler:
         """Return how many connections outside the reserve are free."""
         taken = len(self.permits)
         return min(self.capacity - taken, self.shared - taken + self.held[CRITICAL])
+
+    def is_holder(self, owner: int) -> bool:
+        return owner in map(_owner_of, self.permits)
 
     def runs_quickly(self, lane: Lane, now: float) -> bool:
         """Whether nothing is slow, and a quick hold of `lane` has only just ended."""

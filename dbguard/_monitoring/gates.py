@@ -192,6 +192,7 @@ def _copy(
     holds: dict[Lane, list[Hold]] = {lane: [] for lane in lanes}
     for permit in permits:
         holds.setdefault(permit.lane, []).append(_hold(permit, hot, engine.blocking, now))
+    briefly = gate.brief.counts()
     silent_for = now - max(engine.stats.answered_at, gate.returned_at)
     awaits_answer = gate.silent or any(permit.running for permit in permits)
     return GateSnapshot(
@@ -203,7 +204,9 @@ def _copy(
         budget=int(gate.fleet.limit) if gate.fleet.binds else None,
         breaker=gate.breaker.state,
         cause=gate.breaker.cause,
-        lanes=[_lane(gate, x, own, now) for x, own in holds.items() if x.spec is not PING],
+        lanes=[
+            _lane(gate, x, own, briefly[x], now) for x, own in holds.items() if x.spec is not PING
+        ],
         sql=sql,
         in_pool=sum(p.site is None and waiter.flow is None for p, waiter in gate.shadows.items()),
         overloaded=scheduler.overloaded,
@@ -253,7 +256,7 @@ def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hol
     )
 
 
-def _lane(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot:
+def _lane(gate: Gate, lane: Lane, holds: list[Hold], briefly: int, now: float) -> LaneSnapshot:
     queues = [queue for flow in lane.flows.values() for queue in (flow.first, flow.queue) if queue]
     oldest = min((next(iter(queue)).since for queue in queues), default=now)
     last = [next(reversed(queue)) for queue in queues]
@@ -263,7 +266,7 @@ def _lane(gate: Gate, lane: Lane, holds: list[Hold], now: float) -> LaneSnapshot
     return LaneSnapshot(
         spec=lane.spec,
         holds=holds,
-        waiting=lane.waiting,
+        waiting=lane.waiting + briefly,
         late=sum(now - waiter.since > LASTING for waiter in waiters),
         backed_up=lane.backlog.keeps_growing(now) or long,
         newest=max((waiter.asked if background else waiter.owner for waiter in last), default=0),

@@ -24,6 +24,9 @@ class Bench:
     def wake_fleet(self):
         pass
 
+    def processor_time(self):
+        return 0.0
+
     def budget_changed(self, *_):
         pass
 

@@ -109,6 +109,7 @@ class Worker:
         admission.start_count = self._count
         admission.start_ping = lambda permit: Task(world, self._own_ping, permit)
         admission.start_cancel = lambda permit: world.later(0, Task, world, self._cancel, permit)
+        admission.processor_time = lambda: world.now * world.busy
         self.gate = admission.gate
         self.name, self.alive = str(next(world.order)), True
         if guarded:
@@ -279,8 +280,11 @@ class World(Events):
         trip=0.0003,
         guarded=True,
         recognised=True,
+        busy=0.0,
     ):
         super().__init__(seed)
+        self.busy = busy
+        """The fraction of a core that each worker seems to use."""
         self.streams, self.pooled, self._states = streams, slots < 10**9 and recognised, {}
         self.ledger, self.redis, self.exchanges = Ledger(), True, []
         self.sessions, self.ends = list(range(100)), math.inf

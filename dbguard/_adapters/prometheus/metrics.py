@@ -256,11 +256,14 @@ class Metrics:
             groups[self._labels.of(gate.name, lane)].append(lane)
         for name in self._critical():  # Alerts need these, even before their first connection.
             values[families.tier, (self._name, gate.name, name, Tier.CRITICAL.value)] = 1
+        briefly = gate.brief.counts()
         for name, lanes in groups.items():
             labels = (self._name, gate.name, name)
             values[families.held, labels] = sum(lane.held for lane in lanes)
             values[families.waiting, labels] = sum(
-                lane.waiting + self._queued_for_threads(lane.spec) for lane in lanes if lane.waiting
+                waiting + self._queued_for_threads(lane.spec)
+                for lane in lanes
+                if (waiting := lane.waiting + briefly.get(lane, 0))
             )
             values[families.limit, labels] = max(map(gate.scheduler.limit_of, lanes))
             values[families.state, labels] = max(_STATES[lane.breaker.state] for lane in lanes)

@@ -1,6 +1,7 @@
 """Wires up the parts that look after an engine's connections from outside its requests."""
 
 import contextlib
+import time
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -58,7 +59,7 @@ class Server:
         self.pings = Pings(dialect, database, admission, errands, self.links)
         self.cancels = Cancels(database, admission, flags, errands, side)
         admission.start_cancel, admission.start_count = self.cancels.start, self.pings.count
-        admission.start_ping = self.pings.start
+        admission.start_ping, admission.processor_time = self.pings.start, time.process_time
         if side is not None:
             role = digest(engine.url.username or "")[:8]
             watcher = Watcher(database, dialect.name, role, admission, side)
