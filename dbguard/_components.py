@@ -22,7 +22,7 @@ from dbguard._adapters.redis.invalidations import RedisInvalidations
 from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.ledger import RedisLedger
 from dbguard._adapters.redis.reports import RedisReports
-from dbguard._adapters.redis.store import CONNECTS_WITHIN, RedisStore
+from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
 from dbguard._adapters.sqlalchemy.engines import Engines, identity_of
 from dbguard._adapters.sqlalchemy.sessions import Sessions
@@ -311,4 +311,4 @@ class Components:
             )
         if self.redis is not None and parker is not None:
             # The controls arrive with the connection, and one of them may degrade this lane.
-            await self.redis.connection.tried.wait(parker, CONNECTS_WITHIN)
+            await self.redis.connection.tried.wait(parker, START_UP_WAIT)

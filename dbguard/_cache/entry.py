@@ -11,8 +11,6 @@ REFRESH_AFTER = 0.8
 MISS_TTL = 5.0
 """The most seconds for which a "not found" result is fresh."""
 OUTAGES = frozenset({502, 503, 504})
-MOST_TAGS = 500
-"""The most tags that an entry may inherit from the entries that its load used."""
 MISSES = frozenset({404, 410})
 LARGEST_VALUE = 1 << 20
 """Bytes. A larger result or response body is not cached."""

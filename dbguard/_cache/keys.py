@@ -6,7 +6,7 @@ Whatever a load could see that differs between callers is in its key, or the cal
 import dataclasses
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from dbguard._admission.lane import Permit
 from dbguard._core.context import current
 from dbguard._core.values import NotPlain, text_of
 
+MOST_TAGS = 500
+"""The most tags that an entry may inherit from the entries that its load used."""
 MOST_VARIABLES = 1000
 """The most context variables whose names in keys are remembered."""
 
@@ -190,6 +192,11 @@ def _of_library(variable: ContextVar[Any], value: object, *, search: bool) -> bo
         each for name, each in sys.modules.copy().items() if _LIBRARIES.fullmatch(name + ".")
     )
     return search and any(x is variable for each in modules for x in list(vars(each).values()))
+
+
+def check_tags(tags: Collection[str]) -> None:
+    if len(tags) > MOST_TAGS:
+        raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
 
 
 def unkeyable(name: str, value: object, way_out: str) -> Uncacheable:

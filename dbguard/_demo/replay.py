@@ -170,7 +170,7 @@ def _status(traffic: Traffic, phase: str) -> str:
         result.in_time and result.name == ORDERS.name and result.due + result.seconds > since
         for result in traffic.results
     )
-    return f"{phase}, {served} orders a second served in time"
+    return f"{phase}, orders served in time in the last second: {served}"
 
 
 def _add_rows(table: Table, outage: Outage, runs: Sequence[list[Result]]) -> None:

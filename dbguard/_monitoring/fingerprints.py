@@ -18,6 +18,8 @@ _DIALECTS = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "tsql"}
 _PARAMETER = re.compile(r"%\(\w+\)s|%s|(?<![\w$])\$\d+\b(?!\$)")
 _AMBIGUOUS = re.compile(r"""\\(['"])""")
 """A quote after a backslash may or may not end its string, so nothing after one is shown."""
+_FRACTION = re.compile(r"(?<=[\s(,=<>+*/-])\.\?")
+"""A number such as `.5`, which is read as two tokens."""
 _LIST = re.compile(r"\?(?:::\w+)?(?:, ?\?(?:::\w+)?)+")
 _ROWS = re.compile(r"(\(\?[^()]*\))(?:, ?\1)+")
 
@@ -40,8 +42,8 @@ def fingerprint(shape: Shape, dialect: str) -> str:
 
 
 def _line(words: list[str]) -> str:
-    line = _ROWS.sub(r"\1", _LIST.sub("?, …", " ".join("".join(words).split())))
-    return printable(line)
+    line = _FRACTION.sub("?", " ".join("".join(words).split()))
+    return printable(_ROWS.sub(r"\1", _LIST.sub("?, …", line)))
 
 
 def _shortened(words: list[str], tokens: list[Any]) -> str:

@@ -231,6 +231,7 @@ def shown(text, dialect):
             r"SELECT U&'s3cr3t' || x'ff' || 1.5e3 || $$12 s3cr3t$$ || E'\' s3cr3t'",
             "SELECT ? || ? || ? || ? || …",
         ),
+        ("postgresql", "SELECT pg_sleep(.8), t.a FROM t", "SELECT pg_sleep(?), t.a FROM t"),
         ("postgresql", "ALTER ROLE a PASSWORD 's3cr3t'", "ALTER ROLE a PASSWORD ?"),
         (
             "postgresql",

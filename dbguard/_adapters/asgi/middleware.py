@@ -130,9 +130,20 @@ class GuardMiddleware:
                 services.without_lifespan()
         return table
 
+    def _refusal_for(self, endpoint: Endpoint) -> Answer:
+        """The innermost `refusal` on the way to `endpoint`, as a mounted app may have its own."""
+        found = self._refusal
+        for link in (link for app in endpoint.apps[1:] for link in frameworks.chain(app)):
+            if isinstance(link, GuardMiddleware) and link._refusal is not DEFAULT_REFUSAL:
+                found = link._refusal
+            for entry in added_to(link) if isinstance(link, Starlette) else ():
+                if (given := entry.kwargs.get("refusal")) is not None:
+                    found = Answer("refusal", given)
+        return found
+
     def _build(self) -> Table:
         services = self._services
-        table = Table(services, self.app, self._router, self._refusal, GuardMiddleware)
+        table = Table(services, self.app, self._router, self._refusal_for, GuardMiddleware)
         if services.rules.need_engine and not services.engines.expected:
             raise ValueError(
                 "This Guard has declared routes but no engine, so it can protect nothing. Pass "

@@ -20,9 +20,9 @@ from dbguard._adapters.asgi.route import Route, send_whole
 from dbguard._adapters.asgi.services import Services
 from dbguard._admission.lane import Permit
 from dbguard._cache import ladder
-from dbguard._cache.entry import LONGEST_KEY, MISSES, MOST_TAGS, Entry, Loaded
+from dbguard._cache.entry import LONGEST_KEY, MISSES, Entry, Loaded
 from dbguard._cache.functions.codec import shape_of
-from dbguard._cache.keys import Inputs, Uncacheable
+from dbguard._cache.keys import Inputs, Uncacheable, check_tags
 from dbguard._cache.source import Call, KeyChanged, Outage, Source
 from dbguard._core.context import RequestContext, RouteState, for_refresh
 from dbguard._core.errors import Overloaded, copy_of
@@ -311,8 +311,7 @@ class PublicRoute:
                     "If none does, name it in Guard(ignore_context=)"
                 )
         tags = {*(load.tags or ()), *[url_tag(asked.scope["path"])] * self.written_to}
-        if len(tags) > MOST_TAGS:
-            raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
+        check_tags(tags)
         return _loaded(result, tuple(tags))
 
     def _send_copy(self, how: str, entry: Entry, scope: Scope, send: Send) -> Awaitable[None]:

@@ -1,7 +1,7 @@
 """Joins an app's routes with the rules declared for them."""
 
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -47,7 +47,12 @@ class Row(NamedTuple):
 
 class Table:
     def __init__(
-        self, services: Services, app: ASGIApp, router: Any, refusal: Answer, own: type
+        self,
+        services: Services,
+        app: ASGIApp,
+        router: Any,
+        refusal: Callable[[Endpoint], Answer],
+        own: type,
     ) -> None:
         """`app` is the ASGI app that leads to `router`, and `own` is dbguard's middleware class."""
         self.services, self.flags = services, services.flags
@@ -164,7 +169,7 @@ class Table:
 
     def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:
         state, count = self.services.route_state(name, policy), self.services.counter(name)
-        return Route(state, count, self._refusal, endpoint)
+        return Route(state, count, self._refusal(endpoint), endpoint)
 
 
 def targets_of(endpoints: list[Endpoint]) -> list[Target]:

@@ -30,7 +30,7 @@ EVERY_TAG = "all"
 """Every tagged entry has this tag too, so invalidating it invalidates them all."""
 ALIVE_FOR = 5.0
 """Seconds for which a worker counts as alive after its last heartbeat."""
-CONNECTS_WITHIN = 1.0
+START_UP_WAIT = 1.0
 """Seconds for which start-up waits for the first connection."""
 
 # Lua defines functions anew on each call, so the script returns after the part with the operation.
@@ -113,7 +113,7 @@ class RedisStore:
     async def connected(self) -> AsyncIterator[None]:
         """Connect ahead of the first request."""
         self.connection.start()
-        await self.connection.tried.wait(TaskParker(), CONNECTS_WITHIN)
+        await self.connection.tried.wait(TaskParker(), START_UP_WAIT)
         if self.conflict:
             raise ValueError(self.conflict)
         yield

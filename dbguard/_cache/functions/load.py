@@ -6,9 +6,9 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from dbguard._cache.entry import MISSES, MOST_TAGS, OUTAGES, Loaded
+from dbguard._cache.entry import MISSES, OUTAGES, Loaded
 from dbguard._cache.functions.codec import PASS, Live, Results
-from dbguard._cache.keys import NOT_IN_CONTEXT, Uncacheable
+from dbguard._cache.keys import NOT_IN_CONTEXT, Uncacheable, check_tags
 from dbguard._cache.source import Degraded, NotForOthers, Outage
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, copy_of
@@ -109,8 +109,7 @@ class FunctionLoad:
             for name, value in self._variables().items():
                 if value is not before.get(name, self):
                     raise Live(f"it sets context:{name} for its caller. {NOT_IN_CONTEXT}")
-            if len(self._tags) > MOST_TAGS:
-                raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
+            check_tags(self._tags)
             if self._error is None:
                 return self._results.dump(self._result)
             if self._error.status_code in MISSES:

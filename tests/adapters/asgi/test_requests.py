@@ -514,3 +514,17 @@ async def test_a_scope_that_is_used_again_is_a_new_request(site):
     async with site.full():
         await site.app(scope, None, sent.put)
     assert [sent.get_nowait().get("body") for _ in range(4)] == [None, b"1", None, b"[]"]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_a_mounted_app_may_have_its_own_refusal(site, wrapped):
+    inner, options = FastAPI(), {"guard": site.guard, "refusal": {"error": "busy"}}
+    for app in (site.app, inner):
+        app.get("/list")(site.query)
+    if not wrapped:
+        inner.add_middleware(GuardMiddleware, **options)
+    site.app.mount("/v2", GuardMiddleware(inner, **options) if wrapped else inner)
+    with testing.exhausted(site.guard):
+        own, usual = await site.get("/v2/list"), await site.get("/list")
+    assert (own.status_code, own.json()) == (503, {"error": "busy"})
+    assert (usual.status_code, usual.json()["status"]) == (503, 503)

@@ -1,6 +1,7 @@
 """A guarded app under a real server."""
 
 import asyncio
+import gc
 import os
 import socket
 
@@ -28,6 +29,10 @@ async def served(request, shop):
             await connection.send_text("hello")
             await connection.receive()
 
+    @shop.app.api_route("/plain", methods=["GET", "POST"])
+    async def plain():
+        return await shop.query()
+
     shop.app.get("/page")(shop.guard.protect(cache=Public(60))(shop.query))
     shop.app.get("/cheap")(shop.query)
     shop.app.post("/orders")(shop.guard.critical()(lambda: None))
@@ -39,6 +44,25 @@ async def served(request, shop):
         yield f"127.0.0.1:{listener.getsockname()[1]}"
         server.should_exit = True
         await serving
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize("path", ["/plain", "/nowhere"])
+async def test_a_request_leaves_nothing_for_the_garbage_collector(served, method, path):
+    def contexts():
+        return sum(type(each).__name__ == "HttpRequest" for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        async with httpx.AsyncClient(trust_env=False) as http:
+            for _ in range(30):
+                await http.request(method, f"http://{served}{path}")
+            before = contexts()
+            gc.collect()
+            assert before - contexts() < 5  # Opening a connection leaves a cycle behind.
+    finally:
+        gc.enable()
 
 
 async def test_websockets_that_hold_connections_are_capped(served, shop):
