@@ -119,7 +119,7 @@ METHODS = st.sampled_from(["PUT", "POST"])
 def test_the_index_agrees_with_starlette(declared, method, paths):
     routes = [Route(template, report, methods=[each]) for each, template in declared]
     found = enumerate(discover(routes, Endpoint()))
-    index = Index([(Matcher(each), dict.fromkeys(each.methods, (n,))) for n, each in found], bool)
+    index = Index([(Matcher(each), dict.fromkeys(each.methods, (n,))) for n, each in found])
     for path in paths:
         scope = {"type": "http", "method": method, "path": path}
         matching = ((n,) for n, route in enumerate(routes) if route.matches(scope)[0] is Match.FULL)
