@@ -4,6 +4,7 @@ Guarded and unguarded rounds alternate, and each figure is the median of their d
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from statistics import median
@@ -86,11 +87,13 @@ def new_guard(*engines):
     return Guard(*engines, registry=CollectorRegistry())
 
 
-async def requests(routes):
+async def requests(routes, items=None):
     # The first route, where the app's own search is shortest and adds the least noise.
     (guard := new_guard()).protect("/area1/*", cache=Public(ttl=60))
-    apps = shop(routes, None), shop(routes, guard)
-    return await compare(*(timed(lambda app=app: request(app, "/area0/items/7")) for app in apps))
+    apps, items = (shop(routes, None), shop(routes, guard)), items or itertools.cycle(range(100))
+    return await compare(
+        *(timed(lambda app=app: request(app, f"/area0/items/{next(items)}")) for app in apps)
+    )
 
 
 async def hits(size):
@@ -196,6 +199,7 @@ async def main():
     measures = {
         "Request, 10 routes": lambda: requests(10),
         "Request, 1,000 routes": lambda: requests(1000),
+        "Request, for a path that is new each time": lambda: requests(10, itertools.count()),
         "Checkout and checkin, Engine": lambda: in_request(sync_engine, sync_checkout),
         "  with a bare counter in dbguard's place": lambda: least_gate(sync_engine, sync_checkout),
         "Checkout and checkin, Session": lambda: in_request(sync_engine, session_checkout),

@@ -28,6 +28,11 @@ NAMES = ("none", "pool_timeout", "fastapi-cache2", "purgatory", "cashews", "expe
 EMPTY = b'{"items":[]}'
 ORDER = sa.text("INSERT INTO orders (product) VALUES (1)")
 ONE = sa.text("SELECT 1")
+OF_A_HIT = [
+    (b"etag", b'W/"%b"' % (b"0" * 32)),
+    (b"cache-status", b"dbguard; hit; ttl=3000"),
+    (b"age", b"10"),
+]
 ASYNC_DRIVERS = {"psycopg": "asyncpg", "pymysql": "asyncmy"}
 
 
@@ -137,7 +142,7 @@ def create_app():
         least.hook(engine)
         app.add_middleware(least.middleware)
     if name == "bare, in FastAPI":
-        app.middleware_stack = create_bare()
+        app.middleware_stack = create_bare(OF_A_HIT)
     if name.startswith("dbguard"):
         local = {} if settings.get("local", True) else {"cache_bytes": 1}
         guard = Guard(engine, redis=redis, **local)
@@ -198,10 +203,11 @@ DEFENCES = {
 }
 
 
-def create_bare():
+def create_bare(more=()):
     """The least that a server can be asked to do."""
     body = json.dumps(page_of(1), separators=(",", ":")).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    headers += more
 
     async def app(scope, receive, send):
         if scope["type"] == "http":

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from queue import SimpleQueue
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import Any
 
 from anyio import to_thread
@@ -66,13 +66,14 @@ def _ended(request: RequestContext, origin: tasks.Future) -> None:
 
 def _run_for(request: RequestContext, origin: tasks.Future, func: Any, *args: Any) -> Any:
     token, tasks.thread.origin = current.set(request), origin
-    began = thread_time()
+    began, computed = perf_counter(), thread_time()
     try:
         return func(*args)
     finally:
         tasks.thread.origin = None
         current.reset(token)
-        if (seconds := thread_time() - began) > HEAVY:
+        # Reading the thread's time is a system call, which a short call can do without.
+        if perf_counter() - began > HEAVY and (seconds := thread_time() - computed) > HEAVY:
             _report(request, seconds)
 
 
