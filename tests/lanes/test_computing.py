@@ -22,7 +22,8 @@ STRETCH = ContextVar("stretch")
 @pytest.fixture
 def most_at_once(site, monkeypatch):
     """How many of a flood of sign-ins hold a connection together, once the lane is known."""
-    monkeypatch.setattr("dbguard._adapters.asgi.threads.thread_time", lambda: clock.seconds)
+    for timer in ("thread_time", "perf_counter"):
+        monkeypatch.setattr(f"dbguard._adapters.asgi.threads.{timer}", lambda: clock.seconds)
     clock, inside = type("Clock", (threading.local,), {"seconds": 0.0})(), []
 
     def hash_password():
