@@ -11,19 +11,19 @@ GROWTH = 1.2
 
 
 class Backlog:
-    __slots__ = ("_grew_at", "_mark", "moved_at", "refused_at", "since")
+    __slots__ = ("_mark", "grew_at", "moved_at", "refused_at", "since")
 
     def __init__(self) -> None:
         self._mark = 0
-        self.since = self._grew_at = self.moved_at = self.refused_at = -math.inf
+        self.since = self.grew_at = self.moved_at = self.refused_at = -math.inf
 
     def note(self, length: int, now: float) -> None:
         if not length:
             self._mark = 0
         elif length > GROWTH * self._mark:
-            if not self._mark or now - self._grew_at > 2 * LASTING:
+            if not self._mark or now - self.grew_at > 2 * LASTING:
                 self.since = now
-            self._mark, self._grew_at = length, now
+            self._mark, self.grew_at = length, now
 
     def keeps_growing(self, now: float) -> bool:
         """Whether the queue has lasted, and has grown in the last quarter of its life.
@@ -31,7 +31,7 @@ class Backlog:
         Steady arrivals always make it grow within that quarter.
         """
         age = now - self.since
-        return self._mark > 0 and age >= LASTING and now - self._grew_at < age / 4
+        return self._mark > 0 and age >= LASTING and now - self.grew_at < age / 4
 
     def shedding(self, now: float) -> bool:
         return now - self.refused_at < LASTING

@@ -14,7 +14,7 @@ from dbguard._admission.lane import QUICK, Lane, Waiter
 from dbguard._admission.scheduler import MOMENT, Scheduler
 from dbguard._core.policy import SLOW
 
-BRIEF = SLOW / 2
+BRIEF = 2 * SLOW
 """The most seconds that a waiter stays in this queue."""
 CLOSED_FOR = 2 * SLOW
 """Seconds for which the queue stays closed after any wait that was not brief."""

@@ -2,14 +2,16 @@
 
 import math
 
+from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import Breaker
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.fleet import Fleet
-from dbguard._admission.lane import QUICK, Permit, Waiter
+from dbguard._admission.lane import POPULAR, QUICK, Lane, Permit, Rank, Waiter
 from dbguard._admission.reclaim import Reclaimer
 from dbguard._admission.scheduler import Scheduler, is_victim
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, Reason
+from dbguard._core.policy import SLOW
 
 
 class Dispatcher:
@@ -22,6 +24,8 @@ class Dispatcher:
         breaker: Breaker,
     ) -> None:
         self.refused_at = -math.inf
+        self.behind_at = -math.inf
+        """When quick work was last falling behind: it waited long, in a queue that had grown."""
         self._scheduler, self._classifier, self._reclaimer = scheduler, classifier, reclaimer
         self._fleet, self._breaker = fleet, breaker
 
@@ -95,12 +99,21 @@ class Dispatcher:
         request = waiter.request()
         if request is None or self._dropped(waiter, request, now):
             return
+        if now - waiter.since >= SLOW:
+            self._note_late(waiter.lane, waiter.rank, now)
         if waiter.safe and not waiter.shadow:
             request.watch_client()
         if (queue := request.thread_queue) is not None and queue.queue and waiter.flow:
             self.note_queue(waiter, len(queue.queue), now)
         if self._refile(waiter, now):
             self.dispatch(now)
+
+    def _note_late(self, lane: Lane, rank: Rank, now: float) -> None:
+        if is_victim(lane, rank):
+            self._reclaimer.late_at = now
+        quick = is_victim(lane, QUICK if rank is POPULAR else rank)
+        if quick and now - lane.backlog.grew_at < 2 * LASTING:
+            self.behind_at = now
 
     def note_queue(self, waiter: Waiter, unseen: int, now: float) -> None:
         waiter.lane.backlog.note(waiter.lane.waiting + unseen, now)

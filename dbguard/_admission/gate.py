@@ -8,7 +8,7 @@ from typing import Protocol
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import WINDOW, Breaker, State
-from dbguard._admission.brief_queue import BriefQueue
+from dbguard._admission.brief_queue import BRIEF, BriefQueue
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.dispatcher import Dispatcher
@@ -217,7 +217,8 @@ class Gate:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
         lane = waiter.lane
         if now > waiter.asked and waiter.flow is not None:
-            self.brief.long_wait_at = now
+            if now - waiter.asked >= BRIEF:
+                self.brief.long_wait_at = now
             self.tick(now)
             self.dispatcher.look_after(waiter, now)
         if waiter.flow is None:
@@ -456,6 +457,7 @@ class Gate:
             readings=max(1, last.members).bit_length(),
         )
         scheduler.allowed = controller.budget
+        scheduler.assure(more=queued, harmless=now - self.dispatcher.behind_at > 2 * LASTING)
         if others and controller.wants_ping():
             self._effects.ping()
         self.server_limit.review(now)

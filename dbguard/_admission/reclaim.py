@@ -28,6 +28,8 @@ class Reclaimer:
         """When a quick hold last ended that was queued or in an overload, and met no row queue."""
         self.queued_at = -math.inf
         """When a victim (see `is_victim`) last waited."""
+        self.late_at = -math.inf
+        """When a victim was last lost, or seen to have waited for as long as a slow hold lasts."""
         self._scheduler = scheduler
         self._backlog = Backlog()
         self._lost = 0
@@ -46,7 +48,7 @@ class Reclaimer:
     def lost(self, now: float) -> None:
         """Note that a victim left without a connection. It still counts as part of the queue."""
         self.note_queue(now)
-        self._lost += 1
+        self._lost, self.late_at = self._lost + 1, now
 
     def served(self, now: float) -> None:
         """Note that the last waiting victim has got its connection."""
@@ -59,8 +61,13 @@ class Reclaimer:
             self._answering_since = now
         if scheduler.victims:
             self.queued_at = now
-        answers = now - self._answering_since > LASTING / 2 or now - self._standing_since > STALL
-        begins = answers and self._backlog.keeps_growing(now)
+        # A queue that was there before a stall, and has grown only during it, shows no overload.
+        answers = (
+            now - self._answering_since > LASTING / 2 and self.answered_at >= self._backlog.grew_at
+        )
+        stuck = now - max(self._standing_since, self.answered_at) > STALL
+        late = now - self.late_at < LASTING
+        begins = late and (answers or stuck) and self._backlog.keeps_growing(now)
         goes_on = (
             scheduler.overloaded and scheduler.waiting and len(scheduler.slow) >= scheduler.budget
         )

@@ -58,6 +58,8 @@ class Scheduler:
         """How many connections the controller allows slow work."""
         self.shared = self.budget = capacity
         """How many connections non-critical work may hold, and how many slow work may hold."""
+        self.assured = 1
+        """How many connections slow work gets even ahead of quick work, and beyond the budget."""
         self.clear_limit = capacity
         """While no hold is slow, this many permits are granted without classifying the request."""
         self.threshold = SLOW
@@ -93,6 +95,15 @@ class Scheduler:
         self.budget = int(max(1, min(self.shared - headroom, self.allowed)))
         calm = self.allowed == math.inf and not self.overloaded
         self.clear_limit = max(1, self.shared - self.spare) if calm else self.budget
+
+    def assure(self, *, more: bool, harmless: bool) -> None:
+        """Assure slow work of one more connection, up to half, while that is `harmless`.
+
+        Clients that send quick requests as fast as they are answered fill any number of
+        connections. The headroom follows that use, so by itself it would starve slow work.
+        """
+        most = min(self.shared // 2, self.allowed) if harmless and not self.overloaded else 1
+        self.assured = int(max(1, min(self.assured + more, most)))
 
     def free(self) -> int:
         """Return how many connections outside the reserve are free."""
@@ -214,7 +225,7 @@ class Scheduler:
         """
         ranks = list(compress(RANKS, self.waiting_by_rank))
         if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
-            ranks.sort(key=lambda rank: self.held[rank] > 0 or rank > SUSPECT)
+            ranks.sort(key=self._has_its_due)
         for rank in ranks:
             if rank is CRITICAL or (
                 self.free() > 0 if rank <= POPULAR else self._suspects_have_room()
@@ -244,6 +255,11 @@ class Scheduler:
             ):
                 best, most = waiter, len(own)
         return best
+
+    def _has_its_due(self, rank: Rank) -> bool:
+        if rank is SUSPECT and len(self.slow) < self.assured:
+            return self.waiting_by_rank[CRITICAL] > 0 and self.held[rank] > 0
+        return self.held[rank] > 0 or rank > SUSPECT
 
     def _may_take_the_last(self, waiter: Waiter, now: float) -> bool:
         """Whether a quick waiter may use the minimum headroom.
@@ -275,8 +291,10 @@ class Scheduler:
 
     def _suspects_have_room(self) -> bool:
         """One suspect may always run, even if holds that turned out slow used up the budget."""
+        if len(self.slow) < self.assured:
+            return self.free() > 0
         within = len(self.slow) < self.budget or not sum(self.held[CRITICAL_SUSPECT:])
-        return within and self.free() > (self.spare if self.slow else 0)
+        return within and self.free() > self.spare
 
     def _next_of(self, rank: Rank, now: float, held_back: HeldBack, lane: Lane) -> Waiter | None:
         flow = lane.queues[rank].first()

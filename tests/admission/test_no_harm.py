@@ -166,3 +166,25 @@ def test_protected_routes_give_real_answers_in_a_healthy_app(seed):
     world = World(seed, streams, pool=pool, cores=chance.choice([2, 8]), **pooler).run(10)
     assert refused(streams) == []
     assert world.workers[0].changes == []
+
+
+@pytest.mark.parametrize(("clients", "hold"), [(12, 0.004), (24, 0.004), (32, 0.02), (100, 0.01)])
+def test_clients_that_never_pause_do_not_starve_slow_work(clients, hold):
+    reports = slow(5, sleep=0.5)
+    quick = Stream("quick", NORMAL, 0, clients=clients, cpu=0, sleep=hold)
+    World(1, [quick, reports]).run(14)
+    assert refused([quick, reports]) == []
+    assert max(request.took for request in reports.between(9)) < 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_stall_cancels_nothing_though_a_queue_stood_before_it(seed):
+    streams = [
+        Stream("quick", NORMAL, 0, clients=24, cpu=0, sleep=0.004),
+        Stream("other", NORMAL, 40, start=3),
+    ]
+    world = World(seed, streams)
+    world.later(3.5 + seed / 10, world.database.lock, None, 2)
+    world.run(7)
+    assert max(request.took for request in streams[0].requests) > 1.9
+    assert refused(streams) == []

@@ -28,17 +28,17 @@ def of_task(lane: Lane) -> Site:
     parent = getcurrent().parent
     top = sys._getframe(2) if parent is None else parent.gr_frame
     if lane.last_site is not None:
-        climb, code, instruction, site = lane.last_site
+        climb, callee, code, instruction, site = lane.last_site
         try:
-            frame = climb(top)
-            if frame.f_lasti == instruction and frame.f_code is code:
+            frame = (called := climb(top)).f_back
+            if frame.f_lasti == instruction and frame.f_code is code and called.f_code is callee:
                 return site
         except AttributeError:  # This stack is not as deep.
             pass
     site, steps = _nearest(top)
-    if site is not _UNKNOWN and steps:
-        frame = (climb := _climber(steps))(top)
-        lane.last_site = (climb, frame.f_code, frame.f_lasti, site)
+    if site is not _UNKNOWN and steps > 1:
+        frame = (called := (climb := _climber(steps - 1))(top)).f_back
+        lane.last_site = (climb, called.f_code, frame.f_code, frame.f_lasti, site)
     return site
 
 
@@ -56,17 +56,17 @@ def of_statement() -> Site:
 def of_thread(lane: Lane) -> Site:
     """Find the app's line. The lane's last depth is tried first, to skip a dozen frames."""
     if lane.last_site is not None:
-        depth, code, instruction, site = lane.last_site
+        depth, callee, code, instruction, site = lane.last_site
         try:
-            frame = sys._getframe(depth)
-            if frame.f_lasti == instruction and frame.f_code is code:
+            frame: Any = (called := sys._getframe(depth)).f_back
+            if frame.f_lasti == instruction and frame.f_code is code and called.f_code is callee:
                 return site
-        except ValueError:  # This stack is not as deep.
+        except (ValueError, AttributeError):  # This stack is not as deep.
             pass
     site, steps = _nearest(sys._getframe(2))
     if site is not _UNKNOWN:
-        frame = sys._getframe(2 + steps)
-        lane.last_site = (2 + steps, frame.f_code, frame.f_lasti, site)
+        frame = (called := sys._getframe(1 + steps)).f_back
+        lane.last_site = (1 + steps, called.f_code, frame.f_code, frame.f_lasti, site)
     return site
 
 
