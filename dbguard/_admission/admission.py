@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.brief_queue import BRIEF
-from dbguard._admission.gate import Gate, OnChange
+from dbguard._admission.gate import TICK, Gate, OnChange
 from dbguard._admission.lane import EARLY, Permit, Waiter
 from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import silence
@@ -154,6 +154,12 @@ class Admission:
             self._settle()
         if poll_interval is not None and parker is not None:
             try:
+                if while_waiting and waiter in self.gate.brief.waiters:
+                    await parker.park(TICK)  # Most such waits end before a thread is missed.
+                    if waiter.permit is not None:
+                        return waiter.permit
+                    if not self.gate.brief.open:
+                        poll_interval = 0  # That wake-up is spent.
                 with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
                     await self._sleep(waiter, request, parker, poll_interval)
             except BaseException:
@@ -164,14 +170,14 @@ class Admission:
         raise copy_of(waiter.refusal or Overloaded())
 
     def held_back(self, request: RequestContext) -> Waiter | None:
-        """Predict whether `request` would have to queue, and if so return its waiter."""
+        """Return a classified waiter if `request` would have to queue, and not just briefly."""
         lane = self.gate.lanes.get(request.lane)
         if lane is None or self.gate.is_clear(lane, self.clock()):
             return None
         with self._locked() as now:
             waiter = self._waiter(request, request.owner, EARLY, None, now)
             if self.gate.brief.takes(waiter, now):
-                return waiter
+                return None
             _describe(waiter, request)
             return None if self.gate.has_room(waiter, now) else waiter
 

@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from dbguard._admission.lane import QUICK, Lane, Waiter
-from dbguard._admission.scheduler import MOMENT, Scheduler
+from dbguard._admission.scheduler import Scheduler
 from dbguard._core.policy import SLOW
 
 BRIEF = 2 * SLOW
@@ -30,7 +30,7 @@ class BriefQueue:
         self.long_wait_at = -math.inf
         """When a wait, here or in the scheduler, was last seen not to be brief."""
         self._scheduler, self._processor_time = scheduler, processor_time
-        self._open = False
+        self.open = False
         self._computed = self._load = 0.0
 
     def review(self, now: float, passed: float, quick: float, *, calm: bool) -> None:
@@ -38,19 +38,18 @@ class BriefQueue:
 
         In the `passed` seconds since the last review, quick work has used `quick` connections.
         """
-        scheduler, was_open, before = self._scheduler, self._open, self._computed
+        scheduler, was_open, before = self._scheduler, self.open, self._computed
         self._computed = self._processor_time()
         load = min(1, (self._computed - before) / passed)
         self._load += (load - self._load) * min(1, passed / SLOW)
-        self._open = (
+        self.open = (
             calm
             and self._load > BUSY
             and max(quick, scheduler.need[QUICK]) > scheduler.shared / 2
             and scheduler.spare <= MOST_UNUSED * scheduler.shared
             and now - self.long_wait_at > CLOSED_FOR
-            and all(now - permit.since < MOMENT for permit in scheduler.permits)
         )
-        if self._open:
+        if self.open:
             self.serve(now)
         elif was_open:
             self.waiters = OrderedDict.fromkeys(w for w in self.waiters if w.wake and w.wake())
@@ -59,7 +58,7 @@ class BriefQueue:
         """Whether `waiter` has to wait, and may do so here."""
         scheduler, lane = self._scheduler, waiter.lane
         return (
-            self._open
+            self.open
             and lane.ordinary
             and lane.breaker.closed
             and scheduler.runs_quickly(lane, now)
@@ -85,7 +84,7 @@ class BriefQueue:
     def serve(self, now: float) -> None:
         """Hand out the connections that the scheduler's own waiters have left."""
         scheduler, waiters = self._scheduler, self.waiters
-        free = scheduler.free() - scheduler.spare if self._open and not scheduler.slow else 0
+        free = scheduler.free() - scheduler.spare if self.open and not scheduler.slow else 0
         while free > 0 and waiters:
             waiter, _ = waiters.popitem(last=False)
             waiter.lane.breaker.successes += 1

@@ -80,7 +80,9 @@ class EarlyPermits:
             # spent here counts towards its wait.
             request.waited += admission.clock() - began
         else:
-            idle = min(KEPT_FOR, IDLE_SHARE * permit.lane.mean_hold)
+            # In a process that runs late, even the way to a worker thread takes a while.
+            slack = admission.gate.lag.slack(admission.clock())
+            idle = min(KEPT_FOR, IDLE_SHARE * permit.lane.mean_hold + slack)
             self._keep(permit, KEPT_FOR if needed else idle, for_loop=needed)
         finally:
             request.queued += admission.clock() - began

@@ -65,5 +65,11 @@ class WaitPolicy:
 
     def poll_interval(self, waiter: Waiter, deadline: float, now: float) -> float:
         """Return the seconds until the next check. They grow, so that a long queue costs little."""
-        shortest = SLOW / 5 if self._scheduler.overloaded else SLOW / 2
-        return min(deadline - now, max(shortest, min((now - waiter.since) / 3, LASTING)))
+        scheduler, lane, waited = self._scheduler, waiter.lane, now - waiter.since
+        if scheduler.overloaded:
+            interval = max(SLOW / 5, waited / 3)
+        elif lane.spec.tier is Tier.NORMAL and scheduler.runs_quickly(lane, now):
+            interval = max(SLOW, waited)  # Its queue moves, and its deadline is far off.
+        else:
+            interval = max(SLOW / 2, waited / 3)
+        return min(deadline - now, interval, LASTING)

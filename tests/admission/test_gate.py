@@ -327,3 +327,22 @@ def test_a_hold_that_only_a_passing_delay_excuses_lets_no_slow_queue_in(bench):
     bench.release(holders[0])
     assert not holders[0].permit.slow
     assert len({permit.rank for permit in lane.permits} | {holders[0].rank}) == 1
+
+
+def test_a_moment_of_lag_does_not_put_a_busy_lane_ahead_of_a_quiet_one():
+    bench = Bench(capacity=6, reserve=0)
+    busy, quiet = bench.lane("busy"), bench.lane("quiet")
+    bench.release(bench.ask(busy))
+    queue = [bench.ask(busy) for _ in range(300)]
+
+    def turn():
+        bench.now += 0.002
+        bench.release(queue.pop(0))
+
+    bench.gate.lag.woke(0.2, bench.now)
+    for _ in range(15):
+        turn()
+    newcomer = bench.ask(quiet)
+    for _ in range(20):
+        turn()
+    assert newcomer.permit is not None
