@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.brief_queue import BRIEF
-from dbguard._admission.gate import TICK, Gate, OnChange
+from dbguard._admission.gate import Gate, OnChange
 from dbguard._admission.lane import EARLY, Permit, Waiter
 from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import silence
 from dbguard._admission.room import Count
+from dbguard._admission.scheduler import MOMENT
 from dbguard._admission.stall import StallDetector
 from dbguard._core.context import OUTSIDE, Computation, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
@@ -155,13 +156,12 @@ class Admission:
         if poll_interval is not None and parker is not None:
             try:
                 if while_waiting and waiter in self.gate.brief.waiters:
-                    await parker.park(TICK)  # Most such waits end before a thread is missed.
-                    if waiter.permit is not None:
-                        return waiter.permit
-                    if not self.gate.brief.open:
-                        poll_interval = 0  # That wake-up is spent.
-                with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
-                    await self._sleep(waiter, request, parker, poll_interval)
+                    # A thread stays there only for a moment, so the pool need not replace it.
+                    await parker.park(MOMENT)
+                    poll_interval = None if waiter.permit else self._review(waiter, request)
+                if poll_interval is not None:
+                    with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
+                        await self._sleep(waiter, request, parker, poll_interval)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
@@ -227,11 +227,13 @@ class Admission:
             self.gate.lag.woke(now - (min(due, permit.granted) if permit else due), now)
             if permit is not None:
                 return
-            with self._locked() as now:
-                if self.gate.brief.leave(waiter, now):
-                    poll_interval = self._ask(waiter, request, now)
-                else:
-                    poll_interval = self.gate.review(waiter, now)
+            poll_interval = self._review(waiter, request)
+
+    def _review(self, waiter: Waiter, request: RequestContext) -> float | None:
+        with self._locked() as now:
+            if self.gate.brief.leave(waiter, now):
+                return self._ask(waiter, request, now)
+            return self.gate.review(waiter, now)
 
     def connected(self, permit: Permit) -> None:
         gate = self.gate

@@ -17,7 +17,7 @@ from dbguard._core.policy import SLOW
 BRIEF = 2 * SLOW
 """The most seconds that a waiter stays in this queue."""
 CLOSED_FOR = 2 * SLOW
-"""Seconds for which the queue stays closed after any wait that was not brief."""
+"""Seconds for which the queue stays closed after a waiter has waited in vain."""
 BUSY = 0.85
 """The fraction of a core that the process must have used lately, about the last `SLOW` seconds."""
 MOST_UNUSED = 0.25
@@ -28,9 +28,9 @@ class BriefQueue:
     def __init__(self, scheduler: Scheduler, processor_time: Callable[[], float]) -> None:
         self.waiters: OrderedDict[Waiter, None] = OrderedDict()
         self.long_wait_at = -math.inf
-        """When a wait, here or in the scheduler, was last seen not to be brief."""
+        """When a waiter last left unserved, or one in the scheduler had waited for `BRIEF`."""
         self._scheduler, self._processor_time = scheduler, processor_time
-        self.open = False
+        self._open = False
         self._computed = self._load = 0.0
 
     def review(self, now: float, passed: float, quick: float, *, calm: bool) -> None:
@@ -38,18 +38,18 @@ class BriefQueue:
 
         In the `passed` seconds since the last review, quick work has used `quick` connections.
         """
-        scheduler, was_open, before = self._scheduler, self.open, self._computed
+        scheduler, was_open, before = self._scheduler, self._open, self._computed
         self._computed = self._processor_time()
         load = min(1, (self._computed - before) / passed)
         self._load += (load - self._load) * min(1, passed / SLOW)
-        self.open = (
+        self._open = (
             calm
             and self._load > BUSY
             and max(quick, scheduler.need[QUICK]) > scheduler.shared / 2
             and scheduler.spare <= MOST_UNUSED * scheduler.shared
             and now - self.long_wait_at > CLOSED_FOR
         )
-        if self.open:
+        if self._open:
             self.serve(now)
         elif was_open:
             self.waiters = OrderedDict.fromkeys(w for w in self.waiters if w.wake and w.wake())
@@ -58,9 +58,10 @@ class BriefQueue:
         """Whether `waiter` has to wait, and may do so here."""
         scheduler, lane = self._scheduler, waiter.lane
         return (
-            self.open
+            self._open
             and lane.ordinary
             and lane.breaker.closed
+            and lane not in scheduler.computing
             and scheduler.runs_quickly(lane, now)
             and scheduler.free() <= scheduler.spare
             and not scheduler.is_holder(waiter.owner)
@@ -84,7 +85,7 @@ class BriefQueue:
     def serve(self, now: float) -> None:
         """Hand out the connections that the scheduler's own waiters have left."""
         scheduler, waiters = self._scheduler, self.waiters
-        free = scheduler.free() - scheduler.spare if self.open and not scheduler.slow else 0
+        free = scheduler.free() - scheduler.spare if self._open and not scheduler.slow else 0
         while free > 0 and waiters:
             waiter, _ = waiters.popitem(last=False)
             waiter.lane.breaker.successes += 1

@@ -59,9 +59,8 @@ class Dispatcher:
         permit.flow, permit.blamed = waiter.key, waiter.blamed
         self._fleet.granted(waiter, permit)
         # Charge the hold as slow in advance, so that one lane cannot take every free permit.
-        # The amount is fixed, or the refunds of larger ones would keep a busy lane ahead of all.
         if scheduler.waiting:
-            scheduler.charge(permit, SLOW)
+            scheduler.charge(permit, scheduler.advance)
         if not lane.waiting:
             lane.backlog.note(0, now)
         if not scheduler.victims and is_victim(lane, waiter.rank) and waiter.asked < now:

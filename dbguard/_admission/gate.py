@@ -97,7 +97,7 @@ class Gate:
         self._busy = [0.0, 0.0]
         """Seconds that critical and other quick work have held since the last tick."""
         self._uneventful = defaultdict[Lane, list[Permit]](list)
-        """Quick holds that ended while nobody waited. `tick` counts them before any decision."""
+        """Quick holds that nothing depends on yet. `tick` counts them before any classifying."""
         self._watched: set[Lane] = set()
         """Lanes that have verdicts to forget or a breaker to close."""
 
@@ -270,6 +270,7 @@ class Gate:
         if waiter.permit is not None:
             self.scheduler.take_back(waiter.permit)
         self.dispatcher.dispatch(now)
+        self.brief.serve(now)
 
     def connected(self, permit: Permit, now: float) -> None:
         """Note that `permit` has its connection. Needs no lock: a race only adds one ping."""
@@ -298,6 +299,7 @@ class Gate:
             permit.caller is None
             and now - permit.since < SLOW
             and not (scheduler.waiting or lane.slow_run or permit.overran)
+            and lane not in scheduler.computing
         ):
             self._uneventful[lane].append(permit)
         else:
@@ -368,6 +370,7 @@ class Gate:
         self.breaker.abandon_probe(permit.owner)
         self.dispatcher.reclassify(permit, now)
         self.dispatcher.dispatch(now)
+        self.brief.serve(now)
 
     def unreachable(self, began: float, cause: str, now: float) -> None:
         self.breaker.failed(began, now, cause)
@@ -386,6 +389,7 @@ class Gate:
 
     def overran(self, permit: Permit, now: float, cause: str) -> None:
         """Count a timeout of the pool or a pooler, or a statement that the server stopped."""
+        self._catch_up()
         lane, breaker = permit.lane, permit.lane.breaker
         if breaker.closed and not permit.overran:
             breaker.successes = max(0, breaker.successes - 1)  # The grant was counted as a success.
@@ -414,7 +418,8 @@ class Gate:
             return
         self._ticked_at = now
         overhead = self.controller.overhead(now, pooled=self.fleet.room.pooled)
-        scheduler.threshold = SLOW + overhead + self.lag.slack(now)
+        scheduler.advance = SLOW + overhead
+        scheduler.threshold = scheduler.advance + self.lag.slack(now)
         for permit in list(scheduler.permits):
             if not permit.slow and now - permit.since > scheduler.threshold and permit.owner:
                 self._turned_slow(permit, now)

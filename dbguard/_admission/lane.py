@@ -33,7 +33,8 @@ class Rank(enum.IntEnum):
 
     Critical work comes first, then quick work, popular work, suspects on critical routes, other
     suspects, and look-ups of keys that a filter calls absent. To keep any rank from starving, one
-    that holds no connection goes before those that do. The last rank never moves up in this way.
+    that holds no connection goes before those that do, as do suspects below `Scheduler.assured`.
+    The last rank never moves up in this way.
     """
 
     CRITICAL = 0

@@ -33,6 +33,7 @@ class Reclaimer:
         self._scheduler = scheduler
         self._backlog = Backlog()
         self._lost = 0
+        self._last_answer, self._flowing = -math.inf, False
         self.hot: dict[Hashable, float] = {}
         """When each row last had a statement refused."""
         self._answering_since = self._lasts_until = self._standing_since = -math.inf
@@ -59,15 +60,16 @@ class Reclaimer:
         scheduler = self._scheduler
         if now - self.answered_at > LASTING:
             self._answering_since = now
+        if self.answered_at > self._last_answer:
+            self._flowing = self.answered_at - self._last_answer < LASTING / 4
+            self._last_answer = self.answered_at
         if scheduler.victims:
             self.queued_at = now
-        # A queue that was there before a stall, and has grown only during it, shows no overload.
-        answers = (
-            now - self._answering_since > LASTING / 2 and self.answered_at >= self._backlog.grew_at
-        )
-        stuck = now - max(self._standing_since, self.answered_at) > STALL
+        answers = now - self._answering_since > LASTING / 2 or now - self._standing_since > STALL
         late = now - self.late_at < LASTING
-        begins = late and (answers or stuck) and self._backlog.keeps_growing(now)
+        begins = (
+            late and answers and not self._interrupted(now) and self._backlog.keeps_growing(now)
+        )
         goes_on = (
             scheduler.overloaded and scheduler.waiting and len(scheduler.slow) >= scheduler.budget
         )
@@ -135,6 +137,11 @@ class Reclaimer:
         self.hot[permit.row] = now
         permit.row, permit.rows = None, ()
         self._lasts_until = now + OVERLOAD_LASTS
+
+    def _interrupted(self, now: float) -> bool:
+        """Whether the queue grew only after a steady flow of answers stopped, as in a stall."""
+        silent = self.answered_at < self._backlog.grew_at and now - self.answered_at < STALL
+        return self._flowing and silent
 
     def _in_vain(self, permit: Permit) -> bool:
         needed = self._scheduler.waiting or permit.lane.spec.tier is Tier.PROTECTED

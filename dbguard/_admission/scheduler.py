@@ -64,6 +64,11 @@ class Scheduler:
         """While no hold is slow, this many permits are granted without classifying the request."""
         self.threshold = SLOW
         """Seconds after which a hold is slow."""
+        self.advance = SLOW
+        """What a hold is charged as it begins: `threshold`, without the allowance for lag.
+
+        That allowance comes and goes, and its refunds would put a busy lane ahead of all others.
+        """
         self.overloaded = False
         self.permits: set[Permit] = set()
         self.slow: set[Permit] = set()
@@ -93,6 +98,8 @@ class Scheduler:
         beyond_reserve = max(0, critical + 1 - reserve) if reserve else 0
         headroom = self.spare and self.spare + int(beyond_reserve + quick)
         self.budget = int(max(1, min(self.shared - headroom, self.allowed)))
+        most = 1 if self.overloaded else min(self.shared // 2, self.allowed)
+        self.assured = int(max(1, min(self.assured, most)))
         calm = self.allowed == math.inf and not self.overloaded
         self.clear_limit = max(1, self.shared - self.spare) if calm else self.budget
 
@@ -101,9 +108,9 @@ class Scheduler:
 
         Clients that send quick requests as fast as they are answered fill any number of
         connections. The headroom follows that use, so by itself it would starve slow work.
+        `divide` applies the limits.
         """
-        most = min(self.shared // 2, self.allowed) if harmless and not self.overloaded else 1
-        self.assured = int(max(1, min(self.assured + more, most)))
+        self.assured = self.assured + more if harmless else 1
 
     def free(self) -> int:
         """Return how many connections outside the reserve are free."""
@@ -119,7 +126,8 @@ class Scheduler:
 
     def limit_of(self, lane: Lane) -> int:
         """Return how many connections `lane` may hold, given how slow it is at present."""
-        return min(lane.limit, self.budget) if lane.slow_run and not lane.critical else lane.limit
+        slow = lane.slow_run and not lane.critical
+        return min(lane.limit, max(self.budget, self.assured)) if slow else lane.limit
 
     def computed(self, lane: Lane, computation: Computation) -> None:
         self.computing.setdefault(lane, Computing(computation.cores)).computed(computation)
@@ -224,7 +232,7 @@ class Scheduler:
         The search is short, because a lane is usually skipped only if it holds a connection.
         """
         ranks = list(compress(RANKS, self.waiting_by_rank))
-        if len(ranks) > 1:  # A rank that holds nothing goes first, so that none starves.
+        if len(ranks) > 1:  # A rank that lacks its due goes first, so that none starves.
             ranks.sort(key=self._has_its_due)
         for rank in ranks:
             if rank is CRITICAL or (
@@ -257,8 +265,10 @@ class Scheduler:
         return best
 
     def _has_its_due(self, rank: Rank) -> bool:
+        """A rank is due one connection. Suspects are due `assured`, unless critical work waits."""
         if rank is SUSPECT and len(self.slow) < self.assured:
-            return self.waiting_by_rank[CRITICAL] > 0 and self.held[rank] > 0
+            critical = self.waiting_by_rank[CRITICAL] + self.waiting_by_rank[CRITICAL_SUSPECT]
+            return critical > 0 and self.held[rank] > 0
         return self.held[rank] > 0 or rank > SUSPECT
 
     def _may_take_the_last(self, waiter: Waiter, now: float) -> bool:

@@ -165,3 +165,22 @@ def test_a_slow_second_query_leaves_the_requests_that_need_none_served(seed):
     rare = replace(search, rate=20, sleep=2, signs_in=True, start=FAULT)
     World(seed, [orders, cheap, search, rare]).run(ENDS)
     assert in_time(search.between(FOUND_OUT + 1)) >= 0.999
+
+
+@pytest.mark.parametrize("every", [1.3, 2, 2.7])
+def test_a_trickle_of_answers_does_not_hide_an_overload(every):
+    checks = [
+        Stream("health", CRITICAL, 0, burst=1, start=n * every, unsafe=True) for n in range(1, 9)
+    ]
+    poison = Stream("search", NORMAL, 0, burst=12, sleep=60, start=2, url=anyone)
+    world = World(
+        1,
+        [
+            Stream("search", NORMAL, 20, url=anyone),
+            cheap := Stream("cheap", NORMAL, 30),
+            poison,
+            *checks,
+        ],
+    )
+    world.run(12)
+    assert in_time(cheap.between(7)) == 1
