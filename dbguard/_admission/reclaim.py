@@ -33,7 +33,9 @@ class Reclaimer:
         self._scheduler = scheduler
         self._backlog = Backlog()
         self._lost = 0
-        self._last_answer, self._flowing = -math.inf, False
+        self._last_answer = -math.inf
+        self._flowing = False
+        """The last two answers came close together, so a silence after them may be a stall."""
         self.hot: dict[Hashable, float] = {}
         """When each row last had a statement refused."""
         self._answering_since = self._lasts_until = self._standing_since = -math.inf

@@ -28,7 +28,7 @@ from dbguard._core.policy import SLOW, Tier
 
 RANKS = tuple(Rank)
 MOMENT = SLOW / 4
-"""Seconds for which a new hold is in no doubt, nor a lane whose quick hold has ended."""
+"""Seconds. A younger hold is taken to be quick, and so is a lane whose quick hold just ended."""
 
 _owner_of = attrgetter("owner")
 
@@ -232,8 +232,8 @@ class Scheduler:
         The search is short, because a lane is usually skipped only if it holds a connection.
         """
         ranks = list(compress(RANKS, self.waiting_by_rank))
-        if len(ranks) > 1:  # A rank that lacks its due goes first, so that none starves.
-            ranks.sort(key=self._has_its_due)
+        if len(ranks) > 1:  # A rank that holds too little goes first, so that none starves.
+            ranks.sort(key=self._holds_enough)
         for rank in ranks:
             if rank is CRITICAL or (
                 self.free() > 0 if rank <= POPULAR else self._suspects_have_room()
@@ -264,8 +264,11 @@ class Scheduler:
                 best, most = waiter, len(own)
         return best
 
-    def _has_its_due(self, rank: Rank) -> bool:
-        """A rank is due one connection. Suspects are due `assured`, unless critical work waits."""
+    def _holds_enough(self, rank: Rank) -> bool:
+        """Whether `rank` holds enough connections that it need not go ahead of the others.
+
+        One is enough. Suspects need `assured`, unless critical work is waiting.
+        """
         if rank is SUSPECT and len(self.slow) < self.assured:
             critical = self.waiting_by_rank[CRITICAL] + self.waiting_by_rank[CRITICAL_SUSPECT]
             return critical > 0 and self.held[rank] > 0
@@ -300,7 +303,7 @@ class Scheduler:
         return has_headroom and len(self.slow) + self.held[CRITICAL] >= self.capacity - 1
 
     def _suspects_have_room(self) -> bool:
-        """One suspect may always run, even if holds that turned out slow used up the budget."""
+        """Whatever the budget, one suspect may run, and slow work may hold up to `assured`."""
         if len(self.slow) < self.assured:
             return self.free() > 0
         within = len(self.slow) < self.budget or not sum(self.held[CRITICAL_SUSPECT:])

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
 from dbguard._adapters.sqlalchemy import private, sessions
+from dbguard._adapters.sqlalchemy.links import ending
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext, current
@@ -79,20 +80,16 @@ class Commits:
             )
         return None
 
-    def _committing(self, commit: Callable[[Any], None]) -> Callable[..., None]:
+    def _committing(self, commit: Callable[[Any], object]) -> Callable[..., None]:
+        commit = ending(commit)
+
         def committing(connection: Any) -> None:
             permit, request = private.permit_at(connection), current.get()
             if request is not None:
                 self._before(connection, permit, request)
-            if permit is None:
-                commit(connection)
-                return self._after(None)
-            permit.ending = True  # So that the supervisor can see it hang.
-            try:
-                commit(connection)
-            finally:
-                permit.ending = False
-            return self._after(permit) if permit.wrote or permit.settings else None
+            commit(connection)
+            if permit is None or permit.wrote or permit.settings:
+                self._after(permit)
 
         return committing
 

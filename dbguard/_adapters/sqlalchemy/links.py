@@ -195,7 +195,7 @@ def _listener(method: Callable[[Any], None], listening: list[bool]) -> Callable[
 
 
 def ending(end: Callable[[Any], object]) -> Callable[[Any], object]:
-    """Wrap a rollback or savepoint, so that the supervisor can see it hang."""
+    """Wrap a commit, rollback or savepoint, so that the supervisor can see it hang."""
 
     def marked(connection: Any) -> object:
         permit = permit_at(connection)
