@@ -14,7 +14,6 @@ from time import perf_counter
 
 import aiocache
 import cashews
-import redis
 import uvloop
 from aiocache.serializers import PickleSerializer
 from dogpile.cache import make_region
@@ -120,26 +119,6 @@ async def contest(server, style, kind, result):
     return f"{ours:.1f}", *(cell or "" for cell in cells)
 
 
-async def floors(server):
-    """What Redis and its client take for a hit of 2 kB, with none of dbguard's Python."""
-    guard = Guard(registry=CollectorRegistry(), redis=server.url(), cache_bytes=1)
-    server.execute("FLUSHALL")
-    await asyncio.to_thread(guard.cached(3600)(lambda: "x" * 2000))
-    with redis.Redis.from_url(server.url()) as client:
-        (key,) = client.keys("*:entry:*")
-        version = client.get(key).split()[5]
-        look_up = ("begin", key.rpartition(b":")[2], "", "", -1, 3_600_000, 1, 1, version)
-        script = guard._components.redis.script(*look_up).arguments
-        assert client.execute_command(*script)[0] == b"hit"
-        calls = {
-            "A bare GET": lambda _: client.get(key),
-            "dbguard's look-up script alone": lambda _: client.execute_command(*script),
-        }
-        found = {n: median([await timed(c, True) for _ in range(ROUNDS)]) for n, c in calls.items()}
-    guard.close()
-    return found
-
-
 async def main():
     rows = []
     with Redis() as server:
@@ -157,8 +136,6 @@ async def main():
                         *await contest(where, style, *made),
                     )
                 )
-        for title, floor in (await floors(server)).items():
-            rows.append(("Redis", "sync", title, "", f"redis-py {floor:.1f}", ""))
     peers = ("Fastest peer that copies, µs (dbguard's lead)", "Fastest that shares the object")
     publish("functions", ("From", "Caller", "Result", "dbguard, µs", *peers), rows)
 

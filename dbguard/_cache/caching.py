@@ -69,7 +69,7 @@ class Caching:
         identity = self._identity(name, key, function)
         route_state, made = source(f"{name}()")
         self.cache.sources.add(made)
-        made.version = code_version([function]) + "0" * 8
+        made.version = f"{code_version([function])}{0:08}".encode()
         cached = CachedFunction(
             function,
             identity,

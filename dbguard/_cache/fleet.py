@@ -1,12 +1,11 @@
 """Gets a load its turn in the fleet: its key's lease, and a place under its lane's `limit`."""
 
-import contextlib
 import math
 from collections.abc import Callable
 
 from dbguard._admission.backlog import LASTING
 from dbguard._cache.entry import REFRESH_AFTER, Entry
-from dbguard._cache.remote import LOOK_ONLY, NO_CAP, UNLISTED, Claim, Copy, Remote
+from dbguard._cache.remote import LOOK_ONLY, NO_CAP, UNLISTED, Copy, Remote
 from dbguard._cache.source import QUICK, Call, Gates, Source
 from dbguard._cache.store import Store
 from dbguard._core.errors import Overloaded
@@ -20,13 +19,33 @@ LONGEST_POLL = 0.25
 
 
 class Fleet:
-    """Judges from all workers' reports whether a lane's loads are moving or being shed."""
+    """Reads what other workers have stored, and judges whether their loads move or are shed."""
 
-    def __init__(self, remote: Remote, gates: Gates, clock: Callable[[], float], lag: Lag) -> None:
+    def __init__(
+        self, remote: Remote, store: Store, gates: Gates, clock: Callable[[], float], lag: Lag
+    ) -> None:
         self.remote = remote
+        self._store = store
         self.clock = clock
         self.lag = lag
         self._gates = gates
+
+    async def read(self, call: Call) -> Entry | None:
+        """Copy the key's entry from Redis to the local store. Return it if no load is needed."""
+        asked, codec = self.clock(), call.codec
+        if (copy := await self.remote.read(call.claim, call.parker())) is None:
+            return None
+        now, life = self.clock(), min(copy.life, call.source.ttl)
+        try:
+            loaded = codec.decode(copy.payload, copy.miss)
+        except Exception:
+            return None
+        loaded.tags = copy.tags
+        entry = call.entry(loaded, now - copy.age, life, copy.took)
+        own = self._store.get(call.key, now)
+        if own is None or own.created < entry.created or entry.fresh_until > own.fresh_until:
+            self._store.put(call.key, entry, asked)
+        return entry if copy.age < life * (REFRESH_AFTER if call.refresh else 1) else None
 
     def cap(self, source: Source) -> int:
         """The most loads of `source` that the whole fleet may run at once."""
@@ -69,34 +88,20 @@ class Fleet:
 class FleetLoad:
     """Takes one load's lease and place in Redis, and shares its result."""
 
-    def __init__(self, fleet: Fleet, store: Store, call: Call, name: str, started: float) -> None:
-        self.claim = Claim(name, call.source.lane.name, call.tags, call.source.version)
+    def __init__(self, fleet: Fleet, call: Call, started: float) -> None:
         self.fresh: Entry | None = None
         """A fresh entry that another worker has stored, which makes the load needless."""
         self.waited_for_others = False
         """The load was refused while waiting for another worker, so this one saw no overload."""
         self._fleet = fleet
-        self._store = store
         self._call = call
         self._started = started
         self._parker = call.parker()
-        self._fresh_share = REFRESH_AFTER if call.refresh else 1.0
-        self._busy = False
-        self.looked_up = False
-        """Whether any copy that Redis has is in the local store by now."""
-
-    async def ask(self) -> str:
-        """Ask Redis once, without waiting. After "full", `take` will ask again."""
-        if self.claim.stamp:
-            return "go"
-        verdict = await self._ask(LOOK_ONLY if self._call.source.line.parked else None)
-        self._busy = verdict == "busy"
-        return verdict
 
     async def take(self) -> None:
         """Wait until the load may run or a fresh entry has appeared. Raises `Overloaded`."""
         call, source = self._call, self._call.source
-        verdict = "busy" if self._busy else await self.ask()
+        verdict = await self._ask(LOOK_ONLY if source.line.parked else None)
         if verdict in ("hit", "go") or call.alone:
             return
         with call.waiting():
@@ -110,16 +115,11 @@ class FleetLoad:
                 await self._wait_for_lease(waited)
                 verdict = await self._ask(LOOK_ONLY if source.line.parked else None)
 
-    async def look(self) -> None:
-        await self._ask(LOOK_ONLY)
-
     async def take_unlisted(self) -> None:
         """Get the tags' stamp, which storing the result needs, but take no lease or place."""
-        self.claim.lane, self.claim.lease_until = "", -math.inf
-        begin = self._fleet.remote.begin
-        await begin(
-            self.claim, self._parker, cap=UNLISTED, ttl=self._call.source.ttl, fresh_share=0
-        )
+        claim = self._call.claim
+        claim.lane, claim.lease_until = "", -math.inf
+        await self._fleet.remote.begin(claim, self._parker, UNLISTED)
 
     async def _wait_for_lease(self, waited: float) -> None:
         source = self._call.source
@@ -164,50 +164,27 @@ class FleetLoad:
             cap = NO_CAP
         elif cap is None:
             cap = fleet.cap(source)
-        asked = fleet.clock()
-        self.claim.lease_until = asked + source.hung_after
-        reply = await fleet.remote.begin(
-            self.claim,
-            self._parker,
-            cap=cap,
-            ttl=source.ttl,
-            fresh_share=self._fresh_share,
-            with_stale=not self.looked_up,
-        )
+        call.claim.lease_until = fleet.clock() + source.hung_after
+        reply = await fleet.remote.begin(call.claim, self._parker, cap)
         if reply is None:
-            self.looked_up = True
             share = cap and max(1, cap // fleet.remote.workers)
             return "go" if cap == NO_CAP or len(source.working) < share else "full"
         now = fleet.clock()
         source.shedding_until = max(source.shedding_until, now + reply.shedding_for)
         if reply.moving_for:
             source.moving_until = max(source.moving_until, now + reply.moving_for)
-        entry = None if reply.copy is None else self._adopt(reply.copy, asked)
-        self.looked_up = True
-        if reply.verdict == "hit" and entry is None:
-            self._fresh_share = 0.0  # The copy cannot be decoded, so claim the key to replace it.
-            return await self._ask(cap)
-        if reply.verdict == "hit":
-            self.fresh = entry
-        return reply.verdict
-
-    def _adopt(self, copy: Copy, asked: float) -> Entry | None:
-        call = self._call
-        with contextlib.suppress(Exception):
-            loaded = call.codec.decode(copy.payload, copy.miss)
-            life, loaded.tags = min(copy.life, call.source.ttl), copy.tags
-            entry = call.entry(loaded, asked - copy.age, life, copy.took)
-            own = self._store.get(call.key, asked)
-            if own is None or own.created < entry.created or entry.fresh_until > own.fresh_until:
-                self._store.put(call.key, entry, asked)
-            return entry
-        return None
+        if reply.verdict != "changed":
+            return reply.verdict
+        self.fresh = await fleet.read(call)
+        return await self._ask(cap) if self.fresh is None else "hit"
 
     async def share(self, entry: Entry, quick: bool) -> None:
         """Store `entry` in Redis, if this load's claim was granted."""
-        if self.claim.stamp:
+        if self._call.claim.stamp:
             call, life = self._call, entry.life
             more = tuple(tag for tag in entry.tags if tag not in call.tags)
             copy = Copy(call.codec.encode(entry.value), entry.miss, 0.0, life, entry.took, more)
             kept = entry.kept_until - entry.created
-            await self._fleet.remote.finish(self.claim, self._parker, copy, kept=kept, quick=quick)
+            await self._fleet.remote.finish(
+                self._call.claim, self._parker, copy, kept=kept, quick=quick
+            )

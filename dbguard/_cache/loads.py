@@ -25,13 +25,14 @@ from dbguard._cache.source import (
 from dbguard._cache.store import Store
 from dbguard._core.errors import Overloaded
 from dbguard._core.lag import Lag
-from dbguard._core.tags import digest
 from dbguard._core.waiting import Parker, Signal, WaitQueue, spawn, spawn_thread
 
 SHORT_WAIT = 0.005
 """Seconds for which a thread simply waits for a load, before it starts to watch the lane."""
 LOOK_EVERY = 0.025
 """Seconds between checks of whether a load is still worth waiting for."""
+LOOK_UP_WAIT = 0.25
+"""The most seconds to wait for another caller's look-up in Redis."""
 MOST_LOADS = 2000
 """The most loads that one source may run at once. More are refused, whatever the gate says."""
 CANCEL_AFTER = 300.0
@@ -41,13 +42,12 @@ CANCEL_AFTER = 300.0
 class Load:
     """One load of a key. Once `answered` is set, it has either an `entry` or an `error`."""
 
-    __slots__ = ("answered", "call", "entry", "error", "fleet_load", "ran", "started", "watcher")
+    __slots__ = ("answered", "call", "entry", "error", "ran", "started", "watcher")
 
     def __init__(self, call: Call, started: float) -> None:
         self.call = call
         self.started = started
         self.answered = Signal()
-        self.fleet_load: FleetLoad | None = None
         self.watcher: Parker | None = None
         self.entry: Entry | None = None
         self.ran = False
@@ -75,10 +75,29 @@ class Cache:
         self.shed_at = -math.inf
         self._gates = gates
         self._lag = Lag()
-        self._fleet = None if remote is None else Fleet(remote, gates, clock, self._lag)
+        self._fleet = None if remote is None else Fleet(remote, self.store, gates, clock, self._lag)
         self._lock = threading.Lock()
+        self._lookups: dict[Hashable, Signal] = {}
         self._loads: dict[Hashable, Load] = {}
         self._running: dict[Load, asyncio.Task[None] | None] = {}
+
+    async def look_up(self, call: Call) -> Entry | None:
+        """Copy the key's entry from Redis, and return it if it is a fresh value.
+
+        One caller at a time asks for a key. The others wait, and will find its copy in the store.
+        """
+        if self._fleet is None or self.loading(call.key):
+            return None
+        ended = self._lookups.setdefault(call.key, own := Signal())
+        if ended is not own:
+            await ended.wait(call.parker(), LOOK_UP_WAIT)
+            return None
+        try:
+            entry = await self._fleet.read(call)
+        finally:
+            self._lookups.pop(call.key, None)
+            own.set()
+        return entry if entry is not None and entry.value else None
 
     async def fetch(self, call: Call) -> Load:
         """Join the key's load or start it, and wait for as long as that makes sense."""
@@ -91,7 +110,7 @@ class Cache:
             if load.call is call and not load.answered.is_set:
                 if call.context is None:
                     await self._run(load)
-                elif not await self._found(load):
+                else:
                     self._detach(load)
             if not load.answered.is_set and self._not_worth_waiting(load):
                 self._look(load, 0.0, patient=False)
@@ -116,7 +135,7 @@ class Cache:
         fleet_load = None
         try:
             if self._fleet is not None:
-                fleet_load = self._fleet_load(self._fleet, call, self.clock())
+                fleet_load = FleetLoad(self._fleet, call, self.clock())
                 await fleet_load.take_unlisted()
             began = self.clock()
             entry, wanted = self._keep(call, await call.loader(), began)
@@ -124,14 +143,8 @@ class Cache:
                 await fleet_load.share(entry, quick=False)
             return entry
         finally:
-            if self._fleet is not None and fleet_load is not None:
-                self._fleet.remote.release(fleet_load.claim)
-
-    async def look_up(self, call: Call) -> None:
-        """Copy the key's entry from Redis if this worker has none. Never start a load."""
-        now = self.clock()
-        if self._fleet is not None and self.store.get(call.key, now) is None:
-            await self._fleet_load(self._fleet, call, now).look()
+            if self.remote is not None:
+                self.remote.release(call.claim)
 
     def sizes(self) -> tuple[int, Mapping[str, int]]:
         """Bytes that the cache takes in this process, and in each partition in Redis."""
@@ -157,7 +170,7 @@ class Cache:
         for load in self._running:
             source = load.call.source
             source.loads, source.working, source.line = set(), {}, WaitQueue()
-        self._loads, self._running = {}, {}
+        self._lookups, self._loads, self._running = {}, {}, {}
 
     def _join(self, call: Call) -> Load:
         now, source, flight = self.clock(), call.source, (call.key, call.urgent)
@@ -185,24 +198,6 @@ class Cache:
         tags = (load.entry or load.call).tags
         return not (hung or self.store.invalidated_since(tags, load.began))
 
-    async def _found(self, load: Load) -> bool:
-        """Whether Redis has a fresh copy, which saves starting a task or a thread for the load."""
-        if self._fleet is None:
-            return False
-        fleet_load = load.fleet_load = self._fleet_load(self._fleet, load.call, load.started)
-        try:
-            await fleet_load.ask()
-        except BaseException:
-            self._end(load)
-            raise
-        if fleet_load.fresh is not None:
-            load.entry = fleet_load.fresh
-            self._end(load)
-        return fleet_load.fresh is not None
-
-    def _fleet_load(self, fleet: Fleet, call: Call, started: float) -> FleetLoad:
-        return FleetLoad(fleet, self.store, call, digest(call.name), started)
-
     def _detach(self, load: Load) -> None:
         call = load.call
         if call.threaded and call.context is not None:
@@ -225,9 +220,7 @@ class Cache:
         call, fleet, fleet_load = load.call, self._fleet, None
         try:
             if fleet is not None:
-                fleet_load = load.fleet_load = load.fleet_load or self._fleet_load(
-                    fleet, call, load.started
-                )
+                fleet_load = FleetLoad(fleet, call, load.started)
                 await fleet_load.take()
             if fleet_load is not None and fleet_load.fresh is not None:
                 load.entry = fleet_load.fresh
@@ -261,7 +254,7 @@ class Cache:
     def _remove(self, call: Call) -> None:
         self.store.remove(call.key)
         if self.remote is not None:
-            self.remote.remove(digest(call.name))
+            self.remote.remove(call.claim.key)
 
     def _keep(self, call: Call, loaded: Loaded, began: float) -> tuple[Entry, bool]:
         """Make the entry and store it unless it is out of date. Also returns False if it is."""
@@ -275,8 +268,8 @@ class Cache:
 
     def _end(self, load: Load) -> None:
         call, flight = load.call, (load.call.key, load.call.urgent)
-        if self._fleet is not None and load.fleet_load is not None:
-            self._fleet.remote.release(load.fleet_load.claim)
+        if self.remote is not None:
+            self.remote.release(call.claim)
         with self._lock:
             if self._loads.get(flight) is load:
                 del self._loads[flight]
@@ -335,18 +328,13 @@ class Cache:
             slow = source.turned_slow(load, now - 2 * self._lag.seconds(now))
             shedding = not answers or queued or (slow and has_copy) or now < source.shedding_until
             waited = age >= lane.max_wait or not patient
-            if waited and shedding and not self._copy_may_come(load, now):
+            if waited and shedding:
                 self._shed(load.call, own=not answers)
                 load.give_up(Overloaded(f"{lane.name} is shedding load.", "timeout"))
 
     def _has_copy(self, load: Load, now: float) -> bool:
         entry = self.store.get(load.call.key, now)
         return entry is not None and not entry.miss
-
-    def _copy_may_come(self, load: Load, now: float) -> bool:
-        """Whether Redis may yet supply a stale copy, which is worth a short wait."""
-        asking = self._fleet is not None and not (load.fleet_load and load.fleet_load.looked_up)
-        return asking and self.store.get(load.call.key, now) is None
 
     def _shed(self, call: Call, *, own: bool) -> None:
         """Note that the source is shedding, and tell the fleet if this worker measured that.

@@ -1,6 +1,7 @@
 """The interface of the shared cache, which is the store that all workers use, such as Redis."""
 
 import math
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -8,7 +9,7 @@ from dbguard._core.waiting import Parker
 
 NO_CAP = -1
 LOOK_ONLY = 0
-"""A cap that no load fits under, so that `begin` looks the key up without claiming it."""
+"""A cap that no load fits under, so that `begin` only tells whether the entry has changed."""
 UNLISTED = -2
 """A cap that takes neither a lease nor a place, for a load that nobody should wait for."""
 
@@ -20,7 +21,9 @@ class Claim:
     key: str
     lane: str
     tags: tuple[str, ...] = ()
-    version: str = ""
+    version: bytes = b""
+    seen: bytes = b""
+    """Identifies the entry that `read` last found. Empty if it found none."""
     token: str = ""
     """Identifies the claim across the fleet. The first `begin` sets it."""
     stamp: str = ""
@@ -43,9 +46,8 @@ class Copy(NamedTuple):
 
 
 class Reply(NamedTuple):
-    verdict: Literal["hit", "go", "busy", "full"]
-    """hit: a fresh copy exists. go: granted. busy: another load has the lease. full: no place."""
-    copy: Copy | None
+    verdict: Literal["changed", "go", "busy", "full"]
+    """changed: read again. go: granted. busy: another load has the lease. full: no place."""
     shedding_for: float
     moving_for: float
 
@@ -60,17 +62,11 @@ class Remote(Protocol):
     @property
     def away(self) -> bool: ...
 
-    async def begin(
-        self,
-        claim: Claim,
-        parker: Parker,
-        *,
-        cap: int,
-        ttl: float,
-        fresh_share: float = 1.0,
-        with_stale: bool = False,
-    ) -> Reply | None:
-        """Look the key up, and claim it unless its entry is within `fresh_share` of its life."""
+    def read(self, claim: Claim, parker: Parker) -> Awaitable[Copy | None]:
+        """The key's entry, fresh or stale, unless it has been invalidated."""
+
+    async def begin(self, claim: Claim, parker: Parker, cap: int) -> Reply | None:
+        """Claim the key, unless it has another entry than the one that `read` found."""
 
     async def finish(
         self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool

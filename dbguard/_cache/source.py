@@ -5,16 +5,18 @@ import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from contextvars import Context
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Protocol
 
 from dbguard._admission.backlog import Backlog
 from dbguard._cache.entry import Entry, Loaded
 from dbguard._cache.keys import NOT_IN_CONTEXT
+from dbguard._cache.remote import Claim
 from dbguard._core.context import RouteState
 from dbguard._core.errors import Overloaded
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec
+from dbguard._core.tags import digest
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, WaitQueue
 
 HUNG_AFTER = 5.0
@@ -78,7 +80,7 @@ class Source:
     lane: LaneSpec
     ttl: float
     stale: float
-    version: str = ""
+    version: bytes = b""
     """Eight hex digits that identify its code, then eight for the type of its values."""
     uncached: str = ""
     """The reason why one of its calls could not be cached, or empty if all could."""
@@ -139,17 +141,21 @@ class Source:
 
 @dataclass(slots=True)
 class Call:
+    """Its first fields are enough for a look-up. Those from `loader` on describe its load."""
+
     source: Source
     key: Hashable
-    name: str
+    name: InitVar[str]
     """The key as text, which is the same in every process."""
     key_size: int
     tags: tuple[str, ...]
-    loader: Callable[[], Coroutine[Any, Any, Loaded]]
     codec: Codec
-    context: Context | None
-    """The context for a load that runs in its own task or thread. None to run it inline."""
     threaded: bool = False
+    refresh: bool = False
+    claim: Claim = field(init=False)
+    loader: Callable[[], Coroutine[Any, Any, Loaded]] = field(init=False)
+    context: Context | None = None
+    """The context for a load that runs in its own task or thread. None to run it inline."""
     urgent: bool = False
     """The caller is critical or must finish, so it is never shed and joins only urgent loads."""
     alone: bool = False
@@ -157,14 +163,16 @@ class Call:
     capped: bool = True
     unknown_keys: RouteState | None = None
     """If a filter lacks the key, the lane in which the load runs instead of its source's."""
-    refresh: bool = False
     reads_from: float = math.inf
     """When the transaction that the load will use began. Infinite if none is open yet."""
     waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     """A context manager that is entered around any long wait."""
 
+    def __post_init__(self, name: str) -> None:
+        self.claim = Claim(digest(name), self.source.lane.name, self.tags, self.source.version)
+
     def entry(self, loaded: Loaded, created: float, life: float, took: float) -> Entry:
-        tags = tuple(dict.fromkeys(self.tags + loaded.tags))
+        tags = tuple(dict.fromkeys(self.tags + loaded.tags)) if loaded.tags else self.tags
         entry = Entry(loaded, created, min(life, loaded.ttl), self.source.stale, tags)
         entry.size += self.key_size
         entry.took = took

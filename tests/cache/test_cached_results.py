@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel, create_model
 from sqlalchemy.orm import Session
 
-from dbguard import GuardMiddleware, Overloaded, Public
+from dbguard import GuardMiddleware, Overloaded, Public, testing
 from tests.cache.test_filter import IDS, Product, fill
 from tests.support import client
 
@@ -127,13 +127,15 @@ class TestDeploys:
         def deploy(source):
             names = {"__name__": "shop", "refused": [], "Overloaded": Overloaded}
             exec(f"def f():\n if refused: raise Overloaded\n return {source}", names)
-            return new_guard(**store).cached(60)(names["f"]), names["refused"]
+            guard = new_guard(**store)
+            return guard.cached(60)(names["f"]), names["refused"], guard
 
         assert deploy("{'old': 1}")[0]() == {"old": 1}
-        new, refused = deploy("{'new': 1}")
+        new, refused, guard = deploy("{'new': 1}")
         refused.append(True)
         assert new() == {"old": 1}
         refused.clear()
+        testing.advance(guard, 2)  # Just after a refusal, nobody waits for a load.
         assert new() == {"new": 1}
 
     async def test_another_response_model_is_a_miss(self, new_guard, store, engine):

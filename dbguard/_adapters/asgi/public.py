@@ -1,7 +1,6 @@
 """Serves a `Public` route from the cache."""
 
 import copy
-import math
 import re
 from collections.abc import Awaitable
 from contextvars import copy_context
@@ -67,7 +66,7 @@ class PublicRoute:
         version = (
             code_version(dependencies.calls(endpoint, "GET")) + digest(shape_of(endpoint.model))[:8]
         )
-        self.source = Source(route.state.lane, public.ttl, public.stale, version)
+        self.source = Source(route.state.lane, public.ttl, public.stale, version.encode())
         self._cache.sources.add(self.source)
         self._keys = Keys(endpoint, public.vary, self.source, services)
         self._now, self._get = self._cache.clock, self._cache.store.get
@@ -119,7 +118,8 @@ class PublicRoute:
             known = self._keys.known
             if (call := self._call(scope, request)) is None:
                 return False
-            await self._cache.look_up(call)
+            if self._get(call.key, self._now()) is None:
+                await self._cache.look_up(call)
         if (
             call is None
             or (kept := ladder.kept_copy(self._cache, call.key)) is None
@@ -136,14 +136,10 @@ class PublicRoute:
         route, began, asked = self._route, self._now(), self._ask(scope, request)
         if asked is None or (call := self._call(scope, request, asked)) is None:
             return False
-        kept = self._get(call.key, began)
-        forward = b"dbguard; fwd=" + (b"stale" if kept else b"uri-miss")
-        existence = None if kept else route.existence
-        doubts = existence.doubts(route.values(scope)) if existence else []
-        if doubts:
-            call.unknown_keys = route.state.unknown_keys
-            call.loader = partial(self._fetch_or_pass, asked, call.unknown_keys)
-        how, entry, error, load = await ladder.resolve(self._cache, call, doubts)
+        forward = b"dbguard; fwd=" + (b"stale" if self._get(call.key, began) else b"uri-miss")
+        found = await self._cache.look_up(call)
+        outcome = ladder.Outcome("hit", found) if found else await self._resolve(call, asked)
+        how, entry, error, load = outcome
         request.queued += self._now() - began
         if isinstance(error, KeyChanged) or (
             asked.known is not self._keys.known and self._changed(asked)
@@ -174,6 +170,15 @@ class PublicRoute:
         else:
             return False
         return True
+
+    async def _resolve(self, call: Call, asked: _Asked) -> ladder.Outcome:
+        route = self._route
+        existence = None if self._get(call.key, self._now()) else route.existence
+        doubts = existence.doubts(route.values(asked.scope)) if existence else []
+        if doubts:
+            call.unknown_keys = route.state.unknown_keys
+            call.loader = partial(self._fetch_or_pass, asked, call.unknown_keys)
+        return await ladder.resolve(self._cache, call, doubts)
 
     async def _hand_over(
         self, answer: Page | Exception, state: dict[str, Any], scope: Scope, send: Send
@@ -235,17 +240,14 @@ class PublicRoute:
             return None
         if _CREDENTIAL_IN_QUERY.search(query):  # A credential may be revoked at any time.
             return None
-        return Call(
-            self.source,
-            asked.key,
-            f"{route.name}\n{asked.key!a}",
-            size,
-            self._tags.fill(route.values(scope) if self._tags.all else {}),
-            partial(self._fetch_or_pass, asked, route.state),
-            self,
-            None if asked.held or asked.inputs.lent else copy_context(),
-            reads_from=min((permit.granted for permit in asked.held), default=math.inf),
-        )
+        tags = self._tags.fill(route.values(scope)) if self._tags.all else ()
+        call = Call(self.source, asked.key, f"{route.name}\n{asked.key!a}", size, tags, self)
+        call.loader = partial(self._fetch_or_pass, asked, route.state)
+        if asked.held:
+            call.reads_from = min(permit.granted for permit in asked.held)
+        elif not asked.inputs.lent:
+            call.context = copy_context()
+        return call
 
     async def _fetch_or_pass(self, asked: _Asked, own: RouteState) -> Loaded:
         try:

@@ -101,8 +101,8 @@ end
 
 function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss, budget, payload, version, inherited, position)
   local tags, entry = tags_from(16), key('entry', id)
-  local header = header_of(entry, tags)
-  local overtaken = header and header.age >= 0 and header.age < tonumber(took)
+  local age = now - (string.match(start_of(entry), '^(%d+) ') or 0)
+  local overtaken = age >= 0 and age < tonumber(took)
   local valid = stamp_of(tags) == stamp and not overtaken
   valid = valid and (inherited == '' or position ~= '' and not invalidated_since(position, inherited))
   tags = with_inherited(tags, inherited)
@@ -216,7 +216,7 @@ function operations.beat(worker, lasts)
   end
   local id = newest() or publish(worker, 'start', '')
   redis.call('PEXPIRE', key('news'), EVENTS_LASTS)
-  local found = { redis.call('ZCARD', workers), id }
+  local found = { now, redis.call('ZCARD', workers), id }
   for _, partition in ipairs(PARTITIONS) do
     tidy(partition, nil, 500)
     found[#found + 1] = tonumber(redis.call('HGET', key('sizes', partition), 'total') or 0)

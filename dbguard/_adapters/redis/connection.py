@@ -25,6 +25,9 @@ LONGEST_WAIT = 2.0
 
 # After these the connection leads to the wrong place, or the server has forgotten the script.
 _RECONNECT = (exceptions.AskError, exceptions.ClusterDownError, exceptions.NoScriptError)
+# Other commands may fail alone, such as when Redis is out of memory. These cannot, so their failure
+# means a replica, a missing permission or the like.
+_MUST_WORK = ("EVALSHA", "SCRIPT", "MGET")
 
 
 class Command:
@@ -216,7 +219,5 @@ def _exchange(connection: Any, batch: list[Command]) -> None:
             command.value = connection.read_response()
             command.answered = True
         except exceptions.ResponseError as error:
-            # Only a plain command may fail alone, such as when Redis is out of memory. The script
-            # avoids such errors, so its failure means a replica, a missing permission or the like.
-            if isinstance(error, _RECONNECT) or command.arguments[0] in ("EVALSHA", "SCRIPT"):
+            if isinstance(error, _RECONNECT) or command.arguments[0] in _MUST_WORK:
                 raise

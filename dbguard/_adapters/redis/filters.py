@@ -40,11 +40,11 @@ class RedisFilter:
     def claim(self) -> Claim:
         return Claim(self.id, self.id)
 
-    async def begin(self, claim: Claim, parker: Parker, *, force: bool) -> Reply | None:
-        share = 0.0 if force else 1.0
-        return await self._store.begin(
-            claim, parker, cap=NO_CAP, ttl=self._every, fresh_share=share, with_stale=True
-        )
+    async def read(self, claim: Claim, parker: Parker) -> Copy | None:
+        return await self._store.read(claim, parker)
+
+    async def begin(self, claim: Claim, parker: Parker) -> Reply | None:
+        return await self._store.begin(claim, parker, NO_CAP)
 
     def release(self, claim: Claim) -> None:
         self._store.release(claim)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from time import monotonic
 
 from dbguard._adapters.redis.connection import HEARTBEAT_EVERY, Command, SendBatch
+from dbguard._adapters.redis.entries import EVERY_TAG
 from dbguard._adapters.redis.events import rank
-from dbguard._adapters.redis.store import ALIVE_FOR, EVERY_TAG, RedisStore
+from dbguard._adapters.redis.store import ALIVE_FOR, RedisStore
 from dbguard._cache.loads import Cache
 from dbguard._core.log import logger
 from dbguard._core.waiting import Parker

@@ -8,14 +8,16 @@ import re
 import secrets
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from importlib import resources
+from time import monotonic
 from typing import Any
 
 from redis.exceptions import ResponseError
 
 from dbguard._adapters.redis.address import Address
 from dbguard._adapters.redis.connection import Command, RedisConnection, SendBatch
+from dbguard._adapters.redis.entries import EVERY_TAG, Entries
 from dbguard._adapters.redis.events import EventStream, rank
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import State
@@ -26,8 +28,6 @@ from dbguard._core.waiting import Parker, TaskParker
 
 FORMAT = 1
 PARTITIONS = ("expiring", "forever", "misses")
-EVERY_TAG = "all"
-"""Every tagged entry has this tag too, so invalidating it invalidates them all."""
 ALIVE_FOR = 5.0
 """Seconds for which a worker counts as alive after its last heartbeat."""
 START_UP_WAIT = 1.0
@@ -37,7 +37,7 @@ START_UP_WAIT = 1.0
 _DISPATCH = b"if operations[ARGV[1]] then return operations[ARGV[1]](unpack(ARGV, 2)) end\n"
 _SCRIPT = b"".join(
     (resources.files(__package__) / f"{part}.lua").read_bytes() + _DISPATCH
-    for part in ("common", "lookup", "cache", "jobs", "fleet", "budget")
+    for part in ("common", "claims", "cache", "jobs", "fleet", "budget")
 )
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
@@ -97,6 +97,7 @@ class RedisStore:
         )
         self.order = threading.RLock()
         """Keeps a look-up from overtaking invalidations that are being repeated."""
+        self._entries = Entries(self.connection, self.prefix, self.order)
         self._claims: set[Claim] = set()
         """The claims that Redis has granted, or may have."""
         self._unreleased: deque[Command] = deque(maxlen=1000)
@@ -131,22 +132,16 @@ class RedisStore:
     def send(self, *arguments: Any) -> Command:
         return self.connection.send(Command(*arguments))
 
-    async def begin(
-        self,
-        claim: Claim,
-        parker: Parker,
-        *,
-        cap: int,
-        ttl: float,
-        fresh_share: float = 1.0,
-        with_stale: bool = False,
-    ) -> Reply | None:
+    def read(self, claim: Claim, parker: Parker) -> Awaitable[Copy | None]:
+        return self._entries.read(claim, parker)
+
+    async def begin(self, claim: Claim, parker: Parker, cap: int) -> Reply | None:
         if self.connection.away:
             return None
         claim.position = self.position
         claim.token = claim.token or f"{self.worker}{next(self._serials):x}"
-        options = (cap, _ms(ttl), fresh_share, int(with_stale), claim.version, *claim.tags)
-        command = self.script("begin", claim.key, claim.token, claim.lane, *options)
+        named = (claim.key, claim.token, claim.lane)
+        command = self.script("begin", *named, cap, claim.seen, *claim.tags)
         with self.order:
             self._claims.add(claim)
             self.connection.enqueue(command)
@@ -154,16 +149,12 @@ class RedisStore:
         if found is None:
             self.release(claim)  # A frozen server will grant the claim once it recovers.
             return None
-        verdict, stamp, shedding, moving, *copies = found
+        verdict, stamp, shedding, moving = found
         if verdict == b"go":
             claim.stamp = stamp.decode()
         else:
             self._claims.discard(claim)
-        copy = None
-        for age, life, took, miss, inherited, payload in copies:
-            tags = tuple(re.findall(".{32}", inherited.decode("latin-1")))
-            copy = Copy(payload, miss == b"1", age / 1000, life / 1000, took / 1000, tags)
-        return Reply(verdict.decode(), copy, shedding / 1000, moving / 1000)
+        return Reply(verdict.decode(), shedding / 1000, moving / 1000)
 
     async def finish(
         self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
@@ -238,8 +229,11 @@ class RedisStore:
         beat = self.script("beat", self.worker, _ms(ALIVE_FOR))
         send_batch([Command("SCRIPT", "LOAD", _SCRIPT)] * new)
         self._claim_name(send_batch)
+        sent = monotonic()
         send_batch([beat])
-        self.workers, newest, *sizes = beat.value
+        server_time, self.workers, newest, *sizes = beat.value
+        # Both the delay and the added millisecond can only make an entry seem older than it is.
+        self._entries.clock_ahead = (server_time + 1) / 1000 - sent
         self.sizes = dict(zip(PARTITIONS, sizes, strict=True))
         if not position:
             if self.connection.away:

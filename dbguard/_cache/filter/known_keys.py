@@ -48,7 +48,9 @@ class SharedFilter(Protocol):
 
     def claim(self) -> Claim: ...
 
-    async def begin(self, claim: Claim, parker: Parker, *, force: bool) -> Reply | None: ...
+    async def read(self, claim: Claim, parker: Parker) -> Copy | None: ...
+
+    async def begin(self, claim: Claim, parker: Parker) -> Reply | None: ...
 
     def release(self, claim: Claim) -> None: ...
 
@@ -188,13 +190,11 @@ class KeptFilter:
             return True
         claim = shared.claim()
         try:
-            reply = await shared.begin(claim, parker, force=False)
-            copy = None if reply is None else reply.copy
+            copy = await shared.read(claim, parker)
             copied = copy is not None and await self._copy(shared, copy, parker)
-            if reply is not None and reply.verdict == "hit":
-                if copied:
-                    return True
-                reply = await shared.begin(claim, parker, force=True)  # The copy is lost or full.
+            if copy is not None and copied and copy.age < min(copy.life, self._every):
+                return True
+            reply = await shared.begin(claim, parker)  # The copy is absent, old, lost or full.
             if reply is not None and reply.verdict != "go":
                 return False
             bloom = await self._build(await shared.added(parker))

@@ -11,7 +11,7 @@ from dbguard._cache.functions.codec import Results
 from dbguard._cache.keys import Inputs, KeyBuilder, Uncacheable
 from dbguard._cache.source import Source
 from dbguard._core.context import RouteState
-from dbguard._core.values import NotPlain
+from dbguard._core.values import SCALARS, NotPlain
 
 
 class Asked(NamedTuple):
@@ -80,6 +80,12 @@ class Asking:
         return asked._replace(
             text=text, surroundings=around, lent=[*lent, *asked.values] if within else None
         )
+
+    def has_changed(self, asked: Asked) -> bool:
+        """Whether other code has changed an argument since the key was made."""
+        if SCALARS.issuperset(map(type, asked.values)):
+            return False
+        return self.ask(asked._replace(text=None), self._databases.held()).text != asked.text
 
     def uncommitted(self, asked: Asked, owner: int | None = None) -> bool:
         """Whether a load may have seen writes that can yet be rolled back."""

@@ -17,7 +17,7 @@ from dbguard._cache.entry import LONGEST_KEY, Entry
 from dbguard._cache.filter.lookups import Existence
 from dbguard._cache.functions.arguments import Arguments
 from dbguard._cache.functions.asking import Asked, Asking
-from dbguard._cache.functions.codec import PASS, Results
+from dbguard._cache.functions.codec import PASS, CallCodec
 from dbguard._cache.functions.load import FunctionLoad
 from dbguard._cache.keys import KeyBuilder
 from dbguard._cache.loads import Cache
@@ -124,7 +124,8 @@ class CachedFunction:
             asked = (asked or Asked(args, kwargs, values, results, text))._replace(refresh=True)
             if asked.lent is not None:  # The load needs the caller's objects, so run it inline.
                 return asked
-            self.cache.refresh(self._call(asked, detached=True)[0])
+            self._prepare(call := self._call(asked), asked, detached=True)
+            self.cache.refresh(call)
         self.count("hit")
         self.source.has_hit = True
         if entry.tags and request is not None and request.tags is not None:
@@ -142,7 +143,7 @@ class CachedFunction:
             if len(asked.text) > LONGEST_KEY:
                 return await self._bypass(asked)
             own = for_refresh(current.get(), self.route_state)
-            call, run = self._call(asked, detached=False, route_state=own)
+            run = self._prepare(call := self._call(asked), asked, detached=False, route_state=own)
             entry = await self.cache.replace(call)
         except NotForOthers:
             raise RuntimeError(
@@ -162,22 +163,31 @@ class CachedFunction:
             parent.job.check_connection()
         if asked.text is None or len(asked.text) > LONGEST_KEY:
             return await self._bypass(asked)
+        call = self._call(asked)
+        if (entry := await self.cache.look_up(call)) is not None:
+            _inherit(parent, entry.tags)
+            return self._from_entry("hit", entry, call.codec)
+        if self.cache.remote is not None and self._asking.has_changed(asked):
+            return await self._bypass(asked)
+        return await self._load(asked, call, parent)
+
+    async def _load(self, asked: Asked, call: Call, parent: RequestContext | None) -> Any:
         # A load gets its own thread only if a caller who stops waiting could be given something.
-        kept = self.cache.store.get((asked.results, asked.text), self.cache.clock())
-        can_leave = kept is not None or self.fallback is not NO_FALLBACK or bool(self.cache.remote)
+        kept = self.cache.store.get(call.key, self.cache.clock())
+        can_leave = kept is not None or self.fallback is not NO_FALLBACK
         doubts = self.existence.doubts(self._named(asked)) if self.existence and not kept else []
         unknown = (
             self.route_state.unknown_keys if doubts and not (parent and parent.urgent) else None
         )
         detached = asked.lent is None and not self._live and (self._async or can_leave)
-        call, run = self._call(asked, detached=detached, route_state=unknown)
+        run = self._prepare(call, asked, detached=detached, route_state=unknown)
         call.unknown_keys = unknown
         self.source.note_inputs(asked.surroundings)
         how, entry, error, load = await ladder.resolve(self.cache, call, doubts)
         _inherit(parent, call.tags if entry is None else entry.tags)
         self._live |= run.live
         if entry is not None and how != "own":
-            return self._from_entry(how, entry, asked.results, run)
+            return self._from_entry(how, entry, call.codec)
         if how == "refused":
             return await self._instead(asked, call, error)
         if how == "degraded":
@@ -195,13 +205,13 @@ class CachedFunction:
         _inherit(parent, run.request.tags or ())
         return run.own()
 
-    def _from_entry(self, how: str, entry: Entry, results: Results, run: FunctionLoad) -> Any:
+    def _from_entry(self, how: str, entry: Entry, codec: Any) -> Any:
         if how == "stale":
             self._mark(how)
         else:
             self.count(how)
             self.source.has_hit |= how == "hit"
-        return run.found(entry.value) if how == "hit" else results.open(entry.value)
+        return codec.result(entry.value)
 
     async def _instead(self, asked: Asked, call: Call, error: Overloaded) -> Any:
         if self.fallback is not NO_FALLBACK:
@@ -239,7 +249,7 @@ class CachedFunction:
 
     async def _bypass(self, asked: Asked) -> Any:
         """Run the function uncached, but within its limit and deadline, and with its fallback."""
-        call, run = self._call(asked, detached=False)
+        run = self._prepare(call := self._call(asked), asked, detached=False)
         try:
             await run.run()
         except Overloaded as refusal:
@@ -257,10 +267,24 @@ class CachedFunction:
     def _named(self, asked: Asked) -> dict[str, Any]:
         return dict(zip(self.arguments.names, asked.values, strict=True))
 
-    def _call(
-        self, asked: Asked, *, detached: bool, route_state: RouteState | None = None
-    ) -> tuple[Call, FunctionLoad]:
-        parent, refresh, text = current.get(), asked.refresh, asked.text or ""
+    def _call(self, asked: Asked) -> Call:
+        text, results = asked.text or "", asked.results
+        return Call(
+            self.source,
+            (results, text),
+            f"{self.identity}\n{results.shape}\n{text}",
+            len(text.encode(errors="replace")),
+            self.tags.fill(self._named(asked)) if self.tags.all else (),
+            CallCodec(results),
+            not self._async,
+            asked.refresh,
+        )
+
+    def _prepare(
+        self, call: Call, asked: Asked, *, detached: bool, route_state: RouteState | None = None
+    ) -> FunctionLoad:
+        """Give `call` a load, which runs in its own task or thread if `detached` allows that."""
+        parent, refresh = current.get(), asked.refresh
         waits = None if refresh and detached else parent
         critical = waits is not None and waits.lane.tier is Tier.CRITICAL
         must_finish = waits is not None and not waits.refusable
@@ -276,9 +300,8 @@ class CachedFunction:
             request.holder = parent.holder or parent if parent and parent.thread_queue else OUTSIDE
             request.join(None if parent is None else parent.job, self.route_state.deadline)
         elif not SCALARS.issuperset(map(type, asked.values)):
-            args, kwargs = copy.deepcopy(
-                (args, kwargs)
-            )  # The caller may change them after it has stopped waiting.
+            # The caller may change them after it has stopped waiting.
+            args, kwargs = copy.deepcopy((args, kwargs))
         request.scopes = self._databases.new_scopes() if detached else parent and parent.scopes
         if asked.lent is not None:
             granted = (permit.granted for permit in self._databases.held())
@@ -292,26 +315,13 @@ class CachedFunction:
             report=self.source.report,
             detached=detached,
         )
-        call = Call(
-            self.source,
-            (asked.results, text),
-            f"{self.identity}\n{asked.results.shape}\n{text}",
-            len(text.encode(errors="replace")),
-            self.tags.fill(self._named(asked)),
-            run.load,
-            run,
-            contextvars.copy_context() if detached else None,
-            threaded=not self._async,
-            urgent=urgent,
-            alone=alone and not detached,
-            # A function that calls itself must not wait for the place that it holds.
-            capped=not urgent and (parent is None or parent.route_state is not self.route_state),
-            refresh=refresh,
-            reads_from=began,
-        )
+        call.loader, call.context = run.load, contextvars.copy_context() if detached else None
+        call.urgent, call.alone, call.reads_from = urgent, alone and not detached, began
+        # A function that calls itself must not wait for the place that it holds.
+        call.capped = not urgent and (parent is None or parent.route_state is not self.route_state)
         if not self._async:
             call.waiting = partial(threads.replaced, self.route_state.lane.name, essential=urgent)
-        return call, run
+        return run
 
 
 def _inherit(parent: RequestContext | None, tags: Any) -> None:

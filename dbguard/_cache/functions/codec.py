@@ -19,7 +19,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
-from dbguard._cache.entry import LARGEST_VALUE
+from dbguard._cache.entry import LARGEST_VALUE, Loaded
 from dbguard._cache.functions.copies import Copiers
 from dbguard._cache.keys import Uncacheable
 from dbguard._core.values import SCALARS
@@ -216,6 +216,28 @@ class Results:
     def mentions_rows(self) -> bool:
         """Whether its annotation names a mapped class."""
         return _names_table(self.annotation)
+
+
+class CallCodec:
+    """The `Codec` of one call. It keeps what it has decoded, so that this is done only once."""
+
+    __slots__ = ("_decoded", "_payload", "_results")
+
+    def __init__(self, results: Results) -> None:
+        self._results, self._payload = results, PASS
+        self._decoded: list[Any] = []
+
+    def encode(self, value: bytes) -> bytes:
+        return value
+
+    def decode(self, payload: bytes, miss: bool) -> Loaded:
+        self._decoded, self._payload = self._results.check(payload), payload
+        return Loaded(payload, len(payload), miss)
+
+    def result(self, payload: bytes) -> Any:
+        """The caller's own copy of a cached result."""
+        reusable = self._decoded and self._payload is payload
+        return self._decoded.pop() if reusable else self._results.copy(payload)
 
 
 def _names_table(kind: Any) -> bool:

@@ -16,10 +16,7 @@ from dbguard._core.tasks import current_task
 
 
 class FunctionLoad:
-    """Runs the function. If the result cannot be shared, `own` gives it to the first caller.
-
-    This class is also the load's `Codec`, so that a copy from Redis is decoded only once.
-    """
+    """Runs the function. If the result cannot be shared, `own` gives it to the first caller."""
 
     def __init__(
         self,
@@ -41,19 +38,6 @@ class FunctionLoad:
         self._report, self._detached = report, detached
         self._result: Any = None
         self._error: HTTPException | None = None
-        self._checked: tuple[bytes, list[Any]] = (PASS, [])
-
-    def encode(self, value: bytes) -> bytes:
-        return value
-
-    def decode(self, payload: bytes, miss: bool) -> Loaded:
-        self._checked = (payload, self._results.check(payload))
-        return Loaded(payload, len(payload), miss)
-
-    def found(self, payload: bytes) -> Any:
-        """The caller's own copy of a cached result. It reuses the one that `decode` made."""
-        checked, results = self._checked
-        return results.pop() if results and checked is payload else self._results.copy(payload)
 
     def own(self) -> Any:
         if self._error is not None:

@@ -43,7 +43,7 @@ async def test_a_crowd_on_four_workers_makes_one_load_and_few_calls(fleet, style
     guards, workers = fleet(4, lambda: os.urandom(8))
     style.go.clear()
     crowd = asyncio.gather(*(worker() for worker in workers for _ in range(70)))
-    await until(lambda: sum(map(waiters, guards)) == 280 and style.loads)
+    await until(lambda: sum(map(waiters, guards)) >= 280 - len(workers) and style.loads)
     style.go.set()
     assert len(set(await crowd)) == style.loads == 1
     assert len(calls) < 100

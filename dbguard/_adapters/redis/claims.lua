@@ -1,4 +1,4 @@
--- Looks an entry up. If it is not fresh, takes its key's lease and a place under any cap.
+-- Takes a key's lease, and a place under any cap, for a worker that has found no fresh entry.
 
 -- Milliseconds for which a lease or a place lasts. A running load renews both each second.
 local LEASE = 3000
@@ -51,26 +51,10 @@ local function with_inherited(tags, inherited)
   return names
 end
 
--- The header of an entry that is valid under `tags` and under those that it has inherited.
-local function header_of(name, tags)
-  local start = redis.pcall('GETRANGE', name, 0, 127)
-  if type(start) ~= 'string' then
-    return nil
-  end
-  local created, life, took, miss, stamp, more, rest =
-    string.match(start, '^(%d+) (%d+) (%d+) ([01]) (%x+)([ %x]*)\n()')
-  if not created then
-    return nil
-  end
-  local version, count = string.match(more, '^ (%x+) (%d+)$')
-  local payload = rest - 1 + (count or 0) * TAG_LENGTH
-  local inherited = payload >= rest and redis.call('GETRANGE', name, rest - 1, payload - 1) or ''
-  if stamp_of(with_inherited(tags, inherited)) == stamp then
-    return {
-      age = now - created, life = tonumber(life), took = tonumber(took),
-      miss = miss, version = version, inherited = inherited, rest = payload,
-    }
-  end
+-- The start of an entry, which differs between any two entries of one key.
+local function start_of(entry)
+  local start = redis.pcall('GETRANGE', entry, 0, 63)
+  return type(start) == 'string' and start or ''
 end
 
 local function take_place(lane, token)
@@ -79,34 +63,18 @@ local function take_place(lane, token)
   redis.call('PEXPIRE', places, LEASE)
 end
 
-function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale, version)
-  local tags, entry = tags_from(10), key('entry', id)
-  local stamp, header = stamp_of(tags), header_of(entry, tags)
-  -- An entry made by another version of the code is stale. One made for another type is ignored.
-  local outdated = header and header.version and header.version ~= version
-  if outdated then
-    header.life = 0
-    header = string.sub(header.version, 9) == string.sub(version, 9) and header or nil
+-- `seen` is the start of the entry that the worker has read, and could not use.
+function operations.begin(id, token, lane, cap, seen)
+  local tags, stamp = tags_from(7), ''
+  local function reply(verdict)
+    local shedding, moving = redis.call('PTTL', key('shedding', lane)), redis.call('PTTL', key('moving', lane))
+    return { verdict, stamp, math.max(0, shedding), math.max(0, moving) }
   end
-  local function reply(verdict, with_copy)
-    local found = { verdict, stamp or '', 0, 0 }
-    if verdict ~= 'hit' then
-      found[3] = math.max(0, redis.call('PTTL', key('shedding', lane)))
-      found[4] = math.max(0, redis.call('PTTL', key('moving', lane)))
-    end
-    if header and with_copy then
-      local payload = redis.call('GETRANGE', entry, header.rest, -1)
-      found[5] = { math.max(0, header.age), header.life, header.took, header.miss, header.inherited, payload }
-    end
-    return found
-  end
-  if header and header.age >= 0 and header.age < math.min(header.life, tonumber(ttl)) * fresh_share then
-    return reply('hit', true)
+  local start = start_of(key('entry', id))
+  if start ~= '' and start ~= seen and tonumber(cap) ~= UNLISTED then
+    return reply('changed')
   end
   write_even_if_full()
-  if not (header or outdated) then
-    redis.call('DEL', entry)
-  end
   for _, tag in ipairs(tags) do
     if not text(tag) then
       redis.call('SET', tag, token .. now, 'PX', LEASE)
@@ -115,23 +83,23 @@ function operations.begin(id, token, lane, cap, ttl, fresh_share, with_stale, ve
   end
   stamp = stamp_of(tags)
   if tonumber(cap) == UNLISTED then
-    return reply('go', false)
+    return reply('go')
   end
   -- The lease's name includes the stamp, so nobody waits for a load that has been invalidated.
   local lease, places = key('lease', id, stamp), of_type('zset', key('places', lane))
   if redis.call('PTTL', lease) > 0 then
-    return reply('busy', with_stale == '1')
+    return reply('busy')
   end
   if tonumber(cap) >= 0 then
     redis.call('ZREMRANGEBYSCORE', places, 0, now)
     if redis.call('ZCARD', places) >= tonumber(cap) then
       redis.call('SET', key('full', lane), 1, 'PX', 250)
-      return reply('full', with_stale == '1')
+      return reply('full')
     end
   end
   redis.call('DEL', lease)
   redis.call('SET', lease, token, 'NX', 'PX', LEASE)
   take_place(lane, token)
   redis.call('SET', key('claim', token), stamp, 'PX', LEASE)
-  return reply('go', with_stale == '1')
+  return reply('go')
 end
