@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from starlette.convertors import Convertor
 from starlette.routing import Match, compile_path
 from starlette.types import Scope
 
@@ -52,11 +53,16 @@ class Matcher:
         """True if comparing a path's literal segments is enough, unless one segment is empty."""
 
     @cached_property
-    def _compiled(self) -> re.Pattern[str]:
-        return compile_path(self.template)[0]
+    def _compiled(self) -> tuple[re.Pattern[str], str, dict[str, Convertor[Any]]]:
+        return compile_path(self.template)
 
     def matches(self, path: str) -> re.Match[str] | None:
-        return self._compiled.match(path)
+        return self._compiled[0].match(path)
+
+    def parameters(self, scope: Scope) -> dict[str, Any]:
+        """The path parameters that the router will find in a scope that it has yet to see."""
+        match, convertors = self.matches(route_path(scope)), self._compiled[2]
+        return {name: convertors[name].convert(match[name]) for name in convertors} if match else {}
 
 
 def _unique_names(template: str) -> str:

@@ -13,9 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dbguard._adapters.asgi import frameworks
 from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.discovery import Endpoint, discover, router_of
+from dbguard._adapters.asgi.public import PublicRoute
 from dbguard._adapters.asgi.request import HttpRequest
 from dbguard._adapters.asgi.responder import Responder
-from dbguard._adapters.asgi.route import DEFAULT_REFUSAL
+from dbguard._adapters.asgi.route import DEFAULT_REFUSAL, Route
 from dbguard._adapters.asgi.services import REQUEST, Services, without_middleware
 from dbguard._adapters.asgi.table import Table, targets_of
 from dbguard._core.policy import WEBSOCKET
@@ -76,6 +77,8 @@ class GuardMiddleware:
             if route.public is not None:
                 if (replay := route.public.replay(scope, send)) is not None:
                     return replay
+                if route.public.shared:
+                    return self._ask_redis_first(route.public, table, route, scope, receive, send)
             elif route.state.refusals and route.fixed and route.state.sure_to_refuse():
                 return route.degrade(scope, receive, send)
         request = scope[REQUEST] = HttpRequest(table, route, scope)
@@ -84,6 +87,19 @@ class GuardMiddleware:
         if route.hook is None and request.unsafe:  # No hook will say when its handler starts.
             request.start()
         return Responder(request, False).run(self.app, scope, receive, send)
+
+    async def _ask_redis_first(
+        self,
+        public: PublicRoute,
+        table: Table,
+        route: Route,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        if not await public.replay_shared(scope, send):
+            scope[REQUEST] = HttpRequest(table, route, scope)
+            await self.app(scope, receive, send)
 
     def _passes_on(self, scope: Scope) -> bool:
         """Whether the request has already passed this guard's middleware further out."""

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from dbguard._adapters.asgi import dependencies
 from dbguard._adapters.asgi.answers import Headers, marked
+from dbguard._adapters.asgi.index import Matcher
 from dbguard._adapters.asgi.keys import BODY, Key, Keys, Known
 from dbguard._adapters.asgi.loading import Broken, PageLoad
 from dbguard._adapters.asgi.page import PASS, Page, bounds, size_of
@@ -34,6 +35,8 @@ _CREDENTIAL_IN_QUERY = re.compile(
     rb"(?:^|&)(?:(?:api|access|auth|secret)[-_]?(?:key|token)|token|secret|password|signature|jwt)=",
     re.IGNORECASE,
 )
+_LOOKED_UP = "dbguard.looked_up"
+"""The key in a scope for the claim of a look-up that was made ahead of the router."""
 _CONDITIONS = frozenset({b"if-none-match", b"if-modified-since"})
 
 
@@ -70,6 +73,8 @@ class PublicRoute:
         self._cache.sources.add(self.source)
         self._keys = Keys(endpoint, public.vary, self.source, services)
         self._now, self._get = self._cache.clock, self._cache.store.get
+        self._matcher = Matcher(endpoint)
+        self.shared = self._cache.remote is not None
         self.written_to = False
         """Its URLs also take unsafe requests, which invalidate their pages."""
         self._open_to_all = False
@@ -111,6 +116,24 @@ class PublicRoute:
         self._route.count("hit")
         return _send(entry.replay, scope, send)
 
+    async def replay_shared(self, scope: Scope, send: Send) -> bool:
+        """Send the fresh page that Redis has, if any, before the scope has been routed."""
+        known, key, now = self._keys.known, self._keys.of(scope, None), self._now()
+        if key is None or ((kept := self._get(key, now)) is not None and now < kept.fresh_until):
+            return False
+        try:
+            call = self._look_up_call(key, self._tags.all and self._matcher.parameters(scope))
+        except Exception:  # It will be raised again where the app's handlers can see it.
+            return False
+        if call is None:
+            return False
+        entry = await self._cache.look_up(call)
+        if entry is None or known is not self._keys.known:
+            scope[_LOOKED_UP] = call.claim
+            return False
+        await self._send_copy("hit", entry, scope, send)
+        return True
+
     async def without_load(self, request: RequestContext, scope: Scope, send: Send) -> bool:
         """Answer with whatever copy there is, in this worker or in Redis."""
         known = None
@@ -133,11 +156,15 @@ class PublicRoute:
         self, request: RequestContext, checked: bool, scope: Scope, receive: Receive, send: Send
     ) -> bool:
         """Answer the request by a load, or return False to have it go to the endpoint."""
+        earlier = scope.pop(_LOOKED_UP, None)
         route, began, asked = self._route, self._now(), self._ask(scope, request)
         if asked is None or (call := self._call(scope, request, asked)) is None:
             return False
         forward = b"dbguard; fwd=" + (b"stale" if self._get(call.key, began) else b"uri-miss")
-        found = await self._cache.look_up(call)
+        if earlier is not None and (earlier.key, earlier.tags) == (call.claim.key, call.tags):
+            call.claim, found = earlier, None
+        else:
+            found = await self._cache.look_up(call)
         outcome = ladder.Outcome("hit", found) if found else await self._resolve(call, asked)
         how, entry, error, load = outcome
         request.queued += self._now() - began
@@ -174,7 +201,9 @@ class PublicRoute:
     async def _resolve(self, call: Call, asked: _Asked) -> ladder.Outcome:
         route = self._route
         existence = None if self._get(call.key, self._now()) else route.existence
-        doubts = existence.doubts(route.values(asked.scope)) if existence else []
+        doubts = (
+            existence.doubts(route.values(asked.scope.get("path_params", {}))) if existence else []
+        )
         if doubts:
             call.unknown_keys = route.state.unknown_keys
             call.loader = partial(self._fetch_or_pass, asked, call.unknown_keys)
@@ -229,20 +258,24 @@ class PublicRoute:
     def _changed(self, asked: _Asked) -> bool:
         return self._keys.of(asked.scope, asked.held, asked.inputs) != asked.key
 
-    def _call(
-        self, scope: Scope, request: RequestContext, asked: _Asked | None = None
-    ) -> Call | None:
-        if (asked := asked or self._ask(scope, request)) is None:
-            return None
-        _, _, path, raw_path, query, inputs = asked.key
+    def _look_up_call(self, key: Key, parameters: Any) -> Call | None:
+        _, _, path, raw_path, query, inputs = key
         size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
         if size > LONGEST_KEY or any(name in BODY and value != b"0" for name, value in inputs):
             return None
         if _CREDENTIAL_IN_QUERY.search(query):  # A credential may be revoked at any time.
             return None
-        tags = self._tags.fill(route.values(scope)) if self._tags.all else ()
-        call = Call(self.source, asked.key, f"{route.name}\n{asked.key!a}", size, tags, self)
-        call.loader = partial(self._fetch_or_pass, asked, route.state)
+        tags = self._tags.fill(route.values(parameters)) if self._tags.all else ()
+        return Call(self.source, key, f"{route.name}\n{key!a}", size, tags, self)
+
+    def _call(
+        self, scope: Scope, request: RequestContext, asked: _Asked | None = None
+    ) -> Call | None:
+        if (asked := asked or self._ask(scope, request)) is None:
+            return None
+        if (call := self._look_up_call(asked.key, scope.get("path_params", {}))) is None:
+            return None
+        call.loader = partial(self._fetch_or_pass, asked, self._route.state)
         if asked.held:
             call.reads_from = min(permit.granted for permit in asked.held)
         elif not asked.inputs.lent:

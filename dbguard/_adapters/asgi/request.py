@@ -216,7 +216,7 @@ class HttpRequest(RequestContext):
         elif public is not None and (replay := public.replay(scope, send, self)) is not None:
             await replay
         elif route.existence is not None and public is None:
-            if doubts := route.existence.doubts(route.values(scope)):
+            if doubts := route.existence.doubts(route.values(scope.get("path_params", {}))):
                 self.divert(route.state.unknown_keys)
                 send = _learning(doubts, send)
             await serve(scope, receive, send)

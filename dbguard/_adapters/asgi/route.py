@@ -76,9 +76,9 @@ class Route:
     def parameters(self) -> list[str]:
         return list(dict.fromkeys(re.findall(r"\{(\w+)", self.endpoint.template)))
 
-    def values(self, scope: Scope) -> dict[str, Any]:
+    def values(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The converted path parameters, so that /items/007 and /items/7 are the same item."""
-        values = dict(scope.get("path_params", ()))
+        values = dict(parameters)
         for name, adapter in self._adapters.items():
             with contextlib.suppress(ValueError, KeyError):  # The app will say what is wrong.
                 values[name] = adapter.validate_python(values[name])
