@@ -81,6 +81,15 @@ def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     return ((route, getattr(route, "original_route", route)) for route in flatten(routes))
 
 
+def route_lists(routes: list[Any]) -> Iterator[list[Any]]:
+    """Yield `routes`, and the list of routes of each router that is mounted or included in it."""
+    yield routes
+    for route in routes:
+        below = getattr(getattr(route, "original_router", route), "routes", None)
+        if isinstance(below, list):
+            yield from route_lists(below)
+
+
 def matches_by_path(declared: Any) -> bool:
     return _own(getattr(type(declared), "matches", None))
 

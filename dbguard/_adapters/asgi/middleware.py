@@ -19,6 +19,7 @@ from dbguard._adapters.asgi.responder import Responder
 from dbguard._adapters.asgi.route import DEFAULT_REFUSAL, Route
 from dbguard._adapters.asgi.services import REQUEST, Services, without_middleware
 from dbguard._adapters.asgi.table import Table, targets_of
+from dbguard._core.log import logger
 from dbguard._core.policy import WEBSOCKET
 
 _LIFESPAN = "dbguard.lifespan"
@@ -66,8 +67,8 @@ class GuardMiddleware:
             return self.app(scope, receive, send)
         table, method = self._table or self._start(scope), scope.get("method", WEBSOCKET)
         route = table.find(method, scope)
-        if route is None:
-            table = self._build() if table.outdated else table
+        if route is None or len(table.routes) != table.length:
+            table = self._rebuild(table) if table.outdated else table
             route = table.find(method, scope) or table.unmatched
         flags.refresh()
         if flags.overridden:
@@ -156,6 +157,17 @@ class GuardMiddleware:
                 if (given := entry.kwargs.get("refusal")) is not None:
                     found = Answer("refusal", given)
         return found
+
+    def _rebuild(self, old: Table) -> Table:
+        """Take in routes that have changed since start-up. An error must not fail a request."""
+        try:
+            return self._build()
+        except ValueError as error:
+            old.note_lengths()
+            logger.error(
+                "The routes have changed since start-up, and the rules no longer fit: %s", error
+            )
+            return old
 
     def _build(self) -> Table:
         services = self._services

@@ -63,10 +63,10 @@ class Table:
         self._refusal, self._own = refusal, own
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
         self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
-        self._routes = [] if router is None else router.routes
-        uncover(self._routes)
-        self._length = len(self._routes)
-        endpoints = list(discover(self._routes, top := Endpoint(apps=(app,))))
+        self.routes = [] if router is None else router.routes
+        uncover(self.routes)
+        self.note_lengths()
+        endpoints = list(discover(self.routes, top := Endpoint(apps=(app,))))
         names = Counter(
             (each.host and each.host.host, each.template, each.methods) for each in endpoints
         )
@@ -101,9 +101,14 @@ class Table:
         self.find = Index(entries).find
         self.unmatched = self._new_route("unmatched", UNDECLARED, top)
 
+    def note_lengths(self) -> None:
+        self._lists = list(frameworks.route_lists(self.routes))
+        self._lengths, self.length = list(map(len, self._lists)), len(self.routes)
+
     @property
     def outdated(self) -> bool:
-        return len(self._routes) != self._length
+        """Whether a router has gained or lost a route since `note_lengths`."""
+        return list(map(len, self._lists)) != self._lengths
 
     def at(self, hook: Hook, scope: Scope) -> Route:
         """The route that the app has picked. One endpoint may be included in several places."""

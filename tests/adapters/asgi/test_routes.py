@@ -219,6 +219,29 @@ async def test_routes_and_rules_may_come_late(new_guard):
         assert (await http.get("/later")).text == "GET /later protected"
 
 
+async def test_a_late_route_may_go_ahead_of_a_template_or_into_a_mounted_app(shop):
+    shop.app.get("/items/{item}")(own_lane)
+    shop.app.mount("/sub", sub := FastAPI())
+    sub.get("/a")(own_lane)
+    shop.guard.critical("/*")
+    assert (await shop.get("/items/new")).text == "GET /items/{item} critical"
+    shop.app.router.routes.insert(0, Route("/items/new", lambda _: own_lane()))
+    assert (await shop.get("/items/new")).text == "GET /items/new critical"
+    sub.get("/b")(own_lane)
+    assert (await shop.get("/sub/b")).text == "GET /sub/b critical"
+
+
+async def test_a_late_change_that_breaks_a_rule_harms_no_request(shop, caplog):
+    shop.app.get("/a/a")(own_lane)
+    shop.app.get("/b/b")(own_lane)
+    shop.guard.critical("/a/*")
+    shop.guard.protect("/b/*")
+    assert (await shop.get("/a/a")).text == "GET /a/a critical"
+    shop.app.router.routes.pop()
+    assert (await shop.get("/a/a")).text == "GET /a/a critical"
+    assert "matches no route" in caplog.text
+
+
 async def test_the_same_guard_on_a_mounted_app_counts_once(shop):
     sub = FastAPI()
     sub.add_middleware(GuardMiddleware, guard=shop.guard)
