@@ -1,7 +1,6 @@
 """One engine's gate, which joins the parts of admission. `Admission` holds its lock."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -13,6 +12,7 @@ from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.dispatcher import Dispatcher
 from dbguard._admission.fleet import Fleet
+from dbguard._admission.holds import Holds
 from dbguard._admission.lane import (
     CRITICAL,
     PING,
@@ -87,6 +87,16 @@ class Gate:
         self.dispatcher = Dispatcher(
             scheduler, self.classifier, self.reclaimer, fleet, self.breaker
         )
+        self.holds = Holds(
+            scheduler,
+            self.classifier,
+            self.controller,
+            self.reclaimer,
+            self.wait_policy,
+            self.proofs,
+            fleet,
+            self.breaker,
+        )
         self.returned_at = self.contended_at = self._pressed_at = -math.inf
         self.lost_at = -math.inf
         """When a connection last failed, or could not be opened."""
@@ -94,10 +104,6 @@ class Gate:
         """In observe mode: each permit that would not have been granted, and its shadow waiter."""
         self._effects = effects
         self._ticked_at = now
-        self._busy = [0.0, 0.0]
-        """Seconds that critical and other quick work have held since the last tick."""
-        self._uneventful = defaultdict[Lane, list[Permit]](list)
-        """Quick holds that nothing depends on yet. `tick` counts them before any classifying."""
         self._watched: set[Lane] = set()
         """Lanes that have verdicts to forget or a breaker to close."""
 
@@ -291,7 +297,7 @@ class Gate:
 
     def release(self, permit: Permit, now: float) -> None:
         """Take back a permit whose connection has been returned, and learn from its hold."""
-        scheduler, lane = self.scheduler, permit.lane
+        scheduler, lane, holds = self.scheduler, permit.lane, self.holds
         if not ((self.shadows and self._end_shadow(permit, now)) or scheduler.take_back(permit)):
             return
         permit.ended = self.returned_at = now
@@ -301,63 +307,17 @@ class Gate:
             and not (scheduler.waiting or lane.slow_run or permit.overran)
             and lane not in scheduler.computing
         ):
-            self._uneventful[lane].append(permit)
+            holds.uneventful[lane].append(permit)
         else:
-            if self._uneventful:
-                self._catch_up()
-            self._learn(permit)
+            if holds.uneventful:
+                holds.catch_up()
+            holds.learn(permit)
             if scheduler.waiting:
                 self.dispatcher.pass_on(permit, now)
         if now - self._ticked_at >= TICK:
             self.tick(now)
         elif self.brief.waiters:
             self.brief.serve(now)
-
-    def _catch_up(self) -> None:
-        """Count the uneventful holds. They are alike, so each lane learns only from its last."""
-        batches = sorted(self._uneventful.values(), key=lambda permits: permits[-1].ended)
-        self._uneventful.clear()
-        for *earlier, last in batches:
-            lane = last.lane
-            if earlier:
-                lane.waits.add_all([permit.since - permit.asked for permit in earlier])
-                lane.holds.add_all(holds := [permit.ended - permit.since for permit in earlier])
-                if lane.rank <= QUICK:
-                    self._busy[lane.rank] += sum(holds)
-            self._learn(last)
-
-    def _learn(self, permit: Permit) -> None:
-        scheduler, lane, rank, now = self.scheduler, permit.lane, permit.rank, permit.ended
-        lane.holds.add(hold := now - permit.since)
-        lane.waits.add(wait := permit.since - permit.asked)
-        weight = 0.2 if lane.mean_hold else 1.0
-        lane.mean_hold += (hold - lane.mean_hold) * weight
-        lane.mean_sql += (permit.sql - lane.mean_sql) * weight
-        if hold < scheduler.threshold and not (permit.slow or permit.overran or permit.cancelled):
-            self.classifier.was_quick(permit, now)
-            self.reclaimer.answered_at = now
-            if permit.sql and permit.granted > self.proofs.answered_began:
-                self.proofs.answered_began = permit.granted
-            if rank <= POPULAR:
-                self._busy[QUICK if rank else CRITICAL] += hold
-            if rank is not CRITICAL:
-                scheduler.quick_at = now
-            if (wait > SLOW or scheduler.overloaded) and not permit.contended:
-                self.reclaimer.bystander_at = now
-        else:
-            if not permit.slow:
-                self._turned_slow(permit, now)
-            self.classifier.slow_ended(permit, hold, now)
-        if rank is CRITICAL:
-            self.controller.sample(lane, permit.sql)
-        else:
-            self.wait_policy.shared_returned_at = now
-        if permit.shared:
-            self.fleet.returned(permit, now)
-        if not self.breaker.closed and permit.sql and not permit.lost:
-            self.breaker.succeeded(permit.granted, now)
-        if lane.overruns and permit.sql and not permit.overran:
-            lane.overruns = False
 
     def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
         """Take back a permit that got no connection. A `failure` counts against a breaker."""
@@ -389,7 +349,7 @@ class Gate:
 
     def overran(self, permit: Permit, now: float, cause: str) -> None:
         """Count a timeout of the pool or a pooler, or a statement that the server stopped."""
-        self._catch_up()
+        self.holds.catch_up()
         lane, breaker = permit.lane, permit.lane.breaker
         if breaker.closed and not permit.overran:
             breaker.successes = max(0, breaker.successes - 1)  # The grant was counted as a success.
@@ -411,8 +371,8 @@ class Gate:
 
     def tick(self, now: float) -> None:
         """Do the periodic upkeep. Any call into the gate may run this, so it needs no timer."""
-        if self._uneventful:
-            self._catch_up()
+        if self.holds.uneventful:
+            self.holds.catch_up()
         scheduler, passed = self.scheduler, now - self._ticked_at
         if passed < TICK:
             return
@@ -422,10 +382,10 @@ class Gate:
         scheduler.threshold = scheduler.advance + self.lag.slack(now)
         for permit in list(scheduler.permits):
             if not permit.slow and now - permit.since > scheduler.threshold and permit.owner:
-                self._turned_slow(permit, now)
+                self.holds.turned_slow(permit, now)
                 self.dispatcher.reclassify(permit, now)
             elif permit.slow and permit.rank is CRITICAL:
-                self._busy[CRITICAL] += passed
+                self.holds.busy[CRITICAL] += passed
             unproved = permit.owner and not permit.proved and now - permit.since > MOMENT
             if unproved and permit not in self.controller.pings:
                 self.proofs.review(permit, now)
@@ -434,10 +394,7 @@ class Gate:
             crowded = self.fleet.room.is_crowded(self.fleet.last, counted, now)
             for permit in counted:
                 permit.crowding = crowded and not permit.shared
-        kept = math.exp(-passed / LASTING)
-        for rank, busy in enumerate(self._busy):
-            scheduler.need[rank] = scheduler.need[rank] * kept + busy / passed * (1 - kept)
-        quick, self._busy = self._busy[QUICK] / passed, [0.0, 0.0]
+        quick = self.holds.update_need(passed)
         if now >= self.controller.due:
             self._control(now)
         scheduler.divide()
@@ -475,17 +432,6 @@ class Gate:
                 if now - self.contended_at > WINDOW and not lane.waiting:
                     lane.verdicts.clear()
                     self._watched.remove(lane)
-
-    def _turned_slow(self, permit: Permit, now: float) -> None:
-        scheduler = self.scheduler
-        self.classifier.was_slow(permit, now)
-        if permit.rank <= QUICK:
-            self._busy[permit.rank] += scheduler.threshold
-        if permit in scheduler.permits and permit.rank is not CRITICAL:
-            scheduler.slow.add(permit)
-            if permit.request is not None and (request := permit.request()) is not None:
-                request.watch_client()
-        scheduler.charge(permit, scheduler.threshold)
 
     def _tripped(self, waiter: Waiter, now: float) -> bool:
         """Whether an open lane breaker stops `waiter`: it is a suspect, or protected and stuck."""
