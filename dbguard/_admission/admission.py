@@ -16,7 +16,6 @@ from dbguard._admission.lane import EARLY, Permit, Waiter
 from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import silence
 from dbguard._admission.room import Count
-from dbguard._admission.scheduler import MOMENT
 from dbguard._admission.stall import StallDetector
 from dbguard._core.context import OUTSIDE, Computation, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
@@ -146,7 +145,8 @@ class Admission:
             now = self.clock()
             waiter = self._waiter(request, owner, task_id, parker.wake if parker else None, now)
             waiter.provisional = provisional
-            if parker is not None and self.gate.brief.takes(waiter, now):
+            # Keeping a worker thread waiting costs more than classifying its request does.
+            if parker is not None and while_waiting is None and self.gate.brief.takes(waiter, now):
                 self.gate.brief.join(waiter)
                 poll_interval: float | None = BRIEF
             else:
@@ -155,13 +155,8 @@ class Admission:
             self._settle()
         if poll_interval is not None and parker is not None:
             try:
-                if while_waiting and waiter in self.gate.brief.waiters:
-                    # A thread stays there only for a moment, so the pool need not replace it.
-                    await parker.park(MOMENT)
-                    poll_interval = None if waiter.permit else self._review(waiter, request)
-                if poll_interval is not None:
-                    with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
-                        await self._sleep(waiter, request, parker, poll_interval)
+                with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
+                    await self._sleep(waiter, request, parker, poll_interval)
             except BaseException:
                 self._soon(partial(self.gate.withdraw, waiter))
                 raise
@@ -170,14 +165,14 @@ class Admission:
         raise copy_of(waiter.refusal or Overloaded())
 
     def held_back(self, request: RequestContext) -> Waiter | None:
-        """Return a classified waiter if `request` would have to queue, and not just briefly."""
+        """Return a waiter if `request` would have to queue. Unless briefly, it is classified."""
         lane = self.gate.lanes.get(request.lane)
         if lane is None or self.gate.is_clear(lane, self.clock()):
             return None
         with self._locked() as now:
             waiter = self._waiter(request, request.owner, EARLY, None, now)
             if self.gate.brief.takes(waiter, now):
-                return None
+                return waiter
             _describe(waiter, request)
             return None if self.gate.has_room(waiter, now) else waiter
 

@@ -33,11 +33,8 @@ class BriefQueue:
         self._open = False
         self._computed = self._load = 0.0
 
-    def review(self, now: float, passed: float, quick: float, *, calm: bool) -> None:
-        """Open or close the queue. Closing it wakes its waiters, which then `leave`.
-
-        In the `passed` seconds since the last review, quick work has used `quick` connections.
-        """
+    def review(self, now: float, passed: float, *, calm: bool) -> None:
+        """Open or close the queue. Closing it wakes its waiters, which then `leave`."""
         scheduler, was_open, before = self._scheduler, self._open, self._computed
         self._computed = self._processor_time()
         load = min(1, (self._computed - before) / passed)
@@ -45,7 +42,7 @@ class BriefQueue:
         self._open = (
             calm
             and self._load > BUSY
-            and max(quick, scheduler.need[QUICK]) > scheduler.shared / 2
+            and max(scheduler.held[QUICK], scheduler.need[QUICK]) > scheduler.shared / 2
             and scheduler.spare <= MOST_UNUSED * scheduler.shared
             and now - self.long_wait_at > CLOSED_FOR
         )

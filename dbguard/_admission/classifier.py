@@ -118,8 +118,6 @@ class Classifier:
         A quick look-up of the user, for example, says nothing about the query that follows it.
         """
         lane, step = permit.lane, permit.step if permit.step < LAST_STEP else LAST_STEP
-        if computing := self._scheduler.computing.get(lane):
-            computing.released(now - permit.since)
         if step != lane.step:
             if self._keeps_step(lane, now) or any(p.step == lane.step for p in lane.permits):
                 return
@@ -145,12 +143,8 @@ class Classifier:
             lane.slow_run += 1
 
     def slow_ended(self, permit: Permit, hold: float, now: float) -> None:
-        lane, cut_short = (
-            permit.lane,
-            permit.overran or permit.cancelled or permit.chosen_at > -math.inf,
-        )
-        if computing := self._scheduler.computing.get(lane):
-            computing.released(hold)
+        lane = permit.lane
+        cut_short = permit.overran or permit.cancelled or permit.chosen_at > -math.inf
         earlier = 0 if lane.slow_hold == math.inf else lane.slow_hold
         lane.slow_hold, lane.step_at = math.inf if cut_short else max(hold, earlier / 2), now
 

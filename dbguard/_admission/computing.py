@@ -14,6 +14,8 @@ KEPT = 0.8
 """The fraction of each running sum that is kept whenever a hold ends."""
 HABIT = 1.5
 """The `_calls` from which a lane is limited: three computations in a row. Fewer may be imports."""
+FORGOTTEN = 0.01
+"""The `_calls` below which a lane is an ordinary one again: about 20 holds without computing."""
 CROWDED = 1.5
 """A computation had too few cores if it took more than this many times its processor time."""
 BUSY = 0.85
@@ -40,8 +42,11 @@ class Computing:
         self._cores = max(1, self._cores / stretch if stretch > CROWDED else self._cores + 1)
         self._cores = min(self._cores, most)
 
-    def released(self, hold: float) -> None:
-        """Update `limit` after a hold. The longer holds leave the cores idle, the more may run."""
+    def released(self, hold: float) -> bool:
+        """Update `limit` after a hold. False once the lane has not computed for many holds.
+
+        The longer its holds leave the cores idle, the more of them may run.
+        """
         self._held += hold
         self._calls, self._computed, self._queued, self._held = (
             KEPT * each for each in (self._calls, self._computed, self._queued, self._held)
@@ -50,6 +55,7 @@ class Computing:
         if self._calls >= HABIT:
             idle = max(0.0, self._held - self._computed - self._queued)
             self.limit = math.ceil(self._cores * (1 + idle / self._computed) * BUSY)
+        return self._calls > FORGOTTEN
 
     def has_room(self, waiter: Waiter, now: float) -> bool:
         """Whether the lane is below `limit`. For a quick waiter, suspects' holds do not count."""

@@ -4,9 +4,10 @@ import math
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import Breaker
+from dbguard._admission.brief_queue import BRIEF, BriefQueue
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.fleet import Fleet
-from dbguard._admission.lane import POPULAR, QUICK, Lane, Permit, Rank, Waiter
+from dbguard._admission.lane import POPULAR, QUICK, Permit, Waiter
 from dbguard._admission.reclaim import Reclaimer
 from dbguard._admission.scheduler import Scheduler, is_victim
 from dbguard._core.context import RequestContext
@@ -22,12 +23,13 @@ class Dispatcher:
         reclaimer: Reclaimer,
         fleet: Fleet,
         breaker: Breaker,
+        brief: BriefQueue,
     ) -> None:
         self.refused_at = -math.inf
         self.behind_at = -math.inf
         """When quick work was last falling behind: it waited long, in a queue that had grown."""
         self._scheduler, self._classifier, self._reclaimer = scheduler, classifier, reclaimer
-        self._fleet, self._breaker = fleet, breaker
+        self._fleet, self._breaker, self._brief = fleet, breaker, brief
 
     def dispatch(self, now: float) -> None:
         scheduler, holds_back = self._scheduler, self._fleet.holds_back
@@ -39,6 +41,7 @@ class Dispatcher:
                 return
             if self._dropped(waiter, waiter.request(), now):
                 continue
+            self._note_wait(waiter, now)
             scheduler.dequeue(waiter)
             if waiter.lane.breaker.closed:
                 waiter.lane.breaker.successes += 1
@@ -99,8 +102,7 @@ class Dispatcher:
         request = waiter.request()
         if request is None or self._dropped(waiter, request, now):
             return
-        if now - waiter.since >= SLOW:
-            self._note_late(waiter.lane, waiter.rank, now)
+        self._note_wait(waiter, now)
         if waiter.safe and not waiter.shadow:
             request.watch_client()
         if (queue := request.thread_queue) is not None and queue.queue and waiter.flow:
@@ -108,7 +110,12 @@ class Dispatcher:
         if self._refile(waiter, now):
             self.dispatch(now)
 
-    def _note_late(self, lane: Lane, rank: Rank, now: float) -> None:
+    def _note_wait(self, waiter: Waiter, now: float) -> None:
+        if now - waiter.since < SLOW:
+            return
+        lane, rank = waiter.lane, waiter.rank
+        if now - waiter.asked >= BRIEF:
+            self._brief.long_wait_at = now
         if is_victim(lane, rank):
             self._reclaimer.late_at = now
         quick = is_victim(lane, QUICK if rank is POPULAR else rank)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import WINDOW, Breaker, State
-from dbguard._admission.brief_queue import BRIEF, BriefQueue
+from dbguard._admission.brief_queue import BriefQueue
 from dbguard._admission.classifier import Classifier
 from dbguard._admission.controller import Controller
 from dbguard._admission.dispatcher import Dispatcher
@@ -85,7 +85,7 @@ class Gate:
         """The database answers nothing at all, so protected work is refused without waiting."""
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
         self.dispatcher = Dispatcher(
-            scheduler, self.classifier, self.reclaimer, fleet, self.breaker
+            scheduler, self.classifier, self.reclaimer, fleet, self.breaker, self.brief
         )
         self.holds = Holds(
             scheduler,
@@ -223,8 +223,6 @@ class Gate:
         """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
         lane = waiter.lane
         if now > waiter.asked and waiter.flow is not None:
-            if now - waiter.asked >= BRIEF:
-                self.brief.long_wait_at = now
             self.tick(now)
             self.dispatcher.look_after(waiter, now)
         if waiter.flow is None:
@@ -394,7 +392,7 @@ class Gate:
             crowded = self.fleet.room.is_crowded(self.fleet.last, counted, now)
             for permit in counted:
                 permit.crowding = crowded and not permit.shared
-        quick = self.holds.update_need(passed)
+        self.holds.update_need(passed)
         if now >= self.controller.due:
             self._control(now)
         scheduler.divide()
@@ -402,7 +400,7 @@ class Gate:
         if scheduler.waiting:
             self.dispatcher.dispatch(now)
         troubled = self.silent or scheduler.overloaded or self.fleet.binds or scheduler.slow
-        self.brief.review(now, passed, quick, calm=self.breaker.closed and not troubled)
+        self.brief.review(now, passed, calm=self.breaker.closed and not troubled)
         for permit in self.reclaimer.choose(now) if scheduler.slow else ():
             self._effects.cancel(permit)
 

@@ -54,6 +54,8 @@ class Holds:
         weight = 0.2 if lane.mean_hold else 1.0
         lane.mean_hold += (hold - lane.mean_hold) * weight
         lane.mean_sql += (permit.sql - lane.mean_sql) * weight
+        if lane in scheduler.computing and not scheduler.computing[lane].released(hold):
+            del scheduler.computing[lane]
         if hold < scheduler.threshold and not (permit.slow or permit.overran or permit.cancelled):
             self.classifier.was_quick(permit, now)
             self.reclaimer.answered_at = now
@@ -91,10 +93,9 @@ class Holds:
                 request.watch_client()
         scheduler.charge(permit, scheduler.threshold)
 
-    def update_need(self, passed: float) -> float:
-        """Take in the `passed` seconds. Returns how many connections quick work used in them."""
+    def update_need(self, passed: float) -> None:
+        """Tell the scheduler how many connections were in quick use for the `passed` seconds."""
         need, kept = self.scheduler.need, math.exp(-passed / LASTING)
         for rank, busy in enumerate(self.busy):
             need[rank] = need[rank] * kept + busy / passed * (1 - kept)
-        quick, self.busy = self.busy[QUICK] / passed, [0.0, 0.0]
-        return quick
+        self.busy = [0.0, 0.0]

@@ -81,7 +81,7 @@ class Scheduler:
         self.quick_at = -math.inf
         """When a shared connection last came back from a quick hold."""
         self.computing: dict[Lane, Computing] = {}
-        """The lanes that have been seen to keep a processor busy."""
+        """The lanes that have lately kept a processor busy."""
         self._queues = [FairQueue[Lane]() for _ in Rank]
         self._nested: dict[int, OrderedDict[Waiter, None]] = {}
 

@@ -69,7 +69,7 @@ class WaitPolicy:
         if scheduler.overloaded:
             interval = max(SLOW / 5, waited / 3)
         elif lane.spec.tier is Tier.NORMAL and scheduler.runs_quickly(lane, now):
-            interval = max(SLOW, waited)  # Its queue moves, and its deadline is far off.
+            interval = max(LASTING / 2, waited)  # Its queue moves, and its deadline is far off.
         else:
             interval = max(SLOW / 2, waited / 3)
         return min(deadline - now, interval, LASTING)

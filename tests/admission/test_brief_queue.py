@@ -2,6 +2,8 @@
 
 import pytest
 
+from dbguard._admission.brief_queue import BRIEF
+from dbguard._admission.dispatcher import Dispatcher
 from dbguard._core.policy import Tier
 from tests.admission.simulation import Request, Stream, World, anyone
 from tests.admission.test_outages import one
@@ -40,6 +42,15 @@ def test_a_process_with_time_to_spare_uses_the_headroom_for_quick_work():
         busy: len(World(1, [crowd()], busy=busy).run(3).streams[0].requests) for busy in (0.5, 1)
     }
     assert done[0.5] / done[1] == pytest.approx(10 / 9, abs=0.04)
+
+
+def test_a_deep_queue_that_moves_is_not_polled(monkeypatch):
+    polled, look_after = [], Dispatcher.look_after
+    monkeypatch.setattr(Dispatcher, "look_after", lambda *a: polled.append(a[1]) or look_after(*a))
+    lists = Stream("list", NORMAL, 0, clients=600, cpu=0, sleep=0.004, url=anyone)
+    World(1, [lists], busy=1).run(3)
+    assert min(each.took for each in lists.between(1.5, 2.5)) > BRIEF
+    assert not [waiter for waiter in polled if waiter.asked > lists.between(1.5)[0].came]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -13,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 
 from dbguard._adapters import processor
 from dbguard._core.context import Computation
-from tests.support import until
+from tests.support import gate_of, until
 
 HASH = 0.2
 STRETCH = ContextVar("stretch")
@@ -81,6 +81,15 @@ async def test_a_hold_that_is_stuck_does_not_stop_its_lane(site, most_at_once):
     assert (await site.get("/sign-in")).status_code == 200
     assert not first.done()
     await first
+
+
+async def test_a_lane_that_has_stopped_computing_is_forgotten(site, most_at_once):
+    await most_at_once(cores=1, every=1000)
+    computing = gate_of(site.engine).scheduler.computing
+    assert len(computing) == 1
+    for _ in range(10):
+        await site.get("/sign-in")
+    assert not computing
 
 
 @pytest.mark.real_time
