@@ -19,6 +19,7 @@ from fastapi_cache.decorator import cache as fastapi_cache
 from purgatory import AsyncCircuitBreakerFactory
 from redis.asyncio import Redis
 from sqlalchemy.ext.asyncio import create_async_engine
+from starlette.middleware.cors import CORSMiddleware
 
 from benchmarks import least
 from dbguard import Guard, GuardMiddleware, Public
@@ -138,6 +139,8 @@ def create_app():
     async def set_feed_cost(cost: str):
         feed["cost"] = cost
 
+    if settings.get("cors"):
+        app.add_middleware(CORSMiddleware, allow_origins=["*"])
     if name == "least":
         least.hook(engine)
         app.add_middleware(least.middleware)

@@ -31,6 +31,13 @@ CONTESTS = {
         ("bare", "bare, in FastAPI", *CACHES, "dbguard, wrapped"),
     ),
     "redis": ("Hits from Redis, 2 kB", "/feed/1", 32, {**HITS, "local": False}, CACHES),
+    "redis-cors": (
+        "The same behind CORS middleware",
+        "/feed/1",
+        32,
+        {**HITS, "local": False, "cors": True},
+        ("cashews", "dbguard"),
+    ),
     "short": ("Short queries, async, 8 clients", "/product", 8, {}, SHORT),
     "short-sync": (
         "Short queries, sync, 8 clients",
@@ -40,6 +47,9 @@ CONTESTS = {
         SHORT,
     ),
     "crowd": ("Short queries, async, 32 clients", "/product", 32, {}, SHORT),
+    "crowd-sync": ("Short queries, sync, 32 clients", "/product", 32, {"style": "sync"}, SHORT),
+    "deep": ("Short queries, async, 400 clients", "/product", 400, {}, SHORT),
+    "deep-sync": ("Short queries, sync, 400 clients", "/product", 400, {"style": "sync"}, SHORT),
     "pool": ("20 ms queries, async", "/nap", 32, {}, ("expert", "dbguard")),
     "pool-sync": ("20 ms queries, sync", "/nap", 32, {"style": "sync"}, ("expert", "dbguard")),
 }

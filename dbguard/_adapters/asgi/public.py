@@ -128,8 +128,9 @@ class PublicRoute:
         if call is None:
             return False
         entry = await self._cache.look_up(call)
-        if entry is None or known is not self._keys.known:
+        if entry is None:
             scope[_LOOKED_UP] = call.claim
+        if entry is None or known is not self._keys.known:
             return False
         await self._send_copy("hit", entry, scope, send)
         return True

@@ -1,6 +1,7 @@
 """Several guards on one Redis, each standing for a worker."""
 
 import asyncio
+import itertools
 import math
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from starlette.responses import Response
 
 from dbguard import Guard, Overloaded, Public
 from dbguard._adapters.redis import store as shared
+from dbguard._adapters.redis.connection import RedisConnection
 from dbguard._core.tags import digest
 from tests.support import Shop, settled, until, waiters
 
@@ -47,6 +49,54 @@ async def test_a_crowd_on_four_workers_makes_one_load_and_few_calls(fleet, style
     style.go.set()
     assert len(set(await crowd)) == style.loads == 1
     assert len(calls) < 100
+
+
+async def test_a_hit_is_one_plain_command_for_a_whole_crowd(new_guard, store, monkeypatch):
+    async def load(n: int):
+        return os.urandom(8)
+
+    here, there = (new_guard(**store).cached(60, tags="n:{n}")(load) for _ in range(2))
+    await there(0)
+    value, sent, enqueue = await here(1), [], RedisConnection.enqueue
+    monkeypatch.setattr(
+        RedisConnection, "enqueue", lambda *a: sent.append(a[1].arguments) or enqueue(*a)
+    )
+    assert set(await asyncio.gather(*(there(1) for _ in range(100)))) == {value}
+    assert [each[0] for each in sent if "MGET" in each or "begin" in each] == ["MGET"]
+
+
+async def test_an_argument_that_changes_during_the_look_up_spoils_no_entry(new_guard, store):
+    @new_guard(**store).cached(60)
+    async def total(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    call = asyncio.create_task(total(numbers := [1]))
+    await asyncio.sleep(0)
+    numbers.append(2)
+    await call
+    assert await total([1]) == 1
+
+
+async def test_pages_from_redis_obey_their_tags_ahead_of_the_router(async_engine, new_guard, store):
+    guards = [new_guard(engine := async_engine(), **store, cache_bytes=1) for _ in range(2)]
+    here, there = shops = [Shop(engine, guard, None) for guard in guards]
+    loads = itertools.count(1)
+    for shop in shops:
+
+        @shop.app.get("/items/{item}")
+        async def page(item: int):
+            return next(loads)
+
+        shop.guard.protect("/items/{item}", cache=Public(60, tags="item:{item}"))
+        await shop.get("/items/0")
+    first = (await here.get("/items/007")).json()
+    routed = there.app.router.middleware_stack
+    there.app.router.middleware_stack = None
+    assert (await there.get("/items/007")).json() == first
+    there.app.router.middleware_stack = routed
+    await here.guard.ainvalidate("item:7")
+    assert (await there.get("/items/007")).json() == first + 1
+    assert (await there.get("/items/x")).status_code == 422
 
 
 async def test_a_page_and_what_it_varies_by_reach_other_workers(async_engine, new_guard, store):

@@ -350,6 +350,7 @@ async def test_a_user_with_the_documented_rights(pair, redis_server):
         ("-time", "run TIME"),
         ("-evalsha", "run EVALSHA"),
         ("-zadd", "run ZADD"),
+        ("-mget", "run MGET"),
         ("resetkeys", "use"),
     ],
 )
