@@ -11,11 +11,13 @@ GROWTH = 1.2
 
 
 class Backlog:
-    __slots__ = ("_mark", "grew_at", "moved_at", "refused_at", "since")
+    __slots__ = ("_mark", "grew_at", "moved_at", "outgrown_at", "refused_at", "since")
 
     def __init__(self) -> None:
         self._mark = 0
         self.since = self.grew_at = self.moved_at = self.refused_at = -math.inf
+        self.outgrown_at = -math.inf
+        """When quick work was last refused because there is more of it than can be served."""
 
     def note(self, length: int, now: float) -> None:
         if not length:
@@ -36,12 +38,14 @@ class Backlog:
     def shedding(self, now: float) -> bool:
         return now - self.refused_at < LASTING
 
-    def gives_up_at(self, spec: LaneSpec, since: float, now: float, stood: float) -> float:
+    def gives_up_at(
+        self, spec: LaneSpec, since: float, now: float, stood: float, *, shedding: bool
+    ) -> float:
         """Return when to refuse a waiter of a protected lane, or infinity if it should stay.
 
         `stood` is when its queue stopped moving, or will count as stopped unless it moves again.
         """
         soonest = since + spec.max_wait
-        if spec.wait is not None or self.shedding(now) or self.keeps_growing(now):
+        if spec.wait is not None or shedding or self.keeps_growing(now):
             return soonest
         return max(soonest, stood) if spec.has_fallback else math.inf

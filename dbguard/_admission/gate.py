@@ -239,6 +239,7 @@ class Gate:
         message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
         if not waiter.provisional:
             self._lane_failed(lane, waiter.since, now, message)
+        self.wait_policy.timed_out(lane, now)
         self.dispatcher.refuse(waiter, "timeout", message, now)
         self.dispatcher.dispatch(now)
         return None

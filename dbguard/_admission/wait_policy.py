@@ -3,7 +3,7 @@
 import math
 
 from dbguard._admission.backlog import LASTING
-from dbguard._admission.lane import CRITICAL, QUICK, Waiter
+from dbguard._admission.lane import CRITICAL, QUICK, Lane, Waiter
 from dbguard._admission.scheduler import Scheduler
 from dbguard._core.lag import Lag
 from dbguard._core.policy import SLOW, Tier
@@ -41,14 +41,28 @@ class WaitPolicy:
             # A queue of slow work that needs over `LASTING` to drain counts as not moving.
             crawls = len(waiter.flow) * lane.mean_hold > LASTING * max(1, lane.held)
             moved = -math.inf if crawls else moved
-        soon = lane.backlog.gives_up_at(lane.spec, waiter.since, now, moved + 2 * SLOW)
+        backlog, slack = lane.backlog, self._lag.slack(now)
         if lane.spec.wait is not None:
-            return soon
-        slack = self._lag.slack(now)
-        if now - lane.quick_at < 2 * SLOW + slack and not lane.backlog.shedding(now):
-            # A busy process can take over a second just to receive a burst of quick requests.
-            soon = max(soon, lane.backlog.since + 2 * LASTING)
+            return waiter.since + lane.spec.max_wait
+        # Once its work is quick again, refusals for another cause are no reason to go on refusing.
+        # Clients that retry at once would keep that up for ever.
+        copes = self._is_quick(lane, now) and now - backlog.outgrown_at >= LASTING
+        shedding = backlog.shedding(now) and not copes
+        soon = backlog.gives_up_at(
+            lane.spec, waiter.since, now, moved + 2 * SLOW, shedding=shedding
+        )
+        if copes:  # A busy process can take over a second just to receive a burst.
+            soon = max(soon, backlog.since + 2 * LASTING)
         return min(soon + slack, waiter.since + patience)
+
+    def timed_out(self, lane: Lane, now: float) -> None:
+        backlog = lane.backlog
+        outgrown = backlog.keeps_growing(now) or now - backlog.outgrown_at < LASTING
+        if outgrown and self._is_quick(lane, now):
+            backlog.outgrown_at = now
+
+    def _is_quick(self, lane: Lane, now: float) -> bool:
+        return now - lane.quick_at < 2 * SLOW + self._lag.slack(now)
 
     def may_use_headroom(self, waiter: Waiter, answered_at: float, now: float) -> bool:
         """Whether a waiter that has timed out was kept waiting only by headroom that nobody used.

@@ -71,7 +71,7 @@ class Fleet:
         if now < source.shedding_until or now - since > source.hung_after:
             return now - since >= lane.max_wait
         stood = max(source.moving_until, backlog.moved_at + 2 * SLOW)
-        due = backlog.gives_up_at(lane, since, now, stood)
+        due = backlog.gives_up_at(lane, since, now, stood, shedding=False)
         return now >= due + (self.lag.slack(now) if lane.wait is None else 0)
 
     def answers(self, source: Source, late: float) -> bool:

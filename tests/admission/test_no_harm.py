@@ -188,3 +188,13 @@ def test_a_stall_cancels_nothing_though_a_queue_stood_before_it(seed):
     world.run(7)
     assert max(request.took for request in streams[0].requests) > 1.9
     assert refused(streams) == []
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_clients_that_retry_at_once_do_not_keep_a_quick_route_refusing(seed):
+    page = Stream("page", PROTECTED, 0, clients=400, cpu=0, sleep=0.008)
+    world = World(seed, [page])
+    world.later(2, world.database.lock, None, 0.5)
+    world.run(5)
+    assert refused([page])
+    assert not any(request.refusal for request in page.between(3))

@@ -88,6 +88,10 @@ class Hangs:
         if gate.silent:
             if self._answered_at() > self._silent_since or not (hung or pressed):
                 self._hear()
+            elif now - self._pinged_at > EVERY:
+                # Unlike a look, a ping has no time limit, so a busy process cannot make it fail.
+                self._pinged_at = now
+                self._ping(True)
             return EVERY
         if not hung:
             return (

@@ -23,6 +23,10 @@ for_side: contextvars.ContextVar[object] = contextvars.ContextVar("dbguard.side"
 """Holds the `SideConnection` while dbguard opens a connection of its own."""
 
 
+class ConnectTimeoutError(TimeoutError):
+    """A subclass keeps its mark. asyncio replaces a plain `TimeoutError` that leaves a thread."""
+
+
 class Opening(Asker):
     def __init__(self, now: float, *, last: bool) -> None:
         super().__init__(now)
@@ -76,7 +80,7 @@ class Openings:
                 return outcome
             if outcome == "never":
                 break
-        raise TimeoutError("The database did not answer a new connection.")
+        raise ConnectTimeoutError("The database did not answer a new connection.")
 
     def _wait(self, opening: Opening, connect: Callable[[], Any]) -> None:
         def work() -> None:

@@ -152,7 +152,11 @@ class Supervisor:
         gate, loop = self._admission.gate, self._errands.loop
         if not self._errands.is_async or loop is None or not loop.is_running():
             self._loop_asked = math.inf
-        elif self._loop_asked == math.inf and any(p.slow for p in gate.scheduler.permits.copy()):
+        elif self._loop_asked == math.inf and (
+            # Refusals can keep the loop busy too, and then no waiter is there to measure that.
+            now - gate.dispatcher.refused_at < LASTING
+            or any(p.slow for p in gate.scheduler.permits.copy())
+        ):
             self._loop_asked = now
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(self._loop_answered)
@@ -162,5 +166,4 @@ class Supervisor:
 
     def _loop_answered(self) -> None:
         now, asked, self._loop_asked = self._admission.clock(), self._loop_asked, math.inf
-        if now - asked > SLOW:
-            self._admission.gate.lag.woke(now - asked, now)
+        self._admission.gate.lag.woke(now - asked, now)

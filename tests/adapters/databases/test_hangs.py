@@ -13,6 +13,8 @@ from sqlalchemy.orm import Session
 
 from dbguard._adapters.sqlalchemy import hangs
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
+from dbguard._adapters.sqlalchemy.watcher import Look, Watcher
+from dbguard._admission.admission import Admission
 from dbguard._demo.server import listening
 from tests.adapters.databases.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
@@ -219,6 +221,42 @@ async def test_a_frozen_server_gives_protected_requests_their_fallback(new_shop,
         server.thaw()
     assert [answer.status_code for answer in await others] == [200, 200]
     await recovers(shop)
+
+
+@two_kinds
+async def test_a_silence_ends_though_no_look_gets_its_answer_in_time(new_shop, server, monkeypatch):
+    """That is so when the refusals themselves keep the process busy."""
+    shop = await new_shop(server)
+    monkeypatch.setattr(Watcher, "step", lambda *args: Look(0, began=args[-1]))
+    server.freeze()
+    try:
+        with mock.patch.object(Admission, "ping"):  # As when no connection is free for one.
+            assert await shop.read() == "fallback"
+    finally:
+        server.thaw()
+    for _ in range(200):
+        if await shop.read() == "real":
+            break
+        await asyncio.sleep(0.05)
+    assert not gate_of(shop.engine).silent
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+async def test_a_connection_that_never_opens_in_asyncios_own_thread(new_shop, server):
+    shop = await new_shop(server)
+
+    @shop.app.get("/threaded")
+    @shop.guard.protect(fallback="fallback")
+    async def threaded():
+        await asyncio.to_thread(lambda: shop.engine.connect().close())
+
+    await shop.get("/threaded")
+    shop.engine.dispose()
+    server.freeze()
+    try:
+        assert (await shop.get("/threaded")).json() == "fallback"
+    finally:
+        server.thaw()
 
 
 @two_kinds
