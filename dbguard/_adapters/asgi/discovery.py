@@ -71,7 +71,10 @@ def _below(route: Any, here: Endpoint) -> Iterator[Endpoint]:
             here, methods=(*METHODS, WEBSOCKET), endpoint=route.app, opaque=True, route=route
         )
     else:
-        yield from discover((router or route).routes, replace(here, apps=(*here.apps, route.app)))
+        routes = (router or route).routes
+        # An app may be mounted on itself, to serve its routes under a second prefix.
+        if all(getattr(router_of(app), "routes", None) is not routes for app in here.apps):
+            yield from discover(routes, replace(here, apps=(*here.apps, route.app)))
         yield here
 
 

@@ -12,7 +12,7 @@ import starlette
 from starlette.applications import Starlette
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.routing import Router
+from starlette.routing import Host, Mount, Router
 from starlette.types import ASGIApp, Scope
 
 COOKIES = "dbguard.cookies"
@@ -81,13 +81,16 @@ def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     return ((route, getattr(route, "original_route", route)) for route in flatten(routes))
 
 
-def route_lists(routes: list[Any]) -> Iterator[list[Any]]:
-    """Yield `routes`, and the list of routes of each router that is mounted or included in it."""
-    yield routes
-    for route in routes:
-        below = getattr(getattr(route, "original_router", route), "routes", None)
-        if isinstance(below, list):
-            yield from route_lists(below)
+def route_lists(routes: list[Any]) -> list[list[Any]]:
+    """`routes`, and the list of routes of each router that is mounted or included in it."""
+    found = [routes]
+    for route in (route for each in found for route in each):
+        inner = route.app if isinstance(route, Mount | Host) else None
+        for link in chain(getattr(route, "original_router", inner)):
+            below = getattr(link, "routes", None)
+            if isinstance(below, list) and all(below is not each for each in found):
+                found.append(below)
+    return found
 
 
 def matches_by_path(declared: Any) -> bool:

@@ -67,8 +67,8 @@ class GuardMiddleware:
             return self.app(scope, receive, send)
         table, method = self._table or self._start(scope), scope.get("method", WEBSOCKET)
         route = table.find(method, scope)
-        if route is None or len(table.routes) != table.length:
-            table = self._rebuild(table) if table.outdated else table
+        if route is None or len(table.routes) != table.length or table.clock() >= table.check_at:
+            table = self._rebuild(table) if table.is_outdated() else table
             route = table.find(method, scope) or table.unmatched
         flags.refresh()
         if flags.overridden:
@@ -162,8 +162,8 @@ class GuardMiddleware:
         """Take in routes that have changed since start-up. An error must not fail a request."""
         try:
             return self._build()
-        except ValueError as error:
-            old.note_lengths()
+        except (TypeError, ValueError) as error:
+            old.note_routes()
             logger.error(
                 "The routes have changed since start-up, and the rules no longer fit: %s", error
             )

@@ -21,6 +21,8 @@ from dbguard._cache.filter.lookups import Existence, by_parameter
 from dbguard._core.policy import UNDECLARED, WEBSOCKET, Policy, Tier
 from dbguard._core.rules import Rule, Target, without_convertors
 
+CHECK_EVERY = 1.0
+"""Seconds between searches for changes to the routes that no request has shown."""
 _WRITES = ("POST", "PUT", "PATCH", "DELETE")
 
 
@@ -63,9 +65,9 @@ class Table:
         self._refusal, self._own = refusal, own
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
         self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
-        self.routes = [] if router is None else router.routes
-        uncover(self.routes)
-        self.note_lengths()
+        self._router, self.clock = router, services.cache.clock
+        uncover(getattr(router, "routes", []))
+        self.note_routes()
         endpoints = list(discover(self.routes, top := Endpoint(apps=(app,))))
         names = Counter(
             (each.host and each.host.host, each.template, each.methods) for each in endpoints
@@ -101,14 +103,19 @@ class Table:
         self.find = Index(entries).find
         self.unmatched = self._new_route("unmatched", UNDECLARED, top)
 
-    def note_lengths(self) -> None:
-        self._lists = list(frameworks.route_lists(self.routes))
-        self._lengths, self.length = list(map(len, self._lists)), len(self.routes)
+    def note_routes(self) -> None:
+        self._find_lists()
+        self._noted, self.length = list(map(list, self._lists)), len(self.routes)
 
-    @property
-    def outdated(self) -> bool:
-        """Whether a router has gained or lost a route since `note_lengths`."""
-        return list(map(len, self._lists)) != self._lengths
+    def is_outdated(self) -> bool:
+        """Whether the routes of any router have changed since `note_routes`."""
+        if self.clock() >= self.check_at:
+            self._find_lists()
+        return self._lists != self._noted
+
+    def _find_lists(self) -> None:
+        self.routes: list[Any] = getattr(self._router, "routes", [])
+        self._lists, self.check_at = frameworks.route_lists(self.routes), self.clock() + CHECK_EVERY
 
     def at(self, hook: Hook, scope: Scope) -> Route:
         """The route that the app has picked. One endpoint may be included in several places."""

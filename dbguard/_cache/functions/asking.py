@@ -1,6 +1,7 @@
 """What one call of a cached function asks for, and the key that this gives it."""
 
 import contextvars
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,13 @@ class Asked(NamedTuple):
     lent: list[Any] | None = None
     """The caller's own objects that the load would use, such as sessions. None if it uses none."""
     refresh: bool = False
+
+    def copied(self) -> "Asked":
+        """The same call with arguments of its own, which the caller's code can no longer change."""
+        if SCALARS.issuperset(map(type, self.values)):
+            return self
+        args, kwargs, values = copy.deepcopy((self.args, self.kwargs, self.values))
+        return self._replace(args=args, kwargs=kwargs, values=values)
 
 
 class Asking:

@@ -164,6 +164,8 @@ class CachedFunction:
         if asked.text is None or len(asked.text) > LONGEST_KEY:
             return await self._bypass(asked)
         call = self._call(asked)
+        if self.cache.remote is not None and self._async and asked.lent is None:
+            asked = asked.copied()
         if (entry := await self.cache.look_up(call)) is not None:
             _inherit(parent, entry.tags)
             return self._from_entry("hit", entry, call.codec)
@@ -294,20 +296,17 @@ class CachedFunction:
         route_state = parent.route_state if critical and parent else route_state
         request = RequestContext(route_state or self.route_state)
         request.parent, request.refusable = waits, not must_finish
-        args, kwargs, began = asked.args, asked.kwargs, math.inf
+        asked, began = asked.copied() if detached else asked, math.inf
         if not detached:
             request.owner, request.wrote = own_owner(), parent is not None and parent.wrote
             request.holder = parent.holder or parent if parent and parent.thread_queue else OUTSIDE
             request.join(None if parent is None else parent.job, self.route_state.deadline)
-        elif not SCALARS.issuperset(map(type, asked.values)):
-            # The caller may change them after it has stopped waiting.
-            args, kwargs = copy.deepcopy((args, kwargs))
         request.scopes = self._databases.new_scopes() if detached else parent and parent.scopes
         if asked.lent is not None:
             granted = (permit.granted for permit in self._databases.held())
             began = min([began, *granted, *map(self._databases.reads_from, asked.lent)])
         run = FunctionLoad(
-            partial(self._invoke, args, kwargs),
+            partial(self._invoke, asked.args, asked.kwargs),
             request,
             asked.results,
             uncommitted=partial(self._asking.uncommitted, asked, request.owner),

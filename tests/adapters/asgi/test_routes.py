@@ -14,7 +14,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Host, Match, Mount, Route, Router
 
-from dbguard import GuardMiddleware
+from dbguard import GuardMiddleware, testing
 from dbguard._adapters.asgi.discovery import Endpoint, discover
 from dbguard._adapters.asgi.index import Index, Matcher
 from dbguard._core.context import current
@@ -229,6 +229,23 @@ async def test_a_late_route_may_go_ahead_of_a_template_or_into_a_mounted_app(sho
     assert (await shop.get("/items/new")).text == "GET /items/new critical"
     sub.get("/b")(own_lane)
     assert (await shop.get("/sub/b")).text == "GET /sub/b critical"
+
+
+async def test_a_late_route_is_found_behind_a_catch_all_within_a_second(shop):
+    shop.app.mount("/sub", GZipMiddleware(sub := FastAPI()))
+    sub.get("/{rest:path}")(own_lane)
+    shop.guard.critical("/*")
+    assert (await shop.get("/sub/a")).text == "GET /sub/{rest} critical"
+    sub.router.routes = [Route("/a", lambda _: own_lane()), *sub.routes]
+    testing.advance(shop.guard, 1)
+    assert (await shop.get("/sub/a")).text == "GET /sub/a critical"
+
+
+async def test_an_app_may_be_mounted_on_itself(shop):
+    shop.app.get("/a")(own_lane)
+    shop.app.mount("/v1", shop.app)
+    shop.guard.critical("/a")
+    assert {(await shop.get(path)).text for path in ("/a", "/v1/a")} == {"GET /a critical"}
 
 
 async def test_a_late_change_that_breaks_a_rule_harms_no_request(shop, caplog):

@@ -73,8 +73,7 @@ async def test_an_argument_that_changes_during_the_look_up_spoils_no_entry(new_g
     call = asyncio.create_task(total(numbers := [1]))
     await asyncio.sleep(0)
     numbers.append(2)
-    await call
-    assert await total([1]) == 1
+    assert [await call, await total([1])] == [1, 1]
 
 
 async def test_pages_from_redis_obey_their_tags_ahead_of_the_router(async_engine, new_guard, store):
