@@ -1,6 +1,5 @@
 """One ordered connection to Redis, served by a thread, with a breaker."""
 
-import asyncio
 import contextlib
 import threading
 from collections import deque
@@ -118,8 +117,8 @@ class RedisConnection:
     async def result(self, command: Command, parker: Parker) -> Any:
         if type(parker) is ThreadParker:
             self._send_if_idle(command)
-        else:  # Send once the loop's other ready tasks have run, so that they share a batch.
-            asyncio.get_running_loop().call_soon(self._wakeup.wake)
+        else:
+            self._wakeup.wake()
         return command.value if command.done.is_set else await command.result(parker)
 
     def close(self) -> None:
