@@ -98,7 +98,7 @@ class Lane:
     """One of the holds in `slow_run` was proved slow in itself (see `Permit.proved`)."""
     overruns: bool = False
     """The lane's statements keep running past their deadline, so its suspects run one at a time."""
-    last_site: tuple[Any, object, object, int, Site] | None = None
+    last_site: tuple[int, object, object, int, Site] | None = None
     """Where in the stack the adapter last found a `Site`, and the code that it called."""
     waits: BucketCounts = field(default_factory=BucketCounts)
     holds: BucketCounts = field(default_factory=BucketCounts)

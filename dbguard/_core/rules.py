@@ -99,6 +99,9 @@ class Rules:
         """Callbacks to run after each change. If one raises ValueError, the change is undone."""
         self.critical_lane = False
         """A lane that is not a route has been declared critical."""
+        self._started = False
+        self._reviewed: set[Rule] = set()
+        """The rules that have had any warning that they deserve."""
 
     @property
     def any_critical(self) -> bool:
@@ -131,7 +134,11 @@ class Rules:
         ties: dict[int, Rule] = {}
         for rule in self._rules:
             matched = [index for index, target in enumerate(targets) if rule.matches(target)]
-            check(rule, [targets[index] for index in matched], targets)
+            check(rule, own := [targets[index] for index in matched], targets)
+            # After start-up, a decorator may run just before the one that adds its route.
+            if rule not in self._reviewed and (own or not self._started):
+                self._reviewed.add(rule)
+                _warn_if_useless(rule, own)
             for index in matched:
                 target, rival = targets[index], best[index]
                 if rival is None or rule.rank(target) > rival.rank(target):
@@ -145,6 +152,7 @@ class Rules:
                 f"{target.method} {target.template} is declared twice, by {rival.text} and by "
                 f"{rule.text}. Remove one, or make one more specific."
             )
+        self._started = True
         return best
 
     def _notify(self) -> None:
@@ -155,17 +163,23 @@ class Rules:
 def check(rule: Rule, matched: Sequence[Target], targets: Sequence[Target]) -> None:
     if not matched and rule.endpoint is None:
         raise ValueError(f"pattern {rule.text} matches no route{_nearest(rule, targets)}")
-    if not matched:  # Its router may be included only in some deployments.
+    if matched and rule.policy.cache is not None and not _has_get(matched):
+        raise ValueError(f"cache= stores only GET responses, but {rule.text} has no GET route")
+
+
+def _warn_if_useless(rule: Rule, matched: Sequence[Target]) -> None:
+    if not matched:  # This is no error, as its router may be included only in some deployments.
         logger.warning("No route leads to %s, so it has no effect", rule.text)
-    elif all(target.method != "GET" for target in matched):
-        if rule.policy.cache is not None:
-            raise ValueError(f"cache= stores only GET responses, but {rule.text} has no GET route")
-        if rule.policy.fallback is not None and rule.method is None:
-            logger.warning(
-                "The fallback of %s is never used: beyond GET and HEAD, it answers only a method "
-                "that the pattern names, as in '%s %s'",
-                *(rule.text, matched[0].method, matched[0].template),
-            )
+    elif rule.policy.fallback is not None and rule.method is None and not _has_get(matched):
+        logger.warning(
+            "The fallback of %s is never used: beyond GET and HEAD, it answers only a method "
+            "that the pattern names, as in '%s %s'",
+            *(rule.text, matched[0].method, matched[0].template),
+        )
+
+
+def _has_get(targets: Sequence[Target]) -> bool:
+    return any(target.method == "GET" for target in targets)
 
 
 def _nearest(rule: Rule, targets: Sequence[Target]) -> str:

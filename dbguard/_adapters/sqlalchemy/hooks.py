@@ -136,8 +136,7 @@ class Hooks:
     def _gate(self, connect: Connect) -> Connect:
         admission, flags, blocking = self.admission, self._flags, self.blocking
         early, ref, current_request = self._early, weakref.ref, current.get
-        critical = Tier.CRITICAL
-        site = sites.of_thread if blocking else sites.of_task
+        critical, site = Tier.CRITICAL, sites.of_checkout
         errands, links, supervisor = (
             self._server.errands,
             self._server.links,
@@ -184,7 +183,7 @@ class Hooks:
                 permit.link = link = getattr(record, "dbguard_link", None) or links.of(record)
                 if not link.greeted:
                     permit.ping = links.needs_greeting(link)
-            permit.site = site(permit.lane)
+            permit.site = site(permit.lane, blocking)
             admission.connected(permit)
             if request is not None:
                 permit.step, request.checkouts = request.checkouts, request.checkouts + 1

@@ -7,7 +7,7 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
-from greenlet import getcurrent
+from greenlet import getcurrent, greenlet
 
 from dbguard._admission.lane import Lane, Site
 
@@ -22,24 +22,29 @@ _kinds: dict[str, int] = {}
 """For each file: 1 for the app's, 0 to look further up, -1 if no line of the app's is above."""
 
 
-def of_task(lane: Lane) -> Site:
-    """Find the app's line. The lane's last depth is tried first, to skip the search."""
+def of_checkout(lane: Lane, blocking: bool) -> Site:
+    """Find the app's line. The lane's last depth is tried first, to skip a dozen frames."""
     # SQLAlchemy runs an async engine's work in a greenlet, whose parent has the app's frames.
-    parent = getcurrent().parent
-    top = sys._getframe(2) if parent is None else parent.gr_frame
+    parent = None if blocking else getcurrent().parent
     if lane.last_site is not None:
-        climb, callee, code, instruction, site = lane.last_site
+        depth, callee, code, instruction, site = lane.last_site
         try:
-            frame = (called := climb(top)).f_back
+            called = _called(parent, depth)
+            frame = called.f_back
             if frame.f_lasti == instruction and frame.f_code is code and called.f_code is callee:
                 return site
-        except AttributeError:  # This stack is not as deep.
+        except (ValueError, AttributeError):  # This stack is not as deep.
             pass
-    site, steps = _nearest(top)
+    site, steps = _nearest(sys._getframe(2) if parent is None else parent.gr_frame)
     if site is not _UNKNOWN and steps > 1:
-        frame = (called := (climb := _climber(steps - 1))(top)).f_back
-        lane.last_site = (climb, called.f_code, frame.f_code, frame.f_lasti, site)
+        frame = (called := _called(parent, steps - 1)).f_back
+        lane.last_site = (steps - 1, called.f_code, frame.f_code, frame.f_lasti, site)
     return site
+
+
+def _called(parent: greenlet | None, depth: int) -> Any:
+    """The frame that is `depth` above the place where `of_checkout` starts its search."""
+    return sys._getframe(3 + depth) if parent is None else _climber(depth)(parent.gr_frame)
 
 
 @functools.cache
@@ -51,23 +56,6 @@ def of_statement() -> Site:
     """Find the app's line, inside the greenlet (as with `run_sync`) or else in its parent."""
     site, parent = _nearest(sys._getframe(2))[0], getcurrent().parent
     return _nearest(parent.gr_frame)[0] if site is _UNKNOWN and parent is not None else site
-
-
-def of_thread(lane: Lane) -> Site:
-    """Find the app's line. The lane's last depth is tried first, to skip a dozen frames."""
-    if lane.last_site is not None:
-        depth, callee, code, instruction, site = lane.last_site
-        try:
-            frame: Any = (called := sys._getframe(depth)).f_back
-            if frame.f_lasti == instruction and frame.f_code is code and called.f_code is callee:
-                return site
-        except (ValueError, AttributeError):  # This stack is not as deep.
-            pass
-    site, steps = _nearest(sys._getframe(2))
-    if site is not _UNKNOWN:
-        frame = (called := sys._getframe(1 + steps)).f_back
-        lane.last_site = (1 + steps, called.f_code, frame.f_code, frame.f_lasti, site)
-    return site
 
 
 def _nearest(frame: FrameType | None) -> tuple[Site, int]:

@@ -22,6 +22,7 @@ from dbguard._admission.backlog import LASTING
 from dbguard._admission.fleet import POLL
 from dbguard._admission.ledger import Ask, SharedLedger, Shares
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.lag import LoopProbe
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW
 from dbguard._core.waiting import ThreadParker, run_blocking
@@ -62,7 +63,8 @@ class Supervisor:
         self.running = False
         self._worker = secrets.token_hex(8)
         self._parker, self._starting = ThreadParker(), threading.Lock()
-        self._loop_asked = math.inf
+        admission = self._admission
+        self._probe = LoopProbe(admission.clock, lambda *woke: admission.gate.lag.woke(*woke))
         self._news: object = None
 
     def after_fork(self) -> None:
@@ -149,21 +151,11 @@ class Supervisor:
 
     def _lagging(self, late: float, now: float) -> bool:
         """Whether this process runs late. An unread answer would then look like no answer."""
-        gate, loop = self._admission.gate, self._errands.loop
-        if not self._errands.is_async or loop is None or not loop.is_running():
-            self._loop_asked = math.inf
-        elif self._loop_asked == math.inf and (
-            # Refusals can keep the loop busy too, and then no waiter is there to measure that.
-            now - gate.dispatcher.refused_at < LASTING
-            or any(p.slow for p in gate.scheduler.permits.copy())
-        ):
-            self._loop_asked = now
-            with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(self._loop_answered)
+        gate, errands = self._admission.gate, self._errands
+        # Refusals can keep the loop busy too, and then no waiter is there to measure that.
+        refusing = now - gate.dispatcher.refused_at < LASTING
+        in_doubt = refusing or any(permit.slow for permit in gate.scheduler.permits.copy())
+        waited = self._probe.check(errands.loop if errands.is_async else None, send=in_doubt)
         if late > SLOW:
             gate.lag.woke(late, now)
-        return late > SLOW or now - self._loop_asked > SLOW
-
-    def _loop_answered(self) -> None:
-        now, asked, self._loop_asked = self._admission.clock(), self._loop_asked, math.inf
-        self._admission.gate.lag.woke(now - asked, now)
+        return max(late, waited) > SLOW

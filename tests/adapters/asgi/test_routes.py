@@ -219,6 +219,16 @@ async def test_routes_and_rules_may_come_late(new_guard):
         assert (await http.get("/later")).text == "GET /later protected"
 
 
+async def test_a_useless_decorator_is_reported_once_and_a_late_one_is_not(shop, caplog):
+    shop.guard.critical()(lambda: None)
+    await shop.get("/")
+    shop.app.get("/late")(shop.guard.critical()(own_lane))
+    shop.app.post("/write")(shop.guard.protect(fallback=[])(lambda: None))
+    assert (await shop.get("/late")).text == "GET /late critical"
+    shop.guard.protect("/wr*")
+    assert (caplog.text.count("No route leads"), caplog.text.count("is never used")) == (1, 1)
+
+
 async def test_a_late_route_may_go_ahead_of_a_template_or_into_a_mounted_app(shop):
     shop.app.get("/items/{item}")(own_lane)
     shop.app.mount("/sub", sub := FastAPI())
