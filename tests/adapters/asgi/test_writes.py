@@ -313,12 +313,15 @@ async def test_a_connection_that_the_server_ended_is_retried(open_shop, server, 
     if driver in POSTGRESQL:
         own, kill = "SELECT pg_backend_pid()", "SELECT pg_terminate_backend({}, 5000)"
 
+    def query_once_ended(connection):
+        server.execute(kill.format(connection.exec_driver_sql(own).scalar()))
+        for _ in range(10_000):  # The server may take a moment to end the session.
+            connection.scalar(ONE)
+
     @shop.app.get("/page")
     async def page():
-        session = await shop.run(lambda connection: connection.exec_driver_sql(own).scalar())
-        server.execute(kill.format(session))
         with pytest.raises(sa.exc.DBAPIError):
-            await shop.query()
+            await shop.run(query_once_ended)
         await shop.query()
         raise HTTPException(404)
 
