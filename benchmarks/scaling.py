@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import operator
 import subprocess
 import sys
 import tempfile
@@ -149,11 +150,11 @@ async def busy_app(routes):
     return registry, visit
 
 
-async def scrape(routes):
+async def scrape(routes, run=operator.call):
     (registry, visit), found = await busy_app(routes), []
     for _ in range(5):
         await visit()
-        found.append(await micros(lambda: generate_latest(registry), 1))
+        found.append(await micros(lambda: run(generate_latest, registry), 1))
     return median(found)
 
 
@@ -203,7 +204,8 @@ async def main():
             ("A snapshot, by kinds of statement", snapshot_by_statements, 100),
             ("A snapshot, by lanes", snapshot_by_lanes, 100),
             ("A scrape, by routes", scrape, 100),
-            ("The loop's longest wait during one", stall_by_scrape, 100),
+            ("The same in a thread", lambda n: scrape(n, asyncio.to_thread), 100),
+            ("The loop's longest wait meanwhile", stall_by_scrape, 100),
         ]:
             small, large = await measure(usual), await measure(10 * usual)
             rows.append((title, f"{usual:,}", f"{small:,.0f}", f"{large:,.0f}"))

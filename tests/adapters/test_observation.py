@@ -5,12 +5,15 @@ import logging
 import os
 import subprocess
 import sys
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from pybreaker import CircuitBreakerListener
 
+from dbguard._adapters.prometheus import pauses
 from tests.support import until, waiting
 
 LANE = {"guard": "default", "engine": "shop.db", "lane": "GET /page"}
@@ -136,6 +139,18 @@ def test_credentials_stay_out_of_metrics(sync_engine, new_guard, registry):
     new_guard(engine := sync_engine(url="postgresql+psycopg://ann:hunter2@127.0.0.1/shop"))
     assert b'engine="shop"' in generate_latest(registry)
     assert engine.url.password.encode() not in generate_latest(registry)
+
+
+async def test_a_scrape_pauses_in_a_thread_but_not_on_the_loop(shop, page, registry, monkeypatch):
+    slept = []
+    monkeypatch.setattr(
+        pauses, "time", SimpleNamespace(perf_counter=count().__next__, sleep=slept.append)
+    )
+    await shop.get("/page")
+    on_loop = generate_latest(registry)
+    assert not slept
+    assert await asyncio.to_thread(generate_latest, registry) == on_loop
+    assert len(slept) > sum(not line.startswith(b"#") for line in on_loop.splitlines())
 
 
 WORKER = """

@@ -15,8 +15,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 from prometheus_client.registry import Collector
 
 from dbguard._adapters.prometheus import processes
+from dbguard._adapters.prometheus.counters import Counters
 from dbguard._adapters.prometheus.histograms import Histograms
 from dbguard._adapters.prometheus.labels import LaneLabels
+from dbguard._adapters.prometheus.pauses import Samples, with_pauses
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import Lane
@@ -48,10 +50,10 @@ class _Families(Collector):
         self.transitions = counter(
             "dbguard_breaker_transitions", "Changes of a breaker to a state.", (*_LANE, "state")
         )
-        self.requests = counter(
+        self.requests = Counters(
             "dbguard_requests", "Requests by how they were answered.", ("guard", "route", "outcome")
         )
-        self.calls = counter(
+        self.calls = Counters(
             "dbguard_calls",
             "Cached calls by how they were answered.",
             ("guard", "function", "outcome"),
@@ -75,7 +77,7 @@ class _Families(Collector):
         self.held = summed("dbguard_connections_held", "Connections that a lane holds.", _LANE)
         self.waiting = summed("dbguard_connections_waiting", "Waiters in a lane's queue.", _LANE)
         self.limit = summed("dbguard_lane_limit", "Connections that a lane may hold.", _LANE)
-        self.would_refuse = counter(
+        self.would_refuse = Counters(
             "dbguard_would_refuse", "Checkouts that only `observe` mode let through.", _LANE
         )
         self.waits = Histograms(
@@ -94,18 +96,18 @@ class _Families(Collector):
 
     def collect(self) -> Iterable[Metric]:
         self.publish()
-        metrics = [metric for family in self._all() for metric in family.collect()]
+        metrics = [metric for family in with_pauses(self._all()) for metric in family.collect()]
         for metric in metrics:
             # `_created` samples would double each counter, and only say when it was first scraped.
-            metric.samples = [x for x in metric.samples if not x.name.endswith("_created")]
+            metric.samples = Samples([x for x in metric.samples if not x.name.endswith("_created")])
         return metrics
 
     def publish(self) -> None:
         for metrics in list(self.guards.values()):
             metrics.publish()
 
-    def _all(self) -> Iterator[Counter | Gauge | Histograms]:
-        return (v for v in vars(self).values() if isinstance(v, Counter | Gauge | Histograms))
+    def _all(self) -> Iterator[Counter | Counters | Gauge | Histograms]:
+        return (each for each in vars(self).values() if each is not self.guards)
 
 
 _registries: weakref.WeakKeyDictionary[CollectorRegistry, _Families] = weakref.WeakKeyDictionary()
@@ -139,7 +141,7 @@ class Metrics:
         self._diagnosis = diagnosis
         self._critical = critical
         self._lifecycle = lifecycle
-        self._outcomes: dict[tuple[Counter, str], dict[str, int]] = {}
+        self._outcomes: dict[tuple[Counters, str], dict[str, int]] = {}
         self._failure_logged = False
         self._labels = LaneLabels()
         self._gauges: _Values = {}
@@ -149,7 +151,7 @@ class Metrics:
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._gauges.clear()
-        self._added: dict[tuple[Counter, tuple[str, ...]], int] = {}
+        self._added: dict[tuple[Counters, tuple[str, ...]], int] = {}
         for counts in self._outcomes.values():
             counts.clear()
         if processes.folder() is not None:
@@ -236,7 +238,7 @@ class Metrics:
             values[families.capacity, (self._name, gate.name)] = gate.scheduler.capacity
             values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]
             self._publish_lanes(gate, values)
-        for (family, name), counts in self._outcomes.copy().items():
+        for (family, name), counts in with_pauses(self._outcomes.copy().items()):
             for outcome, total in counts.copy().items():
                 self._raise(family, (self._name, name, outcome), total)
         if (
@@ -252,12 +254,12 @@ class Metrics:
 
     def _publish_lanes(self, gate: Gate, values: _Values) -> None:
         families, groups = self._families, defaultdict[str, list[Lane]](list)
-        for lane in list(gate.lanes.values()):
+        for lane in with_pauses(list(gate.lanes.values())):
             groups[self._labels.of(gate.name, lane)].append(lane)
         for name in self._critical():  # Alerts need these, even before their first connection.
             values[families.tier, (self._name, gate.name, name, Tier.CRITICAL.value)] = 1
         briefly = gate.brief.counts()
-        for name, lanes in groups.items():
+        for name, lanes in with_pauses(groups.items()):
             labels = (self._name, gate.name, name)
             values[families.held, labels] = sum(lane.held for lane in lanes)
             values[families.waiting, labels] = sum(
@@ -269,13 +271,13 @@ class Metrics:
             values[families.state, labels] = max(_STATES[lane.breaker.state] for lane in lanes)
             for tier in {lane.spec.tier for lane in lanes}:
                 values[families.tier, (*labels, tier.value)] = 1
-            families.waits.add(labels, (lane.waits for lane in lanes))
-            families.holds.add(labels, (lane.holds for lane in lanes))
+            families.waits.add(labels, (lane.waits for lane in with_pauses(lanes)))
+            families.holds.add(labels, (lane.holds for lane in with_pauses(lanes)))
             self._raise(families.would_refuse, labels, sum(lane.would_refuse for lane in lanes))
 
-    def _raise(self, counter: Counter, labels: tuple[str, ...], total: int) -> None:
+    def _raise(self, counter: Counters, labels: tuple[str, ...], total: int) -> None:
         if total > (before := self._added.get((counter, labels), 0)):
-            counter.labels(*labels).inc(total - before)
+            counter.add(labels, total - before)
             self._added[counter, labels] = total
 
     def _log_failure(self) -> None:
