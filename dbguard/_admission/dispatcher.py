@@ -137,7 +137,8 @@ class Dispatcher:
         if reason != "gone" and not (waiter.provisional and reason != "breaker"):
             self.count_refusal(waiter, now)
         if self.leave(waiter, now) and waiter.wake is not None:
-            waiter.lane.waits.add(now - waiter.asked)
+            if not waiter.shadow:  # A shadow's caller has gone ahead, and counts its own wait.
+                waiter.lane.waits.add(now - waiter.asked)
             waiter.wake()
 
     def count_refusal(self, waiter: Waiter, now: float) -> None:

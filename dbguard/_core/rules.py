@@ -1,8 +1,9 @@
 """Patterns and marked endpoints, and which of them governs a route."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,7 +100,8 @@ class Rules:
         """Callbacks to run after each change. If one raises ValueError, the change is undone."""
         self.critical_lane = False
         """A lane that is not a route has been declared critical."""
-        self._started = False
+        self._adding: list[Rule] = []
+        self._misfits: set[str] = set()
         self._reviewed: set[Rule] = set()
         """The rules that have had any warning that they deserve."""
 
@@ -120,23 +122,43 @@ class Rules:
         return all(any(map(rule.matches, targets)) for rule in self._rules)
 
     def add(self, rules: Iterable[Rule]) -> None:
-        before, self._rules = self._rules, [*self._rules, *rules]
+        self._adding = list(rules)
+        before, self._rules = self._rules, [*self._rules, *self._adding]
         try:
             self._notify()
         except ValueError:
             self._rules = before
             self._notify()
             raise
+        finally:
+            self._adding = []
 
-    def assign(self, targets: Sequence[Target]) -> list[Rule | None]:
+    @contextlib.contextmanager
+    def applying(self, rule: Rule | None, *, running: bool) -> Iterator[None]:
+        """Raise the error of a rule that does not fit, unless the routes changed under it.
+
+        In an app that is `running`, that is only logged, so that all other rules still apply.
+        """
+        try:
+            yield
+        except ValueError as error:
+            if not running or rule in self._adding:
+                raise
+            if str(error) not in self._misfits:
+                self._misfits.add(str(error))
+                logger.error("The routes have changed, and a declaration does not fit: %s", error)
+
+    def assign(self, targets: Sequence[Target], *, running: bool = False) -> list[Rule | None]:
         """The rule for each target. Raises ValueError for a pattern that matches none."""
         best: list[Rule | None] = [None] * len(targets)
         ties: dict[int, Rule] = {}
         for rule in self._rules:
             matched = [index for index, target in enumerate(targets) if rule.matches(target)]
-            check(rule, own := [targets[index] for index in matched], targets)
+            own = [targets[index] for index in matched]
+            with self.applying(rule, running=running):
+                check(rule, own, targets)
             # After start-up, a decorator may run just before the one that adds its route.
-            if rule not in self._reviewed and (own or not self._started):
+            if rule not in self._reviewed and (own or not running):
                 self._reviewed.add(rule)
                 _warn_if_useless(rule, own)
             for index in matched:
@@ -148,11 +170,11 @@ class Rules:
                     ties[index] = rule
         for index, rule in ties.items():
             target, rival = targets[index], best[index] or rule
-            raise ValueError(
-                f"{target.method} {target.template} is declared twice, by {rival.text} and by "
-                f"{rule.text}. Remove one, or make one more specific."
-            )
-        self._started = True
+            with self.applying(rule, running=running):
+                raise ValueError(
+                    f"{target.method} {target.template} is declared twice, by {rival.text} and by "
+                    f"{rule.text}. Remove one, or make one more specific."
+                )
         return best
 
     def _notify(self) -> None:

@@ -58,7 +58,7 @@ class Sampler:
         self._inside: Inside | None = None
         self._roots: dict[tuple[int | None, str | None], tuple[float, float]] = {}
         """When each blocker's transaction was first seen, and last."""
-        self._others = self._unclaimed = self._lag = 0.0
+        self._others = self._unclaimed = self._sent = self._sent_then = self._lag = 0.0
         self._looked_at = self._inside_at = self._delayed_at = self._frozen_at = -math.inf
 
     def look(
@@ -83,7 +83,6 @@ class Sampler:
             for use in self._uses(gate, lane, lane.spec in pressed, lag, now)
         ]
         passed, self._looked_at = now - self._looked_at, now
-        self._follow_server(gate.inside, passed, now)
         self._lag = towards(self._lag, max(lag, gate.lag), passed / FADES)
         # Snapshots in quick succession replace each other, or they would outvote the rest.
         if len(samples) > 1 and now - samples[-2].at < SLOW / 2:
@@ -92,6 +91,8 @@ class Sampler:
         samples.append(_Sample(now, uses, sum(lane.waiting for lane in piling), sent))
         while now - samples[0].at > RECENT:
             samples.popleft()
+        lately_sent = max(sample.sent for sample in samples)
+        self._follow_server(gate.inside, lately_sent, passed, now)
         return EngineEvidence(
             name=gate.engine,
             size=gate.size,
@@ -128,7 +129,7 @@ class Sampler:
             inside=gate.inside,
             others=self._others,
             unclaimed=self._unclaimed,
-            sent=max(sample.sent for sample in samples),
+            sent=max(lately_sent, math.ceil(self._sent)),
             sessions=self._own_sessions(gate, now),
             blocking={n or 0: last - first for (n, _), (first, last) in self._roots.items()},
         )
@@ -161,17 +162,22 @@ class Sampler:
         joined = {spec for spec, (_, at) in self._joined.items() if now - at < LASTING * 2 / 3}
         return [lane for lane in gate.lanes if lane.backed_up and lane.spec in joined]
 
-    def _follow_server(self, inside: Inside | None, passed: float, now: float) -> None:
-        """Take in the server's answer. It is asked only now and then, so one stands for a while."""
+    def _follow_server(self, inside: Inside | None, sent: int, passed: float, now: float) -> None:
+        """Take in the server's answer. It is asked only now and then, so one stands for a while.
+
+        This worker's own long statements are in that answer, so their number stands as long.
+        """
         if now - self._inside_at > 2 * RECENT:
-            self._others = self._unclaimed = 0.0
+            self._others = self._unclaimed = self._sent = 0.0
         if inside is not None and inside is not self._inside:
+            self._sent_then = sent
             roots = ((each.session, each.transaction) for each in inside.blockers)
             self._roots = {root: (self._roots.get(root, (now,))[0], now) for root in roots}
         if inside is not None:
             self._inside, self._inside_at = inside, now
             self._others = towards(self._others, inside.others_active, passed / LOOKS_APART)
             self._unclaimed = towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
+            self._sent = towards(self._sent, self._sent_then, passed / LOOKS_APART)
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float

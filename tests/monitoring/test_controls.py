@@ -230,6 +230,7 @@ class TestNotEnforcing:
         assert seen.diagnosis.culprit == "GET /report"
         labels = {"guard": "default", "engine": "shop.db", "lane": "GET /report"}
         assert shop.registry.get_sample_value("dbguard_would_refuse_total", labels) == 3
+        assert shop.registry.get_sample_value("dbguard_acquire_seconds_count", labels) == 5
 
 
 def test_the_environment_sets_the_mode_unless_the_code_does(new_guard, monkeypatch):

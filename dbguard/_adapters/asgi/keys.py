@@ -24,8 +24,12 @@ _ALWAYS = frozenset({b"host", b"x-forwarded-host", *BODY})
 _name = itemgetter(0)
 
 Pairs = tuple[tuple[bytes, bytes], ...]
-Key = tuple[str, str, str, bytes | None, bytes, Pairs]
-"""The scheme, root path, path, raw path and query, and then headers and other inputs by name."""
+Key = tuple[str, str, str, str, bytes | None, bytes, Pairs]
+"""The source; the scheme, root path, path, raw path and query; headers and other inputs by name.
+
+The source names the route and its version, as the endpoint at a URL may change while the app runs.
+Redis has those apart from the key.
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +57,7 @@ class Keys:
         self._declared = (
             _ALWAYS | vary | {b"header:" + name for name in dependencies.declared_headers(endpoint)}
         )
+        self._version = f"{source.lane.name} {source.version.decode()}"
         self._lock = threading.Lock()
         self.known = _known(self._declared, endpoint)
 
@@ -80,6 +85,7 @@ class Keys:
                 return None
             pairs += others
         return (
+            self._version,
             scope.get("scheme", "http"),
             scope.get("root_path", "") if held is None else outer_root(scope, self._endpoint.depth),
             scope["path"],

@@ -164,14 +164,14 @@ class GuardMiddleware:
             return self._build()
         except (TypeError, ValueError) as error:
             old.note_routes()
-            logger.error(
-                "The routes have changed since start-up, and the rules no longer fit: %s", error
-            )
+            logger.error("The routes have changed, and dbguard cannot take that in: %s", error)
             return old
 
     def _build(self) -> Table:
-        services = self._services
-        table = Table(services, self.app, self._router, self._refusal_for, GuardMiddleware)
+        services, running = self._services, self._table is not None
+        table = Table(
+            services, self.app, self._router, self._refusal_for, GuardMiddleware, running=running
+        )
         if services.rules.need_engine and not services.engines.expected:
             raise ValueError(
                 "This Guard has declared routes but no engine, so it can protect nothing. Pass "

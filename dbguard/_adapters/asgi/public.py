@@ -260,14 +260,14 @@ class PublicRoute:
         return self._keys.of(asked.scope, asked.held, asked.inputs) != asked.key
 
     def _look_up_call(self, key: Key, parameters: Any) -> Call | None:
-        _, _, path, raw_path, query, inputs = key
+        *_, path, raw_path, query, inputs = key
         size, route = len(path) + len(raw_path or b"") + len(query) + size_of(inputs), self._route
         if size > LONGEST_KEY or any(name in BODY and value != b"0" for name, value in inputs):
             return None
         if _CREDENTIAL_IN_QUERY.search(query):  # A credential may be revoked at any time.
             return None
         tags = self._tags.fill(route.values(parameters)) if self._tags.all else ()
-        return Call(self.source, key, f"{route.name}\n{key!a}", size, tags, self)
+        return Call(self.source, key, f"{route.name}\n{key[1:]!a}", size, tags, self)
 
     def _call(
         self, scope: Scope, request: RequestContext, asked: _Asked | None = None

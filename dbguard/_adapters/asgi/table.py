@@ -55,6 +55,8 @@ class Table:
         router: Any,
         refusal: Callable[[Endpoint], Answer],
         own: type,
+        *,
+        running: bool,
     ) -> None:
         """`app` is the ASGI app that leads to `router`, and `own` is dbguard's middleware class."""
         self.services, self.flags = services, services.flags
@@ -62,7 +64,7 @@ class Table:
         self.loop: object = None
         """The event loop on which the last request came."""
         self.rows: list[Row] = []
-        self._refusal, self._own = refusal, own
+        self._refusal, self._own, self._running = refusal, own, running
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
         self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
         self._router, self.clock = router, services.cache.clock
@@ -86,7 +88,7 @@ class Table:
         ]
         self._by_path = all(each.by_path for each in endpoints)
         targets = targets_of(endpoints)
-        assigned = iter(zip(targets, services.rules.assign(targets), strict=True))
+        assigned = iter(zip(targets, services.rules.assign(targets, running=running), strict=True))
         entries: list[tuple[Matcher, dict[str, Route] | None]] = []
         for each in endpoints:
             matcher = Matcher(each)
@@ -161,22 +163,22 @@ class Table:
         route.state.endpoint = list(target.handlers), endpoint.model
         named = rule is not None and rule.method == method != WEBSOCKET
         route.reads = named and policy.tier is Tier.PROTECTED
-        if route.reads or method in ("GET", "HEAD"):
+        if is_read := route.reads or method in ("GET", "HEAD"):
             route.fallback = policy.fallback
             if route.fallback is not None and route.fallback.reads_request:
                 route.checks = dependencies.watch_checks(endpoint) or not route.inside
                 if dependencies.takes_request(endpoint):
                     route.opaque, route.reads_credential = True, None
-            if policy.exists is not None:
-                filters = by_parameter(policy.exists, route.parameters, name)
-                route.existence = Existence(filters)
-        if policy.cache is not None and method == "GET":
-            route.public = PublicRoute(route, policy.cache, self.services)
-            if not route.inside:
-                route.public.source.report(
-                    "its route has middleware, or a `handle`, that dbguard cannot get inside"
-                )
-                route.public = None
+        with self.services.rules.applying(rule, running=self._running):
+            if policy.exists is not None and is_read:
+                route.existence = Existence(by_parameter(policy.exists, route.parameters, name))
+            if policy.cache is not None and method == "GET":
+                route.public = PublicRoute(route, policy.cache, self.services)
+        if route.public is not None and not route.inside:
+            route.public.source.report(
+                "its route has middleware, or a `handle`, that dbguard cannot get inside"
+            )
+            route.public = None
         return route
 
     def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:

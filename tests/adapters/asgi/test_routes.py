@@ -4,7 +4,8 @@ import functools
 from contextlib import asynccontextmanager
 
 import pytest
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
+from fastapi.security import HTTPBearer
 from hypothesis import given
 from hypothesis import strategies as st
 from starlette.applications import Starlette
@@ -14,7 +15,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Host, Match, Mount, Route, Router
 
-from dbguard import GuardMiddleware, testing
+from dbguard import GuardMiddleware, Public, testing
 from dbguard._adapters.asgi.discovery import Endpoint, discover
 from dbguard._adapters.asgi.index import Index, Matcher
 from dbguard._core.context import current
@@ -266,7 +267,24 @@ async def test_a_late_change_that_breaks_a_rule_harms_no_request(shop, caplog):
     assert (await shop.get("/a/a")).text == "GET /a/a critical"
     shop.app.router.routes.pop()
     assert (await shop.get("/a/a")).text == "GET /a/a critical"
-    assert "matches no route" in caplog.text
+    shop.app.get("/c")(shop.guard.critical()(lambda: own_lane()))
+    assert (await shop.get("/c")).text == "GET /c critical"
+    assert caplog.text.count("matches no route") == 1
+
+
+@pytest.mark.parametrize(
+    ("dependencies", "status"), [(None, 404), ([], 200), ([Depends(HTTPBearer())], 401)]
+)
+async def test_the_page_of_a_removed_or_replaced_route_is_not_served(shop, dependencies, status):
+    shop.app.get("/page")(lambda: "old")
+    shop.guard.protect("GET /page", cache=Public(ttl=60))
+    assert [(await shop.get("/page")).json() for _ in range(2)] == ["old", "old"]
+    shop.app.router.routes.pop()
+    if dependencies is not None:
+        shop.app.get("/page", dependencies=dependencies)(lambda: "new")
+    testing.advance(shop.guard, 1)
+    response = await shop.get("/page")
+    assert (response.status_code, "old" in response.text) == (status, False)
 
 
 async def test_the_same_guard_on_a_mounted_app_counts_once(shop):
