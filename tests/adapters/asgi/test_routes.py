@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from fastapi import APIRouter, Depends, FastAPI
-from fastapi.security import HTTPBearer
+from fastapi.security import HTTPBasic
 from hypothesis import given
 from hypothesis import strategies as st
 from starlette.applications import Starlette
@@ -273,7 +273,7 @@ async def test_a_late_change_that_breaks_a_rule_harms_no_request(shop, caplog):
 
 
 @pytest.mark.parametrize(
-    ("dependencies", "status"), [(None, 404), ([], 200), ([Depends(HTTPBearer())], 401)]
+    ("dependencies", "status"), [(None, 404), ([], 200), ([Depends(HTTPBasic())], 401)]
 )
 async def test_the_page_of_a_removed_or_replaced_route_is_not_served(shop, dependencies, status):
     shop.app.get("/page")(lambda: "old")
