@@ -101,9 +101,10 @@ class Rules:
         self.critical_lane = False
         """A lane that is not a route has been declared critical."""
         self._adding: list[Rule] = []
-        self._misfits: set[str] = set()
+        """The rules of the `add` call in progress, whose caller gets their errors."""
+        self._logged_errors: set[str] = set()
         self._reviewed: set[Rule] = set()
-        """The rules that have had any warning that they deserve."""
+        """The rules that `_warn_if_useless` has seen, so that none is warned of twice."""
 
     @property
     def any_critical(self) -> bool:
@@ -135,20 +136,21 @@ class Rules:
 
     @contextlib.contextmanager
     def applying(self, rule: Rule | None, *, running: bool) -> Iterator[None]:
-        """Raise the error of a rule that does not fit, unless the routes changed under it.
+        """Let a ValueError about `rule` through at start-up, or while that rule is being added.
 
-        In an app that is `running`, that is only logged, so that all other rules still apply.
+        Otherwise the routes of the `running` app have changed. The error is then only logged, so
+        that all other rules still apply.
         """
         try:
             yield
         except ValueError as error:
             if not running or rule in self._adding:
                 raise
-            if str(error) not in self._misfits:
-                self._misfits.add(str(error))
+            if str(error) not in self._logged_errors:
+                self._logged_errors.add(str(error))
                 logger.error("The routes have changed, and a declaration does not fit: %s", error)
 
-    def assign(self, targets: Sequence[Target], *, running: bool = False) -> list[Rule | None]:
+    def assign(self, targets: Sequence[Target], *, running: bool) -> list[Rule | None]:
         """The rule for each target. Raises ValueError for a pattern that matches none."""
         best: list[Rule | None] = [None] * len(targets)
         ties: dict[int, Rule] = {}

@@ -58,7 +58,9 @@ class Sampler:
         self._inside: Inside | None = None
         self._roots: dict[tuple[int | None, str | None], tuple[float, float]] = {}
         """When each blocker's transaction was first seen, and last."""
-        self._others = self._unclaimed = self._sent = self._sent_then = self._lag = 0.0
+        self._others = self._unclaimed = self._lag = 0.0
+        self._sent_at_answer = self._sent = 0.0
+        """This worker's long statements when the server last answered: as counted, and smoothed."""
         self._looked_at = self._inside_at = self._delayed_at = self._frozen_at = -math.inf
 
     def look(
@@ -170,14 +172,14 @@ class Sampler:
         if now - self._inside_at > 2 * RECENT:
             self._others = self._unclaimed = self._sent = 0.0
         if inside is not None and inside is not self._inside:
-            self._sent_then = sent
+            self._sent_at_answer = sent
             roots = ((each.session, each.transaction) for each in inside.blockers)
             self._roots = {root: (self._roots.get(root, (now,))[0], now) for root in roots}
         if inside is not None:
             self._inside, self._inside_at = inside, now
             self._others = towards(self._others, inside.others_active, passed / LOOKS_APART)
             self._unclaimed = towards(self._unclaimed, inside.own_slow, passed / LOOKS_APART)
-            self._sent = towards(self._sent, self._sent_then, passed / LOOKS_APART)
+            self._sent = towards(self._sent, self._sent_at_answer, passed / LOOKS_APART)
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float

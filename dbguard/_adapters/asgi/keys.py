@@ -25,10 +25,10 @@ _name = itemgetter(0)
 
 Pairs = tuple[tuple[bytes, bytes], ...]
 Key = tuple[str, str, str, str, bytes | None, bytes, Pairs]
-"""The source; the scheme, root path, path, raw path and query; headers and other inputs by name.
+"""The route with its version; the scheme, root path, path, raw path and query; named inputs.
 
-The source names the route and its version, as the endpoint at a URL may change while the app runs.
-Redis has those apart from the key.
+The first item keeps a replaced endpoint's pages out of this worker's answers. It is left out of the
+key in Redis, where another version's page serves as a stale copy.
 """
 
 
@@ -57,7 +57,7 @@ class Keys:
         self._declared = (
             _ALWAYS | vary | {b"header:" + name for name in dependencies.declared_headers(endpoint)}
         )
-        self._version = f"{source.lane.name} {source.version.decode()}"
+        self._route_version = f"{source.lane.name} {source.version.decode()}"
         self._lock = threading.Lock()
         self.known = _known(self._declared, endpoint)
 
@@ -85,7 +85,7 @@ class Keys:
                 return None
             pairs += others
         return (
-            self._version,
+            self._route_version,
             scope.get("scheme", "http"),
             scope.get("root_path", "") if held is None else outer_root(scope, self._endpoint.depth),
             scope["path"],

@@ -164,7 +164,7 @@ class GuardMiddleware:
             return self._build()
         except (TypeError, ValueError) as error:
             old.note_routes()
-            logger.error("The routes have changed, and dbguard cannot take that in: %s", error)
+            logger.error("The routes have changed, but dbguard must keep the old ones: %s", error)
             return old
 
     def _build(self) -> Table:

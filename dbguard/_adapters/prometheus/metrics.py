@@ -18,7 +18,7 @@ from dbguard._adapters.prometheus import processes
 from dbguard._adapters.prometheus.counters import Counters
 from dbguard._adapters.prometheus.histograms import Histograms
 from dbguard._adapters.prometheus.labels import LaneLabels
-from dbguard._adapters.prometheus.pauses import Samples, with_pauses
+from dbguard._adapters.prometheus.pauses import PausingSamples, with_pauses
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
 from dbguard._admission.lane import Lane
@@ -99,7 +99,8 @@ class _Families(Collector):
         metrics = [metric for family in with_pauses(self._all()) for metric in family.collect()]
         for metric in metrics:
             # `_created` samples would double each counter, and only say when it was first scraped.
-            metric.samples = Samples([x for x in metric.samples if not x.name.endswith("_created")])
+            kept = (x for x in metric.samples if not x.name.endswith("_created"))
+            metric.samples = PausingSamples(kept)
         return metrics
 
     def publish(self) -> None:
@@ -107,7 +108,8 @@ class _Families(Collector):
             metrics.publish()
 
     def _all(self) -> Iterator[Counter | Counters | Gauge | Histograms]:
-        return (each for each in vars(self).values() if each is not self.guards)
+        kinds = Counter | Counters | Gauge | Histograms
+        return (each for each in vars(self).values() if isinstance(each, kinds))
 
 
 _registries: weakref.WeakKeyDictionary[CollectorRegistry, _Families] = weakref.WeakKeyDictionary()

@@ -21,11 +21,11 @@ PAUSE = 0.0002
 """Seconds that a pause lasts. A sleeping thread can take about this long to wake."""
 
 
-class _Clock(threading.local):
+class _PerThread(threading.local):
     pause_at = 0.0
 
 
-_thread = _Clock()
+_thread = _PerThread()
 
 
 def with_pauses(items: Iterable[T]) -> Iterator[T]:
@@ -41,7 +41,7 @@ def _pausing(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
-class Samples(list[Sample]):
+class PausingSamples(list[Sample]):
     """A metric's samples. Formatting them takes most of a scrape, so that pauses too."""
 
     def __iter__(self) -> Iterator[Sample]:
