@@ -62,6 +62,11 @@ def discover(routes: Iterable[Any], above: Endpoint) -> Iterator[Endpoint]:
                 model=getattr(route, "response_model", None),
                 route=route,
             )
+        else:
+            frameworks.log.problem(
+                f"dbguard cannot list those behind the class {type(declared).__name__}. Their "
+                'requests share the lane "unmatched", and no declaration applies to them.'
+            )
 
 
 def _below(route: Any, here: Endpoint) -> Iterator[Endpoint]:

@@ -15,6 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Host, Mount, Router
 from starlette.types import ASGIApp, Scope
 
+from dbguard._core.log import LogOnce
+
 COOKIES = "dbguard.cookies"
 """The key in a scope whose value, if present, is what `request.cookies` returns."""
 SCOPE_KEYS = ("fastapi", "starlette")
@@ -25,6 +27,7 @@ _FOR_ERRORS = {"ServerErrorMiddleware", "ExceptionMiddleware", "ExceptionTelemet
 _FOR_BODIES = {"AsyncExitStackMiddleware", "AppBodyLimitMiddleware", "RequestBodyLimitMiddleware"}
 
 apps = weakref.WeakSet[Starlette]()
+log = LogOnce("Routes")
 
 
 def on_build(wrap: Callable[[Starlette, ASGIApp], ASGIApp]) -> None:
@@ -78,7 +81,13 @@ def is_plain(link: Any) -> bool:
 def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Yield each route as included and as declared. The two can differ since FastAPI 0.137."""
     flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    return ((route, getattr(route, "original_route", route)) for route in flatten(routes))
+    for each in flatten(routes):
+        # Before FastAPI had that function, an included router could already list its own routes.
+        included = hasattr(each, "effective_route_contexts")
+        for route in each.effective_route_contexts() if included else [each]:
+            # What is not an `APIRoute` is served by a copy, which alone has the full path.
+            served = getattr(route, "starlette_route", None) or route
+            yield served, getattr(route, "original_route", route)
 
 
 def route_lists(routes: list[Any]) -> list[list[Any]]:
@@ -101,10 +110,14 @@ def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
     """Put a hook of the class `kind` in front of a route's endpoint, unless one is there.
 
     Returns the hook, the route's own middleware, and whether the hook is inside all of that.
+    The hook is None if the route has no place for one.
     """
-    endpoint = getattr(route, "_base_app", None) or getattr(route, "endpoint", None) or route.app
+    # In some releases an included route has no `app`, and so no middleware either.
+    app, declared = getattr(route, "app", None), getattr(route, "original_route", route)
+    endpoint = getattr(route, "_base_app", None) or getattr(route, "endpoint", None) or app
     outside: list[Any] = []
-    for link in chain(route.app):
+    found = True
+    for link in chain(app):
         if isinstance(link, kind):
             return link, outside, True
         if found := link is endpoint or (inspect.isfunction(link) and _own(link)):
@@ -114,11 +127,18 @@ def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
         outside[-1].app = kind(link)
         return outside[-1].app, outside, True
     # FastAPI bypasses the `app` of an included route, but does call its `handle`.
-    handle = getattr(route, "handle", None) or route.original_route.handle
-    if not isinstance(handle, kind):
-        owner = getattr(handle, "__self__", getattr(route, "original_route", route))
-        owner.handle = handle = kind(handle)
-    return handle, outside, found and _own(type(getattr(route, "original_route", route)).handle)
+    try:
+        handle = getattr(route, "handle", None) or declared.handle
+        if not isinstance(handle, kind):
+            owner = getattr(handle, "__self__", declared)
+            owner.handle = handle = kind(handle)
+    except AttributeError:
+        log.problem(
+            f"dbguard cannot hook those of the class {type(declared).__name__}. They keep their "
+            "lanes, but their pages are not cached, and `degrade` has no effect on them."
+        )
+        return None, outside, False
+    return handle, outside, found and _own(getattr(type(declared), "handle", None))
 
 
 def add_dependency(dependant: Any, position: int, call: Callable[[], Any]) -> None:
