@@ -12,17 +12,33 @@ SUITE = $(PYTEST) --numprocesses $(WORKERS) $(ARGS)
 LOWEST := .venv-lowest
 find_python = "$$($(RUN) python tests/pythons.py $(1))"
 
-.PHONY: demo check test test-newest test-lowest test-drivers lint servers bench
+# The package may not have more lines than this. Lower it whenever the package shrinks.
+MOST_LINES := 26619
+
+.PHONY: demo check test test-fastapi sweep test-all test-newest test-lowest test-drivers lint size \
+	servers bench
 
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dbguard demo $(ARGS)
 
-# The linters, and every test that needs no server.
+# The linters, and the quick tests that need no server.
 check: lint
-	$(RUN) $(PYTEST) --numprocesses auto --maxprocesses 8 -m 'not server' $(ARGS)
+	$(RUN) $(PYTEST) --numprocesses auto --maxprocesses 8 -m 'not (server or slow or sweep)' \
+		$(ARGS)
 
-# Everything once, with the locked versions.
+# The linters and the tests, with the locked versions, on a few seeds and drivers.
 test: lint servers
+	$(RUN) $(SUITE) -m 'not sweep'
+
+# An app with included routers on each minor release of FastAPI.
+test-fastapi: $(UV)
+	$(RUN) python -m tests.fastapi_releases $(ARGS)
+
+# Every seed, driver and version. Run this before a release.
+sweep: lint test-fastapi test-all test-newest test-lowest test-drivers
+
+# The suite on every seed and every usual driver, with the locked versions.
+test-all: servers
 	$(RUN) $(SUITE)
 
 # The suite on the newest Python that is installed.
@@ -44,11 +60,16 @@ test-drivers: $(UV)
 	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/adapters/databases \
 		-W 'ignore:Exception ignored in:pytest.PytestUnraisableExceptionWarning'
 
-lint: $(UV)
+lint: size $(UV)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports --no-logo
+
+size:
+	@lines=$$(grep -ra --exclude-dir=__pycache__ '' dbguard | wc -l); \
+		echo "dbguard has $$lines lines, and MOST_LINES in the Makefile allows $(MOST_LINES)."; \
+		test $$lines -le $(MOST_LINES)
 
 servers: $(UV)
 	$(RUN) python -m tests.install_servers

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +16,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Guard
 from tests.clock import Clock
-from tests.drivers import ASYNC, MARIADB, POSTGRESQL, TESTED, DriverShop
+from tests.drivers import ASYNC, MARIADB, POSTGRESQL, TESTED, TYPICAL, DriverShop
 from tests.install_servers import advice, missing_packages
 from tests.servers import MariaDB, PgBouncer, PostgreSQL, Redis, Server
 from tests.support import Shop, Style, age_entries
@@ -35,18 +36,35 @@ def pytest_pycollect_makeitem(obj):
     return (yield)
 
 
+def parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
 def pytest_itemcollected(item):
     """Marks the tests whose fixtures or driver show that they need a server."""
-    driver = item.callspec.params.get("driver") if hasattr(item, "callspec") else None
+    driver = parameter(item, "driver")
     if driver in POSTGRESQL + MARIADB or SERVER_FIXTURES.intersection(item.fixturenames):
         item.add_marker("server")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    def driver_of(item):
-        return item.callspec.params.get("driver") if hasattr(item, "callspec") else None
+    items[:] = [item for item in items if parameter(item, "driver") in (None, *TESTED)]
+    leave_to_sweep(items, "seed", keep=lambda seeds: {min(seeds), max(seeds)})
+    leave_to_sweep(items, "driver", keep=lambda drivers: drivers & TYPICAL or drivers)
 
-    items[:] = [item for item in items if driver_of(item) in (None, *TESTED)]
+
+def leave_to_sweep(items, name, keep):
+    """Marks each test's cases as `sweep`, but for the values of the parameter that `keep` picks."""
+    tests = defaultdict(list)
+    for item in items:
+        if parameter(item, name) is not None:
+            tests[item.parent, item.originalname].append(item)
+    for cases in tests.values():
+        kept = keep({parameter(case, name) for case in cases})
+        for case in cases:
+            if parameter(case, name) not in kept:
+                case.add_marker("sweep")
 
 
 def pytest_collection_finish():

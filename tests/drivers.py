@@ -21,6 +21,8 @@ OTHERS = (
 POSTGRESQL, MARIADB, SQLITE = (usual + others for usual, others in zip(USUAL, OTHERS, strict=True))
 TESTED = sum(OTHERS if os.environ.get("DRIVERS") == "others" else USUAL, ())
 """`make test-drivers` runs the others."""
+TYPICAL = {"asyncpg", "psycopg", "pymysql", "aiomysql", "pysqlite", "aiosqlite"}
+"""A sync and an async driver for each database. `make test` leaves the rest to `make sweep`."""
 
 
 def sqlite_url(driver, folder):

@@ -7,9 +7,10 @@ from tests.servers import Sentinel
 from tests.site import Site
 from tests.support import until
 
+ONLY_IN_SWEEP = [pytest.param(each, marks=pytest.mark.sweep) for each in ("psycopg", "aiomysql")]
 pytestmark = [
     pytest.mark.server,
-    pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "aiomysql", "pymysql"]),
+    pytest.mark.parametrize("driver", ["asyncpg", "pymysql", *ONLY_IN_SWEEP]),
     # Drivers leave the sockets of a killed server, and of a cancelled connect, to the collector.
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
 ]

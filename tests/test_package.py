@@ -51,6 +51,7 @@ def test_from_a_wheel(run, tmp_path):
 
 @pytest.mark.timeout(400)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+@pytest.mark.sweep
 def test_from_a_git_url(run):
     run(UV, "pip", "install", f"dbguard[demo] @ git+{ROOT.as_uri()}")
     assert "Answered within" in run(".venv/bin/dbguard", "demo")

@@ -63,6 +63,7 @@ def test_a_deep_queue_that_moves_is_not_polled(monkeypatch):
     ],
     ids=["a slow burst", "a heavy tenant", "a flood"],
 )
+@pytest.mark.slow
 def test_trouble_that_starts_in_the_queue_spares_other_routes(culprit, seed):
     others = [
         Stream("order", CRITICAL, 30, sleep=0.005, unsafe=True),

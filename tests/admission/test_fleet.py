@@ -10,6 +10,8 @@ from dbguard._core.policy import Tier
 from tests.admission.simulation import Stream, World, anyone
 from tests.admission.test_outages import FAULT, FOUND_OUT, in_time, innocents, served
 
+pytestmark = pytest.mark.slow
+
 CRITICAL, NORMAL, PROTECTED, BACKGROUND = Tier
 ENDS = 14
 
@@ -53,7 +55,7 @@ def two_hundred(seed, rate=10):
     return world, usual, slow
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sweep)])
 def test_two_hundred_workers_take_turns(seed):
     world, usual, slow = two_hundred(seed)
     world.run(24)

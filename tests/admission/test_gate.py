@@ -189,6 +189,7 @@ def serve(bench, lane, arrivals, hold, seconds):
 
 @pytest.mark.parametrize("tier", [Tier.NORMAL, Tier.PROTECTED])
 @pytest.mark.parametrize("hold", [0.005, 0.04])
+@pytest.mark.slow
 def test_a_burst_that_drains_is_not_refused_even_just_after_boot(bench, tier, hold):
     lane = bench.lane("burst", tier)
     asked = serve(bench, lane, lambda step: 500 if step == 0 else 0, hold, 4)

@@ -10,6 +10,8 @@ from dbguard._core.policy import Tier
 from tests.admission.simulation import Stream, World
 from tests.admission.test_outages import in_time
 
+pytestmark = pytest.mark.slow
+
 CRITICAL, NORMAL, PROTECTED, BACKGROUND = Tier
 FAULT, ENDS, SECONDS = 3, 12, 17
 

@@ -10,6 +10,8 @@ from dbguard._core.policy import Tier
 from tests.admission.simulation import Stream, World, anyone
 from tests.admission.test_outages import one
 
+pytestmark = pytest.mark.slow
+
 CRITICAL, NORMAL, PROTECTED, BACKGROUND = Tier
 
 
@@ -131,17 +133,17 @@ def most_at_once(streams):
     return max(itertools.accumulate(step for _, step in steps), default=0)
 
 
-@pytest.mark.parametrize("batch", range(20))
-def test_random_loads_that_fit_in_all_but_two_connections(batch):
+@pytest.mark.parametrize("seed", range(0, 1000, 50))
+def test_random_loads_that_fit_in_all_but_two_connections(seed):
     """The pool is the smallest that leaves two free when the load is at its peak."""
-    for seed in range(50 * batch, 50 * batch + 50):
-        chance = random.Random(seed)
+    for each in range(seed, seed + 50):
+        chance = random.Random(each)
         streams = random_load(chance, chance.choice([5, 10, 20]))
         options = {"trip": chance.choice([2e-4, 2e-3, 0.02, 0.05])}
-        World(seed, streams, pool=1000, guarded=False, **options).run(3)
+        World(each, streams, pool=1000, guarded=False, **options).run(3)
         own = [replace(stream) for stream in streams]
-        World(seed, own, pool=most_at_once(streams) + 2, **options).run(3)
-        assert (seed, refused(own)) == (seed, [])
+        World(each, own, pool=most_at_once(streams) + 2, **options).run(3)
+        assert (each, refused(own)) == (each, [])
 
 
 @pytest.mark.parametrize("seed", range(40))

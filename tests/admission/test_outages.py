@@ -9,6 +9,8 @@ import pytest
 from dbguard._core.policy import Tier
 from tests.admission.simulation import Stream, World, anyone
 
+pytestmark = pytest.mark.slow
+
 CRITICAL, NORMAL, PROTECTED, BACKGROUND = Tier
 FAULT, ENDS = 2, 10
 FOUND_OUT = FAULT + 2

@@ -12,6 +12,7 @@ from dbguard._demo import replay
 from tests.ports import free_port
 
 pytestmark = pytest.mark.real_time
+ONLY_IN_SWEEP = [pytest.param(each, marks=pytest.mark.sweep) for each in (None, "mariadb")]
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,7 @@ def own_signals(monkeypatch):
 
 
 @pytest.mark.server
-@pytest.mark.parametrize("database", [None, "postgresql", "mariadb"])
+@pytest.mark.parametrize("database", ["postgresql", *ONLY_IN_SWEEP])
 def test_it_runs_both_shops_and_leaves_only_what_it_found(database, request, capsys, monkeypatch):
     monkeypatch.setattr(replay, "COUNTED_FROM", 1)
     monkeypatch.setattr(replay, "SECONDS", 2)

@@ -183,6 +183,7 @@ def test_an_unreachable_database_is_overloaded_to_protected_work_only(sync_engin
     ("callers", "kind", "culprit"),
     [(["acme"] * 8, "caller", "acme"), ([None] * 8, "idle", "export")],
 )
+@pytest.mark.slow
 async def test_the_diagnosis_names_the_lane_or_its_caller(worker, callers, kind, culprit):
     guard = worker.guard
     await worker.run(guard.lane("export", caller=7), read)

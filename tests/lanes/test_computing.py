@@ -69,6 +69,7 @@ def most_at_once(site, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 async def test_no_more_run_at_once_than_have_a_core(most_at_once, machine, expected):
     """Three is the whole budget for slow work."""
     assert await most_at_once(**machine) == expected

@@ -162,6 +162,7 @@ async def test_a_task_that_outlives_its_request_keeps_its_name_but_not_the_reser
     assert (site.orders(), ("audit", "background") in tiers(site.guard)) == (1, True)
 
 
+@pytest.mark.slow
 async def test_a_connection_that_outlasts_its_lane_is_no_leak(site):
     done = asyncio.Event()
 

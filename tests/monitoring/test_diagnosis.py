@@ -92,6 +92,7 @@ HEAVY = {"x-cost": "1", "authorization": "Bearer s3cr3t-s3cr3t"}
     ("stream", "kind", "culprit"),
     [((12, "/search", HEAVY), "caller", "key-"), ((12, "/other", HEAVY), "idle", "GET /other")],
 )
+@pytest.mark.slow
 async def test_one_cause_gives_one_answer_and_then_calm(site, stream, kind, culprit):
     seen = await play(site, 6, INNOCENT, stream)
     assert {(s.diagnosis.kind, s.diagnosis.culprit[: len(culprit)]) for s in seen[20:]} == {

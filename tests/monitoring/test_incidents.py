@@ -87,6 +87,7 @@ async def test_a_restart_in_the_middle_leaves_one_incident(new_worker):
 
 
 @pytest.mark.real_time
+@pytest.mark.slow
 async def test_the_fleet_has_one_list(new_worker, store):
     one, other = workers = [new_worker(**store) for _ in range(2)]
     async with lifespan(one.app), lifespan(other.app):

@@ -105,6 +105,7 @@ async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
 
 
 @everywhere
+@pytest.mark.slow
 async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_shop, url, driver):
     shop, over, outcomes = open_shop(url, size=4), threading.Event(), {}
     slice_ = {"p": "SELECT pg_sleep(0.3)", "m": "SELECT SLEEP(0.3)"}.get(url[0])
@@ -145,6 +146,7 @@ async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_s
 
 
 @everywhere
+@pytest.mark.slow
 async def test_a_cancel_never_hits_another_statement(open_shop, url, driver, any_reason):
     """Each is aimed at a statement that ends at about the moment when the cancel arrives."""
     shop, chance, stopped = open_shop(url, size=3), random.Random(1), []

@@ -423,6 +423,7 @@ async def test_it_trips_the_breaker_and_then_one_runs_at_a_time(open_shop, url, 
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "pysqlite"])
+@pytest.mark.slow
 async def test_a_route_recovers_after_its_breaker_has_refused_many(open_shop, url, driver, clock):
     shop, statement = open_shop(url), [endless(driver)]
     declare = shop.guard.protect(deadline=0.12, fallback="fallback")
