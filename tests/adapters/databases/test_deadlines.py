@@ -399,6 +399,7 @@ async def test_without_a_fallback_the_reason_is_the_deadline(shop, driver):
     async def load():
         await shop.run(lambda connection: connection.exec_driver_sql(endless(driver)))
 
+    await shop.query()  # On a busy machine, opening the connection could take the load's time.
     with pytest.raises(Overloaded) as refusal:
         await load()
     assert refusal.value.reason == "deadline"

@@ -49,7 +49,7 @@ async def test_a_closed_port_trips_the_engines_breaker(open_shop, server, driver
     shop.page()
     assert [await shop.read() for _ in range(6)] == ["fallback"] * 6
     assert tripped(shop) == ["engine"]
-    assert "is unreachable" in caplog.text
+    await until(lambda: "is unreachable" in caplog.text)
     assert "hunter2" not in caplog.text
 
 
