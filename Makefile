@@ -28,7 +28,7 @@ check: lint
 
 # The linters and the tests, with the locked versions, on a few seeds and drivers.
 test: lint servers
-	$(RUN) $(SUITE) -m 'not sweep'
+	$(RUN) $(PYTEST) --numprocesses $(WORKERS) -m 'not sweep' $(ARGS)
 
 # An app with included routers on each minor release of FastAPI.
 test-fastapi: $(UV)
