@@ -73,7 +73,7 @@ def growth_since(before):
 
 
 def cached_clock(guard):
-    return guard.cached(60, tags="clock")(lambda: monotonic())
+    return guard.cached(60, per=None, tags="clock")(lambda: monotonic())
 
 
 def invalidate_repeatedly(url, pipe):
@@ -126,7 +126,7 @@ def ten_million_keys():
 
 
 def fill_cache():
-    page = Guard().cached(3600, tags="item:{n}")(lambda n: "x" * 200)
+    page = Guard().cached(3600, per=None, tags="item:{n}")(lambda n: "x" * 200)
     page(-1)
     before = psutil.Process().memory_info().rss
     for n in range(1_000_000):

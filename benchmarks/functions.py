@@ -102,7 +102,10 @@ async def contest(server, style, kind, result):
     # With Redis no entry fits the local tier, so that each hit comes from the server.
     options = {} if server is None else {"redis": server.url(), "cache_bytes": 1}
     guard, sync = Guard(registry=CollectorRegistry(), **options), style == "sync"
-    rivals = [("dbguard", guard.cached(3600)), *(sync_peers if sync else async_peers)(server)]
+    rivals = [
+        ("dbguard", guard.cached(3600, per=None)),
+        *(sync_peers if sync else async_peers)(server),
+    ]
     functions = {name: cached(blocking if sync else waiting) for name, cached in rivals}
     times = defaultdict(list)
     for _, (name, function) in itertools.product(range(ROUNDS), functions.items()):

@@ -54,7 +54,7 @@ async def hit_by_body(size):
 
 
 async def hit_by_keys(keys):
-    cached = guarded(cache_bytes=1 << 30)[0].cached(3600)(lambda n: n)
+    cached = guarded(cache_bytes=1 << 30)[0].cached(3600, per=None)(lambda n: n)
     for n in range(keys):
         cached(n)
     order = iter(range(0, keys, keys // 200))
@@ -64,7 +64,7 @@ async def hit_by_keys(keys):
 async def load_by_tags(tags, **options):
     guard, keys = guarded(**options)[0], iter(range(200))
 
-    @guard.cached(3600, tags=[f"{n}:{{key}}" for n in range(tags)])
+    @guard.cached(3600, per=None, tags=[f"{n}:{{key}}" for n in range(tags)])
     async def load(key: int) -> int:
         return key
 
@@ -75,7 +75,7 @@ async def load_by_tags(tags, **options):
 
 async def invalidation(entries):
     guard, found = guarded()[0], []
-    cached = guard.cached(3600, tags="all")(lambda n: n)
+    cached = guard.cached(3600, per=None, tags="all")(lambda n: n)
     for _ in range(3):
         for n in range(entries):
             cached(n)

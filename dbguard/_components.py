@@ -24,22 +24,24 @@ from dbguard._adapters.redis.ledger import RedisLedger
 from dbguard._adapters.redis.reports import RedisReports
 from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
-from dbguard._adapters.sqlalchemy.engines import Engines, identity_of
+from dbguard._adapters.sqlalchemy.engines import Engines
 from dbguard._adapters.sqlalchemy.sessions import Sessions
 from dbguard._admission.ledger import SharedLedger
+from dbguard._cache.cache import Cache
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
-from dbguard._cache.invalidation import Invalidations
-from dbguard._cache.keys import KeyBuilder
-from dbguard._cache.loads import Cache
+from dbguard._cache.invalidation import Invalidations, Receipt
 from dbguard._core.clock import Clock
+from dbguard._core.context import current
 from dbguard._core.flags import SECRET, Mode, RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
 from dbguard._core.policy import Tier
 from dbguard._core.rules import Rules
+from dbguard._core.settings import NOT_GIVEN, Per
 from dbguard._core.tags import digest, digests
 from dbguard._core.waiting import Parker, ThreadParker, run_blocking
+from dbguard._fleet_identity import FleetIdentity
 from dbguard._jobs.lease import Lease
 from dbguard._jobs.runner import JobRunner
 from dbguard._lanes.block import LaneServices
@@ -72,7 +74,7 @@ class Components:
         deadline: float | None,
         cache_bytes: int,
         redis_bytes: int,
-        ignore_context: list[str],
+        per: Per | None,
         callers: Callers | None,
         registry: CollectorRegistry,
     ) -> None:
@@ -82,10 +84,8 @@ class Components:
         self.flags = flags = RuntimeFlags(mode)
         self.rules = Rules()
         self.lanes = LaneCatalog(clock, deadline)
-        self.name = name = given_name or "default"
-        self.database = identity_of(first) if first else ""
-        """The identity of the first engine's database, which tells this app from others."""
-        self._former_database = identity_of(first, exact=False) if first else ""
+        self.identity = identity = FleetIdentity(given_name, first)
+        self.name = name = identity.name
         self.engines = Engines(
             clock,
             flags,
@@ -98,17 +98,23 @@ class Components:
         if redis is not None:
             report = partial(self.engines.reporter("redis"), "")
             self.redis = RedisStore(
-                redis, name, redis_bytes, clock, report, lambda: "" if given_name else self.database
+                redis, name, redis_bytes, clock, report, identity.claimed, identity.reader
             )
-        self.cache = Cache(cache_bytes, clock, self.engines, self.redis)
-        self._choose_fleet()
-        keys = KeyBuilder(Sessions(self.engines.held), ignore_context)
-        self.invalidations: Invalidations = Invalidations(
-            self.cache.store, clock, keys.databases, self._shared_tags.publish
+        self.cache = Cache(
+            cache_bytes,
+            clock,
+            self.redis,
+            self.engines.sheds,
+            lambda tags: self.invalidations.announce(tags),
         )
-        self.caching = Caching(self.cache, keys, flags)
+        self._choose_fleet()
+        databases = Sessions(self.engines.held)
+        self.invalidations: Invalidations = Invalidations(
+            self.cache.store, clock, self.engines.held, self._shared_tags.publish
+        )
+        self.caching = Caching(self.cache, databases, flags)
         self.job_runner = JobRunner(
-            self._lease, clock, flags, keys.caller, lambda: self.observer.start()
+            self._lease, clock, flags, None if per is NOT_GIVEN else per, self._job_called
         )
         self.metrics: Metrics = Metrics(
             registry,
@@ -125,7 +131,8 @@ class Components:
             self.rules,
             self.engines,
             self.cache,
-            keys,
+            databases,
+            per,
             self.invalidations,
             flags,
             self.lifecycle,
@@ -155,7 +162,7 @@ class Components:
             self._shared_tags = self._shared_controls = Host(self._identity, self.cache, secret)
             self.flags.refresh = self._shared_controls.refresh
             self._reports = FileReports(self._identity, self._report)
-            self._archive = FileArchive(self._identity)
+            self._archive = FileArchive(lambda: digest(f"{self.name}\n{self.identity.attached}"))
         else:
             self._shared_tags = RedisInvalidations(self.redis, self.cache)
             self._shared_controls = RedisControls(self.redis, secret)
@@ -224,6 +231,34 @@ class Components:
             redis=self.redis is not None,
         )
 
+    def must_confirm(self) -> bool:
+        """Whether the running code must be told of an invalidation that has not taken effect.
+
+        A failure of Redis must not fail a request, and its process lives on to repeat the message.
+        """
+        request = current.get()
+        in_lane = request is not None and request.lane.tier is not Tier.BACKGROUND
+        return not (self.services.targets or in_lane)
+
+    async def confirm(self, receipt: Receipt, parker: Parker) -> None:
+        """Wait for the workers to have an invalidation, and raise in a script if they do not."""
+        sent, shared = await receipt.wait(parker), self._shared_tags
+        if not self.must_confirm():
+            return
+        if self.redis is not None and not sent:
+            raise ConnectionError(
+                self.redis.conflict
+                or "Redis is unavailable, so no worker has heard of this invalidation."
+            )
+        # A guard without an engine may still have loaded entries of its own.
+        loaded = any(source.wanted for source in list(self.cache.sources))
+        nameless = not (self.identity.database() or self.identity.named or loaded)
+        if isinstance(shared, Host) and (not sent or (nameless and shared.alone)):
+            raise ConnectionError(
+                "No worker has heard of this invalidation. Without Redis, workers are found in "
+                "dbguard's folder by their database, so pass the app's engine to Guard(...)."
+            )
+
     def _invalidate(self, tag: str) -> tuple[bool, bool]:
         """Return whether any entry was known to have `tag`, and whether the fleet has heard."""
         (hashed,) = digests([tag])
@@ -236,11 +271,11 @@ class Components:
 
     def _identity(self, of: str = "") -> str:
         """Tell this app's files from those of others. In Redis, the key prefix does that."""
-        return of if self.redis else digest(f"{self.name}\n{self.database}{of}")
+        return of if self.redis else digest(f"{self.name}\n{self.identity.database()}{of}")
 
     def _plan_lifecycle(self) -> None:
         life, redis = self.lifecycle, self.redis
-        life.on_start += [self._divide, self.observer.start]
+        life.on_start += [self._check_identity, self._divide, self.observer.start]
         life.on_close += [self.observer.stop, self.caching.close]
         parts: list[Any] = [
             self.engines,
@@ -282,12 +317,20 @@ class Components:
     def _lease(self, job: str) -> Lease:
         if self.redis is None:
             return FileLease(
-                lambda: digest(f"{self.name}\n{self.database}\n{job}"),
-                digest(f"{self.name}\n{self._former_database}\n{job}"),
+                lambda: digest(f"{self.name}\n{self.identity.database()}\n{job}"),
+                digest(f"{self.name}\n{self.identity.former}\n{job}"),
                 f"job {job}",
                 self.clock,
             )
         return RedisLease(self.redis, digest(job), self.clock)
+
+    def _check_identity(self) -> None:
+        if self.redis or self.job_runner.jobs or self.cache.sources:
+            self.identity.check()
+
+    def _job_called(self) -> None:
+        self.identity.check()
+        self.observer.start()
 
     def _divide(self) -> None:
         self.engines.divide(any_critical=self.rules.any_critical, serving=self.lifecycle.serving)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Never, ParamSpec, TypeVar, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry
 from pybreaker import CircuitBreakerListener
@@ -17,7 +17,6 @@ from dbguard._adapters.asgi.answers import Answer
 from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.asgi.warming import scope_of, warm
 from dbguard._adapters.sqlalchemy import commits, sessions
-from dbguard._adapters.sqlalchemy.engines import identity_of
 from dbguard._adapters.sqlalchemy.everywhere import adopt_all
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.filter.lookups import Filters
@@ -30,7 +29,7 @@ from dbguard._core.context import RouteState
 from dbguard._core.flags import Mode, mode_of
 from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.rules import Rule
-from dbguard._core.settings import Duration
+from dbguard._core.settings import NOT_GIVEN, Duration, Per
 from dbguard._core.tags import Templates, digests
 from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
@@ -64,11 +63,11 @@ class Guard:
             use more.
         caller: A function of the request that says who it is from, such as a tenant. By default,
             or if it returns None, that is told by its credentials, else by its address.
+        per: A function without arguments that returns whom a cache entry is for, such as a tenant.
+            None says that entries are the same for everyone. `cached` and `Public` may override it.
         deadline: When the server stops a statement of an undeclared route. By default, never.
         cache_bytes: The most memory that entries take in this process.
         redis_bytes: The most that they take in Redis.
-        ignore_context: Names of context variables, and of `request.state`, that cached results
-            do not depend on.
         registry: Where the Prometheus metrics go.
     """
 
@@ -81,12 +80,18 @@ class Guard:
         capacity: int | None = None,
         reserve: int | None = None,
         caller: Callable[[Request], object] | None = None,
+        per: Per | None = NOT_GIVEN,
         deadline: Duration | None = None,
         cache_bytes: int = 64 << 20,
         redis_bytes: int = 256 << 20,
-        ignore_context: str | Iterable[str] = (),
         registry: CollectorRegistry = REGISTRY,
+        **unknown: Never,
     ) -> None:
+        for option in unknown:
+            way_out = ". Remove it, and say whom entries are for, as in Guard(engine, per=None)"
+            raise TypeError(
+                f"Guard has no option {option}={way_out * (option == 'ignore_context')}"
+            )
         if not isinstance(registry, CollectorRegistry):
             raise TypeError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
         name = None if name is None else settings.label("name", name)
@@ -103,7 +108,7 @@ class Guard:
             deadline=settings.deadline(deadline),
             cache_bytes=settings.count("cache_bytes", cache_bytes),
             redis_bytes=settings.count("redis_bytes", redis_bytes),
-            ignore_context=settings.labels("ignore_context", ignore_context),
+            per=settings.per(per),
             callers=None if caller is None else Callers(caller),
             registry=registry,
         )
@@ -137,14 +142,14 @@ class Guard:
             self._reserve if reserve is None else reserve,
             None if name is None else settings.label("name", name),
         )
-        self._components.database = self._components.database or identity_of(_sync(engine))
+        self._components.identity.attach(_sync(engine))
 
     def attach_all(self) -> None:
         """Guard every engine of this process, present and future, from its next checkout on."""
         if self._stop_adopting is None:
             adopt = partial(self._components.engines.adopt, self._capacity, self._reserve)
             self._stop_adopting = adopt_all(adopt)
-            self._components.engines.expected = True
+            self._components.engines.expected = self._components.identity.adopting = True
 
     def critical(self, *patterns: str, deadline: Duration | None = None) -> Callable[[F], F]:
         """Declare routes that must survive. Without a pattern, decorates an endpoint.
@@ -159,6 +164,7 @@ class Guard:
         *patterns: str,
         cache: Public | None = None,
         fallback: Any = NO_FALLBACK,
+        fallback_is_public: bool = False,
         limit: int | None = None,
         wait: Duration | None = None,
         deadline: Duration | None = DEADLINE,
@@ -171,6 +177,8 @@ class Guard:
             cache: Serve one stored response to everyone.
             fallback: The answer when the database refused, timed out or was unreachable: a JSON
                 value, a `Response`, or a sync or async function of the request.
+            fallback_is_public: Says that anyone may see what a fallback function returns, since it
+                runs without the route's checks. A function needs this unless the route is `Public`.
             limit: The most connections that each of these routes may hold, and the most loads
                 that the whole fleet may run for it.
             wait: The longest that a request waits for a connection.
@@ -179,6 +187,8 @@ class Guard:
         """
         if cache is not None and not isinstance(cache, Public):
             raise TypeError(f"cache must be a Public, such as Public(ttl=60), not {cache!r}")
+        if not isinstance(fallback_is_public, bool):
+            raise TypeError(f"fallback_is_public must be True or False, not {fallback_is_public!r}")
         if cache is not None:
             sessions.follow_sessions()
         policy = Policy(
@@ -189,6 +199,7 @@ class Guard:
             None if wait is None else settings.seconds("wait", wait, zero=True),
             _filters(exists),
             settings.deadline(deadline),
+            fallback_is_public=fallback_is_public,
         )
         return self._declare("protect", patterns, policy)
 
@@ -216,28 +227,32 @@ class Guard:
         self,
         ttl: Duration,
         *,
+        per: Per | None = NOT_GIVEN,
         key: str | None = None,
         ignore: str | Iterable[str] = (),
-        stale: Duration = 86_400,
+        stale: Duration = 0,
         tags: str | Iterable[str] = (),
         fallback: Any = NO_FALLBACK,
         exists: Exists | None = None,
         limit: int | None = None,
         deadline: Duration | None = DEADLINE,
     ) -> Callable[[Callable[P, R]], Cached[P, R]]:
-        """Cache a sync or async function's results, as the type that it is annotated to return.
+        """Cache a sync or async function's results, by its arguments and by `per`.
 
         The function gains ``refresh``, which takes the same arguments and always loads.
 
         Args:
             ttl: How long a result is fresh.
+            per: A function without arguments that returns whom the result is for, such as a tenant.
+                None if it depends on the arguments alone. It is required, here or on the guard.
             key: A template such as ``"{user.id}"``, whose fields stand for an argument that is
                 neither a plain value, a model nor a session.
             ignore: Arguments that the result does not depend on.
             stale: How long after its creation a result may stand in for one that cannot be had.
+                By default it never does, since the function may be a permission check.
             tags: Templates over the arguments, for `invalidate`.
             fallback: The result when the database refused and there is no stale copy: a value,
-                or a function of the same arguments.
+                or a function of the same arguments. Only HTTP requests get it, or a stale copy.
             exists: The `known_keys` of the argument, or a dict of those by parameter.
             limit: The most loads that the whole fleet may run at once.
             deadline: When the server stops a load's statement. None for never.
@@ -261,6 +276,7 @@ class Guard:
 
         decorate = partial(
             self._components.caching.function,
+            per=self._services.per if per is NOT_GIVEN else settings.per(per),
             key=key,
             ignore=settings.labels("ignore", ignore),
             tags=Templates(tags),
@@ -328,24 +344,27 @@ class Guard:
         It waits briefly for the others to have it. On a server's event loop it is the request's
         response that waits. If the caller goes on to commit a write, they are removed again then.
 
-        If Redis is away, it is sent when that is back. A process that serves no app may have
-        ended by then, so there this raises `ConnectionError`.
+        If Redis is away, it is sent when that is back. A script may have ended by then, so outside
+        an app and its lanes this raises `ConnectionError`.
         """
-        receipt = self._components.invalidations.invalidate(digests(tags))
+        parts = self._components
+        receipt = parts.invalidations.invalidate(digests(tags))
         if running_loop() is None or not self._services.targets:
-            self._check(run_blocking(receipt.wait(ThreadParker())))
+            run_blocking(parts.confirm(receipt, ThreadParker()))
 
     async def ainvalidate(self, *tags: str) -> None:
         """`invalidate`, waiting without blocking the loop."""
-        self._check(
-            await self._components.invalidations.invalidate(digests(tags)).wait(TaskParker())
-        )
+        parts = self._components
+        await parts.confirm(parts.invalidations.invalidate(digests(tags)), TaskParker())
 
     def invalidate_on_commit(self, session: Any, *tags: str) -> None:
-        """`invalidate` when the session's writes are committed, and not if they are rolled back."""
-        commits.on_commit(
-            session, partial(self._components.invalidations.invalidate, digests(tags))
-        )
+        """`invalidate` when the session's writes are committed, and not if they are rolled back.
+
+        Where `invalidate` would raise, the session's `commit` does, after it has stored them.
+        """
+        parts = self._components
+        invalidate = partial(parts.invalidations.invalidate, digests(tags))
+        commits.on_commit(session, invalidate, parts.confirm if parts.must_confirm() else None)
 
     def known_keys(
         self,
@@ -393,15 +412,6 @@ class Guard:
             self._stop_adopting()
             self._stop_adopting = None
         self._components.lifecycle.close()
-
-    def _check(self, sent: bool) -> None:
-        """Raise if an invalidation is unsent, and this process may exit before Redis is back."""
-        redis, serves_an_app = self._components.redis, bool(self._services.targets)
-        if not sent and redis is not None and not serves_an_app:
-            raise ConnectionError(
-                redis.conflict
-                or "Redis is unavailable, so no worker has heard of this invalidation."
-            )
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:
         if any(callable(pattern) for pattern in patterns):

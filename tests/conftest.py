@@ -117,7 +117,7 @@ def new_guard(registry):
     guards = []
 
     def new(*engines, **options):
-        guards.append(Guard(*engines, registry=registry, **options))
+        guards.append(Guard(*engines, registry=registry, **{"per": None} | options))
         return guards[-1]
 
     yield new

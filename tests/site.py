@@ -58,7 +58,7 @@ class Site:
         guard.critical("POST /orders/{n}")
         guard.protect("GET /feed/{n}", cache=Public(ttl=0.2, tags="feed"), fallback=[])
         guard.protect("GET /count", deadline=0.1, fallback=0)
-        guard.protect("GET /offers", fallback=offered)
+        guard.protect("GET /offers", fallback=offered, fallback_is_public=True)
         count = sa.text(f"SELECT count(*) FROM {self.name}")
         if self.blocking:
 
@@ -113,7 +113,7 @@ class Site:
                     await cart.refresh(0)
                     await asyncio.sleep(0.1)
 
-        cart = guard.cached(0.2, fallback=0)(load)
+        cart = guard.cached(0.2, per=None, stale=60, fallback=0)(load)
         guard.job("tidy", every=0.05)(job)
         app.post("/orders/{n}")(order)
         app.get("/feed/{n}")(load)
@@ -163,7 +163,7 @@ class Site:
                 lambda: (gc.collect(), held(self.engine), waiting(self.engine))[1:] == (0, 0)
             )
             await until(lambda: not (self.guard._components.redis._claims or self.leases()))
-            assert not self.guard._components.cache._running
+            assert not self.guard.snapshot().cache.loading
         finally:
             self.guard.close()
             await (

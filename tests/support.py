@@ -4,10 +4,11 @@ import contextvars
 import functools
 import threading
 import time
+import weakref
 
 import httpx
 import sqlalchemy as sa
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
 from dbguard import GuardMiddleware
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
@@ -15,6 +16,7 @@ from dbguard._core.policy import LaneSpec, Tier
 
 ONE = sa.text("SELECT 1")
 POLL_EVERY = 0.002
+_apps = weakref.WeakKeyDictionary()
 
 
 async def until(condition):
@@ -156,9 +158,39 @@ class Style:
         return call
 
 
+def in_request(guard, function):
+    """Returns an async function that awaits `function` in the endpoint of a GET request."""
+    if (app := _apps.get(guard)) is None:
+        app = _apps[guard] = FastAPI()
+        app.add_middleware(GuardMiddleware, guard=guard)
+
+        @app.get("/")
+        async def endpoint(request: Request):
+            await request.scope["work"]()
+
+    async def call(*args, **kwargs):
+        outcome = asyncio.Future()
+
+        async def work():
+            try:
+                outcome.set_result(await function(*args, **kwargs))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        async with client(lambda scope, *rest: app({**scope, "work": work}, *rest)) as http:
+            await http.get("/")
+        return outcome.result()
+
+    return call
+
+
 async def settled(*guards):
-    await until(lambda: not any(guard._components.cache._running for guard in guards))
+    await until(lambda: not any(each._components.cache.tasks or loading(each) for each in guards))
+
+
+def loading(guard):
+    return guard.snapshot().cache.loading
 
 
 def waiters(guard):
-    return sum(len(load.answered._parked) for load in list(guard._components.cache._running))
+    return sum(len(load.ended._parked) for load in list(guard._components.cache._loads.values()))

@@ -157,6 +157,9 @@ async def test_caching(examples, run):
             assert degraded(await http.get("/feed/oslo")) == ("stale", ["Tea"])
             testing.advance(main.guard, 3600)
             assert degraded(await http.get("/feed/oslo")) == ("fallback", [])
+    assert main.greeting() == "Welcome to main"
+    main.tenant.set("north")
+    assert main.greeting() == "Welcome to north"
     assert main.guard.snapshot().cache.uncached == {}
 
 
@@ -293,7 +296,7 @@ def parameters(function):
 
 
 def test_the_reference_lists_the_options_of_the_guard():
-    assert first_column(section("`Guard`")) == set(parameters(Guard)) - {"engines"}
+    assert first_column(section("`Guard`")) == set(parameters(Guard)) - {"engines", "unknown"}
 
 
 def test_the_reference_lists_every_public_name_with_its_parameters(new_guard, sync_engine):

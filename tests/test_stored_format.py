@@ -48,7 +48,9 @@ class App:
     def __init__(self, url, recording):
         # A guard does not keep its engines alive.
         self.engine = engine = sa.create_engine("sqlite://", poolclass=sa.NullPool)
-        self.guard = guard = Guard(engine, capacity=2, redis=url, registry=CollectorRegistry())
+        self.guard = guard = Guard(
+            engine, capacity=2, redis=url, per=None, registry=CollectorRegistry()
+        )
         self.app = FastAPI()
         self.app.add_middleware(GuardMiddleware, guard=guard)
 

@@ -48,6 +48,7 @@ def app(guard):
 async def test_routes_that_cannot_be_listed_are_served(app, guard, caplog):
     router = APIRouter()
     router.get("/hidden")(guard.critical()(lambda: "real"))
+    guard.protect("GET /hidden", fallback=[])
     app.routes.extend([Hidden(router), Hidden(router)])
     async with lifespan(app), client(app) as http:
         app.get("/later")(lambda: "later")
@@ -62,7 +63,7 @@ async def test_routes_that_cannot_be_hooked_are_served(app, guard, engine, caplo
             return JSONResponse(connection.scalar(ONE))
 
     app.routes.extend([Sealed("/a", page), Sealed("/b", page)])
-    guard.protect("GET /a", cache=Public(ttl=60), fallback="fallback")
+    guard.protect("GET /a", cache=Public(ttl=60, per=None), fallback="fallback")
     async with lifespan(app), client(app) as http:
         assert (await http.get("/a")).json() == 1
         with testing.exhausted(guard):

@@ -11,7 +11,7 @@ from typing import IO
 import portalocker
 
 from dbguard._adapters.files import exclusive, folder, try_lock
-from dbguard._cache.loads import Cache
+from dbguard._cache.cache import Cache
 from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Parker
 
@@ -51,6 +51,8 @@ class Host:
         self._alive: IO[bytes] | None = None
         self._own: dict[str, str] = {}
         self._tried = False
+        self.alone = False
+        """No other process was using the file when this one opened it."""
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -148,6 +150,7 @@ class Host:
         self._path = folder() / f"{self._identity()}.ring"
         with exclusive(self._path.with_suffix(".writing")):
             if (first := try_lock(self._path)) is not None:
+                self.alone = True
                 with first:
                     first.truncate(_HEAD + SLOTS * _TAG)
                     self._path.with_suffix(".controls").write_text(json.dumps(self._first))

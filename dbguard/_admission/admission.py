@@ -12,11 +12,10 @@ from typing import TypeVar
 from dbguard._admission.breaker import State
 from dbguard._admission.brief_queue import BRIEF
 from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import EARLY, Permit, Waiter
+from dbguard._admission.lane import EARLY, PING, Permit, Waiter
 from dbguard._admission.ledger import Ask, Reply
 from dbguard._admission.messages import silence
 from dbguard._admission.room import Count
-from dbguard._admission.stall import StallDetector
 from dbguard._core.context import OUTSIDE, Computation, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.log import logger
@@ -65,7 +64,7 @@ class Admission:
         self._jobs: deque[Callable[[float], object]] = deque()
         self._effects: deque[Callable[[], object]] = deque()
         self.gate = self._new_gate(self.clock(), weakref.proxy(self))
-        self._stall = StallDetector(self.gate)
+        self._ping: Permit | None = None
 
     def breaker_changed(self, lane: str, state: State, cause: str) -> None:
         self._effects.append(partial(self._on_change, lane, state, cause))
@@ -80,8 +79,10 @@ class Admission:
 
     def ping(self) -> None:
         """Start a ping, unless one is running or no connection is free. Needs the lock."""
-        if (permit := self._stall.start_ping(self.clock())) is not None:
-            self._effects.append(partial(self.start_ping, permit))
+        scheduler, lane, now = self.gate.scheduler, self.gate.lane(PING), self.clock()
+        if self._ping not in scheduler.permits and scheduler.free() > 0:
+            self._ping = scheduler.grant(lane, 0, 0, lane.rank, now, now)
+            self._effects.append(partial(self.start_ping, self._ping))
 
     def count(self, count: Count) -> None:
         self._effects.append(partial(self.start_count, count))
@@ -333,25 +334,15 @@ class Admission:
             self.gate.keep_up(now)
             return read(self.gate, now)
 
-    def answers(self, spec: LaneSpec, late: float) -> bool:
-        """Whether the lane's work is worth waiting for. The caller woke `late` seconds late."""
+    def sheds(self, spec: LaneSpec) -> bool:
+        """Whether the gate is refusing the lane's work."""
         with self._locked() as now:
-            gate, stall = self.gate, self._stall
-            gate.lag.woke(late, now)
-            if (lane := gate.lanes.get(spec)) is None:
-                return True
+            gate, lane = self.gate, self.gate.lanes.get(spec)
+            if lane is None:
+                return False
             closed = gate.breaker.closed and lane.breaker.closed
-            shedding = lane.backlog.shedding(now) and not gate.is_clear(lane, now)
-            calm = closed and not (gate.silent or shedding)
-            if calm and stall.suspects(lane, now):
-                self.ping()
-                return not stall.confirmed(now)
-            return calm
-
-    def prompt(self, spec: LaneSpec) -> bool:
-        """Whether the lane has no queue of slow work. This takes no lock."""
-        lane = self.gate.lanes.get(spec)
-        return lane is None or not (lane.waiting and lane.slow_run)
+            refusing = lane.backlog.shedding(now) and not gate.is_clear(lane, now)
+            return refusing or gate.silent or not closed
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[float]:
@@ -388,7 +379,7 @@ def _describe(waiter: Waiter, request: RequestContext) -> None:
     """Fill in what the gate needs to know in order to classify and refuse a waiter."""
     lane = waiter.lane
     waiter.caller, waiter.url = request.identity()
-    waiter.step = request.checkouts
+    waiter.step, waiter.has_substitute = request.checkouts, request.has_substitute
     waiter.sheddable = lane.sheddable and request.refusable
     waiter.must_finish = not request.refusable and (lane.sheddable or lane.critical)
     waiter.safe = waiter.sheddable and not request.unsafe

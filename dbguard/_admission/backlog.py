@@ -44,8 +44,9 @@ class Backlog:
         """Return when to refuse a waiter of a protected lane, or infinity if it should stay.
 
         `stood` is when its queue stopped moving, or will count as stopped unless it moves again.
+        It is infinite for a waiter that has nothing else to answer with.
         """
         soonest = since + spec.max_wait
         if spec.wait is not None or shedding or self.keeps_growing(now):
             return soonest
-        return max(soonest, stood) if spec.has_fallback else math.inf
+        return max(soonest, stood)

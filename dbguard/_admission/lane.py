@@ -225,7 +225,7 @@ class Permit:
     lost: bool = False
     answered: bool = False
     settings: tuple[str, ...] = ()
-    """Digests of statements, such as `SET`, that changed what later ones on this connection see."""
+    """Digests of statements, such as `SET`, that may change which row a later one means."""
     session: Any = None
     """A weak reference to the session that uses the connection."""
     ping: bool = False
@@ -260,6 +260,7 @@ class Waiter:
     """The request is part-way through work that a refusal would leave half done."""
     safe: bool = False
     """The request can be cancelled if it turns out to be slow."""
+    has_substitute: bool = False
     provisional: bool = False
     """The request starts even if this wait times out, so a timeout is not counted as a refusal."""
     shadow: bool = False

@@ -48,9 +48,8 @@ class WaitPolicy:
         # Clients that retry at once would keep that up for ever.
         copes = self._is_quick(lane, now) and now - backlog.outgrown_at >= LASTING
         shedding = backlog.shedding(now) and not copes
-        soon = backlog.gives_up_at(
-            lane.spec, waiter.since, now, moved + 2 * SLOW, shedding=shedding
-        )
+        stood = moved + 2 * SLOW if lane.spec.has_fallback or waiter.has_substitute else math.inf
+        soon = backlog.gives_up_at(lane.spec, waiter.since, now, stood, shedding=shedding)
         if copes:  # A busy process can take over a second just to receive a burst.
             soon = max(soon, backlog.since + 2 * LASTING)
         return min(soon + slack, waiter.since + patience)

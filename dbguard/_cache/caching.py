@@ -8,19 +8,20 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from dbguard._cache.cache import Cache
 from dbguard._cache.filter.known_keys import KeptFilter, KeySource, SharedFilter
 from dbguard._cache.filter.lookups import Existence, Filters, by_parameter
-from dbguard._cache.functions.arguments import Arguments, closure_text
+from dbguard._cache.functions.arguments import Arguments
 from dbguard._cache.functions.cached import CachedFunction
-from dbguard._cache.keys import Inputs, KeyBuilder
-from dbguard._cache.loads import Cache
+from dbguard._cache.keys import Databases, KeyWriter, Uncacheable
 from dbguard._cache.source import Source
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tags import Templates, digest
-from dbguard._core.values import code_version
+from dbguard._core.settings import NOT_GIVEN, Per
+from dbguard._core.tags import Templates
+from dbguard._core.values import code_version, unwrapped
 from dbguard._core.waiting import spawn
 
 ENDS_WITHIN = 5.0
@@ -30,18 +31,19 @@ KEEP_UP_EVERY = 0.25
 
 
 class Caching:
-    def __init__(self, cache: Cache, keys: KeyBuilder, flags: RuntimeFlags) -> None:
+    def __init__(self, cache: Cache, databases: Databases, flags: RuntimeFlags) -> None:
         self.cache = cache
-        self._keys = keys
+        self._databases = databases
         self._clock = cache.clock
         self._flags = flags
         self._filters: dict[str, KeptFilter] = {}
-        self._identities = weakref.WeakValueDictionary[str, Any]()
+        self._identities = weakref.WeakValueDictionary[tuple[str, Per | None], CachedFunction]()
 
     def function(
         self,
         function: Callable[..., Any],
         *,
+        per: Per | None,
         key: str | None,
         ignore: list[str],
         tags: Templates,
@@ -57,33 +59,42 @@ class Caching:
         # A worker that was spawned runs the main module under another name.
         name = f"{function.__module__.replace('__mp_main__', '__main__')}.{function.__qualname__}"
         arguments = Arguments(function, key, ignore)
-        tags.check(arguments.names, f"{function.__qualname__}()")
+        where = f"{function.__qualname__}()"
+        if per is NOT_GIVEN:
+            raise TypeError(
+                f"{where} is cached, but does not say whom its results are for. If they depend on "
+                "nothing but its arguments, write @guard.cached(ttl=..., per=None). If they also "
+                "depend on a tenant or a user, pass a function that returns which one, as in "
+                "per=current_tenant.get. Guard(engine, per=...) says it once for all functions."
+            )
+        try:
+            arguments.text(arguments.bound, KeyWriter(self._databases))
+        except Uncacheable as reason:
+            raise TypeError(f"{where} cannot be cached, since {reason}") from None
+        tags.check(arguments.names, where)
         existence = None
         if exists is not None:
-            filters = by_parameter(
-                exists,
-                arguments.candidates if None in exists else arguments.names,
-                f"{function.__qualname__}()",
-            )
-            existence = Existence(filters)
-        identity = self._identity(name, key, function)
+            names = arguments.candidates if None in exists else arguments.names
+            existence = Existence(by_parameter(exists, names, where))
         route_state, made = source(f"{name}()")
         self.cache.sources.add(made)
         made.version = f"{code_version([function])}{0:08}".encode()
         cached = CachedFunction(
             function,
-            identity,
+            f"{name}\n{key or ''}",
             arguments,
+            per,
             tags,
             fallback,
             existence,
             route_state,
             made,
             self.cache,
-            self._keys,
+            self._databases,
             self._flags,
             counter(name),
         )
+        self._keep_apart(cached, name)
         return cached.wrapper()
 
     def known_keys(
@@ -104,10 +115,13 @@ class Caching:
         finally:
             loop = asyncio.get_running_loop()
             builds = [kept.task for kept in self._filters.values() if kept.task is not None]
-            tasks = [upkeep, *(task for task in builds if task.get_loop() is loop)]
+            tasks = [
+                upkeep,
+                *(task for task in (*builds, *self.cache.tasks) if task.get_loop() is loop),
+            ]
             for task in tasks:
                 task.cancel()
-            await asyncio.wait([*tasks, *self.cache.cancel_loads()], timeout=ENDS_WITHIN)
+            await asyncio.wait(tasks, timeout=ENDS_WITHIN)
 
     def after_fork(self) -> None:
         self.cache.after_fork()
@@ -124,14 +138,18 @@ class Caching:
                 kept.keep_up()
             await asyncio.sleep(KEEP_UP_EVERY)
 
-    def _identity(self, name: str, key: str | None, function: Callable[..., Any]) -> str:
-        closure = closure_text(function, Inputs(self._keys.databases))
-        identity = f"{name}\n{key or ''}{closure and digest(closure)}"
-        if self._identities.setdefault(identity, function) is function:
-            return identity
+    def _keep_apart(self, cached: CachedFunction, name: str) -> None:
+        """Workers know a function by its name, so two that have one name can share no entry."""
+        first = self._identities.setdefault((cached.identity, cached.per), cached)
+        one, other = (getattr(x.function, "__func__", x.function) for x in (first, cached))
+        if one is other:  # The object of a bound method is in its keys.
+            return
+        cached.identity = secrets.token_hex(16)
+        # Functions from one factory may be made in another order in each worker.
+        if unwrapped(one)[-1].__code__ is unwrapped(other)[-1].__code__:
+            first.identity = secrets.token_hex(16)
         if self.cache.remote is not None:
             LogOnce(name).problem(
                 "another cached function has this name, so this one shares no entry with other "
-                "workers. Give each its own key="
+                "workers. Give each its own key= or per="
             )
-        return f"{identity}\n{secrets.token_hex(8)}"

@@ -16,7 +16,9 @@ LARGEST_VALUE = 1 << 20
 """Bytes. A larger result or response body is not cached."""
 LONGEST_KEY = 8192
 """Characters. A call with a longer key bypasses the cache."""
-OVERHEAD = 1000
+MOST_TAGS = 500
+"""The most tags that an entry may inherit from the entries that its load used."""
+OVERHEAD = 1300
 """Bytes that the objects around an entry take, whatever its content."""
 TAG_OVERHEAD = 450
 """Bytes that each of an entry's tags is counted as taking."""
@@ -52,21 +54,27 @@ class TagMark:
 
 class Entry:
     def __init__(
-        self, loaded: Loaded, created: float, life: float, stale: float, tags: tuple[str, ...] = ()
+        self,
+        loaded: Loaded,
+        created: float,
+        life: float,
+        stale: float,
+        tags: tuple[str, ...] = (),
+        name: str = "",
     ) -> None:
+        self.name = name
+        """The digest of its key. Invalidating that, as if it were a tag, removes this entry."""
         self.value = loaded.value
         self.miss = loaded.miss
         self.size = OVERHEAD + loaded.size + TAG_OVERHEAD * len(tags)
         self.tags = tags
         self.marks: list[TagMark] = []
-        """One mark for each of the entry's tags. The store fills this in."""
+        """One mark for its name and for each of its tags. The store fills this in."""
         self.created = created
         self.life = life
         self.fresh_until = created + life
         self.kept_until = created + (life if self.miss else max(life, min(stale, loaded.stale)))
         self.refresh_at = math.inf if self.miss else created + life * REFRESH_AFTER
-        self.took = math.inf
-        """Seconds that its load ran."""
         self.hit_before = False
         self.checked_at = -1
         """The store's count of changes when it last found this entry valid."""

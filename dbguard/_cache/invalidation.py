@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from dbguard._cache.keys import Databases
+from dbguard._admission.lane import Permit
 from dbguard._cache.store import Store
 from dbguard._core import tasks
 from dbguard._core.context import current
@@ -25,10 +25,11 @@ class Invalidations:
         self,
         store: Store,
         clock: Callable[[], float],
-        databases: Databases,
+        held: Callable[[], list[Permit]],
         publish: Callable[[tuple[str, ...]], Receipt],
     ) -> None:
-        self._store, self._clock, self._databases, self._publish = store, clock, databases, publish
+        """`held` returns the connections of the running code."""
+        self._store, self._clock, self._held, self._publish = store, clock, held, publish
         self._repeated = weakref.WeakKeyDictionary[Any, OrderedDict[str, None]]()
         """For each request, task or thread, the tags to invalidate again at its next commit."""
 
@@ -42,7 +43,7 @@ class Invalidations:
             for tag in tags:
                 repeated[tag] = None
                 repeated.move_to_end(tag)
-            while len(repeated) > MOST_REPEATED and not self._databases.held():
+            while len(repeated) > MOST_REPEATED and not self._held():
                 repeated.popitem(last=False)
         return self._send(tags)
 
@@ -53,12 +54,17 @@ class Invalidations:
                 self._repeated.pop(caller, None)
 
     def _writing(self) -> bool:
-        return any(permit.wrote for permit in self._databases.held())
+        return any(permit.wrote for permit in self._held())
+
+    def announce(self, tags: tuple[str, ...]) -> Receipt:
+        """Invalidate `tags` here and elsewhere, without having any response wait for that."""
+        # Publish first. Otherwise a load could fetch the old copy back from Redis in between.
+        receipt = self._publish(tags)
+        self._store.invalidate(tags, self._clock())
+        return receipt
 
     def _send(self, tags: tuple[str, ...]) -> Receipt:
-        # Publish first. Otherwise a load could fetch the old copy back from Redis in between.
-        receipt, request = self._publish(tags), current.get()
-        self._store.invalidate(tags, self._clock())
+        receipt, request = self.announce(tags), current.get()
         while request is not None:
             request.receipt, request = receipt, request.parent
         return receipt

@@ -39,17 +39,12 @@ class Copy(NamedTuple):
     miss: bool
     age: float
     life: float
-    took: float
-    """Seconds that its load ran."""
     tags: tuple[str, ...] = ()
     """Tags that the entry inherited from entries that its load used. The claim has the rest."""
 
 
-class Reply(NamedTuple):
-    verdict: Literal["changed", "go", "busy", "full"]
-    """changed: read again. go: granted. busy: another load has the lease. full: no place."""
-    shedding_for: float
-    moving_for: float
+Verdict = Literal["changed", "go", "busy", "full"]
+"""changed: read again. go: granted. busy: another load has the lease. full: no place."""
 
 
 class Remote(Protocol):
@@ -65,17 +60,16 @@ class Remote(Protocol):
     def read(self, claim: Claim, parker: Parker) -> Awaitable[Copy | None]:
         """The key's entry, fresh or stale, unless it has been invalidated."""
 
-    async def begin(self, claim: Claim, parker: Parker, cap: int) -> Reply | None:
+    async def begin(self, claim: Claim, parker: Parker, cap: int) -> Verdict | None:
         """Claim the key, unless it has another entry than the one that `read` found."""
 
     async def finish(
-        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
+        self, claim: Claim, parker: Parker, copy: Copy, *, took: float, kept: float
     ) -> None:
-        """Store `copy` unless it is invalidated or a newer one exists, then release the claim."""
+        """Store `copy` unless it is invalidated or a newer one exists, then release the claim.
+
+        Its load `took` so many seconds, and it is to be `kept` for so many.
+        """
 
     def release(self, claim: Claim) -> None:
         """Release the claim without storing. This is harmless if the claim is not held."""
-
-    def announce_shedding(self, lane: str) -> None: ...
-
-    def remove(self, key: str) -> None: ...

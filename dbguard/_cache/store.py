@@ -38,8 +38,6 @@ class Store:
         self._invalidated: OrderedDict[str, float] = OrderedDict()
         self._forgotten_at = -math.inf
         """Every tag is assumed to have been invalidated at this time, as earlier ones are lost."""
-        self.invalidated_at = -math.inf
-        """When any tag was last invalidated, or may have been."""
         self._changes = 0
         self.behind: Callable[[], bool] = bool
         """Whether other processes have invalidated something that `catch_up` would apply."""
@@ -89,7 +87,8 @@ class Store:
                 entry.fresh_until = min(entry.fresh_until, entry.created)
             partition = self._misses if entry.miss else self._values
             if entry.size <= partition.bound:
-                entry.marks = [self._marks.setdefault(tag, TagMark()) for tag in entry.tags]
+                names = (entry.name, *entry.tags)
+                entry.marks = [self._marks.setdefault(name, TagMark()) for name in names]
                 partition.entries[key] = entry
                 partition.size += entry.size
                 while partition.size > partition.bound:
@@ -105,7 +104,6 @@ class Store:
 
     def invalidate(self, tags: Iterable[str], now: float) -> None:
         with self._lock:
-            self.invalidated_at = now
             for tag in tags:
                 self._invalidated[tag] = now
                 self._invalidated.move_to_end(tag)
@@ -123,15 +121,11 @@ class Store:
         The entries are not removed, or a restart of Redis would leave no stale copies to serve.
         """
         with self._lock:
-            self._forgotten_at = self.invalidated_at = now
+            self._forgotten_at = now
             for partition in (self._values, self._misses):
                 for entry in partition.entries.values():
                     if entry.tags:
                         entry.fresh_until = min(entry.fresh_until, entry.created)
-
-    def remove(self, key: Hashable) -> None:
-        with self._lock:
-            self._remove(key)
 
     def clear(self) -> None:
         with self._lock:

@@ -78,8 +78,6 @@ class RouteState:
         self.several_gates = False
         self.blocks_loop = False
         """The route has used a sync engine on the event loop."""
-        self.endpoint: tuple[list[Any], Any] = ([], None)
-        """The functions that FastAPI calls for this route, and the route's response model."""
         self.optional = False
         """One request has succeeded without a connection, so others may need none either."""
         self.refusals = 0
@@ -96,7 +94,7 @@ class RouteState:
         )
         lane = LaneSpec(f"{name} (unknown keys)", Tier.PROTECTED, limit, self.lane.wait, True, True)
         state = RouteState(lane, self._clock, self.deadline)
-        state.during.threaded, state.endpoint = self.during.threaded, self.endpoint
+        state.during.threaded = self.during.threaded
         return state
 
     def is_clear(self) -> bool:
@@ -148,11 +146,10 @@ class RequestContext:
     """For a load: the tags of the cache entries that it has used."""
     receipt: Any = None
     """The receipt of the last invalidation. The response waits until that is in force."""
-    scopes: Any = None
-    """The scoped sessions of a load that runs apart from its caller."""
-    first_session = 0
-    older_sessions: tuple[Any, ...] = ()
-    """For a page's load: sessions that were made before the load, but first used during it."""
+    markable = False
+    """The work answers an HTTP request whose response can still be marked as degraded."""
+    has_substitute = False
+    """For a load: its caller has a stale copy or a fallback, so it need not wait for long."""
     threads: "frozenset[Future]" = frozenset()
     """The tasks and futures that await this request's worker threads."""
     gone = False
@@ -181,8 +178,6 @@ class RequestContext:
         self.checkouts = 0
         """How many connections the request has taken so far."""
         self.failure: Overloaded | None = None
-        self.checked = False
-        """The request has passed its route's credential checks."""
         self.inside = False
         """The request holds a turn in the thread queue."""
 
@@ -228,11 +223,10 @@ class RequestContext:
         """Refuse work that has already started, so that its answer says to try again."""
         self.fail(copy_of(refusal))
 
-    def join(self, run: Run | None, deadline: float | None = None) -> None:
-        """Become part of a job's run, if there is one. `deadline` applies if the job has none."""
+    def join(self, run: Run | None) -> None:
+        """Become part of a job's run, if there is one."""
         if run is not None:
             self.job, self.supervised = run, True
-            self.deadline = self.deadline or deadline
 
     def fail(self, failure: Overloaded, statement: tuple[str, Any] | None = None) -> None:
         # A successful retry of the statement clears the failure, unless something else failed too.
@@ -301,13 +295,8 @@ class RequestContext:
         """Move to the lane of `queue` after the response. What still runs cannot be refused."""
         if self.inside:
             self.leave()
-        self.thread_queue, self.deadline, self.refusable = queue, None, False
-
-
-def for_refresh(parent: RequestContext | None, own: RouteState) -> RouteState:
-    """Pick the lanes for a refresh: the job's if a job asked for it, else the entry's `own`."""
-    in_job = parent is not None and parent.job is not None and parent.thread_queue is not None
-    return parent.route_state if parent is not None and in_job else own
+        self.thread_queue, self.deadline = queue, None
+        self.refusable = self.markable = False
 
 
 def own_owner() -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dbguard._core import settings
-from dbguard._core.settings import Duration
+from dbguard._core.settings import NOT_GIVEN, Duration, Per
 from dbguard._core.tags import Templates
 
 SLOW = 0.1
@@ -57,23 +57,26 @@ class Public:
 
     Args:
         ttl: How long a response is fresh.
+        per: A function that returns whom the page is for, such as a tenant. None for everyone.
         stale: How long after its creation it may stand in when the database is overloaded.
             ``math.inf`` keeps it for ever, 0 never uses it.
         vary: Request headers that the response depends on.
         tags: Templates over the path parameters, such as ``"city:{city}"``, for `invalidate`.
     """
 
-    __slots__ = ("stale", "tags", "ttl", "vary")
+    __slots__ = ("per", "stale", "tags", "ttl", "vary")
 
     def __init__(
         self,
         ttl: Duration,
         *,
+        per: Per | None = NOT_GIVEN,
         stale: Duration = 86_400,
         vary: str | Iterable[str] = (),
         tags: str | Iterable[str] = (),
     ) -> None:
         self.ttl = settings.seconds("ttl", ttl)
+        self.per = settings.per(per)
         self.stale = settings.seconds("stale", stale, zero=True, infinite=True)
         self.vary = frozenset(map(_header_name, vary.split(",") if isinstance(vary, str) else vary))
         self.tags = Templates(tags)
@@ -107,6 +110,7 @@ class Policy:
     exists: Mapping[str | None, Any] | None = None
     deadline: float | None = None
     tasks: bool = False
+    fallback_is_public: bool = False
 
 
 UNDECLARED = Policy(Tier.NORMAL)

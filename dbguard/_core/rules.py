@@ -123,7 +123,9 @@ class Rules:
         return all(any(map(rule.matches, targets)) for rule in self._rules)
 
     def add(self, rules: Iterable[Rule]) -> None:
-        self._adding = list(rules)
+        for rule in (rules := list(rules)):
+            _check_fallback(rule)
+        self._adding = rules
         before, self._rules = self._rules, [*self._rules, *self._adding]
         try:
             self._notify()
@@ -148,7 +150,7 @@ class Rules:
                 raise
             if str(error) not in self._logged_errors:
                 self._logged_errors.add(str(error))
-                logger.error("The routes have changed, and a declaration does not fit: %s", error)
+                logger.error("A declaration does not fit the present routes: %s", error)
 
     def assign(self, targets: Sequence[Target], *, running: bool) -> list[Rule | None]:
         """The rule for each target. Raises ValueError for a pattern that matches none."""
@@ -189,6 +191,18 @@ def check(rule: Rule, matched: Sequence[Target], targets: Sequence[Target]) -> N
         raise ValueError(f"pattern {rule.text} matches no route{_nearest(rule, targets)}")
     if matched and rule.policy.cache is not None and not _has_get(matched):
         raise ValueError(f"cache= stores only GET responses, but {rule.text} has no GET route")
+
+
+def _check_fallback(rule: Rule) -> None:
+    """A fallback function runs without the route's checks, so its author must have allowed that."""
+    policy = rule.policy
+    is_function = policy.fallback is not None and policy.fallback.reads_request
+    if is_function and not (policy.fallback_is_public or policy.cache):
+        raise ValueError(
+            f"The fallback of {rule.text} is a function, which runs without any check that the "
+            "route's dependencies or endpoint make. If anyone may see what it returns, write "
+            "protect(..., fallback_is_public=True). For private data, use guard.cached(fallback=)."
+        )
 
 
 def _warn_if_useless(rule: Rule, matched: Sequence[Target]) -> None:

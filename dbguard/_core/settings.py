@@ -1,10 +1,16 @@
 """Checks on what users pass in. Each error names the setting."""
 
+import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
+from typing import Any
 
 Duration = float | timedelta
+Per = Callable[[], object]
+
+NOT_GIVEN: Any = ...
+"""The default of `per=`, for which None is an answer: the entry is the same for everyone."""
 
 
 def seconds(setting: str, value: object, *, zero: bool = False, infinite: bool = False) -> float:
@@ -24,6 +30,24 @@ def deadline(value: object) -> float | None:
     """Check a deadline. Return None if there is none, which users write as None or infinity."""
     limit = math.inf if value is None else seconds("deadline", value, infinite=True)
     return None if limit == math.inf else limit
+
+
+def per(value: Any) -> Per | None:
+    if value is None or value is NOT_GIVEN:
+        return value
+    problem = TypeError(
+        "per must be None, or a plain `def` function without arguments that returns whom an entry "
+        f"is for, such as current_tenant.get. It is this {type(value).__name__}"
+    )
+    if not callable(value) or inspect.iscoroutinefunction(value):
+        raise problem
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        raise problem from None
+    except ValueError:  # A builtin with no signature.
+        pass
+    return value  # type: ignore[no-any-return]
 
 
 def count(setting: str, value: object, *, least: int = 1) -> int:

@@ -1,6 +1,5 @@
 """Turns values and functions into the text that represents them in a cache key."""
 
-import contextlib
 import datetime
 import enum
 import uuid
@@ -48,18 +47,6 @@ def text_of(value: Any, simplify: Callable[[Any], Any] | None = None, depth: int
     else:
         value = simplify(value)
     return f"{kind.__module__}.{kind.__qualname__}({text_of(value, simplify, depth + 1)})"
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """Return the closure variables that are set, in `function` and in whatever it wraps."""
-    cells: dict[str, Any] = {}
-    for each in unwrapped(function):
-        for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
-            while name in cells:  # Several layers may use one name.
-                name += "'"
-            with contextlib.suppress(ValueError):
-                cells[name] = cell.cell_contents
-    return cells
 
 
 def unwrapped(function: Any) -> list[Any]:

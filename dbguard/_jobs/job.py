@@ -15,9 +15,10 @@ from dbguard._core.context import RouteState, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger, trace_of
+from dbguard._core.settings import Per
 from dbguard._core.tags import digest
 from dbguard._core.tasks import cancelled, current_task
-from dbguard._core.values import NotPlain, text_of
+from dbguard._core.values import text_of
 from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
 from dbguard._jobs.lease import Lease
 from dbguard._lanes.contexts import LaneContext
@@ -30,8 +31,6 @@ PUNCTUAL = 1.0
 """A run at most this many seconds late counts as on time, so that the schedule does not drift."""
 RELEASED_WITHIN = 1.0
 """Seconds for which a call waits for its lease to be released, since the process may exit next."""
-_EMPTY_CONTEXT = repr([])
-"""What `KeyBuilder.caller` gives when no context variable is set, as in a scheduled run."""
 _INTERRUPTED = ("is shutting down", "was cancelled")
 _NOT_RUN = {
     "busy": "a run is alive that may not do this call's work",
@@ -94,6 +93,7 @@ class Job:
         clock: Callable[[], float],
         flags: RuntimeFlags,
         count: Callable[[str], None],
+        per: Per | None,
     ) -> None:
         self.name = name
         self.every = every
@@ -106,7 +106,7 @@ class Job:
         self._function = function
         self._clock = clock
         self.flags = flags
-        self._count = count
+        self._count, self._per = count, per
         self._skipped_at = self._retry_at = -math.inf
         self.after_fork()
 
@@ -124,15 +124,10 @@ class Job:
         self.lease.after_fork()
 
     async def call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        caller: str | None,
-        *,
-        due: bool = False,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, due: bool = False
     ) -> Any:
         """Run now, unless this very call is running. With `due`, only if a period has passed."""
-        parker, call = self._parker(), self._identify(args, kwargs, caller)
+        parker, call = self._parker(), self._identify(args, kwargs)
         self.flags.refresh()
         with self._accounting:
             running, taken = self._call, self._alone.acquire(blocking=False)
@@ -218,7 +213,7 @@ class Job:
             if not await self.lease.look(self._parker()):
                 self._skip("away", due=True)
             elif self.due_in() <= 0:
-                await self.call((), {}, _EMPTY_CONTEXT, due=True)
+                await self.call((), {}, due=True)
         except Exception as error:
             logger.error("Job %s failed with %s", self.name, trace_of(error))
         finally:
@@ -229,18 +224,18 @@ class Job:
         late = -self.due_in()
         return self._clock() - (late if late < min(PUNCTUAL, (self.every or 0) / 2) else 0.0)
 
-    def _identify(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str | None) -> str:
-        """Return a key that is equal in every process for equal plain arguments and context.
+    def _identify(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """Return a key that is equal in every process for equal plain arguments and `per=`.
 
         A call that cannot be compared gets a random key, so it is never taken for a duplicate.
         The same goes for a call by the live run itself, which is asking for further work.
         """
         request = current.get()
-        if caller is not None and not (request and request.job and request.job is self.run):
-            with contextlib.suppress(NotPlain, TypeError, ValueError):
+        if not (request and request.job and request.job is self.run):
+            with contextlib.suppress(Exception):  # `per` is the app's code.
                 bound = inspect.signature(self._function).bind(*args, **kwargs)
                 bound.apply_defaults()
-                return digest(text_of(dict(bound.arguments)) + caller)[:16]
+                return digest(text_of([dict(bound.arguments), self._per and self._per()]))[:16]
         return secrets.token_hex(8)
 
     async def _run(

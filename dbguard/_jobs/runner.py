@@ -10,6 +10,7 @@ from typing import Any
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
+from dbguard._core.settings import Per
 from dbguard._core.waiting import TaskParker, run_blocking, spawn
 from dbguard._jobs.job import Job
 from dbguard._jobs.lease import Lease
@@ -26,14 +27,14 @@ class JobRunner:
         new_lease: Callable[[str], Lease],
         clock: Callable[[], float],
         flags: RuntimeFlags,
-        caller: Callable[[], str | None],
+        per: Per | None,
         on_call: Callable[[], None],
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self._new_lease = new_lease
         self._clock = clock
         self._flags = flags
-        self._caller, self._on_call = caller, on_call
+        self._per, self._on_call = per, on_call
         self._log = LogOnce("Jobs")
 
     def add(
@@ -49,16 +50,16 @@ class JobRunner:
             raise ValueError(f"name {name!r} is taken by another job")
         lease = self._new_lease(name)
         job = self.jobs[name] = Job(
-            name, function, every, route_state, lease, self._clock, self._flags, count
+            name, function, every, route_state, lease, self._clock, self._flags, count, self._per
         )
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._on_call()
-            return run_blocking(job.call(args, kwargs, self._caller()))
+            return run_blocking(job.call(args, kwargs))
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             self._on_call()
-            return await job.call(args, kwargs, self._caller())
+            return await job.call(args, kwargs)
 
         return functools.wraps(function)(acall if job.is_async else call)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dbguard._cache.loads import Cache
+from dbguard._cache.cache import Cache
 from dbguard._core.clock import Clock
 from dbguard._core.shape import Shape
 from dbguard._jobs.job import Job
@@ -70,8 +70,8 @@ class Collector:
             for job in list(self.job_runner.jobs.values())
             if (run := job.run)
         }
-        sources = [s for s in list(self.cache.sources) if now - s.shed_at < RECENT or s.loads]
-        shedding = {source.lane for source in sources if now - source.shed_at < RECENT}
+        sources = [s for s in list(self.cache.sources) if now - s.refused_at < RECENT or s.loads]
+        shedding = {source.lane for source in sources if now - source.refused_at < RECENT}
         keys = {source.lane: source.keys_since(now - RECENT) for source in sources}
         for engine, gate in gates:
             if (sampler := self._samplers.get(engine)) is None:

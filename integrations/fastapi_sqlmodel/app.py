@@ -45,7 +45,7 @@ def order(db: Db, city: str) -> Purchase:
 
 
 # Unlike `Public`, this runs behind the route's dependencies, and so behind any authentication.
-@guard.cached(ttl=60, tags="city:{city}", fallback=None)
+@guard.cached(ttl=60, per=None, tags="city:{city}", fallback=None)
 def count_orders(db: Session, city: str) -> int:
     return db.exec(select(func.count()).where(Purchase.city == city)).one()
 

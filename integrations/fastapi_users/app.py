@@ -117,7 +117,7 @@ def sign_in(db: Db, account: Account):
 
 
 # The user is part of the key, and the tag names the entries that one user's write outdates.
-@guard.cached(ttl=60, tags="user:{user_id}")
+@guard.cached(ttl=60, per=None, tags="user:{user_id}")
 def items_of(db: Session, user_id: int) -> list[str]:
     query = select(Purchase.item).where(Purchase.user_id == user_id).order_by(Purchase.id.desc())
     return list(db.scalars(query.limit(20)))

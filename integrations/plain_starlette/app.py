@@ -39,4 +39,6 @@ app = Starlette(routes=routes, lifespan=lifespan)
 guard = Guard(engine, redis=os.environ.get("REDIS_URL"))
 app.add_middleware(GuardMiddleware, guard=guard)
 guard.critical("POST /orders/{city}")
-guard.protect("GET /sales/*", cache=Public(ttl=60, tags="city:{city}"), fallback={"orders": None})
+guard.protect(
+    "GET /sales/*", cache=Public(ttl=60, per=None, tags="city:{city}"), fallback={"orders": None}
+)

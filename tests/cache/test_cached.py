@@ -1,16 +1,15 @@
 """`guard.cached`, on both stores, from threads and from tasks."""
 
 import asyncio
+import contextlib
 import math
 import threading
-from typing import Annotated
 
 import pytest
 from fastapi import HTTPException
-from pydantic import AfterValidator
 
 from dbguard import Overloaded
-from tests.support import settled, until, waiters
+from tests.support import in_request, until, waiters
 
 
 @pytest.fixture
@@ -20,7 +19,10 @@ def guard(new_guard, store):
 
 @pytest.fixture
 def counter(guard, style):
-    """Declares a function that returns how many loads there have been, or raises `error`."""
+    """Declares a function that returns how many loads there have been, or raises `error`.
+
+    Each call is made within a request, since only that can be given a stale copy or a fallback.
+    """
 
     def declare(**options):
         def version(n: int = 1) -> int:
@@ -28,7 +30,7 @@ def counter(guard, style):
                 raise declare.error
             return style.loads
 
-        return style.cached(guard, version, **options)
+        return in_request(guard, style.cached(guard, version, **options))
 
     declare.error = None
     return declare
@@ -41,32 +43,71 @@ async def test_fresh_until_the_ttl_however_the_arguments_are_passed(counter, clo
     assert await version() == 3
 
 
-async def test_a_crowd_makes_one_load_even_if_its_starter_is_cancelled(counter, style, guard):
+async def test_a_crowd_makes_one_load(counter, style, guard):
     version = counter(fallback=0)
     style.go.clear()
+    crowd = [asyncio.create_task(version()) for _ in range(100)]
+    await until(lambda: waiters(guard) == 99)
+    style.go.set()
+    assert (set(await asyncio.gather(*crowd)), style.loads) == ({1}, 1)
+
+
+async def test_one_of_a_crowd_takes_over_from_a_cancelled_starter(guard):
+    loads, go = [], asyncio.Event()
+
+    @guard.cached(60)
+    async def version() -> int:
+        loads.append(1)
+        await go.wait()
+        return len(loads)
+
+    starter = asyncio.create_task(version())
+    await until(lambda: loads)
+    crowd = [asyncio.create_task(version()) for _ in range(100)]
+    await until(lambda: waiters(guard) == 100)
+    starter.cancel()
+    await until(lambda: len(loads) == 2)
+    go.set()
+    assert set(await asyncio.gather(*crowd)) == {2}
+
+
+@pytest.mark.parametrize(("options", "expected"), [({"fallback": 0}, 0), ({}, 2)])
+async def test_a_hung_load_lets_others_go_and_the_key_recovers(
+    counter, style, guard, clock, options, expected
+):
+    version = counter(**options)
+    style.go = hung = threading.Event()
     starter = asyncio.create_task(version())
     await until(lambda: style.loads)
-    crowd = [asyncio.create_task(version()) for _ in range(100)]
-    await until(lambda: waiters(guard) == 101)
-    starter.cancel()
-    style.go.set()
-    assert set(await asyncio.gather(*crowd)) == {1}
-    assert style.loads == 1
-
-
-async def test_a_hung_load_lets_callers_go_and_the_key_recovers(counter, style, guard, clock):
-    version = counter(fallback=0)
-    style.go = hung = threading.Event()
-    call = asyncio.create_task(version())
-    await until(lambda: style.loads)
+    other = asyncio.create_task(version())
+    await until(lambda: waiters(guard))
     (fine := threading.Event()).set()
     style.go = fine
     clock.skip(31)
-    assert await call == 0
-    assert await version() == 2
+    assert [await other, await version()] == [expected, 2]
     hung.set()
-    await settled(guard)
-    assert await version() == 2
+    assert [await starter, await version()] == [1, 2]
+
+
+async def test_there_is_no_stale_copy_unless_it_is_asked_for(counter, clock):
+    is_valid = counter()
+    await is_valid()
+    clock.skip(61)
+    counter.error = Overloaded()
+    with pytest.raises(Overloaded):
+        await is_valid()
+
+
+@pytest.mark.parametrize("status", [502, 503, 504])
+async def test_the_apps_own_outage_gives_the_stale_copy_but_no_fallback(counter, clock, status):
+    version = counter(stale=600, fallback=0)
+    await version(1)
+    clock.skip(61)
+    counter.error = HTTPException(status)
+    assert await version(1) == 1
+    with pytest.raises(HTTPException) as raised:
+        await version(2)
+    assert raised.value is counter.error
 
 
 async def test_none_is_cached_briefly(guard, style, clock):
@@ -77,7 +118,7 @@ async def test_none_is_cached_briefly(guard, style, clock):
 
 
 async def test_a_404_is_cached_briefly_and_replaces_the_old_copy(counter, style, clock):
-    version = counter()
+    version = counter(stale=600)
     await version()
     clock.skip(61)
     counter.error = HTTPException(404, "gone", {"x-why": "sold"})
@@ -93,7 +134,7 @@ async def test_a_404_is_cached_briefly_and_replaces_the_old_copy(counter, style,
 
 
 async def test_a_403_is_never_covered_by_the_old_copy(counter, clock):
-    version = counter()
+    version = counter(stale=600)
     await version()
     clock.skip(61)
     counter.error = HTTPException(403)
@@ -120,7 +161,7 @@ async def test_a_copy_may_last_for_ever(counter, clock):
 
 
 async def test_a_bug_reaches_the_caller_and_removes_the_copy(counter, clock, caplog):
-    version = counter(fallback=0)
+    version = counter(stale=600, fallback=0)
     await version(1)
     clock.skip(61)
     counter.error = KeyError("secret")
@@ -141,16 +182,6 @@ async def test_fallbacks(counter, fallback, expected):
     if (first := await version(7)) is not None:
         first.append("changed")
     assert await version(7) == expected
-
-
-async def test_a_hot_key_is_refreshed_before_it_expires(counter, clock, guard):
-    version = counter()
-    assert [await version(), await version()] == [1, 1]
-    clock.skip(50)
-    assert await version() == 1
-    await settled(guard)
-    clock.skip(15)
-    assert await version() == 2
 
 
 async def test_a_result_that_cannot_be_stored_is_returned_and_logged_once(guard, style, caplog):
@@ -180,7 +211,7 @@ async def test_a_caller_cannot_alter_an_entry(guard, style):
 
 
 async def test_invalidation_removes_stale_copies_and_only_those_tagged(counter, guard, clock):
-    version = counter(tags=["item:{n}", "items"], fallback=0)
+    version = counter(tags=["item:{n}", "items"], stale=600, fallback=0)
     assert [await version(1), await version(2)] == [1, 2]
     await guard.ainvalidate(" item:1 ", "unknown")
     assert [await version(1), await version(2)] == [3, 2]
@@ -258,30 +289,6 @@ async def test_functions_that_share_a_name_share_no_entry(guard):
     assert [for_tenant(tenant)() for tenant in "abc"] == list("abc")
 
 
-@pytest.mark.parametrize(("keys", "leave"), [(2, False), (3, True)])
-async def test_several_keys_that_turn_slow_together_give_their_stale_copies(
-    counter, style, guard, clock, keys, leave
-):
-    clock.stop()
-    version = counter()
-    old = [await version(n) for n in range(keys)]
-    clock.skip(61)
-    style.go.clear()
-    calls = [asyncio.create_task(version(n)) for n in range(keys + 1)]  # The last has no copy.
-    await until(lambda: style.loads == 2 * keys + 1)
-    skipped = clock.skipped
-
-    def time_has_passed():
-        clock.skip(0.002)  # In small steps, since a leap would look like lag.
-        return all(call.done() for call in calls[:-1]) or clock.skipped > skipped + 1
-
-    await until(time_has_passed)
-    style.go.set()
-    results = await asyncio.gather(*calls)
-    assert (results[:-1] == old) == leave
-    assert results[-1] > keys
-
-
 async def test_an_error_from_a_borrowed_argument_reaches_only_its_owner(guard):
     go = asyncio.Event()
 
@@ -302,13 +309,6 @@ async def test_an_error_from_a_borrowed_argument_reaches_only_its_owner(guard):
         await owner
 
 
-async def test_one_caller_refreshes_a_hot_key_that_borrows(guard, style, clock):
-    version = style.cached(guard, lambda session: style.loads, ignore="session")
-    assert [await version(object()), await version(object())] == [1, 1]
-    clock.skip(50)
-    assert [await version(object()), await version(object())] == [2, 2]
-
-
 def test_threads_that_arrive_as_a_load_ends_make_no_second_load(guard, monkeypatch):
     loads, get = [], guard._components.cache.store.get
     version = guard.cached(60)(lambda: loads.append(1) or len(loads))
@@ -318,37 +318,27 @@ def test_threads_that_arrive_as_a_load_ends_make_no_second_load(guard, monkeypat
     assert version() == 1
 
 
-async def test_nobody_waits_for_a_stale_copy_until_a_load_is_in_time_again(
-    counter, style, guard, clock, monkeypatch
+@pytest.mark.parametrize("ending", [KeyError(), HTTPException(403), HTTPException(404), None])
+async def test_a_reload_that_finds_no_value_ends_the_copy_in_every_worker(
+    new_guard, store, clock, ending
 ):
-    clock.stop()
-    version, cache = counter(), guard._components.cache
-    old = [await version(n) for n in range(4)]
+    outcomes = []
+
+    async def permission() -> str | None:
+        if isinstance(outcome := outcomes[-1], Exception):
+            raise outcome
+        return outcome
+
+    guards = [new_guard(**store) for _ in range(2)]
+    here, there = (in_request(g, g.cached(60, stale=600)(permission)) for g in guards)
+    outcomes.append("granted")
+    assert [await here(), await there()] == ["granted"] * 2
     clock.skip(61)
-    monkeypatch.setattr(guard._components.engines, "answers", lambda *_: False)
-    style.go.clear()
-    first = asyncio.create_task(version(0))
-    await until(lambda: style.loads == 5)
-    clock.skip(0.11)
-    assert await first == old[0]
-    assert await version(1) == old[1]  # With the clock stopped, a wait would never end.
-    style.go.set()
-    await until(lambda: not cache._running)
-    assert await version(2) > 4
-
-
-@pytest.mark.server
-async def test_each_result_from_redis_is_decoded_once(new_guard, shared_redis, monkeypatch):
-    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
-    shared_redis.execute("FLUSHALL")
-    decoded = []
-
-    def items() -> Annotated[list[int], AfterValidator(lambda v: decoded.append(1) or v)]:
-        return [1]
-
-    here, there = (new_guard(redis=shared_redis.url()).cached(60)(items) for _ in range(2))
-    here()
-    decoded.clear()
-    there().append(2)
-    assert len(decoded) == 1
-    assert there() == [1]
+    outcomes.append(ending)
+    with contextlib.suppress(KeyError, HTTPException):
+        await here()
+    await guards[0].ainvalidate("anything")  # This returns once the other has heard all before it.
+    clock.skip(6)
+    outcomes.append(Overloaded())
+    with pytest.raises(Overloaded):
+        await there()

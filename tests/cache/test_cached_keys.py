@@ -1,25 +1,24 @@
-"""Whatever a function's load could see of its caller is in its key, or the call is not cached."""
+"""Two calls share an entry only if their arguments and their `per=` value are equal."""
 
 import asyncio
 import contextvars
 import dataclasses
-import functools
 import itertools
 import threading
-import types
 import uuid
 from typing import Annotated
 
 import pytest
 import sqlalchemy as sa
-from fastapi import Depends, FastAPI, Header, Request
+from fastapi import Depends, Header
+from opentelemetry import baggage, context
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from dbguard import GuardMiddleware, Overloaded
+from dbguard import Guard, Overloaded
 from tests.cache.test_filter import Product, fill
-from tests.support import ONE, client, settled
+from tests.support import ONE, in_request
 
 tenant = contextvars.ContextVar("tenant")
 
@@ -37,6 +36,9 @@ class Opaque:
     def __init__(self, name):
         self.name = name
 
+    def total(self, factor: int = 1):
+        return self.name * factor
+
 
 @pytest.fixture
 def guard_options(store):
@@ -51,6 +53,125 @@ def engine(sync_engine):
 @pytest.fixture
 def guard(new_guard, engine, store):
     return new_guard(engine, **store)
+
+
+def test_a_function_must_say_whom_it_is_for(registry):
+    def balance(): ...
+
+    guard = Guard(registry=registry)
+    with pytest.raises(TypeError, match=r"balance\(\).*cached\(ttl=\.\.\., per=None\)"):
+        guard.cached(60)(balance)
+    guard.close()
+
+
+def test_the_option_that_per_replaces_names_it():
+    with pytest.raises(TypeError, match=r"ignore_context=.*per=None"):
+        Guard(ignore_context="request_id")
+
+
+def in_baggage():
+    def choose(name):
+        context.attach(baggage.set_baggage("tenant", name))
+
+    return choose, lambda: baggage.get_baggage("tenant")
+
+
+def in_thread_local():
+    local = threading.local()
+    return lambda name: setattr(local, "name", name), lambda: local.name
+
+
+def in_global():
+    names = []
+    return names.append, lambda: names[-1]
+
+
+@pytest.mark.parametrize("declared_on", ["guard", "function"])
+@pytest.mark.parametrize(
+    "place", [in_baggage, in_thread_local, in_global, lambda: (tenant.set, tenant.get)]
+)
+def test_per_keeps_tenants_apart_wherever_they_are_kept(new_guard, store, place, declared_on):
+    (choose, chosen), loads = place(), []
+    on_guard, on_function = (
+        ({"per": chosen}, {}) if declared_on == "guard" else ({}, {"per": chosen})
+    )
+
+    def name_of() -> str:
+        loads.append(1)
+        return chosen()
+
+    def call(function, name):
+        choose(name)
+        return function()
+
+    for order in ("abab", "baba"):
+        worker = new_guard(**store | on_guard).cached(60, fallback="", **on_function)(name_of)
+        assert "".join(contextvars.Context().run(call, worker, name) for name in order) == order
+    assert len(loads) == (2 if store else 4)
+
+
+def test_a_function_for_everyone_overrides_the_guard(new_guard):
+    guard, loads = new_guard(per=uuid.uuid4), itertools.count()
+    shared = guard.cached(60, per=None)(lambda: next(loads))
+    assert [shared(), shared()] == [0, 0]
+
+
+@pytest.mark.parametrize("by", ["a function", "a raw cursor", "SET"])
+def test_a_tenant_that_is_chosen_in_sql(postgresql, sync_engine, new_guard, store, by):
+    engine, loads = sync_engine(url=postgresql.url()), []
+    statement = "SELECT * FROM set_config('app.tenant', '{}', true)"
+
+    @new_guard(engine, **store).cached(60, per=tenant.get)
+    def name_of(db) -> str:
+        loads.append(1)
+        return db.scalar(sa.text("SELECT current_setting('app.tenant')"))
+
+    def call(name):
+        tenant.set(name)
+        with Session(engine) as db:
+            if by == "a raw cursor":
+                db.connection().connection.cursor().execute(statement.format(name))
+            else:
+                text = "SET LOCAL app.tenant = '{}'" if by == "SET" else statement
+                db.execute(sa.text(text.format(name)))
+            return name_of(db)
+
+    assert [contextvars.Context().run(call, name) for name in "abab"] == list("abab")
+    assert len(loads) == 2
+
+
+@pytest.mark.parametrize(
+    ("per", "said"), [(tenant.get, "raises LookupError"), (lambda: Opaque("a"), "returns a Opaque")]
+)
+async def test_a_per_that_gives_no_key_leaves_the_call_uncached(guard, style, caplog, per, said):
+    version = style.cached(guard, lambda: style.loads, per=per)
+    assert [await version(), await version()] == [1, 2]
+    assert caplog.text.count(f"its per= function {said}") == 1
+
+
+async def test_a_result_is_not_stored_if_the_tenant_changes_during_its_load(guard):
+    names = ["a"]
+
+    @guard.cached(60, per=lambda: names[-1])
+    async def name_of() -> str:
+        await asyncio.sleep(0.01)
+        return names[-1]
+
+    call = asyncio.create_task(name_of())
+    await asyncio.sleep(0)
+    names.append("b")
+    await call
+    names.append("a")
+    assert await name_of() == "a"
+
+
+async def test_variables_that_differ_in_every_call_do_not_matter(guard, style):
+    constant = style.cached(guard, lambda: 1)
+    for _ in range(3):
+        token = tenant.set(object())
+        await constant()
+        tenant.reset(token)
+    assert style.loads == 1
 
 
 @pytest.mark.parametrize("kind", [Model, Record, Opaque])
@@ -88,182 +209,127 @@ async def test_plain_values_beside_a_session(guard, style, engine):
     assert style.loads == 4
 
 
-async def test_a_mapped_argument_counts_by_its_key_unless_it_is_changed(guard, style, engine):
-    slug = style.cached(guard, lambda product: product.slug)
-    for number in (1, 2, 1):
+def test_a_bound_methods_object_must_be_named(guard):
+    with pytest.raises(TypeError, match=r'Opaque\.total\(\).*key="\{self\.id\}".*ignore="self"'):
+        guard.cached(60)(Opaque("a").total)
+
+
+def test_bound_methods_of_two_objects_in_two_workers(new_guard, store, caplog):
+    for order in ("ab", "ba"):
+        guard = new_guard(**store)
+        totals = [guard.cached(60, key="{self.name}")(Opaque(name).total) for name in order]
+        assert [total(2) for total in totals * 2] == [name * 2 for name in order * 2]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("own_per", [False, True])
+def test_functions_from_one_factory_whichever_a_worker_meets_first(new_guard, store, own_per):
+    loads = []
+
+    def reader(guard, name):
+        per = {"per": lambda: name} if own_per else {}
+        return guard.cached(60, **per)(lambda: loads.append(1) or name)
+
+    for order in ("ab", "ba"):
+        guard = new_guard(**store)
+        readers = [reader(guard, name) for name in order]
+        assert "".join(read() for read in readers) == order
+    assert len(loads) == (2 if own_per and store else 4)
+
+
+async def test_a_mapped_argument_counts_by_its_loaded_columns(guard, style, engine):
+    role_of = style.cached(guard, lambda user: user.slug)
+    for role in ("admin", "admin", "guest"):
         with Session(engine) as db:
-            assert await slug(db.get(Product, number)) == f"Item-{number}"
+            db.execute(sa.update(Product).where(Product.id == 1).values(slug=role))
+            db.commit()
+            assert await role_of(db.get(Product, 1)) == role
     assert style.loads == 2
     with Session(engine) as db:
         (product := db.get(Product, 1)).slug = "changed"
-        assert [await slug(product), await slug(Product(slug="new"))] == ["changed", "new"]
+        assert [await role_of(product), await role_of(Product(slug="new"))] == ["changed", "new"]
 
 
-def test_a_named_field_of_a_row_is_in_the_key(guard, engine):
-    slug = guard.cached(60, key="{product.slug}")(lambda product: product.slug)
-    for name in ("first", "second"):
+@pytest.mark.parametrize("key", [None, "{user.slug}"])
+def test_a_mapped_argument_whose_columns_have_expired(guard, engine, key):
+    role_of = guard.cached(60, key=key)(lambda user: user.slug)
+    for role in ("admin", "guest"):
         with Session(engine) as db:
-            (product := db.get(Product, 1)).slug = name
+            (user := db.get(Product, 1)).slug = role
             db.commit()
-            assert slug(product) == name
+            assert role_of(user) == role
 
 
-async def test_sessions_of_two_databases(guard, style, engine, sync_engine, tmp_path):
-    guard.attach(other := fill(sync_engine(url=f"sqlite:///{tmp_path}/other.db"), 7))
+@pytest.mark.parametrize("named_by", ["URL", "creator"])
+async def test_sessions_of_two_databases(guard, style, sync_engine, tmp_path, named_by):
+    def new(name, rows):
+        engine = fill(sync_engine(url=f"sqlite:///{tmp_path}/{name}.db"), rows)
+        if named_by == "creator":
+            opening = {"creator": lambda: engine.dialect.connect(name, check_same_thread=False)}
+            name, engine = engine.url.database, sync_engine(url="sqlite:///unused.db", **opening)
+        guard.attach(engine)
+        return engine, rows
+
     count = style.cached(guard, lambda db: db.scalar(sa.func.count(Product.id)))
-    for bind, rows in [(engine, 100), (other, 7)] * 2:
+    for bind, rows in [new("north", 3), new("south", 7)] * 2:
         with Session(bind) as db:
             assert await count(db) == rows
     assert style.loads == 2
 
 
-@pytest.mark.parametrize("by", ["map", "SET", "SET LOCAL", "set_config", "connect_args"])
-@pytest.mark.parametrize("given", ["session", "connection", "variable"])
+@pytest.mark.parametrize("by", ["map", "connect_args", "user"])
+@pytest.mark.parametrize("given", ["session", "connection", "another deployment"])
 def test_tenants_by_schema(postgresql, sync_engine, new_guard, store, by, given):
     schemas, loads = [f"t{uuid.uuid4().hex}" for _ in range(2)], []
-    for name in schemas:
-        postgresql.execute(f"CREATE SCHEMA {name} CREATE VIEW who AS SELECT '{name}' AS name")
-    shared = sync_engine(url=postgresql.url())
-    own = {
-        name: sync_engine(url=postgresql.url(), connect_args={"options": f"-csearch_path={name}"})
-        for name in schemas
-    }
-    guard, who = new_guard(shared, **store), sa.Table("who", sa.MetaData(), sa.Column("name"))
-    for name, each in own.items():
-        guard.attach(each, name=name)
+    shared, who = (
+        sync_engine(url=postgresql.url()),
+        sa.Table("who", sa.MetaData(), sa.Column("name")),
+    )
 
-    @guard.cached(60)
-    def name_of(db) -> str:
+    def engine_of(name):
+        postgresql.execute(f"CREATE ROLE {name} LOGIN SUPERUSER")
+        postgresql.execute(f"CREATE SCHEMA {name} CREATE VIEW who AS SELECT '{name}' AS name")
+        if by == "map":
+            base = sync_engine(url=postgresql.url()) if given == "another deployment" else shared
+            return base.execution_options(schema_translate_map={None: name})
+        if by == "user":
+            return sync_engine(url=shared.url.set(username=name))
+        return sync_engine(url=postgresql.url(), connect_args={"options": f"-csearch_path={name}"})
+
+    def name_of(db=None) -> str:
         loads.append(1)
-        return (db or tenant.get()).scalar(who.select())
+        with engines[tenant.get()].connect() as own:
+            return (db or own).scalar(who.select())
+
+    engines = {name: engine_of(name) for name in schemas}
+    if given == "another deployment":
+        cached = {name: new_guard(engines[name], **store).cached(60)(name_of) for name in schemas}
+    else:
+        cached = dict.fromkeys(schemas, new_guard(*engines.values(), **store).cached(60)(name_of))
 
     def call(name):
-        bind = own[name] if by == "connect_args" else shared
-        if by == "map":
-            bind = shared.execution_options(schema_translate_map={None: name})
-        with bind.connect() if given == "connection" else Session(bind) as db:
-            if by == "set_config":
-                db.execute(sa.select(sa.func.set_config("search_path", name, True)))
-            elif by.startswith("SET"):
-                db.execute(sa.text(f"{by} search_path = {name}"))
-            if given == "variable":
-                tenant.set(db)
-            return name_of(None if given == "variable" else db)
+        tenant.set(name)
+        with engines[name].connect() if given == "connection" else Session(engines[name]) as db:
+            return cached[name](None if given == "another deployment" else db)
 
-    assert [contextvars.copy_context().run(call, name) for name in schemas * 2] == schemas * 2
+    assert [contextvars.Context().run(call, name) for name in schemas * 2] == schemas * 2
     assert len(loads) == 2
 
 
-@pytest.mark.parametrize("kind", [str, Record, Opaque])
-async def test_a_tenant_in_a_context_variable(guard, style, kind):
-    name_of = style.cached(guard, lambda: getattr(tenant.get(), "name", tenant.get()))
-    for name in "abab":
-        token = tenant.set(kind(name))
-        assert await name_of() == name
-        tenant.reset(token)
-    assert style.loads == (4 if kind is Opaque else 2)
-
-
-@pytest.mark.parametrize("kind", [str, Record, Opaque])
-def test_a_tenant_in_a_closure_whichever_a_worker_meets_first(new_guard, store, kind):
-    def reader(guard, owner):
-        return guard.cached(60)(lambda: getattr(owner, "name", owner))
-
-    for order in ("ab", "ba"):
-        guard = new_guard(**store)
-        readers = [reader(guard, kind(name)) for name in order]
-        assert "".join(read() for read in readers) == order
-
-
-def test_every_layer_of_decorators_adds_its_closure_to_the_key(new_guard, store):
-    def adding(word, function):
-        @functools.wraps(function)
-        def layer():
-            return word + function()
-
-        return layer
-
-    for middle in "ab":
-        read = adding("<", adding(middle, adding(">", lambda: "")))
-        assert new_guard(**store).cached(60)(read)() == f"<{middle}>"
-
-
-def only(statement, name):
-    statement.statement = statement.statement.where(Product.slug == getattr(name, "name", name))
-
-
-@pytest.mark.parametrize(
-    "listener",
-    [
-        lambda name: lambda statement: only(statement, name),
-        lambda name: lambda statement, name=name: only(statement, name),
-        lambda name: functools.partial(only, name=name),
-        lambda name: types.MethodType(lambda name, statement: only(statement, name), name),
-    ],
-)
-@pytest.mark.parametrize("kind", [str, Record, Opaque])
-def test_a_tenant_in_a_sessions_listener(guard, engine, listener, kind):
-    slugs = guard.cached(60)(lambda db: db.scalars(sa.select(Product.slug)).all())
-    for name in ["Item-1", "Item-2"] * 2:
-        with Session(engine) as db:
-            sa.event.listen(db, "do_orm_execute", listener(kind(name)))
-            assert slugs(db) == [name]
-
-
-@pytest.mark.parametrize("attribute", ["tenant", "_tenant"])
-@pytest.mark.parametrize("on", ["session", "async session", "row", "connection"])
-async def test_a_tenant_that_is_set_on_an_argument(shop, engine, on, attribute):
-    shop.guard.attach(engine, name="sync")
-
-    @shop.guard.cached(60)
-    def name_of(holder) -> str:
-        if on == "connection":
-            return holder.connection().get_execution_options()[attribute]
-        return getattr(holder, attribute)
-
-    for name in "abab":
-        with Session(engine) as db:
-            holder = {
-                "async session": AsyncSession(shop.engine),
-                "row": on == "row" and db.get(Product, 1),
-            }.get(on, db)
-            if on == "connection":
-                db.connection(execution_options={attribute: name})
-            else:
-                setattr(holder, attribute, name)
-            assert name_of(holder) == name
-
-
-def test_a_tenant_in_a_thread_local(guard):
-    local = threading.local()
-    name_of = guard.cached(60, fallback="")(lambda: local.name)
-    for local.name in "abab":
-        assert name_of() == local.name
-
-
-async def test_a_function_that_sets_a_variable_sets_its_callers(guard):
-    @guard.cached(60)
-    async def enter(name: str) -> str:
+async def test_a_function_runs_in_its_callers_context_and_thread(guard):
+    @guard.cached(60, fallback=None)
+    async def enter(name: str) -> None:
         tenant.set(name)
-        return name
 
-    async def call():
-        return await enter("a"), tenant.get()
+    @guard.cached(60, fallback=0)
+    def thread() -> int:
+        return threading.get_ident()
 
-    assert [await asyncio.create_task(call()) for _ in range(3)] == [("a", "a")] * 3
+    async def work():
+        await enter("a")
+        return tenant.get(), await asyncio.to_thread(lambda: thread() == threading.get_ident())
 
-
-async def test_a_closure_of_one_request_is_not_anothers(new_guard, store):
-    for name in "ab":
-        app, guard = FastAPI(), new_guard(**store)
-        app.add_middleware(GuardMiddleware, guard=guard)
-
-        @app.get("/")
-        def page(request: Request):
-            return guard.cached(60)(lambda: request.headers["x-user"])()  # noqa: B023
-
-        async with client(app) as http:
-            assert (await http.get("/", headers={"x-user": name})).json() == name
+    assert await in_request(guard, work)() == ("a", True)
 
 
 def test_a_field_that_was_set_is_not_one_that_was_left_out(guard):
@@ -281,54 +347,28 @@ def test_an_argument_whose_fields_are_named_may_be_none(guard):
     assert [name_of(None), name_of(Opaque("a")), name_of(None)] == [None, "a", None]
 
 
-def test_a_method_sees_the_changes_of_its_objects_session(guard, engine):
-    class Repository(Opaque):
-        @guard.cached(60, key="{self.name}")
-        def count(self) -> int:
-            return self.db.scalar(sa.select(sa.func.count(Product.id)))
+def test_a_function_sees_the_changes_of_a_session_that_is_no_argument(guard, engine):
+    db = scoped_session(sessionmaker(engine))
+    count = guard.cached(60)(lambda: db.scalar(sa.select(sa.func.count(Product.id))))
+    assert count() == 100
+    db.add(Product())
+    assert count() == 101
+    db.remove()
+    assert count() == 100
 
+
+def test_a_transaction_that_no_guard_watches_is_not_cached(new_guard, engine, caplog):
+    count = new_guard().cached(60)(lambda db: db.scalar(sa.select(sa.func.count(Product.id))))
     with Session(engine) as db:
-        (repository := Repository("a")).db = db
-        assert repository.count() == 100
-        db.add(Product())
-        assert repository.count() == 101
-
-
-async def test_a_variable_that_always_differs_is_reported(guard, style, caplog):
-    constant = style.cached(guard, lambda: 1)
-    for number in range(30):
-        token = tenant.set(number)
-        await constant()
-        tenant.reset(token)
-    assert caplog.text.count("context:tenant is new") == 1
-    assert "ignore_context=" in str(guard.snapshot().cache.uncached)
+        db.execute(sa.delete(Product))
+        assert count(db) == 0
+    with Session(engine) as db:
+        assert count(db) == 100
+    assert "Guard its engine" in caplog.text
 
 
 async def test_an_uncached_call_keeps_its_fallback(guard, style):
     def refused(user):
         raise Overloaded
 
-    assert await style.cached(guard, refused, fallback=0)(Opaque("a")) == 0
-
-
-@pytest.mark.parametrize("where", ["variable", "scoped"])
-async def test_a_refresh_never_uses_the_session_of_a_call_that_has_returned(
-    guard, style, engine, clock, where
-):
-    sessions, closed = scoped_session(sessionmaker(engine), lambda: 0), []
-
-    def load():
-        db = tenant.get() if where == "variable" else sessions()
-        assert db not in closed
-        return db.scalar(ONE) * style.loads
-
-    version, seen = style.cached(guard, load), []
-    for seconds in (0, 0, 50, 0, 15):
-        clock.skip(seconds)
-        db = Session(engine) if where == "variable" else sessions()
-        token = tenant.set(db if where == "variable" else None)
-        seen.append(await version())
-        tenant.reset(token)
-        db.close(), sessions.remove(), closed.append(db)
-        await settled(guard)
-    assert (seen[0], seen[-1], engine.pool.checkedout()) == (1, 2, 0)
+    assert await in_request(guard, style.cached(guard, refused, fallback=0))(Opaque("a")) == 0

@@ -9,13 +9,15 @@ from typing import Annotated
 
 import pytest
 import sqlalchemy as sa
-from fastapi import Depends, Query
+from fastapi import Depends, Query, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
+from starlette.background import BackgroundTask
 
-from dbguard import Public
-from tests.support import gate_of, until, waiters
+from dbguard import Overloaded, Public
+from tests.support import gate_of, settled, until, waiters
 
 
 class Page(BaseModel):
@@ -51,7 +53,7 @@ async def test_an_endpoint_keeps_its_signature(shop, kind):
 @pytest.mark.parametrize("route", ["plain", "public", "cached"])
 @pytest.mark.parametrize("how", ["stale", "fallback"])
 async def test_a_degraded_value_marks_the_response_and_is_not_stored(shop, clock, route, how):
-    @shop.guard.cached(60, fallback=0)
+    @shop.guard.cached(60, stale=600, fallback=0)
     async def price() -> int:
         return await shop.query()
 
@@ -65,15 +67,64 @@ async def test_a_degraded_value_marks_the_response_and_is_not_stored(shop, clock
         await price()
         clock.skip(61)
     async with shop.exhausted():
-        await price()  # From now on the lane is shedding.
         response = await shop.get("/")
-        await until(lambda: not shop.guard._components.cache._running)
+        await settled(shop.guard)
     assert response.headers["cache-control"] == "no-store"
-    if route == "plain":
-        assert (response.json(), response.headers["x-dbguard"]) == (int(how == "stale"), how)
+    assert (response.json(), response.headers["x-dbguard"]) == (int(how == "stale"), how)
     clock.skip(2)
     response = await shop.get("/")
     assert (response.json(), response.headers.get("x-dbguard")) == (1, None)
+
+
+@pytest.mark.parametrize("has", ["stale copy", "fallback"])
+@pytest.mark.parametrize("caller", ["script", "job", "lane", "background task", "stream"])
+async def test_work_whose_answer_cannot_be_marked_gets_no_substitute(shop, clock, caller, has):
+    prices, seen = iter([1, 2]), []
+
+    @shop.guard.cached(60, stale=600, fallback=0)
+    async def price() -> int:
+        return await shop.query() * next(prices)
+
+    async def work():
+        try:
+            seen.append(await price())
+        except Overloaded:
+            seen.append("error")
+
+    async def parts():
+        yield "first"
+        await work()
+
+    shop.app.get("/background task")(lambda: Response(background=BackgroundTask(work)))
+    shop.app.get("/stream")(lambda: StreamingResponse(parts()))
+    ways = {"script": work, "job": shop.guard.job("sum")(work), "lane": shop.guard.lane("a")(work)}
+    if has == "stale copy":
+        await price()
+        clock.skip(61)
+    async with shop.exhausted():
+        running = asyncio.create_task(ways[caller]() if caller in ways else shop.get(f"/{caller}"))
+        await asyncio.wait([running], timeout=2)
+    await running
+    waited_for = 2 if has == "stale copy" else 1
+    assert seen in ([waited_for], ["error"] if caller in ("lane", "stream") else [waited_for])
+
+
+async def test_a_refused_function_has_run_once(shop):
+    runs = []
+
+    @shop.guard.cached(60)
+    async def price() -> int:
+        runs.append(1)
+        return await shop.query()
+
+    @shop.app.get("/")
+    async def page():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(price())
+
+    async with shop.exhausted():
+        assert (await shop.get("/")).status_code == 503
+    assert runs == [1]
 
 
 async def test_loads_are_protected_unless_the_request_is_critical(shop):
@@ -114,7 +165,7 @@ async def test_threads_that_wait_for_a_load_leave_threads_for_orders(shop):
     shop.app.get("/page")(shop.guard.cached(60, fallback=False)(lambda: go.wait(60)))
     shop.app.post("/orders")(shop.guard.critical()(lambda: "done"))
     crowd = [asyncio.create_task(shop.get("/page")) for _ in range(100)]
-    await until(lambda: waiters(shop.guard) == 100)
+    await until(lambda: waiters(shop.guard) == 99)
     assert (await shop.post("/orders")).json() == "done"
     go.set()
     assert {(await request).json() for request in crowd} == {True}

@@ -7,9 +7,9 @@ from fastapi import FastAPI
 from pydantic import BaseModel, create_model
 from sqlalchemy.orm import Session
 
-from dbguard import GuardMiddleware, Overloaded, Public, testing
+from dbguard import GuardMiddleware, Overloaded, Public
 from tests.cache.test_filter import IDS, Product, fill
-from tests.support import client
+from tests.support import client, in_request
 
 
 class Gadget(sqlmodel.SQLModel, table=True):
@@ -103,40 +103,77 @@ def test_a_load_after_a_procedure_is_not_stored(postgresql, sync_engine, new_gua
         assert slug(db) == "Item-1"
 
 
-async def test_an_endpoints_row_is_cached_as_its_response_model(guard, engine):
-    app, loads = FastAPI(), []
-    app.add_middleware(GuardMiddleware, guard=guard)
+@pytest.mark.parametrize("annotation", [ProductOut, list[ProductOut], None])
+async def test_a_row_is_not_turned_into_its_annotation(guard, style, engine, annotation, caplog):
+    def product(db):
+        return db.get(Product, 1)
 
-    @app.get("/", response_model=ProductOut)
-    @guard.cached(60)
-    def product():
+    product.__annotations__ = {"return": annotation} if annotation else {}
+    cached = style.cached(guard, product)
+    for _ in range(3):
+        with Session(engine) as db:
+            assert await cached(db) is db.get(Product, 1)
+    assert caplog.text.count("no mapped objects") == 1
+
+
+@pytest.mark.parametrize(
+    "fetch",
+    [
+        lambda result: result.all(),
+        lambda result: result.mappings().all(),
+        lambda result: result.first(),
+        lambda result: {"rows": result.fetchmany(2)},
+    ],
+)
+def test_rows_of_columns_are_cached(new_guard, store, engine, guard, fetch):
+    loads, query = [], sa.select(Product.id, Product.slug, sa.func.upper(Product.slug))
+
+    def products():
         loads.append(1)
         with Session(engine) as db:
-            return db.get(Product, 1)
+            return fetch(db.execute(query))
 
-    async with client(app) as http:
-        assert [(await http.get("/")).json() for _ in range(3)] == [{"slug": "Item-1"}] * 3
-    assert len(loads) == 1
-    assert isinstance(product(), Product)  # Called directly, it is still a row.
+    here, there = (new_guard(**store).cached(60)(products) for _ in range(2))
+    plain, *copies = [products(), here(), here(), here(), there(), there()]
+    assert {(repr(each), each == plain) for each in copies} == {(repr(plain), True)}
+    row = copies[-1]["rows"] if isinstance(plain, dict) else copies[-1]
+    row = row[0] if isinstance(row, list) else row
+    assert (row["slug"] if isinstance(row, sa.RowMapping) else row.slug) == "Item-1"
+    assert len(loads) == (2 if store else 3)
+
+
+async def test_an_async_function_that_returns_an_iterator_runs_once(guard):
+    runs = []
+
+    async def parts():
+        yield 1
+
+    @guard.cached(60, fallback=None)
+    async def numbers(kind: str) -> list[int]:
+        runs.append(kind)
+        return parts() if kind == "async" else (n for n in [1])
+
+    for _ in range(2):
+        assert [list(await numbers("sync")), [n async for n in await numbers("async")]] == [[1]] * 2
+    assert runs == ["sync", "async"] * 2
 
 
 @pytest.mark.server
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
 class TestDeploys:
-    def test_other_code_makes_an_entry_stale(self, new_guard, store):
+    async def test_other_code_makes_an_entry_stale(self, new_guard, store):
         def deploy(source):
             names = {"__name__": "shop", "refused": [], "Overloaded": Overloaded}
-            exec(f"def f():\n if refused: raise Overloaded\n return {source}", names)
+            exec(f"async def f():\n if refused: raise Overloaded\n return {source}", names)
             guard = new_guard(**store)
-            return guard.cached(60)(names["f"]), names["refused"], guard
+            return in_request(guard, guard.cached(60, stale=600)(names["f"])), names["refused"]
 
-        assert deploy("{'old': 1}")[0]() == {"old": 1}
-        new, refused, guard = deploy("{'new': 1}")
+        assert await deploy("{'old': 1}")[0]() == {"old": 1}
+        new, refused = deploy("{'new': 1}")
         refused.append(True)
-        assert new() == {"old": 1}
+        assert await new() == {"old": 1}
         refused.clear()
-        testing.advance(guard, 2)  # Just after a refusal, nobody waits for a load.
-        assert new() == {"new": 1}
+        assert await new() == {"new": 1}
 
     async def test_another_response_model_is_a_miss(self, new_guard, store, engine):
         for fields in (["name", "secret"], ["name"]):

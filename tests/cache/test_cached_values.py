@@ -1,5 +1,6 @@
 """The keys and values of cached functions."""
 
+import asyncio
 import collections
 import dataclasses
 import datetime as dt
@@ -64,7 +65,7 @@ def results(annotation):
     def function(): ...
 
     function.__annotations__["return"] = annotation
-    return Results(function, is_mapped=lambda value: isinstance(value, Hero))
+    return Results(function)
 
 
 NOW = dt.datetime(2027, 1, 1, 12, 30, 0, 5)
@@ -85,6 +86,11 @@ LINE = Line(Decimal("1.10"), Colour.RED)
         (dict[int, tuple[str, ...]], {1: ("a",)}),
         (dict, {"at": NOW, "price": Decimal("2.50"), (1, 2): {uuid.uuid4()}}),
         ("list[Line]", [LINE]),
+        (int, "007"),
+        (float, 1),
+        (list[int], (True, 2.0)),
+        (Line, {"price": "1.10", "colour": "red", "more": 1}),
+        (Session, "a type that Pydantic does not know"),
     ],
 )
 def test_values_come_back_as_they_were(annotation, value):
@@ -93,18 +99,12 @@ def test_values_come_back_as_they_were(annotation, value):
     assert (restored, type(restored), repr(restored)) == (value, type(value), repr(value))
 
 
-def test_a_result_becomes_the_annotated_type_and_keeps_what_was_unset():
-    codec = results(Cart)
-    cart = codec.open(codec.dump({"id": str(uuid.uuid4()), "lines": [vars(LINE)]}))
-    assert cart.lines == [LINE]
-    assert cart.model_fields_set == {"id", "lines"}
-
-
 @pytest.mark.parametrize(
     ("annotation", "value"),
     [
         (Any, LINE),
-        (int, "text"),
+        (Cart, {"lines": [LINE]}),
+        (list[Line], [Hero(id=1)]),
         (dict[str, int], collections.Counter("aa")),
         (Doubling, Doubling(n=1)),
         (Secretive, Secretive(token="a")),
@@ -116,6 +116,18 @@ def test_a_result_becomes_the_annotated_type_and_keeps_what_was_unset():
 def test_what_would_come_back_changed_is_not_stored(annotation, value):
     with pytest.raises(Uncacheable):
         results(annotation).dump(value)
+
+
+def test_what_was_unset_stays_unset():
+    codec = results(Cart)
+    cart = codec.open(codec.dump(Cart(id=uuid.uuid4(), lines=[LINE])))
+    assert cart.model_fields_set == {"id", "lines"}
+
+
+@given(st.sampled_from([Any, int, float, str, bool, list[int], dict[str, float], Line]), st.data())
+def test_no_annotation_changes_a_result(annotation, data):
+    codec, value = results(annotation), data.draw(PLAIN)
+    assert repr(codec.open(codec.dump(value))) == repr(value)
 
 
 class Tree(BaseModel):
@@ -148,12 +160,6 @@ PLAIN = st.recursive(
     lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(SCALARS, inner),
     max_leaves=6,
 )
-
-
-@given(PLAIN)
-def test_plain_values_need_no_annotation(value):
-    codec = results(Any)
-    assert repr(codec.open(codec.dump(value))) == repr(value)
 
 
 TRICKY = st.sampled_from([1, 1.0, True, "1", b"1", (1,), [1], None, "None", "a:b", "a", "b", "_"])
@@ -210,6 +216,9 @@ def two(a, b): ...
         (lambda g: g.cached(60)(staticmethod(two)), "decorates a function"),
         (lambda g: g.cached(two), r"write @guard.cached\(ttl=60\)"),
         (lambda g: g.cached(0), "ttl must be"),
+        (lambda g: g.cached(60, per="tenant"), "per must be None, or a plain `def` function"),
+        (lambda g: g.cached(60, per=lambda request: 1), "without arguments"),
+        (lambda g: g.cached(60, per=asyncio.sleep), "plain `def`"),
         (lambda g: g.cached(60, exists="products"), "exists must be"),
         (lambda g: g.invalidate(["a"]), "a tag must be a string"),
         (lambda g: g.invalidate_on_commit(None, "a"), "session must be"),

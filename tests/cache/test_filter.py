@@ -16,7 +16,7 @@ from starlette.concurrency import run_in_threadpool
 
 from dbguard import Public
 from dbguard._cache.filter.bloom import Bloom, hash_of
-from tests.support import held, lifespan, until
+from tests.support import held, in_request, lifespan, until
 
 
 class Base(DeclarativeBase):
@@ -131,6 +131,7 @@ async def flood(shop, ids):
     return await asyncio.gather(*(shop.get(f"/{n}") for n in ids))
 
 
+@pytest.mark.slow
 async def test_a_flood_of_absent_keys_takes_few_connections(catalogue):
     responses = await flood(catalogue, [n for n in range(1000, 1300) if doubts(catalogue.keys, n)])
     assert {response.status_code for response in responses} <= {404, 503}
@@ -156,7 +157,7 @@ async def test_a_flood_gets_no_connection_while_there_is_no_room(shop, other_pro
     await until(lambda: keys.ready)
     absent = [n for n in range(1000, 1020) if doubts(keys, n)]
     async with shop.exhausted():
-        assert {await find(n) for n in absent} == {0}
+        assert {await in_request(shop.guard, find)(n) for n in absent} == {0}
     assert not loads
 
 
@@ -166,6 +167,7 @@ def insert_unseen(engine, ids):
         db.exec_driver_sql("INSERT INTO filtered_products VALUES (?, '', '')", [(n,) for n in ids])
 
 
+@pytest.mark.slow
 async def test_a_row_that_the_filter_lacks_is_never_missing(catalogue, other_program):
     insert_unseen(other_program, range(200, 400))
     assert [page.json() for page in await flood(catalogue, range(200, 215))] == [*range(200, 215)]

@@ -14,6 +14,7 @@ import pytest
 import redis
 import sqlalchemy as sa
 from fastapi import FastAPI
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from dbguard import GuardMiddleware, Public
@@ -258,10 +259,95 @@ def test_a_script_fails_while_redis_is_down(worker):
 
 @local
 @pytest.mark.real_time
-def test_what_a_commit_could_not_invalidate_is_logged_at_the_end(worker, caplog):
-    after_the_commit(stock := worker(redis=f"redis://127.0.0.1:{free_port()}"))
-    stock.guard.close()
-    assert "1 tags were never invalidated" in caplog.text
+def test_a_script_without_an_engine_fails(worker):
+    stock = worker()
+    assert stock() == 10
+    command = [sys.executable, "-c", "import dbguard; dbguard.Guard().invalidate('stock')"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, "pass the app's engine" in ended.stderr) == (1, True)
+
+
+@local
+@pytest.mark.parametrize("way", ["commit", "block", "afterwards", "async"])
+async def test_a_scripts_commit_stands_and_raises_while_redis_is_frozen(
+    worker, redis_server, async_engine, way
+):
+    stock = worker(redis=redis_server.url())
+    assert stock() == 10
+    redis_server.freeze()
+
+    async def sell():
+        if way == "async":
+            async with AsyncSession(async_engine()) as db, db.begin():
+                await db.execute(SELL)
+                stock.guard.invalidate_on_commit(db, "stock")
+        elif way == "afterwards":
+            after_the_commit(stock)
+        else:
+            with session.begin() if way == "block" else contextlib.nullcontext():
+                session.execute(SELL)
+                stock.guard.invalidate_on_commit(session, "stock")
+                way == "commit" and session.commit()
+
+    with Session(stock.engine) as session:
+        with pytest.raises(ConnectionError, match="no worker has heard"):
+            await sell()
+        assert session.scalar(STOCK) == 9
+    redis_server.thaw()
+
+
+@local
+@pytest.mark.parametrize("served_by", ["the middleware", "a lane"])
+async def test_a_request_succeeds_and_is_heeded_while_redis_is_frozen(
+    worker, redis_server, served_by
+):
+    writer, reader, app = (
+        worker(redis=redis_server.url()),
+        worker(redis=redis_server.url()),
+        FastAPI(),
+    )
+    assert writer() == reader() == 10
+
+    def sell():
+        with Session(writer.engine) as db, db.begin():
+            db.execute(SELL)
+            writer.guard.invalidate_on_commit(db, "stock")
+
+    if served_by == "a lane":
+        sell = writer.guard.lane("orders")(sell)
+    else:
+        app.add_middleware(GuardMiddleware, guard=writer.guard)
+    app.post("/")(sell)
+    redis_server.freeze()
+    async with client(app) as http:
+        assert ((await http.post("/")).status_code, reader()) == (200, 9)
+    writer.guard.close()  # It never gets to repeat the invalidation.
+    redis_server.thaw()
+    await until(lambda: reader.guard.snapshot().cache.redis == "up")
+    assert reader() == worker(redis=redis_server.url())() == 9
+
+
+@local
+@pytest.mark.parametrize("with_the_app", [False, True])
+@pytest.mark.parametrize("may_run_info", [False, True])
+def test_a_redis_that_restarts_from_its_snapshot_revives_nothing(
+    worker, redis_server, with_the_app, may_run_info
+):
+    def new_worker():
+        redis_server.execute("ACL", "SETUSER", "shop", "on", ">pw", "~*", "+@all", rights)
+        return worker(redis=f"redis://shop:pw@127.0.0.1:{redis_server.port}")
+
+    rights = "+info" if may_run_info else "-info"
+    stock = new_worker()
+    assert stock() == 10
+    redis_server.execute("SAVE")
+    after_the_commit(stock)
+    if with_the_app:
+        stock.guard.close()
+    redis_server.kill()
+    redis_server.start()
+    assert new_worker()() == 9
+    assert with_the_app or stock() == 9
 
 
 @local

@@ -1,6 +1,7 @@
 """Loading entries ahead of their callers."""
 
 import asyncio
+import contextvars
 
 import pytest
 import sqlalchemy as sa
@@ -17,11 +18,9 @@ def guard_options(store):
 
 
 def counting(guard, values, **options):
-    take = values.pop  # A list in the closure would be part of the key.
-
     @guard.cached(60, **options)
     async def price(item: int) -> int:
-        value = take(0)
+        value = values.pop(0)
         if isinstance(value, Exception):
             raise value
         return await value if isinstance(value, asyncio.Future) else value
@@ -90,7 +89,7 @@ def answers(shop):
     answers = []
 
     @shop.app.get("/feed/{city}")
-    @shop.guard.protect(cache=Public(60, vary="X-Size"), fallback="fallback")
+    @shop.guard.protect(cache=Public(60, per=None, vary="X-Size"), fallback="fallback")
     async def feed(request: Request):
         await shop.query()
         if isinstance(answer := answers.pop(0), Exception):
@@ -149,3 +148,21 @@ async def test_under_a_root_path_and_a_mount(new_guard, store):
     async with client(app, "https://shop", root_path="/eu") as http:
         assert (await http.get("/eu/api/feed")).status_code == 200
     assert loads == [1]
+
+
+async def test_a_job_refreshes_what_requests_get_whatever_middleware_sets(shop):
+    prices, request_id = iter([1, 2]), contextvars.ContextVar("rid")
+
+    @shop.app.middleware("http")
+    async def number(request, call_next):
+        request_id.set(object())
+        return await call_next(request)
+
+    @shop.app.get("/")
+    @shop.guard.cached(60)
+    async def price() -> int:
+        return next(prices)
+
+    assert (await shop.get("/")).json() == 1
+    await shop.guard.job("prices")(price.refresh)()
+    assert (await shop.get("/")).json() == 2

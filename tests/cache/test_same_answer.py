@@ -1,5 +1,5 @@
 """Any unmarked answer is one that the plain app could have given that caller, within `ttl` and
-since the last invalidation. The plain app is the oracle."""
+since the last invalidation. Only an overload gives a marked one. The plain app is the oracle."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from typing import Annotated
 
 import pytest
 import sqlalchemy as sa
-from fastapi import Depends, FastAPI, Header, Request, Response
+from fastapi import Cookie, Depends, FastAPI, Header, Response
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
@@ -29,14 +29,14 @@ CALLERS = [
     {"x-tenant": tenant, "x-user": user, "cookie": f"currency={currency}"}
     for tenant, (user, currency) in itertools.product(TENANTS, [("ann", "EUR"), ("bob", "USD")])
 ]
-PATHS = ("page", "composed", "mine", "nested", "by-context")
+PATHS = ("page", "composed", "mine", "nested", "by-context", "by-global")
 stock = sa.Table("stock", sa.MetaData(), sa.Column("item"), sa.Column("n"), schema="tenant")
 tenant = contextvars.ContextVar("tenant")
 
 
 def make_app(engine, guard):
     """Without a guard, the decorators are left out."""
-    app = FastAPI()
+    app, chosen = FastAPI(), {}
     cached = guard.cached if guard else lambda *_, **__: lambda function: function
     protect = guard.protect if guard else lambda **_: lambda function: function
     if guard:
@@ -44,11 +44,12 @@ def make_app(engine, guard):
 
     @app.middleware("http")
     async def pick_tenant(request, call_next):
-        tenant.set(request.headers["x-tenant"])
+        tenant.set(chosen.update(name=request.headers["x-tenant"]) or chosen["name"])
         return await call_next(request)
 
-    def new_session():
-        return Session(engine.execution_options(schema_translate_map={"tenant": tenant.get()}))
+    def new_session(name=None):
+        schemas = {"tenant": name or tenant.get()}
+        return Session(engine.execution_options(schema_translate_map=schemas))
 
     def session():
         with new_session() as db:
@@ -68,11 +69,11 @@ def make_app(engine, guard):
 
     Db = Annotated[Session, Depends(session)]
 
-    @cached(TTL, key="{item}", tags="item:{item}")
+    @cached(TTL, per=None, stale=2 * TTL, tags="item:{item}")
     def count(db: Session, item: int) -> int:
         return read(db, item)
 
-    @cached(TTL, key="{item}")
+    @cached(TTL, per=None, fallback="some left")
     def label(db: Session, item: int) -> str:
         return f"{count(db, item)} left"
 
@@ -81,10 +82,16 @@ def make_app(engine, guard):
         with new_session() as db:
             return read(db, item)
 
+    @app.get("/by-global/{item}")
+    @cached(TTL, per=lambda: chosen["name"], tags="item:{item}")
+    def by_global(item: int) -> int:
+        with new_session(chosen["name"]) as db:
+            return read(db, item)
+
     @app.get("/page/{item}")
-    @protect(cache=Public(TTL, tags="item:{item}"))
-    def page(item: int, db: Db, request: Request):
-        return read(db, item), request.cookies.get("currency")
+    @protect(cache=Public(TTL, tags="item:{item}"), fallback=[])
+    def page(item: int, db: Db, currency: Annotated[str, Cookie()]):
+        return read(db, item), currency
 
     @app.get("/composed/{item}")
     @protect(cache=Public(TTL))
@@ -92,7 +99,7 @@ def make_app(engine, guard):
         return label(db, item)
 
     @app.get("/mine/{item}")
-    @cached(TTL, key="{item}", tags="item:{item}")
+    @cached(TTL, key="{user.name}", tags="item:{item}")
     def mine(item: int, db: Db, user: Annotated[object, Depends(user)]) -> list[int | str]:
         return [read(db, item), user.name]
 
@@ -151,9 +158,12 @@ class World:
         right = answer(await self.plain.get(url, headers=caller))
         with testing.exhausted(self.guards[worker]) if overloaded else contextlib.nullcontext():
             got = await self.workers[worker].get(url, headers=caller)
-        if "x-dbguard" in got.headers:
-            return
         since = [at for *what, at in self.former[item] if what == [url, caller, answer(got)]]
+        if mark := got.headers.get("x-dbguard"):
+            # A stale copy is an answer that this caller could have had since the last invalidation.
+            assert overloaded
+            assert mark != "stale" or answer(got) == right or since
+            return
         assert answer(got) == right or (since and self.now - max(since) <= TTL)
         self.outcomes[path] += overloaded  # Only the cache can have answered.
 
@@ -202,7 +212,9 @@ async def play(steps, workers, options, outcomes):
             guard = None
             if number:
                 name = folder.rpartition("/")[2]
-                guard = Guard(engine, name=name, registry=CollectorRegistry(), **options)
+                guard = Guard(
+                    engine, name=name, per=tenant.get, registry=CollectorRegistry(), **options
+                )
                 stack.callback(guard.close)
                 guards.append(guard)
             await stack.enter_async_context(lifespan(app := make_app(engine, guard)))
@@ -214,6 +226,7 @@ async def play(steps, workers, options, outcomes):
         await settled(*guards)  # A refresh must not outlast its engine.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_cache_gives_what_the_plain_app_could_have(store, workers):
     outcomes = Counter()
@@ -224,4 +237,4 @@ def test_the_cache_gives_what_the_plain_app_could_have(store, workers):
         asyncio.run(play(steps, workers, store, outcomes))
 
     check()
-    assert {path for path, hits in outcomes.items() if hits} == set(PATHS) - {"mine"}
+    assert {path for path, hits in outcomes.items() if hits} == set(PATHS)

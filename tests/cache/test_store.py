@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,7 +42,7 @@ def test_an_entry_is_served_until_one_of_its_own_tags_is_invalidated(steps):
             store.invalidate(tags, now)
             expected = {k: each for k, each in expected.items() if tags.isdisjoint(each.tags)}
         else:
-            expected[key] = Entry(Loaded("value", 1), now, 600, 600, tuple(tags))
+            expected[key] = Entry(Loaded("value", 1), now, 600, 600, tuple(tags), str(key))
             assert store.put(key, expected[key], now)
         assert {k: found for k in range(6) if (found := store.get(k, now))} == expected
         assert store.size == sum(each.size for each in expected.values())
@@ -60,6 +61,7 @@ def test_misses_cannot_evict_real_entries_and_used_ones_stay():
     assert not store.get("unused", 1)
 
 
+@pytest.mark.slow
 async def test_real_memory_follows_the_bound(async_engine, new_guard, registry):
     shop = Shop(engine := async_engine(), new_guard(engine, cache_bytes=300_000), registry)
 

@@ -95,7 +95,8 @@ async def test_a_call_with_other_arguments_is_never_dropped(new_guard, store):
         mailed.append(to)
         await go.wait()
 
-    here, there = (new_guard(**store).job("mail")(mail) for _ in range(2))
+    tenant = contextvars.ContextVar("tenant", default="first")
+    here, there = (new_guard(**store, per=tenant.get).job("mail")(mail) for _ in range(2))
     running = asyncio.create_task(here("ann"))
     await until(lambda: mailed)
     for job in (here, there):
@@ -103,7 +104,7 @@ async def test_a_call_with_other_arguments_is_never_dropped(new_guard, store):
         for other in ("bob", object()):
             with pytest.raises(Overloaded, match="was not run"):
                 await job(other)
-        token = (tenant := contextvars.ContextVar("tenant")).set("another")
+        token = tenant.set("another")
         with pytest.raises(Overloaded, match="was not run"):
             await job("ann")
         tenant.reset(token)
@@ -355,6 +356,34 @@ class TestRedisFaults:
                 assert await other.call() is None
         one.go.set()
         assert (await running, runs) == ("done", [one])
+
+    async def test_only_one_run_commits_after_a_flush(
+        self, new_guard, store, redis_server, sync_engine, monkeypatch
+    ):
+        # The first worker sends no heartbeat in time to restore its lease.
+        monkeypatch.setattr("dbguard._adapters.redis.connection.HEARTBEAT_EVERY", 60)
+        with sync_engine().begin() as db:
+            db.exec_driver_sql("CREATE TABLE sent (worker)")
+
+        def start_worker(name, meanwhile):
+            guard = new_guard(engine := sync_engine(), redis=redis_server.url())
+
+            @guard.job("mail")
+            def mail():
+                meanwhile()
+                with engine.begin() as db:
+                    db.exec_driver_sql("INSERT INTO sent VALUES (?)", (name,))
+
+            contextvars.Context().run(mail)
+
+        def flush_and_start_another():
+            redis_server.execute("FLUSHALL")
+            start_worker("second", lambda: None)
+
+        with pytest.raises(Overloaded, match="lost its lease"):
+            await asyncio.to_thread(start_worker, "first", flush_and_start_another)
+        with sync_engine().connect() as db:
+            assert db.exec_driver_sql("SELECT worker FROM sent").all() == [("second",)]
 
     async def test_a_flush_adds_no_run(self, worker, redis_server, runs):
         one = worker(every=3600)

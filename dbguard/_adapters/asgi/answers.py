@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Send
 
 from dbguard._adapters.asgi.frameworks import copy_of_response
 from dbguard._core.errors import Overloaded
@@ -84,14 +84,8 @@ class Answer:
     async def make(self, request: Request) -> Response:
         """A response that the caller is free to change."""
         if self._function is None:
-            response = self._fixed
-        else:
-            if inspect.iscoroutinefunction(self._function):
-                value = self._function(request)
-            else:
-                value = await run_in_threadpool(self._function, request)
-            response = self._response(await value if inspect.isawaitable(value) else value)
-        return copy_of_response(response)
+            return copy_of_response(self._fixed)
+        return copy_of_response(self._response(await called(self._function, request)))
 
     def _response(self, value: Any) -> Response:
         if isinstance(value, Response):
@@ -103,6 +97,20 @@ class Answer:
                 f"{self._setting} must be a JSON value, a Response or a function of the request, "
                 f"and this {type(value).__name__} cannot be written as JSON"
             ) from None
+
+
+async def called(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call one of the app's sync or async functions, without blocking the event loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    value = await run_in_threadpool(function, *arguments)
+    return await value if inspect.isawaitable(value) else value
+
+
+async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> None:
+    """Send a whole response. Pass a new list of `headers`, as middleware changes it in place."""
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 def marked(headers: Iterable[Sequence[bytes]], how: str) -> Headers:

@@ -10,12 +10,16 @@ from urllib.parse import parse_qsl
 from starlette.requests import HTTPConnection, Request, cookie_parser
 from starlette.types import Scope
 
-from dbguard._adapters.asgi.dependencies import is_credential
 from dbguard._core.log import LogOnce
 
 SHORTEST_SECRET = 8
 """The fewest characters for which a partial match with a credential counts in `is_secret`."""
 _KEY_HEADER = re.compile(rb"api.?key|(?:auth|access).?token")
+_CREDENTIAL = re.compile(
+    r"auth|token|api.?key|(^|[-_.])(key|sid|cookie)$|secret|sess|jwt|passw|credential|signature|login",
+    re.IGNORECASE,
+)
+"""Names under which callers usually prove who they are. A wrong match changes no answer."""
 
 
 class Callers:
@@ -45,8 +49,7 @@ def default_caller(scope: Scope) -> tuple[str, bool]:
     The name is its `Authorization` header, else its API key, its session cookies or its address.
     """
     key = cookies = b""
-    for watched, value in scope["headers"]:
-        name = watched[:]  # Copy it, or comparing it would count as a read by the app.
+    for name, value in scope["headers"]:
         if name == b"authorization" and value:
             return value.decode("latin-1"), True
         if name == b"cookie":
@@ -57,20 +60,20 @@ def default_caller(scope: Scope) -> tuple[str, bool]:
         return key.decode("latin-1"), True
     if cookies:
         pairs = sorted(cookie_parser(cookies.decode("latin-1")).items())
-        if session := [value for name, value in pairs if is_credential(name)]:
+        if session := [value for name, value in pairs if _CREDENTIAL.search(name)]:
             return repr(session), True
     return str(client[0]) if (client := scope.get("client")) else "", False
 
 
 def is_secret(given: str, scope: Scope) -> bool:
     """Whether the app's name for a caller is, or holds, one of the request's credentials."""
-    pairs = [
-        (name[:].decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
-    ]
+    pairs = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]]
     cookies = [x for name, value in pairs if name == "cookie" for x in cookie_parser(value).items()]
     pairs = [pair for pair in pairs if pair[0] != "cookie"] + cookies
     pairs += parse_qsl(scope.get("query_string", b"").decode("latin-1"))
-    values = [value.rpartition(" ")[2] for name, value in pairs if value and is_credential(name)]
+    values = [
+        value.rpartition(" ")[2] for name, value in pairs if value and _CREDENTIAL.search(name)
+    ]
     return any(
         given == value
         or (len(value) >= SHORTEST_SECRET and value in given)

@@ -1,8 +1,7 @@
 """What an endpoint's signature and FastAPI dependencies say about it."""
 
 import inspect
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, get_args
 
@@ -10,18 +9,10 @@ from pydantic import AliasChoices, BaseModel
 
 from dbguard._adapters.asgi import frameworks
 from dbguard._adapters.asgi.discovery import Endpoint
-from dbguard._core.context import current
 from dbguard._core.policy import CREDENTIALS
 
-_CREDENTIAL = re.compile(
-    r"auth|token|api.?key|(^|[-_.])(key|sid|cookie)$|secret|sess|jwt|passw|credential|signature|login",
-    re.IGNORECASE,
-)
-
-
-def is_credential(name: str) -> bool:
-    """Whether a header or cookie is one by which callers usually prove who they are."""
-    return _CREDENTIAL.search(name) is not None
+_HANDLER = "get_route_handler"
+"""The method of a FastAPI route that reads the request. A route class of the app's may wrap it."""
 
 
 def handlers(found: Endpoint, method: str) -> Iterator[Any]:
@@ -43,8 +34,7 @@ def handlers(found: Endpoint, method: str) -> Iterator[Any]:
 
 
 def calls(found: Endpoint, method: str) -> list[Any]:
-    nodes = (node.call for node in _walk(found.dependant) if node.call is not _passed)
-    return [*handlers(found, method), *nodes]
+    return [*handlers(found, method), *(node.call for node in _nodes(found))]
 
 
 def uses_threads(found: Endpoint, method: str) -> bool:
@@ -58,68 +48,28 @@ def uses_threads(found: Endpoint, method: str) -> bool:
 
 def credential(found: Endpoint) -> str | None:
     """The way in which the route signs callers in, if it declares one."""
-    for node in _walk(found.dependant):
+    for node in _nodes(found):
         if _is_scheme(node):
             return f"the security dependency {type(node.call).__name__}"
         if getattr(node, "own_oauth_scopes", None) or getattr(node, "security_scopes", None):
             return "a dependency with security scopes"
-        for name in filter(is_credential, _declared(node.cookie_params)):
-            return f"the cookie {name!r}"
     named = sorted(declared_headers(found) & CREDENTIALS)
     return f"the header {named[0].decode()!r}" if named else None
 
 
 def takes_request(found: Endpoint) -> bool:
-    root = found.dependant
-    return root is None or bool(root.request_param_name or root.http_connection_param_name)
-
-
-def watch_checks(found: Endpoint) -> bool:
-    """Whether the route may check a credential. If so, add a dependency that notes a pass.
-
-    If the endpoint itself takes the credential, its check cannot be seen, so no request passes.
-    """
-    root = found.dependant
-    if root is None:
-        return False
-    if _takes_credential(root) or any(d.name and _is_scheme(d) for d in root.dependencies):
-        return True
-    checks = [at for at, each in enumerate(root.dependencies) if _may_check(each)]
-    if checks:
-        # FastAPI skips a dependency whose parameters are invalid, and goes on to the next.
-        skippable = any(
-            node.header_params
-            or node.cookie_params
-            or node.query_params
-            or node.path_params
-            or node.body_params
-            for at in checks
-            for node in _walk(root.dependencies[at])
-        )
-        frameworks.add_dependency(
-            root, len(root.dependencies) if skippable else checks[-1] + 1, _passed
-        )
-    return bool(checks)
-
-
-async def _passed() -> None:
-    if (request := current.get()) is not None:
-        request.checked = request.failure is None
-
-
-def _may_check(dependency: Any) -> bool:
-    """Whether a dependency may check a credential. An unnamed one exists only to raise."""
-    return dependency.name is None or any(
-        _is_scheme(node)
-        or _takes_credential(node)
-        or node.request_param_name
+    """Whether any of the route's code is given the whole request, or all headers or cookies."""
+    handler = getattr(type(getattr(found.route, "original_route", found.route)), _HANDLER, None)
+    return not frameworks.is_own(handler) or any(
+        node.request_param_name
         or node.http_connection_param_name
-        for node in _walk(dependency)
+        or any(
+            model.model_config.get("extra") == "allow"
+            for field in (*node.header_params, *node.cookie_params)
+            for model in _models(field.field_info)
+        )
+        for node in _nodes(found)
     )
-
-
-def _takes_credential(node: Any) -> bool:
-    return any(map(is_credential, _declared([*node.header_params, *node.cookie_params])))
 
 
 def _is_scheme(node: Any) -> bool:
@@ -136,24 +86,31 @@ def declared_headers(found: Endpoint) -> frozenset[bytes]:
     """Every name under which a declared header parameter could be sent."""
     return frozenset(
         spelling.lower().encode()
-        for node in _walk(found.dependant)
+        for node in _nodes(found)
         for name in _declared(node.header_params)
         for spelling in (name, name.replace("_", "-"))
     )
 
 
+def declared_cookies(found: Endpoint) -> set[str]:
+    return {name for node in _nodes(found) for name in _declared(node.cookie_params)}
+
+
 def path_types(found: Endpoint) -> dict[str, Any]:
     return {
         field.alias: field.field_info.annotation
-        for node in _walk(found.dependant)
+        for node in _nodes(found)
         for field in node.path_params
     }
 
 
-def _names(name: str, info: Any) -> Iterator[str]:
+def _models(info: Any) -> list[type[BaseModel]]:
     kinds = (info.annotation, *get_args(info.annotation))
-    models = [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]
-    for model in models:
+    return [each for each in kinds if isinstance(each, type) and issubclass(each, BaseModel)]
+
+
+def _names(name: str, info: Any) -> Iterator[str]:
+    for model in _models(info):
         for member in model.model_fields.items():
             yield from _names(*member)
     alias = info.validation_alias
@@ -162,8 +119,20 @@ def _names(name: str, info: Any) -> Iterator[str]:
     yield from explicit or [name]
 
 
-def _walk(dependant: Any) -> Iterator[Any]:
-    if dependant is not None:
-        yield dependant
-        for child in dependant.dependencies:
-            yield from _walk(child)
+def _nodes(found: Endpoint) -> list[Any]:
+    """The endpoint and its dependencies, each followed by any that the app overrides it with."""
+    provider = getattr(found.route, "dependency_overrides_provider", None)
+    return list(_walk(found.dependant, getattr(provider, "dependency_overrides", {})))
+
+
+def _walk(node: Any, overrides: Mapping[Any, Any]) -> Iterator[Any]:
+    if node is None:
+        return
+    yield node
+    for child in node.dependencies:
+        yield from _walk(child, overrides)
+    if overrides and node.call in overrides:
+        from fastapi.dependencies.utils import get_dependant  # noqa: PLC0415 (FastAPI is optional)
+
+        other = {call: instead for call, instead in overrides.items() if call is not node.call}
+        yield from _walk(get_dependant(path=node.path, call=overrides[node.call]), other)

@@ -21,6 +21,8 @@ class Endpoint:
     endpoint: Any = None
     opaque: bool = False
     """A mounted app whose routes cannot be listed."""
+    hidden: bool = False
+    """Stands for the routes behind a class that dbguard does not know."""
     dependant: Any = None
     """FastAPI's tree of the endpoint's dependencies."""
     model: Any = None
@@ -67,6 +69,7 @@ def discover(routes: Iterable[Any], above: Endpoint) -> Iterator[Endpoint]:
                 f"dbguard cannot list those behind the class {type(declared).__name__}. Their "
                 'requests share the lane "unmatched", and no declaration applies to them.'
             )
+            yield replace(here, hidden=True)
 
 
 def _below(route: Any, here: Endpoint) -> Iterator[Endpoint]:

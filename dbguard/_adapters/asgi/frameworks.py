@@ -5,33 +5,28 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 import starlette
 from starlette.applications import Starlette
-from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.routing import Host, Mount, Router
-from starlette.types import ASGIApp, Scope
+from starlette.types import ASGIApp
 
 from dbguard._core.log import LogOnce
-
-COOKIES = "dbguard.cookies"
-"""The key in a scope whose value, if present, is what `request.cookies` returns."""
-SCOPE_KEYS = ("fastapi", "starlette")
-"""Prefixes of the scope keys that the frameworks use for themselves."""
 
 _OWN = ("starlette.", "fastapi.")
 _FOR_ERRORS = {"ServerErrorMiddleware", "ExceptionMiddleware", "ExceptionTelemetryMiddleware"}
 _FOR_BODIES = {"AsyncExitStackMiddleware", "AppBodyLimitMiddleware", "RequestBodyLimitMiddleware"}
+_RUN_APP_CODE = {"BaseHTTPMiddleware", "AuthenticationMiddleware"}
+"""Middleware of Starlette's that calls a function or a backend of the app's."""
 
 apps = weakref.WeakSet[Starlette]()
 log = LogOnce("Routes")
 
 
 def on_build(wrap: Callable[[Starlette, ASGIApp], ASGIApp]) -> None:
-    """Pass each app's middleware stack through `wrap` as it is built, and patch `cookies`.
+    """Pass each app's middleware stack through `wrap` as it is built.
 
     A middleware cannot do this itself, since it is given only what is inside it. `Stack` has no
     `__get__`, so reading the attribute works as before.
@@ -43,12 +38,6 @@ def on_build(wrap: Callable[[Starlette, ASGIApp], ASGIApp]) -> None:
             vars(app)["middleware_stack"] = None if stack is None else wrap(app, stack)
 
     Starlette.middleware_stack = Stack()  # type: ignore[assignment]
-    original = vars(HTTPConnection)["cookies"].fget
-
-    def cookies(self: HTTPConnection) -> Any:
-        return self.scope[COOKIES] if COOKIES in self.scope else original(self)
-
-    HTTPConnection.cookies = property(cookies)  # type: ignore[assignment,method-assign]
 
 
 def check() -> None:
@@ -72,10 +61,25 @@ def chain(app: Any) -> Iterator[Any]:
 def is_plain(link: Any) -> bool:
     """Whether `link` is a part of the framework that a cached or fixed answer can safely skip."""
     if isinstance(link, Starlette | Router):
-        return _own(type(link).__call__)
+        return is_own(type(link).__call__)
     if inspect.ismethod(link):
-        return _own(link)
-    return _own(type(link)) and type(link).__name__ in _FOR_ERRORS | _FOR_BODIES
+        return is_own(link)
+    return is_own(type(link)) and type(link).__name__ in _FOR_ERRORS | _FOR_BODIES
+
+
+def custom_middleware(links: Iterable[Any]) -> str:
+    """The name of the first middleware that is neither the framework's nor dbguard's, if any."""
+    for link in links:
+        # A mounted app builds its stack only for its first request, so look at what was added.
+        for each in (link, *(entry.cls for entry in getattr(link, "user_middleware", ()))):
+            each = getattr(each, "func", each)
+            kind = each if inspect.isclass(each) else type(each)
+            called = next((k for k in kind.__mro__ if "__call__" in vars(k)), kind)
+            code = each if inspect.isroutine(each) else called
+            ours = str(code.__module__).startswith("dbguard.")
+            if not (is_own(code) or ours) or code.__name__ in _RUN_APP_CODE:
+                return str(getattr(each, "__name__", kind.__name__))
+    return ""
 
 
 def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -103,7 +107,7 @@ def route_lists(routes: list[Any]) -> list[list[Any]]:
 
 
 def matches_by_path(declared: Any) -> bool:
-    return _own(getattr(type(declared), "matches", None))
+    return is_own(getattr(type(declared), "matches", None))
 
 
 def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
@@ -120,7 +124,7 @@ def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
     for link in chain(app):
         if isinstance(link, kind):
             return link, outside, True
-        if found := link is endpoint or (inspect.isfunction(link) and _own(link)):
+        if found := link is endpoint or (inspect.isfunction(link) and is_own(link)):
             break
         outside.append(link)
     if found and not all(map(is_plain, outside)):
@@ -138,30 +142,7 @@ def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
             "lanes, but their pages are not cached, and `degrade` has no effect on them."
         )
         return None, outside, False
-    return handle, outside, found and _own(getattr(type(declared), "handle", None))
-
-
-def add_dependency(dependant: Any, position: int, call: Callable[[], Any]) -> None:
-    from fastapi.dependencies.utils import get_dependant  # noqa: PLC0415 (FastAPI is optional)
-
-    if all(each.call is not call for each in dependant.dependencies):
-        dependant.dependencies.insert(position, get_dependant(path="", call=call))
-
-
-def is_reading(frame: FrameType | None) -> bool:
-    """Whether the code that iterates over a request's inputs is the framework's, not the app's."""
-    passed = ("starlette.datastructures", "collections.abc", "_collections_abc")
-    while frame and (
-        frame.f_globals.get("__name__") in passed or frame.f_code.co_name == "__iter__"
-    ):
-        frame = frame.f_back
-    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_OWN)
-
-
-def own_keys(scope: Scope) -> Scope:
-    """The frameworks' own entries in `scope`, copied for another request to the same route."""
-    own = {key: value for key, value in scope.items() if str(key).startswith(SCOPE_KEYS)}
-    return own | ({"fastapi": own["fastapi"].copy()} if "fastapi" in own else {})
+    return handle, outside, found and is_own(getattr(type(declared), "handle", None))
 
 
 def copy_of_response(response: Response) -> Response:
@@ -171,5 +152,6 @@ def copy_of_response(response: Response) -> Response:
     return response
 
 
-def _own(thing: Any) -> bool:
+def is_own(thing: Any) -> bool:
+    """Whether a class or function is the framework's own."""
     return str(getattr(thing, "__module__", "")).startswith(_OWN)

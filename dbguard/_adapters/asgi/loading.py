@@ -1,138 +1,215 @@
-"""Runs a `Public` route's endpoint, and records its page."""
+"""Runs a `Public` route's endpoint for one request, and stores the page on its way out."""
 
 import asyncio
+from collections.abc import Callable
 from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from starlette.middleware.exceptions import ExceptionMiddleware
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._adapters.asgi.answers import Headers
-from dbguard._adapters.asgi.page import Page, listed, objection
-from dbguard._adapters.asgi.route import Route
+from dbguard._adapters.asgi import frameworks
+from dbguard._adapters.asgi.answers import Headers, called
+from dbguard._adapters.asgi.page import PASS, Page, loaded, objection
+from dbguard._adapters.asgi.responder import Responder
 from dbguard._cache.entry import LARGEST_VALUE, OUTAGES
 from dbguard._cache.keys import Uncacheable
-from dbguard._cache.source import Degraded, KeyChanged, Outage
-from dbguard._core.context import RequestContext, RouteState, current
-from dbguard._core.errors import Overloaded
-from dbguard._core.waiting import spawn
+from dbguard._cache.load import Load
+from dbguard._core.errors import Overloaded, caused_by_overload
+
+if TYPE_CHECKING:
+    from dbguard._adapters.asgi.public import PublicRoute
+    from dbguard._adapters.asgi.request import HttpRequest
+
+BYPASS = (b"cache-status", b"dbguard; fwd=bypass")
 
 
-class Broken(Exception):
-    """The app failed for reasons of its own."""
+class _Unwanted(OSError):
+    """Stops a streamed response that nobody reads, as a server does when its client has left."""
 
 
-class _Discarded(Exception):
-    """Stops a load whose response nobody will use, since each caller runs the endpoint itself."""
+class PageLoad:
+    """The request's own client gets the app's whole response, whether or not that is stored."""
 
-
-class PageLoad(RequestContext):
-    _asked = _whole = _discarded = False
-    _status = 0
-    own: Page | Exception | None = None
-    """The app's response or exception. If it cannot be shared, the load's first caller gets it."""
-
-    def __init__(self, route: Route, state: RouteState, scope: Scope, read: set[bytes]) -> None:
-        super().__init__(state)
-        self._route, self._read, self.tags = route, read, set()
-        self._answer: asyncio.Future[Page] = asyncio.get_running_loop().create_future()
-        self._over = asyncio.Event()
-        self._headers: Headers = []
+    def __init__(
+        self, public: "PublicRoute", request: "HttpRequest", load: Load, send: Send | None
+    ) -> None:
+        self._public, self._request, self._load = public, request, load
+        self._send = send
+        """None if the client has had another answer, or if there is no client."""
+        self._forward = public.forward_status(load.call)
+        self._start: Message | None = None
+        """The start of a response that is held back until it is complete."""
         self._body = bytearray()
-        self.vary: frozenset[bytes] = frozenset()
-        self.running = spawn(self._run(route.hook.app, scope), copy_context())
+        self._by_handler = False
+        self.objection = "the app sent no response"
+        """Why no page was stored, if none was."""
 
-    async def page(self) -> Page:
-        """Return as soon as the response is complete. Background tasks go on in `running`."""
-        task = self.running
-        task.add_done_callback(lambda _: self._answer.cancel())
-        try:
-            return await self._answer
-        except asyncio.CancelledError:
-            task.cancel()
-            await asyncio.wait([task])
-            raise
-
-    async def _run(self, app: ASGIApp, scope: Scope) -> None:
-        current.set(self)
-        self.task = asyncio.current_task()
-        # A class-based endpoint relies on the app's middleware to answer an HTTPException.
-        handlers = getattr(scope.get("app"), "exception_handlers", {})
-        app = ExceptionMiddleware(
-            app, {k: v for k, v in handlers.items() if k not in (500, Exception)}
-        )
-        try:
-            await self.enter(self.route_state.during)
-            await app(scope, self._receive, self._send)
-            self._settle(self.failure or Broken("the app sent no response"))
-        except (Exception, asyncio.CancelledError) as error:
-            if self.refused_by(error):
-                self._settle(self.failure or Overloaded())
-            elif isinstance(error, asyncio.CancelledError):
+    async def run(self, scope: Scope, receive: Receive) -> None:
+        request, load = self._request, self._load
+        request.tags, request.has_substitute = set(), load.call.has_substitute
+        request.degrade = self._refused
+        with load.running():
+            try:
+                await Responder(request, True).run(self._app(scope), scope, receive, self._record)
+            except Exception as error:
+                load.refuse(Overloaded()) if caused_by_overload(error) else load.fail()
                 raise
-            elif self._discarded or isinstance(error, Uncacheable | KeyChanged):
-                self._settle(error)
-            elif self._whole:
-                self._route.log.problem("the work after a load's response failed", error)
-            else:
-                self.own, broken = error, Broken("the app raised an exception")
-                broken.__cause__ = error
-                self._settle(broken)
-        finally:
-            self.move(None)
-            self.task, self.interrupted = None, False
-            await self.scopes.close()
 
-    async def _receive(self) -> Message:
-        if not self._asked:
-            self._asked = True
-            return {"type": "http.request", "body": b"", "more_body": False}
-        await self._over.wait()
-        return {"type": "http.disconnect"}
-
-    async def _send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._status, self.refusable = message["status"], False
-            self._headers = [(bytes(n).lower(), bytes(v)) for n, v in message.get("headers", ())]
-            self.vary = listed(self._headers, b"vary")
-            streamed = all(name != b"content-length" for name, _ in self._headers)
-            if streamed and 200 <= self._status < 300 and self._status != 204:
-                self._settle(self._verdict())
-        elif message["type"] == "http.response.body":
-            if len(self._body) + len(body := message.get("body", b"")) > LARGEST_VALUE:
-                self._settle(Uncacheable(f"its body is over {LARGEST_VALUE} bytes"))
-            else:
-                self._body += body
-            if not message.get("more_body"):
-                if not self._discarded:
-                    self.own = Page(self._status, self._headers, bytes(self._body), None, self.vary)
-                self._settle(self._verdict())
-                self._whole = True
-                self._over.set()
-                self.move(self.route_state.after)
-        if self._discarded:
-            raise _Discarded
-        if self._whole:
-            await self.enter(self.route_state.after)
-
-    def _verdict(self) -> Page | Exception:
-        status, vary = self._status, self.vary | self._read
-        reason = objection(status, self._headers, vary)
-        page = Page.of(status, self._headers, bytes(self._body), vary)
-        if self.failure is not None and not (self.recovered and 400 <= status < 500):
-            return Degraded(page, "fallback") if not reason and status < 400 else self.failure
-        if self.degraded and reason is None:
-            return Degraded(page, self.degraded)
-        if status >= 500:
-            return (Outage if status in OUTAGES else Broken)(f"the app answered {status}")
-        return page if reason is None else Uncacheable(reason)
-
-    def _settle(self, result: Page | Exception) -> None:
-        if self._answer.done():  # Only the first result counts.
-            return
-        if isinstance(result, Page):
-            self.route_state.optional |= result.status < 400 and not self.checkouts
-            self._answer.set_result(result)
+    async def run_apart(self, scope: Scope, receive: Receive) -> None:
+        """Run in a task, which goes on for the cache if the client takes another answer."""
+        cache, load, send = self._public.cache, self._load, self._send
+        task = cache.spawn(self.run_quietly(scope, receive), copy_context())
+        task.add_done_callback(lambda _: load.end(ran=False))  # It may never have started.
+        try:
+            await cache.wait(load, load.call)
+        except Overloaded as refusal:
+            assert send is not None
+            self._leave()
+            await self._public.degrade(load.call, scope, receive, send, refusal)
+        except asyncio.CancelledError:
+            self._leave()
+            raise
         else:
-            self.route_state.note_refusal(result if isinstance(result, Overloaded) else None)
-            self._discarded = not (isinstance(result, Overloaded) or isinstance(self.own, Page))
-            self._answer.set_exception(result)
+            await task
+
+    async def run_quietly(self, scope: Scope, receive: Receive | None) -> None:
+        """Run for a client that may not be there, so log what only a server would have seen."""
+        if self._send is None:
+            self._leave()
+        try:
+            await self.run({**scope}, self.receiver(receive))
+        except Exception as error:
+            if self._send is not None:
+                raise
+            if self._load.entry is None or self._load.entry.value:
+                self._request.route.log.problem("a load that had no client failed", error)
+
+    def receiver(self, receive: Receive | None) -> Receive:
+        """The client may leave early, and that must not end a load which others wait for."""
+        asked = False
+
+        async def receive_late() -> Message:
+            nonlocal asked
+            if not asked:
+                asked = True
+                return {"type": "http.request", "body": b""}
+            await self._load.ended.wait(self._load.call.parker())
+            return await receive() if receive and self._send else {"type": "http.disconnect"}
+
+        return receive_late
+
+    def _leave(self) -> None:
+        self._send, self._request.outcome = None, ""
+
+    def _app(self, scope: Scope) -> ASGIApp:
+        """The endpoint with the app's exception handlers, which a class-based one would lack."""
+        handlers = {
+            key: handler if frameworks.is_own(handler) else partial(self._handle, handler)
+            for key, handler in getattr(scope.get("app"), "exception_handlers", {}).items()
+            if key not in (500, Exception)
+        }
+        return ExceptionMiddleware(self._request.route.hook.app, handlers)
+
+    async def _handle(self, handler: Callable[..., Any], *arguments: Any) -> Any:
+        self._by_handler = True
+        return await called(handler, *arguments)
+
+    async def _refused(self, scope: Scope, receive: Receive, _: Send, refusal: Overloaded) -> None:
+        self._load.refuse(refusal)
+        if self._send is not None:
+            await self._public.degrade(self._load.call, scope, receive, self._send, refusal)
+
+    async def _record(self, message: Message) -> None:
+        start, body = self._start, message.get("body", b"")
+        if message["type"] == "http.response.start":
+            if await self._may_store(message["status"], _headers(message)):
+                self._start = message
+            else:
+                await self._pass_start(message)
+        elif start is None:
+            await self._pass(message)
+        elif (
+            message["type"] == "http.response.body" and len(self._body) + len(body) <= LARGEST_VALUE
+        ):
+            self._body += body
+            if not message.get("more_body"):
+                self._start = None
+                await self._finish(start["status"], _headers(start), bytes(self._body))
+        else:
+            self._start = None
+            await self._keep(PASS, f"its body is a file, or is over {LARGEST_VALUE} bytes")
+            await self._pass_start(start)
+            if self._body:
+                held = {"body": bytes(self._body), "more_body": True}
+                await self._pass({"type": "http.response.body", **held})
+            await self._pass(message)
+
+    async def _may_store(self, status: int, headers: Headers) -> bool:
+        """Whether this response can become a page. If not, the load ends here."""
+        public, request, load = self._public, self._request, self._load
+        self.objection = f"the app answered {status}"
+        if status in OUTAGES:
+            load.end()
+            if self._send is not None and (copy := public.cache.copy_of(load.call.key)):
+                send, scope = self._send, request.scope or {}
+                self._leave()
+                await public.send_copy(copy, scope, send)
+        elif request.degraded or (request.failure and not (request.recovered and status >= 400)):
+            self.objection = "it was made without an answer from the database"
+        elif status >= 500:
+            load.fail()
+        elif status == 304 or (request.is_head and public.sees_method):
+            pass  # This answers only this request, and says nothing about the page.
+        elif self._by_handler and not public.declared_per:
+            await self._keep(PASS, "an exception handler makes it. Give its Public a per=")
+        elif reason := objection(status, headers):
+            await self._keep(PASS, reason)
+        else:
+            return True
+        load.end()
+        return False
+
+    async def _finish(self, status: int, headers: Headers, body: bytes) -> None:
+        request, page = self._request, Page.of(status, headers, body)
+        # After a HEAD, some responses leave their body out.
+        if int(dict(headers).get(b"content-length", 0)) == len(body):
+            await self._keep(page)
+        self._load.end()
+        stored = self._load.entry is not None
+        request.outcome = request.outcome and ("loaded" if stored else "served")
+        if self._send is not None:
+            etag = page.etag if stored else None
+            if etag is not None and b"etag" not in dict(headers):
+                headers = [*headers, (b"etag", etag)]
+            cache_status = (b"cache-status", self._forward + b"; stored") if stored else BYPASS
+            whole = Page(status, [*headers, cache_status], body, etag)
+            await whole.send(request.scope or {}, self._send)
+
+    async def _keep(self, page: Page, objection: str = "") -> None:
+        """End the load. Storing `PASS` replaces the old page, and spares callers a wait."""
+        public, load, self.objection = self._public, self._load, objection
+        try:
+            public.keys.add_headers(page.vary)
+            if page or not load.replaces:
+                tags = {*(self._request.tags or ()), *public.url_tags(self._request.path)}
+                await load.keep(loaded(page, tuple(tags)))
+        except Uncacheable as reason:
+            self.objection = str(reason)
+        load.end()
+        if self.objection:
+            public.source.report(self.objection)
+
+    async def _pass_start(self, message: Message) -> None:
+        await self._pass({**message, "headers": [*message.get("headers", ()), BYPASS]})
+
+    async def _pass(self, message: Message) -> None:
+        if self._send is not None:
+            await self._send(message)
+        elif message.get("more_body"):
+            raise _Unwanted
+
+
+def _headers(start: Message) -> Headers:
+    return [(bytes(name).lower(), bytes(value)) for name, value in start.get("headers", ())]

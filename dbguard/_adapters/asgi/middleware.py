@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 from collections.abc import Awaitable
-from contextvars import copy_context
 from functools import partial
 from typing import Any, Protocol
 
@@ -49,6 +48,7 @@ class GuardMiddleware:
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
         self._table: Table | None = None
         self._router = router_of(app)
+        self._outside = ""
         # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
         self._root_path: str = getattr(self._router, "root_path", "")
 
@@ -115,7 +115,7 @@ class GuardMiddleware:
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         running, services = contextlib.AsyncExitStack(), self._services
-        scope[_LIFESPAN], services.keys.inherited = services, copy_context()
+        scope[_LIFESPAN] = services
 
         async def receive_event() -> Message:
             message = await receive()
@@ -139,6 +139,8 @@ class GuardMiddleware:
         services, first = self._services, self._table is None
         if self._router is None:  # A middleware that is a closure hides the router.
             self._router = getattr(scope.get("app"), "router", None)
+        if "router" in scope:  # This app is mounted in one that has no `GuardMiddleware`.
+            self._outside = _middleware_around(scope["router"])
         table = self._build()
         if first:
             services.rules.watchers.append(self._build)
@@ -170,7 +172,13 @@ class GuardMiddleware:
     def _build(self) -> Table:
         services, running = self._services, self._table is not None
         table = Table(
-            services, self.app, self._router, self._refusal_for, GuardMiddleware, running=running
+            services,
+            self.app,
+            self._router,
+            self._refusal_for,
+            GuardMiddleware,
+            running=running,
+            outside=self._outside,
         )
         if services.rules.need_engine and not services.engines.expected:
             raise ValueError(
@@ -186,6 +194,15 @@ def added_to(app: Starlette) -> list[Any]:
     """The app's `add_middleware` entries that are dbguard's."""
     entries = (each for each in app.user_middleware if inspect.isclass(each.cls))
     return [each for each in entries if issubclass(each.cls, GuardMiddleware)]  # type: ignore[arg-type]
+
+
+def _middleware_around(router: Any) -> str:
+    """The name of a custom middleware in the app of `router`, or in any that it mounts."""
+    top = Endpoint(
+        apps=(router, *(each for each in list(frameworks.apps) if each.router is router))
+    )
+    apps = (app for each in discover(router.routes, top) for app in each.apps)
+    return frameworks.custom_middleware(link for app in apps for link in frameworks.chain(app))
 
 
 def _around(app: Starlette, stack: ASGIApp) -> ASGIApp:

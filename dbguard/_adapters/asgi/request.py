@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import cast
 
@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dbguard._adapters import opentelemetry
 from dbguard._adapters.asgi.callers import default_caller, is_secret, number_of, url_of
 from dbguard._adapters.asgi.hangups import Inbox
-from dbguard._adapters.asgi.public import BYPASS, url_tag
-from dbguard._adapters.asgi.reads import watching
+from dbguard._adapters.asgi.public import url_tag
 from dbguard._adapters.asgi.responder import Responder
 from dbguard._adapters.asgi.route import Route
 from dbguard._adapters.asgi.table import Hook, Table
@@ -26,6 +25,8 @@ _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
 class HttpRequest(RequestContext):
     """The context of an HTTP request, or of a websocket, whose handshake counts as a GET."""
 
+    degrade: Callable[[Scope, Receive, Send, Overloaded], Awaitable[None]] | None = None
+    """For a page's load: what answers after a refusal, in place of `Route.degrade`."""
     _watched = False
     _caller: int | None = None
     _given: str | None = None
@@ -34,7 +35,7 @@ class HttpRequest(RequestContext):
     def __init__(self, table: Table, route: Route, scope: Scope) -> None:
         RequestContext.__init__(self, route.state)
         self.table, self.route = table, route
-        self._path, self._method = scope["path"], scope.get("method", "GET")
+        self.path, self._method = scope["path"], scope.get("method", "GET")
         self.unsafe = self._method not in _SAFE
         self.opened = self.started = self.answering = False
         """Its context has been opened; its handler has started; its response has begun."""
@@ -50,7 +51,7 @@ class HttpRequest(RequestContext):
         route, table = self.route, self.table
         if hook is not route.hook or (
             self.opened
-            and (scope["path"] != self._path or scope.get("method", "GET") != self._method)
+            and (scope["path"] != self.path or scope.get("method", "GET") != self._method)
         ):
             route = self._reroute(hook, scope)
         if route.direct is None:
@@ -59,7 +60,8 @@ class HttpRequest(RequestContext):
             self._given, self._caller = table.services.callers.of(scope), None
         if table.traced:
             send = opentelemetry.annotating(send, self)
-        self.checked = self.failure is None and not route.checks
+        if self.stored and route.fallback is not None and not self.unsafe:
+            self._forget_commits()
         if route.public is None and route.existence is None and not table.flags.overridden:
             return Responder(self, True).run(hook.app, scope, receive, send)
         stand_in = partial(self._stand_in, hook.app)
@@ -72,6 +74,17 @@ class HttpRequest(RequestContext):
         """Whether dbguard may still answer "try again", since nothing can have been done."""
         stored = self.stored or (self.unsafe and self.committed_call)
         return not (stored or self.started) and self.table.flags.enforcing
+
+    @property
+    def is_head(self) -> bool:
+        return bool(self._method == "HEAD")
+
+    def for_load(self, scope: Scope) -> "HttpRequest":
+        """A context for the same request, in which a page's load may outlast the response."""
+        twin = HttpRequest(self.table, self.route, scope)
+        twin._given = self._given
+        twin.divert(self.route_state)
+        return twin
 
     def identity(self) -> tuple[int, int]:
         if (scope := self.scope) is None:
@@ -93,7 +106,12 @@ class HttpRequest(RequestContext):
         return await self._open_inbox().receive()
 
     def watch_client(self) -> None:
-        if not (self._watched or self.unsafe) and self.from_server and (task := self.task):
+        shared = self.tags is not None  # Other clients may be waiting for a page's load.
+        if (
+            not (self._watched or self.unsafe or shared)
+            and self.from_server
+            and (task := self.task)
+        ):
             self._watched = True
             with contextlib.suppress(RuntimeError):  # The loop is closed.
                 task.get_loop().call_soon_threadsafe(self._listen)
@@ -127,9 +145,7 @@ class HttpRequest(RequestContext):
         if not self.refusable:  # Middleware has written.
             await self.enter(state.during)
             return
-        # A fallback function may run only after the route's checks, so those cannot be skipped.
-        skippable = self.route.inside and (self.route.fixed or self._checked_ahead(scope))
-        if state.refusals and skippable and state.sure_to_refuse(last=True):
+        if state.refusals and self.route.inside and state.sure_to_refuse(last=True):
             raise Overloaded
         await self.queue_up(self.unsafe and not self.route.reads, flags.exhausted)
 
@@ -138,7 +154,7 @@ class HttpRequest(RequestContext):
             self.started, self.refusable = True, False
 
     def outdate_page(self) -> None:
-        self.table.services.invalidations.invalidate((url_tag(self._path),))
+        self.table.services.invalidations.invalidate((url_tag(self.path),))
 
     def end(self) -> None:
         self.move(None)
@@ -152,13 +168,10 @@ class HttpRequest(RequestContext):
         if self.outcome:
             self.route.count(self.outcome)
 
-    def watch_reads(self, scope: Scope) -> None:
-        def note(kind: str, name: object) -> None:
-            if self.checked:  # Earlier reads are by dependencies, not by the endpoint.
-                self.route.note_reads([f"{kind}:{name or 'cookie'}".encode(errors="replace")])
-
-        self.route.note_reads([])
-        watching(scope, note)
+    def _forget_commits(self) -> None:
+        """What middleware has committed, as a sign-in may, does not cost a read its fallback."""
+        if not self.table.services.databases.has_changes():
+            self.wrote, self.stored, self.refusable = False, False, True
 
     def _open_inbox(self) -> Inbox:
         if self._inbox is None:
@@ -174,18 +187,10 @@ class HttpRequest(RequestContext):
         applies = bool(flags.degraded_callers) and not self.route.exempt
         return applies and flags.shuts_out(self.caller_name())
 
-    def _checked_ahead(self, scope: Scope) -> bool:
-        """Whether the caller is known to pass the route's checks without running the endpoint."""
-        return (
-            self.checked
-            and self.route.reads_credential is False
-            and not (self.route.opaque and "auth" in scope)
-        )
-
     def _reroute(self, hook: Hook, scope: Scope) -> Route:
         """Switch to the route that the router picked, after middleware rewrote the request."""
         self.route = route = self.table.at(hook, scope)
-        self._path, self.unsafe = scope["path"], scope.get("method", "GET") not in _SAFE
+        self.path, self.unsafe = scope["path"], scope.get("method", "GET") not in _SAFE
         if self.thread_queue is self.route_state.during:
             self.move(route.state.during)
             self.started, self.refusable = False, not self.stored
@@ -197,32 +202,21 @@ class HttpRequest(RequestContext):
         route, public = self.route, self.route.public
         if not self.table.flags.enforcing:
             return await Responder(self, True).run(app, scope, receive, send)
-        checked = self._checked_ahead(scope)
-
-        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-            if public is not None:
-                if await public.load(self, checked, scope, receive, send):
-                    return
-                send = _bypassing(send)
-            self.outcome, self.refusable = "served", refusable and not self.wrote
-            await Responder(self, True).run(app, scope, receive, send)
-
-        # The request must not be refused while dbguard itself is answering it.
-        refusable, self.refusable = self.refusable, False
-        self.outcome = ""
         if self.table.degraded(route) or self._is_shut_out():
-            if public is None or not await public.without_load(self, scope, send):
-                await route.degrade(scope, receive, send, checked=checked)
-        elif public is not None and (replay := public.replay(scope, send, self)) is not None:
-            await replay
-        elif route.existence is not None and public is None:
-            if doubts := route.existence.doubts(route.values(scope.get("path_params", {}))):
-                self.divert(route.state.unknown_keys)
-                send = _learning(doubts, send)
-            await serve(scope, receive, send)
-        else:
-            await serve(scope, receive, send)
-        return None
+            self.outcome, self.refusable = "", False
+            if public is None or not await public.without_load(scope, send):
+                await route.degrade(scope, receive, send)
+            return None
+        if public is not None and (replay := public.replay(scope, send, self)) is not None:
+            self.outcome, self.refusable = "", False
+            return await replay
+        parameters = scope.get("path_params", {})
+        if route.existence and (doubts := route.existence.doubts(route.values(parameters))):
+            self.divert(route.state.unknown_keys)
+            send = _learning(doubts, send)
+        if public is not None:
+            return await public.serve(self, scope, receive, send)
+        return await Responder(self, True).run(app, scope, receive, send)
 
 
 def _left(reference: "weakref.ref[HttpRequest]") -> None:
@@ -239,12 +233,3 @@ def _learning(doubts: Doubts, send: Send) -> Send:
         await send(message)
 
     return send_watched
-
-
-def _bypassing(send: Send) -> Send:
-    async def send_marked(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message = {**message, "headers": [*message.get("headers", ()), BYPASS]}
-        await send(message)
-
-    return send_marked

@@ -50,6 +50,7 @@ class Responder:
         token = None
         if self._opens:
             token, request.scope = current.set(request), scope
+            request.markable = scope["type"] == "http"
             if not request.unsafe and scope["type"] == "http":
                 request.from_server, receive = receive, request.receive
         elif self._at_endpoint:
@@ -69,8 +70,6 @@ class Responder:
                         or state.refusals
                     ) and not request.enters_at_once():
                         await request.admit(scope)
-                    if request.route.opaque and not request.route.reads_credential:
-                        request.watch_reads(scope)
                     if request.unsafe:
                         request.start()
                         if (fallback := request.route.fallback) and fallback.reads_request:
@@ -120,7 +119,8 @@ class Responder:
                     request.degraded = request.degraded or "fallback"  # The app's own fallback.
             if request.degraded or not request.outcome:
                 message = self._marked(message)
-            self._status, request.refusable, request.answering = status, False, True
+            self._status, request.answering = status, True
+            request.refusable = request.markable = False
             if request.route.invalidates and self._at_endpoint and status < 400:
                 request.outdate_page()
             if request.receipt is not None:
@@ -181,13 +181,10 @@ class Responder:
         if scope["type"] == "websocket":
             accepted = bool(self._status)
             return await route.turn_away(scope, receive, self._send, failure, accepted=accepted)
-        answer: ASGIApp = partial(
-            route.degrade,
-            failure=failure,
-            checked=request.checked and route.reads_credential is False,
-        )
-        if not self._at_endpoint:
-            answer = through([x for x in route.links() if isinstance(x, CORSMiddleware)], answer)
+        if self._at_endpoint:
+            return await (request.degrade or route.degrade)(scope, receive, self._send, failure)
+        answer: ASGIApp = partial(route.degrade, failure=failure, arrived=False)
+        answer = through([x for x in route.links() if isinstance(x, CORSMiddleware)], answer)
         return await answer(scope, receive, self._send)
 
     async def _send_once_invalidated(self, message: Message) -> None:

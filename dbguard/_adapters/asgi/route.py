@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,15 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from dbguard._adapters.asgi import dependencies, frameworks
-from dbguard._adapters.asgi.answers import PROBLEM, Answer, Headers, Ready, marked, retry_after
+from dbguard._adapters.asgi.answers import (
+    PROBLEM,
+    Answer,
+    Headers,
+    Ready,
+    marked,
+    retry_after,
+    send_whole,
+)
 from dbguard._adapters.asgi.discovery import Endpoint
 from dbguard._cache.filter.lookups import Existence
 from dbguard._core.context import RequestContext, RouteState, current
@@ -46,27 +54,15 @@ class Route:
         self.fallback: Answer | None = None
         self.public: PublicRoute | None = None
         self.existence: Existence | None = None
-        self.checks = False
-        """Its dependencies, endpoint or own middleware may check a credential."""
+        self.middleware = ""
+        """The name of a middleware before the endpoint that runs the app's own code, if any."""
         self.invalidates = False
         """A successful request to it invalidates the cached page at the same URL."""
-        self.opaque = False
-        """It has a fallback function, and its endpoint is given the whole request."""
-        self.reads_credential: bool | None = False
-        """Whether an `opaque` endpoint reads, and so checks, a credential. None until it runs."""
         self.exempt = False
         """The operator's controls do not apply to it."""
         self.reads = False
         """Its requests count as safe until they write, whatever their method."""
         self._refusal = refusal
-
-    def note_reads(self, names: Iterable[bytes]) -> None:
-        read = (name.decode("latin-1").partition(":") for name in names)
-        if self.opaque and not self.reads_credential:
-            self.reads_credential = any(
-                kind in ("header", "cookie") and dependencies.is_credential(name)
-                for kind, _, name in read
-            )
 
     def links(self) -> Iterator[Any]:
         """Everything that a request passes on its way to the route."""
@@ -99,10 +95,14 @@ class Route:
         receive: Receive,
         send: Send,
         failure: Overloaded = REFUSED,
-        checked: bool = False,
         headers: Headers | None = None,
+        *,
+        arrived: bool = True,
     ) -> None:
-        """Send the fallback or else a 503. A fallback function runs only if `checked` is true."""
+        """Send the fallback or else a 503.
+
+        A fallback function runs only if the request has `arrived`, having passed all middleware.
+        """
         if scope["type"] == "websocket":
             return await self.turn_away(scope, receive, send, failure, accepted=False)
         if (ready := self.fixed) is not None:
@@ -116,7 +116,9 @@ class Route:
                 send, status, own, b"" if scope["method"] == "HEAD" else ready.body
             )
         request, how, response = Request(scope, receive), "fallback", None
-        if self.fallback is not None and (checked or not self.fallback.reads_request):
+        if self.fallback is not None and (
+            (arrived and self.inside) or not self.fallback.reads_request
+        ):
             response = await self._make(self.fallback, request, "fallback")
         if response is None:
             how, response = "refused", await self._make(self._refusal, request, "refusal")
@@ -158,9 +160,3 @@ class Route:
         finally:
             current.reset(token)
             context.move(None)
-
-
-async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> None:
-    """Send a whole response. Pass a new list of `headers`, as middleware changes it in place."""
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})

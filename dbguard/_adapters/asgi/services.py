@@ -7,14 +7,15 @@ from typing import Any
 
 from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.sqlalchemy.engines import Engines
+from dbguard._cache.cache import Cache
 from dbguard._cache.invalidation import Invalidations
-from dbguard._cache.keys import KeyBuilder
-from dbguard._cache.loads import Cache
+from dbguard._cache.keys import Databases
 from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.policy import Policy
 from dbguard._core.rules import Rules, Target
+from dbguard._core.settings import Per
 
 REQUEST = "dbguard"
 """The key of a request's context in its scope."""
@@ -27,7 +28,8 @@ class Services:
     rules: Rules
     engines: Engines
     cache: Cache
-    keys: KeyBuilder
+    databases: Databases
+    per: Per | None
     invalidations: Invalidations
     flags: RuntimeFlags
     lifecycle: Lifecycle

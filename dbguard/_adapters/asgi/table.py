@@ -57,20 +57,27 @@ class Table:
         own: type,
         *,
         running: bool,
+        outside: str,
     ) -> None:
-        """`app` is the ASGI app that leads to `router`, and `own` is dbguard's middleware class."""
+        """`app` is the ASGI app that leads to `router`, and `own` is dbguard's middleware class.
+
+        `outside` names a middleware of the app's own that requests pass before they reach `app`.
+        """
         self.services, self.flags = services, services.flags
         self.traced = opentelemetry.active()
         self.loop: object = None
         """The event loop on which the last request came."""
         self.rows: list[Row] = []
-        self._refusal, self._own, self._running = refusal, own, running
+        self._refusal, self._own, self._running, self._outside = refusal, own, running, outside
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
         self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
         self._router, self.clock = router, services.cache.clock
         uncover(getattr(router, "routes", []))
         self.note_routes()
         endpoints = list(discover(self.routes, top := Endpoint(apps=(app,))))
+        # A pattern that matches nothing may be meant for a hidden route, so that is only logged.
+        lenient = running or any(each.hidden for each in endpoints)
+        endpoints = [each for each in endpoints if not each.hidden]
         names = Counter(
             (each.host and each.host.host, each.template, each.methods) for each in endpoints
         )
@@ -88,7 +95,7 @@ class Table:
         ]
         self._by_path = all(each.by_path for each in endpoints)
         targets = targets_of(endpoints)
-        assigned = iter(zip(targets, services.rules.assign(targets, running=running), strict=True))
+        assigned = iter(zip(targets, services.rules.assign(targets, running=lenient), strict=True))
         entries: list[tuple[Matcher, dict[str, Route] | None]] = []
         for each in endpoints:
             matcher = Matcher(each)
@@ -160,25 +167,25 @@ class Table:
         if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
             route.direct = None
         route.state.during.threaded |= dependencies.uses_threads(endpoint, method)
-        route.state.endpoint = list(target.handlers), endpoint.model
         named = rule is not None and rule.method == method != WEBSOCKET
         route.reads = named and policy.tier is Tier.PROTECTED
         if is_read := route.reads or method in ("GET", "HEAD"):
             route.fallback = policy.fallback
-            if route.fallback is not None and route.fallback.reads_request:
-                route.checks = dependencies.watch_checks(endpoint) or not route.inside
-                if dependencies.takes_request(endpoint):
-                    route.opaque, route.reads_credential = True, None
         with self.services.rules.applying(rule, running=self._running):
             if policy.exists is not None and is_read:
                 route.existence = Existence(by_parameter(policy.exists, route.parameters, name))
             if policy.cache is not None and method == "GET":
+                links = [*route.links(), *middleware]
+                route.middleware = frameworks.custom_middleware(links) or self._outside
                 route.public = PublicRoute(route, policy.cache, self.services)
         if route.public is not None and not route.inside:
             route.public.source.report(
                 "its route has middleware, or a `handle`, that dbguard cannot get inside"
             )
             route.public = None
+        is_public = policy.fallback_is_public or route.public is not None
+        if route.fallback and route.fallback.reads_request and not is_public:
+            route.fallback = None  # Only a `Public` allowed the function, and that did not fit.
         return route
 
     def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextvars import copy_context
+from functools import partial
 from urllib.parse import quote, unquote, urlsplit
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dbguard._adapters.asgi.request import HttpRequest
+from dbguard._adapters.asgi.route import Route
 from dbguard._adapters.asgi.services import REQUEST, Services
 from dbguard._adapters.asgi.table import Hook, Table
 from dbguard._core.context import OUTSIDE, RequestContext, current
@@ -18,15 +20,10 @@ _SAFE = "/%:@!$&'()*+,;=?[]"
 
 
 async def warm(services: Services, app: ASGIApp, scope: Scope) -> None:
-    warming, context = (
-        _Warming((current.get() or OUTSIDE).route_state),
-        services.keys.inherited.copy(),
-    )
+    warming = _Warming((current.get() or OUTSIDE).route_state)
     warming.parent = current.get()
-    for variable, value in copy_context().items():
-        context.run(variable.set, value)
     scope = {**scope, "state": services.state.copy(), REQUEST: warming}
-    await asyncio.create_task(warming.run(app, scope), context=context)
+    await asyncio.create_task(warming.run(app, scope))
 
 
 class _Warming(RequestContext):
@@ -56,10 +53,20 @@ class _Warming(RequestContext):
                 self._error, route = None, self.table.at(hook, scope)
                 if route.public is None:
                     raise ValueError(f"url leads to {route.name}, which has no cache=Public(...)")
-                await route.public.warm(self, scope)
+                await route.public.warm(partial(self._for_load, self.table, route, scope), scope)
         except Exception as error:  # Kept from the app's middleware, which might swallow it.
             self._error = error
         await Response(status_code=204)(scope, receive, send)
+
+    def _for_load(self, table: Table, route: Route, scope: Scope) -> HttpRequest:
+        """The context of the load, which is in the lane of the job that asked for it, if any."""
+        request, caller = HttpRequest(table, route, scope), self.parent
+        request.outcome = ""
+        if caller is not None and caller.job is not None and caller.thread_queue is not None:
+            request.divert(caller.route_state)
+            request.join(caller.job)
+            request.deadline = caller.deadline or request.deadline
+        return request
 
     async def _receive(self) -> Message:
         asked, self._asked = self._asked, True

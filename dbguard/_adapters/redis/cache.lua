@@ -99,8 +99,8 @@ function operations.release(id, token, lane, stamp)
   redis.call('DEL', key('claim', token))
 end
 
-function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss, budget, payload, version, inherited, position)
-  local tags, entry = tags_from(16), key('entry', id)
+function operations.finish(id, token, lane, stamp, took, life, kept, miss, budget, payload, version, inherited, position)
+  local tags, entry = tags_from(15), key('entry', id)
   local age = now - (string.match(start_of(entry), '^(%d+) ') or 0)
   local overtaken = age >= 0 and age < tonumber(took)
   local valid = stamp_of(tags) == stamp and not overtaken
@@ -136,22 +136,15 @@ function operations.finish(id, token, lane, stamp, quick, took, life, kept, miss
     redis.call('DEL', entry)
   end
   operations.release(id, token, lane, stamp)
-  if quick == '1' and redis.call('EXISTS', key('full', lane)) == 1 then
-    local earned = math.max(100, redis.call('PTTL', key('moving', lane)) + 25)
-    redis.call('SET', key('moving', lane), 1, 'PX', math.min(earned, 500))
-  end
 end
 
-function operations.remove(id)
-  redis.call('DEL', key('entry', id))
-  for _, each in ipairs(PARTITIONS) do
-    unlist(each, key('entry', id))
-  end
-end
-
-function operations.shedding(lane, time)
+-- A server that has restarted, or has taken over from another, may be behind with invalidations.
+function operations.connected(process, trusted)
   write_even_if_full()
-  redis.call('SET', key('shedding', lane), 1, 'PX', time)
+  if trusted ~= '1' or (text(key('server')) or process) ~= process then
+    redis.call('DEL', key('tag', 'all'))
+  end
+  redis.call('SET', key('server'), process)
 end
 
 -- Records how far a worker has read the stream, or `+inf` while it cannot read it.
@@ -186,7 +179,7 @@ end
 function operations.invalidate(worker, body)
   write_even_if_full()
   for tag in string.gmatch(body, '%S+') do
-    redis.call('DEL', key('tag', tag))
+    redis.call('DEL', key('tag', tag), key('entry', tag)) -- An entry's own name counts as a tag.
   end
   return publish(worker, 'invalidate', body)
 end

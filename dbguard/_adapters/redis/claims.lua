@@ -66,13 +66,9 @@ end
 -- `seen` is the start of the entry that the worker has read, and could not use.
 function operations.begin(id, token, lane, cap, seen)
   local tags, stamp = tags_from(7), ''
-  local function reply(verdict)
-    local shedding, moving = redis.call('PTTL', key('shedding', lane)), redis.call('PTTL', key('moving', lane))
-    return { verdict, stamp, math.max(0, shedding), math.max(0, moving) }
-  end
   local start = start_of(key('entry', id))
   if start ~= '' and start ~= seen and tonumber(cap) ~= UNLISTED then
-    return reply('changed')
+    return { 'changed', stamp }
   end
   write_even_if_full()
   for _, tag in ipairs(tags) do
@@ -83,23 +79,22 @@ function operations.begin(id, token, lane, cap, seen)
   end
   stamp = stamp_of(tags)
   if tonumber(cap) == UNLISTED then
-    return reply('go')
+    return { 'go', stamp }
   end
   -- The lease's name includes the stamp, so nobody waits for a load that has been invalidated.
   local lease, places = key('lease', id, stamp), of_type('zset', key('places', lane))
   if redis.call('PTTL', lease) > 0 then
-    return reply('busy')
+    return { 'busy', stamp }
   end
   if tonumber(cap) >= 0 then
     redis.call('ZREMRANGEBYSCORE', places, 0, now)
     if redis.call('ZCARD', places) >= tonumber(cap) then
-      redis.call('SET', key('full', lane), 1, 'PX', 250)
-      return reply('full')
+      return { 'full', stamp }
     end
   end
   redis.call('DEL', lease)
   redis.call('SET', lease, token, 'NX', 'PX', LEASE)
   take_place(lane, token)
   redis.call('SET', key('claim', token), stamp, 'PX', LEASE)
-  return reply('go')
+  return { 'go', stamp }
 end

@@ -1,6 +1,7 @@
 """One ordered connection to Redis, served by a thread, with a breaker."""
 
 import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -82,6 +83,8 @@ class RedisConnection:
         self._on_change, self._explain = on_change, explain
         self.closed = threading.Event()
         self.away = False
+        self.failed_at = -math.inf
+        """When a working connection last failed, on the `monotonic` clock."""
         self.tried = Signal()
         """Set when the first attempt to connect has ended."""
         self._queue: deque[Command] = deque()
@@ -188,6 +191,7 @@ class RedisConnection:
         try:
             _exchange(connection, batch)
         except BaseException as error:
+            self.failed_at = self.failed_at if self.away else monotonic()
             self.away, self._connection = True, None  # Before any waiter wakes and retries.
             self._failure = error if isinstance(error, Exception) else InterruptedError()
             self._wakeup.wake()

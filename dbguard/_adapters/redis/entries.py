@@ -3,7 +3,7 @@
 import hashlib
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -25,7 +25,14 @@ _TAG_LENGTH = 32
 
 
 class Entries:
-    def __init__(self, connection: RedisConnection, prefix: str, order: "threading.RLock") -> None:
+    def __init__(
+        self,
+        connection: RedisConnection,
+        prefix: str,
+        order: "threading.RLock",
+        reader: Callable[[], bytes],
+    ) -> None:
+        self.reader = reader
         self._connection, self._prefix, self._order = connection, prefix, order
         self.clock_ahead = 0.0
         """Seconds by which the server's clock is ahead of `monotonic`, as of the last heartbeat."""
@@ -38,7 +45,7 @@ class Entries:
         claim.seen = value[:_START] if value else b""
         if not value or (header := _HEADER.match(value)) is None:
             return None
-        created, life, took, miss, stamp, version, count = header.groups()
+        created, life, _, miss, stamp, version, count = header.groups()
         start = header.end()
         end, inherited = start + int(count or 0) * _TAG_LENGTH, list[str]()
         if end > start:
@@ -47,15 +54,16 @@ class Entries:
             tokens = await self._get(self._keys_of((*claim.tags, *inherited)), parker)
         if stamp != (_stamp_of(tokens) if tokens else b"0"):
             return None
-        # An entry made by another version of the code is stale. One for another type is ignored.
-        outdated = version is not None and version != claim.version
-        if outdated and version[8:] != claim.version[8:]:
+        # An entry by another version of the code is stale. One for another type or for another
+        # reader of the database is ignored. Older entries name no reader, or no version at all.
+        wanted = claim.version + self.reader()
+        version = version and version + wanted[len(version) :]
+        outdated = version is not None and version != wanted
+        if outdated and (version[8:] != wanted[8:] or not claim.version):
             return None
         age = monotonic() + self.clock_ahead - int(created) / 1000
         fresh_for = 0.0 if outdated or age < -CLOCK_SLACK else int(life) / 1000
-        return Copy(
-            value[end:], miss == b"1", max(0.0, age), fresh_for, int(took) / 1000, tuple(inherited)
-        )
+        return Copy(value[end:], miss == b"1", max(0.0, age), fresh_for, tuple(inherited))
 
     def _keys_of(self, tags: Sequence[str]) -> list[str]:
         return [f"{self._prefix}tag:{tag}" for tag in (*tags, EVERY_TAG)]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from redis.exceptions import ResponseError
 
-from dbguard._adapters.redis.address import Address, command
+from dbguard._adapters.redis.address import ANSWERS_WITHIN, Address, command
 from dbguard._admission.breaker import FIRST_PAUSE
 
-BLOCK = 0.5
+BLOCK = 0.1
 """Seconds for which one read of the stream waits for an event."""
+HEARD_WITHIN = 0.5
+"""Seconds within which a worker either has an event, or knows that it cannot hear any."""
 
 
 def rank(position: bytes) -> int:
@@ -40,7 +42,9 @@ class EventStream:
         while not self.closed.is_set():
             reads = 0
             try:
-                connection = self.address.connect(self.stream, blocks_for=BLOCK + 0.5)
+                connection = self.address.connect(
+                    self.stream, blocks_for=HEARD_WITHIN - ANSWERS_WITHIN
+                )
                 try:
                     while not self.closed.is_set():
                         # The first read does not block, so that recovery is reported at once.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from dbguard._adapters.redis.store import RedisStore
 from dbguard._cache.filter.bloom import Bloom
-from dbguard._cache.remote import NO_CAP, Claim, Copy, Reply
+from dbguard._cache.remote import NO_CAP, Claim, Copy, Verdict
 from dbguard._core.tags import digest
 from dbguard._core.waiting import Parker
 
@@ -43,7 +43,7 @@ class RedisFilter:
     async def read(self, claim: Claim, parker: Parker) -> Copy | None:
         return await self._store.read(claim, parker)
 
-    async def begin(self, claim: Claim, parker: Parker) -> Reply | None:
+    async def begin(self, claim: Claim, parker: Parker) -> Verdict | None:
         return await self._store.begin(claim, parker, NO_CAP)
 
     def release(self, claim: Claim) -> None:
@@ -74,8 +74,8 @@ class RedisFilter:
             if length != min(len(data), start + CHUNK):
                 return b""
         send("PEXPIRE", key, int(kept * 1000) + REPLACED_LASTS)
-        copy = Copy(pointer, False, 0.0, self._every, 0.0)
-        await self._store.finish(claim, parker, copy, kept=kept, quick=False)
+        copy = Copy(pointer, False, 0.0, self._every)
+        await self._store.finish(claim, parker, copy, took=0.0, kept=kept)
         if old:
             send("PEXPIRE", self._bits(old), REPLACED_LASTS)
         return pointer

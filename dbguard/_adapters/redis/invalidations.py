@@ -5,9 +5,9 @@ from time import monotonic
 
 from dbguard._adapters.redis.connection import HEARTBEAT_EVERY, Command, SendBatch
 from dbguard._adapters.redis.entries import EVERY_TAG
-from dbguard._adapters.redis.events import rank
+from dbguard._adapters.redis.events import HEARD_WITHIN, rank
 from dbguard._adapters.redis.store import ALIVE_FOR, RedisStore
-from dbguard._cache.loads import Cache
+from dbguard._cache.cache import Cache
 from dbguard._core.log import logger
 from dbguard._core.waiting import Parker
 
@@ -16,8 +16,6 @@ MOST_UNSENT = 10_000
 MOST_CAUSES = 5
 """The most causes that are logged during one failure to read the event stream."""
 TAGS_PER_EVENT = 100
-HEARD_WITHIN = 0.5
-"""Seconds for which an invalidation waits for the other workers to acknowledge it."""
 
 
 @dataclass(slots=True)
@@ -28,6 +26,8 @@ class _Receipt:
     async def wait(self, parker: Parker) -> bool:
         store, position = self.store, await self.command.result(parker)
         if position is None:
+            # Once the others notice that Redis is away, they stop trusting their tagged entries.
+            await parker.park(max(0.0, store.connection.failed_at + HEARD_WITHIN - monotonic()))
             return False
         # A worker that has missed a heartbeat is not waited for.
         asking = (

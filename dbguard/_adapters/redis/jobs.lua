@@ -24,10 +24,12 @@ function operations.job(id, action, token, dropped, known, save, lasts, ...)
     redis.call('HDEL', state, 'holder')
   end
   local renewing = action == 'renew' and (holder == token or holder == UNKNOWN)
-  local mine = action ~= '' and (not holder or renewing)
+  -- A run whose lease had vanished does not get it back if another has started in the meantime.
+  local overtaken = action == 'renew' and (redis.call('HGET', state, 'taker') or token) ~= token
+  local mine = action ~= '' and (not holder or renewing) and not overtaken
   if mine then
     redis.call('SET', lease, token, 'PX', lasts)
-    redis.call('HSET', state, 'holder', token)
+    redis.call('HSET', state, 'holder', token, 'taker', token)
   elseif holder and redis.call('PTTL', lease) > tonumber(lasts) then
     redis.call('PEXPIRE', lease, lasts) -- The clock was stepped back.
   end

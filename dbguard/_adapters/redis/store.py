@@ -11,19 +11,18 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from importlib import resources
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from redis.exceptions import ResponseError
 
 from dbguard._adapters.redis.address import Address
 from dbguard._adapters.redis.connection import Command, RedisConnection, SendBatch
-from dbguard._adapters.redis.entries import EVERY_TAG, Entries
+from dbguard._adapters.redis.entries import Entries
 from dbguard._adapters.redis.events import EventStream, rank
-from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import State
-from dbguard._cache.remote import Claim, Copy, Reply
+from dbguard._cache.remote import Claim, Copy, Verdict
 from dbguard._cache.store import MISS_SHARE
-from dbguard._core.log import logger
+from dbguard._core.log import LogOnce, logger
 from dbguard._core.waiting import Parker, TaskParker
 
 FORMAT = 1
@@ -63,9 +62,13 @@ class RedisStore:
         clock: Callable[[], float],
         on_change: Callable[[State, str], None],
         database: Callable[[], str],
+        reader: Callable[[], bytes],
     ) -> None:
-        """`database` returns the database that all guards of this name must use, or "" for any."""
-        self._database = database
+        """`database` returns the database that all guards of this name must use, or "" for any.
+
+        `reader` returns hex digits that a guard must have too, in order to use this one's entries.
+        """
+        self._database, self._reader = database, reader
         self.conflict = ""
         self.prefix = key_prefix(name)
         self.workers = 1
@@ -79,6 +82,7 @@ class RedisStore:
         self._budget = budget
         self._clock = clock
         self._on_change = on_change
+        self._log = LogOnce("Redis")
         self._reset()
 
     def _reset(self) -> None:
@@ -97,7 +101,7 @@ class RedisStore:
         )
         self.order = threading.RLock()
         """Keeps a look-up from overtaking invalidations that are being repeated."""
-        self._entries = Entries(self.connection, self.prefix, self.order)
+        self._entries = Entries(self.connection, self.prefix, self.order, self._reader)
         self._claims: set[Claim] = set()
         """The claims that Redis has granted, or may have."""
         self._unreleased: deque[Command] = deque(maxlen=1000)
@@ -135,7 +139,7 @@ class RedisStore:
     def read(self, claim: Claim, parker: Parker) -> Awaitable[Copy | None]:
         return self._entries.read(claim, parker)
 
-    async def begin(self, claim: Claim, parker: Parker, cap: int) -> Reply | None:
+    async def begin(self, claim: Claim, parker: Parker, cap: int) -> Verdict | None:
         if self.connection.away:
             return None
         claim.position = self.position
@@ -149,21 +153,21 @@ class RedisStore:
         if found is None:
             self.release(claim)  # A frozen server will grant the claim once it recovers.
             return None
-        verdict, stamp, shedding, moving = found
+        verdict, stamp = found
         if verdict == b"go":
             claim.stamp = stamp.decode()
         else:
             self._claims.discard(claim)
-        return Reply(verdict.decode(), shedding / 1000, moving / 1000)
+        return cast(Verdict, verdict.decode())
 
     async def finish(
-        self, claim: Claim, parker: Parker, copy: Copy, *, kept: float, quick: bool
+        self, claim: Claim, parker: Parker, copy: Copy, *, took: float, kept: float
     ) -> None:
         misses = self._budget // MISS_SHARE
         budget = misses if copy.miss else (self._budget - misses) // 2
-        times = (int(copy.took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
-        details = (int(quick), *times, int(copy.miss), budget, copy.payload)
-        more = (claim.version, "".join(copy.tags), claim.position)
+        times = (int(took * 1000), _ms(copy.life), -1 if kept == math.inf else _ms(kept))
+        details = (*times, int(copy.miss), budget, copy.payload)
+        more = (claim.version + self._reader(), "".join(copy.tags), claim.position)
         command = self.script("finish", *_named(claim), *details, *more, *claim.tags)
         with self.order:  # No renewal of the claim may be queued after this command.
             self._claims.discard(claim)
@@ -181,12 +185,6 @@ class RedisStore:
     def _release(self, claim: Claim) -> None:
         with self.order:
             self._unreleased.append(self.connection.send(self.script("release", *_named(claim))))
-
-    def announce_shedding(self, lane: str) -> None:
-        self.connection.send(self.script("shedding", lane, _ms(LASTING)))
-
-    def remove(self, key: str) -> None:
-        self.connection.send(self.script("remove", key))
 
     def add_keys(self, name: str, hashes: Iterable[str]) -> None:
         self.connection.send(self.script("add_keys", self.worker, name, " ".join(hashes)))
@@ -212,7 +210,7 @@ class RedisStore:
                 self.connection.send(self.script("age", round(seconds * 1000), *keys)).wait()
 
     def forget_entries(self) -> None:
-        for pattern in ("entry:*", "tag:*", "shelf:*", "sizes:*", "shedding:*"):
+        for pattern in ("entry:*", "tag:*", "shelf:*", "sizes:*"):
             for keys in self.keys(pattern):
                 self.ask("DEL", *keys)
 
@@ -229,6 +227,8 @@ class RedisStore:
         beat = self.script("beat", self.worker, _ms(ALIVE_FOR))
         send_batch([Command("SCRIPT", "LOAD", _SCRIPT)] * new)
         self._claim_name(send_batch)
+        if new:
+            self._drop_doubtful_entries(send_batch)
         sent = monotonic()
         send_batch([beat])
         server_time, self.workers, newest, *sizes = beat.value
@@ -240,9 +240,7 @@ class RedisStore:
                 self.on_gap()
             self._events.start(newest)
         elif rank(position) > rank(newest):
-            # The server has gone back in time, so what was invalidated since may be valid again.
-            self._events.position = newest
-            send_batch([Command("DEL", f"{self.prefix}tag:{EVERY_TAG}")])
+            self._events.position = newest  # The server has gone back in time.
             self.on_gap()
         for other in list(self.heartbeats):
             other(send_batch)
@@ -258,6 +256,21 @@ class RedisStore:
                     self.connection.send(
                         self.script("renew", *_named(claim), with_lease, *claim.tags)
                     )
+
+    def _drop_doubtful_entries(self, send_batch: SendBatch) -> None:
+        """Remove all tagged entries from a Redis that may have missed an invalidation.
+
+        That is one which this worker could not reach, or another process than the last worker met.
+        """
+        send_batch([info := Command("INFO", "server")])
+        process = re.search(rb"run_id:(\w+)", info.value or b"")
+        if process is None:
+            self._log.problem(
+                "its user may not run INFO, so a restart cannot be ruled out, and each new "
+                "connection removes the entries that have tags"
+            )
+        known = process is not None and not self.connection.away
+        send_batch([self.script("connected", process[1] if process else "", int(known))])
 
     def _claim_name(self, send_batch: SendBatch) -> None:
         """Raise if another database's guard has this name, since the two would share entries."""

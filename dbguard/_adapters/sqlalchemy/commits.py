@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import event
 from sqlalchemy.engine import Connection, Dialect
+from sqlalchemy.ext.asyncio import async_session
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.pool import PoolProxiedConnection
 
@@ -20,7 +21,7 @@ from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.shape import Shape
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 
-_PENDING = "_dbguard_on_commit"
+_PENDING, _UNCONFIRMED = "_dbguard_on_commit", "_dbguard_unconfirmed"
 
 
 class Commits:
@@ -88,7 +89,7 @@ class Commits:
             if request is not None:
                 self._before(connection, permit, request)
             commit(connection)
-            if permit is None or permit.wrote or permit.settings:
+            if permit is None or permit.wrote:
                 self._after(permit)
 
         return committing
@@ -155,30 +156,36 @@ def in_own_transaction(connection: Any) -> bool:
     return bool(getattr(connection.driver_connection, "in_transaction", False))
 
 
-def on_commit(value: object, action: Callable[[bool], object]) -> None:
+def on_commit(
+    value: object, action: Callable[[bool], Any], confirm: Callable[[Any, Parker], Any] | None
+) -> None:
     """Run `action` when the session commits, and at once if its writes are committed already.
 
     `action` is passed True if a commit may follow that the session's events will not report.
+    `confirm` is awaited with its result once the transaction is over, and may raise to the caller.
     """
     session = sessions.session_of(value)
     if session is None:
         raise TypeError(f"session must be a Session or AsyncSession, not {type(value).__name__}")
     if _PENDING not in vars(session):
-        vars(session)[_PENDING] = []
+        vars(session).update({_PENDING: [], _UNCONFIRMED: []})
         event.listen(session, "after_commit", _committed)
         event.listen(session, "after_soft_rollback", _rolled_back)
         event.listen(session, "after_transaction_end", _ended)
-    vars(session)[_PENDING].append((session.get_nested_transaction(), action))
     joined = isinstance(session.bind, Connection) and session.bind.in_transaction()
+    vars(session)[_PENDING].append((session.get_nested_transaction(), action, confirm))
     if (unseen := joined or sessions.autocommits(session)) or sessions.has_committed(session):
-        action(unseen)
+        result = action(unseen)
+        # Within a transaction an error would undo the write, so the commit raises it instead.
+        if confirm is not None and not session.in_transaction():
+            run_blocking(confirm(result, ThreadParker()))
 
 
 def _committed(session: Session) -> None:
     if not session.in_nested_transaction():  # The event fires for a released savepoint too.
         pending, vars(session)[_PENDING] = vars(session)[_PENDING], []
-        for _, action in pending:
-            action(False)
+        results = [(confirm, action(False)) for _, action, confirm in pending]
+        vars(session)[_UNCONFIRMED] = [each for each in results if each[0] is not None]
 
 
 def _rolled_back(session: Session, transaction: SessionTransaction) -> None:
@@ -187,8 +194,14 @@ def _rolled_back(session: Session, transaction: SessionTransaction) -> None:
 
 
 def _ended(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None:  # Rolled back, or closed without a commit.
-        vars(session)[_PENDING].clear()
+    if transaction.parent is None:  # Committed, rolled back, or closed without a commit.
+        unconfirmed = vars(session)[_UNCONFIRMED]
+        vars(session).update({_PENDING: [], _UNCONFIRMED: []})
+        for confirm, result in unconfirmed:
+            if async_session(session) is None:
+                run_blocking(confirm(result, ThreadParker()))
+            else:
+                private.await_(confirm(result, TaskParker()))
 
 
 def _within(savepoint: SessionTransaction | None, transaction: SessionTransaction) -> bool:

@@ -14,6 +14,7 @@ from sqlalchemy.engine import Engine
 from dbguard._adapters.pybreaker import Listeners, Mirror
 from dbguard._adapters.sqlalchemy import pools, private
 from dbguard._adapters.sqlalchemy.hooks import Hooks, hooks_of
+from dbguard._adapters.sqlalchemy.identity import identity_of, port_of
 from dbguard._admission.admission import Admission
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate, OnChange
@@ -107,11 +108,8 @@ class Engines:
             for hooks in self.all():
                 self._divide(hooks)
 
-    def answers(self, lane: LaneSpec, late: float) -> bool:
-        return all(hooks.admission.answers(lane, late) for hooks in self.all())
-
-    def prompt(self, lane: LaneSpec) -> bool:
-        return all(hooks.admission.prompt(lane) for hooks in self.all())
+    def sheds(self, lane: LaneSpec) -> bool:
+        return any(hooks.admission.sheds(lane) for hooks in self.all())
 
     def first(self) -> Engine | None:
         return next(filter(None, (hooks.engine() for hooks in self.all())), None)
@@ -175,19 +173,6 @@ class Engines:
         return report
 
 
-def identity_of(engine: Engine, *, exact: bool = True) -> str:
-    """Text that is the same for all engines of one database, whatever their driver and user."""
-    url = engine.url
-    if engine.dialect.name == "sqlite":
-        return os.path.realpath(url.database or "")
-    host = url.host or url.query.get("host")
-    if not exact:  # As in stored format 1.
-        return f"{host}/{url.database}"
-    host = "localhost" if host in ("127.0.0.1", "::1") else host
-    schemas = re.findall(r"search_path=\S+", str(url.query.get("options", "")))
-    return " ".join([f"{host}{_port_of(engine)}/{url.database}", *schemas])
-
-
 def _name_of(engine: Engine) -> str:
     """The database's name or file name. The rest of the URL may hold credentials."""
     name = re.split(r"[/\\]", engine.url.database or "")[-1]
@@ -199,12 +184,7 @@ def _place_of(engine: Engine) -> str:
     if engine.dialect.name == "sqlite":
         return printable(os.path.basename(os.path.dirname(identity_of(engine))))
     host = url.host or url.query.get("host") or "localhost"
-    return printable(host) + _port_of(engine)
-
-
-def _port_of(engine: Engine) -> str:
-    """Empty for a usual port, so that writing it out changes nothing."""
-    return "" if engine.url.port in (None, 3306, 5432) else f":{engine.url.port}"
+    return printable(host) + port_of(engine)
 
 
 def _capacity(engine: Engine, name: str, capacity: int | None) -> int:

@@ -13,7 +13,6 @@ from dbguard._admission.backlog import LASTING
 from dbguard._admission.lane import Permit
 from dbguard._admission.messages import silence
 from dbguard._admission.reclaim import STALL, can_stop
-from dbguard._admission.stall import OVERDUE
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.log import logger
@@ -21,6 +20,8 @@ from dbguard._core.policy import SLOW, Tier
 
 RAREST = 1.5
 """The most seconds between the watcher's looks, reached when slow work holds nobody up for long."""
+OVERDUE = 4.0
+"""A wait is overdue once it has lasted this many times as long as usual."""
 SLOWEST_LINK = 100_000
 """Bytes a second that are assumed for sending a statement, so that a large one gets more time."""
 UNREACHABLE_AFTER = 10.0

@@ -1,5 +1,6 @@
 """Every private name of SQLAlchemy's that dbguard uses."""
 
+import inspect
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -36,13 +37,11 @@ def isolation_level(dialect: Any) -> str | None:
     return getattr(dialect, "_on_connect_isolation_level", None)
 
 
-def number_of(session: Any) -> int:
-    """The session's serial number. Each new session has a higher one."""
-    return int(session.hash_key)
-
-
-def creator_of(pool: Pool) -> Any:
-    return pool._creator
+def connect_arguments(pool: Pool) -> dict[str, Any] | None:
+    """The driver's arguments, `connect_args` included. None with the app's own `creator`."""
+    creator: Any = getattr(pool, "_creator", None)  # `check` reports it if this has moved.
+    known = inspect.isfunction(creator) and creator.__module__.startswith("sqlalchemy.")
+    return inspect.getclosurevars(creator).nonlocals.get("cparams") if known else None
 
 
 def at_checkin(record: Any, callback: Callable[[Any], object]) -> None:

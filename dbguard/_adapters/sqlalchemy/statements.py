@@ -17,7 +17,6 @@ from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
 from dbguard._adapters.sqlalchemy.rows import row_of
 from dbguard._adapters.sqlalchemy.server import Server
-from dbguard._adapters.sqlalchemy.sessions import MOST_SETTINGS
 from dbguard._adapters.sqlalchemy.streams import TimedCursor
 from dbguard._admission import refusals
 from dbguard._admission.admission import Admission
@@ -28,6 +27,9 @@ from dbguard._core.flags import RuntimeFlags
 from dbguard._core.shape import Shape
 from dbguard._core.tags import digest
 from dbguard._monitoring.statements import StatementStats
+
+MOST_SETTINGS = 50
+"""The most statements such as `SET` that are remembered for one connection."""
 
 Execute = Callable[[Any, str, Any, Any], None]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from dbguard._cache.filter.bloom import Bloom, hash_of
-from dbguard._cache.remote import Claim, Copy, Reply
+from dbguard._cache.remote import Claim, Copy, Verdict
 from dbguard._core.context import RequestContext, RouteState, current
 from dbguard._core.log import LogOnce
 from dbguard._core.tasks import running_loop
@@ -50,7 +50,7 @@ class SharedFilter(Protocol):
 
     async def read(self, claim: Claim, parker: Parker) -> Copy | None: ...
 
-    async def begin(self, claim: Claim, parker: Parker) -> Reply | None: ...
+    async def begin(self, claim: Claim, parker: Parker) -> Verdict | None: ...
 
     def release(self, claim: Claim) -> None: ...
 
@@ -194,11 +194,11 @@ class KeptFilter:
             copied = copy is not None and await self._copy(shared, copy, parker)
             if copy is not None and copied and copy.age < min(copy.life, self._every):
                 return True
-            reply = await shared.begin(claim, parker)  # The copy is absent, old, lost or full.
-            if reply is not None and reply.verdict != "go":
+            verdict = await shared.begin(claim, parker)  # The copy is absent, old, lost or full.
+            if verdict not in (None, "go"):
                 return False
             bloom = await self._build(await shared.added(parker))
-            if reply is not None:
+            if verdict is not None:
                 old = b"" if copy is None else copy.payload
                 self._pointer = await shared.upload(claim, bloom, old, parker)
             return True

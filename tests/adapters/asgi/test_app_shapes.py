@@ -166,7 +166,7 @@ async def test_middleware_that_queries_and_commits_around_a_mounted_api(
     guard = guard or guarded(engine)
     guard.critical("POST /api/orders")
     guard.protect("/api/report", fallback=0)
-    guard.protect("/api/feed", cache=Public(60))
+    guard.protect("/api/feed", cache=Public(60, per=None))
     for _ in range(2):
         assert how(await http.post("/api/orders")) == 200
     assert "hit" in [await http.get("/api/feed") for _ in range(3)][-1].headers["cache-status"]
@@ -238,7 +238,7 @@ async def test_a_read_by_post_beside_a_service_that_never_ends(app, http, async_
     async def no_results(request):
         return {"asked": await request.json()}
 
-    guarded(engine).protect("POST /search", fallback=no_results)
+    guarded(engine).protect("POST /search", fallback_is_public=True, fallback=no_results)
     async with lifespan(app):
         services = asyncio.gather(*(service() for _ in range(9)))
         await until(lambda: held(engine) >= 2 and waiting(engine))
@@ -267,7 +267,7 @@ async def test_optional_authentication_and_a_stamp_of_public(app, engine, guarde
     app.get("/me")(lambda name=Depends(user): name)  # noqa: B008
     app.get("/feed")(lambda: query(engine)), app.get("/offers")(lambda: query(engine))
     guard = guard or guarded(engine)
-    guard.protect("/feed", cache=Public(60))
+    guard.protect("/feed", cache=Public(60, per=None))
     guard.protect("/me", "/offers", fallback=0)
     async with lifespan(app), client(app) as http:
         assert "public" in (await http.get("/feed")).headers["cache-control"]
@@ -341,7 +341,9 @@ async def test_rewritten_paths_hosts_and_a_probe(app, http, engine, guarded, pos
         where.get(path)(lambda: query(engine))
     guard = guard or guarded(engine)
     guard.critical("/orders", "/health")
-    guard.protect("/offers/*", fallback=lambda request: request.path_params)
+    guard.protect(
+        "/offers/*", fallback_is_public=True, fallback=lambda request: request.path_params
+    )
     with exhausted(engine):
         assert [how(await http.get(path)) for path in ("/v1/orders", "/health")] == [200, 200]
         assert (await http.get("/v1/offers/oslo")).json() == {"city": "oslo"}
@@ -363,7 +365,7 @@ async def test_a_wrapper_around_the_app_sees_anonymous_loads(app, guarded, kind)
             await app(scope, receive, send)
 
     app.get("/name")(lambda: tenant.get())
-    guarded().protect("/name", cache=Public(60))
+    guarded().protect("/name", cache=Public(60, per=None))
     async with client(function if kind == "function" else Wrapper()) as http:
         answers = [await http.get(f"http://{host}/name") for host in "abab"]
     assert [answer.json() for answer in answers] == list("abab")
@@ -383,7 +385,7 @@ async def test_the_middleware_of_an_outer_app_sees_the_loads_of_a_mounted_one(ap
         return getattr(request.state, "tenant", "the default tenant")
 
     outer.mount("/api", app)
-    guarded().protect("/name", cache=Public(60))
+    guarded().protect("/name", cache=Public(60, per=None))
     async with client(outer) as http:
         assert [(await http.get(f"http://{host}/api/name")).json() for host in "ab"] == ["a", "b"]
 

@@ -7,9 +7,10 @@ import pytest
 import sqlalchemy as sa
 from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
+from fastapi.security import HTTPBearer
 from starlette.middleware.cors import CORSMiddleware
 
-from dbguard import GuardMiddleware, Overloaded
+from dbguard import GuardMiddleware, Overloaded, Public, testing
 from dbguard._core.context import BACKGROUND
 from tests.support import ONE, client, gate_of, held, until, waiting
 
@@ -60,7 +61,7 @@ async def by_request(request):
 )
 async def test_fallbacks(shop, fallback, status, text):
     shop.app.get("/page/{n:int}")(shop.query)
-    shop.guard.protect("/page/{n}", fallback=fallback, wait=0)
+    shop.guard.protect("/page/{n}", fallback=fallback, fallback_is_public=True, wait=0)
     for _ in range(2):
         response = await refused(shop, path="/page/7?q=<b>")
         assert (response.status_code, response.text) == (status, text)
@@ -69,9 +70,42 @@ async def test_fallbacks(shop, fallback, status, text):
     assert "x-dbguard" not in (await shop.get("/page/7")).headers
 
 
+@pytest.mark.parametrize("patterns", [(), ("GET /orders/{n}",)])
+def test_a_fallback_function_must_be_declared_public(new_guard, patterns):
+    def orders(n: int, token: str): ...
+
+    with pytest.raises(ValueError, match=r"fallback of .*orders.*fallback_is_public=True"):
+        new_guard().protect(*patterns, fallback=by_request)(orders)
+
+
+async def test_a_fallback_function_goes_with_the_public_cache_that_allowed_it(shop):
+    shop.app.get("/a/open")(shop.query)
+    shop.guard.protect("/a/*", cache=Public(60), fallback=lambda request: "made")
+    await shop.get("/docs")
+    shop.app.get("/a/later", dependencies=[Depends(HTTPBearer())])(shop.query)
+    with testing.degraded(shop.guard, "/a/*"):
+        assert (await shop.get("/a/open")).json() == "made"
+        assert (await shop.get("/a/later")).status_code == 503
+
+
+async def test_a_sign_in_that_commits_does_not_cost_a_read_its_fallback(shop):
+    @shop.app.middleware("http")
+    async def sign_in(request, call_next):
+        async with shop.engine.begin() as connection:
+            await connection.execute(sa.text("CREATE TABLE last_used AS SELECT 1"))
+        async with shop.exhausted():
+            return await call_next(request)
+
+    shop.app.get("/page")(shop.guard.protect(fallback=[])(shop.query))
+    response = await shop.get("/page")
+    assert (response.json(), response.headers["x-dbguard"]) == ([], "fallback")
+
+
 async def test_a_fallback_that_fails_gives_a_503_and_one_log_line(shop, caplog):
     shop.app.get("/page")(shop.query)
-    shop.guard.protect("/page", fallback=lambda request: {}["secret"], wait=0)
+    shop.guard.protect(
+        "/page", fallback=lambda request: {}["secret"], fallback_is_public=True, wait=0
+    )
     assert [(await refused(shop)).status_code for _ in range(3)] == [503] * 3
     assert caplog.text.count("fallback function failed (KeyError at") == 1
     assert "secret" not in caplog.text
@@ -86,7 +120,7 @@ async def test_a_fallback_answers_a_post_only_where_named(shop, pattern, status)
     async def echo(request):
         return await request.json()
 
-    shop.guard.protect(pattern, fallback=echo, wait=0)
+    shop.guard.protect(pattern, fallback=echo, fallback_is_public=True, wait=0)
     await shop.post("/page", json={})
     response = await refused(shop, "POST", json={"q": 1})
     assert response.status_code == status

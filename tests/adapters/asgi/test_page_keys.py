@@ -1,333 +1,284 @@
-"""Whatever a page's load could see of its caller is in its key, or the page is not shared."""
+"""A page's key is its URL, what its route declares, and `per=`. Its handler sees the request."""
 
 import asyncio
 import contextvars
-import dataclasses
-import decimal
 import itertools
 import uuid
 from typing import Annotated
 
 import pytest
-import sqlalchemy as sa
-from fastapi import Cookie, FastAPI, Header, HTTPException, Request
+from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
-from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
+from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
+from starlette.middleware import Middleware
 from starlette.middleware.authentication import AuthenticationMiddleware
-from starlette.routing import Match
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.middleware.sessions import SessionMiddleware
+from starlette.routing import Match, Mount, Router
 
 from dbguard import Guard, GuardMiddleware, Public
-from tests.support import ONE, client, settled
+from tests.support import ONE, client, held, lifespan
 
-tenant = contextvars.ContextVar("tenant")
-
-
-@dataclasses.dataclass
-class Account:
-    name: str
+tenant = contextvars.ContextVar("tenant", default=None)
 
 
-class Profile(BaseModel):
-    name: str
+class Tenants:
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        token = tenant.set(Headers(raw=scope.get("headers", [])).get("x-who"))
+        await self.app(scope, receive, send)
+        tenant.reset(token)
 
 
-class Opaque:
-    def __init__(self, name):
-        self.name = name
+def as_closure(app):
+    return lambda scope, receive, send: app(scope, receive, send)
 
 
-class Backend(AuthenticationBackend):
-    async def authenticate(self, connection):
-        name = connection.headers.get("x-who")
-        return (AuthCredentials(), SimpleUser(name)) if name else None
-
-
-def identify(app):
-    async def middleware(scope, receive, send):
-        if name := Headers(scope=scope).get("x-who"):
-            kinds = {"account": Account, "opaque": Opaque, "profile": lambda n: Profile(name=n)}
-            scope["state"] = {"name": name} | {key: kind(name) for key, kind in kinds.items()}
-            scope["name"], scope["client"] = name, (name, len(name))
-        await app(scope, receive, send)
-
-    return middleware
-
-
-def name_of(value):
-    return value and value.name
-
-
-CACHED = {
-    "header": lambda r: r.headers.get("x-who"),
-    "header list": lambda r: r.headers.getlist("X-Who"),
-    "header test": lambda r: "x-who" in r.headers and r.headers["x-who"],
-    "raw header": lambda r: [v.decode() for n, v in r.scope["headers"] if n == b"x-who"],
-    "cookie": lambda r: r.cookies.get("who"),
-    "cookie test": lambda r: "who" in r.cookies and r.cookies["who"],
-    "state": lambda r: getattr(r.state, "name", None),
-    "dataclass": lambda r: name_of(getattr(r.state, "account", None)),
-    "model": lambda r: name_of(getattr(r.state, "profile", None)),
-    "scope": lambda r: r.scope.get("name"),
-    "user": lambda r: r.user.display_name,
-    "client": lambda r: r.client.host,
-}
-UNCACHED = {
-    "all headers": lambda r: dict(r.headers).get("x-who"),
-    "all raw headers": lambda r: dict(r.scope["headers"]).get(b"x-who"),
-    "all cookies": lambda r: dict(r.cookies).get("who"),
-    "any cookie": lambda r: bool(r.cookies),
-    "cookie header": lambda r: r.headers.get("cookie", "").partition(";")[0],
-    "all state": lambda r: {**r.scope.get("state", {})}.get("name"),
-    "object": lambda r: name_of(getattr(r.state, "opaque", None)),
-}
-READS = CACHED | UNCACHED
-
-
-def app_that_reads(ways, guard=None):
-    app = FastAPI()
-    app.add_middleware(AuthenticationMiddleware, backend=Backend())
-    app.add_middleware(identify)
-
-    @app.get("/")
-    async def page(request: Request):
-        await asyncio.sleep(0)
-        found = []
-        for way in ways:  # What it reads next depends on what it has read.
-            found.append(READS[way](request))
-            if found[-1] == "bob":
-                break
-        return found
-
-    if guard is not None:
-        app.add_middleware(GuardMiddleware, guard=guard)
-        guard.protect("/", cache=Public(60))
-    return app
-
-
-def ask(http, who):
-    headers = {"x-who": who, "cookie": f"who={who}; _ga={uuid.uuid4()}"} if who else {}
-    return http.get("/", headers=headers)
+def ask(http, who, path="/"):
+    return http.get(path, headers={"x-who": who, "cookie": f"who={who}; _ga={uuid.uuid4()}"})
 
 
 def is_hit(response):
     return "; hit" in response.headers["cache-status"]
 
 
-@pytest.mark.parametrize("first", [None, "ann"])
-@pytest.mark.parametrize("way", READS)
-async def test_each_caller_gets_their_own_page(new_guard, store, way, first):
-    workers = [client(app_that_reads([way], new_guard(**store))) for _ in range(2)]
-    callers = [first, "bob", None, "ann"]
-    async with client(app_that_reads([way])) as plain, workers[0], workers[1]:
-        for http, turn, who in itertools.product(workers, range(2), callers):
-            response = await ask(http, who)
-            assert response.json() == (await ask(plain, who)).json()
-            assert not (turn and who) or is_hit(response) is (way in CACHED)
+@pytest.fixture
+def undecided(registry):
+    """A guard that has no `per=`."""
+    yield (guard := Guard(registry=registry))
+    guard.close()
 
 
-@pytest.mark.real_time
-@settings(max_examples=40)
-@given(
-    st.lists(st.sampled_from(list(READS)), min_size=1, max_size=3),
-    st.lists(st.lists(st.sampled_from([None, "ann", "bob"]), max_size=4), max_size=4),
+async def start(app):
+    async with lifespan(app), client(app) as http:
+        return [await http.get("/sub/page") for _ in range(2)]
+
+
+def nested(guard, middleware, where, public=None):
+    def at(place):
+        return [middleware] * (place == where)
+
+    inner = FastAPI(middleware=at("mounted app"))
+    inner.get("/page")(guard.protect(cache=public or Public(60))(lambda: "page"))
+    mount = Mount("/sub", inner, middleware=at("mount"))
+    app = Starlette(routes=[Mount("", Router([mount], middleware=at("router")))])
+    app.user_middleware += at("app") + at("unguarded app") + at("wrapped app")
+    if where == "wrapped app":
+        return GuardMiddleware(app, guard)
+    (inner if where == "unguarded app" else app).add_middleware(GuardMiddleware, guard=guard)
+    return app
+
+
+PLACES = ["app", "wrapped app", "router", "mount", "mounted app", "unguarded app"]
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize(
+    "middleware",
+    [
+        Middleware(Tenants),
+        Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request)),
+        Middleware(AuthenticationMiddleware, backend=None),
+        Middleware(type("Compress", (GZipMiddleware,), {"__call__": Tenants.__call__})),
+    ],
+    ids=lambda each: each.cls.__name__,
 )
-def test_callers_who_come_together_get_what_the_plain_app_gives(ways, crowds):
-    async def compare(guard):
-        async with (
-            client(app_that_reads(ways)) as plain,
-            client(app_that_reads(ways, guard)) as http,
-        ):
-            for crowd in crowds:
-                answers = await asyncio.gather(*(ask(http, who) for who in crowd))
-                assert [a.json() for a in answers] == [(await ask(plain, w)).json() for w in crowd]
+async def test_behind_the_apps_own_middleware_a_page_needs_per(undecided, middleware, where):
+    if middleware.cls is AuthenticationMiddleware and where == "unguarded app":
+        middleware = Middleware(as_closure)
+    with pytest.raises(ValueError, match=r"GET .*/page must say.*Public\(ttl=60, per=None\)"):
+        await start(nested(undecided, middleware, where))
 
-    guard = Guard(registry=CollectorRegistry())
-    try:
-        asyncio.run(compare(guard))
-    finally:
-        guard.close()
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize(
+    "middleware",
+    [Middleware(CORSMiddleware), Middleware(SessionMiddleware, secret_key="test")],
+    ids=lambda each: each.cls.__name__,
+)
+async def test_behind_starlettes_middleware_it_needs_none(undecided, middleware, where):
+    assert is_hit((await start(nested(undecided, middleware, where)))[1])
+
+
+async def test_its_own_per_is_enough(undecided):
+    assert is_hit(
+        (await start(nested(undecided, Middleware(Tenants), "app", Public(60, per=None))))[1]
+    )
+
+
+class AllHeaders(BaseModel, extra="allow"):
+    pass
+
+
+class Logged(APIRoute):
+    def get_route_handler(self):
+        return super().get_route_handler()
+
+
+def by_request(request: Request): ...
+def by_dependency(user: Annotated[None, Depends(by_request)]): ...
+def by_model(headers: Annotated[AllHeaders, Header()]): ...
+def nothing(): ...
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda app: app.get("/")(by_request),
+        lambda app: app.get("/")(by_dependency),
+        lambda app: app.get("/")(by_model),
+        lambda app: app.add_route("/", by_request),
+        lambda app: app.router.add_api_route("/", nothing, route_class_override=Logged),
+        lambda app: (
+            app.get("/", dependencies=[Depends(nothing)])(lambda: 1),
+            app.dependency_overrides.update({nothing: by_dependency}),
+        ),
+    ],
+)
+async def test_a_route_that_is_given_the_request_needs_its_own_per(shop, add):
+    add(shop.app)
+    shop.guard.protect("GET /", cache=Public(60))
+    with pytest.raises(ValueError, match=r"GET / must say.*on Guard does not count"):
+        await start(shop.app)
+
+
+@pytest.mark.parametrize("declared_on", ["guard", "route"])
+async def test_per_keeps_tenants_apart_in_every_worker(new_guard, store, declared_on):
+    per, loads = {"per": tenant.get}, []
+    for order in ("abab", "baba"):
+        app, guard = FastAPI(), new_guard(**store | (per if declared_on == "guard" else {}))
+        app.add_middleware(Tenants)
+        app.add_middleware(GuardMiddleware, guard=guard)
+        app.get("/")(lambda: loads.append(1) or tenant.get())
+        guard.protect("/", cache=Public(60, **(per if declared_on == "route" else {})))
+        async with client(app) as http:
+            answers = await asyncio.gather(*(ask(http, who) for who in order))
+        assert "".join(answer.json() for answer in answers) == order
+    assert len(loads) == (2 if store else 4)
+
+
+async def test_a_tenant_that_is_chosen_too_late_for_per_is_not_shared(shop, caplog):
+    async def choose(request: Request):
+        tenant.set(request.headers["x-who"])
+
+    shop.app.get("/", dependencies=[Depends(choose)])(lambda: tenant.get())
+    shop.guard.protect("/", cache=Public(60, per=tenant.get))
+    assert [(await asyncio.create_task(ask(shop.client, x))).json() for x in "abab"] == list("abab")
+    assert "what its per= returns, change" in caplog.text
 
 
 async def test_declared_headers_and_cookies_leave_the_others_out(shop):
-    @shop.app.get("/")
-    @shop.guard.protect(cache=Public(60))
-    async def page(x_who: Annotated[str, Header()], who: Annotated[str, Cookie()]):
-        return [x_who, who]
+    @shop.app.get("/header")
+    async def by_header(x_who: Annotated[str, Header()]):
+        return x_who
 
-    answers = [await ask(shop.client, who) for who in ("ann", "bob", "ann", "bob")]
-    assert [answer.json() for answer in answers] == [["ann"] * 2, ["bob"] * 2] * 2
-    assert list(map(is_hit, answers)) == [False, False, True, True]
+    @shop.app.get("/cookie")
+    async def by_cookie(who: Annotated[str, Cookie()]):
+        return who
 
-
-@pytest.mark.parametrize("way", ["declared", "header", "cookie"])
-async def test_a_revoked_key_is_not_served(shop, way):
-    valid = {"k1"}
-
-    def check(key):
-        if key is not None and key not in valid:
-            raise HTTPException(403)
-        return key or "anonymous"
-
-    async def declared(x_api_key: Annotated[str | None, Header()] = None):
-        return check(x_api_key)
-
-    async def read(request: Request):
-        by_header = way == "header"
-        return check(
-            request.headers.get("api-key") if by_header else request.cookies.get("sessionid")
-        )
-
-    shop.app.get("/")(shop.guard.protect(cache=Public(60))(declared if way == "declared" else read))
-    key = {"x-api-key": "k1", "api-key": "k1", "cookie": "sessionid=k1"}
-    assert [(await shop.get("/", headers=h)).json() for h in ({}, key, key)] == [
-        "anonymous",
-        "k1",
-        "k1",
-    ]
-    valid.clear()
-    assert (await shop.get("/", headers=key)).status_code == 403
-    assert is_hit(await shop.get("/"))
+    shop.guard.protect("/header", "/cookie", cache=Public(60))
+    for path in ("/header", "/cookie"):
+        answers = [await ask(shop.client, who, path) for who in "abab"]
+        assert [answer.json() for answer in answers] == list("abab")
+        assert list(map(is_hit, answers)) == [False, False, True, True]
 
 
-def setting(variable, make):
-    def middleware(app):
-        async def call(scope, receive, send):
-            token = variable.set(make(Headers(scope=scope).get("x-who")))
-            try:
-                await app(scope, receive, send)
-            finally:
-                variable.reset(token)
-
-        return call
-
-    return middleware
-
-
-@pytest.mark.parametrize("where", ["middleware", "around the app"])
-@pytest.mark.parametrize("kind", [str, Account, Opaque])
-async def test_a_context_variable_is_in_the_key(shop, where, kind, caplog):
-    shop.app.get("/")(
-        shop.guard.protect(cache=Public(60))(lambda: getattr(tenant.get(), "name", tenant.get()))
-    )
-    app = shop.app
-    if where == "middleware":
-        app.add_middleware(setting(tenant, kind))
-    else:
-        app = setting(tenant, kind)(app)
-    async with client(app) as http:
-        answers = [await ask(http, who) for who in "abab"]
-    assert [answer.json() for answer in answers] == list("abab")
-    assert is_hit(answers[-1]) is (kind is not Opaque)
-    assert caplog.text.count("context:tenant is this Opaque") == (kind is Opaque)
-
-
-@pytest.mark.parametrize("guard_options", [{"ignore_context": "Started, other"}])
-@pytest.mark.parametrize(
-    "name", ["request_id", "correlation_id", "X-Request-ID", "structlog_path", "started", "tick"]
-)
-async def test_what_is_left_out_of_the_key(shop, name, caplog):
-    variable, numbers = contextvars.ContextVar(name), itertools.count()
-    shop.app.add_middleware(setting(variable, lambda _: next(numbers)))
-    shop.app.get("/")(shop.guard.protect(cache=Public(60))(lambda: variable.get()))
-    decimal.getcontext()
-    answers = [await shop.get("/") for _ in range(105 if name == "tick" else 3)]
-    assert is_hit(answers[-1]) is (name != "tick")
-    assert caplog.text.count("context:tick") == (name == "tick")
-
-
-async def test_variables_of_one_name_are_told_apart(shop):
-    first, second = (contextvars.ContextVar("id", default=None) for _ in range(2))
-
-    @shop.app.middleware("http")
-    async def choose(request, call_next):
-        (first if request.headers["x-who"] == "ann" else second).set(1)
-        return await call_next(request)
-
-    shop.app.get("/")(shop.guard.protect(cache=Public(60))(lambda: [first.get(), second.get()]))
-    answers = [await asyncio.create_task(ask(shop.client, who)) for who in ("ann", "bob")]
-    assert [answer.json() for answer in answers] == [[1, None], [None, 1]]
-
-
-async def test_a_page_that_changes_what_middleware_gave_it_is_not_shared(shop):
-    shop.app.add_middleware(setting(tenant, lambda _: {}))
+@pytest.mark.parametrize("per", [{}, {"per": None}])
+@pytest.mark.parametrize("status", [200, 404])
+async def test_an_exception_handlers_page_is_shared_only_if_the_route_says_so(shop, status, per):
+    @shop.app.exception_handler(404)
+    def not_found(request, _):
+        return Response(request.headers["x-who"], status)
 
     @shop.app.get("/")
-    @shop.guard.protect(cache=Public(60))
+    @shop.guard.protect(cache=Public(60, **per))
     async def page():
-        return tenant.get().setdefault("csrf", uuid.uuid4().hex)
+        raise HTTPException(404)
 
-    assert len({(await shop.get("/")).json() for _ in range(3)}) == 3
+    assert [(await ask(shop.client, who)).text for who in "ab"] == list("aa" if per else "ab")
 
 
-@pytest.mark.parametrize("by", ["state", "request id"])
-async def test_a_session_of_middleware_is_used_only_during_its_request(
-    new_guard, sync_engine, clock, by
-):
-    engine, request_id = sync_engine(), contextvars.ContextVar("request_id")
-    app, guard, sessions = (
-        FastAPI(),
-        new_guard(engine),
-        scoped_session(sessionmaker(engine), request_id.get),
+@pytest.mark.parametrize("middleware", [False, True])
+@pytest.mark.parametrize("kind", ["small", "streamed", "large", "file"])
+async def test_a_handler_sees_the_real_request_and_runs_once(shop, middleware, kind):
+    seen = []
+    if middleware:
+        shop.app.add_middleware(Tenants)
+
+    @shop.app.get("/")
+    @shop.guard.protect(cache=Public(60, per=None))
+    async def page(request: Request):
+        seen.append(
+            (request.headers.items(), request.cookies, request.client, await request.body())
+        )
+        if kind in ("small", "large"):
+            return Response("x" * (2 << 20 if kind == "large" else 1))
+        length = {"content-length": str(2 << 20)} if kind == "file" else {}
+        return StreamingResponse(iter(["x" * (1 << 19)] * 4), headers=length)
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    headers = [(b"x-request-id", b"7"), (b"cookie", b"a=1"), (b"if-none-match", b'"old"')]
+    scope = {
+        "type": "http",
+        "http_version": "1.0",
+        "method": "GET",
+        "path": "/",
+        "query_string": b"",
+    }
+    sent, messages = asyncio.Queue(), [{"type": "http.request"}]
+    await shop.app(scope | {"headers": headers, "client": ("10.0.0.1", 7)}, receive, sent.put)
+    assert seen == [(Headers(raw=headers).items(), {"a": "1"}, ("10.0.0.1", 7), b"")]
+    size = sum(len(sent.get_nowait().get("body", b"")) for _ in range(sent.qsize()))
+    assert size == (1 if kind == "small" else 2 << 20)
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+async def test_an_answer_to_one_kind_of_request_is_not_the_page(shop, method):
+    async def page(request):
+        if request.method == "HEAD" or "if-none-match" in request.headers:
+            return Response(status_code=200 if request.method == "HEAD" else 304)
+        return Response("whole")
+
+    shop.app.add_route("/", page)
+    shop.guard.protect("/", cache=Public(60, per=None))
+    await shop.client.request(method, "/", headers={"if-none-match": '"old"'})
+    assert [(await shop.get("/")).text for _ in range(2)] == ["whole"] * 2
+
+
+async def test_a_session_of_middleware_is_used_only_during_its_request(shop, clock):
+    sessions, loads = (
+        async_scoped_session(async_sessionmaker(shop.engine), asyncio.current_task),
+        [],
     )
-    app.add_middleware(GuardMiddleware, guard=guard)
 
-    @app.middleware("http")
-    async def session(request, call_next):
-        request_id.set(uuid.uuid4())
-        request.state.db = sessions()
-        try:
-            return await call_next(request)
-        finally:
-            sessions.remove()
+    def closing(app):
+        async def middleware(scope, receive, send):
+            await app(scope, receive, send)
+            await sessions.remove()
 
-    @app.get("/")
-    @guard.protect(cache=Public(60))
-    def page(request: Request):
-        return (request.state.db if by == "state" else sessions).scalar(ONE)
+        return middleware
 
-    async with client(app) as http:
-        assert is_hit([await http.get("/") for _ in range(4)][-1])
-        clock.skip(50)  # When a hot page would be refreshed after its caller has left.
-        assert is_hit([await http.get("/") for _ in range(3)][-1])
-        await settled(guard)
-    assert (engine.pool.checkedout(), sessions.registry.registry) == (0, {})
+    @shop.app.get("/")
+    @shop.guard.protect(cache=Public(60), fallback=0)
+    async def page():
+        loads.append(1)
+        return await sessions.scalar(ONE)
 
-
-@pytest.mark.parametrize("by", ["schema map", "statement", "statement, unseen session"])
-async def test_tenants_that_middleware_sets_on_a_session(new_guard, sync_engine, by):
-    engine, request_id = sync_engine(), contextvars.ContextVar("request_id")
-    app, guard, sessions = FastAPI(), new_guard(engine), {}
-    app.add_middleware(GuardMiddleware, guard=guard)
-
-    @app.middleware("http")
-    async def session(request, call_next):
-        request_id.set(uuid.uuid4())
-        who = request.headers["x-who"]
-        mapped = engine.execution_options(schema_translate_map={None: who})
-        with Session(mapped if by == "schema map" else engine) as db:
-            request.state.db = sessions[request_id.get()] = db
-            if by != "schema map":
-                db.execute(sa.text(f"PRAGMA cache_size = {who}"))
-            return await call_next(request)
-
-    @app.get("/")
-    @guard.protect(cache=Public(60))
-    def page(request: Request):
-        db = sessions[request_id.get()] if "unseen" in by else request.state.db
-        if by == "schema map":
-            return int(db.bind.get_execution_options()["schema_translate_map"][None])
-        return db.scalar(sa.text("PRAGMA cache_size"))
-
-    async with client(app) as http:
-        answers = [await ask(http, who) for who in "787878"]
-    assert [answer.json() for answer in answers] == [7, 8] * 3
-    assert is_hit(answers[-1])
+    shop.app.add_middleware(closing)
+    for seconds, _ in itertools.product((0, 50, 15), range(3)):
+        clock.skip(seconds / 3)
+        assert (await shop.get("/")).json() == 1
+    assert (len(loads), held(shop.engine), sessions.registry.registry) == (2, 0, {})
 
 
 async def test_routes_that_are_picked_by_a_header_have_their_own_pages(shop):

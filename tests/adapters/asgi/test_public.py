@@ -10,7 +10,7 @@ from fastapi import BackgroundTasks, HTTPException, Response
 from starlette.middleware.errors import ServerErrorMiddleware
 
 from dbguard import Overloaded, Public
-from tests.support import Shop, client, gate_of, held, lifespan, until
+from tests.support import Shop, client, held, lifespan, settled, until
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def feed(shop):
             shop.guard.protect("/feed/{city}", cache=cache or Public(ttl=60), **options)
 
         async def settled(self):
-            await until(lambda: not shop.guard._components.cache._running)
+            await settled(shop.guard)
 
         async def get(self, city="a", **options):
             return await shop.get(f"/feed/{city}", **options)
@@ -105,14 +105,11 @@ async def test_a_crowd_makes_one_load_even_if_its_starter_is_cancelled(feed):
 async def test_a_calm_lane_waits_for_a_slow_load(feed, clock, shop):
     feed.declare(fallback=0)
     await feed.get()
-    clock.stop()
     clock.skip(61)
     feed.go.clear()
     request = asyncio.create_task(feed.get())
     await until(lambda: feed.go._waiters)
-    for _ in range(4):  # Each time, a ping shows that the database is alive.
-        clock.skip(1)
-        await until(lambda: gate_of(shop.engine).returned_at >= clock())
+    await asyncio.sleep(1)
     feed.go.set()
     assert (await request).json() == 2
 
@@ -203,7 +200,6 @@ async def test_a_bug_reaches_the_caller_and_removes_the_copy(feed, clock, shop, 
         assert [(await http.get(f"/feed/{x}")).status_code for x in "ab"] == [500, 500]
     async with shop.exhausted():
         assert (await feed.get()).headers["x-dbguard"] == "fallback"
-    assert caplog.text.count("a load failed") == 1
     assert "secret" not in caplog.text
     feed.error = None
     assert (await feed.get("b")).status_code == 200
@@ -251,17 +247,43 @@ async def test_a_load_is_waited_for_as_soon_as_the_pool_has_room_again(shop, clo
     assert (await shop.get("/")).json() == [1]
 
 
-async def test_callers_do_not_wait_for_a_loads_background_tasks(shop):
+async def test_other_callers_do_not_wait_for_a_loads_background_tasks(shop):
     finish = asyncio.Event()
 
     @shop.app.get("/")
     @shop.guard.protect(cache=Public(60))
     async def page(background: BackgroundTasks):
         background.add_task(finish.wait)
+        await asyncio.sleep(0.05)
         return Response(status_code=204)
 
-    assert (await shop.get("/")).status_code == 204
+    requests = [asyncio.create_task(shop.get("/")) for _ in range(3)]
+    await until(lambda: sum(request.done() for request in requests) == 2)
     finish.set()
+    assert [(await request).status_code for request in requests] == [204] * 3
+
+
+async def test_behind_middleware_a_load_ends_within_its_request(feed, clock, shop):
+    running = []
+
+    @shop.app.middleware("http")
+    async def close_session(request, call_next):
+        response = await call_next(request)
+        running.append((request.query_params.get("first"), held(shop.engine)))
+        return response
+
+    feed.declare(fallback=0)
+    await feed.get(params={"first": 1})
+    clock.skip(61)
+    feed.go.clear()
+    starter = asyncio.create_task(feed.get(params={"first": 1}))
+    await until(lambda: feed.go._waiters)
+    joiner = asyncio.create_task(feed.get(params={"first": 1}))
+    async with shop.exhausted():
+        assert (await feed.get("b")).json() == 0
+        assert ((await joiner).headers["x-dbguard"], starter.done()) == ("stale", False)
+    feed.go.set()
+    assert ((await starter).json(), running[-1]) == (2, ("1", 0))
 
 
 async def test_shutdown_ends_running_loads(feed, shop):

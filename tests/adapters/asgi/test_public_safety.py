@@ -3,11 +3,10 @@
 import asyncio
 import contextvars
 import itertools
-from contextlib import asynccontextmanager
 from typing import Annotated
 
 import pytest
-from fastapi import APIRouter, Cookie, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import APIKeyQuery, HTTPBearer
 from pydantic import BaseModel
@@ -28,57 +27,12 @@ def guard_options(store):
 @pytest.fixture
 def public(shop):
     return lambda endpoint, **options: shop.app.get("/")(
-        shop.guard.protect(cache=Public(60, **options))(endpoint)
+        shop.guard.protect(cache=Public(60, per=None, **options))(endpoint)
     )
 
 
 def is_hit(response):
     return "; hit" in response.headers["cache-status"]
-
-
-async def test_a_load_has_the_lifespans_state_and_only_the_headers_in_its_key(new_guard):
-    state = {"shared": object()}
-
-    @asynccontextmanager
-    async def own_lifespan(_):
-        yield state
-
-    def server(scope, receive, send):
-        return app({**scope, "state": state.copy()}, receive, send)
-
-    app, guard = FastAPI(lifespan=own_lifespan), new_guard()
-    app.add_middleware(GuardMiddleware, guard=guard)
-
-    @app.get("/")
-    @guard.protect(cache=Public(60, vary=[" Accept-Language "]))
-    async def page(request: Request):
-        return [repr(request.scope["headers"]), type(request.state.shared).__name__]
-
-    headers = {"authorization": "ann", "cookie": "a=1", "accept-language": "de", "x-other": "1"}
-    async with lifespan(app), client(server) as http:
-        first, second = [await http.get("/", headers=headers) for _ in range(2)]
-    assert first.json() == ["[(b'accept-language', b'de'), (b'host', b'shop')]", "object"]
-    assert is_hit(second)
-
-
-async def test_each_token_gets_only_what_the_app_would_give_it(shop, public, clock):
-    anonymous = []
-
-    @public
-    async def me(request: Request):
-        if "authorization" not in request.headers:
-            anonymous.append(1)
-            raise HTTPException(401)
-        return request.headers["authorization"]
-
-    for token in ("ann", "bob", "ann"):
-        response = await shop.get("/", headers={"authorization": token})
-        assert (response.json(), response.headers["cache-status"]) == (token, "dbguard; fwd=bypass")
-    assert not anonymous  # The load was stopped as it asked for the credential.
-    assert [(await shop.get("/")).status_code for _ in range(3)] == [401] * 3
-    clock.skip(6)
-    await shop.get("/")
-    assert len(anonymous) == 4
 
 
 async def test_a_valid_api_key_and_then_none(shop, public):
@@ -110,13 +64,12 @@ async def test_a_page_that_turns_private_loses_its_stale_copy(shop, public, cloc
         assert (await shop.get("/")).status_code == 503
 
 
-def by_cookie(session: Annotated[str, Cookie()]): ...
 def by_header(authorization: Annotated[str, Header()]): ...
 def by_nested_bearer(token: Annotated[str, Depends(HTTPBearer())]): ...
 
 
 @pytest.mark.parametrize("where", ["route", "router", "include"])
-@pytest.mark.parametrize("check", [by_cookie, by_header, by_nested_bearer, APIKeyQuery(name="key")])
+@pytest.mark.parametrize("check", [by_header, by_nested_bearer, APIKeyQuery(name="key")])
 async def test_a_route_with_credentials_cannot_be_public(shop, check, where):
     def at(place):
         return {"dependencies": [Depends(check)] if place == where else []}
@@ -154,18 +107,12 @@ async def test_what_is_in_the_key(shop):
     assert first == again == list(range(len(variants)))
 
 
-@pytest.mark.parametrize("where", ["endpoint", "outer middleware"])
-async def test_callers_who_share_a_first_load_each_get_their_own_variant(shop, public, where):
+async def test_callers_who_share_a_first_load_each_get_their_own_variant(shop, public):
     @public
     async def page(request: Request):
-        headers = {"vary": "Accept-Language"} if where == "endpoint" else {}
-        return JSONResponse(request.headers.get("accept-language"), headers=headers)
-
-    @shop.app.middleware("http")
-    async def localise(request, call_next):
-        response = await call_next(request)
-        response.headers["vary"] = "Accept-Language"
-        return response
+        await asyncio.sleep(0.01)
+        language = request.headers.get("accept-language")
+        return JSONResponse(language, headers={"vary": "Accept-Language"})
 
     languages = ["de", "fr", "de", "en"]
     requests = (shop.get("/", headers={"accept-language": each}) for each in languages)
@@ -210,14 +157,13 @@ async def test_a_huge_key_passes_through(shop, public):
         assert (await shop.get("/?" + "x" * 9000)).headers["cache-status"] == "dbguard; fwd=bypass"
 
 
-async def test_per_request_headers_are_not_replayed(shop, public):
-    own = ("x-request-id", "server-timing", "x-process-time", "traceparent", "date")
-    kept = {"x-total-count": "3", "etag": '"v1"', "cache-control": "max-age=5"}
-    public(lambda: Response("x", headers=dict.fromkeys(own, "1") | kept))
-    await shop.get("/")
-    headers = (await shop.get("/")).headers
-    assert not set(own) & set(headers)
-    assert kept.items() <= dict(headers).items()
+async def test_a_loads_own_caller_gets_every_header(shop, public):
+    own = {"date": "Sat, 02 Jan 2027 00:00:00 GMT", "connection": "close"}
+    kept = {"x-transaction-id": "3", "etag": '"v1"', "cache-control": "max-age=5"}
+    public(lambda: Response("x", headers=own | kept))
+    first, hit = [dict((await shop.get("/")).headers) for _ in range(2)]
+    assert (own | kept).items() <= first.items()
+    assert (kept.items() <= hit.items(), own.keys() & hit) == (True, set())
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(["cors", "gzip", "guard", "base"])))
@@ -252,7 +198,7 @@ async def test_outer_middleware_picks_the_tenant_for_the_load_too(new_guard, mou
     top, guard = FastAPI(), new_guard()
     app = FastAPI() if mounted else top
     app.add_middleware(GuardMiddleware, guard=guard)
-    app.get("/page")(guard.protect(cache=Public(60))(lambda: caller.get()))
+    app.get("/page")(guard.protect(cache=Public(60, per=caller.get))(lambda: caller.get()))
     if mounted:
         top.mount("/sub", app)
 

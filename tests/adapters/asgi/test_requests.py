@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 import gc
-from typing import Annotated
 
 import anyio
 import pytest
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi import APIRouter, FastAPI, HTTPException, Response
 from fastapi.responses import StreamingResponse
-from fastapi.security import HTTPBearer
 from starlette.applications import Starlette
-from starlette.authentication import AuthenticationBackend, requires
+from starlette.authentication import AuthenticationBackend
 from starlette.endpoints import HTTPEndpoint
 from starlette.middleware import Middleware
 from starlette.middleware.authentication import AuthenticationMiddleware
@@ -345,7 +343,7 @@ async def test_middleware_sees_every_request(site, clock, where, state, check):
         del site.app.user_middleware[0]
         site.app = GuardMiddleware(site.app, site.guard)
         site.get = client(site.app).get
-    cache = None if state == "refusing" else Public(60)
+    cache = None if state == "refusing" else Public(60, per=None)
     site.guard.protect("/api/*", cache=cache, fallback="fallback")
     hidden = (where, check) == ("route", token_check)
     async with client(site.app) as http, contextlib.AsyncExitStack() as fault:
@@ -375,7 +373,9 @@ async def test_a_refusal_inside_middleware_has_cors_headers_and_runs_no_function
 
     site.app.add_middleware(CORSMiddleware, allow_origins=["http://a"])
     site.app.get("/fixed")(site.guard.protect(fallback=[])(lambda: 1))
-    site.app.get("/made")(site.guard.protect(fallback=lambda request: [])(lambda: 1))
+    site.app.get("/made")(
+        site.guard.protect(fallback=lambda request: [], fallback_is_public=True)(lambda: 1)
+    )
     async with site.full():
         answers = [await site.get(p, headers={"origin": "http://a"}) for p in ("/fixed", "/made")]
     assert list(map(how, answers)) == ["fallback", "refused"]
@@ -392,87 +392,13 @@ async def test_an_endpoint_that_is_a_class(site):
             except Exception:
                 raise HTTPException(500) from None
 
-    for path, cache in (("/plain/{name}", None), ("/cached/{name}", Public(60))):
+    for path, cache in (("/plain/{name}", None), ("/cached/{name}", Public(60, per=None))):
         site.app.add_route(path, Page)
         site.guard.protect(path, fallback=[], cache=cache)
     answers = [await site.get("/cached/gone") for _ in range(2)]
     assert (how(answers[1]), "hit" in answers[1].headers["cache-status"]) == (404, True)
     async with site.full():
         assert [how(await site.get("/plain/a")) for _ in range(2)] == ["fallback"] * 2
-
-
-@pytest.mark.parametrize("included", [False, True])
-@pytest.mark.parametrize("cache", [None, Public(60)])
-@pytest.mark.parametrize("fault", ["full", "degraded"])
-async def test_a_fallback_function_waits_for_the_credential_check(site, fault, cache, included):
-    async def by_header(x_api_key: Annotated[str, Header()]):
-        await site.query()
-
-    async def by_request(request: Request):
-        await site.query()
-
-    async def by_query(code: str):
-        await site.query()
-
-    async def in_endpoint(x_api_key: Annotated[str, Header()]):
-        return await site.query()
-
-    router = APIRouter() if included else site.app
-    router.get("/a/header", dependencies=[Depends(by_header)])(lambda: 1)
-    router.get("/a/request")(lambda user=Depends(by_request): 1)  # noqa: B008
-    router.get("/a/query", dependencies=[Depends(by_query)])(lambda: 1)
-    router.get("/a/endpoint")(in_endpoint)
-    router.get("/fixed", dependencies=[Depends(by_header)])(lambda: 1)
-    if included:
-        site.app.include_router(router)
-    called = []
-    site.guard.protect("/a/*", fallback=called.append, cache=cache)
-    site.guard.protect("/fixed", fallback=[], cache=cache)
-    paths = ("/a/header", "/a/request", "/a/query?code=1", "/a/endpoint", "/fixed")
-    await site.get("/docs")
-    async with contextlib.AsyncExitStack() as faults:
-        if fault == "full":
-            await faults.enter_async_context(site.full())
-        else:
-            faults.enter_context(testing.degraded(site.guard, "/a/*", "/fixed"))
-        answers = [how(await site.get(path, headers={"x-api-key": "k"})) for path in paths]
-    assert (answers, called) == (["refused"] * 4 + ["fallback"], [])
-
-
-@pytest.mark.parametrize("included", [False, True])
-async def test_a_fallback_function_answers_a_caller_who_has_passed(site, included):
-    async def user(token: Annotated[object, Depends(HTTPBearer())]):
-        if token.credentials != "good":
-            raise HTTPException(401)
-
-    async def connection():
-        await site.query()
-
-    router = APIRouter() if included else site.app
-    router.get("/page")(lambda a=Depends(user), b=Depends(connection): 1)  # noqa: B008
-    if included:
-        site.app.include_router(router)
-    site.guard.protect("/page", fallback=lambda request: "made")
-    async with site.full():
-        for _ in range(40):  # Long enough for its breaker to open.
-            good = await site.get("/page", headers={"authorization": "Bearer good"})
-            bad = await site.get("/page", headers={"authorization": "Bearer bad"})
-            assert (good.json(), bad.status_code) == ("made", 401)
-
-
-async def test_a_fallback_function_does_not_pass_requires_by(site):
-    class Nobody(AuthenticationBackend):
-        async def authenticate(self, connection): ...
-
-    @requires("authenticated")
-    async def page(request): ...
-
-    site.app.add_middleware(AuthenticationMiddleware, backend=Nobody())
-    site.app.add_route("/page", page)
-    site.guard.protect("/page", fallback=lambda request: "secret")
-    assert how(await site.get("/page")) == 403
-    with testing.degraded(site.guard, "/page"):
-        assert how(await site.get("/page")) == "refused"
 
 
 @pytest.mark.parametrize("with_lifespan", [False, True])

@@ -47,6 +47,7 @@ async def shop(sync_engine, new_guard, registry):
 
 
 @pytest.mark.parametrize("habit", ["lazy", "eager", "commit and refresh", "two connections"])
+@pytest.mark.slow
 async def test_the_thread_pool_does_not_deadlock_against_the_connection_pool(shop, habit):
     def authenticate(db: shop.Db):
         if habit == "eager":

@@ -120,6 +120,7 @@ async def test_a_request_is_refused_before_its_handler_starts(site, tier):
 
 
 @pytest.mark.parametrize("before", [0, 0.05, 0.3])
+@pytest.mark.slow
 async def test_in_a_flood_each_request_is_done_or_never_started(site, before):
     started = []
 

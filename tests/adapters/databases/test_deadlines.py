@@ -17,7 +17,7 @@ from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, sqlite_url, tripped
 from tests.servers import PgBouncer
-from tests.support import gate_of, until
+from tests.support import gate_of, in_request, until
 
 # Virtual time would stand still while SQLite runs a statement, so no deadline would pass.
 pytestmark = pytest.mark.real_time
@@ -380,7 +380,9 @@ async def test_a_load_on_its_callers_session_leaves_that_transaction_whole(shop,
 
         async with AsyncSession(shop.engine) as db:
             await_ = getattr(sa.util, "await_", None) or sa.util.await_only
-            found = await db.run_sync(caller, lambda sql: await_(load(db, sql)))
+            found = await in_request(shop.guard, db.run_sync)(
+                caller, lambda sql: await_(load(db, sql))
+            )
     else:
 
         @cached
@@ -389,7 +391,9 @@ async def test_a_load_on_its_callers_session_leaves_that_transaction_whole(shop,
             return db.scalar(sa.text(sql))
 
         with Session(shop.engine) as db:
-            found = await run_in_threadpool(caller, db, lambda sql: load(db, sql))
+            found = await in_request(shop.guard, run_in_threadpool)(
+                caller, db, lambda sql: load(db, sql)
+            )
     assert found == [1, -1, 2, 7]
 
 

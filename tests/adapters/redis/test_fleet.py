@@ -17,18 +17,18 @@ from dbguard import Guard, Overloaded, Public
 from dbguard._adapters.redis import store as shared
 from dbguard._adapters.redis.connection import RedisConnection
 from dbguard._core.tags import digest
-from tests.support import Shop, settled, until, waiters
+from tests.support import Shop, in_request, loading, settled, until, waiters
 
 pytestmark = [pytest.mark.server, pytest.mark.parametrize("store", ["redis"], indirect=True)]
 
 
 @pytest.fixture
 def fleet(new_guard, store, style):
-    """Makes workers that each cache `body`."""
+    """Makes workers that each cache `body`, and call it within a request."""
 
     def new(size, body, engine=None, **options):
         guards = [new_guard(*([engine()] if engine else []), **store) for _ in range(size)]
-        return guards, [style.cached(guard, body, **options) for guard in guards]
+        return guards, [in_request(guard, style.cached(guard, body, **options)) for guard in guards]
 
     return new
 
@@ -73,7 +73,7 @@ async def test_an_argument_that_changes_during_the_look_up_spoils_no_entry(new_g
     call = asyncio.create_task(total(numbers := [1]))
     await asyncio.sleep(0)
     numbers.append(2)
-    assert [await call, await total([1])] == [1, 1]
+    assert [await call, await total([1])] == [3, 1]
 
 
 async def test_pages_from_redis_obey_their_tags_ahead_of_the_router(async_engine, new_guard, store):
@@ -107,7 +107,7 @@ async def test_a_page_and_what_it_varies_by_reach_other_workers(async_engine, ne
             return Response(body, headers={"vary": "X-Size"})
 
         shop.app.add_route("/", page)
-        shop.guard.protect("/", cache=Public(60))
+        shop.guard.protect("/", cache=Public(60, per=None))
     first = await shops[0].get("/")
     assert (await shops[1].get("/", headers={"x-size": "big"})).text == "big by 1"
     second = await shops[1].get("/")
@@ -121,7 +121,7 @@ async def test_a_new_worker_gets_the_stale_copy(fleet, clock):
             raise Overloaded
         return "real"
 
-    _, (old, new) = fleet(2, page, fallback="empty")
+    _, (old, new) = fleet(2, page, stale=7200, fallback="empty")
     await old()
     clock.skip(3600)
     assert await new() == "real"
@@ -138,9 +138,7 @@ async def test_a_limit_on_loads_holds_across_the_fleet(fleet, style, sync_engine
     guards, workers = fleet(4, lambda n: n, sync_engine, limit=(cap := 3), fallback=-1)
     style.go.clear()
     calls = [asyncio.create_task(workers[n % 4](n)) for n in range(80)]
-    await until(
-        lambda: sum(len(guard._components.cache._running) for guard in guards) == cap == style.loads
-    )
+    await until(lambda: sum(map(loading, guards)) == cap == style.loads)
     await until(lambda: sum(call.done() for call in calls) >= 80 - cap)
     assert style.loads == cap
     style.go.set()
@@ -226,7 +224,7 @@ async def test_what_redis_holds_is_bounded_and_visible(
     lasting = [key for key in keys(shared_redis) if not 0 < shared_redis.execute("TTL", key) <= 5]
     assert 100 < len(lasting) < 130
     forever = [key for key in lasting if shared_redis.execute("TTL", key) == -1]
-    assert any("controls" not in str(key) for key in forever) == (stale == math.inf)
+    assert any(not key.endswith((b"controls", b"server")) for key in forever) == (stale == math.inf)
     other = new_guard(**store).cached(60, tags="item:{n}")(echo.__wrapped__)
     other(499)
     labels = {"guard": "default-2", "function": f"{__name__}.{echo.__qualname__}", "outcome": "hit"}
@@ -239,7 +237,7 @@ def slow_in_child(guard):
 
 def hold_lease(url):
     os.environ["HOLDER"] = "1"
-    slow_in_child(Guard(redis=url))()
+    slow_in_child(Guard(redis=url, per=None))()
 
 
 async def test_a_lease_is_renewed_and_passes_on_when_its_holder_is_killed(

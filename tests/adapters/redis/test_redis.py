@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -20,7 +21,7 @@ from dbguard._adapters.redis.connection import Command
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
 from tests.ports import free_port, reserved_port
 from tests.servers import Redis, Sentinel
-from tests.support import settled, until
+from tests.support import in_request, settled, until
 
 pytestmark = pytest.mark.real_time
 
@@ -159,7 +160,7 @@ async def test_it_works_with_no_redis_from_the_start(new_guard):
 
 async def test_without_redis_each_worker_keeps_to_its_share(new_guard, redis_server, style):
     guards = [new_guard(redis=redis_server.url()) for _ in range(3)]
-    workers = [style.cached(guard, lambda n: n, limit=6, fallback=-1) for guard in guards]
+    workers = [in_request(g, style.cached(g, lambda n: n, limit=6, fallback=-1)) for g in guards]
     for worker in workers:
         await worker(-2)
     await until(lambda: guards[0]._components.redis.workers == 3)
@@ -190,19 +191,22 @@ async def test_too_many_unsent_invalidations_become_one_of_everything(pair, redi
 async def test_flushall_leaves_workers_their_copies(new_guard, redis_server):
     guard, loads = new_guard(redis=redis_server.url()), []
 
-    @guard.cached(60, tags="a")
-    def page():
+    @functools.partial(in_request, guard)
+    @guard.cached(60, stale=600, tags="a")
+    async def page():
         loads.append(1)
         if len(loads) > 1:
             raise Overloaded
         return "real"
 
-    page()
+    await page()
     redis_server.execute("FLUSHALL")
     redis_server.execute("SCRIPT", "FLUSH")
     # News may have been lost, so the copy is loaded again, but it stays as the stale one.
-    await until(lambda: page() == "real" and len(loads) > 1)
-    assert page() == "real"
+    async with asyncio.timeout(30):
+        while len(loads) < 3:
+            assert await page() == "real"
+            await asyncio.sleep(0.01)
 
 
 @pytest.mark.usefixtures("patient")
@@ -214,7 +218,7 @@ async def test_a_full_redis_still_invalidates_and_caps(pair, new_guard, redis_se
     await guards[0].ainvalidate("item:1")
     await until(lambda: there(1) != old)
     assert here(2) == here(2)
-    workers = [style.cached(guard, lambda m: m, limit=1, fallback=-1) for guard in guards]
+    workers = [in_request(g, style.cached(g, lambda m: m, limit=1, fallback=-1)) for g in guards]
     style.go.clear()
     first = asyncio.create_task(workers[0](1))
     await until(lambda: style.loads)
