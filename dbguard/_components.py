@@ -325,7 +325,7 @@ class Components:
         return RedisLease(self.redis, digest(job), self.clock)
 
     def _check_identity(self) -> None:
-        if self.redis or self.job_runner.jobs or self.cache.sources:
+        if self.redis or self.job_runner.jobs or any(x.tagged for x in self.cache.sources):
             self.identity.check()
 
     def _job_called(self) -> None:

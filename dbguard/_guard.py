@@ -272,7 +272,7 @@ class Guard:
 
         def source(name: str) -> tuple[RouteState, Source]:
             route_state = self._components.lanes.route_state(name, policy)
-            return route_state, Source(route_state.lane, fresh, kept)
+            return route_state, Source(route_state.lane, fresh, kept, bool(tags))
 
         decorate = partial(
             self._components.caching.function,

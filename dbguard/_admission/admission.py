@@ -334,15 +334,16 @@ class Admission:
             self.gate.keep_up(now)
             return read(self.gate, now)
 
-    def sheds(self, spec: LaneSpec) -> bool:
-        """Whether the gate is refusing the lane's work."""
+    def sheds(self, spec: LaneSpec, or_queues: bool) -> bool:
+        """Whether the gate is refusing the lane's work, or with `or_queues`, holding it back."""
         with self._locked() as now:
             gate, lane = self.gate, self.gate.lanes.get(spec)
             if lane is None:
                 return False
             closed = gate.breaker.closed and lane.breaker.closed
             refusing = lane.backlog.shedding(now) and not gate.is_clear(lane, now)
-            return refusing or gate.silent or not closed
+            queues = or_queues and bool(lane.waiting and lane.slow_run)
+            return refusing or queues or gate.silent or not closed
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[float]:

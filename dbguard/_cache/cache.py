@@ -32,7 +32,7 @@ class Cache:
         bound: int,
         clock: Callable[[], float],
         remote: Remote | None,
-        sheds: Callable[[LaneSpec], bool],
+        sheds: Callable[[LaneSpec, bool], bool],
         announce: Callable[[tuple[str, ...]], object],
     ) -> None:
         """`sheds` asks the gates whether they refuse a lane. `announce` sends an invalidation."""
@@ -62,8 +62,10 @@ class Cache:
     def copy_of(self, key: Hashable) -> Entry | None:
         """The fresh or stale entry that may be served instead of a load, if there is one."""
         self.store.catch_up()
-        entry = self.store.get(key, self.clock())
-        return entry if entry is not None and entry.value else None
+        entry = self.store.get(key, now := self.clock())
+        if entry is None or not entry.value or (entry.miss and now >= entry.fresh_until):
+            return None
+        return entry
 
     async def look_up(self, call: Call) -> Entry | None:
         """Copy the key's entry from Redis, and return it if it is a fresh value.
@@ -179,7 +181,8 @@ class Cache:
         if call.has_substitute and age >= source.soft_timeout:
             raise Overloaded(f"A load of {lane.name} has hung.", "deadline")
         refusable = call.has_substitute and call.priority is Tier.PROTECTED
-        if refusable and age >= lane.max_wait and self._sheds(lane):
+        # A stale copy is nearly as good as the answer, so it is not worth a wait in a slow queue.
+        if refusable and age >= lane.max_wait and self._sheds(lane, bool(self.copy_of(call.key))):
             source.refused_at = now
             raise Overloaded(f"{lane.name} is shedding load.", "timeout")
         return min(max(SHORTEST_POLL, age / 4), LONGEST_POLL)

@@ -36,7 +36,7 @@ class KeyWriter:
     def __init__(self, databases: Databases) -> None:
         self._databases = databases
         self.objects: list[Any] = []
-        """The sessions, connections and mapped objects that it has met."""
+        """The sessions, connections and mapped objects that it has met, and ignored arguments."""
 
     def text(self, value: Any) -> str:
         """Raises `NotPlain` for a value that has no place in a key."""

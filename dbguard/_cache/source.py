@@ -38,6 +38,7 @@ class Source:
     lane: LaneSpec
     ttl: float
     stale: float
+    tagged: bool
     version: bytes = b""
     """Eight hex digits that identify its code, then eight for the type of its values."""
     uncached: str = ""

@@ -372,3 +372,19 @@ async def test_an_uncached_call_keeps_its_fallback(guard, style):
         raise Overloaded
 
     assert await in_request(guard, style.cached(guard, refused, fallback=0))(Opaque("a")) == 0
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_workers_share_entries_whatever_their_driver_and_application_name(
+    postgresql, sync_engine, new_guard, store
+):
+    url = sa.make_url(postgresql.url())
+    engines = [
+        sync_engine(
+            url=url.set(drivername=f"postgresql+{driver}"),
+            connect_args={"application_name": driver},
+        )
+        for driver in ("psycopg", "psycopg2")
+    ]
+    token = lambda db: uuid.uuid4()  # noqa: E731
+    assert len({new_guard(x, **store).cached(60)(token)(Session(x)) for x in engines}) == 1

@@ -190,9 +190,12 @@ class PageLoad:
     async def _keep(self, page: Page, objection: str = "") -> None:
         """End the load. Storing `PASS` replaces the old page, and spares callers a wait."""
         public, load, self.objection = self._public, self._load, objection
+        headers = public.keys.headers
         try:
             public.keys.add_headers(page.vary)
-            if page or not load.replaces:
+            # If its `Vary` has added to this request's key, the next load stores the page.
+            rekeyed = headers is not public.keys.headers and not load.call.unchanged()
+            if not rekeyed and (page or not load.replaces):
                 tags = {*(self._request.tags or ()), *public.url_tags(self._request.path)}
                 await load.keep(loaded(page, tuple(tags)))
         except Uncacheable as reason:

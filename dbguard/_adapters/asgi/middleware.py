@@ -116,6 +116,7 @@ class GuardMiddleware:
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         running, services = contextlib.AsyncExitStack(), self._services
         scope[_LIFESPAN] = services
+        services.targets.setdefault(self, [])  # From now on, this process serves an app.
 
         async def receive_event() -> Message:
             message = await receive()

@@ -43,7 +43,9 @@ class PublicRoute:
         self._route, self._tags, self._databases = route, public.tags, services.databases
         code, model = code_version(dependencies.calls(endpoint, "GET")), shape_of(endpoint.model)
         version = (code + digest(model)[:8]).encode()
-        self.source = Source(route.state.lane, public.ttl, public.stale, version)
+        self.source = Source(
+            route.state.lane, public.ttl, public.stale, bool(public.tags.all), version
+        )
         self.keys = Keys(endpoint, public.vary, per, self.source, services.databases)
         self.cache = services.cache
         self.cache.sources.add(self.source)
@@ -97,7 +99,7 @@ class PublicRoute:
         entry = None if call is None else await self.cache.look_up(call)
         if entry is None or headers is not self.keys.headers:
             return False
-        await self.send_copy(entry, scope, send)
+        await self._send_entry("hit", entry, scope, send)
         return True
 
     async def without_load(self, scope: Scope, send: Send) -> bool:
@@ -131,7 +133,7 @@ class PublicRoute:
             request.refusable, request.outcome = refusable, "served"
             return await self.serve(request, scope, receive, send)
         if isinstance(found, Entry) and found.created < began:
-            return await self.send_copy(found, scope, send)
+            return await self._send_entry("hit", found, scope, send)
         if isinstance(found, Entry):
             self._route.count("loaded")
             collapsed = found.value.plus([(b"cache-status", forward + b"; collapsed")])
@@ -171,11 +173,8 @@ class PublicRoute:
         return await self._route.degrade(scope, receive, send, refusal, headers)
 
     def send_copy(self, entry: Entry, scope: Scope, send: Send) -> Awaitable[None]:
-        page, now = entry.value, self._now()
-        if stale := now >= entry.fresh_until:
-            page = Page(page.status, marked(page.headers, "stale"), page.body)
-        self._route.count("stale" if stale else "hit")
-        return page.plus(_replayed(entry, now)).send(scope, send)  # type: ignore[no-any-return]
+        how = "hit" if self._now() < entry.fresh_until else "stale"
+        return self._send_entry(how, entry, scope, send)
 
     def forward_status(self, call: Call) -> bytes:
         """The `Cache-Status` of a request that the cache cannot answer."""
@@ -190,6 +189,13 @@ class PublicRoute:
     def decode(self, payload: bytes, miss: bool) -> Loaded:
         self.keys.add_headers((page := Page.decode(payload)).vary)
         return loaded(page)
+
+    def _send_entry(self, how: str, entry: Entry, scope: Scope, send: Send) -> Awaitable[None]:
+        page: Page = entry.value
+        if how == "stale":
+            page = Page(page.status, marked(page.headers, how), page.body)
+        self._route.count(how)
+        return page.plus(_replayed(entry, self._now())).send(scope, send)
 
     def _may_run_apart(self) -> bool:
         """Whether a load may outlast its request. Middleware may close what the load is using."""

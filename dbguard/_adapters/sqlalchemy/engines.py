@@ -108,8 +108,8 @@ class Engines:
             for hooks in self.all():
                 self._divide(hooks)
 
-    def sheds(self, lane: LaneSpec) -> bool:
-        return any(hooks.admission.sheds(lane) for hooks in self.all())
+    def sheds(self, lane: LaneSpec, or_queues: bool) -> bool:
+        return any(hooks.admission.sheds(lane, or_queues) for hooks in self.all())
 
     def first(self) -> Engine | None:
         return next(filter(None, (hooks.engine() for hooks in self.all())), None)

@@ -79,6 +79,7 @@ def only_engine() -> Engine | None:
 
 def _plain(value: Any) -> object:
     """The strings and numbers in a driver's arguments. An SSL context, say, is left out."""
-    if isinstance(value, dict):
-        return sorted((str(k), _plain(v)) for k, v in value.items() if k not in _SELECT_NOTHING)
-    return value if type(value) in SCALARS else None
+    if not isinstance(value, dict):
+        return value if type(value) in SCALARS or type(value) is tuple else None
+    kept = ((str(k), _plain(v)) for k, v in value.items() if k not in _SELECT_NOTHING)
+    return sorted(pair for pair in kept if pair[1])

@@ -28,15 +28,16 @@ class Sessions:
         if (session := session_of(value)) is not None:
             binds = [session.bind, *getattr(session, "binds", {}).values()]
             options = getattr(session, "execution_options", {})
-            return [self.identify(each) for each in binds], schema_map(options)
+            return f"{[self.identify(each) for each in binds]} {schema_map(options)}"
         if isinstance(value, AsyncConnection | AsyncEngine):
             value = value.sync_engine if isinstance(value, AsyncEngine) else value.sync_connection
         if isinstance(value, Connection | Engine):
             return key_of(value.engine), schema_map(value.get_execution_options())
         if isinstance(state := sa.inspect(value, raiseerr=False), InstanceState):
             loaded = state.dict
-            columns = [(name, loaded[name]) for name in _columns(state.mapper) if name in loaded]
-            return state.identity, columns, self.identify(state.session)
+            names = [name for name in _columns(state.mapper) if name in loaded]
+            row = f"{state.identity!r} {names} {self.identify(state.session)}"
+            return [row, *map(loaded.__getitem__, names)]
         return None
 
     def has_changes(self, objects: Iterable[Any] = ()) -> bool:
@@ -77,7 +78,7 @@ def _users(held: list[Permit], objects: Iterable[Any]) -> Iterator[Permit | Sess
 def _has_changes(user: Permit | Session) -> bool:
     if isinstance(user, Permit):
         return user.wrote
-    return bool(user.new or user.deleted or user.dirty)
+    return user.in_transaction() and bool(user.new or user.deleted or user.dirty)
 
 
 def _reads_from(user: Permit | Session) -> float:

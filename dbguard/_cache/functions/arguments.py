@@ -64,6 +64,7 @@ class Arguments:
 
     def _text(self, name: str, value: Any, writer: KeyWriter) -> str:
         if name in self.ignored:
+            writer.objects.append(value)  # It may be a session with uncommitted changes.
             return "_"
         if name == self._gathers:
             value = {k: v for k, v in value.items() if k not in self.ignored}

@@ -40,7 +40,7 @@ class Asked(NamedTuple):
     text: str | None
     """The call's part of the key, or None if the call must not be cached."""
     objects: list[Any]
-    """Its arguments, and the sessions and mapped objects within them."""
+    """The arguments and parts of arguments that may be sessions or mapped objects."""
 
 
 @dataclass(eq=False)
@@ -110,7 +110,7 @@ class CachedFunction:
         except Uncacheable as reason:
             self.source.report(reason)
             return None, []
-        return text, writer.objects if scalars else [*writer.objects, *values]
+        return text, writer.objects
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the result of a fresh entry, or else an `Asked` for `_resolve`."""

@@ -5,6 +5,8 @@ import enum
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from sqlalchemy import Row, RowMapping
+
 from dbguard._core.values import SCALARS
 
 KEPT_BYTES = 1 << 20
@@ -68,6 +70,7 @@ def _copier(value: Any) -> Copier | None:
             return new
 
         return copy_container if changeable else value.copy
-    if kind in (tuple, frozenset, set) and not any(map(_copier, value)):
+    members = value.values() if kind is RowMapping else value
+    if kind in (tuple, frozenset, set, Row, RowMapping) and not any(map(_copier, members)):
         return value.copy if kind is set else None
     raise _Unknown

@@ -229,3 +229,16 @@ async def test_a_route_chosen_by_a_header_outside_the_key_is_not_cached(shop):
         return await call_next(request)
 
     assert (await shop.get("/", headers={"x-new": "1"})).json() == "new"
+
+
+async def test_a_page_that_names_a_header_in_its_vary_is_cached_for_each_value(shop, public):
+    @public
+    async def page(request: Request):
+        return JSONResponse(request.headers["x-size"], headers={"vary": "X-Size"})
+
+    answers = [await shop.get("/", headers={"x-size": size}) for size in "ababab"]
+    assert [answer.json() for answer in answers] == list("ababab")
+    assert (list(map(is_hit, answers[4:])), shop.guard.snapshot().cache.uncached) == (
+        [True] * 2,
+        {},
+    )
