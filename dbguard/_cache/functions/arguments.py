@@ -88,7 +88,8 @@ class Arguments:
 def _by_fields(name: str, value: Any, named: list[str], writer: KeyWriter) -> str:
     try:
         found = [string.Formatter().get_field(field, (), {name: value})[0] for field in named]
-        return f"<{type(value).__module__}.{type(value).__qualname__}>{writer.text(found)}"
+        kind = f"<{type(value).__module__}.{type(value).__qualname__}>"
+        return f"{kind}{writer.text(found)}list()"  # Stored keys have that empty list.
     except (NotPlain, AttributeError, LookupError):
         raise Uncacheable(
             f"key= names a field that its argument {name!r} lacks, or that is not a plain value"
