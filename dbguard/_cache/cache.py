@@ -17,7 +17,6 @@ from dbguard._cache.source import Call, Source
 from dbguard._cache.store import Store
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import Signal, WaitQueue, spawn
 
 SHORTEST_POLL, LONGEST_POLL = 0.02, 0.25
@@ -154,7 +153,7 @@ class Cache:
             if entry is not None and now < entry.fresh_until and not call.refresh:
                 return entry
             load = self._loads.get(flight)
-            if load is None or self._has_hung(load) or self._is_outdated(load) or _blocks(call):
+            if load is None or self._has_hung(load) or self._is_outdated(load) or call.alone:
                 load = self._loads[flight] = Load(self, call)
             return load
 
@@ -165,7 +164,7 @@ class Cache:
             return load
         with load.ending_on_error():
             found = await fleet.ask(call)
-            if isinstance(found, str) and not _blocks(call):
+            if isinstance(found, str) and not call.alone:
                 with self._waiting(call):
                     found = await fleet.wait(call, found, lambda: self._pause(call, load.started))
         if not isinstance(found, Entry):
@@ -198,8 +197,3 @@ class Cache:
         if not call.threaded:
             return contextlib.nullcontext()
         return threads.replaced(call.source.lane.name, essential=call.priority is Tier.CRITICAL)
-
-
-def _blocks(call: Call) -> bool:
-    """Whether the caller is sync code on the event loop, which must not wait for anyone."""
-    return call.threaded and running_loop() is not None

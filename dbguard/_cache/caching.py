@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import secrets
-import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -37,7 +36,7 @@ class Caching:
         self._clock = cache.clock
         self._flags = flags
         self._filters: dict[str, KeptFilter] = {}
-        self._identities = weakref.WeakValueDictionary[tuple[str, Per | None], CachedFunction]()
+        self._first_of_name: dict[str, CachedFunction] = {}
 
     def function(
         self,
@@ -140,9 +139,9 @@ class Caching:
 
     def _keep_apart(self, cached: CachedFunction, name: str) -> None:
         """Workers know a function by its name, so two that have one name can share no entry."""
-        first = self._identities.setdefault((cached.identity, cached.per), cached)
+        first = self._first_of_name.setdefault(cached.identity, cached)
         one, other = (getattr(x.function, "__func__", x.function) for x in (first, cached))
-        if one is other:  # The object of a bound method is in its keys.
+        if one is other and first.per == cached.per:  # The object of a bound method is in its keys.
             return
         cached.identity = secrets.token_hex(16)
         # Functions from one factory may be made in another order in each worker.
@@ -151,5 +150,5 @@ class Caching:
         if self.cache.remote is not None:
             LogOnce(name).problem(
                 "another cached function has this name, so this one shares no entry with other "
-                "workers. Give each its own key= or per="
+                "workers. Give each its own key="
             )

@@ -70,7 +70,8 @@ class Entry:
         self.tags = tags
         self.marks: list[TagMark] = []
         """One mark for its name and for each of its tags. The store fills this in."""
-        self.created = created
+        self.created = self.began = created
+        """When its load ended, and when that began, as far as this worker knows."""
         self.life = life
         self.fresh_until = created + life
         self.kept_until = created + (life if self.miss else max(life, min(stale, loaded.stale)))

@@ -24,7 +24,7 @@ class Databases(Protocol):
         """Whether the running code, or a session among `objects`, has uncommitted writes."""
 
     def is_unwatched(self, objects: Iterable[Any]) -> bool:
-        """Whether one of these is a session in a transaction whose writes no guard would see."""
+        """Whether one of these is in a transaction whose writes no guard would see."""
 
     def reads_from(self, objects: Iterable[Any] = ()) -> float:
         """The earliest time at which those may have read the rows that they would now see."""

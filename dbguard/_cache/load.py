@@ -67,19 +67,19 @@ class Load:
         if len(loaded.tags) > MOST_TAGS:
             raise Uncacheable(f"it uses entries with over {MOST_TAGS} tags")
         if loaded.miss:
-            self._remove_copies()
+            self._remove_copies(unseen_too=not loaded.value)
         life = lifetime(call.source.ttl, loaded.miss, random.random())
         self.entry = entry = call.entry(loaded, now, life)
-        stored = cache.store.get(call.key, now)
-        if stored is not None and stored.created > self._began:
-            return  # A newer entry was stored while this load ran.
+        entry.began = self._began
+        if (stored := cache.store.get(call.key, now)) is not None and stored.began > self._began:
+            return  # A load that began later has already ended.
         if cache.store.put(call.key, entry, self.reads_from) and cache.fleet is not None:
             await cache.fleet.share(call, entry, took)
 
     def fail(self) -> None:
         """The app's own error ends the old entry too, as the row may be gone or a right revoked."""
         if not (self.replaces or self.ended.is_set):
-            self._remove_copies()
+            self._remove_copies(unseen_too=True)
         self.end()
 
     def refuse(self, refusal: Overloaded) -> None:
@@ -100,8 +100,14 @@ class Load:
         self.ran = ran
         self.ended.set()
 
-    def _remove_copies(self) -> None:
-        """Remove the old value from every worker, or they would serve it as a stale copy."""
+    def _remove_copies(self, *, unseen_too: bool) -> None:
+        """Remove the old value from every worker, or they would serve it as a stale copy.
+
+        Without Redis, another worker may have a copy that this one has not seen. Telling them of
+        each id that does not exist would be too costly.
+        """
         cache, call = self._cache, self.call
-        if (old := cache.store.get(call.key, cache.clock())) is not None and not old.miss:
+        old = cache.store.get(call.key, cache.clock())
+        unseen = unseen_too and cache.remote is None and call.source.stale > 0
+        if unseen if old is None else not old.miss:
             cache.announce((call.claim.key,))

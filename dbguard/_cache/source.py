@@ -92,6 +92,8 @@ class Call:
     """The caller can be given a stale copy or a fallback."""
     refresh: bool = False
     """The entry is to be loaded again although it is fresh."""
+    alone: bool = False
+    """The caller must not wait for another's load, as sync code on the event loop must not."""
     capped: bool = True
     """The load needs a place under the fleet's `limit`."""
     reads_from: float = math.inf

@@ -107,7 +107,7 @@ async def test_the_apps_own_outage_gives_the_stale_copy_but_no_fallback(counter,
     assert await version(1) == 1
     with pytest.raises(HTTPException) as raised:
         await version(2)
-    assert raised.value is counter.error
+    assert (raised.value, raised.value.__cause__) == (counter.error, None)
 
 
 async def test_none_is_cached_briefly(guard, style, clock):
@@ -262,6 +262,55 @@ async def test_a_function_may_call_itself_past_its_limit(guard):
         return n and n + await triangle(n - 1)
 
     assert await triangle(10) == 55
+
+
+async def test_a_function_may_call_itself_with_the_same_key(guard, clock):
+    @guard.cached(60, ignore="retry")
+    async def fetch(retry: bool) -> str:
+        return await fetch(False) if retry else "done"
+
+    began = clock()
+    assert (await fetch(True), clock() - began < 5) == ("done", True)
+
+
+async def test_an_entry_has_the_tags_behind_an_error_that_it_caught(guard):
+    stock = [0]
+    count = guard.cached(60, tags="stock")(lambda: stock[0])
+
+    @guard.cached(60)
+    def share() -> float:
+        return 1 / count()
+
+    @guard.cached(60)
+    def label() -> str:
+        try:
+            return str(share())
+        except ZeroDivisionError:
+            return "sold out"
+
+    assert label() == "sold out"
+    stock[0] = 1
+    guard.invalidate("stock")
+    assert label() == "1.0"
+
+
+async def test_a_failure_in_a_worker_without_a_copy_ends_the_others(new_guard, store, clock):
+    errors = []
+
+    async def permission() -> str:
+        if errors:
+            raise errors[-1]
+        return "granted"
+
+    guards = [new_guard(**store) for _ in range(2)]
+    here, there = (in_request(g, g.cached(60, stale=600)(permission)) for g in guards)
+    await there()
+    clock.skip(61)
+    for worker, error in ((here, KeyError), (there, Overloaded)):
+        errors.append(error)
+        with pytest.raises(error):
+            await worker()
+        await guards[0].ainvalidate("anything")
 
 
 async def test_sync_code_on_the_loop_waits_for_nobody(guard):

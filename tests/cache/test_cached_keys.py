@@ -227,14 +227,14 @@ def test_functions_from_one_factory_whichever_a_worker_meets_first(new_guard, st
     loads = []
 
     def reader(guard, name):
-        per = {"per": lambda: name} if own_per else {}
+        per = {"per": lambda: "everyone"} if own_per else {}
         return guard.cached(60, **per)(lambda: loads.append(1) or name)
 
     for order in ("ab", "ba"):
         guard = new_guard(**store)
         readers = [reader(guard, name) for name in order]
         assert "".join(read() for read in readers) == order
-    assert len(loads) == (2 if own_per and store else 4)
+    assert len(loads) == 4
 
 
 async def test_a_mapped_argument_counts_by_its_loaded_columns(guard, style, engine):
@@ -275,6 +275,46 @@ async def test_sessions_of_two_databases(guard, style, sync_engine, tmp_path, na
         with Session(bind) as db:
             assert await count(db) == rows
     assert style.loads == 2
+
+
+@pytest.mark.parametrize("by", ["get_bind", "binds", "the connection's map"])
+def test_sessions_that_choose_their_rows_in_other_ways(guard, engine, sync_engine, tmp_path, by):
+    guard.attach(other := fill(sync_engine(url=f"sqlite:///{tmp_path}/other.db"), 7))
+    loads = []
+
+    class Routed(Session):
+        def get_bind(self, *_, **__):
+            return self.info["engine"]
+
+    @guard.cached(60)
+    def count(db):
+        loads.append(1)
+        return db.scalar(sa.select(sa.func.count(Product.id)))
+
+    def session(bind):
+        if by != "the connection's map":
+            return (
+                Routed(info={"engine": bind})
+                if by == "get_bind"
+                else Session(binds={Product: bind})
+            )
+        schemas = {None: "main" if bind is engine else "other"}
+        connection = (db := Session(engine)).connection(
+            execution_options={"schema_translate_map": schemas}
+        )
+        if (
+            "other"
+            not in connection.scalars(sa.text("SELECT name FROM pragma_database_list")).all()
+        ):
+            connection.connection.driver_connection.execute(
+                f"ATTACH '{other.url.database}' AS other"
+            )
+        return db
+
+    for bind, rows in [(engine, 100), (other, 7)] * 2:
+        with session(bind) as db:
+            assert count(db) == rows
+    assert len(loads) == 2
 
 
 @pytest.mark.parametrize("by", ["map", "connect_args", "user"])
@@ -357,12 +397,13 @@ def test_a_function_sees_the_changes_of_a_session_that_is_no_argument(guard, eng
     assert count() == 100
 
 
-def test_a_transaction_that_no_guard_watches_is_not_cached(new_guard, engine, caplog):
+@pytest.mark.parametrize("begin", [Session, sa.Connection])
+def test_a_transaction_that_no_guard_watches_is_not_cached(new_guard, engine, caplog, begin):
     count = new_guard().cached(60)(lambda db: db.scalar(sa.select(sa.func.count(Product.id))))
-    with Session(engine) as db:
+    with begin(engine) as db:
         db.execute(sa.delete(Product))
         assert count(db) == 0
-    with Session(engine) as db:
+    with begin(engine) as db:
         assert count(db) == 100
     assert "Guard its engine" in caplog.text
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import pytest
 import sqlalchemy as sa
-from fastapi import Depends, Query, Response
+from fastapi import Depends, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -271,3 +271,19 @@ def test_a_snapshot_from_before_an_invalidation_is_not_cached(
             assert stock(late) == 9
     finally:
         mariadb.execute("DROP TABLE stock")
+
+
+async def test_an_error_that_follows_from_a_fallback_is_marked(shop):
+    @shop.guard.cached(60, fallback=[])
+    async def roles() -> list[int]:
+        return [await shop.query()]
+
+    @shop.app.get("/")
+    @shop.guard.cached(60)
+    async def page() -> None:
+        if not await roles():
+            raise HTTPException(403)
+
+    async with shop.exhausted():
+        response = await shop.get("/")
+    assert (response.status_code, response.headers["x-dbguard"]) == (403, "fallback")

@@ -15,7 +15,7 @@ import pytest
 import sqlmodel
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, HttpUrl, SecretStr, field_validator
+from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr, field_validator
 from sqlalchemy.orm import Session
 
 from dbguard._cache.functions.codec import Results
@@ -59,6 +59,11 @@ class Secretive(BaseModel):
 
 class Subcart(Cart):
     extra: int
+
+
+class Summer(dt.tzinfo):
+    def utcoffset(self, moment):
+        return moment and dt.timedelta(hours=2 if 3 < moment.month < 11 else 1)
 
 
 def results(annotation):
@@ -105,6 +110,10 @@ def test_values_come_back_as_they_were(annotation, value):
         (Any, LINE),
         (Cart, {"lines": [LINE]}),
         (list[Line], [Hero(id=1)]),
+        (Any, NOW.replace(fold=1)),
+        (Any, NOW.replace(tzinfo=Summer())),
+        (Any, {enum.IntEnum("Size", "SMALL").SMALL}),
+        (collections.deque[int], collections.deque([1], maxlen=1)),
         (dict[str, int], collections.Counter("aa")),
         (Doubling, Doubling(n=1)),
         (Secretive, Secretive(token="a")),
@@ -116,6 +125,29 @@ def test_values_come_back_as_they_were(annotation, value):
 def test_what_would_come_back_changed_is_not_stored(annotation, value):
     with pytest.raises(Uncacheable):
         results(annotation).dump(value)
+
+
+def test_a_default_that_a_factory_made_is_kept():
+    hours = [1]
+
+    class Report(BaseModel):
+        hour: int = Field(default_factory=lambda: hours[-1])
+
+    payload = (codec := results(Report)).dump(Report())
+    hours.append(2)
+    assert codec.open(payload).hour == 1
+
+
+def test_a_result_that_is_no_longer_valid_is_made_again(new_guard):
+    now = [0]
+
+    @new_guard().cached(60)
+    def offer() -> Annotated[Line, AfterValidator(lambda x: x if x.price > now[0] else int("x"))]:
+        return Line(Decimal(now[0] + 1), Colour.RED)
+
+    assert offer().price == offer().price == 1
+    now[0] = 1
+    assert offer().price == 2
 
 
 def test_what_was_unset_stays_unset():

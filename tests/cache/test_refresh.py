@@ -166,3 +166,18 @@ async def test_a_job_refreshes_what_requests_get_whatever_middleware_sets(shop):
     assert (await shop.get("/")).json() == 1
     await shop.guard.job("prices")(price.refresh)()
     assert (await shop.get("/")).json() == 2
+
+
+async def test_it_wins_over_an_older_load_that_ends_first(new_guard, store):
+    values = [old := asyncio.Future(), new := asyncio.Future()]
+    price = counting(new_guard(**store), values)
+    loading = asyncio.create_task(price(7))
+    await until(lambda: len(values) == 1)
+    await asyncio.sleep(0.02)
+    refreshing = asyncio.create_task(price.refresh(7))
+    await until(lambda: not values)
+    old.set_result(1)
+    await loading
+    new.set_result(2)
+    assert [await refreshing, await price(7)] == [2, 2]
+    assert not store or await counting(new_guard(**store), [])(7) == 2

@@ -26,5 +26,6 @@ def per_of(route: Route, public: Public, default: Per | None) -> Per | None:
     raise ValueError(
         f"{route.name} must say whom its pages are for, since {reason}. If they are the same for "
         f"everyone, write Public(ttl={public.ttl:g}, per=None). Otherwise pass a function that "
-        f"returns the tenant or user, as in per=current_tenant.get. {more}"
+        "returns the tenant or user that your middleware has chosen, as in "
+        f"per=current_tenant.get. {more}"
     )

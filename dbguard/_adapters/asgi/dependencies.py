@@ -64,12 +64,19 @@ def takes_request(found: Endpoint) -> bool:
         node.request_param_name
         or node.http_connection_param_name
         or any(
-            model.model_config.get("extra") == "allow"
+            _sees_all(model)
             for field in (*node.header_params, *node.cookie_params)
             for model in _models(field.field_info)
         )
         for node in _nodes(found)
     )
+
+
+def _sees_all(model: type[BaseModel]) -> bool:
+    """FastAPI gives a model all headers or cookies, and these kinds can read undeclared ones."""
+    validators = model.__pydantic_decorators__.model_validators.values()
+    early = any(each.info.mode != "after" for each in validators)
+    return early or model.model_config.get("extra") == "allow"
 
 
 def _is_scheme(node: Any) -> bool:
@@ -112,7 +119,7 @@ def _models(info: Any) -> list[type[BaseModel]]:
 def _names(name: str, info: Any) -> Iterator[str]:
     for model in _models(info):
         for member in model.model_fields.items():
-            yield from _names(*member)
+            yield from (member[0], *_names(*member))  # A model may accept the name beside an alias.
     alias = info.validation_alias
     aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
     explicit = [each for each in (*aliases, info.alias) if isinstance(each, str)]

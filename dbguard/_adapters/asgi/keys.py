@@ -39,6 +39,8 @@ class Keys:
         """The headers in the key. Those that a response names in its `Vary` are added."""
         self._most_headers = len(self.headers) + MOST_VARY
         self._cookies = sorted(dependencies.declared_cookies(endpoint))
+        self.unsettled = False
+        """The route's own code has been seen to change what `per=` returns, so no key is safe."""
         self._more = bool(per or self._cookies or not endpoint.by_path)
         self._route_version = f"{source.lane.name} {source.version.decode()}"
 
@@ -74,6 +76,11 @@ class Keys:
             self.headers |= vary
 
     def _other_inputs(self, scope: Scope) -> list[tuple[bytes, bytes]]:
+        if self.unsettled:
+            raise Uncacheable(
+                "its dependencies or endpoint change what its per= returns. A hit skips those, so "
+                "choose the tenant in middleware, or declare the header that names it"
+            )
         sent = HTTPConnection(scope).cookies if self._cookies else {}
         found = [(f"cookie:{name}", repr(sent[name])) for name in self._cookies if name in sent]
         if not self._endpoint.by_path:

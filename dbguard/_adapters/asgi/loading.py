@@ -39,6 +39,8 @@ class PageLoad:
         self._send = send
         """None if the client has had another answer, or if there is no client."""
         self._forward = public.forward_status(load.call)
+        self._outside = copy_context()
+        """The context as it was before any of the route's own code ran."""
         self._start: Message | None = None
         """The start of a response that is held back until it is complete."""
         self._body = bytearray()
@@ -190,12 +192,14 @@ class PageLoad:
     async def _keep(self, page: Page, objection: str = "") -> None:
         """End the load. Storing `PASS` replaces the old page, and spares callers a wait."""
         public, load, self.objection = self._public, self._load, objection
-        headers = public.keys.headers
         try:
             public.keys.add_headers(page.vary)
-            # If its `Vary` has added to this request's key, the next load stores the page.
-            rekeyed = headers is not public.keys.headers and not load.call.unchanged()
-            if not rekeyed and (page or not load.replaces):
+            if not load.call.unchanged():
+                # A new `Vary` or the passing of time would have changed the key out there too.
+                if self._outside.run(load.call.unchanged):
+                    public.keys.unsettled = True
+                    load.fail()
+            elif page or not load.replaces:
                 tags = {*(self._request.tags or ()), *public.url_tags(self._request.path)}
                 await load.keep(loaded(page, tuple(tags)))
         except Uncacheable as reason:

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 MOST_APART = 2000
 """The most loads that may run apart from their requests. Any more run within theirs."""
+_SEEN = "dbguard.seen"
+"""The key in a scope for what a look-up in Redis has found ahead of the router."""
 
 
 class PublicRoute:
@@ -96,7 +98,9 @@ class PublicRoute:
             call = self._look_up_call(key, self._tags.all and self._matcher.parameters(scope))
         except Exception:  # It will be raised again where the app's handlers can see it.
             return False
-        entry = None if call is None else await self.cache.look_up(call)
+        if call is None:
+            return False
+        entry, scope[_SEEN] = await self.cache.look_up(call), call.claim.seen
         if entry is None or headers is not self.keys.headers:
             return False
         await self._send_entry("hit", entry, scope, send)
@@ -122,7 +126,7 @@ class PublicRoute:
         refusable, request.refusable, request.outcome = request.refusable, False, ""
         began, forward, headers = self._now(), self.forward_status(call), self.keys.headers
         try:
-            found = await self.cache.look_up(call) or await self.cache.find(call)
+            found = await self._find(call, request, scope)
         except Overloaded as refusal:
             return await self.degrade(call, scope, receive, send, refusal)
         finally:
@@ -196,6 +200,15 @@ class PublicRoute:
             page = Page(page.status, marked(page.headers, how), page.body)
         self._route.count(how)
         return page.plus(_replayed(entry, self._now())).send(scope, send)
+
+    async def _find(self, call: Call, request: "HttpRequest", scope: Scope) -> Entry | Load:
+        if _SEEN in scope:
+            call.claim.seen = scope.pop(_SEEN)
+        elif (entry := await self.cache.look_up(call)) is not None:
+            return entry
+        if call.priority is Tier.PROTECTED and request.route_state.sure_to_refuse(last=True):
+            raise Overloaded(f"{request.lane.name} met an open breaker.", "breaker")
+        return await self.cache.find(call)
 
     def _may_run_apart(self) -> bool:
         """Whether a load may outlast its request. Middleware may close what the load is using."""

@@ -145,7 +145,8 @@ class HttpRequest(RequestContext):
         if not self.refusable:  # Middleware has written.
             await self.enter(state.during)
             return
-        if state.refusals and self.route.inside and state.sure_to_refuse(last=True):
+        asked = self.tags is not None  # A page's load has asked the breaker already.
+        if state.refusals and self.route.inside and not asked and state.sure_to_refuse(last=True):
             raise Overloaded
         await self.queue_up(self.unsafe and not self.route.reads, flags.exhausted)
 

@@ -101,8 +101,9 @@ end
 
 function operations.finish(id, token, lane, stamp, took, life, kept, miss, budget, payload, version, inherited, position)
   local tags, entry = tags_from(15), key('entry', id)
-  local age = now - (string.match(start_of(entry), '^(%d+) ') or 0)
-  local overtaken = age >= 0 and age < tonumber(took)
+  -- The stored entry stays if its load began after this one.
+  local created, its_took = string.match(start_of(entry), '^(%d+) %d+ (%d+) ')
+  local overtaken = created and created - now <= 0 and created - its_took > now - took
   local valid = stamp_of(tags) == stamp and not overtaken
   valid = valid and (inherited == '' or position ~= '' and not invalidated_since(position, inherited))
   tags = with_inherited(tags, inherited)

@@ -44,6 +44,11 @@ def connect_arguments(pool: Pool) -> dict[str, Any] | None:
     return inspect.getclosurevars(creator).nonlocals.get("cparams") if known else None
 
 
+def binds_of(session: Any) -> dict[Any, Any]:
+    """The session's `binds`, which are public only since SQLAlchemy 2.1."""
+    return getattr(session, "binds", None) or getattr(session, "_Session__binds", {})
+
+
 def at_checkin(record: Any, callback: Callable[[Any], object]) -> None:
     record.finalize_callback.append(callback)
 

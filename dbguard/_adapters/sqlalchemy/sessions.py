@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 from sqlalchemy.engine import Connection, Engine
+from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import InstanceState, Session, scoped_session
 
@@ -16,6 +17,7 @@ from dbguard._adapters.sqlalchemy.identity import key_of, schema_map
 from dbguard._admission.lane import Permit
 
 _USED, _COMMITTED, _SINCE = "_dbguard_permits", "_dbguard_committed", "_dbguard_since"
+_SCHEMAS = "_dbguard_schemas"
 
 
 class Sessions:
@@ -26,9 +28,7 @@ class Sessions:
 
     def identify(self, value: Any) -> object:
         if (session := session_of(value)) is not None:
-            binds = [session.bind, *getattr(session, "binds", {}).values()]
-            options = getattr(session, "execution_options", {})
-            return f"{[self.identify(each) for each in binds]} {schema_map(options)}"
+            return self._of_session(session)
         if isinstance(value, AsyncConnection | AsyncEngine):
             value = value.sync_engine if isinstance(value, AsyncEngine) else value.sync_connection
         if isinstance(value, Connection | Engine):
@@ -45,11 +45,20 @@ class Sessions:
         return bool(held or objects) and any(map(_has_changes, _users(held, objects)))
 
     def is_unwatched(self, objects: Iterable[Any]) -> bool:
-        sessions = filter(None, map(session_of, objects))
-        return any(None in _used(each) and each.in_transaction() for each in sessions)
+        return any(map(_is_unwatched, objects))
 
     def reads_from(self, objects: Iterable[Any] = ()) -> float:
         return min(map(_reads_from, _users(self._held(), objects)), default=math.inf)
+
+    def _of_session(self, session: Session) -> str:
+        binds = {str(what): self.identify(bind) for what, bind in private.binds_of(session).items()}
+        try:  # noqa: SIM105, since this is on the path of every hit
+            binds[""] = self.identify(session.get_bind())
+        except UnboundExecutionError:
+            pass
+        schemas = schema_map(getattr(session, "execution_options", {}))
+        of_transaction = vars(session).get(_SCHEMAS) if session.in_transaction() else None
+        return f"{binds} {schemas} {of_transaction}"
 
 
 @functools.lru_cache(1000)
@@ -73,6 +82,14 @@ def _users(held: list[Permit], objects: Iterable[Any]) -> Iterator[Permit | Sess
             yield from (permit for permit in _used(session) if permit and not permit.returned)
             if isinstance(session.bind, Connection) and (permit := permit_of(session.bind)):
                 yield permit
+
+
+def _is_unwatched(value: Any) -> bool:
+    value = value.sync_connection if isinstance(value, AsyncConnection) else value
+    if isinstance(value, Connection):
+        return value.in_transaction() and permit_of(value) is None
+    session = session_of(value)
+    return session is not None and None in _used(session) and session.in_transaction()
 
 
 def _has_changes(user: Permit | Session) -> bool:
@@ -133,6 +150,11 @@ def follow_sessions() -> None:
         if (permit := permit_of(connection)) is not None:
             permit.session = weakref.ref(session)
             vars(session).setdefault(_SINCE, permit.granted)
+        # `session.connection(execution_options=...)` may have given this one a map of its own.
+        own, usual = (
+            schema_map(x.get_execution_options()) for x in (connection, connection.engine)
+        )
+        vars(session)[_SCHEMAS] = None if own == usual else own
         still_held = (each for each in _used(session) if each is None or not each.returned)
         vars(session)[_USED] = {*still_held, permit}
 

@@ -6,8 +6,9 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from dbguard._cache.cache import Cache
@@ -25,6 +26,7 @@ from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
 from dbguard._core.settings import Per
 from dbguard._core.tags import Templates
+from dbguard._core.tasks import running_loop
 from dbguard._core.values import SCALARS
 from dbguard._core.waiting import run_blocking
 
@@ -123,7 +125,10 @@ class CachedFunction:
         self.count("hit")
         if entry.tags:
             _pass_on(entry.tags)
-        return self._results.copy(entry.value)
+        try:
+            return self._results.copy(entry.value)
+        except ValidationError:  # A validator that goes by the time may reject what it once passed.
+            return Asked(args, kwargs, values, None, objects)
 
     def _is_unwatched(self, objects: list[Any]) -> bool:
         if unwatched := self.databases.is_unwatched(objects):
@@ -164,7 +169,7 @@ class CachedFunction:
         try:
             return await self._run(asked, context, load)
         except (Overloaded, _Outage) as failure:
-            raise self._error_for(failure) from failure.__cause__
+            self._raise(failure)
 
     def _call(self, asked: Asked) -> tuple[Call, CallCodec]:
         text, codec = asked.text or "", CallCodec(self._results)
@@ -183,8 +188,9 @@ class CachedFunction:
         call.priority = priority_of(caller, call.has_substitute)
         call.unchanged = lambda: self._key(asked.values)[0] == asked.text
         call.reads_from = self.databases.reads_from(asked.objects)
-        # A function that calls itself must not wait for the place that it holds.
-        call.capped = not (isinstance(caller, FunctionContext) and caller.is_within(self))
+        # A function that calls itself must not wait for the load or the place that it has.
+        within = isinstance(caller, FunctionContext) and caller.is_within(self)
+        call.capped, call.alone = not within, within or (call.threaded and bool(running_loop()))
         named = self.arguments.named(asked.values)
         doubts = self.existence.doubts(named) if self.existence and not kept else []
         if doubts and call.priority is Tier.PROTECTED:
@@ -196,7 +202,7 @@ class CachedFunction:
 
     async def _run(self, asked: Asked, context: FunctionContext, load: Load | None) -> Any:
         """Run the function, and return its own result. That is stored if there is a `load`."""
-        result, error = None, None
+        result, error, failed = None, None, False
         with load.running() if load else contextlib.nullcontext():
             try:
                 with context.entered():
@@ -207,17 +213,16 @@ class CachedFunction:
             except Exception as raised:
                 status = raised.status_code if isinstance(raised, HTTPException) else None
                 if status in OUTAGES:
-                    raise _Outage from raised
-                if status not in MISSES:
-                    self.count("failed")
-                    if load is not None:
-                        load.fail()
-                    raise
-                error = raised
+                    raise _Outage(raised) from None
+                error, failed = raised, status not in MISSES
             _pass_on(context.tags or ())
             # The app itself may have caught a refusal, and gone on without the database.
             if degraded := context.degraded or (context.failure and "fallback"):
                 self._mark(degraded)
+            elif failed:
+                self.count("failed")
+                if load is not None:
+                    load.fail()
             elif load is None or self.databases.has_changes(asked.objects):
                 self.count("served")
             else:
@@ -251,7 +256,7 @@ class CachedFunction:
             if self.fallback is not NO_FALLBACK and isinstance(failure, Overloaded):
                 self._mark("fallback")
                 return await self._fall_back(asked)
-        raise self._error_for(failure) from failure.__cause__
+        return self._raise(failure)
 
     async def _fall_back(self, asked: Asked) -> Any:
         if not callable(self.fallback):
@@ -262,14 +267,14 @@ class CachedFunction:
             value = self.fallback(*asked.args, **asked.kwargs)
         return await value if self._async and inspect.isawaitable(value) else value
 
-    def _error_for(self, failure: Exception) -> BaseException:
+    def _raise(self, failure: Exception) -> NoReturn:
         if not isinstance(failure, Overloaded):
             self.count("failed")
-            return failure.__cause__ or failure
+            raise failure.args[0]
         self.count("refused")
         if (caller := current.get()) is not None:
             caller.fail(copy_of(failure))
-        return copy_of(failure)
+        raise copy_of(failure) from failure.__cause__
 
     def _mark(self, how: str) -> None:
         self.count(how)
@@ -278,7 +283,7 @@ class CachedFunction:
 
 
 class _Outage(Exception):
-    """The function itself raised a 502, 503 or 504, so a stale copy may be served instead."""
+    """Holds the function's own 502, 503 or 504, for which a stale copy may be served."""
 
 
 def _pass_on(tags: Iterable[str]) -> None:

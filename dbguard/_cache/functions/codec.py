@@ -6,7 +6,8 @@ import inspect
 import sys
 import typing
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from datetime import datetime, time
 from functools import cached_property, partial
 from types import SimpleNamespace, UnionType
 from typing import Any
@@ -154,16 +155,30 @@ def _same(copy: Any, original: Any) -> bool:
     kind = type(copy)
     if kind is not type(original):
         return kind is uuid.UUID and copy == original  # A driver may have its own subclass.
+    if isinstance(copy, datetime | time):
+        zones = {(x.fold, x.tzinfo and x.tzinfo.utcoffset(None)) for x in (copy, original)}
+        return len(zones) == 1 and copy == original
     if kind in SCALARS:
         return bool(copy == original)
     if isinstance(copy, Mapping):
         return _same(list(copy.items()), list(original.items()))
     if isinstance(copy, Sequence) and not isinstance(copy, str):
         return len(copy) == len(original) and all(map(_same, copy, original))
-    if isinstance(copy, BaseModel) or dataclasses.is_dataclass(kind):
-        fields = (sorted(getattr(each, "__dict__", {}).items()) for each in (copy, original))
-        return _same(*fields) and bool(copy == original)
-    return bool(copy == original)
+    if isinstance(copy, Set):
+        return {(type(x), x) for x in copy} == {(type(x), x) for x in original}
+    if isinstance(copy, BaseModel) and _has_made_defaults(copy):
+        return False
+    fields = (sorted(getattr(each, "__dict__", {}).items()) for each in (copy, original))
+    is_model = isinstance(copy, BaseModel) or dataclasses.is_dataclass(kind)
+    return (not is_model or _same(*fields)) and bool(copy == original)
+
+
+def _has_made_defaults(model: BaseModel) -> bool:
+    """Whether a field was left to a factory, which may make another value for a later copy."""
+    return any(
+        field.default_factory not in (None, list, dict, set) and name not in model.model_fields_set
+        for name, field in type(model).model_fields.items()
+    )
 
 
 def shape_of(kind: Any, within: tuple[Any, ...] = ()) -> str:

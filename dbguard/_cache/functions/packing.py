@@ -1,9 +1,10 @@
 """Plain values as MessagePack, with extensions for the types that it lacks."""
 
 import datetime
+import enum
 import functools
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -60,7 +61,8 @@ def pack(value: Any, *, typed: bool = False) -> bytes:
             if kind in _EXTENSIONS:
                 number, simplify, _ = _EXTENSIONS[kind]
                 return msgpack.ExtType(number, pack(simplify(value), typed=typed))
-        if not typed or isinstance(value, Iterator):  # Reading an iterator would use it up.
+        # Reading any other container may use up an iterator, or lose a setting such as `maxlen`.
+        if not typed or (isinstance(value, Iterable) and not isinstance(value, str | enum.Enum)):
             raise TypeError
         return to_jsonable_python(value)
 

@@ -10,7 +10,7 @@ import pytest
 from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -118,6 +118,13 @@ class AllHeaders(BaseModel, extra="allow"):
     pass
 
 
+class Validated(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def choose(cls, headers):
+        return headers
+
+
 class Logged(APIRoute):
     def get_route_handler(self):
         return super().get_route_handler()
@@ -126,6 +133,7 @@ class Logged(APIRoute):
 def by_request(request: Request): ...
 def by_dependency(user: Annotated[None, Depends(by_request)]): ...
 def by_model(headers: Annotated[AllHeaders, Header()]): ...
+def by_validator(headers: Annotated[Validated, Header()]): ...
 def nothing(): ...
 
 
@@ -135,6 +143,7 @@ def nothing(): ...
         lambda app: app.get("/")(by_request),
         lambda app: app.get("/")(by_dependency),
         lambda app: app.get("/")(by_model),
+        lambda app: app.get("/")(by_validator),
         lambda app: app.add_route("/", by_request),
         lambda app: app.router.add_api_route("/", nothing, route_class_override=Logged),
         lambda app: (
@@ -170,9 +179,33 @@ async def test_a_tenant_that_is_chosen_too_late_for_per_is_not_shared(shop, capl
         tenant.set(request.headers["x-who"])
 
     shop.app.get("/", dependencies=[Depends(choose)])(lambda: tenant.get())
-    shop.guard.protect("/", cache=Public(60, per=tenant.get))
-    assert [(await asyncio.create_task(ask(shop.client, x))).json() for x in "abab"] == list("abab")
-    assert "what its per= returns, change" in caplog.text
+    shop.guard.protect("/", cache=Public(60, per=lambda: tenant.get() or "main"))
+    callers = ["b", "main", "b", "a", "main"]
+    assert [(await asyncio.create_task(ask(shop.client, x))).json() for x in callers] == callers
+    assert "choose the tenant in middleware" in caplog.text
+
+
+async def test_a_per_that_moves_on_during_a_load_loses_only_that_load(shop):
+    versions = [1]
+
+    @shop.app.get("/")
+    @shop.guard.protect(cache=Public(60, per=lambda: versions[-1]))
+    async def page():
+        versions.append(2)
+
+    assert [is_hit(await shop.get("/")) for _ in range(3)] == [False, False, True]
+
+
+async def test_a_models_field_counts_under_its_name_and_its_alias(shop):
+    class Wanted(BaseModel, populate_by_name=True):
+        who: str = Field("nobody", alias="tenant")
+
+    @shop.app.get("/")
+    @shop.guard.protect(cache=Public(60))
+    async def page(cookies: Annotated[Wanted, Cookie()]):
+        return cookies.who
+
+    assert [(await ask(shop.client, who)).json() for who in "abab"] == list("abab")
 
 
 async def test_declared_headers_and_cookies_leave_the_others_out(shop):
