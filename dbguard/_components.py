@@ -32,7 +32,6 @@ from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.invalidation import Invalidations, Receipt
 from dbguard._core.clock import Clock
-from dbguard._core.context import current
 from dbguard._core.flags import SECRET, Mode, RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
@@ -231,19 +230,10 @@ class Components:
             redis=self.redis is not None,
         )
 
-    def must_confirm(self) -> bool:
-        """Whether the running code must be told of an invalidation that has not taken effect.
-
-        A failure of Redis must not fail a request, and its process lives on to repeat the message.
-        """
-        request = current.get()
-        in_lane = request is not None and request.lane.tier is not Tier.BACKGROUND
-        return not (self.services.targets or in_lane)
-
     async def confirm(self, receipt: Receipt, parker: Parker) -> None:
         """Wait for the workers to have an invalidation, and raise in a script if they do not."""
         sent, shared = await receipt.wait(parker), self._shared_tags
-        if not self.must_confirm():
+        if self.services.targets:  # An app lives on to repeat it, and must not fail with Redis.
             return
         if self.redis is not None and not sent:
             raise ConnectionError(

@@ -25,7 +25,7 @@ from dbguard._cache.functions.signature import Cached
 from dbguard._cache.source import Source
 from dbguard._components import Components
 from dbguard._core import settings
-from dbguard._core.context import RouteState
+from dbguard._core.context import RouteState, current
 from dbguard._core.flags import Mode, mode_of
 from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.rules import Rule
@@ -344,8 +344,8 @@ class Guard:
         It waits briefly for the others to have it. On a server's event loop it is the request's
         response that waits. If the caller goes on to commit a write, they are removed again then.
 
-        If Redis is away, it is sent when that is back. A script may have ended by then, so outside
-        an app and its lanes this raises `ConnectionError`.
+        If Redis is away, it is sent when that is back. A process that serves no app may have
+        ended by then, so there this raises `ConnectionError`.
         """
         parts = self._components
         receipt = parts.invalidations.invalidate(digests(tags))
@@ -360,11 +360,13 @@ class Guard:
     def invalidate_on_commit(self, session: Any, *tags: str) -> None:
         """`invalidate` when the session's writes are committed, and not if they are rolled back.
 
-        Where `invalidate` would raise, the session's `commit` does, after it has stored them.
+        In a script or a job, the session's `commit` raises as `invalidate` would, after it has
+        stored them. In a request or a task it does not, since that might then be tried again.
         """
-        parts = self._components
+        parts, work = self._components, current.get()
+        in_script = not self._services.targets and (not work or work.lane.tier is Tier.BACKGROUND)
         invalidate = partial(parts.invalidations.invalidate, digests(tags))
-        commits.on_commit(session, invalidate, parts.confirm if parts.must_confirm() else None)
+        commits.on_commit(session, invalidate, parts.confirm if in_script else None)
 
     def known_keys(
         self,

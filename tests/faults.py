@@ -175,7 +175,7 @@ def hold_leases(url, name):
     jobs.LASTS = 2.5
     guard = Guard(redis=url, name=name)
 
-    @guard.cached(60)
+    @guard.cached(60, per=None)
     def load() -> None:
         print("holding", flush=True)
         threading.Event().wait(60)

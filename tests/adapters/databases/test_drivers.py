@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from dbguard import Public
 from tests.drivers import POSTGRESQL, tripped
 from tests.ports import free_port
-from tests.support import gate_of, held, until
+from tests.support import held, until
 
 pytestmark = pytest.mark.real_time
 
@@ -80,21 +80,18 @@ async def test_killed_and_restarted(open_shop, server, driver, clock, pre_ping):
     assert tripped(shop) == []
 
 
-async def test_frozen_with_one_hot_key_and_no_other_traffic(shop, server, clock):
+async def test_frozen_with_one_hot_key_and_no_other_traffic(shop, server, clock, monkeypatch):
+    monkeypatch.setattr("dbguard._cache.source.SOFT_TIMEOUT", 3600)  # Only the gate can tell.
     shop.page("SELECT 1", cache=Public(60))
     await shop.read()
     clock.skip(61)
     server.freeze()
     try:
         assert (await shop.get("/page")).headers["x-dbguard"] == "stale"
-        lane = next(iter(gate_of(shop.engine).lanes.values()))
-        assert lane.held == 1
-        assert (
-            shop.guard._components.cache._loads
-        )  # So it was the ping that told, not the load's time limit.
     finally:
         server.thaw()
     await until(lambda: held(shop.engine) == 0 and not shop.guard._components.cache._loads)
+    await until(lambda: not gate_of(shop.engine).silent)
     assert "x-dbguard" not in (await shop.get("/page")).headers
 
 

@@ -20,7 +20,7 @@ from tests.adapters.databases.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
 from tests.relay import Relay
 from tests.servers import PgBouncer, PostgreSQL, Replica
-from tests.support import gate_of, held, until
+from tests.support import gate_of, held, in_request, until
 
 pytestmark = pytest.mark.server
 on_postgresql = pytest.mark.parametrize("driver", POSTGRESQL)
@@ -204,7 +204,7 @@ async def test_one_that_hangs_at_a_loads_savepoint(started, open_shop, server, d
             relay.hang()
             return load(db)
 
-    assert await asyncio.to_thread(caller) == -1
+    assert await in_request(shop.guard, asyncio.to_thread)(caller) == -1
 
 
 async def test_a_frozen_server_gives_protected_requests_their_fallback(new_shop, server):
