@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from dbguard import Public
 from tests.drivers import POSTGRESQL, tripped
 from tests.ports import free_port
-from tests.support import held, until
+from tests.support import gate_of, held, until
 
 pytestmark = pytest.mark.real_time
 
