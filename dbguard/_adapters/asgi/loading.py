@@ -56,7 +56,10 @@ class PageLoad:
             try:
                 await Responder(request, True).run(self._app(scope), scope, receive, self._record)
             except Exception as error:
-                load.refuse(Overloaded()) if caused_by_overload(error) else load.fail()
+                if caused_by_overload(error):
+                    load.refuse(Overloaded())
+                else:
+                    load.fail()
                 raise
 
     async def run_apart(self, scope: Scope, receive: Receive) -> None:

@@ -122,13 +122,14 @@ class CachedFunction:
         entry = self.cache.store.get((self, text), now := self.cache.clock())
         if entry is None or now >= entry.fresh_until or not entry.value:
             return Asked(args, kwargs, values, text, objects)
+        try:
+            result = self._results.copy(entry.value)
+        except ValidationError:  # A validator that goes by the time may reject what it once passed.
+            return Asked(args, kwargs, values, None, objects)
         self.count("hit")
         if entry.tags:
             _pass_on(entry.tags)
-        try:
-            return self._results.copy(entry.value)
-        except ValidationError:  # A validator that goes by the time may reject what it once passed.
-            return Asked(args, kwargs, values, None, objects)
+        return result
 
     def _is_unwatched(self, objects: list[Any]) -> bool:
         if unwatched := self.databases.is_unwatched(objects):
@@ -251,7 +252,10 @@ class CachedFunction:
         if (caller := current.get()) is not None and caller.markable:
             if (kept := self.cache.copy_of(call.key)) is not None:
                 _pass_on(kept.tags)
-                self.count("hit") if self.cache.clock() < kept.fresh_until else self._mark("stale")
+                if self.cache.clock() < kept.fresh_until:
+                    self.count("hit")
+                else:
+                    self._mark("stale")
                 return self._results.copy(kept.value)
             if self.fallback is not NO_FALLBACK and isinstance(failure, Overloaded):
                 self._mark("fallback")
