@@ -9,7 +9,6 @@ from sqlalchemy.engine import Engine
 
 from dbguard._adapters.asgi.callers import Callers
 from dbguard._adapters.asgi.services import Services, without_middleware
-from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
 from dbguard._adapters.host_monitoring import FileArchive, FileReports
@@ -26,7 +25,6 @@ from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
 from dbguard._adapters.sqlalchemy.columns import Column
 from dbguard._adapters.sqlalchemy.engines import Engines
 from dbguard._adapters.sqlalchemy.sessions import Sessions
-from dbguard._admission.ledger import SharedLedger
 from dbguard._cache.cache import Cache
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
@@ -34,6 +32,7 @@ from dbguard._cache.invalidation import Invalidations, Receipt
 from dbguard._core.clock import Clock
 from dbguard._core.context import current
 from dbguard._core.flags import SECRET, Mode, RuntimeFlags
+from dbguard._core.ledger import SharedLedger
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
 from dbguard._core.policy import Tier
@@ -83,7 +82,7 @@ class Components:
         self.lifecycle = Lifecycle()
         self.flags = flags = RuntimeFlags(mode)
         self.rules = Rules()
-        self.lanes = LaneCatalog(clock, deadline)
+        self.lanes = LaneCatalog(deadline, lambda: self.engines.first_door())
         self.identity = identity = FleetIdentity(given_name, first)
         self.name = name = identity.name
         self.engines = Engines(
@@ -121,7 +120,6 @@ class Components:
             name,
             self.lifecycle,
             self.engines.gates,
-            self.lanes.queued_for_threads,
             self.cache.sizes,
             self.job_runner.figures,
             lambda: self._diagnoser.last.kind,
@@ -144,9 +142,7 @@ class Components:
         self.lane_names = Names(
             self.lanes.named_state, self.metrics.counter, deadline, self._keep_reserve
         )
-        self.lane_services = LaneServices(
-            flags, self._start_lanes, self.engines.held, follow_requests
-        )
+        self.lane_services = LaneServices(flags, self._start_lanes, self.engines.held)
         self._wire_monitoring()
         self.rules.watchers.append(self._divide)
         self._plan_lifecycle()
@@ -291,7 +287,6 @@ class Components:
             self.observer,
             self.job_runner,
             self.controls,
-            self.lanes,
             self.lane_services,
         ]
         life.after_fork += [part.after_fork for part in parts if part is not None]
@@ -333,7 +328,7 @@ class Components:
         self.observer.start()
 
     def _divide(self) -> None:
-        self.engines.divide(any_critical=self.rules.any_critical, serving=self.lifecycle.serving)
+        self.engines.divide(any_critical=self.rules.any_critical)
 
     def _keep_reserve(self) -> None:
         """A critical lane gets a reserved connection, as a critical route does."""

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from dbguard._adapters.sqlalchemy.hooks import Hooks
 from dbguard._core import settings
 from dbguard._core.context import current
-from dbguard._core.errors import Overloaded
+from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.settings import Duration
 from dbguard._guard import Guard
 
@@ -36,11 +35,12 @@ def exhausted(guard: Guard) -> Iterator[None]:
     unsafe request is refused before its handler starts.
     """
 
-    def refusing(hooks: Hooks, connect: Any) -> Any:
-        if (request := current.get()) is not None:
-            hooks.refuse(
-                request, Overloaded(f"{request.lane.name} found the pool exhausted.", "timeout")
-            )
+    def refusing(connect: Any) -> Any:
+        request = current.get()
+        if request is not None and request.refusable and request.lane.sheddable:
+            refusal = Overloaded(f"{request.lane.name} found the pool exhausted.", "timeout")
+            request.fail(copy_of(refusal))
+            raise refusal
         return connect()
 
     flags = guard._components.flags
@@ -50,7 +50,7 @@ def exhausted(guard: Guard) -> Iterator[None]:
         for hooks in guard._components.engines.all():
             pool, connect = hooks.pool, hooks.pool.connect
             undo.callback(vars(pool).update, connect=connect)
-            vars(pool).update(connect=partial(refusing, hooks, connect))
+            vars(pool).update(connect=partial(refusing, connect))
         yield
 
 

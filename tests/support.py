@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 import threading
 import time
 import weakref
@@ -13,6 +14,7 @@ from fastapi import FastAPI, Request
 from dbguard import GuardMiddleware
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._core.policy import LaneSpec, Tier
+from dbguard._gate.permit import Slot
 
 ONE = sa.text("SELECT 1")
 POLL_EVERY = 0.002
@@ -29,12 +31,20 @@ async def until(condition):
         slept += POLL_EVERY
 
 
+def hooks(engine):
+    return hooks_of(getattr(engine, "sync_engine", engine))
+
+
 def gate_of(engine):
-    return hooks_of(getattr(engine, "sync_engine", engine)).admission.gate
+    return hooks(engine).admission.gate
+
+
+def stop_pings(engine):
+    hooks(engine)._server.pings.due = math.inf
 
 
 def held(engine):
-    return len(gate_of(engine).scheduler.permits)
+    return len(gate_of(engine).running)
 
 
 def waiting(engine):
@@ -44,15 +54,18 @@ def waiting(engine):
 @contextlib.contextmanager
 def exhausted(engine):
     """Takes every shared connection, as work of other lanes would."""
-    admission = hooks_of(getattr(engine, "sync_engine", engine)).admission
-    permits = []
-    while permit := admission.take_shared(LaneSpec(f"hog {len(permits)}", Tier.NORMAL), 0, 0):
-        permits.append(permit)
+    admission = hooks(engine).admission
+    slots = []
+    while len(admission.gate.running) < admission.gate.capacity - admission.gate.reserve:
+        with admission.locked() as now:
+            lane = admission.gate.lane(LaneSpec(f"hog {len(slots)}", Tier.NORMAL))
+            slots.append(Slot(lane, -len(slots) - 1, now))
+            admission.gate.force(slots[-1], now)
     try:
         yield
     finally:
-        for permit in permits:
-            admission.release(permit)
+        for slot in slots:
+            admission.release(slot)
 
 
 def client(app, base_url="http://shop", **options):

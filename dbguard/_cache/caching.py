@@ -102,7 +102,7 @@ class Caching:
     ) -> KeptFilter:
         if name in self._filters:
             raise ValueError(f"name {name!r} is taken by another filter")
-        route_state = RouteState(LaneSpec(f"filter {name}", Tier.BACKGROUND), self._clock)
+        route_state = RouteState(LaneSpec(f"filter {name}", Tier.BACKGROUND))
         kept = self._filters[name] = KeptFilter(column, every, route_state, shared, self._clock)
         return kept
 

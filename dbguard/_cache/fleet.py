@@ -96,7 +96,7 @@ class Fleet:
                 now, due = self._clock(), max(began, backlog.moved_at) + source.soft_timeout
                 if call.priority is Tier.PROTECTED:
                     stood = backlog.moved_at + 2 * SLOW if call.has_substitute else due
-                    due = backlog.gives_up_at(source.lane, began, now, stood, shedding=False)
+                    due = backlog.gives_up_at(source.lane, began, now, stood)
                 if now >= due:
                     raise Overloaded(
                         f"{source.lane.name} waited {now - began:.1f} s for a place: "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Protocol
 
-from dbguard._admission.backlog import Backlog
+from dbguard._cache.backlog import Backlog
 from dbguard._cache.entry import Entry, Loaded
 from dbguard._cache.remote import Claim
 from dbguard._core.log import logger

@@ -12,8 +12,6 @@ from dbguard._core.tags import Templates
 
 SLOW = 0.1
 """Seconds after which a hold counts as slow. It is also the default wait of protected work."""
-LONGEST_QUEUE = 10_000
-"""How many waiters make a queue full."""
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 WEBSOCKET = "WS"
@@ -50,6 +48,10 @@ class LaneSpec:
     def max_wait(self) -> float:
         """Seconds that a protected request waits in a queue that is not moving."""
         return SLOW if self.wait is None else self.wait
+
+
+PING = LaneSpec("ping", Tier.BACKGROUND)
+"""The lane of dbguard's own trivial statements."""
 
 
 class Public:

@@ -1,4 +1,4 @@
-"""Works out from its text what a SQL statement does: read, write, lock or change settings."""
+"""Works out from its text what a SQL statement does: read, write or call a function."""
 
 import re
 
@@ -29,7 +29,6 @@ _HARMLESS = frozenset(
         "ROLLBACK",
     ]
 )
-_SETTING = frozenset({"SET", "RESET", "USE", "PRAGMA", "CALL", "DO", "ATTACH", "ALTER"})
 _FROM = re.compile(r"\bFROM\b", re.IGNORECASE)
 _UNKNOWN = (
     r"(?!pg_|current_|json|(?:select|set_config|now|version|sleep|exists|cast|unnest"
@@ -43,11 +42,6 @@ _COMMON = (
 )
 _UNCOMMON_FUNCTION = re.compile(rf"\b(?!(?:{_COMMON})\(){_UNKNOWN}", re.IGNORECASE)
 _TABLE_FUNCTION = re.compile(rf"\bFROM\s+(?:\w+\.)?{_UNKNOWN}", re.IGNORECASE)
-FOR_UPDATE = re.compile(r"\bFOR\s+(?:NO\s+KEY\s+)?UPDATE\b", re.IGNORECASE)
-UPSERT = re.compile(
-    r"\bON\s+(?:CONFLICT\b.*?\bDO\s+UPDATE\s+SET|DUPLICATE\s+KEY\s+UPDATE)\b",
-    re.IGNORECASE | re.DOTALL,
-)
 _CALL = re.compile(r"\w\(|@")
 
 
@@ -59,11 +53,9 @@ class Shape:
         "fingerprint",
         "harmless",
         "invokes",
-        "locks",
         "plain",
         "query",
         "select",
-        "sets",
         "sites",
         "text",
         "traced",
@@ -78,18 +70,13 @@ class Shape:
         self.harmless = verb in _HARMLESS
         """The statement stores nothing, as far as its verb shows."""
         without_rows = self.select and not _FROM.search(text) and bool(_CALL.search(text))
-        self.sets = verb in _SETTING or without_rows or "set_config" in text.lower()
-        """The statement may change what later ones on its connection see, as `SET` does."""
         self.calls = self.select and bool(
             (_FUNCTION if without_rows else _TABLE_FUNCTION).search(text)
         )
         """The statement selects from an unknown function, which may write."""
         self.invokes = self.select and bool(_UNCOMMON_FUNCTION.search(text))
         """The statement uses an unknown function anywhere. Most such functions only read."""
-        clause = {"SELECT": FOR_UPDATE, "INSERT": UPSERT}.get(verb)
-        self.locks = verb in ("UPDATE", "DELETE") or bool(clause and clause.search(text))
-        """The statement waits for any transaction that has locked one of its rows."""
-        self.plain = self.harmless and not (self.sets or self.calls or self.invokes or self.locks)
+        self.plain = self.harmless and not (self.calls or self.invokes)
         self.writes = verb in WRITES
         self.query = verb in _QUERIES
         """The statement reads or writes rows, and is not about a schema, setting or transaction."""

@@ -17,7 +17,7 @@ from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger, trace_of
 from dbguard._core.settings import Per
 from dbguard._core.tags import digest
-from dbguard._core.tasks import cancelled, current_task
+from dbguard._core.tasks import current_task
 from dbguard._core.values import text_of
 from dbguard._core.waiting import Parker, Signal, TaskParker, ThreadParker, spawn, spawn_thread
 from dbguard._jobs.lease import Lease
@@ -302,4 +302,4 @@ class Job:
 
 
 def _cancelling() -> bool:
-    return (task := current_task()) is not None and cancelled(task)
+    return (task := current_task()) is not None and task.cancelling() > 0

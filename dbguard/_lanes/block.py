@@ -1,6 +1,5 @@
 """What `guard.lane` returns: entering a lane, and leaving it."""
 
-import asyncio
 import contextlib
 import functools
 import inspect
@@ -8,14 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from dbguard._admission import refusals
-from dbguard._admission.lane import Permit
 from dbguard._core.context import RequestContext, current
-from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
-from dbguard._core.tasks import running_loop
+from dbguard._core.tasks import current_task, running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
+from dbguard._gate.permit import Permit
 from dbguard._lanes.contexts import LaneContext, NestedContext, TieredContext
 from dbguard._lanes.names import NamedLane
 
@@ -32,16 +30,13 @@ class LaneServices:
         flags: RuntimeFlags,
         start: Callable[[Tier, Parker | None], Any],
         held: Callable[[int], list[Permit]],
-        follow_threads: Callable[[asyncio.AbstractEventLoop], None],
     ) -> None:
         """`start` is awaited the first time that this process enters a lane."""
-        self.flags, self.start, self.held, self.follow_threads = flags, start, held, follow_threads
+        self.flags, self.start, self.held = flags, start, held
         self.after_fork()
 
     def after_fork(self) -> None:
         self.started = False
-        self.loop: object = None
-        """The event loop on which a lane was last entered."""
 
 
 class LaneBlock:
@@ -107,14 +102,11 @@ class LaneBlock:
         return cast(F, wrapper)
 
     def _context(self) -> LaneContext:
-        named, outer, services = self._named, current.get(), self._services
-        if (loop := running_loop()) is not None and loop is not services.loop:
-            services.follow_threads(loop)
-            services.loop = loop
+        named, outer, task = self._named, current.get(), current_task()
         while isinstance(outer, NestedContext) and outer.ended:
             outer = outer.parent
         tier = named.tier
-        if outer is None or outer.thread_queue is None:
+        if outer is None or outer.stage is None:
             context = LaneContext(named.state)
             context.refusable = tier is not _BACKGROUND
             if outer is not None:  # A thread that outlives its job's run must still stop with it.
@@ -124,11 +116,10 @@ class LaneBlock:
             context.refusable = tier is _PROTECTED and not outer.wrote
         elif isinstance(outer, TieredContext):
             context = TieredContext(named, outer)
-            context.refusable = outer.refusable and refusals.is_awaited(outer)
+            context.refusable = outer.refusable and (task is None or outer.task in (None, task))
         else:
             return NestedContext(named, outer)
-        context.unsafe = tier is not _PROTECTED
-        context.task = None if loop is None else asyncio.current_task(loop)
+        context.unsafe, context.task = tier is not _PROTECTED, task
         return context
 
     def _begin(self, context: LaneContext) -> bool:
@@ -140,7 +131,7 @@ class LaneBlock:
         if flags.overridden or flags.degraded_lanes or flags.exhausted or not services.started:
             return False
         if type(context) is LaneContext:
-            if not context.route_state.is_clear():
+            if not context.enters_at_once(context.unsafe and context.refusable):
                 return False
             context.refusable = not context.unsafe
         return True
@@ -159,7 +150,11 @@ class LaneBlock:
             if flags.enforcing:
                 self._obey_operator(context)
                 if own and parker is not None:
-                    await context.queue_up(context.unsafe and context.refusable, flags.exhausted)
+                    last_chance = context.unsafe and context.refusable
+                    if last_chance and flags.exhausted:
+                        context.refuse_as_exhausted()
+                    if not context.enters_at_once(last_chance):
+                        await context.queue_up(last_chance, parker)
         except BaseException as error:
             self._end(context, error)
             raise
@@ -201,24 +196,22 @@ class LaneBlock:
         own = type(context) is LaneContext
         if context.checkouts and context.parent is not None:
             self._hand_over(context, context.parent)
-        # A plain nested lane leaves an interruption for the outer work to handle.
-        interrupted = type(context) is not NestedContext and context.take_interruption()
         if error is None:
             if own and not context.checkouts:
                 context.route_state.optional = True
             return self._named.count("served")
-        refused = interrupted or (isinstance(error, Exception) and context.refused_by(error))
-        outermost = own or (context.parent is not None and context.parent.thread_queue is None)
+        refused = isinstance(error, Exception) and caused_by_overload(error)
+        outermost = own or (context.parent is not None and context.parent.stage is None)
         stored = outermost and (context.stored or context.committed_call)
         self._named.count("refused" if refused and not stored else "failed")
         grouped = isinstance(error, BaseExceptionGroup) and error.subgroup(Overloaded)
-        if stored and (interrupted or grouped or isinstance(error, Overloaded)):
+        if stored and (grouped or isinstance(error, Overloaded)):
             raise RuntimeError(
                 f"{self._named.name} could not go on after it had committed a write, so it must "
                 f"not just be tried again. {context.failure or error}"
             ) from error
         protected = self._named.tier is _PROTECTED and self._services.flags.enforcing
-        if interrupted or (refused and protected and not (stored or isinstance(error, Overloaded))):
+        if refused and protected and not (stored or isinstance(error, Overloaded)):
             raise copy_of(context.failure or Overloaded()) from error
         return None
 

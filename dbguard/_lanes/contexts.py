@@ -2,12 +2,8 @@
 
 from contextvars import Token
 
-from dbguard._admission import refusals
 from dbguard._core.context import RequestContext, RouteState, current
-from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.policy import Tier
-from dbguard._core.thread_queue import ThreadQueue
 from dbguard._lanes.names import NamedLane
 
 
@@ -36,19 +32,14 @@ class LaneContext(RequestContext):
                 pass
         del self._token  # The token would keep every earlier context alive.
 
-    def identity(self) -> tuple[int, int]:
-        return super().identity() if self.caller is None else (abs(hash(self.caller)) + 1, 0)
+    def identity(self) -> tuple[int | None, tuple[int, ...]]:
+        return super().identity() if self.caller is None else (abs(hash(self.caller)) + 1, ())
 
     def caller_name(self) -> str | None:
         return super().caller_name() if self.caller is None else self.flags.name_of(self.caller)
 
-    def can_take_back(self) -> bool:
-        return not self.may_have_stored and self.lane.tier is not Tier.BACKGROUND
-
     def _end(self) -> None:
         self.move(None)
-        if (gate := self.route_state.gate) is not None and gate.kept:
-            gate.drop(self.owner)
 
 
 class NestedContext(LaneContext):
@@ -76,54 +67,36 @@ class NestedContext(LaneContext):
         return outer.route_state if named is None else named.within(outer.lane)
 
     @property
-    def thread_queue(self) -> ThreadQueue | None:  # type: ignore[override]
+    def stage(self) -> RouteState | None:  # type: ignore[override]
         named, outer = self._named, self.parent
-        return outer.thread_queue if named is None else named.within(outer.lane).during
+        return outer.stage if named is None else named.within(outer.lane)
 
-    def identity(self) -> tuple[int, int]:
+    def identity(self) -> tuple[int | None, tuple[int, ...]]:
         return super().identity()[0], self.parent.identity()[1]
 
     def watch_client(self) -> None:
         self.parent.watch_client()
 
-    def can_take_back(self) -> bool:
-        outer = self.parent
-        return super().can_take_back() and outer.can_take_back() and refusals.is_awaited(outer)
-
-    def take_back(self, refusal: Overloaded) -> None:
-        """Pass a hot-row refusal to the outer work. No other refusal undoes that work's start."""
-        if refusal.reason == "hot-row":
-            self.parent.take_back(refusal)
-        else:
-            super().take_back(refusal)
-
-    def leave(self) -> None:
-        self.parent.leave()
-
     def _end(self) -> None:
         if self.checkouts:
             own, outer = self.route_state, self.parent.route_state
             if own.blocks_loop:  # Sync code on the loop cannot wait, so the outer work waits first.
-                outer.blocks_loop, outer.gate = True, own.gate
+                outer.blocks_loop, outer.door = True, own.door
         self._named = None
 
 
 class TieredContext(NestedContext):
     """A nested lane that is refusable or not by its own tier, or a lane inside such a lane."""
 
-    __slots__ = ("_refusable_in", "interrupted", "refused", "task", "unsafe")
-
-    def __init__(self, named: NamedLane, outer: RequestContext) -> None:
-        NestedContext.__init__(self, named, outer)
-        self.interrupted, self.refused = False, None
+    __slots__ = ("_refusable_in", "task", "unsafe")
 
     @property
     def refusable(self) -> bool:
         """False once the outer work moves on, as when a dependency's lane outlasts the response."""
         outer = self.parent
-        return not self.ended and self._refusable_in == (outer.refusable, outer.thread_queue)
+        return not self.ended and self._refusable_in == (outer.refusable, outer.stage)
 
     @refusable.setter
     def refusable(self, value: bool) -> None:
         outer = self.parent
-        self._refusable_in = (outer.refusable, outer.thread_queue) if value else None
+        self._refusable_in = (outer.refusable, outer.stage) if value else None

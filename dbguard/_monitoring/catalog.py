@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from dbguard._core.context import RouteState
+from dbguard._core.context import AFTER_RESPONSE, Entrance, RouteState
 from dbguard._core.policy import UNDECLARED, LaneSpec, Policy, Tier
-from dbguard._core.thread_queue import ThreadQueue
 
 
 class LaneCatalog:
@@ -14,17 +13,15 @@ class LaneCatalog:
     Other threads read the public tables while lanes are added, so copy one to iterate over it.
     """
 
-    def __init__(self, clock: Callable[[], float], deadline: float | None) -> None:
+    def __init__(self, deadline: float | None, first_door: Callable[[], Entrance | None]) -> None:
         """`deadline` is for the statements of undeclared routes."""
         self.tiers: dict[str, Tier] = {}
         self.critical: set[str] = set()
         self.named: set[str] = set()
         """The lanes that `guard.lane` has made, which the operator degrades by name."""
-        self._clock = clock
+        self._first_door = first_door
         self._undeclared = replace(UNDECLARED, deadline=deadline)
         self._states: dict[tuple[object, ...], RouteState] = {}
-        self._thread_queues: dict[LaneSpec, ThreadQueue] = {}
-        self._origins: dict[str, str] = {}
 
     def route_state(self, name: str, policy: Policy) -> RouteState:
         """Return the same state for the same settings, so a rebuilt route table keeps its lanes."""
@@ -32,10 +29,8 @@ class LaneCatalog:
         lane = (name, policy.tier, policy.limit, policy.wait, policy.fallback is not None)
         key = (*lane, policy.deadline, policy.tasks)
         if key not in self._states:
-            state = RouteState(LaneSpec(*lane, tasks=policy.tasks), self._clock, policy.deadline)
-            self._thread_queues |= {queue.lane: queue for queue in (state.during, state.after)}
-            self._origins[state.after.lane.name] = name
-            self._states[key] = state
+            spec = LaneSpec(*lane, tasks=policy.tasks)
+            self._states[key] = RouteState(spec, policy.deadline, self._first_door)
         # A named lane may inherit several tiers at once. It is critical if any of them is.
         if not (name in self.named and name in self.critical):
             self._set_tier(name, policy.tier)
@@ -52,16 +47,7 @@ class LaneCatalog:
 
     def origin(self, lane: str) -> str:
         """Return the route of a lane for work after the response, and any other lane as it is."""
-        return self._origins.get(lane, lane)
-
-    def queued_for_threads(self, lane: LaneSpec) -> int:
-        """Count the requests that wait on the event loop for a thread, where no gate sees them."""
-        waiting = self._thread_queues.get(lane)
-        return 0 if waiting is None else len(waiting.queue)
-
-    def after_fork(self) -> None:
-        for queue in self._thread_queues.values():
-            queue.after_fork()
+        return lane.removesuffix(AFTER_RESPONSE)
 
     def _set_tier(self, name: str, tier: Tier) -> None:
         self.tiers[name] = tier

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from dbguard._admission.ledger import EVERY_NOTE, PRIVATE, Ask, SharedLedger, Write
+from dbguard._core.ledger import EVERY_NOTE, PRIVATE, Ask, SharedLedger, Write
 from dbguard._monitoring import advice
 from dbguard._monitoring.active_controls import ActiveControls
 from dbguard._monitoring.diagnosis import Finding, calm, diagnose

@@ -6,11 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from dbguard._admission.backlog import LASTING
-from dbguard._admission.classifier import CROWD
-from dbguard._admission.messages import silence
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW
+from dbguard._gate.hold import LASTING
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._monitoring import advice
 from dbguard._monitoring.advice import with_advice
@@ -25,10 +23,12 @@ from dbguard._monitoring.evidence import (
     Work,
 )
 from dbguard._monitoring.snapshot import Blocker, Diagnosis, Kind, Remedy
-from dbguard._monitoring.words import counted, duration, listed
+from dbguard._monitoring.words import counted, duration, listed, silence
 
 K = TypeVar("K", bound=Hashable)
 
+CROWD = 2
+"""More long statements than this at once may be what slows a server down."""
 MANY_KEYS = 8
 """A cached lane that loads this many keys at once is in an avalanche, and not just slow."""
 SHORTEST_QUEUE = 5

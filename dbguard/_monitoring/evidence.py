@@ -8,7 +8,7 @@ from dbguard._monitoring.snapshot import Event, Holder, Inside, Remedy, Statemen
 LONGEST = 1.0
 """A hold's weight is its age in seconds, up to this, so slow work outweighs its quicker victims."""
 SINGLED_OUT = 0.5
-"""The least weight of a hold whose caller, URL or row the gate blames."""
+"""The least weight of a hold whose caller or URL the gate blames."""
 DOUBTFUL = 0.2
 """The factor on the weight of a hold that may only be stuck behind others, or hinders nobody."""
 MOST = 0.6

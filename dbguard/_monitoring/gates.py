@@ -1,17 +1,17 @@
-"""One gate at one moment, copied under its lock so that it can be studied outside it."""
+"""One gate at one moment, in the terms that the diagnosis and the snapshot use."""
 
-from collections import Counter
-from collections.abc import Collection, Hashable
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dbguard._admission.admission import Admission
-from dbguard._admission.backlog import LASTING
-from dbguard._admission.classifier import CROWD, REPEATED
-from dbguard._admission.gate import Gate
-from dbguard._admission.lane import PING, Lane, Permit, Site
-from dbguard._core.policy import SLOW, LaneSpec, Tier
+from dbguard._core.policy import PING, SLOW, LaneSpec, Tier
 from dbguard._core.shape import Shape
+from dbguard._gate.admission import Admission
+from dbguard._gate.gate import Gate
+from dbguard._gate.hold import LASTING, Lane
+from dbguard._gate.permit import Permit, Site, Slot
+from dbguard._monitoring.health import Health
 from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats
 
@@ -40,8 +40,7 @@ class Hold:
     proved: bool
     """Later work has overtaken it, so it is slow in itself and no victim of a stall."""
     blamed: int
-    """The key that the gate holds responsible: positive for a caller, negative for a URL, or 0."""
-    on_hot_row: bool
+    """The key that the gate blames: positive for a caller, negative for a field, or 0."""
     blocks_loop: bool
     session: int | None
     """The server's number for the connection."""
@@ -57,18 +56,12 @@ class LaneSnapshot:
     late: int
     """How many waiters have waited for `LASTING`. Only critical lanes count them."""
     backed_up: bool
-    """The queue keeps growing, or is long and old."""
+    """The queue is old, and it is long or the gate sees more demand than the pool can meet."""
     newest: float
     """A mark of the latest arrival. Only a new request raises it, not a second checkout."""
     refused_ago: float
     all_slow: bool
-    """The last few holds were all slow, and no caller or URL explains that."""
-    proved: bool
-    """One of those holds was slow in itself."""
-    quick_at: float
-    """When the last quick hold ended."""
-    quick_callers: set[int]
-    """The callers of the recent quick holds. The gate notes them only under contention."""
+    """Its holds are slow, and no caller or URL explains that."""
     limit: int
     mean_hold: float
     breaker: str
@@ -90,8 +83,8 @@ class GateSnapshot:
     cause: str
     """Why the engine's breaker last opened."""
     lanes: list[LaneSnapshot]
-    sql: dict[LaneSpec, float]
-    """For each lane in use, the mean seconds of SQL in its recent holds."""
+    totals: dict[LaneSpec, tuple[int, float]]
+    """For each lane, how many holds it has ended, and the seconds that they took."""
     in_pool: int
     """Callers who were let through while the guard only observed, and wait in the pool itself."""
     overloaded: bool
@@ -121,12 +114,19 @@ class GuardedEngine(Protocol):
     """What monitoring needs of the SQLAlchemy adapter."""
 
     admission: Admission
+    health: Health
     stats: StatementStats[Lane]
     dialect: str
     blocking: bool
 
     @property
     def max_connections(self) -> int | None: ...
+
+    @property
+    def fleet_budget(self) -> float: ...
+
+    @property
+    def pooled(self) -> bool: ...
 
     @property
     def inside(self) -> Inside | None: ...
@@ -137,105 +137,76 @@ class GuardedEngine(Protocol):
 
 
 def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
-    # An app may have thousands of lanes, so they are sifted outside the lock that requests need.
-    lanes, now = _lanes(engine)
-    sql = {x.spec: x.mean_sql for x in lanes if now - x.backlog.moved_at < LASTING and x.mean_sql}
-    chosen = lanes if idle_lanes else _busy(lanes, now)
-    return engine.admission.inspect(lambda gate, now: _copy(engine, gate, chosen, sql, now))
-
-
-def hold_times(
-    engine: GuardedEngine, since: float, also: Collection[LaneSpec]
-) -> list[tuple[LaneSpec, float, bool]]:
-    """Return lanes with the seconds that they have ever held connections, and whether they do now.
-
-    The lanes are those that have taken a connection `since` that time, and those in `also`.
-    """
-    lanes = [x for x in _lanes(engine)[0] if x.backlog.moved_at >= since or x.spec in also]
-
-    def read(gate: Gate, now: float) -> list[tuple[LaneSpec, float, bool]]:
-        ages: dict[Lane, float] = {}
-        for permit in _connected(gate):
-            ages[permit.lane] = ages.get(permit.lane, 0.0) + now - permit.since
-        return [
-            (x.spec, x.holds.total + ages.get(x, 0.0), x in ages or bool(x.permits)) for x in lanes
-        ]
-
-    return engine.admission.inspect(read)
-
-
-def _lanes(engine: GuardedEngine) -> tuple[list[Lane], float]:
-    lanes, now = engine.admission.inspect(lambda gate, now: (list(gate.lanes.values()), now))
-    return [lane for lane in lanes if lane.spec is not PING], now
-
-
-def _busy(lanes: list[Lane], now: float) -> list[Lane]:
-    since = now - RECENT
-    return [
-        lane
-        for lane in lanes
-        if lane.permits
-        or lane.waiting
-        or lane.slow_run
-        or lane.backlog.refused_at > since
-        or lane.stopped_at > since
-        or not lane.breaker.closed
-    ]
-
-
-def _copy(
-    engine: GuardedEngine, gate: Gate, lanes: list[Lane], sql: dict[LaneSpec, float], now: float
-) -> GateSnapshot:
-    scheduler, ping, permits = gate.scheduler, gate.controller.ping, _connected(gate)
-    rows = Counter(row for permit in permits for row in permit.rows)
-    hot = {row for row, count in rows.items() if count >= CROWD} | gate.reclaimer.hot.keys()
-    holds: dict[Lane, list[Hold]] = {lane: [] for lane in lanes}
+    # An app may have thousands of lanes and waiters, so they are sifted outside the lock.
+    admission, health = engine.admission, engine.health
+    gate, now = admission.keep_up(), admission.clock()
+    lanes, permits = _lanes(gate), admission.permits()
+    holds, waiters = defaultdict[Lane, list[Hold]](list), defaultdict[Lane, list[Slot]](list)
     for permit in permits:
-        holds.setdefault(permit.lane, []).append(_hold(permit, hot, engine.blocking, now))
-    briefly = gate.brief.counts()
-    silent_for = now - max(engine.stats.answered_at, gate.returned_at)
+        holds[permit.lane].append(_hold(engine, permit, now))
+    for slot in admission.waiters():
+        waiters[slot.lane].append(slot)
+    shown = [x for x in lanes if idle_lanes or x in holds or _is_troubled(x, now)]
+    figures, costly = admission.inspect(
+        lambda gate, _: ([(gate.limit(x), gate.cost(x)[0]) for x in shown], gate.costly[0])
+    )
+    budget = min(gate.budget, engine.fleet_budget)
+    silent_for = now - max(engine.stats.answered_at, health.pinged_at)
     awaits_answer = gate.silent or any(permit.running for permit in permits)
     return GateSnapshot(
         engine=gate.name,
-        size=scheduler.size,
-        capacity=scheduler.capacity,
-        reserve=scheduler.capacity - scheduler.shared,
-        allowed=scheduler.budget,
-        budget=int(gate.fleet.limit) if gate.fleet.binds else None,
+        size=gate.size,
+        capacity=gate.capacity,
+        reserve=gate.reserve,
+        allowed=max(1, costly) if gate.pressed else gate.capacity - gate.reserve,
+        budget=int(budget) if budget < math.inf else None,
         breaker=gate.breaker.state,
         cause=gate.breaker.cause,
         lanes=[
-            _lane(gate, x, own, briefly[x], now) for x, own in holds.items() if x.spec is not PING
+            _lane(gate, lane, holds[lane], waiters[lane], limit, cost, now)
+            for lane, (limit, cost) in zip(shown, figures, strict=True)
         ],
-        sql=sql,
-        in_pool=sum(p.site is None and waiter.flow is None for p, waiter in gate.shadows.items()),
-        overloaded=scheduler.overloaded,
-        refused_ago=now - gate.dispatcher.refused_at,
-        lost_ago=now - gate.lost_at,
-        server_full_ago=now - gate.server_limit.reached_at,
+        totals={x.spec: (sum(x.holds.counts), x.holds.total) for x in lanes},
+        in_pool=len(gate.waiting) * gate.observing,
+        overloaded=gate.overloaded,
+        refused_ago=admission.refused_ago(now),
+        lost_ago=now - health.lost_at,
+        server_full_ago=now - health.full_at,
         silent=gate.silent or (engine.answers is False and silent_for > LASTING),
         silent_for=silent_for if awaits_answer and silent_for > SLOW and not engine.answers else 0,
-        pooled=gate.fleet.room.pooled,
-        delayed=gate.controller.delayed(now),
-        ping=ping.delay if now - ping.read_at < RECENT else 0,
-        lag=gate.lag.seconds(now),
+        pooled=engine.pooled,
+        delayed=gate.delayed,
+        ping=health.ping if now - health.pinged_at < RECENT else 0,
+        lag=admission.lag.seconds(now),
         inside=engine.inside,
     )
 
 
-def _connected(gate: Gate) -> list[Permit]:
-    """Return the permits that have a real connection, in `observe` mode too."""
-    imagined = {waiter.permit for waiter in gate.shadows.values()}
-    real = (gate.scheduler.permits - imagined) | gate.shadows.keys()
-    return [permit for permit in real if permit.site is not None]
+def hold_times(engine: GuardedEngine) -> dict[LaneSpec, float]:
+    """Return the seconds for which each lane has ever held connections."""
+    admission = engine.admission
+    gate, now = admission.keep_up(), admission.clock()
+    seconds = {lane.spec: lane.holds.total for lane in _lanes(gate)}
+    for permit in admission.permits():
+        spec = permit.lane.spec
+        seconds[spec] = seconds.get(spec, 0.0) + now - permit.slot.started
+    return seconds
 
 
-def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hold:
+def _lanes(gate: Gate) -> list[Lane]:
+    return [lane for lane in list(gate.lanes.values()) if lane.spec is not PING]
+
+
+def _is_troubled(lane: Lane, now: float) -> bool:
+    return bool(lane.waiting) or now - lane.refused_at < RECENT or not lane.breaker.closed
+
+
+def _hold(engine: GuardedEngine, permit: Permit, now: float) -> Hold:
     running, began = permit.running, max(permit.began, permit.since)
     running_for = now - began if running or permit.ending else 0.0
     request = None if permit.request is None else permit.request()
-    ended = permit.request is not None and (request is None or request.thread_queue is None)
-    age, spec = now - permit.since, permit.lane.spec
+    ended = permit.request is not None and (request is None or request.stage is None)
+    age, spec, culprit = now - permit.since, permit.lane.spec, permit.slot.culprit
     return Hold(
         lane=spec,
         age=age,
@@ -245,38 +216,38 @@ def _hold(permit: Permit, hot: set[Hashable], blocking: bool, now: float) -> Hol
         line=None if running is None else permit.line or running.sites.get(spec),
         site=permit.site,
         leaked=ended and running is None and now - began > LEAKED_AFTER,
-        # In `observe` mode the gate never marks a hold that it would have kept waiting.
-        slow=permit.slow or age > LASTING,
-        proved=permit.proved,
-        blamed=permit.blamed or 0,
-        on_hot_row=not hot.isdisjoint(permit.rows),
-        blocks_loop=blocking and bool(permit.task_id),
+        slow=age > engine.admission.slow_after(now),
+        proved=engine.health.has_overtaken(permit, now),
+        blamed=culprit if isinstance(culprit, int) else 0,
+        blocks_loop=engine.blocking and bool(permit.task_id),
         session=permit.link.session if permit.link and permit.link.server else None,
         request=permit.request,
     )
 
 
-def _lane(gate: Gate, lane: Lane, holds: list[Hold], briefly: int, now: float) -> LaneSnapshot:
-    queues = [queue for flow in lane.flows.values() for queue in (flow.first, flow.queue) if queue]
-    oldest = min((next(iter(queue)).since for queue in queues), default=now)
-    last = [next(reversed(queue)) for queue in queues]
-    long = now - oldest > 2 * LASTING and lane.waiting >= gate.scheduler.size
-    waiters = (waiter for queue in queues if lane.critical for waiter in queue)
+def _lane(
+    gate: Gate,
+    lane: Lane,
+    holds: list[Hold],
+    waiters: list[Slot],
+    limit: int,
+    cost: float,
+    now: float,
+) -> LaneSnapshot:
+    waited = now - min((slot.asked for slot in waiters), default=now)
+    long = waited > 2 * LASTING and len(waiters) >= gate.size
     background = lane.spec.tier is Tier.BACKGROUND
     return LaneSnapshot(
         spec=lane.spec,
         holds=holds,
-        waiting=lane.waiting + briefly,
-        late=sum(now - waiter.since > LASTING for waiter in waiters),
-        backed_up=lane.backlog.keeps_growing(now) or long,
-        newest=max((waiter.asked if background else waiter.owner for waiter in last), default=0),
-        refused_ago=now - max(lane.backlog.refused_at, lane.stopped_at),
-        all_slow=lane.slow_run >= REPEATED,
-        proved=lane.proved,
-        quick_at=lane.quick_at,
-        quick_callers={caller for caller in lane.verdicts if caller > 0} if holds else set(),
-        limit=gate.scheduler.limit_of(lane),
-        mean_hold=lane.mean_hold,
+        waiting=len(waiters),
+        late=sum(now - slot.asked > LASTING for slot in waiters) if lane.critical else 0,
+        backed_up=long or (waited > LASTING and (gate.pressed or gate.overloaded)),
+        newest=max((slot.asked if background else slot.owner for slot in waiters), default=0),
+        refused_ago=now - lane.refused_at,
+        all_slow=cost > SLOW,
+        limit=limit,
+        mean_hold=cost,
         breaker=lane.breaker.state,
         refused=lane.refused,
         would_refuse=lane.would_refuse,

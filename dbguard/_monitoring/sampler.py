@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from dbguard._admission.backlog import LASTING
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW, LaneSpec, Tier
+from dbguard._gate.hold import LASTING
 from dbguard._monitoring.evidence import (
     DOUBTFUL,
     LONGEST,
@@ -50,6 +50,8 @@ class Sampler:
         self._samples: deque[_Sample] = deque(maxlen=100)
         self._slow: dict[LaneSpec, tuple[float, float, Work]] = {}
         """For each lane that is slow: since when, when that was last seen, and in what work."""
+        self._proved: dict[LaneSpec, float] = {}
+        """When each lane last had a hold that was slow in itself."""
         self._slowdown = Slowdown()
         self._joined: dict[LaneSpec, tuple[float, float]] = {}
         """For each lane with a queue, its `newest`, and when that last rose."""
@@ -187,27 +189,22 @@ class Sampler:
         """Yield a use for each hold, with its weight, and one for what the lane is kept from."""
         since, seen_at, last = self._slow.get(lane.spec, (now, now, None))
         since = since if now - seen_at < LASTING else now
-        # A caller or URL explains nothing unless the lane's other requests are quick.
-        mixed = lane.quick_at > since + SLOW
         for hold in sorted(lane.holds, key=lambda hold: hold.age):
             # In a busy process, a hold is long just from waiting for its turns on the loop.
             excused = not hold.blocks_loop and hold.age < TURNS_PER_HOLD * lag
-            if excused or not (hold.slow or hold.blamed or hold.on_hot_row):
+            if excused or not (hold.slow or hold.blamed):
                 yield Use(Work(lane.spec.name, "quick"), 1, 0, 0, hold.age), 0
                 continue
             last = self._work(hold)
             self._slow[lane.spec] = since, now, last
-            alone = hold.blamed > 0 and lane.quick_callers <= {hold.blamed}
-            blamed = hold.blamed if mixed and not alone else 0
+            if hold.proved:
+                self._proved[lane.spec] = now
+            blamed = hold.blamed
             request = hold.request() if blamed > 0 and hold.request else None
-            work = last._replace(
-                caller=request and request.caller_name(), spot="row" if hold.on_hot_row else None
-            )
+            work = last._replace(caller=request and request.caller_name())
             weight = min(hold.age, LONGEST)
-            if blamed or hold.on_hot_row:
+            if blamed:
                 weight = max(weight, SINGLED_OUT)
-            elif not hold.slow:
-                work, weight = Work(lane.spec.name, "quick"), 0
             elif not (hold.proved or hold.blocks_loop if work.activity == "sql" else pressed):
                 weight *= DOUBTFUL
             yield Use(work, 1, 0, weight, hold.age, hold.proved), min(blamed, 0)
@@ -215,7 +212,7 @@ class Sampler:
             # A lane that the gate has cut back holds little, so count what it would hold.
             longest = max([lane.mean_hold, *(hold.age for hold in lane.holds)])
             wanted = min(lane.spec.limit or gate.capacity, gate.capacity)
-            sure = lane.proved or last.activity != "sql"
+            sure = self._proved.get(lane.spec, -1) >= since or last.activity != "sql"
             weight = wanted * min(longest, LONGEST) * (1 if sure else DOUBTFUL)
             if longest > max(SLOW, TURNS_PER_HOLD * lag):
                 yield Use(last, 0, wanted, weight, longest), 0

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from dbguard._admission.controller import PING_TRIPS
 from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._monitoring.gates import GateSnapshot
 
+PING_TRIPS = 3
+"""The most round trips that a ping takes. The number depends on the driver and the transaction."""
 FADES = 1.0
 """Seconds over which a figure is averaged."""
 RAISED, SLOWED = 2.0, 4.0
@@ -17,7 +18,7 @@ LEARNT_IN, LEARNT_IF_RAISED = 30.0, 600.0
 
 @dataclass(slots=True)
 class _Cost:
-    """The seconds of SQL in one of a lane's holds."""
+    """The seconds that one of a lane's holds takes."""
 
     usual: float
     lately: float
@@ -25,25 +26,26 @@ class _Cost:
     raised: bool = False
     slowed: bool = False
 
-    def update(self, sql: float, passed: float, noise: float) -> None:
+    def update(self, hold: float, passed: float, noise: float) -> None:
         """Take in a reading. A cost below `noise` is too small to count as slowed."""
         self.known_for += passed
-        self.lately = towards(self.lately, sql, passed / FADES)
+        self.lately = towards(self.lately, hold, passed / FADES)
         known, mark = self.known_for > FADES, RAISED * self.usual
         self.raised = known and self.lately > mark
         self.slowed = self.raised and (self.slowed or self.lately > max(SLOWED * self.usual, noise))
         if self.raised:
             learnt_in = LEARNT_IF_RAISED
-        elif self.known_for > LEARNT_IN or (known and sql > mark):
+        elif self.known_for > LEARNT_IN or (known and hold > mark):
             learnt_in = LEARNT_IN  # A cost on its way up must not drag the usual one along.
         else:
             learnt_in = max(self.known_for, SLOW)
-        self.usual = towards(self.usual, sql, passed / learnt_in)
+        self.usual = towards(self.usual, hold, passed / learnt_in)
 
 
 class Slowdown:
     def __init__(self) -> None:
         self._costs: dict[LaneSpec, _Cost] = {}
+        self._totals: dict[LaneSpec, tuple[int, float]] = {}
 
     def look(self, gate: GateSnapshot, lag: float, passed: float) -> list[str]:
         """Return the lanes that suffer, if a third of the quick lanes have become slower.
@@ -52,10 +54,15 @@ class Slowdown:
         """
         noise, passed = SLOW / 4 + PING_TRIPS * gate.ping + lag, min(passed, FADES)
         quick, raised, slowed = 0, int(gate.delayed), []
-        for spec, sql in gate.sql.items():
+        before, self._totals = self._totals, gate.totals
+        for spec, (count, seconds) in gate.totals.items():
+            old_count, old_seconds = before.get(spec, (0, 0.0))
+            if count <= old_count:
+                continue
+            hold = (seconds - old_seconds) / (count - old_count)
             if (cost := self._costs.get(spec)) is None:
-                cost = self._costs[spec] = _Cost(sql, sql)
-            cost.update(sql, passed, noise)
+                cost = self._costs[spec] = _Cost(hold, hold)
+            cost.update(hold, passed, noise)
             if cost.usual < SLOW:
                 quick += 1
                 raised += cost.raised

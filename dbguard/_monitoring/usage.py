@@ -21,20 +21,15 @@ class Usage:
         """Other threads read this, so it is replaced and never changed."""
         self.sampled_at = -math.inf
         self._totals = weakref.WeakKeyDictionary[GuardedEngine, dict[LaneSpec, float]]()
-        self._holding: set[LaneSpec] = set()
-        """The lanes whose totals go on growing although they take no new connection."""
 
     def sample(self, engines: Iterable[GuardedEngine], now: float, second: int) -> None:
         """Record the time since the last sample, under the Unix time `second`."""
-        used, holding = defaultdict[str, float](float), set()
+        used = defaultdict[str, float](float)
         for engine in engines:
-            totals = self._totals.setdefault(engine, {})
-            for lane, total, holds in hold_times(engine, self.sampled_at, self._holding):
-                used[lane.name] += total - totals.get(lane, 0.0)
-                totals[lane] = total
-                if holds:
-                    holding.add(lane)
-        passed, self.sampled_at, self._holding = now - self.sampled_at, now, holding
+            before, self._totals[engine] = self._totals.get(engine, {}), hold_times(engine)
+            for lane, total in self._totals[engine].items():
+                used[lane.name] += total - before.get(lane, 0.0)
+        passed, self.sampled_at = now - self.sampled_at, now
         if passed < HISTORY:
             busiest = heapq.nlargest(MOST_LANES, used, key=used.__getitem__)
             point = {name: round(used[name] / passed, 2) for name in busiest if used[name] > 0}

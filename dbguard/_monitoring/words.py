@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from dbguard._admission.lane import Site
 from dbguard._core.log import printable
+from dbguard._gate.permit import Site
 
 MOST_LISTED = 3
 """A longer list of names ends in "and 5 more", so that a sentence stays readable."""
@@ -52,3 +52,7 @@ def worker_name() -> str:
     program = path.parent.name if path.stem == "__main__" else path.stem
     program = program if program[:1].isalpha() else "python"
     return printable(f"{program}@{socket.gethostname()}:{os.getpid()}")
+
+
+def silence(engine: str) -> str:
+    return f'Database "{engine}" is unreachable: it has stopped answering, even trivial statements.'

@@ -73,9 +73,9 @@ def test_settings_that_do_not_fit_the_pool(sync_engine, new_guard, pool, options
 @pytest.mark.parametrize(("size", "reserve"), [(1, 0), (2, 1), (5, 1), (100, 1)])
 def test_a_reserve_is_kept_once_a_critical_route_is_declared(sync_engine, new_guard, size, reserve):
     guard = new_guard(engine := sync_engine(size))
-    assert gate_of(engine).scheduler.shared == size
+    assert (gate_of(engine).capacity, gate_of(engine).reserve) == (size, 0)
     guard.critical("/orders")
-    assert gate_of(engine).scheduler.shared == size - reserve
+    assert gate_of(engine).reserve == reserve
 
 
 def test_durations_may_be_timedeltas():

@@ -1,7 +1,9 @@
-"""Identifies a request's caller and URL, as numbers that reveal neither."""
+"""Identifies a request's caller and what it asks for, as numbers that reveal neither."""
 
+import contextlib
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,8 @@ from starlette.types import Scope
 
 from dbguard._core.log import LogOnce
 
+MOST_KEYS = 8
+"""How many parts of a request the gate is told of. Each costs a little on every tick."""
 SHORTEST_SECRET = 8
 """The fewest characters for which a partial match with a credential counts in `is_secret`."""
 _KEY_HEADER = re.compile(rb"api.?key|(?:auth|access).?token")
@@ -82,10 +86,17 @@ def is_secret(given: str, scope: Scope) -> bool:
     )
 
 
-def url_of(scope: Scope) -> int:
-    """A negative number for the request's URL, or 0 if it has no query or path parameter."""
+def keys_of(scope: Scope, body: bytes) -> tuple[int, ...]:
+    """Negative numbers for the request's path, and the fields of its query and of a JSON `body`."""
     query = scope.get("query_string", b"")
-    return -abs(hash((scope["path"], query))) if query or scope.get("path_params") else 0
+    keys: list[object] = [scope["path"]] if scope.get("path_params") else []
+    if query:
+        keys += query.split(b"&", MOST_KEYS)
+    if body:
+        with contextlib.suppress(ValueError, RecursionError):  # The app will say what is wrong.
+            if isinstance(fields := json.loads(body), dict):
+                keys += [(name, repr(value)) for name, value in fields.items()]
+    return tuple([-abs(hash(key)) - 1 for key in keys[:MOST_KEYS]])
 
 
 @functools.lru_cache(256)
@@ -93,6 +104,6 @@ def _holds_key(name: bytes) -> bool:
     return _KEY_HEADER.search(name) is not None
 
 
-def number_of(caller: str) -> int:
-    """A positive number for `caller`, or 0 if the caller is unknown."""
-    return hash(caller) % 2**56 + 1 if caller else 0
+def number_of(caller: str) -> int | None:
+    """A positive number for `caller`, or None if the caller is unknown."""
+    return hash(caller) % 2**56 + 1 if caller else None

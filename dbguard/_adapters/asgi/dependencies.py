@@ -37,15 +37,6 @@ def calls(found: Endpoint, method: str) -> list[Any]:
     return [*handlers(found, method), *(node.call for node in _nodes(found))]
 
 
-def uses_threads(found: Endpoint, method: str) -> bool:
-    return any(
-        inspect.isfunction(call)
-        and not inspect.iscoroutinefunction(call)
-        and not inspect.isasyncgenfunction(call)
-        for call in calls(found, method)
-    )
-
-
 def credential(found: Endpoint) -> str | None:
     """The way in which the route signs callers in, if it declares one."""
     for node in _nodes(found):

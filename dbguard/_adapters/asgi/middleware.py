@@ -74,14 +74,11 @@ class GuardMiddleware:
         if flags.overridden:
             if flags.mode == "off":
                 return self.app(scope, receive, send)
-        elif route.direct:
-            if route.public is not None:
-                if (replay := route.public.replay(scope, send)) is not None:
-                    return replay
-                if route.public.shared:
-                    return self._ask_redis_first(route.public, table, route, scope, receive, send)
-            elif route.state.refusals and route.fixed and route.state.sure_to_refuse():
-                return route.degrade(scope, receive, send)
+        elif route.direct and route.public is not None:
+            if (replay := route.public.replay(scope, send)) is not None:
+                return replay
+            if route.public.shared:
+                return self._ask_redis_first(route.public, table, route, scope, receive, send)
         request = scope[REQUEST] = HttpRequest(table, route, scope)
         if route.direct:  # No middleware is in between, so the endpoint's hook does it all.
             return self.app(scope, receive, send)
@@ -105,7 +102,7 @@ class GuardMiddleware:
     def _passes_on(self, scope: Scope) -> bool:
         """Whether the request has already passed this guard's middleware further out."""
         request = scope[REQUEST]
-        if request.thread_queue is None:  # That request has ended, and its scope is being reused.
+        if request.stage is None:  # That request has ended, and its scope is being reused.
             return False
         if request.table is None:  # The request comes from `warm`.
             request.table = self._table or self._start(scope, lifespan=True)

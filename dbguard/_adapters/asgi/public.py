@@ -59,7 +59,7 @@ class PublicRoute:
     def replay(
         self, scope: Scope, send: Send, request: "HttpRequest | None" = None
     ) -> Awaitable[None] | None:
-        """Return an awaitable that sends the fresh page, or the stale one if no load could run.
+        """Return an awaitable that sends the fresh page, if there is one.
 
         `request` is None before the scope has been routed, and no refresh can be started then.
         """
@@ -68,13 +68,8 @@ class PublicRoute:
         if entry is None:
             return None
         if now >= entry.replay_until or now >= entry.fresh_until:
-            if entry.value is PASS:
+            if entry.value is PASS or now >= entry.fresh_until:
                 return None
-            if now >= entry.fresh_until:
-                if not (self._route.state.sure_to_refuse() and self.cache.copy_of(key)):
-                    return None
-                self.source.wanted.append((now, hash(key)))
-                return self.send_copy(entry, scope, send)
             if request is None and now >= entry.refresh_at:
                 return None
             if entry.hit(now) and request is not None and self._may_run_apart():

@@ -9,7 +9,8 @@ from typing import cast
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters import opentelemetry
-from dbguard._adapters.asgi.callers import default_caller, is_secret, number_of, url_of
+from dbguard._adapters.asgi.bodies import Recorder
+from dbguard._adapters.asgi.callers import default_caller, is_secret, keys_of, number_of
 from dbguard._adapters.asgi.hangups import Inbox
 from dbguard._adapters.asgi.public import url_tag
 from dbguard._adapters.asgi.responder import Responder
@@ -18,6 +19,7 @@ from dbguard._adapters.asgi.table import Hook, Table
 from dbguard._cache.filter.lookups import Doubts, learn
 from dbguard._core.context import RequestContext, RouteState
 from dbguard._core.errors import Overloaded
+from dbguard._core.waiting import TaskParker
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
 
@@ -29,6 +31,8 @@ class HttpRequest(RequestContext):
     """For a page's load: what answers after a refusal, in place of `Route.degrade`."""
     _watched = False
     _caller: int | None = None
+    _body = b""
+    """The start of a JSON body, if the request had to queue at the door."""
     _given: str | None = None
     """The caller's name according to `Guard(caller=)`, if that gave one."""
 
@@ -86,14 +90,14 @@ class HttpRequest(RequestContext):
         twin.divert(self.route_state)
         return twin
 
-    def identity(self) -> tuple[int, int]:
+    def identity(self) -> tuple[int | None, tuple[int, ...]]:
         if (scope := self.scope) is None:
-            return self._caller or 0, 0
+            return self._caller, ()
         if self._caller is None:
             self._caller = number_of(
                 default_caller(scope)[0] if self._given is None else self._given
             )
-        return self._caller, url_of(scope)
+        return self._caller, keys_of(scope, self._body)
 
     def caller_name(self) -> str | None:
         if (scope := self.scope) is None:
@@ -116,38 +120,25 @@ class HttpRequest(RequestContext):
             with contextlib.suppress(RuntimeError):  # The loop is closed.
                 task.get_loop().call_soon_threadsafe(self._listen)
 
-    def can_take_back(self) -> bool:
-        done = self.may_have_stored or self.answering
-        return not done and self.thread_queue is self.route_state.during
-
-    def take_back(self, refusal: Overloaded) -> None:
-        super().take_back(refusal)
-        self.started = False
-
     def divert(self, state: RouteState) -> None:
         """Move the request to the lane of `state`, unless its response has ended."""
-        if self.thread_queue is self.route_state.during:
-            self.route_state, self.thread_queue = state, state.during
+        if self.stage is self.route_state:
+            self.route_state, self.stage = state, state
 
-    def enters_at_once(self) -> bool:
-        """Whether `admit` would have nothing to wait for. If so, take any turn that is needed."""
-        state = self.route_state
-        if state.blocks_loop or state.refusals or self.table.flags.exhausted:
-            return False
-        clear = state.gate is None or state.gate.is_clear(state.lane)
-        return clear and (not state.during.threaded or self.try_enter(state.during))
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether the request cannot be refused once it has passed the door."""
+        return self.unsafe and self.refusable and not self.route.reads
 
-    async def admit(self, scope: Scope) -> None:
-        """Queue for whatever must be had before the handler starts. Raises `Overloaded`."""
-        state, flags = self.route_state, self.table.flags
-        if not flags.enforcing:
+    async def admit(self, scope: Scope, receive: Receive) -> None:
+        """Queue at the door, or raise `Overloaded`."""
+        if self.table.flags.exhausted:
+            if self.is_last_chance:
+                self.refuse_as_exhausted()
             return
-        if not self.refusable:  # Middleware has written.
-            await self.enter(state.during)
-            return
-        if state.refusals and self.route.inside and state.sure_to_refuse(last=True):
-            raise Overloaded
-        await self.queue_up(self.unsafe and not self.route.reads, flags.exhausted)
+        if isinstance(receive, Recorder):
+            self._body = await receive.peek(scope)
+        await self.queue_up(self.is_last_chance, TaskParker())
 
     def start(self) -> None:
         if not self.route.reads and self.table.flags.enforcing:
@@ -157,12 +148,12 @@ class HttpRequest(RequestContext):
         self.table.services.invalidations.invalidate((url_tag(self.path),))
 
     def end(self) -> None:
+        if (stage := self.stage) is not self.route_state and stage is not None:
+            stage.optional = True  # Few requests have anything to do after their response.
         self.move(None)
         self.scope = None
         if self._inbox is not None:
             self._inbox.close()
-        if (gate := self.route_state.gate) is not None and gate.kept:
-            gate.drop(self.owner)
         if self.failure is not None and self.outcome == "served" and not self.recovered:
             self.outcome = "failed"  # The app caught the error and answered by itself.
         if self.outcome:
@@ -191,8 +182,8 @@ class HttpRequest(RequestContext):
         """Switch to the route that the router picked, after middleware rewrote the request."""
         self.route = route = self.table.at(hook, scope)
         self.path, self.unsafe = scope["path"], scope.get("method", "GET") not in _SAFE
-        if self.thread_queue is self.route_state.during:
-            self.move(route.state.during)
+        if self.stage is self.route_state:
+            self.move(route.state)
             self.started, self.refusable = False, not self.stored
             self.route_state, self.deadline = route.state, route.state.deadline
             self.supervised |= self.deadline is not None

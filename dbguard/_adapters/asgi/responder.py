@@ -1,7 +1,6 @@
 """Runs part of the app for a request, and answers in its place if the request was refused."""
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,17 +10,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._adapters.asgi.answers import marked, through
+from dbguard._adapters.asgi.bodies import LARGEST_KEPT, Recorder
 from dbguard._adapters.asgi.services import REQUEST
-from dbguard._adapters.asgi.threads import follow_requests
 from dbguard._core.context import current
-from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.waiting import TaskParker
 
 if TYPE_CHECKING:
     from dbguard._adapters.asgi.request import HttpRequest
 
-LARGEST_KEPT = 1 << 20
-"""The most bytes of an error response, or of a request body, that are kept in memory."""
 _LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
 _HANDSHAKES = frozenset({"websocket.accept", "websocket.close", "websocket.http.response.start"})
 
@@ -55,27 +52,24 @@ class Responder:
                 request.from_server, receive = receive, request.receive
         elif self._at_endpoint:
             request.scope = scope  # Middleware may have replaced the scope.
-        if (loop := asyncio.get_running_loop()) is not request.table.loop:
-            follow_requests(loop)
-            request.table.loop = loop
-        outer_task, request.task = request.task, asyncio.current_task(loop)
+        outer_task, request.task = request.task, asyncio.current_task()
         try:
             try:
                 if self._at_endpoint:
-                    state = request.route_state
-                    if (
-                        request.unsafe
-                        or state.during.threaded
-                        or state.blocks_loop
-                        or state.refusals
-                    ) and not request.enters_at_once():
-                        await request.admit(scope)
-                    if request.unsafe:
+                    flags, unsafe = request.table.flags, request.unsafe
+                    keeps = unsafe and bool((own := request.route.fallback) and own.reads_request)
+                    queues = flags.enforcing and (
+                        flags.exhausted
+                        or not request.enters_at_once(unsafe and request.is_last_chance)
+                    )
+                    if keeps or (queues and unsafe):
+                        receive = Recorder(receive, keeps=keeps)
+                    if queues:
+                        await request.admit(scope, receive)
+                    if unsafe:
                         request.start()
-                        if (fallback := request.route.fallback) and fallback.reads_request:
-                            receive = _Recorder(receive)
                 await app(scope, receive, self.send)
-            except (Exception, asyncio.CancelledError) as error:
+            except Exception as error:
                 if not await self._replaces(error, scope):
                     raise
             else:
@@ -91,12 +85,8 @@ class Responder:
                     await self._release()
                     return
             finally:
-                if request.interrupted:  # The app has swallowed the cancellation.
-                    request.take_interruption()
                 request.task = outer_task
-            await self._degrade(
-                scope, receive.replay if isinstance(receive, _Recorder) else receive
-            )
+            await self._degrade(scope, receive.replay if isinstance(receive, Recorder) else receive)
         finally:
             if token is not None:
                 current.reset(token)
@@ -126,9 +116,9 @@ class Responder:
             if request.receipt is not None:
                 return self._send_once_invalidated(message)
         elif kind in _LAST_PARTS:
-            if self._opens and not message.get("more_body") and request.thread_queue is not None:
+            if self._opens and not message.get("more_body") and request.stage is not None:
                 request.move(after := request.route_state.after)
-                if after.threaded and request.table.flags.enforcing:
+                if (after.door or not after.optional) and request.table.flags.enforcing:
                     return self._send_and_queue(message)
         elif kind in _HANDSHAKES:
             self._status, request.refusable, request.answering = 101, False, True
@@ -156,9 +146,9 @@ class Responder:
             request.outcome = how
         return {**message, "headers": marked(headers, how)} if how else message
 
-    async def _replaces(self, error: BaseException, scope: Scope) -> bool:
+    async def _replaces(self, error: Exception, scope: Scope) -> bool:
         request = self._request
-        refused = request.refused_by(error)
+        refused = caused_by_overload(error)
         if isinstance(error, HTTPException) and not refused:  # Its response is made further out.
             return self._follows_refusal(error.status_code)
         if refused and self._may_answer() and (not self._status or scope["type"] == "websocket"):
@@ -166,17 +156,13 @@ class Responder:
                 copy_of(error) if isinstance(error, Overloaded) else Overloaded()
             )
             return True
-        if refused or isinstance(error, Exception):
-            request.outcome = request.outcome and "failed"
-            await self._release()
-        if refused and not isinstance(error, Exception):
-            raise copy_of(request.failure or Overloaded()) from None
+        request.outcome = request.outcome and "failed"
+        await self._release()
         return False
 
     async def _degrade(self, scope: Scope, receive: Receive) -> None:
         request, route = self._request, self._request.route
         failure, request.failure = request.failure or Overloaded(), None
-        request.route_state.note_refusal(failure)
         request.outcome, request.refusable = "", False
         if scope["type"] == "websocket":
             accepted = bool(self._status)
@@ -196,7 +182,8 @@ class Responder:
     async def _send_and_queue(self, message: Message) -> None:
         """Send the last message, then queue, so that background tasks do not wait in threads."""
         await self._send(message)
-        await self._request.enter(self._request.route_state.after)
+        if not self._request.enters_at_once(False):
+            await self._request.queue_up(False, TaskParker())
 
     async def _hold(self, held: list[Message], message: Message) -> None:
         held.append(message)
@@ -209,24 +196,3 @@ class Responder:
         for message in held or ():
             self._status = message.get("status", self._status)
             await self._send(message)
-
-
-class _Recorder:
-    """Keeps a request's body, so that a fallback can read it after the app has."""
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._messages: deque[Message] = deque()
-        self._size = 0
-
-    async def __call__(self) -> Message:
-        message = await self._receive()
-        self._size += 1 + len(message.get("body", b""))
-        if self._size <= LARGEST_KEPT:
-            self._messages.append(message)
-        return message
-
-    async def replay(self) -> Message:
-        if self._size > LARGEST_KEPT:
-            return {"type": "http.disconnect"}
-        return self._messages.popleft() if self._messages else await self._receive()

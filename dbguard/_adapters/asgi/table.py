@@ -36,7 +36,7 @@ class Hook:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         request = scope.get(REQUEST)
-        if request is None or request.thread_queue is None:
+        if request is None or request.stage is None:
             return self.app(scope, receive, send)
         return request.arrive(self, scope, receive, send)  # type: ignore[no-any-return]
 
@@ -65,8 +65,6 @@ class Table:
         """
         self.services, self.flags = services, services.flags
         self.traced = opentelemetry.active()
-        self.loop: object = None
-        """The event loop on which the last request came."""
         self.rows: list[Row] = []
         self._refusal, self._own, self._running, self._outside = refusal, own, running, outside
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
@@ -166,7 +164,6 @@ class Table:
         route.hook, middleware, route.inside = frameworks.hook_endpoint(endpoint.route, Hook)
         if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
             route.direct = None
-        route.state.during.threaded |= dependencies.uses_threads(endpoint, method)
         named = rule is not None and rule.method == method != WEBSOCKET
         route.reads = named and policy.tier is Tier.PROTECTED
         if is_read := route.reads or method in ("GET", "HEAD"):

@@ -62,7 +62,7 @@ class _Warming(RequestContext):
         """The context of the load, which is in the lane of the job that asked for it, if any."""
         request, caller = HttpRequest(table, route, scope), self.parent
         request.outcome = ""
-        if caller is not None and caller.job is not None and caller.thread_queue is not None:
+        if caller is not None and caller.job is not None and caller.stage is not None:
             request.divert(caller.route_state)
             request.join(caller.job)
             request.deadline = caller.deadline or request.deadline

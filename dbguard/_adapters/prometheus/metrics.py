@@ -19,13 +19,13 @@ from dbguard._adapters.prometheus.counters import Counters
 from dbguard._adapters.prometheus.histograms import Histograms
 from dbguard._adapters.prometheus.labels import LaneLabels
 from dbguard._adapters.prometheus.pauses import PausingSamples, with_pauses
-from dbguard._admission.breaker import State
-from dbguard._admission.gate import Gate
-from dbguard._admission.lane import Lane
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
-from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.policy import SLOW, Tier
 from dbguard._core.settings import unique
+from dbguard._gate.breaker import State
+from dbguard._gate.gate import Gate
+from dbguard._gate.hold import Lane
 
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
 _ENGINE = ("guard", "engine")
@@ -124,7 +124,6 @@ class Metrics:
         name: str,
         lifecycle: Lifecycle,
         gates: Callable[[], Iterable[Gate]],
-        queued_for_threads: Callable[[LaneSpec], int],
         sizes: Callable[[], tuple[int, Mapping[str, int]]],
         jobs: Callable[[], Iterable[tuple[str, float | None, bool, float]]],
         diagnosis: Callable[[], str],
@@ -137,7 +136,6 @@ class Metrics:
         self._families = _registries[registry]
         self._name = unique(name, self._families.guards)
         self._gates = gates
-        self._queued_for_threads = queued_for_threads
         self._sizes = sizes
         self._jobs = jobs
         self._diagnosis = diagnosis
@@ -237,7 +235,7 @@ class Metrics:
             values[families.running, (self._name, job)] = running
             values[families.success_age, (self._name, job)] = age
         for gate in gates:
-            values[families.capacity, (self._name, gate.name)] = gate.scheduler.capacity
+            values[families.capacity, (self._name, gate.name)] = gate.capacity
             values[families.state, (self._name, gate.name, "")] = _STATES[gate.breaker.state]
             self._publish_lanes(gate, values)
         for (family, name), counts in with_pauses(self._outcomes.copy().items()):
@@ -256,20 +254,16 @@ class Metrics:
 
     def _publish_lanes(self, gate: Gate, values: _Values) -> None:
         families, groups = self._families, defaultdict[str, list[Lane]](list)
+        slow = {hold.lane for hold in list(gate.running) if gate.due - hold.started > SLOW}
         for lane in with_pauses(list(gate.lanes.values())):
-            groups[self._labels.of(gate.name, lane)].append(lane)
+            groups[self._labels.of(gate.name, lane, holds_long=lane in slow)].append(lane)
         for name in self._critical():  # Alerts need these, even before their first connection.
             values[families.tier, (self._name, gate.name, name, Tier.CRITICAL.value)] = 1
-        briefly = gate.brief.counts()
         for name, lanes in with_pauses(groups.items()):
             labels = (self._name, gate.name, name)
             values[families.held, labels] = sum(lane.held for lane in lanes)
-            values[families.waiting, labels] = sum(
-                waiting + self._queued_for_threads(lane.spec)
-                for lane in lanes
-                if (waiting := lane.waiting + briefly.get(lane, 0))
-            )
-            values[families.limit, labels] = max(map(gate.scheduler.limit_of, lanes))
+            values[families.waiting, labels] = sum(lane.waiting for lane in lanes)
+            values[families.limit, labels] = max(map(gate.limit, lanes))
             values[families.state, labels] = max(_STATES[lane.breaker.state] for lane in lanes)
             for tier in {lane.spec.tier for lane in lanes}:
                 values[families.tier, (*labels, tier.value)] = 1

@@ -3,7 +3,7 @@
 import json
 
 from dbguard._adapters.redis.store import RedisStore
-from dbguard._admission.ledger import STARVED, Ask, Note, Reply
+from dbguard._core.ledger import STARVED, Ask, Note, Reply
 
 
 class RedisLedger:

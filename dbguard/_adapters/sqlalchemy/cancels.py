@@ -13,16 +13,15 @@ from typing import Any
 
 from dbguard._adapters.databases import drivers
 from dbguard._adapters.databases.base import Database
-from dbguard._adapters.sqlalchemy.errands import Errands
+from dbguard._adapters.sqlalchemy.errands import Alarm, Errands
 from dbguard._adapters.sqlalchemy.private import await_, record_of_statement
 from dbguard._adapters.sqlalchemy.side import Side, SideConnection
-from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Cancel, Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
-from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Signal
+from dbguard._gate.admission import Admission
+from dbguard._gate.permit import Cancel, Permit
 
 ANSWERS_WITHIN = 0.5
 """Seconds to wait for a cancel to be answered. After that its connection is not used again."""
@@ -37,30 +36,26 @@ class Cancels:
         self,
         database: Database,
         admission: Admission,
-        flags: RuntimeFlags,
         errands: Errands,
         side: Side | None,
+        alarm: Alarm,
     ) -> None:
-        self._database, self._admission, self._flags = database, admission, flags
+        self._database, self._admission, self._alarm = database, admission, alarm
         self._errands, self._side = errands, side
         self._sending: set[Cancel] = set()
         self._log = LogOnce(f'Database "{admission.gate.name}"')
 
     def start(self, permit: Permit) -> None:
         """Cancel a statement that the gate has chosen, from any thread and without blocking."""
-        request, execution, admission = permit.runner, permit.execution, self._admission
-        if request is None or execution is None:
-            return
-        if not self._flags.enforcing:
-            permit.chosen_at = math.inf
-            admission.stopped(permit, observed=True)
+        request, execution, refusal = permit.runner, permit.execution, permit.slot.refusal
+        if request is None or execution is None or refusal is None:
             return
         request.supervised = True  # If its statements are short, the next one is refused instead.
-        if (refusal := admission.reason_to_stop(permit)) is None:
+        if not permit.can_stop():
             return
         cancel = self._aim(permit, execution, refusal)
         if self._side is not None:
-            admission.wake_fleet()
+            self._alarm.ring()
         elif execution.dialect.name == "sqlite" and cancel not in self._sending:
             self._sending.add(cancel)
             work = partial(self._send, permit, cancel, partial(_interrupt, cancel, execution))
@@ -69,7 +64,7 @@ class Cancels:
     def follow(self, now: float, *, lagging: bool) -> float:
         """Send the cancels that are due. Returns when the supervisor should call this again."""
         due = math.inf
-        for permit in self._admission.gate.scheduler.permits.copy():
+        for permit in self._admission.permits():
             if (execution := permit.execution) is None:
                 continue
             if now < permit.due:
@@ -90,11 +85,10 @@ class Cancels:
 
     def before(self, permit: Permit, request: RequestContext) -> None:
         """Refuse the next statement on a permit that the gate has chosen to take back."""
-        if (refusal := self._admission.reason_to_stop(permit)) is not None:
-            if permit.cancel is None or not permit.cancel.sent:  # Otherwise `after` counts it.
-                self._admission.stopped(permit)
-            request.take_back(refusal)
-            raise refusal
+        own = request.owner == permit.owner and not permit.wrote
+        if (refusal := permit.slot.refusal) and own and request.can_stop(permit.task_id):
+            request.fail(copy_of(refusal))
+            raise copy_of(refusal)
 
     def after(
         self, permit: Permit, execution: Any, request: RequestContext | None, *, keep: bool
@@ -117,9 +111,8 @@ class Cancels:
         if cancel.execution() is not execution or not (cancel.sent or cancel.unsure):
             return
         if cancel.refusal.reason != "deadline":
-            self._admission.stopped(permit)
             if request is not None:
-                request.take_back(cancel.refusal)
+                request.fail(copy_of(cancel.refusal))
         elif keep or not (cancel.unsure or self._database.stops_from_side):
             return
         else:  # MySQL's `SLEEP` and `GET_LOCK` return normally when they are stopped.
@@ -129,7 +122,7 @@ class Cancels:
     def overran(self, permit: Permit, request: RequestContext | None, refusal: Overloaded) -> None:
         if request is not None:
             request.fail(copy_of(refusal))
-        self._admission.overran(permit, refusal)
+        self._admission.soon(partial(self._admission.gate.overran, permit.slot, str(refusal)))
 
     def _aim(self, permit: Permit, execution: Any, refusal: Overloaded) -> Cancel:
         cancel = permit.cancel

@@ -15,17 +15,18 @@ from dbguard._adapters.pybreaker import Listeners, Mirror
 from dbguard._adapters.sqlalchemy import pools, private
 from dbguard._adapters.sqlalchemy.hooks import Hooks, hooks_of
 from dbguard._adapters.sqlalchemy.identity import identity_of, port_of
-from dbguard._admission.admission import Admission
-from dbguard._admission.breaker import State
-from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import Permit
-from dbguard._admission.ledger import SharedLedger
 from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import logger, printable
 from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
 from dbguard._core.tags import digest
+from dbguard._gate.admission import Admission, OnChange
+from dbguard._gate.breaker import State
+from dbguard._gate.door import Door
+from dbguard._gate.gate import Gate
+from dbguard._gate.permit import Permit
 from dbguard._monitoring.snapshot import Blocker
 
 
@@ -57,7 +58,7 @@ class Engines:
         """The keys of `_reserves`, as a tuple that can be read without the lock."""
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._any_critical = self._serving = False
+        self._any_critical = False
 
     def attach(
         self, engine: Engine, capacity: int | None, reserve: int | None, name: str | None
@@ -78,7 +79,8 @@ class Engines:
                     f"not {reserve}"
                 )
             report = self.reporter(name)
-            admission = Admission(name, capacity, pools.timeout(engine.pool), self._clock, report)
+            timeout = pools.timeout(engine.pool)
+            admission = Admission(name, capacity, timeout, self._clock, self._flags, report)
             ledger = partial(self._ledger, digest(identity_of(engine)))
             hooks = Hooks(
                 engine, name, admission, self._flags, self._on_commit, self._on_use, ledger
@@ -86,8 +88,6 @@ class Engines:
             self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
-            for each in self._reserves:
-                each.admission.alone = len(self._reserves) == 1
 
     def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
         """Attach an engine during a checkout. A failure is logged, so the checkout goes on."""
@@ -102,9 +102,9 @@ class Engines:
             self._passed_over.add(engine.dialect)
             logger.warning("An engine is left unguarded: %s", error)
 
-    def divide(self, *, any_critical: bool, serving: bool) -> None:
+    def divide(self, *, any_critical: bool) -> None:
         with self._lock:
-            self._any_critical, self._serving = any_critical, serving
+            self._any_critical = any_critical
             for hooks in self.all():
                 self._divide(hooks)
 
@@ -114,11 +114,16 @@ class Engines:
     def first(self) -> Engine | None:
         return next(filter(None, (hooks.engine() for hooks in self.all())), None)
 
+    def first_door(self) -> Door | None:
+        """The door of the first sync engine, where waiting at a checkout would take a thread."""
+        return next((hooks.door for hooks in self.all() if hooks.blocking and hooks.gated), None)
+
     def held(self, owner: int | None = None) -> list[Permit]:
         found: list[Permit] = []
         for each in self._all:
-            if (hooks := each()) is not None and hooks.admission.gate.scheduler.permits:
-                found += hooks.admission.permits(owner := owner or own_owner())
+            if (hooks := each()) is not None and hooks.admission.gate.running:
+                owner = owner or own_owner()
+                found += [permit for permit in hooks.admission.permits() if permit.owner == owner]
         return found
 
     def end_session(self, name: str, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
@@ -156,11 +161,10 @@ class Engines:
         return name if engine.driver == other.driver else f"{name}+{engine.driver}"
 
     def _divide(self, hooks: Hooks) -> None:
-        capacity = hooks.admission.gate.scheduler.size
-        given = self._reserves[hooks]
+        gate, given = hooks.admission.gate, self._reserves[hooks]
         # Only critical work needs a reserve, and the reserve never takes the whole pool.
-        reserve = min(1 if given is None else given, capacity - 1) if self._any_critical else 0
-        hooks.admission.divide(reserve, fixed=given is not None, spare=int(self._serving))
+        gate.reserve = min(1 if given is None else given, gate.size - 1) * self._any_critical
+        gate.reserve_is_fixed = given is not None
 
     def reporter(self, name: str) -> OnChange:
         """A callback that passes breaker changes of an engine, or of Redis, to all listeners."""

@@ -17,6 +17,22 @@ MOST_THREADS = 64
 T = TypeVar("T")
 
 
+class Alarm:
+    """What an engine's supervisor sleeps on, so that the other parts can wake it."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._parker = ThreadParker()
+
+    def sleep(self, seconds: float) -> None:
+        run_blocking(self._parker.park(seconds))
+
+    def ring(self) -> None:
+        self._parker.wake()
+
+
 class Errands:
     def __init__(self, *, is_async: bool) -> None:
         self.is_async = is_async

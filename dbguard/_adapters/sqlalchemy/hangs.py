@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
+from dbguard._adapters.sqlalchemy import liveness
 from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._adapters.sqlalchemy.openings import Opening, Openings
 from dbguard._adapters.sqlalchemy.watcher import EVERY, Look
-from dbguard._admission import liveness
-from dbguard._admission.admission import Admission
-from dbguard._admission.backlog import LASTING
-from dbguard._admission.lane import Permit
-from dbguard._admission.messages import silence
-from dbguard._admission.reclaim import STALL, can_stop
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.log import logger
 from dbguard._core.policy import SLOW, Tier
+from dbguard._gate.admission import Admission
+from dbguard._gate.hold import LASTING, Lane
+from dbguard._gate.permit import Permit
+from dbguard._monitoring.health import Health
+from dbguard._monitoring.words import silence
 
 RAREST = 1.5
 """The most seconds between the watcher's looks, reached when slow work holds nobody up for long."""
@@ -24,6 +24,8 @@ OVERDUE = 4.0
 """A wait is overdue once it has lasted this many times as long as usual."""
 SLOWEST_LINK = 100_000
 """Bytes a second that are assumed for sending a statement, so that a large one gets more time."""
+STALL = 3.0
+"""Seconds of silence after which a pooler is taken to hold on to dead connections."""
 UNREACHABLE_AFTER = 10.0
 """Seconds of silence that open the engine's breaker. Less is a stall, and is waited out."""
 
@@ -50,8 +52,13 @@ class Wait:
 
     def can_stop(self) -> bool:
         if self.permit is not None:
-            return can_stop(self.permit)
+            return self.permit.can_stop()
         return self.request is not None and self.request.can_stop(self.task_id)
+
+
+def _mean_hold(lane: Lane) -> float:
+    """The mean seconds of the lane's ended holds, or 0 if it has had none."""
+    return lane.holds.total / max(1, sum(lane.holds.counts))
 
 
 def _size(value: object) -> int:
@@ -62,10 +69,16 @@ def _size(value: object) -> int:
 
 class Hangs:
     def __init__(
-        self, admission: Admission, links: Links, openings: Openings, ping: Callable[[bool], None]
+        self,
+        admission: Admission,
+        links: Links,
+        openings: Openings,
+        health: Health,
+        ping: Callable[[bool], None],
     ) -> None:
         """`ping` pings on an idle connection. Given True, it may open a new one to do so."""
         self._admission, self._links, self._openings, self._ping = admission, links, openings, ping
+        self._health = health
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -78,8 +91,9 @@ class Hangs:
         """Update the waits. Returns the seconds wanted between looks, or infinity for none."""
         gate = self._admission.gate
         self._waits = {key: self._waits.get(key) or wait for key, wait in self._current(now)}
-        slow = now - gate.scheduler.threshold - SLOW
-        pressed = gate.scheduler.waiting or now - gate.dispatcher.refused_at < LASTING
+        slow_after = self._admission.slow_after(now)
+        slow = now - slow_after - SLOW
+        pressed = gate.waiting or self._admission.refused_ago(now) < LASTING
         hung = [
             wait.call.since
             for wait in self._waits.values()
@@ -95,11 +109,8 @@ class Hangs:
                 self._ping(True)
             return EVERY
         if not hung:
-            return (
-                EVERY
-                if pressed and any(p.slow for p in gate.scheduler.permits.copy())
-                else math.inf
-            )
+            held_long = any(now - each.since > slow_after for each in self._admission.permits())
+            return EVERY if pressed and held_long else math.inf
         every = EVERY if pressed else min(max(EVERY, (now - max(hung)) / 10), RAREST)
         if self._answered_at() < slow and now - self._pinged_at > every:
             self._pinged_at = now
@@ -128,19 +139,23 @@ class Hangs:
         if self._unanswered_since < math.inf and self._is_silent(patience, now):
             self._silent_since = min(self._silent_since, now)
             lasted = now - self._silent_since + patience
-            self._admission.set_silent(True, lasting=lasted > UNREACHABLE_AFTER)
+            with self._admission.locked():
+                gate = self._admission.gate
+                gate.silent = True
+                if lasted > UNREACHABLE_AFTER:
+                    gate.breaker.open(now, silence(gate.name))
             self._free(one_more=look is not None and lasted > STALL and bool(self._links.pooled))
 
     def _current(self, now: float) -> Iterator[tuple[Hashable, Wait]]:
-        gate = self._admission.gate
-        for permit in gate.scheduler.permits.copy():
+        admission = self._admission
+        for permit in admission.permits():
             link, execution, lane = permit.link, permit.execution, permit.lane
             if link is None or link.severed or not (execution or permit.ending):
                 continue
-            trivial = permit in gate.controller.pings
-            quick = permit.ending or 0 < lane.mean_hold < gate.scheduler.threshold
+            trivial, mean_hold = permit.pinging, _mean_hold(lane)
+            quick = permit.ending or 0 < mean_hold < admission.slow_after(now)
             call = liveness.Call(link, permit.began if execution else now, quick, trivial)
-            usual = 0 if trivial or permit.ending else lane.mean_hold
+            usual = 0 if trivial or permit.ending else mean_hold
             key = permit, permit.began, trivial, permit.ending
             yield key, Wait(call, link, permit.runner, permit.task_id, usual, permit)
         for link, asker in self._links.waiting().items():
@@ -153,10 +168,11 @@ class Hangs:
         for link in links:
             link.doubted &= link.answered < self._judged_at
             link.replica |= self._links.replicas
-        before = look.began - gate.scheduler.threshold
+        slow_after = self._admission.slow_after(self._admission.clock())
+        before = look.began - slow_after
         waits = {w.call: w for w in self._waits.values() if w.call.since < before}
         for call, wait in waits.items():
-            call.awaits = wait.awaits(gate.scheduler.threshold)
+            call.awaits = wait.awaits(slow_after)
         dead = liveness.dead(waits, links, view, look.began)
         if not dead:
             return
@@ -179,7 +195,7 @@ class Hangs:
             return False
         # Real work that fills a pooler leaves dbguard's own pings unanswered too, so skip those.
         waits = [w for w in self._waits.values() if w.request or w.permit or not self._links.pooled]
-        waits = [w for w in waits if w.permit is None or not w.permit.proved]
+        waits = [w for w in waits if not (w.permit and self._health.has_overtaken(w.permit, now))]
         since = [w.call.since for w in waits if w.call.quick and w.awaits(0) is not False]
         since += [opening.since for opening in self._app_openings()]
         if not self._links.pooled and self._waits:
@@ -209,8 +225,7 @@ class Hangs:
 
     def _hear(self) -> None:
         self._unanswered_since = self._silent_since = math.inf
-        if self._admission.gate.silent:
-            self._admission.set_silent(False, lasting=False)
+        self._admission.gate.silent = False
 
     def _answered_at(self) -> float:
         return max((link.answered for link in self._links.all()), default=-math.inf)

@@ -6,6 +6,7 @@ import weakref
 from asyncio import AbstractEventLoop, current_task
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from anyio import to_thread
@@ -23,20 +24,22 @@ from dbguard._adapters.sqlalchemy.private import record_of
 from dbguard._adapters.sqlalchemy.server import Server
 from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
-from dbguard._admission import checkouts, refusals
-from dbguard._admission.admission import Admission
-from dbguard._admission.early import EarlyPermits
-from dbguard._admission.lane import Permit
-from dbguard._admission.ledger import SharedLedger
-from dbguard._core.context import BACKGROUND, OUTSIDE, RequestContext, RouteState, current
+from dbguard._core.context import OUTSIDE, RequestContext, current
 from dbguard._core.errors import Overloaded, Reason, caused_by_overload, copy_of, mark
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.ledger import SharedLedger
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker
+from dbguard._gate import checkout
+from dbguard._gate.admission import Admission
+from dbguard._gate.door import Door
+from dbguard._gate.permit import Permit, Slot
 from dbguard._monitoring.snapshot import Blocker, Inside
 
 _HOOKS = "_dbguard_hooks"
+TRACED_FOR = 600.0
+"""Seconds after a lane's last slow hold for which the line of each checkout is looked up."""
 
 Connect = Callable[[], PoolProxiedConnection]
 
@@ -72,9 +75,10 @@ class Hooks:
         self.dialect = engine.dialect.name
         self.gated = pools.can_run_out(engine.pool)
         self._flags, self._on_use = flags, on_use
-        self._early = EarlyPermits(admission, self._try_to_connect)
+        self.door = Door(admission, self._try_to_connect, blocking=self.blocking)
         self._undo = contextlib.ExitStack()
-        self._server = Server(engine, admission, flags, ledger, self._undo)
+        self._server = Server(engine, admission, ledger, self._undo)
+        self.health = self._server.health
         self._commits = Commits(engine.dialect, on_commit, self._undo)
         self._wrap(engine.pool)
         listener = (engine.dialect, "handle_error", self._failed)
@@ -93,16 +97,18 @@ class Hooks:
         self.admission.after_fork()
         self._server.after_fork()
 
-    def refuse(self, request: RequestContext, refusal: Overloaded) -> None:
-        """Refuse the running checkout with `refusal`, in the way that the gate would."""
-        while request.lane.sheddable and request.refusable:
-            self._server.errands.wait(
-                checkouts.refuse(self.admission, request, refusal, self._parker())
-            )
-
     @property
     def max_connections(self) -> int | None:
         return None if (links := self._server.links) is None else links.max_connections
+
+    @property
+    def pooled(self) -> bool:
+        """Whether a pooler may stand before the server. One is assumed until a ping shows none."""
+        return (links := self._server.links) is not None and links.pooled is not False
+
+    @property
+    def fleet_budget(self) -> float:
+        return math.inf if (each := self._server.supervisor) is None else each.fleet.budget
 
     @property
     def inside(self) -> Inside | None:
@@ -135,8 +141,8 @@ class Hooks:
 
     def _gate(self, connect: Connect) -> Connect:
         admission, flags, blocking = self.admission, self._flags, self.blocking
-        early, ref, current_request = self._early, weakref.ref, current.get
-        critical, site = Tier.CRITICAL, sites.of_checkout
+        door, pings, clock = self.door, self._server.pings, admission.clock
+        ref, current_request = weakref.ref, current.get
         errands, links, supervisor = (
             self._server.errands,
             self._server.links,
@@ -156,39 +162,40 @@ class Hooks:
             if supervisor is not None and not supervisor.running:
                 supervisor.start()
                 self._on_use()
-            if request is None or (queue := request.thread_queue) is None:
-                request, lane, owner = None, BACKGROUND, own_number()
+            if request is None or (state := request.stage) is None:
+                request, state, owner, slot = OUTSIDE, OUTSIDE.route_state, own_number(), None
             else:
-                lane, owner, state = queue.lane, request.owner, request.route_state
-                if queue is state.during and (state.gate is not early or (blocking and task_id)):
-                    self._note_use(state, on_loop=bool(task_id))
-            permit = early.claim(owner, task_id) if early.kept else None
-            if lane.tier is critical and request and not permit and task_id != id(request.task):
-                permit, lane = self._for_other_task(request, task_id), request.lane
-            permit = (
-                permit
-                or admission.take(lane, owner, task_id)
-                or self._wait(request, owner, task_id)
-            )
-            if request is not None:
-                permit.request = ref(request.holder or request)
+                if state.door is not door or (blocking and task_id):
+                    door.note_use(request, state, on_loop=bool(task_id))
+                owner, slot = request.owner, door.claim(request, state)
+            if slot is None:
+                slot = admission.take(state.lane, owner, request)
+                if slot.stage != "running":
+                    slot = self._wait(slot, request, task_id)
             try:
                 if run is not None:
                     run.check_connection()
                 connection = connect()
             except BaseException as error:
-                permit, connection = self._retry(connect, request, permit, error)
-            (record := record_of(connection)).dbguard_permit = permit
+                slot, connection = self._retry(connect, request, slot, task_id, error)
+            record, gate, now = record_of(connection), admission.gate, clock()
+            record.dbguard_permit = slot.permit = permit = Permit(slot, owner, task_id, now)
+            slot.used = True
+            # A pooler accepts connections even if its server is down, so wait for an answer there.
+            if slot.stage != "running" or not (gate.breaker.closed or self.pooled):
+                admission.soon(partial(gate.connected, slot))
             if links is not None:
                 permit.link = link = getattr(record, "dbguard_link", None) or links.of(record)
                 if not link.greeted:
                     permit.ping = links.needs_greeting(link)
-            permit.site = site(permit.lane, blocking)
-            admission.connected(permit)
-            if request is not None:
-                permit.step, request.checkouts = request.checkouts, request.checkouts + 1
-                if request.inside:
-                    request.leave()
+                if now >= pings.due and not slot.lane.critical:
+                    pings.assign(permit, now)
+            if now - admission.slow_at.get(slot.lane, now) < TRACED_FOR:
+                permit.site = sites.nearest()
+            if request is not OUTSIDE:
+                permit.request, request.idle_since = ref(request.holder or request), -math.inf
+                request.checkouts += 1
+                state.ahead.discard(owner)
                 if request.unsafe and (request.refusable or request.job):
                     self._commits.watch_raw(connection)
             return connection
@@ -196,7 +203,7 @@ class Hooks:
         return connect_gated
 
     def _returning(self, put_back: Callable[[Any], None]) -> Callable[[Any], None]:
-        release, blocking = self.admission.release, self.blocking
+        admission, returned = self.admission, self.door.returned
 
         def put_back_gated(record: Any) -> None:
             permit = getattr(record, "dbguard_permit", None)
@@ -205,56 +212,70 @@ class Hooks:
                 put_back(record)  # Before the permit, or the next waiter would find no connection.
             finally:
                 if permit is not None:
-                    permit.returned, permit.wrote = True, False
-                    if not (blocking and permit.task_id and self._keep(permit)):
-                        release(permit)
+                    slot, permit.returned, permit.wrote = permit.slot, True, False
+                    if permit.site or slot.lane.critical or not admission.gate.breaker.closed:
+                        self._learn(permit)
+                    slot.permit = None
+                    returned(slot)
 
         return put_back_gated
 
-    def _for_other_task(self, request: RequestContext, task_id: int) -> Permit | None:
-        if refusals.is_awaited(request):
-            return None
-        flow = checkouts.spare_the_reserve(self.admission, request, task_id, self._parker())
-        return self._server.errands.wait(flow)
-
-    def _note_use(self, state: RouteState, *, on_loop: bool) -> None:
-        state.several_gates |= state.gate not in (None, self._early)
-        state.blocks_loop = self.blocking and (on_loop or state.blocks_loop)
-        state.gate = self._early
+    def _learn(self, permit: Permit) -> None:
+        """Take note of a hold that has ended, beyond what the gate learns from its length."""
+        admission, lane = self.admission, permit.lane
+        if (now := admission.clock()) - permit.since > admission.slow_after(now):
+            admission.slow_at[lane] = now
+        admission.slow_at.setdefault(lane, -math.inf)
+        if permit.sql and not permit.lost:
+            if lane.critical:
+                admission.sample(lane, permit.sql)
+            if not admission.gate.breaker.closed:
+                admission.soon(partial(admission.gate.connected, permit.slot))
 
     def _retry(
-        self, connect: Connect, request: RequestContext | None, permit: Permit, error: BaseException
-    ) -> tuple[Permit, PoolProxiedConnection]:
+        self,
+        connect: Connect,
+        request: RequestContext,
+        slot: Slot,
+        task_id: int,
+        error: BaseException,
+    ) -> tuple[Slot, PoolProxiedConnection]:
         """If the server has no room for another connection, queue for one that is open."""
-        admission, until = (
-            self.admission,
-            permit.asked + self.admission.gate.wait_policy.pool_timeout,
-        )
-        if permit.lane.spec.tier is Tier.PROTECTED and request is not None and request.refusable:
-            until = permit.asked + permit.lane.spec.max_wait
+        admission, gate, spec = self.admission, self.admission.gate, slot.lane.spec
+        protected = spec.tier is Tier.PROTECTED and request.can_refuse(task_id)
+        until = slot.asked + (spec.max_wait if protected else gate.pool_timeout)
         while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
-            in_time = self._flags.enforcing and admission.clock() <= until
-            if not (in_time and admission.server_full(permit, pools.idle(self.pool))):
+            self.health.full_at = now = admission.clock()
+            open_ = sum(not each.idle for each in admission.slots()) - 1 + pools.idle(self.pool)
+            parker = self._parker()
+            if not self._flags.enforcing or now > until or (parker is None and not open_):
                 break
-            holder, permit = permit.request, self._wait(request, permit.owner, permit.task_id)
-            permit.request = holder
+            # Other work has nothing to fall back on, and the server may be full only for a moment.
+            if not open_ and spec.tier is not Tier.BACKGROUND:
+                break
+            admission.soon(partial(gate.server_full, max(1, open_)))
+            admission.release(slot)
+            if not open_ and parker is not None:
+                self._server.errands.wait(parker.park(SLOW))
+            slot = self._wait(admission.take(spec, slot.owner, request), request, task_id)
             try:
-                return permit, connect()
+                return slot, connect()
             except BaseException as again:
                 error = again
-        failure = verdict and self._failure(error, *verdict)
-        if failure and request is not None:
-            request.fail(failure)
-        admission.unused(permit, failure)
+        if verdict is not None:
+            failure = self._failure(error, *verdict)
+            if request is not OUTSIDE:
+                request.fail(failure)
+            if failure.reason == "unreachable":
+                admission.soon(partial(gate.unreachable, slot.started, str(failure)))
+            else:
+                admission.soon(partial(gate.overran, slot, str(failure)))
+        admission.release(slot)
         raise error
 
-    def _wait(self, request: RequestContext | None, owner: int, task_id: int) -> Permit:
-        parker = self._parker()
-        if self._flags.enforcing:
-            return self._server.errands.wait(
-                checkouts.wait(self.admission, request, owner, task_id, parker)
-            )
-        return self.admission.observe(request or OUTSIDE, owner, task_id, can_wait=bool(parker))
+    def _wait(self, slot: Slot, request: RequestContext, task_id: int) -> Slot:
+        flow = checkout.wait(self.admission, slot, request, task_id, self._parker())
+        return self._server.errands.wait(flow)
 
     def _parker(self) -> Parker | None:
         """None for sync code on the event loop, which must not wait."""
@@ -264,21 +285,18 @@ class Hooks:
 
     async def _try_to_connect(self) -> None:
         """Raises `Overloaded` unless the database can be reached, as far as a checkout shows."""
-        run: Any = to_thread.run_sync if self.blocking else greenlet_spawn
+
+        def connect() -> None:
+            self.pool.connect().close()
+
         try:
-            await run(lambda: self.pool.connect().close())
+            if running_loop() is not None:
+                await (to_thread.run_sync(connect) if self.blocking else greenlet_spawn(connect))
+            elif self.blocking:
+                connect()
         except Exception as error:
             if caused_by_overload(error):  # Other errors are left for the handler to meet.
                 raise
-
-    def _keep(self, permit: Permit) -> bool:
-        """Keep the permit for a moment if sync code on the loop has committed. True if kept."""
-        request = current.get()
-        own = request is not None and request.job is None and request.owner == permit.owner
-        if own and request is not None and request.stored and running_loop():
-            self._early.hold_over(permit)
-            return True
-        return False
 
     def _failed(self, context: ExceptionContext) -> None:
         """Note on the request an error that means overload. The app gets the error itself."""
@@ -301,12 +319,15 @@ class Hooks:
             request.recovered = kind == "lock"  # Apps limit lock waits in order to answer 409.
         # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
         if permit is not None and (failure.reason == "deadline" or permit.sql > SLOW):
-            self.admission.overran(permit, failure)
+            self._server.cancels.overran(permit, None, failure)
         if permit is not None and kind == "unreachable":
             permit.lost = context.is_disconnect = True
             # A connection that opened but never answered must be to a pooler that has no server.
             if permit.link is not None and permit.link.answered == -math.inf and permit.sql <= SLOW:
-                self.admission.unreachable(permit, failure)
+                gate = self.admission.gate
+                # Its checkout seemed to succeed, and was counted as a success.
+                gate.breaker.successes = max(0, gate.breaker.successes - 2)
+                self.admission.soon(partial(gate.unreachable, permit.slot.started, str(failure)))
 
     def _was_cut(self, permit: Permit, context: ExceptionContext) -> bool:
         """Whether dbguard has shut the connection, or cannot trust it after a cancel."""
@@ -320,7 +341,7 @@ class Hooks:
         if cause.reason == "deadline":
             self._server.cancels.overran(permit, request, cause)
         elif cause.reason == "unreachable":
-            self.admission.gate.lost_at = self.admission.clock()
+            self.health.lost_at = self.admission.clock()
             if request is not None:
                 request.fail(copy_of(cause))
         return True
@@ -328,7 +349,7 @@ class Hooks:
     def _failure(self, error: BaseException, kind: Kind, what: str) -> Overloaded:
         mark(error)
         if kind in ("unreachable", "no room"):
-            self.admission.gate.lost_at = self.admission.clock()
+            self.health.lost_at = self.admission.clock()
             return Overloaded(f'Database "{self.name}" is unreachable ({what}).', "unreachable")
         reason: Reason = "timeout" if kind == "timeout" else "deadline"
         return Overloaded(f'Database "{self.name}" timed out ({what}).', reason)

@@ -13,9 +13,9 @@ from sqlalchemy.pool import ConnectionPoolEntry, NullPool
 from dbguard._adapters.databases import drivers
 from dbguard._adapters.databases.base import Ping
 from dbguard._adapters.sockets import ForeignSocket
+from dbguard._adapters.sqlalchemy.liveness import Peer
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import permit_at, record_of
-from dbguard._admission.liveness import Peer
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.tags import digest
@@ -74,7 +74,6 @@ class Links:
         """Whether a pooler has led any connection to a replica."""
         self.max_connections: int | None = None
         """The server's `max_connections`, as last read."""
-        self.on_pooled_change: Callable[[], object] = bool
         self._clock, self._reused = clock, not isinstance(engine.pool, NullPool)
         self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
         self.pinging: dict[Link, Asker] = {}
@@ -122,16 +121,10 @@ class Links:
 
     def note(self, link: Link, ping: Ping) -> None:
         self.max_connections = ping.max_connections
-        self.note_session(link, ping.session)
+        self.pooled = bool(self.pooled) or link.session not in (None, ping.session)
         self.replicas |= bool(self.pooled and ping.replica)
         link.greeted, link.role, link.replica = True, digest(ping.role), ping.replica
         link.server = ping.server if link.session == ping.session else ""
-
-    def note_session(self, link: Link, session: int) -> None:
-        pooled = bool(self.pooled) or link.session not in (None, session)
-        if pooled is not self.pooled:
-            self.pooled = pooled
-            self.on_pooled_change()
 
     def _forget(self) -> None:
         for link in self.all():

@@ -1,6 +1,7 @@
-"""Sends trivial statements in the background, each on a connection of its own."""
+"""Sends trivial statements, whose delay shows the state of the server."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
-from dbguard._adapters.databases.base import Database, ask
+from dbguard._adapters.databases.base import Database
 from dbguard._adapters.sqlalchemy.errands import Errands
-from dbguard._adapters.sqlalchemy.links import Links
-from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Permit
-from dbguard._admission.room import OVERLAP, Count
-from dbguard._core.waiting import Signal
+from dbguard._adapters.sqlalchemy.links import Link, Links
+from dbguard._core.policy import PING
+from dbguard._gate.admission import Admission
+from dbguard._gate.hold import TICK
+from dbguard._gate.permit import Permit, Slot
+from dbguard._monitoring.health import Health
 
-OPENS_WITHIN = 0.15
-"""Seconds for which each statement in `count` waits for the others to get their connections."""
+CALM_EVERY = 0.5
+"""Seconds between pings while the gate has no use for more. They show what is normal."""
 
 
 class Pings:
@@ -31,61 +33,55 @@ class Pings:
         admission: Admission,
         errands: Errands,
         links: Links | None,
+        health: Health,
     ) -> None:
+        self.due = -math.inf
+        """When the next checkout is to carry a ping."""
         self._dialect, self._database, self._admission = dialect, database, admission
-        self._errands, self._links = errands, links
+        self._errands, self._links, self._health = errands, links, health
+        self._slot: Slot | None = None
 
-    def start(self, permit: Permit) -> None:
-        def ping(connection: Any) -> None:
-            if self._links is None:
-                self._dialect.do_ping(connection.dbapi_connection)
+    def assign(self, permit: Permit, now: float) -> None:
+        """Have a ping sent before this connection's first query, so that it needs no slot."""
+        permit.ping |= self._admission.flags.enforcing
+        self.due = now + (2 * TICK if self._admission.gate.wants_sample else CALM_EVERY)
+
+    def time(self, connection: Any, link: Link) -> None:
+        admission, health = self._admission, self._health
+        began = admission.clock()
+        found = self._database.ping(connection, self._dialect)
+        health.pinged_at = admission.clock()
+        health.ping = health.pinged_at - began
+        health.answered_began = max(health.answered_began, began)
+        admission.sample("ping", health.ping)
+        if found is not None and self._links is not None:
+            self._links.note(link, found)
+
+    def start(self) -> None:
+        """Ping on a connection of its own, unless such a ping is running or none is free."""
+        admission, gate = self._admission, self._admission.gate
+        with admission.locked() as now:
+            if self._slot in gate.running or len(gate.running) >= gate.capacity - gate.reserve:
                 return
-            with self._links.trivial(connection) as link, self._admission.pinging(permit):
-                found = self._database.ping(connection, self._dialect)
-            if found is not None:
-                self._links.note(link, found)
+            self._slot = slot = Slot(gate.lane(PING), 0, now)
+            gate.force(slot, now)
+        self._errands.start("ping", self._ping, partial(admission.release, slot))
 
-        self._start(permit, ping)
-
-    def count(self, count: Count) -> None:
-        """Run overlapping sleeps, to count how many server sessions a pooler gives at once."""
-        waiting, ready, errands, links = set(count.permits), Signal(), self._errands, self._links
+    def _ping(self) -> None:
+        links = self._links
         assert links is not None
-
-        def nap(permit: Permit, connection: Any) -> None:
-            waiting.discard(permit)
-            if not waiting:
-                ready.set()
-            errands.wait(ready.wait(errands.parker(), OPENS_WITHIN))
+        # Requests will meet any error themselves.
+        with (
+            contextlib.suppress(Exception),
+            contextlib.ExitStack() as until_returned,
+            contextlib.closing(self.connect()) as connection,
+        ):
             try:
                 with links.trivial(connection) as link:
-                    session = ask(connection, self._database.nap.format(OVERLAP))[0][0]
-                links.note_session(link, session)
-            except Exception as error:
-                if not self._database.said_no(error):
-                    raise
-                session = permit  # The server answered, so it had a session.
-            count.sessions.add(session)
-
-        for permit in count.permits:
-            self._start(permit, partial(nap, permit))
-
-    def _start(self, permit: Permit, send: Callable[[Any], object]) -> None:
-        def ping() -> None:
-            # Requests will meet any error themselves.
-            with (
-                contextlib.suppress(Exception),
-                contextlib.ExitStack() as until_returned,
-                contextlib.closing(self.connect()) as connection,
-            ):
-                try:
-                    send(connection)
-                    if self._links is not None:  # Any rollback can hang, the pool's included.
-                        until_returned.enter_context(self._links.trivial(connection))
-                    connection.rollback()  # The pool may be set not to roll back.
-                except BaseException:
-                    connection.invalidate()
-                    raise
-                permit.answered = True
-
-        self._errands.start("ping", ping, partial(self._admission.pinged, permit))
+                    self.time(connection, link)
+                # Any rollback can hang, the pool's included.
+                until_returned.enter_context(links.trivial(connection))
+                connection.rollback()  # The pool may be set not to roll back.
+            except BaseException:
+                connection.invalidate()
+                raise

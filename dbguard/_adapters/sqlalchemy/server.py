@@ -1,7 +1,6 @@
 """Wires up the parts that look after an engine's connections from outside its requests."""
 
 import contextlib
-import time
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,7 +12,7 @@ from dbguard._adapters.databases import BY_DIALECT
 from dbguard._adapters.databases.base import Database
 from dbguard._adapters.sqlalchemy import pools
 from dbguard._adapters.sqlalchemy.cancels import Cancels
-from dbguard._adapters.sqlalchemy.errands import Errands
+from dbguard._adapters.sqlalchemy.errands import Alarm, Errands
 from dbguard._adapters.sqlalchemy.hangs import Hangs
 from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._adapters.sqlalchemy.openings import Openings
@@ -21,11 +20,11 @@ from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._adapters.sqlalchemy.side import Side, SideConnection
 from dbguard._adapters.sqlalchemy.supervisor import Supervisor
 from dbguard._adapters.sqlalchemy.watcher import Watcher
-from dbguard._admission.admission import Admission
-from dbguard._admission.ledger import SharedLedger
-from dbguard._core.flags import RuntimeFlags
+from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import LogOnce
 from dbguard._core.tags import digest
+from dbguard._gate.admission import Admission
+from dbguard._monitoring.health import Health
 from dbguard._monitoring.snapshot import Blocker
 
 
@@ -42,30 +41,29 @@ class Server:
         self,
         engine: Engine,
         admission: Admission,
-        flags: RuntimeFlags,
         ledger: Callable[[], SharedLedger],
         undo: contextlib.ExitStack,
     ) -> None:
         dialect, clock, side = engine.dialect, admission.clock, None
         self.database = database = BY_DIALECT.get(dialect.name, Database)(clock)
         self.errands = errands = Errands(is_async=dialect.is_async)
-        self._admission, self._driver = admission, f"{dialect.name}+{dialect.driver}"
+        self.health = Health()
+        self._driver = f"{dialect.name}+{dialect.driver}"
         self._log = LogOnce(f'Database "{admission.gate.name}"')
         if database.has_sessions and pools.can_run_out(engine.pool):
             self.links = links = Links(engine, clock, undo)
             openings = Openings(dialect, errands, clock, undo)
             side = Side(lambda: self.new_pool(), dialect, links, openings, errands, clock)
         self._side = side
-        self.pings = Pings(dialect, database, admission, errands, self.links)
-        self.cancels = Cancels(database, admission, flags, errands, side)
-        admission.start_cancel, admission.start_count = self.cancels.start, self.pings.count
-        admission.start_ping, admission.processor_time = self.pings.start, time.process_time
+        self.pings = Pings(dialect, database, admission, errands, self.links, self.health)
+        self.cancels = Cancels(database, admission, errands, side, alarm := Alarm())
+        admission.start_cancel = self.cancels.start
         if side is not None:
             role = digest(engine.url.username or "")[:8]
-            watcher = Watcher(database, dialect.name, role, admission, side)
-            hangs = Hangs(admission, links, openings, self._ping)
+            watcher = Watcher(database, dialect.name, role, admission, side, alarm)
+            hangs = Hangs(admission, links, openings, self.health, self._ping)
             parts = (errands, links, openings, side, self.cancels, watcher, hangs)
-            self.supervisor = Supervisor(admission, flags, ledger, *parts)
+            self.supervisor = Supervisor(admission, ledger, alarm, self.health, *parts)
             undo.callback(self.supervisor.close)
 
     def disposed(self) -> None:
@@ -115,4 +113,4 @@ class Server:
 
     def _ping(self, may_open: bool) -> None:
         if may_open or pools.idle(self.pool):
-            self._admission.send_ping()
+            self.pings.start()

@@ -13,7 +13,7 @@ from sqlalchemy.orm import InstanceState, Session, scoped_session
 
 from dbguard._adapters.sqlalchemy import private
 from dbguard._adapters.sqlalchemy.identity import key_of, schema_map
-from dbguard._admission.lane import Permit
+from dbguard._gate.permit import Permit
 
 _USED, _COMMITTED, _SINCE = "_dbguard_permits", "_dbguard_committed", "_dbguard_since"
 
@@ -82,7 +82,7 @@ def _has_changes(user: Permit | Session) -> bool:
 
 def _reads_from(user: Permit | Session) -> float:
     if isinstance(user, Permit):
-        return user.granted
+        return user.since
     # A session keeps its rows from one transaction to the next.
     return vars(user).get(_SINCE, math.inf) if user.identity_map else math.inf
 
@@ -131,7 +131,7 @@ def follow_sessions() -> None:
     def began(session: Session, _: object, connection: Connection) -> None:
         if (permit := permit_of(connection)) is not None:
             permit.session = weakref.ref(session)
-            vars(session).setdefault(_SINCE, permit.granted)
+            vars(session).setdefault(_SINCE, permit.since)
         still_held = (each for each in _used(session) if each is None or not each.returned)
         vars(session)[_USED] = {*still_held, permit}
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,21 +15,16 @@ from dbguard._adapters.sqlalchemy.cancels import overdue
 from dbguard._adapters.sqlalchemy.commits import Commits, abort, aborted
 from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
-from dbguard._adapters.sqlalchemy.rows import row_of
 from dbguard._adapters.sqlalchemy.server import Server
 from dbguard._adapters.sqlalchemy.streams import TimedCursor
-from dbguard._admission import refusals
-from dbguard._admission.admission import Admission
-from dbguard._admission.lane import Lane, Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.shape import Shape
-from dbguard._core.tags import digest
+from dbguard._gate.admission import Admission
+from dbguard._gate.hold import Lane
+from dbguard._gate.permit import Permit
 from dbguard._monitoring.statements import StatementStats
-
-MOST_SETTINGS = 50
-"""The most statements such as `SET` that are remembered for one connection."""
 
 Execute = Callable[[Any, str, Any, Any], None]
 
@@ -49,7 +44,7 @@ class Statements:
         gated: bool,
     ) -> None:
         self.stats = StatementStats[Lane](admission.clock())
-        self._admission, self._clock, self._flags = admission, admission.clock, flags
+        self._clock, self._flags = admission.clock, flags
         self._commits, self._server, self._gated = commits, server, gated
         self._database, self._cancels = server.database, server.cancels
         dialect = engine.dialect
@@ -57,17 +52,17 @@ class Statements:
         no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
         wrappers = {
             "do_execute": self._watched(dialect.do_execute),
-            "do_executemany": self._watched(dialect.do_executemany, many=True),
+            "do_executemany": self._watched(dialect.do_executemany),
             "do_execute_no_params": lambda cursor, text, context=None: no_params(
                 cursor, text, None, context
             ),
         }
         override(dialect, wrappers, undo)
 
-    def _watched(self, execute: Execute, *, many: bool = False) -> Execute:
+    def _watched(self, execute: Execute) -> Execute:
         stats, clock, current_request = self.stats, self._clock, current.get
         shapes, add, commits = stats.shapes, stats.add, self._commits
-        cancels = self._cancels
+        cancels, health = self._cancels, self._server.health
 
         def timed(
             cursor: Any,
@@ -80,15 +75,13 @@ class Statements:
             execute: Execute = execute,
         ) -> None:
             if shape.traced or permit.lane.spec not in shape.sites:
-                permit.line = shape.sites[permit.lane.spec] = sites.of_statement()
+                permit.line = shape.sites[permit.lane.spec] = sites.nearest()
             permit.began = began = clock()
             permit.running, permit.runner, permit.execution = shape, request, context
             try:
                 try:
                     if permit.ping and shape.query:
                         self._ping(context, permit)
-                        if permit.crowding and request is not None:
-                            cancels.before(permit, request)
                     execute(cursor, text, parameters, context)
                 finally:
                     now = clock()
@@ -99,6 +92,8 @@ class Statements:
                 if permit.cancel is not None:
                     cancels.after(permit, context, request, keep=True)
                 raise
+            if began > health.answered_began:
+                health.answered_began = began
             if (link := permit.link) is not None:
                 link.answered = now
             if permit.cancel is not None:
@@ -126,16 +121,7 @@ class Statements:
                 run = partial(self._supervise, statement, request, text, timed)
             if shape.plain:
                 return run()
-            # A permit has its caller only while the pool is contended.
-            if shape.locks and permit is not None and permit.caller is not None and not many:
-                self._lock_row(permit, request, row_of(text, parameters), context)
-            if shape.sets and permit is not None and len(permit.settings) <= MOST_SETTINGS:
-                permit.settings += (digest(f"{text}\n{parameters!r}"),)
-            try:
-                return commits.run(run, shape, context, permit, request)
-            finally:
-                if permit is not None:
-                    permit.row = None
+            return commits.run(run, shape, context, permit, request)
 
         return watched
 
@@ -155,22 +141,6 @@ class Statements:
         if request is not None and request.failure is not None and shape.query:
             request.succeed((text, repr(context.parameters)))
 
-    def _lock_row(
-        self, permit: Permit, request: RequestContext | None, row: Hashable, context: Any
-    ) -> None:
-        if row is None or request is None:
-            return
-        refusable = request.can_take_back() and refusals.is_awaited(request)
-        observed = not self._flags.enforcing
-        try:
-            self._admission.locks(
-                permit, (row, permit.settings), refusable=refusable, observed=observed
-            )
-        except Overloaded as refusal:
-            request.take_back(refusal)
-            abort(permit, context, refusal)
-            raise
-
     def _run(self, statement: Statement, request: RequestContext | None) -> float:
         """Run the statement. Returns the time at which the supervisor would have stopped it."""
         permit, shape, due = statement.permit, statement.shape, math.inf
@@ -181,7 +151,7 @@ class Statements:
                 raise refusal
             permit.aborted = None
         if self._flags.enforcing and request is not None:
-            if permit is not None and permit.chosen_at > -math.inf:
+            if permit is not None and permit.slot.refusal is not None:
                 self._cancels.before(permit, request)
             if request.deadline is not None and shape.query:
                 statement.request, statement.seconds = request, request.deadline
@@ -235,14 +205,11 @@ class Statements:
 
     def _ping(self, context: Any, permit: Permit) -> None:
         """Ping on the request's own connection, so it meets the same queues and needs no permit."""
-        permit.ping, links = False, self._server.links
-        # SQLite has no server whose queues a ping could meet.
-        if context.dialect.name == "sqlite" or not (self._flags.enforcing or links):
-            return
-        with self._admission.pinging(permit):
-            ping = self._database.ping(context.root_connection.connection, context.dialect)
-        if links is not None and ping is not None:
-            links.note(permit.link, ping)
+        permit.ping, permit.pinging = False, True
+        try:
+            self._server.pings.time(context.root_connection.connection, permit.link)
+        finally:
+            permit.pinging = False
         self._server.say_what_is_missing(permit.link)
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from dbguard._adapters.databases import classify
 from dbguard._adapters.databases.base import Database
+from dbguard._adapters.sqlalchemy.errands import Alarm
+from dbguard._adapters.sqlalchemy.liveness import View
 from dbguard._adapters.sqlalchemy.side import Side, SideConnection
-from dbguard._admission.admission import Admission
-from dbguard._admission.ledger import PRIVATE, Ask, Reply, Write
-from dbguard._admission.liveness import View
+from dbguard._core.ledger import PRIVATE, Ask, Reply, Write
 from dbguard._core.log import LogOnce
 from dbguard._core.tags import digest
+from dbguard._gate.admission import Admission
 from dbguard._monitoring.inside import Sessions, inside
 from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Inside
@@ -40,14 +41,16 @@ class Watcher:
     """Workers with the same role see the same sessions, so one looks and shares the result."""
 
     def __init__(
-        self, database: Database, dialect: str, role: str, admission: Admission, side: Side
+        self,
+        database: Database,
+        dialect: str,
+        role: str,
+        admission: Admission,
+        side: Side,
+        alarm: Alarm,
     ) -> None:
-        self._database, self._dialect, self._admission, self._side = (
-            database,
-            dialect,
-            admission,
-            side,
-        )
+        self._database, self._dialect = database, dialect
+        self._admission, self._side, self._alarm = admission, side, alarm
         self._turn, self._shared = f"{PRIVATE}looking {role}", f"{PRIVATE}look {role}"
         self._log = LogOnce(f'Database "{admission.gate.name}"')
         self.after_fork()
@@ -120,7 +123,7 @@ class Watcher:
                 pending.append((ConnectionError() if lost else error, fresh))
                 raise
             finally:
-                self._admission.wake_fleet()
+                self._alarm.ring()
 
         self._pending, self._began_at = pending, now
         self._side.submit(self, look)

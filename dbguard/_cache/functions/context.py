@@ -1,15 +1,13 @@
 """The context in which a cached function runs: as part of its caller, but in a lane of its own."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
 
-from dbguard._admission import refusals
 from dbguard._cache.filter.lookups import Doubts
 from dbguard._core.context import OUTSIDE, RequestContext, RouteState, current, own_owner
-from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.policy import Tier
 from dbguard._core.tasks import current_task
 
@@ -19,7 +17,8 @@ def priority_of(caller: RequestContext | None, has_substitute: bool) -> Tier:
     if caller is None or caller.lane.tier is Tier.BACKGROUND:
         return Tier.BACKGROUND
     # With nothing to return instead, a refusal would end a task that nobody may be awaiting.
-    refusable = not caller.urgent and (has_substitute or refusals.is_awaited(caller))
+    own = (task := current_task()) is None or caller.task in (None, task)
+    refusable = not caller.urgent and (has_substitute or own)
     return Tier.PROTECTED if refusable else Tier.CRITICAL
 
 
@@ -32,13 +31,13 @@ class FunctionContext(RequestContext):
     ) -> None:
         """Critical and background work stays in its lane. Any other moves to the lane of `own`."""
         super().__init__(own)
-        outer = caller if caller is not None and caller.thread_queue else OUTSIDE
+        outer = caller if caller is not None and caller.stage else OUTSIDE
         self._function, self.parent, self.tags = function, caller, set()
         self.owner, self.task = own_owner(), current_task()
         self.holder, self.wrote = outer.holder or outer, outer.wrote
         self.refusable = priority is Tier.PROTECTED
         if outer.lane.tier in (Tier.CRITICAL, Tier.BACKGROUND):
-            self.thread_queue, self.refusable = outer.thread_queue, outer.refusable
+            self.stage, self.refusable = outer.stage, outer.refusable
         if outer.lane.tier is Tier.CRITICAL or (outer.deadline and outer.job):
             self.deadline = outer.deadline
         self.supervised = self.deadline is not None
@@ -56,14 +55,13 @@ class FunctionContext(RequestContext):
         token = current.set(self)
         try:
             yield
-        except (Exception, asyncio.CancelledError) as error:
+        except Exception as error:
             answered = self.failure and not self.recovered and isinstance(error, HTTPException)
-            if self.refused_by(error) or answered:
+            if caused_by_overload(error) or answered:
                 own = error if isinstance(error, Overloaded) else Overloaded()
                 raise copy_of(self.failure or own) from error
             raise
         finally:
-            self.take_interruption()
             current.reset(token)
             self.move(None)
             self.task = self.parent = None

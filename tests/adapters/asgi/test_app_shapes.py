@@ -112,8 +112,7 @@ async def test_sqlmodel_with_authentication_that_queries(app, http, engine, guar
         assert [(await ask(name)).json() for name in ("ann", "eve")] == [[], []]
 
 
-async def test_a_sync_query_in_an_async_dependency(app, http, engine, guarded, monkeypatch):
-    monkeypatch.setattr("dbguard._admission.early.KEPT_FOR", 60)
+async def test_a_sync_query_in_an_async_dependency(app, http, engine, guarded):
 
     async def session():
         with Session(engine) as db:

@@ -9,12 +9,10 @@ import pytest
 
 from dbguard import Overloaded
 from dbguard._adapters.sqlalchemy import side
-from dbguard._adapters.sqlalchemy.hooks import hooks_of
-from dbguard._admission.reclaim import Reclaimer
 from tests.adapters.databases.test_deadlines import endless
 from tests.drivers import MARIADB, POSTGRESQL, SQLITE, sqlite_url
 from tests.servers import PgBouncer
-from tests.support import exhausted, gate_of, held, until, waiting
+from tests.support import exhausted, held, hooks, until, waiting
 
 pytestmark = pytest.mark.real_time
 everywhere = pytest.mark.parametrize("driver", POSTGRESQL + MARIADB + SQLITE)
@@ -31,11 +29,16 @@ def url(request, driver, tmp_path):
 
 
 def running(shop):
-    return [permit for permit in gate_of(shop.engine).scheduler.permits.copy() if permit.running]
+    return [permit for permit in hooks(shop.engine).admission.permits() if permit.running]
 
 
 def choose(shop, permit):
-    hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).admission.start_cancel(permit)
+    """Does as the gate would on choosing this hold, if it runs the statement that is marked."""
+    execution = permit.execution
+    if execution is not None and "aimed" in execution.statement:
+        permit.slot.refusal = Overloaded("Cancelled.", "cancelled")
+        hooks(shop.engine).admission.start_cancel(permit)
+        permit.slot.refusal = None  # Otherwise the next statement would be refused as well.
 
 
 async def cancelled(shop, request):
@@ -45,18 +48,6 @@ async def cancelled(shop, request):
                 choose(shop, permit)
             await asyncio.sleep(0.01)
     return await request
-
-
-@pytest.fixture
-def any_reason(monkeypatch):
-    """Whatever is chosen is to be stopped, if it runs the statement that is marked."""
-
-    def refusal(_, permit):
-        execution = permit.execution
-        aimed = execution is not None and "aimed" in execution.statement
-        return Overloaded("Cancelled.", "cancelled") if aimed else None
-
-    monkeypatch.setattr(Reclaimer, "refusal", refusal)
 
 
 class Visit:
@@ -147,7 +138,7 @@ async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_s
 
 @everywhere
 @pytest.mark.slow
-async def test_a_cancel_never_hits_another_statement(open_shop, url, driver, any_reason):
+async def test_a_cancel_never_hits_another_statement(open_shop, url, driver):
     """Each is aimed at a statement that ends at about the moment when the cancel arrives."""
     shop, chance, stopped = open_shop(url, size=3), random.Random(1), []
     counting = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {}) "
@@ -187,7 +178,7 @@ async def test_a_cancel_never_hits_another_statement(open_shop, url, driver, any
 
 @pytest.mark.parametrize("driver", ["asyncpg"])
 async def test_a_cancel_that_hits_begin_spoils_no_later_transaction(
-    open_shop, server, driver, any_reason, monkeypatch
+    open_shop, server, driver, monkeypatch
 ):
     shop = open_shop(server.url(driver), size=1)
 
@@ -211,7 +202,7 @@ async def test_a_cancel_that_hits_begin_spoils_no_later_transaction(
 
 
 @each_kind
-async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver, any_reason):
+async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver):
     shop = open_shop(server.url(driver), size=3)
 
     @shop.app.get("/export")
@@ -220,7 +211,7 @@ async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver, any_re
 
     shop.app.get("/health")(lambda: "ok")
     request = asyncio.create_task(shop.get("/export"))
-    await until(lambda: running(shop) and gate_of(shop.engine).controller.ping.samples)
+    await until(lambda: running(shop) and hooks(shop.engine).health.ping)
     server.freeze()
     before = set(threading.enumerate())
     try:
@@ -235,7 +226,7 @@ async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver, any_re
 
 
 @pytest.mark.parametrize("driver", POSTGRESQL)
-async def test_through_a_full_pgbouncer(open_shop, pgbouncer, driver, any_reason):
+async def test_through_a_full_pgbouncer(open_shop, pgbouncer, driver):
     """The second is still in the pooler's queue when it is chosen."""
     shop = open_shop(pgbouncer(1).url(driver), connect_args=PgBouncer.connect_args(driver))
     shop.app.get("/quick")(shop.query)
@@ -254,7 +245,7 @@ async def test_through_a_full_pgbouncer(open_shop, pgbouncer, driver, any_reason
 
 
 @each_kind
-async def test_the_extra_connection_is_closed(open_shop, server, driver, any_reason, monkeypatch):
+async def test_the_extra_connection_is_closed(open_shop, server, driver, monkeypatch):
     monkeypatch.setattr(side, "KEPT_OPEN", 0.05)
     shop = open_shop(server.url(driver), size=2)
     count = (

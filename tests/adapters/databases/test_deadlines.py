@@ -17,7 +17,7 @@ from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, sqlite_url, tripped
 from tests.servers import PgBouncer
-from tests.support import gate_of, in_request, until
+from tests.support import gate_of, in_request, stop_pings, until
 
 # Virtual time would stand still while SQLite runs a statement, so no deadline would pass.
 pytestmark = pytest.mark.real_time
@@ -189,7 +189,7 @@ async def test_it_changes_no_setting_and_costs_no_round_trip(shop, server, drive
     route(shop, "/page", servers_own, shop.guard.protect())
     assert await shop.read() == 0
     with mock.patch("dbguard._adapters.databases.postgresql.ask") as sent:
-        gate_of(shop.engine).controller.ping_at = math.inf
+        stop_pings(shop.engine)
         assert (await shop.read(), sent.call_count) == (0, 0)
 
 

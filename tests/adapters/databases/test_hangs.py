@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 from unittest import mock
 
 import asyncpg
@@ -13,14 +12,14 @@ from sqlalchemy.orm import Session
 
 from dbguard._adapters.sqlalchemy import hangs
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
+from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._adapters.sqlalchemy.watcher import Look, Watcher
-from dbguard._admission.admission import Admission
 from dbguard._demo.server import listening
 from tests.adapters.databases.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
 from tests.relay import Relay
 from tests.servers import PgBouncer, PostgreSQL, Replica
-from tests.support import gate_of, held, until
+from tests.support import gate_of, held, stop_pings, until
 
 pytestmark = pytest.mark.server
 on_postgresql = pytest.mark.parametrize("driver", POSTGRESQL)
@@ -230,7 +229,7 @@ async def test_a_silence_ends_though_no_look_gets_its_answer_in_time(new_shop, s
     monkeypatch.setattr(Watcher, "step", lambda *args: Look(0, began=args[-1]))
     server.freeze()
     try:
-        with mock.patch.object(Admission, "ping"):  # As when no connection is free for one.
+        with mock.patch.object(Pings, "start"):  # As when no connection is free for one.
             assert await shop.read() == "fallback"
     finally:
         server.thaw()
@@ -377,7 +376,7 @@ async def test_the_first_statement_of_a_route_on_the_one_connection_that_hangs(
     shop = open_shop((relay := started(Relay(server))).url(driver))
     shop.page("SELECT 1")
     await shop.query()
-    gate_of(shop.engine).controller.ping_at = math.inf
+    stop_pings(shop.engine)
     relay.hang()
     assert [await shop.read(), await shop.read()] == ["fallback", "real"]
 

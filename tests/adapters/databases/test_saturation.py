@@ -6,10 +6,9 @@ import threading
 import pytest
 import sqlalchemy as sa
 
-from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from tests.drivers import POSTGRESQL, tripped
 from tests.servers import PgBouncer
-from tests.support import gate_of, held, until, waiting
+from tests.support import gate_of, held, hooks, until, waiting
 
 pytestmark = pytest.mark.server
 
@@ -26,7 +25,6 @@ async def test_pgbouncers_own_timeout_counts_against_the_lane(
     shop = open_shop(bouncer.url(driver), size=10, connect_args=PgBouncer.connect_args(driver))
     shop.page("SELECT 1", wait=5)
     assert await shop.read() == "real"
-    await asyncio.sleep(0.2)  # For any count of the pooler's places to begin.
     await until(lambda: not held(shop.engine))
     with sync_engine(url=bouncer.url()).begin() as other_service:
         other_service.exec_driver_sql("SELECT 1")
@@ -44,7 +42,7 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
     shop.app.get("/cheap")(shop.query)
     await shop.get("/cheap")
     await shop.read()
-    scheduler, stop = gate_of(shop.engine).scheduler, asyncio.Event()
+    gate, stop = gate_of(shop.engine), asyncio.Event()
 
     async def caller(path):
         while not stop.is_set():
@@ -56,7 +54,7 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
             callers.create_task(caller(path))
         try:
             # At the pooler's own size few pings are late, so a further cut is a matter of chance.
-            await until(lambda: scheduler.budget <= 2)
+            await until(lambda: gate.budget <= 2)
         finally:
             stop.set()
     assert shop.requests("GET /cheap", "served") > 1
@@ -88,8 +86,8 @@ async def test_the_server_itself_is_not_taken_for_a_pooler(open_shop, postgresql
     shop = open_shop(postgresql.url(driver))
     shop.page("SELECT 1")
     assert await shop.read() == "real"
-    assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).max_connections
-    assert not gate_of(shop.engine).fleet.room.pooled
+    assert hooks(shop.engine).max_connections
+    assert not hooks(shop.engine).pooled
 
 
 async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop, server, driver):
@@ -111,7 +109,7 @@ async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop
     await shop.post("/orders")
     answers = await asyncio.gather(*(shop.post("/orders") for _ in range(12)))
     assert {answer.status_code for answer in answers} == {200}
-    assert gate_of(shop.engine).scheduler.capacity <= 4
+    assert gate_of(shop.engine).capacity <= 4
     assert tripped(shop) == []
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -16,8 +17,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Overloaded
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
-from dbguard._admission.lane import Waiter
 from dbguard._core.context import OUTSIDE
+from dbguard._gate.permit import Slot
 from tests.support import ONE, gate_of, held, until, waiting
 
 
@@ -263,12 +264,12 @@ def test_a_pool_cannot_be_gated_twice(sync_engine, new_guard):
 def test_a_permit_is_handed_on_only_once_its_connection_is_back(sync_engine, new_guard):
     engine, idle = sync_engine(1), []
     new_guard(engine)
-    gate = gate_of(engine)
+    admission = hooks_of(engine).admission
     with engine.connect():
-        (permit,) = gate.scheduler.permits
-        wake = lambda: idle.append(engine.pool.checkedin())  # noqa: E731
-        now = permit.since
-        gate.ask(Waiter(permit.lane, 1, 0, now, now, wake, lambda: OUTSIDE), now)
+        (holder,) = admission.slots()
+        waiter = Slot(holder.lane, -1, holder.started)
+        waiter.parker = SimpleNamespace(wake=lambda: idle.append(engine.pool.checkedin()))
+        admission.ask(waiter, OUTSIDE)
     assert idle == [1]
 
 

@@ -1,23 +1,20 @@
-"""Tells a burst, which drains by itself, from a queue that keeps growing."""
+"""How long a load waits for a place under `limit=`: through a burst, but not in a growing queue."""
 
 import math
 
 from dbguard._core.policy import LaneSpec
+from dbguard._gate.hold import LASTING
 
-LASTING = 1.0
-"""Seconds for which a queue must grow to be more than a burst. Many periods derive from this."""
 GROWTH = 1.2
 """A queue has grown when it exceeds its last recorded length by this factor. Less is noise."""
 
 
 class Backlog:
-    __slots__ = ("_mark", "grew_at", "moved_at", "outgrown_at", "refused_at", "since")
+    __slots__ = ("_mark", "grew_at", "moved_at", "since")
 
     def __init__(self) -> None:
         self._mark = 0
-        self.since = self.grew_at = self.moved_at = self.refused_at = -math.inf
-        self.outgrown_at = -math.inf
-        """When quick work was last refused because there is more of it than can be served."""
+        self.since = self.grew_at = self.moved_at = -math.inf
 
     def note(self, length: int, now: float) -> None:
         if not length:
@@ -35,18 +32,13 @@ class Backlog:
         age = now - self.since
         return self._mark > 0 and age >= LASTING and now - self.grew_at < age / 4
 
-    def shedding(self, now: float) -> bool:
-        return now - self.refused_at < LASTING
-
-    def gives_up_at(
-        self, spec: LaneSpec, since: float, now: float, stood: float, *, shedding: bool
-    ) -> float:
+    def gives_up_at(self, spec: LaneSpec, since: float, now: float, stood: float) -> float:
         """Return when to refuse a waiter of a protected lane, or infinity if it should stay.
 
         `stood` is when its queue stopped moving, or will count as stopped unless it moves again.
         It is infinite for a waiter that has nothing else to answer with.
         """
         soonest = since + spec.max_wait
-        if spec.wait is not None or shedding or self.keeps_growing(now):
+        if spec.wait is not None or self.keeps_growing(now):
             return soonest
         return max(soonest, stood)

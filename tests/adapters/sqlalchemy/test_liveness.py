@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dbguard._admission.liveness import MISSES, MISSES_ALONE, Call, Peer, View, dead
+from dbguard._adapters.sqlalchemy.liveness import MISSES, MISSES_ALONE, Call, Peer, View, dead
 
 flags = st.booleans()
 

@@ -1,1 +1,0 @@
-"""Who gets a connection, in what order, and who is refused."""

@@ -1,0 +1,74 @@
+"""How a checkout gets its slot when none was kept for it and the gate is not clear."""
+
+from dbguard._core.context import OUTSIDE, RequestContext
+from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.policy import Tier
+from dbguard._core.waiting import Parker, ThreadParker, run_blocking
+from dbguard._gate.admission import Admission
+from dbguard._gate.hold import LASTING
+from dbguard._gate.permit import Slot
+
+
+async def wait(
+    admission: Admission, slot: Slot, request: RequestContext, task_id: int, parker: Parker | None
+) -> Slot:
+    """Return a slot with which to go to the pool, or raise `Overloaded`.
+
+    `parker` is None for sync code on the event loop. If the request changes lane while it waits,
+    or may no longer be refused, it asks again.
+    """
+
+    def unchanged() -> bool:
+        lost_right = slot.refusable and not request.refusable
+        return request.lane is slot.lane.spec and not lost_right
+
+    while slot.stage != "running":
+        _describe(admission, slot, request, task_id)
+        try:
+            if not admission.flags.enforcing:
+                admission.ask(slot, request, can_wait=parker is not None)
+                return slot
+            if parker is None:
+                return _without_waiting(admission, slot, request)
+            if await admission.wait(slot, request, parker, unchanged):
+                return slot
+        except Overloaded as refusal:
+            if parker is None or unchanged():
+                if request is not OUTSIDE:
+                    request.fail(copy_of(refusal))
+                raise
+        slot = admission.take(request.lane, slot.owner, request)
+    return slot
+
+
+def _describe(admission: Admission, slot: Slot, request: RequestContext, task_id: int) -> None:
+    tier = slot.lane.spec.tier
+    # While the database cannot be reached, the checkout would fail here in any case.
+    declared = tier is Tier.PROTECTED or not admission.gate.breaker.closed
+    slot.refusable = declared and request.can_refuse(task_id)
+    begun = request.checkouts or request.admitted or not request.refusable
+    slot.underway = bool(begun) and tier is not Tier.BACKGROUND
+
+
+def _without_waiting(admission: Admission, slot: Slot, request: RequestContext) -> Slot:
+    """Take any connection that is not in use, even one that is kept for another request."""
+    gate, others = admission.gate, [each for each in admission.slots() if not each.idle]
+    if len(others) < gate.capacity and not slot.refusable:
+        slot.caller, slot.keys = request.identity()
+        with admission.locked() as now:
+            gate.force(slot, now)
+        return slot
+    # Only a thread can return a connection while the loop is blocked. The pool would wait for that.
+    if not slot.refusable and any(not (each.permit and each.permit.task_id) for each in others):
+        until = admission.clock() + LASTING
+        flow = admission.wait(slot, request, ThreadParker(), lambda: admission.clock() < until)
+        if run_blocking(flow):
+            return slot
+        raise Overloaded(
+            f"{slot.lane.spec.name} cannot block the event loop any longer. "
+            "Use `def`, or an AsyncEngine."
+        )
+    admission.ask(slot, request, can_wait=False)
+    if slot.stage != "running":
+        raise copy_of(slot.refusal or Overloaded())
+    return slot

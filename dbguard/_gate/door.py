@@ -1,0 +1,154 @@
+"""Where a request gets its slot before it starts, and how that slot reaches its checkouts."""
+
+from collections.abc import Awaitable, Callable
+
+from dbguard._core.context import RequestContext, RouteState
+from dbguard._core.errors import Overloaded
+from dbguard._core.policy import Tier
+from dbguard._core.waiting import Parker
+from dbguard._gate.admission import Admission
+from dbguard._gate.hold import TICK
+from dbguard._gate.permit import Slot
+
+MOST_AHEAD = 8
+"""How many of a route's requests may be on their way to a sync engine without a slot.
+
+Each may end up waiting in a worker thread, and Starlette has 40 of those for all routes.
+"""
+LEARNS = 1 / 8
+"""The weight of one checkout in `RouteState.prompt`, so that a few late ones change nothing."""
+PACE = 1 / 4
+"""The part of its forecast for which a request that will not connect promptly holds its slot."""
+
+
+class Door:
+    """One engine's door. It implements `Entrance`.
+
+    A slot that waits for its checkout keeps a connection from others. So a request keeps its slot
+    only if its route has been seen to connect promptly, and the tick takes back any that stays
+    idle. The same holds between one checkout and the next.
+    """
+
+    def __init__(
+        self, admission: Admission, try_to_connect: Callable[[], Awaitable[None]], *, blocking: bool
+    ) -> None:
+        """`try_to_connect` raises `Overloaded` unless the database can be reached."""
+        self._admission, self._try_to_connect = admission, try_to_connect
+        self.blocking = blocking
+
+    def try_enter(self, request: RequestContext, state: RouteState, last_chance: bool) -> bool:
+        admission, owner = self._admission, request.owner
+        request.idle_since = now = admission.clock()
+        if state.optional or state.door is None:
+            if not self._must_queue(request, state, last_chance):
+                if self.blocking and request.task is not None:
+                    state.ahead.add(owner)
+                    request.door = self
+                return True
+        elif last_chance and not admission.gate.breaker.closed:
+            return False
+        if owner in admission.kept:  # Middleware has used a connection just now.
+            return True
+        if state.is_prompt(request.checkouts):
+            slot = admission.take(state.lane, owner, request)
+            if slot.stage != "running":
+                return False
+            slot.idle, admission.kept[owner], request.door = True, (slot, now), self
+        elif not admission.inspect(lambda gate, _: gate.is_clear(gate.lane(state.lane))):
+            return False
+        request.admitted = True
+        return True
+
+    async def enter(
+        self, request: RequestContext, state: RouteState, last_chance: bool, parker: Parker
+    ) -> None:
+        admission, owner = self._admission, request.owner
+        if request.checkouts and any(each.owner == owner for each in admission.permits()):
+            return  # It would keep its connection from those who are ahead of it.
+        if last_chance and state.door is self and not admission.gate.breaker.closed:
+            checkouts = request.checkouts
+            await self._try_to_connect()
+            self.leave(request, state)
+            request.checkouts = checkouts
+        slot = admission.take(state.lane, owner, request)
+        slot.idle, slot.refusable = True, request.refusable
+        slot.underway = not request.refusable and state.lane.tier is not Tier.BACKGROUND
+        queues = slot.stage != "running"
+        try:
+            if queues and not await admission.wait(
+                slot, request, parker, lambda: self._must_queue(request, state, last_chance)
+            ):
+                return
+        except Overloaded:
+            if state.door is not None and request.refusable:
+                raise
+            return  # It may need no connection, or must not be refused.
+        request.admitted = True
+        if state.is_prompt(request.checkouts):
+            admission.kept[owner], request.door = (slot, admission.clock()), self
+        else:
+            # If the slot went back at once, one free connection would let the whole queue start.
+            try:
+                await parker.park(min(PACE * slot.seconds, TICK) * queues)
+            finally:
+                admission.release(slot)
+        request.idle_since = admission.clock()
+
+    def _must_queue(self, request: RequestContext, state: RouteState, last_chance: bool) -> bool:
+        """Whether to queue here. A request that may need no connection queues at its checkout."""
+        if state.door is not None and not state.several_gates:
+            if last_chance or state.blocks_loop or not state.optional:
+                return True
+        elif state.optional and state.door is None:
+            return False
+        return len(state.ahead) >= MOST_AHEAD
+
+    def claim(self, request: RequestContext, state: RouteState) -> Slot | None:
+        """Note that a checkout begins, and return the slot that was kept for it, if any."""
+        admission, step = self._admission, request.checkouts
+        if step < len(state.prompt) and request.parent is None:
+            gap = (now := admission.clock()) - request.idle_since
+            prompt = gap < TICK or gap < admission.patience(now)
+            state.prompt[step] += LEARNS * (prompt - state.prompt[step])
+        if (kept := admission.kept.pop(request.owner, None)) is None:
+            return None
+        slot, gate = kept[0], admission.gate
+        # Sync code on the loop cannot wait, and may have taken this slot's connection.
+        if slot.lane.spec is not state.lane or len(gate.running) > gate.capacity:
+            admission.release(slot)
+            return None
+        slot.idle, request.door = False, None
+        return slot
+
+    def note_use(self, request: RequestContext, state: RouteState, *, on_loop: bool) -> None:
+        """Remember that the route's requests come to this engine."""
+        if not request.checkouts or state.door is None:
+            state.several_gates |= state.door not in (None, self)
+            state.optional |= state.several_gates
+            state.door = self
+        state.blocks_loop |= self.blocking and on_loop
+
+    def returned(self, slot: Slot) -> None:
+        """Keep the slot of a connection that has come back for the next checkout, or release it."""
+        admission, request = self._admission, slot.request()
+        state = None if request is None or request.parent is not None else request.stage
+        if request is not None and state is not None and state.lane is slot.lane.spec:
+            request.idle_since = now = admission.clock()
+            # Background work gives way to requests between its transactions.
+            if (
+                state.is_prompt(request.checkouts)
+                and state.lane.tier is not Tier.BACKGROUND
+                and slot.refusal is None
+                and admission.kept.setdefault(request.owner, kept := (slot, now)) is kept
+            ):
+                slot.idle, request.door = True, self
+                return
+        admission.release(slot)
+
+    def leave(self, request: RequestContext, state: RouteState) -> None:
+        request.door = None
+        state.ahead.discard(request.owner)
+        if 0 < request.checkouts < len(state.prompt):
+            state.prompt[request.checkouts] *= 1 - LEARNS
+        if (kept := self._admission.kept.pop(request.owner, None)) is not None:
+            self._admission.release(kept[0])

@@ -1,0 +1,29 @@
+"""What an engine's adapter has lately seen of its database."""
+
+import math
+from dataclasses import dataclass
+
+from dbguard._core.policy import SLOW
+from dbguard._gate.permit import Permit
+
+
+@dataclass(slots=True)
+class Health:
+    """Any thread may write these without a lock, since a race only loses one reading."""
+
+    lost_at: float = -math.inf
+    """When a connection last failed, or could not be opened."""
+    full_at: float = -math.inf
+    """When the server last allowed no more connections."""
+    answered_began: float = -math.inf
+    """The latest start of any statement or ping that has been answered."""
+    ping: float = 0.0
+    """The seconds that the last ping took."""
+    pinged_at: float = -math.inf
+
+    def has_overtaken(self, permit: Permit, now: float) -> bool:
+        """Whether later work has been answered, so that this hold is no victim of a stall.
+
+        A hold that only queued ends soon after the work behind it, so it gets a moment for that.
+        """
+        return self.answered_began > permit.since + SLOW / 2 and now - permit.since > 2 * SLOW
