@@ -60,6 +60,8 @@ class RouteState:
         self.door: Entrance | None = None
         """The door of the engine that the route's requests use first."""
         self.several_gates = False
+        self.in_doubt = 0
+        """How many more requests must come to `door` before we trust that all others will."""
         self.blocks_loop = False
         """The route has used a sync engine on the event loop."""
         self.optional = False

@@ -5,7 +5,7 @@ from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Tier
 from dbguard._core.waiting import Parker, ThreadParker, run_blocking
 from dbguard._gate.admission import Admission
-from dbguard._gate.hold import LASTING
+from dbguard._gate.hold import LASTING, TICK
 from dbguard._gate.permit import Slot
 
 
@@ -39,6 +39,18 @@ async def wait(
                 raise
         slot = admission.take(request.lane, slot.owner, request)
     return slot
+
+
+async def spare_the_reserve(admission: Admission, parker: Parker) -> None:
+    """Give a critical request a moment to answer, before a task that it has started checks out.
+
+    If the request does not await that task, the task is then background work.
+    """
+    gate = admission.gate
+    if admission.flags.enforcing and (
+        gate.waiting or len(gate.running) >= gate.capacity - gate.reserve
+    ):
+        await parker.park(TICK)
 
 
 def _describe(admission: Admission, slot: Slot, request: RequestContext, task_id: int) -> None:

@@ -15,6 +15,8 @@ MOST_AHEAD = 8
 
 Each may end up waiting in a worker thread, and Starlette has 40 of those for all routes.
 """
+TRUSTED_AFTER = 20
+"""In an app with several engines, the requests that show which engine a route's reads use."""
 LEARNS = 1 / 8
 """The weight of one checkout in `RouteState.prompt`, so that a few late ones change nothing."""
 PACE = 1 / 4
@@ -35,17 +37,19 @@ class Door:
         """`try_to_connect` raises `Overloaded` unless the database can be reached."""
         self._admission, self._try_to_connect = admission, try_to_connect
         self.blocking = blocking
+        self.alone = True
+        """This is the guard's only engine, so no request can be meant for another."""
 
     def try_enter(self, request: RequestContext, state: RouteState, last_chance: bool) -> bool:
         admission, owner = self._admission, request.owner
         request.idle_since = now = admission.clock()
-        if state.optional or state.door is None:
-            if not self._must_queue(request, state, last_chance):
-                if self.blocking and request.task is not None:
-                    state.ahead.add(owner)
-                    request.door = self
-                return True
-        elif last_chance and not admission.gate.breaker.closed:
+        unsure = state.optional or state.in_doubt or state.door is None
+        if unsure and not self._must_queue(state, last_chance):
+            if self.blocking and request.task is not None:
+                state.ahead.add(owner)
+                request.door = self
+            return True
+        if last_chance and not admission.gate.breaker.closed:
             return False
         if owner in admission.kept:  # Middleware has used a connection just now.
             return True
@@ -76,7 +80,7 @@ class Door:
         queues = slot.stage != "running"
         try:
             if queues and not await admission.wait(
-                slot, request, parker, lambda: self._must_queue(request, state, last_chance)
+                slot, request, parker, lambda: self._must_queue(state, last_chance)
             ):
                 return
         except Overloaded:
@@ -94,10 +98,10 @@ class Door:
                 admission.release(slot)
         request.idle_since = admission.clock()
 
-    def _must_queue(self, request: RequestContext, state: RouteState, last_chance: bool) -> bool:
+    def _must_queue(self, state: RouteState, last_chance: bool) -> bool:
         """Whether to queue here. A request that may need no connection queues at its checkout."""
         if state.door is not None and not state.several_gates:
-            if last_chance or state.blocks_loop or not state.optional:
+            if last_chance or state.blocks_loop or not (state.optional or state.in_doubt):
                 return True
         elif state.optional and state.door is None:
             return False
@@ -110,6 +114,8 @@ class Door:
             gap = (now := admission.clock()) - request.idle_since
             prompt = gap < TICK or gap < admission.patience(now)
             state.prompt[step] += LEARNS * (prompt - state.prompt[step])
+        if state.in_doubt and not step:
+            state.in_doubt -= 1
         if (kept := admission.kept.pop(request.owner, None)) is None:
             return None
         slot, gate = kept[0], admission.gate
@@ -122,9 +128,10 @@ class Door:
 
     def note_use(self, request: RequestContext, state: RouteState, *, on_loop: bool) -> None:
         """Remember that the route's requests come to this engine."""
-        if not request.checkouts or state.door is None:
+        if state.door is None or not (request.checkouts or state.door is self):
             state.several_gates |= state.door not in (None, self)
             state.optional |= state.several_gates
+            state.in_doubt = TRUSTED_AFTER * (not self.alone)
             state.door = self
         state.blocks_loop |= self.blocking and on_loop
 

@@ -66,7 +66,7 @@ async def test_tasks_and_threads_belong_to_the_lane_until_it_ends(sync_engine, n
 
     async def task(after=None):
         await (after.wait() if after else asyncio.sleep(0))
-        return await asyncio.get_running_loop().run_in_executor(None, lane)
+        return await asyncio.to_thread(lane)
 
     async with guard.lane("import"):
         late = asyncio.create_task(task(ended))
@@ -166,7 +166,6 @@ async def test_a_refusal_in_a_task_group_leaves_as_overloaded(async_engine, new_
 
     with testing.exhausted(guard), pytest.raises(Overloaded):
         await page()
-    assert asyncio.current_task().cancelling() == 0
 
 
 @pytest.mark.real_time

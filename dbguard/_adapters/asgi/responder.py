@@ -58,9 +58,12 @@ class Responder:
                 if self._at_endpoint:
                     flags, unsafe = request.table.flags, request.unsafe
                     keeps = unsafe and bool((own := request.route.fallback) and own.reads_request)
-                    queues = flags.enforcing and (
-                        flags.exhausted
-                        or not request.enters_at_once(unsafe and request.is_last_chance)
+                    last_chance = unsafe and request.is_last_chance
+                    # A read must pass any middleware of its route's own before it is refused.
+                    queues = (
+                        flags.enforcing
+                        and (last_chance or request.route.inside)
+                        and (flags.exhausted or not request.enters_at_once(last_chance))
                     )
                     if keeps or (queues and unsafe):
                         receive = Recorder(receive, keeps=keeps)

@@ -58,7 +58,7 @@ class Engines:
         """The keys of `_reserves`, as a tuple that can be read without the lock."""
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._any_critical = False
+        self._any_critical = self._adopts = False
 
     def attach(
         self, engine: Engine, capacity: int | None, reserve: int | None, name: str | None
@@ -88,12 +88,14 @@ class Engines:
             self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
+            for each in self._reserves:
+                each.door.alone = len(self._reserves) == 1 and not self._adopts
 
     def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
         """Attach an engine during a checkout. A failure is logged, so the checkout goes on."""
         if engine.dialect in self._passed_over or hooks_of(engine) is not None:
             return
-        bound = pools.bound(engine.pool)
+        bound, self._adopts = pools.bound(engine.pool), True
         try:
             self.attach(
                 engine, min(capacity, bound) if capacity and bound else capacity, reserve, None

@@ -167,7 +167,12 @@ class Hooks:
             else:
                 if state.door is not door or (blocking and task_id):
                     door.note_use(request, state, on_loop=bool(task_id))
-                owner, slot = request.owner, door.claim(request, state)
+                owner = request.owner
+                other_task = task_id and request.task is not None and task_id != id(request.task)
+                if other_task and state.lane.tier is Tier.CRITICAL and not blocking:
+                    errands.wait(checkout.spare_the_reserve(admission, errands.parker()))
+                    state = request.stage or OUTSIDE.route_state
+                slot = door.claim(request, state)
             if slot is None:
                 slot = admission.take(state.lane, owner, request)
                 if slot.stage != "running":

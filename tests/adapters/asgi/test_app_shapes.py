@@ -389,14 +389,14 @@ async def test_the_middleware_of_an_outer_app_sees_the_loads_of_a_mounted_one(ap
         assert [(await http.get(f"http://{host}/api/name")).json() for host in "ab"] == ["a", "b"]
 
 
-async def test_a_commit_in_an_executor_is_seen(app, http, engine, guarded):
+async def test_a_commit_in_another_thread_is_seen(app, http, engine, guarded):
     def write():
         with engine.begin() as connection:
             connection.execute(INSERT)
 
     @app.post("/orders")
     async def order():
-        await asyncio.get_running_loop().run_in_executor(None, write)
+        await asyncio.to_thread(write)
         with exhausted(engine), contextlib.suppress(Exception):
             query(engine)
         return Response(status_code=409)

@@ -196,11 +196,11 @@ async def test_a_fallback_never_hides_a_bug(shop):
             pass
         return 1 / 0
 
+    with pytest.raises(ZeroDivisionError):
+        await refused(shop)
     for _ in range(10):
         with pytest.raises(sa.exc.OperationalError, match="no such table"):
             await shop.get("/page")
-    with pytest.raises(ZeroDivisionError):
-        await refused(shop)
     assert all(lane.breaker.closed for lane in gate_of(shop.engine).lanes.values())
     assert shop.requests("GET /page", "failed") == 11
 
@@ -212,9 +212,11 @@ async def test_nothing_is_replaced_once_the_response_has_started(shop):
 
     shop.app.get("/page")(lambda: StreamingResponse(parts()))
     shop.guard.protect("/page", fallback=[], wait=0)
-    assert (await shop.get("/page")).text == "first1"
     async with client(shop.app, raise_app_exceptions=False) as http, shop.exhausted():
         assert (await http.get("/page")).text == "first"
+        # The route is now known to need a connection, so the next request is refused in time.
+        assert (await http.get("/page")).json() == []
+    assert (await shop.get("/page")).text == "first1"
 
 
 @pytest.mark.parametrize("how", ["commit", "autocommit", "raw", "text"])
@@ -400,6 +402,6 @@ async def test_an_open_breaker_spares_an_app_that_is_known_to_need_the_database(
         breaker.failed(clock(), clock(), "down")
     answers = [await shop.get("/page") for _ in range(30)]
     assert {(a.status_code, "retry-after" in a.headers) for a in answers} == {(503, True)}
-    assert (len(entered), shop.requests("GET /page", "refused")) == (21 if needed else 31, 30)
+    assert (len(entered), shop.requests("GET /page", "refused")) == (1 if needed else 31, 30)
     clock.skip(1)
     assert (await shop.get("/page")).json() == 1

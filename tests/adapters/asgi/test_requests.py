@@ -20,6 +20,9 @@ from dbguard import GuardMiddleware, Overloaded, Public, testing
 from tests.adapters.asgi.conftest import INSERT, Guarded, how
 from tests.support import client, lifespan, until
 
+only_async = pytest.mark.parametrize("site", ["async"], indirect=True)
+"""A worker thread does not show which task has started it."""
+
 
 def passing(app):
     app.middleware("http")(lambda request, call_next: call_next(request))
@@ -90,6 +93,7 @@ async def test_a_helper_that_is_sometimes_forgotten_stays_critical_when_awaited(
     assert await forgotten[0] == 1
 
 
+@only_async
 async def test_a_forgotten_task_of_a_quick_critical_request_leaves_the_reserve(site):
     forgotten = []
 
@@ -186,6 +190,8 @@ async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cac
     async def page():
         await (SEEN | UNSEEN)[way](site.write)
 
+    await site.get("/page?first")  # This shows that the route needs a connection.
+    orders = site.orders()
     async with site.full():
         began = clock()
         assert how(await site.get("/page")) == "fallback"
@@ -193,7 +199,7 @@ async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cac
         await asyncio.sleep(0.5)
         assert site.waiting() == 0
     await asyncio.sleep(1)
-    assert site.orders() == 0
+    assert site.orders() == orders
 
 
 @pytest.mark.parametrize("way", SEEN)
@@ -213,6 +219,7 @@ async def test_the_app_can_catch_the_refusal_of_a_task(site, way):
 @pytest.mark.parametrize("cache", [None, Public(60)])
 @pytest.mark.parametrize("then", ["returns", "sleeps", "queries", "streams"])
 @pytest.mark.parametrize("calls_cached", [False, True])
+@only_async
 async def test_a_forgotten_task_keeps_its_write(site, then, cache, calls_cached):
     tasks = []
 
@@ -288,7 +295,7 @@ async def test_a_forgotten_task_of_middleware_neither_loses_its_write_nor_spoils
 
     site.app.get("/page")(site.guard.protect(cache=Public(60), wait=0)(site.query))
     await site.get("/page")
-    with testing.exhausted(site.guard):
+    async with site.full():
         assert [how(await site.get("/page")) for _ in range(3)] == [200] * 3
     await asyncio.gather(*tasks)
     assert site.orders() == 4

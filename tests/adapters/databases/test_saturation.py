@@ -143,3 +143,16 @@ async def test_a_tiny_pool_serves_a_burst_and_puts_orders_first(open_shop, serve
     go.set()
     assert {answer.status_code for answer in await asyncio.gather(order, *reports)} == {200}
     assert (served[:2], held(shop.engine)) == (["report", "orders"], 0)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_job_with_no_connection_yet_waits_while_the_server_is_full(
+    open_shop, postgresql, driver, sync_engine
+):
+    postgresql.execute(f"CREATE USER one_{driver} CONNECTION LIMIT 1")
+    shop = open_shop(sa.make_url(postgresql.url(driver)).set(username=f"one_{driver}"))
+    own_url = sa.make_url(postgresql.url()).set(username=f"one_{driver}")
+    with sync_engine(None, own_url, poolclass=sa.NullPool).connect():
+        run = asyncio.create_task(shop.guard.job("export")(shop.query)())
+        await asyncio.sleep(1)
+    assert await run == 1

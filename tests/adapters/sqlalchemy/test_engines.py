@@ -104,7 +104,7 @@ def test_the_garbage_collector_may_return_a_connection_inside_the_gate(sync_engi
     new_guard(engine)
     leak = [engine.connect()]
     leak.append(leak)
-    with hooks_of(engine).admission._locked():
+    with hooks_of(engine).admission.locked():
         del leak
         gc.collect()
     assert held(engine) == 0
