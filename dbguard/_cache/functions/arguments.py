@@ -64,6 +64,7 @@ class Arguments:
 
     def _text(self, name: str, value: Any, writer: KeyWriter) -> str:
         if name in self.ignored:
+            writer.objects.append(value)  # It may be a session with uncommitted changes.
             return "_"
         if name == self._gathers:
             value = {k: v for k, v in value.items() if k not in self.ignored}
@@ -87,7 +88,8 @@ class Arguments:
 def _by_fields(name: str, value: Any, named: list[str], writer: KeyWriter) -> str:
     try:
         found = [string.Formatter().get_field(field, (), {name: value})[0] for field in named]
-        return f"<{type(value).__module__}.{type(value).__qualname__}>{writer.text(found)}"
+        kind = f"<{type(value).__module__}.{type(value).__qualname__}>"
+        return f"{kind}{writer.text(found)}list()"  # Stored keys have that empty list.
     except (NotPlain, AttributeError, LookupError):
         raise Uncacheable(
             f"key= names a field that its argument {name!r} lacks, or that is not a plain value"
