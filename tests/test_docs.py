@@ -100,6 +100,34 @@ async def test_the_five_lines(examples, run, sync_engine):
             assert degraded(await http.get("/feed/rome")) == ("fallback", {"items": []})
 
 
+@checks("docs/deploying.md")
+async def test_the_probe_passes_in_an_overload_and_fails_once_leaks_fill_the_pool(examples, run):
+    main, done, leaked = run(*examples), asyncio.Event(), []
+
+    async def slow():
+        with main.engine.connect():
+            await done.wait()
+
+    async def leak():
+        leaked.append(main.engine.connect())
+
+    main.app.get("/slow")(slow)
+    for number in range(5):
+        main.app.get(f"/leak/{number}")(leak)
+    async with serving(main.app) as http:
+        overload = asyncio.gather(*(http.get("/slow") for _ in range(20)))
+        await asyncio.sleep(5)
+        assert (await http.get("/alive")).status_code == 200
+        done.set()
+        await overload
+        for number in range(5):
+            await http.get(f"/leak/{number}")
+        await asyncio.sleep(1)
+        assert (await http.get("/alive")).status_code == 503
+    for connection in leaked:
+        connection.close()
+
+
 @checks("docs/getting-started.md")
 async def test_getting_started(examples, run):
     async with serving(run(*examples).app) as http:

@@ -27,7 +27,7 @@ class Overloaded(Exception):
         reason: ``timeout`` (waited too long), ``breaker`` (a breaker is open), ``full`` (could
             not wait at all), ``unreachable`` (no answer from the database), ``deadline``
             (a statement or a load ran too long), ``cancelled`` (a slow read made room for
-            others), ``gone`` (its client has left), ``hot-row`` (too many wait for one row),
+            others), ``gone`` (its client has left),
             ``stopped`` (a job's run must end) or ``skipped`` (a call of a job, or a degraded
             lane, was not run).
         retry_after: Seconds after which another attempt makes sense.

@@ -198,11 +198,14 @@ class Admission:
     def sample(self, kind: Hashable, seconds: float) -> None:
         self.soon(lambda _: self.gate.sample(kind, seconds))
 
-    def sheds(self, spec: LaneSpec) -> bool:
-        """Whether the gate is refusing the lane's work."""
-        return self.inspect(
-            lambda gate, now: spec in gate.lanes and gate.sheds(gate.lanes[spec], now)
-        )
+    def sheds(self, spec: LaneSpec, or_queues: bool) -> bool:
+        """Whether the gate is refusing the lane's work, or with `or_queues`, holding it back."""
+        with self.locked() as now:
+            gate = self.gate
+            if (lane := gate.lanes.get(spec)) is None:
+                return False
+            queues = or_queues and lane.waiting > 0 and gate.cost(lane)[0] > SLOW
+            return queues or gate.sheds(lane, now)
 
     def keep_up(self) -> Gate:
         return self.inspect(lambda gate, _: gate)

@@ -8,7 +8,6 @@ from fastapi import WebSocket
 from fastapi.responses import StreamingResponse
 
 from tests.adapters.asgi.conftest import how
-from tests.support import until
 
 
 @pytest.fixture
@@ -90,22 +89,3 @@ async def test_a_quick_route_is_served_while_two_others_keep_connections(site, h
             await asyncio.sleep(0.1)
         hold.start(start())
     await asyncio.sleep(15)
-
-
-async def test_the_manuals_probe_passes_in_an_overload_and_fails_once_leaks_fill_the_pool(
-    site, leak
-):
-    def is_stuck():
-        seen = site.guard.snapshot()
-        return any(
-            sum(h.leaked for h in seen.holders if h.engine == e.name) >= e.capacity - e.reserve
-            for e in seen.engines
-        )
-
-    async with site.full():
-        await asyncio.sleep(5)
-        assert not is_stuck()
-    for number in range(4):
-        site.app.get(f"/leak/{number}")(leak)
-        await site.get(f"/leak/{number}")
-    await until(is_stuck)
