@@ -135,7 +135,8 @@ def afflict(case, routes, make):
 
 
 def slow_routes(app, case, routes, rate, make):
-    afflict(case, routes, lambda _: {"innocent": False, **make()})
+    """Replace the traffic of some routes."""
+    case.requests = [r for r in case.requests if r.due < FAULT_AT or r.route not in routes]
     strike(app, case, rate, lambda: {"route": app.chance.choice(routes), **make()})
 
 

@@ -1,14 +1,20 @@
 """One engine's gate, which joins the forecast, the queue, reclaim, capacity and the breakers."""
 
 import math
+from collections import Counter, deque
 from collections.abc import Hashable
 from functools import partial
 from typing import Protocol
 
 from dbguard._core.errors import Overloaded, Reason
-from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.policy import LONGEST_QUEUE, LaneSpec, Tier
 from dbguard._gate.breaker import WINDOW, Breaker, State
-from dbguard._gate.hold import LASTING, TICK, Hold, Lane
+from dbguard._gate.capacity import Capacity
+from dbguard._gate.demand import Demand
+from dbguard._gate.forecast import Forecast
+from dbguard._gate.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
+from dbguard._gate.queue import Queue
+from dbguard._gate.room import Room, worth
 
 
 class Effects(Protocol):
@@ -40,16 +46,29 @@ class Gate:
         self.reserve_is_fixed = False
         self.share = math.inf
         """How many connections the fleet lets this worker's costly work hold."""
+        self.others = 0
+        """How many connections costly work holds in other workers."""
+        self.lag = 0.0
+        """Seconds by which this process is running late."""
         self.silent = False
         """The database answers nothing at all, so protected work is refused without waiting."""
-        self.lanes: dict[LaneSpec, Lane] = {}
-        self.running: dict[Hold, None] = {}
-        self.waiting: dict[Hold, None] = {}
-        self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
-        self.pressed = self.overloaded = False
         self.due = -math.inf
         """When the next tick should run."""
+        self.lanes: dict[LaneSpec, Lane] = {}
+        self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
         self._effects = effects
+        self._forecast = Forecast()
+        self._demand = Demand(self._forecast)
+        self._queue = Queue()
+        self._room = Room(size, self._forecast, self._demand)
+        self._capacity = Capacity(effects.budget_changed)
+        self.running, self.waiting = self._room.running, self._queue.waiting
+        self._ended: deque[Hold] = deque(maxlen=4 * BATCH)
+        self._owners: dict[int, int] = {}
+        self._wary = False
+        """Who sent a request may decide whether it starts."""
+        self._tripped: set[Lane] = set()
+        self._ticked_at = self._returned_at = self._grows_at = -math.inf
 
     def lane(self, spec: LaneSpec) -> Lane:
         if (lane := self.lanes.get(spec)) is None:
@@ -59,53 +78,83 @@ class Gate:
 
     def is_clear(self, lane: Lane) -> bool:
         """Whether any request of `lane` could have a connection now, whoever sent it."""
-        room = self.capacity - (0 if lane.critical else self.reserve)
-        return len(self.running) < room and lane.held < lane.limit and not self.waiting
+        return (
+            len(self.running) < self.capacity - self.reserve - 1
+            and lane.held < lane.limit
+            and self.breaker.closed
+            and not (self.waiting or self._wary or self.silent)
+            and self.share == self._capacity.budget == math.inf
+        )
 
     def take(self, hold: Hold) -> bool:
         """Start `hold` if its lane is clear. Otherwise the adapter must identify it and `ask`."""
         if not self.is_clear(hold.lane):
             return False
-        self._start(hold, hold.asked)
+        self.force(hold, hold.asked)
+        self._demand.arrivals.append(hold)
         return True
+
+    def force(self, hold: Hold, now: float) -> None:
+        """Start `hold`, whatever the limits."""
+        if hold.line is not None:
+            self._queue.remove(hold)
+            hold.lane.moved_at = now
+        hold.stage, hold.started = "running", now
+        self.running[hold] = None
+        hold.lane.held += 1
+        self._owners[hold.owner] = self._owners.get(hold.owner, 0) + 1
 
     def ask(self, hold: Hold, now: float, *, can_wait: bool = True) -> None:
         """Start, refuse or queue `hold`, as its stage then shows."""
-        hold.identified = True
-        if hold.refusable and not self.breaker.closed and not self.observing:
-            if not self.breaker.start_probe(hold.owner, now):
-                return self._refuse(hold, "breaker", "met an open breaker", now)
-        if self.is_clear(hold.lane) or (not can_wait and len(self.running) < self.capacity):
-            return self._start(hold, now)
-        if not (can_wait or self.observing):
-            return self._refuse(hold, "full", "cannot block the event loop to wait", now)
-        hold.stage = "waiting"
-        self.waiting[hold] = None
-        hold.lane.waiting += 1
-        return self._dispatch(now, hold)
+        self.tick(now)
+        lane = hold.lane
+        hold.stage, hold.nested = "waiting", hold.owner in self._owners
+        self._forecast.mark(hold)
+        self._line_up(hold)
+        self._demand.arrivals.append(hold)
+        probing = not self.breaker.closed and self.breaker.start_probe(hold.owner, now)
+        if hold.refusable and not (self.breaker.closed or probing):
+            self._refuse(hold, "breaker", now)
+        elif hold.refusable and self.silent and lane.spec.tier is Tier.PROTECTED:
+            self._refuse(hold, "unreachable", now)
+        elif can_wait:
+            self._dispatch(now, hold)
+        elif len(self.running) >= self.capacity or (hold.refusable and lane.held >= lane.limit):
+            self._refuse(hold, "full", now)
+        else:
+            self.force(hold, now)
+        if hold.stage != "waiting" or hold.refusal is not None:
+            return
+        if hold.refusable and hold.costly and not lane.breaker.closed:
+            self._refuse(hold, "breaker", now)
+        elif hold.refusable and len(self.waiting) > LONGEST_QUEUE * (1 if hold.costly else 2):
+            self._refuse(hold, "full", now)
+        else:
+            self._queue.review_at(hold, now + TICK)
 
     def release(self, hold: Hold, now: float) -> None:
         """Take back a hold whose connection has returned. A second call does nothing."""
+        if hold.stage == "running":
+            self._ended.append(hold)
+            self._returned_at = now
         self.leave(hold, now)
 
     def leave(self, hold: Hold, now: float) -> None:
         """Take back a hold that never used a connection, at any stage, and learn nothing."""
-        if hold.stage == "waiting":
-            self._dequeue(hold)
-        elif hold.stage == "running":
+        if hold.stage == "running":
             del self.running[hold]
             hold.lane.held -= 1
+            if left := self._owners.pop(hold.owner) - 1:
+                self._owners[hold.owner] = left
+        elif hold.stage == "waiting":
+            self._queue.remove(hold)
         else:
             return
         hold.stage, hold.ended = "ended", now
-        self._dispatch(now)
-
-    def abandon(self, hold: Hold, now: float) -> None:
-        """Note that the hold's client has gone. A waiter that may be refused is refused."""
-        hold.gone = True
-        if hold.stage == "waiting" and hold.refusable and not self.observing:
-            self._refuse(hold, "gone", "lost its client while it waited", now)
-            self._effects.wake(hold)
+        if not self.breaker.closed:
+            self.breaker.abandon_probe(hold.owner)
+        if self.waiting:
+            self._dispatch(now)
 
     def connected(self, hold: Hold, now: float) -> None:
         """Note that the pool gave `hold` a connection.
@@ -113,8 +162,8 @@ class Gate:
         This is needed only in observe mode, and while the engine's breaker is not closed.
         """
         if hold.stage == "waiting":
-            self._dequeue(hold)
-            self._start(hold, now)
+            hold.refusal = None
+            self.force(hold, now)
         self.breaker.succeeded(hold.started, now)
 
     def unreachable(self, began: float, cause: str, now: float) -> None:
@@ -123,92 +172,230 @@ class Gate:
 
     def overran(self, hold: Hold, cause: str, now: float) -> None:
         """Count a deadline, or a timeout of the pool or a pooler, against the lane's breaker."""
-        hold.lane.breaker.failed(hold.asked, now, cause)
+        lane, hold.overran = hold.lane, True
+        lane.refused_at = now
+        if lane.spec.sheddable:
+            lane.breaker.failed(hold.asked, now, cause)
+            self._tripped.add(lane)
 
     def server_full(self, connections: int, now: float) -> None:
         """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
+        self.capacity, self._grows_at = max(1, min(self.capacity, connections)), now + LASTING
 
     def sample(self, kind: Hashable, seconds: float) -> None:
         """Record the time of a cheap statement. Those of one `kind` normally take about as long."""
+        self._capacity.sample(kind, seconds)
 
     def tick(self, now: float) -> None:
         """Work out the forecasts and act on them. It does nothing before `due`."""
         if now < self.due:
             return
+        passed = min(now - self._ticked_at, FOR_GOOD)
         self.due = now + TICK
-        for hold in list(self.waiting):
-            if now >= self.deadline(hold) and not self.observing:
-                self._refuse(hold, "timeout", f"waited {now - hold.asked:.1f} s", now)
-                self._effects.wake(hold)
+        self._estimate(passed, now)
+        self._ticked_at = now
+        used, queued = self.costly
+        most = math.inf if self.others else self.capacity
+        wanted = bool(queued or self.others)
+        self._capacity.review(used + self.others, most, now, wanted=wanted, lag=self.lag)
+        if self.capacity < self.size and now >= self._grows_at > -math.inf:
+            self.capacity, self._grows_at = self.capacity + 1, now + LASTING
+        for hold in self._queue.due(now):
+            self._review(hold, now)
+        if self.waiting:
+            self._dispatch(now)
+            self._make_room(now)
+        for lane in [lane for lane in self._tripped if now - lane.refused_at > LASTING]:
+            self._tripped.remove(lane)
+            if not lane.breaker.closed:
+                lane.breaker.close(now)
 
     def deadline(self, hold: Hold) -> float:
         """When a tick will refuse this waiter, by what is known now."""
-        spec = hold.lane.spec
-        if hold.refusable and spec.tier is Tier.PROTECTED:
-            return hold.asked + spec.max_wait
-        return hold.asked + self.pool_timeout
+        lane, spec = hold.lane, hold.lane.spec
+        if spec.tier is Tier.BACKGROUND and not hold.nested:
+            return max(hold.asked, self._returned_at) + max(self.pool_timeout, FAR * FOR_GOOD)
+        timeout = hold.asked + self.pool_timeout
+        if not (hold.refusable and spec.tier is Tier.PROTECTED):
+            return timeout
+        soonest = hold.asked + spec.max_wait
+        if spec.wait is not None:
+            return soonest
+        if hold.costly and (self.overloaded or lane.refused_at > hold.asked - LASTING):
+            patience = soonest
+        elif hold.has_fallback:
+            patience = min(max(soonest, lane.moved_at + LATE), hold.asked + LASTING)
+        else:
+            patience = hold.asked + (LATE if self.overloaded else 2 * LASTING)
+        return min(patience + self.lag, timeout)
 
     def sheds(self, lane: Lane, now: float) -> bool:
         """Whether the lane's work is being refused, so that a stale copy should stand in."""
-        return now - lane.refused_at < LASTING or not self.breaker.closed
+        return now - lane.refused_at < LASTING or not self.breaker.closed or self.silent
+
+    @property
+    def pressed(self) -> bool:
+        return self._demand.pressed
+
+    @property
+    def overloaded(self) -> bool:
+        return self._demand.overloaded
+
+    @property
+    def delayed(self) -> bool:
+        """Whether cheap statements are late by enough for users to notice."""
+        return self._capacity.delay >= NOTICEABLE
 
     @property
     def idle(self) -> bool:
         """Whether ticks may stop until the next hold."""
-        return not (self.running or self.waiting)
+        busy = self.running or self.waiting or self._ended or self._demand.arrivals
+        return not (busy or self._tripped or self._wary or self.budget < math.inf)
 
     @property
     def wants_sample(self) -> bool:
         """Whether costly work is running, so that a ping on each tick or two would be of use."""
-        return False
+        return self.costly[0] + self.others > 1 or self.budget < math.inf
 
     @property
     def budget(self) -> float:
-        """How many connections this worker has found that its costly work may hold."""
-        return math.inf
+        """How many connections this worker has found that costly work may hold."""
+        return self._capacity.budget
 
     @property
     def costly(self) -> tuple[int, int]:
         """How many costly holds are running, and how many are waiting."""
-        return 0, 0
+        now = self._ticked_at
+        active = (
+            hold for hold in list(self.running) if hold.executing or not hold.is_for_good(now)
+        )
+        return sum(worth(hold, now) > LATE for hold in active), self._queue.costly
 
     def cost(self, lane: Lane) -> tuple[float, float]:
         """The seconds that the lane's holds take now, blamed ones aside, and in calm times."""
-        return 0.0, 0.0
+        route = self._forecast.routes[lane]
+        return route.cost, route.usual
 
     def limit(self, lane: Lane) -> int:
         """How many connections the lane's ordinary requests may hold now."""
-        return int(min(lane.limit, self.capacity - (0 if lane.critical else self.reserve)))
+        most = min(lane.limit, self.capacity - (0 if lane.critical else self.reserve))
+        if (cost := self.cost(lane)[0]) > LATE and not lane.critical:
+            most = min(most, self.budget, self._room.allowance(cost) if self.pressed else most)
+        return max(1, int(most))
 
     def blamed(self) -> dict[Hashable, float]:
         """The callers and keys that are to blame, with the seconds that each adds to a hold."""
-        return {}
+        return dict(self._forecast.blamed)
 
-    def _start(self, hold: Hold, now: float) -> None:
-        hold.stage, hold.started = "running", now
-        self.running[hold] = None
-        hold.lane.held += 1
+    def _estimate(self, passed: float, now: float) -> None:
+        forecast, demand = self._forecast, self._demand
+        while self._ended:
+            hold = self._ended.popleft()
+            hold.lane.waits.add(hold.started - hold.asked)
+            hold.lane.holds.add(hold.ended - hold.started)
+            forecast.learn(hold, calm=not demand.pressed)
+            hold.lane.breaker.successes += not hold.overran
+            self.breaker.successes += 1
+        for hold in self.running:
+            if not hold.identified and now - hold.started >= TICK:
+                self._effects.identify(hold)
+                forecast.mark(hold)
+        forecast.refit(self.running, self._queue.keys, now)
+        demand.measure(self.capacity, self._queue, passed, now)
+        for hold in self.running:
+            demand.appraise(hold)
+        unusual = any(hold.unusual and hold.costly for hold in self.running)
+        self._wary = unusual or demand.pressed or bool(forecast.blamed)
 
-    def _dequeue(self, hold: Hold) -> None:
-        del self.waiting[hold]
-        hold.lane.waiting -= 1
+    def _line_up(self, hold: Hold) -> None:
+        self._demand.appraise(hold)
+        self._queue.put(hold)
 
-    def _refuse(self, hold: Hold, reason: Reason, event: str, now: float) -> None:
+    def _review(self, hold: Hold, now: float) -> None:
+        """Refuse a waiter, or price it again. The longer it has waited, the less often."""
+        deadline = self.deadline(hold)
+        if hold.refusable and hold.gone:
+            self._refuse(hold, "gone", now, wake=True)
+        elif hold.refusable and self.breaker.state == "open":
+            self._refuse(hold, "breaker", now, wake=True)
+        elif now >= deadline:
+            self._refuse(hold, "timeout", now, wake=True)
         if hold.stage == "waiting":
-            self._dequeue(hold)
-        lane = hold.lane
-        message = f'{lane.spec.name} {event} for a connection to "{self.name}".'
-        hold.stage, hold.refusal = "refused", Overloaded(message, reason)
-        lane.refused, lane.refused_at = lane.refused + 1, now
+            self._line_up(hold)
+            pause = min(max(TICK / 2, (now - hold.asked) / 4), LASTING)
+            self._queue.review_at(hold, min(now + pause, deadline if deadline > now else math.inf))
 
     def _dispatch(self, now: float, asking: Hold | None = None) -> None:
-        if self.observing:
+        """Start waiters while any may start."""
+        room = self._room
+        room.capacity, room.fixed = self.capacity, self.reserve_is_fixed
+        room.reserve = min(self.reserve, self.capacity - 1)
+        while self.waiting and len(self.running) < self.capacity and not self.observing:
+            heads = self._queue.heads(now, overloaded=self._demand.overloaded)
+            hold = next((head for head in heads if self._may_start(head, now)), None)
+            if hold is None:
+                return
+            self.force(hold, now)
+            if hold is not asking:
+                self._effects.wake(hold)
+
+    def _may_start(self, hold: Hold, now: float) -> bool:
+        if now - self._ticked_at > LASTING:  # The forecasts are stale, so this is a plain pool.
+            return True
+        if hold.costly and not (hold.nested or hold.lane.critical):
+            budget = min(self.budget, self.share)
+            if budget < math.inf and self.costly[0] >= budget:
+                return False
+        last_chance = now - hold.asked > self.pool_timeout / 2
+        return self._room.admits(hold, now, last_chance=last_chance)
+
+    def _make_room(self, now: float) -> None:
+        """End a deadlock that the gate itself has caused, or cancel a read."""
+        stuck = self._room.deadlocked(self._queue.nested, now) if self._queue.nested else None
+        if stuck is not None and not self.observing:
+            self.force(stuck, now)
+            self._effects.wake(stuck)
+        elif hold := self._room.victim(self._queue.heads(now, overloaded=False), now):
+            self._refuse(hold, "gone" if hold.gone else "cancelled", now)
+            if not self.observing:
+                self._effects.cancel(hold)
+
+    def _refuse(self, hold: Hold, reason: Reason, now: float, *, wake: bool = False) -> None:
+        if hold.refusal is not None:
             return
-        for hold in sorted(self.waiting, key=lambda h: (not h.lane.critical, not h.underway)):
-            lane = hold.lane
-            room = self.capacity - (0 if lane.critical or hold.underway else self.reserve)
-            if len(self.running) < room and lane.held < lane.limit:
-                self._dequeue(hold)
-                self._start(hold, now)
-                if hold is not asking:
-                    self._effects.wake(hold)
+        lane = hold.lane
+        hold.refusal = Overloaded(self._explain(hold, reason, now), reason)
+        if reason == "timeout":
+            self.overran(hold, str(hold.refusal), now)
+        elif reason != "gone":
+            lane.refused_at = now
+        lane.would_refuse += self.observing
+        lane.refused += not self.observing
+        if hold.stage == "waiting" and not self.observing:
+            self._queue.remove(hold)
+            hold.stage = "refused"
+            if wake:
+                self._effects.wake(hold)
+
+    def _explain(self, hold: Hold, reason: Reason, now: float) -> str:
+        name, database = hold.lane.spec.name, f'"{self.name}"'
+        if reason == "breaker":
+            breaker = hold.lane.breaker if self.breaker.closed else self.breaker
+            return f"{name} met an open breaker. Last failure: {breaker.cause}"
+        if reason == "unreachable":
+            return f"Database {database} is unreachable: it has stopped answering."
+        if reason == "gone":
+            return f"The client of {name} has left."
+        if reason == "cancelled":
+            event = f"was cancelled after {now - hold.started:.1f} s, to free its connection"
+        elif reason == "timeout":
+            event = f"waited {now - hold.asked:.1f} s for a connection"
+        elif len(self.waiting) > LONGEST_QUEUE:
+            event = "found a full queue for a connection"
+        else:
+            event = "cannot block the event loop to wait for a connection"
+        text = f"{name} {event} to {database}: {len(self.running)} of {self.capacity} are held"
+        for top, held in Counter(each.lane for each in self.running).most_common(1):
+            oldest = now - next(each.started for each in self.running if each.lane is top)
+            text += f", {held} of them by {top.spec.name} (oldest {oldest:.1f} s)"
+        return f"{text}. Use `def`, or an AsyncEngine." if "block" in event else f"{text}."

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec, Tier
@@ -14,11 +14,18 @@ TICK = 0.025
 """Seconds between ticks. A tenth of `LATE` leaves time to notice a fault and to act on it."""
 LATE = 0.25
 """Seconds of waiting that a person notices. Work that is shorter than this is never held back."""
+NOTICEABLE = 0.05
+"""Seconds of delay below which a difference is put down to noise."""
 LASTING = 1.0
 """Seconds over which demand is measured. What passes sooner is a burst."""
+FAR = 3.0
+"""One hold is far longer than another at this multiple, which one in 25 reaches by chance."""
+FOR_GOOD = 10.0
+"""Seconds after which a connection, such as a listener's, is no longer expected back."""
+BATCH = 256
+"""The most arrivals, or waiters, that one tick looks at. That takes about a millisecond."""
 
 Stage = Literal["new", "waiting", "running", "ended", "refused"]
-Rank = tuple[float, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +50,16 @@ class Lane:
     def __post_init__(self) -> None:
         self.limit = self.spec.limit or math.inf
         self.critical = self.spec.tier is Tier.CRITICAL
+
+
+class Line(NamedTuple):
+    """What the waiters in one line of the queue have in common."""
+
+    precedence: int
+    level: int
+    """The logarithm of their price."""
+    limited: Lane | None
+    """Their lane, if it has a limit."""
 
 
 class Hold:
@@ -78,6 +95,7 @@ class Hold:
     started = math.inf
     ended = math.inf
     identified = False
+    overran = False
     nested = False
     """Its owner had another connection when it asked for this one."""
     seconds = 0.0
@@ -86,10 +104,28 @@ class Hold:
     """The forecast, raised if its caller asks for a large part of the pool."""
     culprit: Hashable = None
     """The blamed key that raises its forecast."""
-    rank: Rank = ()
+    costly = False
+    """Its price is so high that it may be held back."""
+    unusual = False
+    """It is expected to cost far more than its route's requests usually do."""
+    singled_out = False
+    """It is costly because of its caller or a key, and not because of its route."""
+    marks: tuple[Hashable, ...] = ()
+    """What may be blamed for it: its keys, its caller, and its lane if the caller is new."""
+    place: tuple[float, int] = (0.0, 0)
+    line: Line | None = None
+    """Where it stands in the queue."""
 
     def __init__(self, lane: Lane, owner: int, asked: float) -> None:
         """`owner` is the request's number. A reference could keep a leaked session alive."""
         self.lane = lane
         self.owner = owner
         self.asked = asked
+
+    def is_for_good(self, now: float) -> bool:
+        """Whether its connection is not expected back, and so is no part of the pool.
+
+        Listeners share the background lane with tasks, so there a second without SQL is enough.
+        """
+        resting = self.lane.spec.tier is Tier.BACKGROUND and not self.executing
+        return now - self.started > (LASTING if resting else FOR_GOOD)

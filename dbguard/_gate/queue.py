@@ -1,0 +1,116 @@
+"""The waiters, in lines of like precedence and price, so that finding the next never scans them."""
+
+import heapq
+import itertools
+import math
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from operator import attrgetter
+
+from dbguard._gate.hold import BATCH, LASTING, LATE, TICK, Hold, Line
+
+CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(5)
+
+_place = attrgetter("place")
+
+
+def _line_for(hold: Hold) -> Line:
+    lane = hold.lane
+    if lane.critical and not hold.singled_out:
+        precedence = CRITICAL
+    elif hold.nested:
+        precedence = NESTED
+    elif lane.spec.unknown_keys:
+        precedence = UNKNOWN_KEY
+    else:
+        precedence = UNDERWAY if hold.underway else NEW
+    # The dearest work takes turns, so that a route which has recovered gets to show it.
+    price = min(max(hold.price, TICK / 2), 2 * LASTING)
+    level = math.ceil(2 * math.log2(price / LATE)) + hold.singled_out
+    return Line(precedence, level, lane if lane.limit < math.inf else None)
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.waiting: dict[Hold, None] = {}
+        self.nested: dict[Hold, None] = {}
+        """The waiters whose owners hold a connection."""
+        self.keys: Counter[Hashable] = Counter()
+        """How many waiters have each key."""
+        self._lines: dict[Line, list[Hold]] = {}
+        self._reviews: list[tuple[float, int, Hold]] = []
+        self._numbers = itertools.count()
+
+    @property
+    def backlog(self) -> float:
+        """The seconds of connection time that are waiting, to judge by the head of each line."""
+        return sum(len(holds) * holds[0].seconds for holds in self._lines.values())
+
+    @property
+    def costly(self) -> int:
+        return sum(len(holds) for line, holds in list(self._lines.items()) if line.level > 0)
+
+    def put(self, hold: Hold) -> None:
+        """Add a waiter, or move it to the line for its new price, where it keeps its age."""
+        line = _line_for(hold)
+        if hold.line is None:
+            hold.place = hold.asked, next(self._numbers)
+            self.waiting[hold] = None
+            hold.lane.waiting += 1
+            if hold.nested:
+                self.nested[hold] = None
+            for key in hold.marks:
+                self.keys[key] = self.keys.get(key, 0) + 1
+        elif hold.line == line:
+            return
+        else:
+            self._step_out(hold, hold.line)
+        hold.line = line
+        insort(self._lines.setdefault(line, []), hold, key=_place)
+
+    def remove(self, hold: Hold) -> None:
+        if hold.line is not None:
+            self._step_out(hold, hold.line)
+            del self.waiting[hold]
+            self.nested.pop(hold, None)
+            hold.line = None
+            hold.lane.waiting -= 1
+            for key in hold.marks:
+                if left := self.keys.pop(key) - 1:
+                    self.keys[key] = left
+
+    def heads(self, now: float, *, overloaded: bool) -> list[Hold]:
+        """The next waiter of each line, best first.
+
+        In an overload, those that can still be in time go first, and then the cheapest.
+        """
+        heads = []
+        for line, holds in self._lines.items():
+            if line.limited is not None and line.limited.held >= line.limited.limit:
+                continue
+            head, late, level = holds[0], False, 0
+            if overloaded:
+                first = bisect_left(holds, (now - LATE + TICK, 0), key=_place)
+                late, level = first == len(holds), line.level
+                if not late and line.precedence >= NEW:
+                    head = holds[first]
+            heads.append((line.precedence, late, level, head.place, head))
+        return [each[-1] for each in sorted(heads)]
+
+    def review_at(self, hold: Hold, when: float) -> None:
+        heapq.heappush(self._reviews, (when, hold.place[1], hold))
+
+    def due(self, now: float) -> Iterator[Hold]:
+        """Yield the waiters whose review is due, but no more than one tick has time for."""
+        found = 0
+        while self._reviews and self._reviews[0][0] <= now and found < BATCH:
+            if (hold := heapq.heappop(self._reviews)[-1]).line is not None:
+                found += 1
+                yield hold
+
+    def _step_out(self, hold: Hold, line: Line) -> None:
+        holds = self._lines[line]
+        del holds[bisect_left(holds, hold.place, key=_place)]
+        if not holds:
+            del self._lines[line]

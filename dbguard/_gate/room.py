@@ -1,0 +1,137 @@
+"""Whether a waiter may have a free connection, and which read to cancel when there is none."""
+
+import math
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+from dbguard._core.policy import Tier
+from dbguard._gate.demand import Demand
+from dbguard._gate.forecast import MEMORY, RECENT, Forecast
+from dbguard._gate.hold import BATCH, FAR, LASTING, LATE, NOTICEABLE, Hold
+
+RISK = 0.02
+"""The chance of keeping an order waiting that is accepted when the reserve is lent."""
+
+
+def worth(hold: Hold, now: float) -> float:
+    return max(hold.price, now - hold.started)
+
+
+class Room:
+    def __init__(self, capacity: int, forecast: Forecast, demand: Demand) -> None:
+        self.capacity = capacity
+        self.reserve = 0
+        self.fixed = False
+        self.running: dict[Hold, None] = {}
+        self._forecast, self._demand = forecast, demand
+
+    def admits(self, hold: Hold, now: float, *, last_chance: bool) -> bool:
+        """Whether `hold` may have a free connection. On its `last_chance`, a timeout is near."""
+        lane, route = hold.lane, self._forecast.routes[hold.lane]
+        if last_chance:
+            leaks = any(each.lane is lane and self._leaks(each, now) for each in self.running)
+            last_chance = not (leaks or self._demand.overloaded)
+        limited = self._demand.pressed or hold.unusual or hold.price > FAR * LASTING
+        # Each route may try now and then, so that nothing starves and no forecast goes stale.
+        exempt = hold.nested or last_chance or not (lane.held or now - route.ended < RECENT)
+        if hold.costly and limited and not exempt and not self._fits(hold, now):
+            return False
+        if self.capacity - len(self.running) > self.reserve:
+            return True
+        if lane.critical and not hold.singled_out:
+            return True
+        if self.fixed:
+            return False
+        if last_chance and (route.count or not lane.held):
+            return True
+        return now - hold.asked >= NOTICEABLE and self._one_returns_soon(hold, now)
+
+    def allowance(self, price: float, deviations: float = 1) -> float:
+        """How many connections work of this price may hold, and leave cheaper work its need."""
+        return self.capacity - self._demand.need_below(price, deviations)
+
+    def deadlocked(self, nested: Collection[Hold], now: float) -> Hold | None:
+        """A waiter that only a limit or the reserve stops, while all in its way wait as it does."""
+        free, owners = self.capacity - len(self.running), {hold.owner for hold in nested}
+        moving = {
+            hold.lane
+            for hold in self.running
+            if hold.executing or not (hold.owner in owners or hold.is_for_good(now))
+        }
+        has_room = free > self.reserve or (free > 0 and not (moving or self.fixed))
+        stuck = (hold for hold in islice(nested, BATCH) if hold.lane not in moving)
+        return next((h for h in stuck if has_room or (free > 0 and h.lane.critical)), None)
+
+    def victim(self, waiters: Iterable[Hold], now: float) -> Hold | None:
+        """The read to cancel, if one that has outrun its route keeps far cheaper work waiting."""
+        if self.capacity - len(self.running) > self.reserve:
+            return None
+        cheapest = min((w.price for w in waiters if now - w.asked > NOTICEABLE), default=math.inf)
+        overdue = [
+            hold
+            for hold in self.running
+            if hold.refusal is None
+            and (hold.gone or worth(hold, now) > max(LATE, self._forecast.overdue_after(hold.lane)))
+        ]
+        reads = [
+            hold
+            for hold in overdue
+            if now - hold.started > LATE and worth(hold, now) > FAR**2 * cheapest
+            if hold.cancellable and hold.executing and not hold.lane.critical
+        ]
+        hold = max(reads, key=lambda each: (each.gone, worth(each, now)), default=None)
+        if hold is None or hold.gone:
+            return hold
+        too_many = len(overdue) > max(1, self.allowance(worth(hold, now)))
+        if too_many and self._demand.proved and self._database_answers(now):
+            self._demand.cancelled_at = now
+            return hold
+        return None
+
+    def _fits(self, hold: Hold, now: float) -> bool:
+        """Whether one more hold of this price would leave cheaper work what it needs."""
+        rivals = lost = 0
+        for other in self.running:
+            if other.is_for_good(now) and not (other.lane is hold.lane and self._leaks(other, now)):
+                lost += 1
+            elif other.refusal is None and worth(other, now) >= min(hold.price / 2, 2 * LASTING):
+                rivals += 1
+        # Usual work leaves no margin, which would waste a pool that can do it all. Unusual work
+        # leaves one that grows with its length, since a longer hold meets higher peaks.
+        deviations = min(math.sqrt(max(1, hold.seconds / LASTING)), 2) if hold.unusual else 0
+        most = self.allowance(hold.price, deviations)
+        if hold.price > FAR * LASTING:  # Leave one for a route of which nothing is known yet.
+            most = min(most, self.capacity - self.reserve - 1)
+        least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
+        return rivals + 3 / 4 <= max(1, least, most - lost)
+
+    def _leaks(self, hold: Hold, now: float) -> bool:
+        """Whether the hold suggests that others of its lane would not come back either."""
+        return hold.is_for_good(now) and hold.lane.spec.tier is not Tier.BACKGROUND
+
+    def _one_returns_soon(self, hold: Hold, now: float) -> bool:
+        """Whether some connection, perhaps this one, is expected back in time for an order."""
+        forecast, risk = self._forecast, 1.0
+        stuck = {
+            each.lane
+            for each in self.running
+            if each.executing and now - each.started > forecast.overdue_after(each.lane)
+        }
+        # When the SQL of several routes is overdue, the waiter's own record cannot be trusted.
+        own = [hold] if len(stuck) < 2 else []
+        for each in (*own, *islice(reversed(self.running), 4 * MEMORY)):
+            if not each.unusual:
+                risk *= forecast.chance_of_staying(each.lane, max(0, now - each.started))
+                if risk < RISK:
+                    return True
+        return False
+
+    def _database_answers(self, now: float) -> bool:
+        """Whether a cancel would let other work through, which in a stall it would not.
+
+        If nothing at all has ended for long, only a cancel can tell a stall from a full pool.
+        """
+        answered, cancelled = self._forecast.answered, self._demand.cancelled_at
+        if now - answered > LASTING:
+            return now - max(answered, cancelled) > RECENT
+        return now - self._forecast.answering_since > LASTING / 2 or now - cancelled < LASTING
