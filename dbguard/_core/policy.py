@@ -12,6 +12,8 @@ from dbguard._core.tags import Templates
 
 SLOW = 0.1
 """Seconds after which a hold counts as slow. It is also the default wait of protected work."""
+LONGEST_QUEUE = 10_000
+"""How many waiters make a queue full."""
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 WEBSOCKET = "WS"
