@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -39,8 +40,9 @@ class Hold:
     slow: bool
     proved: bool
     """Later work has overtaken it, so it is slow in itself and no victim of a stall."""
-    blamed: int
-    """The key that the gate blames: positive for a caller, negative for a field, or 0."""
+    caller: Hashable
+    keys: tuple[Hashable, ...]
+    """The numbers by which the gate knows its caller, and its path and fields."""
     blocks_loop: bool
     session: int | None
     """The server's number for the connection."""
@@ -85,6 +87,8 @@ class GateSnapshot:
     lanes: list[LaneSnapshot]
     totals: dict[LaneSpec, tuple[int, float]]
     """For each lane, how many holds it has ended, and the seconds that they took."""
+    blamed: Set[Hashable]
+    """The callers and keys that the forecast blames."""
     in_pool: int
     """Callers who were let through while the guard only observed, and wait in the pool itself."""
     overloaded: bool
@@ -147,9 +151,9 @@ def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
     for slot in admission.waiters():
         waiters[slot.lane].append(slot)
     shown = [x for x in lanes if idle_lanes or x in holds or _is_troubled(x, now)]
-    figures, costly = admission.inspect(
-        lambda gate, _: ([(gate.limit(x), gate.cost(x)[0]) for x in shown], gate.costly[0])
-    )
+    with admission.locked():
+        figures = [(gate.limit(lane), gate.cost(lane)[0]) for lane in shown]
+        costly, blamed = gate.costly[0], gate.blamed().keys()
     budget = min(gate.budget, engine.fleet_budget)
     silent_for = now - max(engine.stats.answered_at, health.pinged_at)
     awaits_answer = gate.silent or any(permit.running for permit in permits)
@@ -167,6 +171,7 @@ def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
             for lane, (limit, cost) in zip(shown, figures, strict=True)
         ],
         totals={x.spec: (sum(x.holds.counts), x.holds.total) for x in lanes},
+        blamed=blamed,
         in_pool=len(gate.waiting) * gate.observing,
         overloaded=gate.overloaded,
         refused_ago=admission.refused_ago(now),
@@ -206,7 +211,7 @@ def _hold(engine: GuardedEngine, permit: Permit, now: float) -> Hold:
     running_for = now - began if running or permit.ending else 0.0
     request = None if permit.request is None else permit.request()
     ended = permit.request is not None and (request is None or request.stage is None)
-    age, spec, culprit = now - permit.since, permit.lane.spec, permit.slot.culprit
+    age, spec = now - permit.since, permit.lane.spec
     return Hold(
         lane=spec,
         age=age,
@@ -218,7 +223,8 @@ def _hold(engine: GuardedEngine, permit: Permit, now: float) -> Hold:
         leaked=ended and running is None and now - began > LEAKED_AFTER,
         slow=age > engine.admission.slow_after(now),
         proved=engine.health.has_overtaken(permit, now),
-        blamed=culprit if isinstance(culprit, int) else 0,
+        caller=permit.slot.caller,
+        keys=permit.slot.keys,
         blocks_loop=engine.blocking and bool(permit.task_id),
         session=permit.link.session if permit.link and permit.link.server else None,
         request=permit.request,

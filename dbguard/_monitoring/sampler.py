@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,8 +36,8 @@ SLOW_REMEMBERED = 5 * RECENT
 
 class _Sample(NamedTuple):
     at: float
-    uses: list[tuple[Use, int]]
-    """Each use comes with the key of the URL that the gate blames for it, or 0."""
+    uses: list[tuple[Use, Hold]]
+    """Each use comes with its hold, whose caller or keys the gate may come to blame only later."""
     piling: int
     sent: int
 
@@ -48,8 +48,10 @@ class Sampler:
     def __init__(self, dialect: str) -> None:
         self._dialect = dialect
         self._samples: deque[_Sample] = deque(maxlen=100)
-        self._slow: dict[LaneSpec, tuple[float, float, Work]] = {}
-        """For each lane that is slow: since when, when that was last seen, and in what work."""
+        self._slow: dict[LaneSpec, tuple[float, float, Hold]] = {}
+        """For each lane that is slow: since when, when that was last seen, and in which hold."""
+        self._names: dict[Hashable, str | None] = {}
+        """The names of the callers that the gate blames."""
         self._proved: dict[LaneSpec, float] = {}
         """When each lane last had a hold that was slow in itself."""
         self._slowdown = Slowdown()
@@ -119,7 +121,7 @@ class Sampler:
             slowed=self._slowdown.look(gate, self._lag, passed)[:MOST_USES],
             ping=gate.ping,
             lag=self._lag,
-            uses=self._mean(now),
+            uses=self._mean(gate.blamed, now),
             lanes={
                 x.spec.name: LaneEvidence(
                     open=x.breaker != "closed",
@@ -185,37 +187,36 @@ class Sampler:
 
     def _uses(
         self, gate: GateSnapshot, lane: LaneSnapshot, pressed: bool, lag: float, now: float
-    ) -> Iterator[tuple[Use, int]]:
+    ) -> Iterator[tuple[Use, Hold]]:
         """Yield a use for each hold, with its weight, and one for what the lane is kept from."""
         since, seen_at, last = self._slow.get(lane.spec, (now, now, None))
         since = since if now - seen_at < LASTING else now
         for hold in sorted(lane.holds, key=lambda hold: hold.age):
             # In a busy process, a hold is long just from waiting for its turns on the loop.
             excused = not hold.blocks_loop and hold.age < TURNS_PER_HOLD * lag
-            if excused or not (hold.slow or hold.blamed):
-                yield Use(Work(lane.spec.name, "quick"), 1, 0, 0, hold.age), 0
+            blamed = not gate.blamed.isdisjoint((hold.caller, *hold.keys))
+            if excused or not (hold.slow or blamed):
+                yield Use(Work(lane.spec.name, "quick"), 1, 0, 0, hold.age), hold
                 continue
-            last = self._work(hold)
-            self._slow[lane.spec] = since, now, last
+            work, weight, last = self._work(hold), min(hold.age, LONGEST), hold
+            self._slow[lane.spec] = since, now, hold
             if hold.proved:
                 self._proved[lane.spec] = now
-            blamed = hold.blamed
-            request = hold.request() if blamed > 0 and hold.request else None
-            work = last._replace(caller=request and request.caller_name())
-            weight = min(hold.age, LONGEST)
+            if hold.caller in gate.blamed and (request := hold.request and hold.request()):
+                self._names[hold.caller] = request.caller_name() or self._names.get(hold.caller)
             if blamed:
                 weight = max(weight, SINGLED_OUT)
             elif not (hold.proved or hold.blocks_loop if work.activity == "sql" else pressed):
                 weight *= DOUBTFUL
-            yield Use(work, 1, 0, weight, hold.age, hold.proved), min(blamed, 0)
+            yield Use(work, 1, 0, weight, hold.age, hold.proved), hold
         if pressed and lane.all_slow and last is not None:
             # A lane that the gate has cut back holds little, so count what it would hold.
-            longest = max([lane.mean_hold, *(hold.age for hold in lane.holds)])
+            work, longest = self._work(last), max([lane.mean_hold, *(x.age for x in lane.holds)])
             wanted = min(lane.spec.limit or gate.capacity, gate.capacity)
-            sure = self._proved.get(lane.spec, -1) >= since or last.activity != "sql"
+            sure = self._proved.get(lane.spec, -math.inf) >= since or work.activity != "sql"
             weight = wanted * min(longest, LONGEST) * (1 if sure else DOUBTFUL)
             if longest > max(SLOW, TURNS_PER_HOLD * lag):
-                yield Use(last, 0, wanted, weight, longest), 0
+                yield Use(work, 0, wanted, weight, longest), last
 
     def _work(self, hold: Hold) -> Work:
         name, taken_at = hold.lane.name, place(hold.site)
@@ -227,23 +228,25 @@ class Sampler:
         text = fingerprint(hold.running, self._dialect)
         return Work(name, "sql", None, None, text, place(hold.line), taken_at)
 
-    def _mean(self, now: float) -> list[Use]:
+    def _mean(self, blamed: Set[Hashable], now: float) -> list[Use]:
         """Average the uses over the samples, giving the latest ones the most weight."""
         shares = [math.exp((sample.at - now) / FADES) for sample in self._samples]
         whole = sum(shares)
+        self._names = {key: name for key, name in self._names.items() if key in blamed}
         seen = [
-            (use, url, share / whole)
+            (use, hold.caller, next((k for k in hold.keys if k in blamed), None), share / whole)
             for sample, share in zip(self._samples, shares, strict=True)
-            for use, url in sample.uses
+            for use, hold in sample.uses
         ]
-        by_lane, by_url = defaultdict[str, float](float), defaultdict[tuple[str, int], float](float)
-        for use, url, _ in seen:
+        by_lane = defaultdict[str, float](float)
+        by_key = defaultdict[tuple[str, Hashable], float](float)
+        for use, _, key, _ in seen:
             by_lane[use.work.lane] += use.weight
-            by_url[use.work.lane, url] += use.weight
+            by_key[use.work.lane, key] += use.weight
         sums: dict[Work, Use] = {}
-        for use, url, share in seen:
-            hot = url and by_url[use.work.lane, url] > MOST * by_lane[use.work.lane]
-            work = use.work._replace(spot="URL") if hot else use.work
+        for use, caller, key, share in seen:
+            hot = key is not None and by_key[use.work.lane, key] > MOST * by_lane[use.work.lane]
+            work = use.work._replace(caller=self._names.get(caller), spot="URL" if hot else None)
             total = sums.setdefault(work, Use(work))
             total.held += use.held * share
             total.wanted += use.wanted * share

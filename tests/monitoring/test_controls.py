@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from fastapi import FastAPI, HTTPException
 
 from dbguard import Guard, GuardMiddleware, Overloaded, Public
-from tests.support import ONE, client, gate_of, held, lifespan, until
+from tests.support import ONE, client, held, lifespan, until, waiting
 
 
 def worker(guard):
@@ -222,7 +222,7 @@ class TestNotEnforcing:
         shop.guard.controls.set_mode("enforce")
         go.set()
         assert {response.status_code for response in await requests} == {200}
-        assert (held(shop.engine), gate_of(shop.engine).shadows) == (0, {})
+        assert (held(shop.engine), waiting(shop.engine)) == (0, 0)
         if guard_options["mode"] == "off":
             assert (seen.holders, seen.lanes) == ([], [])
             return

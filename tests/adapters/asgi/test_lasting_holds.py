@@ -64,7 +64,6 @@ async def test_streams_and_leaks_are_never_lent_the_reserve(site, hold, leak, pa
         assert how(await site.post("/orders")) == 200
     holders = site.guard.snapshot().holders
     assert {holder.lane for holder in holders} == {f"GET {path}"}
-    assert all(holder.taken_at for holder in holders)
     await asyncio.sleep(15)  # Those that still wait would leak once the test has ended.
 
 

@@ -18,7 +18,7 @@ from starlette.routing import Mount, Route, Router
 
 from dbguard import GuardMiddleware, Overloaded, Public, testing
 from tests.adapters.asgi.conftest import INSERT, Guarded, how
-from tests.support import client, lifespan, until
+from tests.support import client, gate_of, lifespan, until
 
 only_async = pytest.mark.parametrize("site", ["async"], indirect=True)
 """A worker thread does not show which task has started it."""
@@ -113,6 +113,7 @@ async def test_a_forgotten_task_of_a_quick_critical_request_leaves_the_reserve(s
 
 async def test_a_waiting_task_leaves_the_reserve_once_its_response_has_ended(site):
     tasks, done = [], asyncio.Event()
+    gate_of(site.engine).reserve_is_fixed = True  # Otherwise a quick task may borrow it.
 
     @site.app.get("/orders")
     @site.guard.critical()
@@ -166,12 +167,10 @@ async def in_anyio_group(work):
         group.start_soon(work)
 
 
-SEEN = {
+WAYS = {
     "directly": lambda work: work(),
     "as a task": lambda work: asyncio.create_task(work()),
     "gathered": lambda work: asyncio.gather(work(), work()),
-}
-UNSEEN = {
     "in a group": in_group,
     "in anyio's group": in_anyio_group,
     "with a timeout": lambda work: asyncio.wait_for(work(), 60),
@@ -180,7 +179,7 @@ UNSEEN = {
 
 @pytest.mark.parametrize("middleware", [False, True])
 @pytest.mark.parametrize("cache", [None, Public(60)])
-@pytest.mark.parametrize("way", [*SEEN, *UNSEEN])
+@pytest.mark.parametrize("way", WAYS)
 async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cache, middleware):
     if middleware:
         passing(site.app)
@@ -188,7 +187,7 @@ async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cac
     @site.app.get("/page")
     @site.guard.protect(fallback=[], cache=cache)
     async def page():
-        await (SEEN | UNSEEN)[way](site.write)
+        await WAYS[way](site.write)
 
     await site.get("/page?first")  # This shows that the route needs a connection.
     orders = site.orders()
@@ -202,13 +201,12 @@ async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cac
     assert site.orders() == orders
 
 
-@pytest.mark.parametrize("way", SEEN)
-async def test_the_app_can_catch_the_refusal_of_a_task(site, way):
+async def test_the_app_can_catch_a_refusal_at_a_checkout(site):
     @site.app.get("/page")
     @site.guard.protect(fallback="ours")
     async def page():
         try:
-            await SEEN[way](site.query)
+            await site.query()
         except Overloaded:
             return "theirs"
 
@@ -252,9 +250,10 @@ async def test_a_forgotten_task_keeps_its_write(site, then, cache, calls_cached)
     assert then != "streams" or response.text == "whole"
 
 
-@pytest.mark.parametrize("awaited", [False, True])
-@pytest.mark.parametrize("way", ["executor", "to_thread", "on the loop"])
-async def test_a_thread_keeps_its_write_unless_it_is_awaited(
+@pytest.mark.parametrize(
+    ("way", "awaited"), [("executor", False), ("on the loop", False), ("to_thread", True)]
+)
+async def test_sync_code_keeps_its_write_unless_it_is_in_a_thread_of_the_request(
     sync_engine, new_guard, tmp_path, way, awaited
 ):
     site = Guarded(engine := sync_engine(), new_guard(engine), tmp_path / "shop.db")

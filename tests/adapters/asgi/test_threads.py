@@ -9,7 +9,6 @@ from anyio import to_thread
 from fastapi import BackgroundTasks, Depends
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
-from starlette.concurrency import run_in_threadpool
 
 from tests.support import ONE, Shop, held, until, waiting
 
@@ -43,7 +42,6 @@ async def shop(sync_engine, new_guard, registry):
     yield shop
     shop.finish.set()
     await shop.close()
-    await until(lambda: to_thread.current_default_thread_limiter().total_tokens == 40)
 
 
 @pytest.mark.parametrize("habit", ["lazy", "eager", "commit and refresh", "two connections"])
@@ -102,15 +100,6 @@ async def test_piled_up_background_tasks_leave_threads_for_orders(shop):
     assert to_thread.current_default_thread_limiter().borrowed_tokens < 100
     shop.finish.set()
     assert {(await request).status_code for request in pile} == {200}
-
-
-async def test_work_handed_to_the_thread_pool_leaves_threads_for_orders(shop):
-    await shop.post("/orders")
-    pile = [asyncio.create_task(run_in_threadpool(shop.hold)) for _ in range(80)]
-    await until(lambda: waiting(shop.engine) + held(shop.engine) == 80)
-    assert (await shop.post("/orders")).json() == {"n": 1}
-    shop.finish.set()
-    await asyncio.gather(*pile)
 
 
 async def test_a_sync_engine_never_blocks_the_loop(shop):

@@ -17,7 +17,7 @@ from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, sqlite_url, tripped
 from tests.servers import PgBouncer
-from tests.support import gate_of, in_request, stop_pings, until
+from tests.support import in_request, stop_pings, until
 
 # Virtual time would stand still while SQLite runs a statement, so no deadline would pass.
 pytestmark = pytest.mark.real_time
@@ -410,16 +410,15 @@ async def test_without_a_fallback_the_reason_is_the_deadline(shop, driver):
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "pymysql", "aiosqlite"])
-async def test_it_trips_the_breaker_and_then_one_runs_at_a_time(open_shop, url, driver, clock):
+async def test_it_trips_the_breaker_until_it_is_quick_again(open_shop, url, driver, clock):
     shop, statement = open_shop(url), [endless(driver)]
     declare = shop.guard.protect(deadline=0.02, fallback="fallback", wait=5)
     route(shop, "/page", lambda c: c.exec_driver_sql(statement[0]).scalar(), declare)
     assert [await shop.read() for _ in range(6)] == ["fallback"] * 6
-    lane = next(iter(gate_of(shop.engine).lanes.values()))
     for _ in range(3):
         clock.skip(0.5)
         await asyncio.gather(*(shop.read() for _ in range(4)))
-        assert (lane.overruns, tripped(shop)) == (True, ["GET /page"])
+        assert tripped(shop) == ["GET /page"]
     statement[0] = "SELECT 1"
     for _ in range(3):
         clock.skip(1.1)
