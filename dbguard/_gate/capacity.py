@@ -29,7 +29,7 @@ class Capacity:
     def sample(self, kind: Hashable, seconds: float) -> None:
         self._samples[kind].append(seconds)
 
-    def review(self, used: int, most: int, now: float, *, wanted: bool, lag: float) -> None:
+    def review(self, used: int, most: float, now: float, *, wanted: bool, lag: float) -> None:
         """Costly work holds `used` connections, could hold `most`, and more may be `wanted`."""
         if now - self._read_at < LATE:
             return

@@ -28,6 +28,8 @@ class Demand:
         self.proved = False
         """The overload is beyond doubt, so reads may be cancelled."""
         self.cancelled_at = -math.inf
+        self.critical = 0
+        """How many of the arrivals are critical."""
         self._forecast = forecast
         self._excess = self._sure_excess = 0.0
         self._greed: dict[Hashable, float] = {}
@@ -49,7 +51,9 @@ class Demand:
             surprise = hold.price / (2 * route.usual * self._forecast.pace + NOTICEABLE)
             hold.price *= min(max(greed, surprise), PARTS) ** 2
         hold.costly = hold.price > LATE
-        hold.singled_out = hold.costly and blamed
+        hold.singled_out = hold.costly and (
+            hold.culprit is not None if hold.lane.critical else blamed
+        )
 
     def need_below(self, price: float, deviations: float) -> float:
         """The connections that far cheaper work needs: its mean use, and a margin."""
@@ -58,22 +62,24 @@ class Demand:
 
     def measure(self, capacity: int, queue: Queue, passed: float, now: float) -> None:
         """Price the last second's arrivals again, and compare them with the pool."""
-        arrivals = self.arrivals
+        arrivals, routes = self.arrivals, self._forecast.routes
         while arrivals and arrivals[0].asked < now - LASTING:
             arrivals.popleft()
         span = max(now - arrivals[0].asked, NOTICEABLE) if len(arrivals) == BATCH else LASTING
-        halves, squares = [0.0, 0.0], 0.0
+        halves, squares, self.critical = [0.0, 0.0], 0.0, 0
         asked: defaultdict[Hashable, list[float]] = defaultdict(list)
         for hold in arrivals:
             self.appraise(hold)
             halves[hold.asked > now - span / 2] += 2 * hold.seconds / span
             squares += hold.seconds**2
-            if hold.caller in hold.marks:
-                asked[hold.caller].append(hold.seconds)
-            if hold.culprit is not None and hold.culprit != hold.caller:
+            self.critical += hold.lane.critical
+            if hold.culprit is not None:
                 asked[hold.culprit].append(hold.seconds)
+            elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
+                asked[hold.caller].append(hold.seconds)
+        queued, fair = queue.culprits, capacity * self._forecast.pace / PARTS
         self._greed = {
-            key: max(1, sum(each) * max(1 / span, queue.keys[key] / len(each)) * PARTS / capacity)
+            key: max(1, sum(each) * max(1 / span, queued[key] / len(each)) / fair)
             for key, each in asked.items()
             if len(each) >= SEVERAL
         }
@@ -82,6 +88,10 @@ class Demand:
         self._needs = [0.0, *accumulate(need for _, need in priced)]
         # A burst falls in one half of the window, so the lesser half is what keeps arriving.
         steady, chance = min(halves), math.sqrt(squares) / span
+        # Clients that wait for their answers fill the pool too, but their queue does not grow.
+        queue.growth *= math.exp(-2 * passed / LASTING)
+        if queue.growth < 1:
+            steady /= 2
         self._excess = _add(self._excess, steady / capacity - 1, passed, OVERLOAD)
         sure = min((steady - chance) / capacity - 1, 2)
         self._sure_excess = _add(self._sure_excess, sure, passed, PROOF)

@@ -42,7 +42,8 @@ class Route:
     """Its mean hold now, without those that a key is blamed for."""
     feared: float = 0.0
     """How long its holds may turn out to be, if it has just turned slow."""
-    common: set[Hashable] | None = None
+    identified: bool = False
+    common: set[Hashable] = field(default_factory=set)
     """The keys that all of its requests have had, and that therefore explain nothing."""
     past: deque[Sample] = field(default_factory=lambda: deque(maxlen=MEMORY))
     cancelled: Sample | None = None
@@ -76,20 +77,17 @@ class Forecast:
             new = () if hold.caller in self._keys else (hold.lane,)
             marks = (hold.caller, *marks, *new)
         route = self.routes[hold.lane]
-        if route.common is None:
-            route.common = set(marks)
-        if route.common:
+        if not route.identified:
+            route.common, route.identified = set(marks), True
+        elif route.common:
             route.common.intersection_update(marks)
-            marks = tuple(key for key in marks if key not in route.common)
         hold.marks, hold.identified = marks, True
 
     def predict(self, hold: Hold) -> Route:
-        extra, hold.culprit = 0.0, None
-        for key in hold.marks if self.blamed else ():
-            if self.blamed.get(key, -1) >= extra:
-                extra, hold.culprit = self.blamed[key], key
         route = self.routes[hold.lane]
-        hold.seconds = route.cost + extra
+        hold.seconds, hold.culprit = route.cost, None
+        if self.blamed and (keys := [key for key in self.blamed if key in hold.marks]):
+            hold.seconds, hold.culprit = route.cost + max(self.blamed[key] for key in keys), keys[0]
         return route
 
     def overdue_after(self, lane: Lane) -> float:
@@ -101,9 +99,9 @@ class Forecast:
         staying = sum(not each.finished or each.seconds > age + LATE for each in longer)
         return (MEMORY * staying + 1) / (MEMORY * len(longer) + 1)
 
-    def learn(self, hold: Hold, *, calm: bool) -> None:
+    def learn(self, hold: Hold, *, calm: bool, finished: bool) -> None:
         lane, seconds = hold.lane, hold.ended - hold.started
-        sample = Sample(hold.started, seconds, hold.ended, hold.refusal is None, lane, hold.marks)
+        sample = Sample(hold.started, seconds, hold.ended, finished, lane, hold.marks)
         route = self.routes[lane]
         route.ended = hold.ended
         if seconds > far_above(route.usual):
@@ -144,6 +142,8 @@ class Forecast:
         suspects = dict.fromkeys(key for sample in self._suspects for key in sample.marks)
         before, self.blamed, self._suspects = self.blamed, {}, []
         for key in before | suspects:
+            if len(self.blamed) == 2 * MEMORY:  # More culprits than this are no explanation.
+                break
             if (extra := self._added_by(key, now)) is not None:
                 self.blamed[key] = extra
             elif key in before and queued.get(key, 0) > MEMORY:
@@ -160,7 +160,11 @@ class Forecast:
         past = [each for each in self._keys.get(key, ()) if each.seen > now - RECENT]
         # A hold that one key explains is no evidence against another.
         explained = self.blamed.keys()
-        samples = [s for s in past + self._running.get(key, []) if explained.isdisjoint(s.marks)]
+        samples = [
+            each
+            for each in past + self._running.get(key, [])
+            if explained.isdisjoint(each.marks) and key not in self.routes[each.lane].common
+        ]
         if len(samples) < SEVERAL:
             return None
         without, lanes = {key, *explained}, {each.lane for each in samples}

@@ -1,7 +1,7 @@
 """One engine's gate, which joins the forecast, the queue, reclaim, capacity and the breakers."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable
 from functools import partial
 from typing import Protocol
@@ -12,7 +12,7 @@ from dbguard._gate.breaker import WINDOW, Breaker, State
 from dbguard._gate.capacity import Capacity
 from dbguard._gate.demand import Demand
 from dbguard._gate.forecast import Forecast
-from dbguard._gate.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
+from dbguard._gate.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
 from dbguard._gate.queue import Queue
 from dbguard._gate.room import Room, worth
 
@@ -63,7 +63,7 @@ class Gate:
         self._room = Room(size, self._forecast, self._demand)
         self._capacity = Capacity(effects.budget_changed)
         self.running, self.waiting = self._room.running, self._queue.waiting
-        self._ended: deque[Hold] = deque(maxlen=4 * BATCH)
+        self._ended: list[Hold] = []
         self._owners: dict[int, int] = {}
         self._wary = False
         """Who sent a request may decide whether it starts."""
@@ -82,6 +82,7 @@ class Gate:
             len(self.running) < self.capacity - self.reserve - 1
             and lane.held < lane.limit
             and self.breaker.closed
+            and not lane.overruns
             and not (self.waiting or self._wary or self.silent)
             and self.share == self._capacity.budget == math.inf
         )
@@ -97,7 +98,7 @@ class Gate:
     def force(self, hold: Hold, now: float) -> None:
         """Start `hold`, whatever the limits."""
         if hold.line is not None:
-            self._queue.remove(hold)
+            self._queue.remove(hold, served=True)
             hold.lane.moved_at = now
         hold.stage, hold.started = "running", now
         self.running[hold] = None
@@ -106,31 +107,36 @@ class Gate:
 
     def ask(self, hold: Hold, now: float, *, can_wait: bool = True) -> None:
         """Start, refuse or queue `hold`, as its stage then shows."""
-        self.tick(now)
         lane = hold.lane
         hold.stage, hold.nested = "waiting", hold.owner in self._owners
         self._forecast.mark(hold)
         self._line_up(hold)
         self._demand.arrivals.append(hold)
+        sheddable = hold.refusable and lane.spec.sheddable
+        tripped = sheddable and hold.costly and not (lane.breaker.closed or hold.nested)
         probing = not self.breaker.closed and self.breaker.start_probe(hold.owner, now)
-        if hold.refusable and not (self.breaker.closed or probing):
+        if sheddable and not (self.breaker.closed or probing):
             self._refuse(hold, "breaker", now)
-        elif hold.refusable and self.silent and lane.spec.tier is Tier.PROTECTED:
+        elif sheddable and self.silent and lane.spec.tier is Tier.PROTECTED:
             self._refuse(hold, "unreachable", now)
+        elif sheddable and lane.overruns and lane.held and not (hold.nested or lane.breaker.closed):
+            self._refuse(hold, "breaker", now)
         elif can_wait:
             self._dispatch(now, hold)
-        elif len(self.running) >= self.capacity or (hold.refusable and lane.held >= lane.limit):
+        elif len(self.running) >= self.capacity or (sheddable and lane.held >= lane.limit):
             self._refuse(hold, "full", now)
         else:
             self.force(hold, now)
         if hold.stage != "waiting" or hold.refusal is not None:
             return
-        if hold.refusable and hold.costly and not lane.breaker.closed:
+        if tripped:
             self._refuse(hold, "breaker", now)
         elif hold.refusable and len(self.waiting) > LONGEST_QUEUE * (1 if hold.costly else 2):
             self._refuse(hold, "full", now)
+        elif now >= self.deadline(hold):
+            self._refuse(hold, "timeout", now)
         else:
-            self._queue.review_at(hold, now + TICK)
+            self._queue.review_at(hold, now + TICK / 2)
 
     def release(self, hold: Hold, now: float) -> None:
         """Take back a hold whose connection has returned. A second call does nothing."""
@@ -162,7 +168,8 @@ class Gate:
         This is needed only in observe mode, and while the engine's breaker is not closed.
         """
         if hold.stage == "waiting":
-            hold.refusal = None
+            held_back = hold.lane.held >= hold.lane.limit or not self._may_start(hold, now)
+            hold.shadow = held_back and hold.refusal is None
             self.force(hold, now)
         self.breaker.succeeded(hold.started, now)
 
@@ -172,11 +179,8 @@ class Gate:
 
     def overran(self, hold: Hold, cause: str, now: float) -> None:
         """Count a deadline, or a timeout of the pool or a pooler, against the lane's breaker."""
-        lane, hold.overran = hold.lane, True
-        lane.refused_at = now
-        if lane.spec.sheddable:
-            lane.breaker.failed(hold.asked, now, cause)
-            self._tripped.add(lane)
+        self._count_failure(hold, cause, now)
+        hold.lane.overruns = not hold.lane.breaker.closed
 
     def server_full(self, connections: int, now: float) -> None:
         """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
@@ -191,7 +195,7 @@ class Gate:
         if now < self.due:
             return
         passed = min(now - self._ticked_at, FOR_GOOD)
-        self.due = now + TICK
+        self.due, self._ticked_at = now + TICK, -math.inf  # If this fails, the pool is plain.
         self._estimate(passed, now)
         self._ticked_at = now
         used, queued = self.costly
@@ -202,13 +206,29 @@ class Gate:
             self.capacity, self._grows_at = self.capacity + 1, now + LASTING
         for hold in self._queue.due(now):
             self._review(hold, now)
+        for hold in self.running if self.observing else ():
+            if hold.shadow and now >= self.deadline(hold):
+                self._refuse(hold, "timeout", now)
         if self.waiting:
             self._dispatch(now)
             self._make_room(now)
         for lane in [lane for lane in self._tripped if now - lane.refused_at > LASTING]:
             self._tripped.remove(lane)
-            if not lane.breaker.closed:
+            lane.overruns = False
+            if lane.breaker.start_probe(0, now):  # Listeners expect it to be half-open first.
                 lane.breaker.close(now)
+
+    def catch_up(self) -> None:
+        """Count the holds that have ended since the last tick."""
+        ended, self._ended = self._ended, []
+        self.breaker.successes += len(ended)
+        for hold in ended:
+            lane, finished = hold.lane, hold.refusal is None or self.observing
+            lane.waits.add(hold.started - hold.asked)
+            lane.holds.add(hold.ended - hold.started)
+            lane.breaker.successes += not hold.overran
+            lane.overruns &= hold.overran or hold.costly
+            self._forecast.learn(hold, calm=not self._demand.pressed, finished=finished)
 
     def deadline(self, hold: Hold) -> float:
         """When a tick will refuse this waiter, by what is known now."""
@@ -289,19 +309,14 @@ class Gate:
 
     def _estimate(self, passed: float, now: float) -> None:
         forecast, demand = self._forecast, self._demand
-        while self._ended:
-            hold = self._ended.popleft()
-            hold.lane.waits.add(hold.started - hold.asked)
-            hold.lane.holds.add(hold.ended - hold.started)
-            forecast.learn(hold, calm=not demand.pressed)
-            hold.lane.breaker.successes += not hold.overran
-            self.breaker.successes += 1
+        self.catch_up()
         for hold in self.running:
             if not hold.identified and now - hold.started >= TICK:
                 self._effects.identify(hold)
                 forecast.mark(hold)
-        forecast.refit(self.running, self._queue.keys, now)
-        demand.measure(self.capacity, self._queue, passed, now)
+        forecast.refit(self.running, self._queue.culprits, now)
+        lost = sum(hold.is_for_good(now) for hold in self.running)
+        demand.measure(max(1, self.capacity - lost), self._queue, passed, now)
         for hold in self.running:
             demand.appraise(hold)
         unusual = any(hold.unusual and hold.costly for hold in self.running)
@@ -316,7 +331,7 @@ class Gate:
         deadline = self.deadline(hold)
         if hold.refusable and hold.gone:
             self._refuse(hold, "gone", now, wake=True)
-        elif hold.refusable and self.breaker.state == "open":
+        elif hold.refusable and hold.lane.spec.sheddable and self.breaker.state == "open":
             self._refuse(hold, "breaker", now, wake=True)
         elif now >= deadline:
             self._refuse(hold, "timeout", now, wake=True)
@@ -366,7 +381,7 @@ class Gate:
         lane = hold.lane
         hold.refusal = Overloaded(self._explain(hold, reason, now), reason)
         if reason == "timeout":
-            self.overran(hold, str(hold.refusal), now)
+            self._count_failure(hold, str(hold.refusal), now)
         elif reason != "gone":
             lane.refused_at = now
         lane.would_refuse += self.observing
@@ -374,8 +389,16 @@ class Gate:
         if hold.stage == "waiting" and not self.observing:
             self._queue.remove(hold)
             hold.stage = "refused"
+            lane.waits.add(now - hold.asked)
             if wake:
                 self._effects.wake(hold)
+
+    def _count_failure(self, hold: Hold, cause: str, now: float) -> None:
+        lane, hold.overran = hold.lane, True
+        lane.refused_at = now
+        if lane.spec.sheddable:
+            lane.breaker.failed(hold.asked, now, cause)
+            self._tripped.add(lane)
 
     def _explain(self, hold: Hold, reason: Reason, now: float) -> str:
         name, database = hold.lane.spec.name, f'"{self.name}"'

@@ -42,6 +42,8 @@ class Lane:
     refused: int = 0
     would_refuse: int = 0
     refused_at: float = -math.inf
+    overruns: bool = False
+    """Its statements keep passing their deadline, so while its breaker is open they run singly."""
     moved_at: float = -math.inf
     """When one of the lane's waiters last got a connection."""
     waits: BucketCounts = field(default_factory=BucketCounts)
@@ -58,6 +60,7 @@ class Line(NamedTuple):
     precedence: int
     level: int
     """The logarithm of their price."""
+    culprit: Hashable
     limited: Lane | None
     """Their lane, if it has a limit."""
 
@@ -96,6 +99,8 @@ class Hold:
     ended = math.inf
     identified = False
     overran = False
+    shadow = False
+    """The gate only observes, and would otherwise have kept it waiting."""
     nested = False
     """Its owner had another connection when it asked for this one."""
     seconds = 0.0

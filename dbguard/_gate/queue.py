@@ -28,7 +28,7 @@ def _line_for(hold: Hold) -> Line:
     # The dearest work takes turns, so that a route which has recovered gets to show it.
     price = min(max(hold.price, TICK / 2), 2 * LASTING)
     level = math.ceil(2 * math.log2(price / LATE)) + hold.singled_out
-    return Line(precedence, level, lane if lane.limit < math.inf else None)
+    return Line(precedence, level, hold.culprit, lane if lane.limit < math.inf else None)
 
 
 class Queue:
@@ -36,8 +36,8 @@ class Queue:
         self.waiting: dict[Hold, None] = {}
         self.nested: dict[Hold, None] = {}
         """The waiters whose owners hold a connection."""
-        self.keys: Counter[Hashable] = Counter()
-        """How many waiters have each key."""
+        self.growth = 0.0
+        """How many more have come than were served, in about the last half second."""
         self._lines: dict[Line, list[Hold]] = {}
         self._reviews: list[tuple[float, int, Hold]] = []
         self._numbers = itertools.count()
@@ -51,6 +51,14 @@ class Queue:
     def costly(self) -> int:
         return sum(len(holds) for line, holds in list(self._lines.items()) if line.level > 0)
 
+    @property
+    def culprits(self) -> Counter[Hashable]:
+        """How many wait for each blamed key."""
+        counts: Counter[Hashable] = Counter()
+        for line, holds in self._lines.items():
+            counts[line.culprit] += len(holds)
+        return counts
+
     def put(self, hold: Hold) -> None:
         """Add a waiter, or move it to the line for its new price, where it keeps its age."""
         line = _line_for(hold)
@@ -58,10 +66,9 @@ class Queue:
             hold.place = hold.asked, next(self._numbers)
             self.waiting[hold] = None
             hold.lane.waiting += 1
+            self.growth += 1
             if hold.nested:
                 self.nested[hold] = None
-            for key in hold.marks:
-                self.keys[key] = self.keys.get(key, 0) + 1
         elif hold.line == line:
             return
         else:
@@ -69,16 +76,14 @@ class Queue:
         hold.line = line
         insort(self._lines.setdefault(line, []), hold, key=_place)
 
-    def remove(self, hold: Hold) -> None:
+    def remove(self, hold: Hold, *, served: bool = False) -> None:
         if hold.line is not None:
+            self.growth -= served
             self._step_out(hold, hold.line)
             del self.waiting[hold]
             self.nested.pop(hold, None)
             hold.line = None
             hold.lane.waiting -= 1
-            for key in hold.marks:
-                if left := self.keys.pop(key) - 1:
-                    self.keys[key] = left
 
     def heads(self, now: float, *, overloaded: bool) -> list[Hold]:
         """The next waiter of each line, best first.

@@ -7,10 +7,10 @@ from itertools import islice
 from dbguard._core.policy import Tier
 from dbguard._gate.demand import Demand
 from dbguard._gate.forecast import MEMORY, RECENT, Forecast
-from dbguard._gate.hold import BATCH, FAR, LASTING, LATE, NOTICEABLE, Hold
+from dbguard._gate.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, Hold
 
-RISK = 0.02
-"""The chance of keeping an order waiting that is accepted when the reserve is lent."""
+RISK = 0.125
+"""Late orders per second that lending the reserve may risk, as if one more came than has."""
 
 
 def worth(hold: Hold, now: float) -> float:
@@ -36,9 +36,16 @@ class Room:
         exempt = hold.nested or last_chance or not (lane.held or now - route.ended < RECENT)
         if hold.costly and limited and not exempt and not self._fits(hold, now):
             return False
-        if self.capacity - len(self.running) > self.reserve:
-            return True
         if lane.critical and not hold.singled_out:
+            return True
+        shared = self.capacity - self.reserve - len(self.running)
+        if (
+            shared <= 1
+            and not (route.count or hold.nested or last_chance)
+            and self._on_trial(hold, now)
+        ):
+            return False
+        if shared > 0:
             return True
         if self.fixed:
             return False
@@ -100,10 +107,16 @@ class Room:
         # leaves one that grows with its length, since a longer hold meets higher peaks.
         deviations = min(math.sqrt(max(1, hold.seconds / LASTING)), 2) if hold.unusual else 0
         most = self.allowance(hold.price, deviations)
-        if hold.price > FAR * LASTING:  # Leave one for a route of which nothing is known yet.
+        if hold.unusual or hold.price > FAR * LASTING:  # Leave one for a route that is new.
             most = min(most, self.capacity - self.reserve - 1)
         least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
         return rivals + 3 / 4 <= max(1, least, most - lost)
+
+    def _on_trial(self, hold: Hold, now: float) -> bool:
+        """Whether its lane holds a connection already, and is yet to show that it returns them."""
+        ages = [now - each.started for each in self.running if each.lane is hold.lane]
+        listeners = hold.lane.spec.tier is Tier.BACKGROUND
+        return any(age < FOR_GOOD or not listeners for age in ages)
 
     def _leaks(self, hold: Hold, now: float) -> bool:
         """Whether the hold suggests that others of its lane would not come back either."""
@@ -122,7 +135,7 @@ class Room:
         for each in (*own, *islice(reversed(self.running), 4 * MEMORY)):
             if not each.unusual:
                 risk *= forecast.chance_of_staying(each.lane, max(0, now - each.started))
-                if risk < RISK:
+                if risk * (1 + self._demand.critical) < RISK:
                     return True
         return False
 
@@ -134,4 +147,5 @@ class Room:
         answered, cancelled = self._forecast.answered, self._demand.cancelled_at
         if now - answered > LASTING:
             return now - max(answered, cancelled) > RECENT
-        return now - self._forecast.answering_since > LASTING / 2 or now - cancelled < LASTING
+        settled = now - self._forecast.answering_since > LASTING / 2 or now - cancelled < LASTING
+        return settled and now - answered < LATE
