@@ -208,7 +208,9 @@ class Admission:
             return queues or gate.sheds(lane, now)
 
     def keep_up(self) -> Gate:
-        return self.inspect(lambda gate, _: gate)
+        """Bring the gate's figures up to date, for those who read them without the lock."""
+        self.inspect(lambda gate, _: gate.catch_up())
+        return self.gate
 
     def inspect(self, read: Callable[[Gate, float], T]) -> T:
         with self.locked() as now:

@@ -30,7 +30,9 @@ class Room:
         lane, route = hold.lane, self._forecast.routes[hold.lane]
         if last_chance:
             leaks = any(each.lane is lane and self._leaks(each, now) for each in self.running)
-            last_chance = not (leaks or self._demand.overloaded)
+            # The bare pool would not have served all of an untried lane's queue either.
+            hopeless = not route.count and lane.waiting > self.capacity - len(self.running)
+            last_chance = not (leaks or hopeless or self._demand.overloaded)
         limited = self._demand.pressed or hold.unusual or hold.price > FAR * LASTING
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
         exempt = hold.nested or last_chance or not (lane.held or now - route.ended < RECENT)
@@ -39,15 +41,11 @@ class Room:
         if lane.critical and not hold.singled_out:
             return True
         shared = self.capacity - self.reserve - len(self.running)
-        if (
-            shared <= 1
-            and not (route.count or hold.nested or last_chance)
-            and self._on_trial(hold, now)
-        ):
+        if shared <= 1 and not (hold.nested or last_chance) and self._on_trial(hold, now):
             return False
         if shared > 0:
             return True
-        if self.fixed:
+        if self.fixed or (hold.has_fallback and hold.refusable):
             return False
         if last_chance and (route.count or not lane.held):
             return True
@@ -107,16 +105,21 @@ class Room:
         # leaves one that grows with its length, since a longer hold meets higher peaks.
         deviations = min(math.sqrt(max(1, hold.seconds / LASTING)), 2) if hold.unusual else 0
         most = self.allowance(hold.price, deviations)
-        if hold.unusual or hold.price > FAR * LASTING:  # Leave one for a route that is new.
+        if most < self.capacity or hold.unusual or hold.price > FAR * LASTING:
             most = min(most, self.capacity - self.reserve - 1)
         least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
         return rivals + 3 / 4 <= max(1, least, most - lost)
 
     def _on_trial(self, hold: Hold, now: float) -> bool:
-        """Whether its lane holds a connection already, and is yet to show that it returns them."""
-        ages = [now - each.started for each in self.running if each.lane is hold.lane]
-        listeners = hold.lane.spec.tier is Tier.BACKGROUND
-        return any(age < FOR_GOOD or not listeners for age in ages)
+        """Whether work just like this is running, and is yet to show that it comes back."""
+        lane, forecast = hold.lane, self._forecast
+        untried, overdue = not forecast.routes[lane].count, now - forecast.overdue_after(lane)
+        listening = now - FOR_GOOD if lane.spec.tier is Tier.BACKGROUND else -math.inf
+        return any(
+            untried or (each.caller == hold.caller and each.started < overdue)
+            for each in self.running
+            if each.lane is lane and each.started > listening
+        )
 
     def _leaks(self, hold: Hold, now: float) -> bool:
         """Whether the hold suggests that others of its lane would not come back either."""

@@ -96,7 +96,7 @@ async def test_a_connection_dies_as_a_ping_returns_it(started, new_shop, server)
     await until(lambda: held(shop.engine) == 0)
     engine, hung = getattr(shop.engine, "sync_engine", shop.engine), []
     sa.event.listen(engine, "reset", lambda *_: hung or hung.append(relay.hang()))
-    hooks_of(engine).admission.send_ping()
+    hooks_of(engine)._server.pings.start()
     await until(lambda: hung and held(shop.engine) == 0)
 
 
