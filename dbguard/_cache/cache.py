@@ -15,7 +15,6 @@ from dbguard._cache.source import Call, Source
 from dbguard._cache.store import Store
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import Signal, WaitQueue, spawn
 
 SHORTEST_POLL, LONGEST_POLL = 0.02, 0.25
@@ -151,7 +150,7 @@ class Cache:
             if entry is not None and now < entry.fresh_until and not call.refresh:
                 return entry
             load = self._loads.get(flight)
-            if load is None or self._has_hung(load) or self._is_outdated(load) or _blocks(call):
+            if load is None or self._has_hung(load) or self._is_outdated(load) or call.alone:
                 load = self._loads[flight] = Load(self, call)
             return load
 
@@ -162,7 +161,7 @@ class Cache:
             return load
         with load.ending_on_error():
             found = await fleet.ask(call)
-            if isinstance(found, str) and not _blocks(call):
+            if isinstance(found, str) and not call.alone:
                 found = await fleet.wait(call, found, lambda: self._pause(call, load.started))
         if not isinstance(found, Entry):
             return load
@@ -188,8 +187,3 @@ class Cache:
 
     def _is_outdated(self, load: Load) -> bool:
         return self.store.invalidated_since((load.entry or load.call).tags, load.reads_from)
-
-
-def _blocks(call: Call) -> bool:
-    """Whether the caller is sync code on the event loop, which must not wait for anyone."""
-    return call.threaded and running_loop() is not None

@@ -39,6 +39,9 @@ class Entrance(Protocol):
     ) -> None:
         """Wait until the work may start, or raise `Overloaded`."""
 
+    def is_shut(self, lane: LaneSpec) -> bool:
+        """Whether an open breaker would refuse the lane's next request. This takes no lock."""
+
     def leave(self, request: "RequestContext", state: "RouteState") -> None:
         """Give back whatever the work still has of the door's."""
 
@@ -70,6 +73,11 @@ class RouteState:
         """The requests that have started without a slot, and have no connection yet."""
         self.prompt = [1.0, 0.0, 0.0, 0.0]
         """For each of a request's first checkouts, how often it has lately come without delay."""
+
+    def is_shut(self) -> bool:
+        """Whether the door is sure to refuse a request, so that a cache need not start a load."""
+        sure = not (self.optional or self.in_doubt)
+        return sure and self.door is not None and self.door.is_shut(self.lane)
 
     def is_prompt(self, checkouts: int) -> bool:
         """Whether a request that has had so many connections is about to take another."""

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from dbguard._core.context import RequestContext, RouteState
 from dbguard._core.errors import Overloaded
-from dbguard._core.policy import Tier
+from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.waiting import Parker
 from dbguard._gate.admission import Admission
 from dbguard._gate.hold import TICK
@@ -97,6 +97,14 @@ class Door:
             finally:
                 admission.release(slot)
         request.idle_since = admission.clock()
+
+    def is_shut(self, lane: LaneSpec) -> bool:
+        gate = self._admission.gate
+        if (known := gate.lanes.get(lane)) is None:
+            return False
+        # A lane's breaker only stops queueing, so a lane that holds nothing may always try.
+        breaker = known.breaker if gate.breaker.closed and known.held else gate.breaker
+        return not (breaker.closed or breaker.probe_due(self._admission.clock()))
 
     def _must_queue(self, state: RouteState, last_chance: bool) -> bool:
         """Whether to queue here. A request that may need no connection queues at its checkout."""

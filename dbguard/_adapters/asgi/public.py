@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 MOST_APART = 2000
 """The most loads that may run apart from their requests. Any more run within theirs."""
+_SEEN = "dbguard.seen"
+"""The key in a scope for what a look-up in Redis has found ahead of the router."""
 
 
 class PublicRoute:
@@ -61,7 +63,7 @@ class PublicRoute:
     def replay(
         self, scope: Scope, send: Send, request: "HttpRequest | None" = None
     ) -> Awaitable[None] | None:
-        """Return an awaitable that sends the fresh page, if there is one.
+        """Return an awaitable that sends the fresh page, or the stale one if no load could run.
 
         `request` is None before the scope has been routed, and no refresh can be started then.
         """
@@ -70,8 +72,13 @@ class PublicRoute:
         if entry is None:
             return None
         if now >= entry.replay_until or now >= entry.fresh_until:
-            if entry.value is PASS or now >= entry.fresh_until:
+            if entry.value is PASS:
                 return None
+            if now >= entry.fresh_until:
+                if not (self._route.state.is_shut() and self.cache.copy_of(key)):
+                    return None
+                self.source.wanted.append((now, hash(key)))
+                return self.send_copy(entry, scope, send)
             if request is None and now >= entry.refresh_at:
                 return None
             if entry.hit(now) and request is not None and self._may_run_apart():
@@ -91,7 +98,9 @@ class PublicRoute:
             call = self._look_up_call(key, self._tags.all and self._matcher.parameters(scope))
         except Exception:  # It will be raised again where the app's handlers can see it.
             return False
-        entry = None if call is None else await self.cache.look_up(call)
+        if call is None:
+            return False
+        entry, scope[_SEEN] = await self.cache.look_up(call), call.claim.seen
         if entry is None or headers is not self.keys.headers:
             return False
         await self._send_entry("hit", entry, scope, send)
@@ -117,7 +126,7 @@ class PublicRoute:
         refusable, request.refusable, request.outcome = request.refusable, False, ""
         began, forward, headers = self._now(), self.forward_status(call), self.keys.headers
         try:
-            found = await self.cache.look_up(call) or await self.cache.find(call)
+            found = await self._find(call, request, scope)
         except Overloaded as refusal:
             return await self.degrade(call, scope, receive, send, refusal)
         finally:
@@ -191,6 +200,15 @@ class PublicRoute:
             page = Page(page.status, marked(page.headers, how), page.body)
         self._route.count(how)
         return page.plus(_replayed(entry, self._now())).send(scope, send)
+
+    async def _find(self, call: Call, request: "HttpRequest", scope: Scope) -> Entry | Load:
+        if _SEEN in scope:
+            call.claim.seen = scope.pop(_SEEN)
+        elif (entry := await self.cache.look_up(call)) is not None:
+            return entry
+        if call.priority is Tier.PROTECTED and request.route_state.is_shut():
+            raise Overloaded(f"{request.lane.name} met an open breaker.", "breaker")
+        return await self.cache.find(call)
 
     def _may_run_apart(self) -> bool:
         """Whether a load may outlast its request. Middleware may close what the load is using."""
