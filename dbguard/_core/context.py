@@ -40,7 +40,7 @@ class Entrance(Protocol):
         """Wait until the work may start, or raise `Overloaded`."""
 
     def is_shut(self, lane: LaneSpec) -> bool:
-        """Whether an open breaker would refuse the lane's next request. This takes no lock."""
+        """Whether an open breaker has just refused a request of the lane. This takes no lock."""
 
     def leave(self, request: "RequestContext", state: "RouteState") -> None:
         """Give back whatever the work still has of the door's."""

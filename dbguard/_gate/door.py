@@ -99,12 +99,12 @@ class Door:
         request.idle_since = admission.clock()
 
     def is_shut(self, lane: LaneSpec) -> bool:
+        # One request in each tick goes on to the gate, and its refusal stands for the others.
         gate = self._admission.gate
-        if (known := gate.lanes.get(lane)) is None:
+        known = gate.lanes.get(lane)
+        if known is None or (known.breaker.closed and gate.breaker.closed):
             return False
-        # A lane's breaker only stops queueing, so a lane that holds nothing may always try.
-        breaker = known.breaker if gate.breaker.closed and known.held else gate.breaker
-        return not (breaker.closed or breaker.probe_due(self._admission.clock()))
+        return self._admission.clock() - known.refused_at < TICK
 
     def _must_queue(self, state: RouteState, last_chance: bool) -> bool:
         """Whether to queue here. A request that may need no connection queues at its checkout."""

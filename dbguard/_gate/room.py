@@ -28,10 +28,11 @@ class Room:
     def admits(self, hold: Hold, now: float, *, last_chance: bool) -> bool:
         """Whether `hold` may have a free connection. On its `last_chance`, a timeout is near."""
         lane, route = hold.lane, self._forecast.routes[hold.lane]
+        free = self.capacity - len(self.running)
         if last_chance:
             leaks = any(each.lane is lane and self._leaks(each, now) for each in self.running)
             # The bare pool would not have served all of an untried lane's queue either.
-            hopeless = not route.count and lane.waiting > self.capacity - len(self.running)
+            hopeless = lane.held and not route.count and lane.waiting > free
             last_chance = not (leaks or hopeless or self._demand.overloaded)
         limited = self._demand.pressed or hold.unusual or hold.price > FAR * LASTING
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
@@ -40,7 +41,7 @@ class Room:
             return False
         if lane.critical and not hold.singled_out:
             return True
-        shared = self.capacity - self.reserve - len(self.running)
+        shared = free - self.reserve
         if shared <= 1 and not (hold.nested or last_chance) and self._on_trial(hold, now):
             return False
         if shared > 0:
@@ -134,7 +135,11 @@ class Room:
             if each.executing and now - each.started > forecast.overdue_after(each.lane)
         }
         # When the SQL of several routes is overdue, the waiter's own record cannot be trusted.
-        own = [hold] if len(stuck) < 2 else []
+        # Nor can that of other routes, for one that has none, once connections have leaked.
+        known = forecast.routes[hold.lane].count or not any(
+            self._leaks(h, now) for h in self.running
+        )
+        own = [hold] if known and len(stuck) < 2 else []
         for each in (*own, *islice(reversed(self.running), 4 * MEMORY)):
             if not each.unusual:
                 risk *= forecast.chance_of_staying(each.lane, max(0, now - each.started))

@@ -221,7 +221,7 @@ def _hold(engine: GuardedEngine, permit: Permit, now: float) -> Hold:
         line=None if running is None else permit.line or running.sites.get(spec),
         site=permit.site,
         leaked=ended and running is None and now - began > LEAKED_AFTER,
-        slow=age > engine.admission.slow_after(now),
+        slow=age > min(engine.admission.slow_after(now), LASTING),
         proved=engine.health.has_overtaken(permit, now),
         caller=permit.slot.caller,
         keys=permit.slot.keys,

@@ -113,21 +113,24 @@ async def test_a_forgotten_task_of_a_quick_critical_request_leaves_the_reserve(s
 
 async def test_a_waiting_task_leaves_the_reserve_once_its_response_has_ended(site):
     tasks, done = [], asyncio.Event()
-    gate_of(site.engine).reserve_is_fixed = True  # Otherwise a quick task may borrow it.
+
+    @site.app.get("/forget")
+    @site.guard.critical()
+    async def forget():
+        tasks.append(asyncio.create_task(site.query()))
+        await until(site.waiting)
 
     @site.app.get("/orders")
     @site.guard.critical()
-    async def order(forget: bool = False):
-        if forget:
-            tasks.append(asyncio.create_task(site.query()))
-            return await until(site.waiting)
+    async def order():
         async with site.connect():
             return await done.wait()
 
+    gate_of(site.engine).reserve_is_fixed = True  # Otherwise a quick task may borrow it.
     async with site.full():
         first = asyncio.create_task(site.get("/orders"))
         await until(lambda: site.held() == 5)
-        await site.get("/orders?forget=1")
+        await site.get("/forget")
         done.set()
         await first
         await asyncio.sleep(1)
