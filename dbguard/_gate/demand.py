@@ -67,21 +67,21 @@ class Demand:
             arrivals.popleft()
         span = max(now - arrivals[0].asked, NOTICEABLE) if len(arrivals) == BATCH else LASTING
         halves, squares, self.critical = [0.0, 0.0], 0.0, 0
-        asked: defaultdict[Hashable, list[float]] = defaultdict(list)
+        asked: defaultdict[Hashable, list[Hold]] = defaultdict(list)
         for hold in arrivals:
             self.appraise(hold)
             halves[hold.asked > now - span / 2] += 2 * hold.seconds / span
             squares += hold.seconds**2
             self.critical += hold.lane.critical
             if hold.culprit is not None:
-                asked[hold.culprit].append(hold.seconds)
+                asked[hold.culprit].append(hold)
             elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
-                asked[hold.caller].append(hold.seconds)
+                asked[hold.caller].append(hold)
         queued, fair = queue.culprits, capacity * self._forecast.pace / PARTS
         self._greed = {
-            key: max(1, sum(each) * max(1 / span, queued[key] / len(each)) / fair)
-            for key, each in asked.items()
-            if len(each) >= SEVERAL
+            key: max(1, _connections(holds, queued[key], span, now) / fair)
+            for key, holds in asked.items()
+            if len(holds) >= SEVERAL
         }
         priced = sorted((hold.price, hold.seconds / span) for hold in arrivals)
         self._prices = [price for price, _ in priced]
@@ -100,6 +100,14 @@ class Demand:
         self.overloaded = self.proved or self._excess > OVERLOAD
         work = self._needs[-1] - chance + queue.backlog / (2 * LASTING)
         self.pressed = self.overloaded or work > capacity
+
+
+def _connections(holds: list[Hold], queued: int, span: float, now: float) -> float:
+    """How many connections these arrivals ask for, beyond doubt. A sudden rise shows at once."""
+    newest = sum(hold.asked > now - span / 4 for hold in holds)
+    steady, sudden = len(holds) - math.sqrt(len(holds)), 4 * (newest - 2 * math.sqrt(newest))
+    rate = max(steady / span, sudden / span, queued / LASTING)
+    return rate * sum(hold.seconds for hold in holds) / len(holds)
 
 
 def _add(excess: float, rate: float, passed: float, threshold: float) -> float:

@@ -64,6 +64,7 @@ class Forecast:
         self.answered = self.answering_since = -math.inf
         """When a hold last ended in its usual time, and since when such holds have kept ending."""
         self._keys: OrderedDict[Hashable, tuple[Sample, ...]] = OrderedDict()
+        self._latest: deque[Sample] = deque(maxlen=MEMORY)
         self._paces = deque([1.0], maxlen=MEMORY**2)
         self._changed: dict[Lane, None] = {}
         self._suspects: list[Sample] = []
@@ -95,12 +96,15 @@ class Forecast:
 
     def chance_of_staying(self, lane: Lane, age: float) -> float:
         """The chance that a hold of this age outlasts another `LATE`, by its route's last holds."""
-        longer = [each for each in self.routes[lane].past if each.seconds > age]
+        past = list(self.routes[lane].past)
+        if not lane.held:  # A route with a short record is taken to be like the others.
+            past = [*self._latest, *past][-MEMORY:]
+        longer = [each for each in past if each.seconds > age]
         staying = sum(not each.finished or each.seconds > age + LATE for each in longer)
         return (MEMORY * staying + 1) / (MEMORY * len(longer) + 1)
 
     def learn(self, hold: Hold, *, calm: bool, finished: bool) -> None:
-        lane, seconds = hold.lane, hold.ended - hold.started
+        lane, seconds = hold.lane, max(hold.ended - hold.started, 1e-4)
         sample = Sample(hold.started, seconds, hold.ended, finished, lane, hold.marks)
         route = self.routes[lane]
         route.ended = hold.ended
@@ -117,8 +121,10 @@ class Forecast:
         if self.blamed and not self.blamed.keys().isdisjoint(hold.marks):
             return
         route.past.append(sample)
+        self._latest.append(sample)
         self._changed[lane] = None
-        self._paces.append(seconds / max(route.usual, TICK / 10))
+        if route.count:
+            self._paces.append(seconds / route.usual)
         if not sample.finished:
             route.cancelled = sample
         elif calm or route.count < SEVERAL:

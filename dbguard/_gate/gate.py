@@ -357,6 +357,8 @@ class Gate:
     def _may_start(self, hold: Hold, now: float) -> bool:
         if now - self._ticked_at > LASTING:  # The forecasts are stale, so this is a plain pool.
             return True
+        if hold.costly:  # It is about to be compared with holds whose prices are newer.
+            self._demand.appraise(hold)
         if hold.costly and not (hold.nested or hold.lane.critical):
             budget = min(self.budget, self.share)
             if budget < math.inf and self.costly[0] >= budget:
