@@ -19,10 +19,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from benchmarks.overhead import request, shop
 from benchmarks.report import publish
 from dbguard import Guard, GuardMiddleware, Public
-from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._cache.filter.bloom import Bloom, hash_of
-from dbguard._core.policy import LaneSpec, Tier
-from tests.admission.bench import Bench
+from dbguard._core.policy import Tier
+from tests.gate.bench import Bench
 from tests.servers import Redis
 
 
@@ -41,9 +40,9 @@ def guarded(lanes=0, **options):
         "sqlite://", poolclass=sa.QueuePool, connect_args={"check_same_thread": False}
     )
     guard = Guard(engine, registry=(registry := CollectorRegistry()), **options)
-    admission = hooks_of(engine).admission
     for n in range(lanes):
-        admission.release(admission.take(LaneSpec(f"lane {n}", Tier.NORMAL), 0, 0))
+        with guard.lane(f"lane {n}"):
+            engine.connect().close()
     return guard, engine, registry
 
 
@@ -98,18 +97,25 @@ async def checkout_by_lanes(lanes):
     return await micros(lambda: engine.connect().close())
 
 
-async def hand_over(waiters, lanes, callers=1):
+async def hand_over(waiters, lanes, callers=1, *, ticks=False):
     bench = Bench()
     own = [bench.lane(f"lane {n}", Tier.BACKGROUND) for n in range(lanes)]
     for n in range(waiters):
         bench.ask(own[n % lanes], caller=1 + n % callers)
-    permits = bench.gate.scheduler.permits
 
     def hand_on():
         bench.now += 0.001
-        bench.gate.release(min(permits, key=lambda permit: permit.granted), bench.now)
+        bench.release(next(iter(bench.gate.running)))
 
-    return await micros(hand_on, 300)
+    if not ticks:
+        return await micros(hand_on, 300)
+    longest = 0
+    for _ in range(100):
+        for _ in range(5):
+            hand_on()
+        bench.now = bench.gate.due
+        longest = max(longest, await micros(lambda: bench.gate.tick(bench.now), 1))
+    return longest
 
 
 async def filter_look_up(keys):
@@ -200,6 +206,7 @@ async def main():
             ("Handing a connection on, by waiters", lambda n: hand_over(n, 2), 900),
             ("The same, by lanes that queue", lambda n: hand_over(2000, n), 10),
             ("The same, by callers that queue", lambda n: hand_over(2000, 1, n), 100),
+            ("The longest tick, by waiters", lambda n: hand_over(n, 1000, n, ticks=True), 1000),
             ("A filter look-up, by keys", filter_look_up, 1_000_000),
             ("A snapshot, by kinds of statement", snapshot_by_statements, 100),
             ("A snapshot, by lanes", snapshot_by_lanes, 100),

@@ -35,7 +35,9 @@ class Capacity:
             return
         self._read(now, lag, calm=used <= 1)
         if self._trial is not None and used > self.budget:
-            self._still_until = now + 2 * LATE  # The cut has not taken effect yet.
+            # The cut has not taken effect yet, and the delay may still be rising.
+            self._trial = max(self._trial[0], self._last), self._trial[1]
+            self._still_until = now + 2 * LATE
         if now < self._still_until:
             return
         trial, self._trial = self._trial, None

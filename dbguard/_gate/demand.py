@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import accumulate
 
 from dbguard._gate.forecast import RECENT, SEVERAL, Forecast
-from dbguard._gate.hold import BATCH, LASTING, LATE, NOTICEABLE, Hold
+from dbguard._gate.hold import BATCH, LASTING, LATE, NOTICEABLE, Hold, Lane
 from dbguard._gate.queue import Queue
 
 PARTS = 4
@@ -30,6 +30,8 @@ class Demand:
         self.cancelled_at = -math.inf
         self.critical = 0
         """How many of the arrivals are critical."""
+        self.presumes: Callable[[Lane], bool] | None = None
+        """Says whether a lane counts as costly, whatever this worker has seen of it."""
         self._forecast = forecast
         self._excess = self._sure_excess = 0.0
         self._greed: dict[Hashable, float] = {}
@@ -50,6 +52,8 @@ class Demand:
         if hold.unusual:
             surprise = hold.price / (2 * route.usual * self._forecast.pace + NOTICEABLE)
             hold.price *= min(max(greed, surprise), PARTS) ** 2
+        if self.presumes is not None and self.presumes(hold.lane):
+            hold.price = max(hold.price, LASTING)
         hold.costly = hold.price > LATE
         hold.singled_out = hold.costly and (
             hold.culprit is not None if hold.lane.critical else blamed
@@ -60,7 +64,7 @@ class Demand:
         mean = self._needs[bisect_left(self._prices, price / 2)]
         return mean + deviations * math.sqrt(mean)
 
-    def measure(self, capacity: int, queue: Queue, passed: float, now: float) -> None:
+    def measure(self, capacity: float, queue: Queue, passed: float, now: float) -> None:
         """Price the last second's arrivals again, and compare them with the pool."""
         arrivals, routes = self.arrivals, self._forecast.routes
         while arrivals and arrivals[0].asked < now - LASTING:
@@ -77,7 +81,7 @@ class Demand:
                 asked[hold.culprit].append(hold)
             elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
                 asked[hold.caller].append(hold)
-        queued, fair = queue.culprits, capacity * self._forecast.pace / PARTS
+        queued, fair = queue.culprits, max(1, capacity) * self._forecast.pace / PARTS
         self._greed = {
             key: max(1, _connections(holds, queued[key], span, now) / fair)
             for key, holds in asked.items()

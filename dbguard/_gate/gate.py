@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Protocol
 
@@ -186,6 +186,10 @@ class Gate:
         """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
         self.capacity, self._grows_at = max(1, min(self.capacity, connections)), now + LASTING
 
+    def presume(self, is_costly: Callable[[Lane], bool]) -> None:
+        """Have the lanes that `is_costly` names count as costly, on the word of the fleet."""
+        self._demand.presumes = is_costly
+
     def sample(self, kind: Hashable, seconds: float) -> None:
         """Record the time of a cheap statement. Those of one `kind` normally take about as long."""
         self._capacity.sample(kind, seconds)
@@ -316,7 +320,7 @@ class Gate:
                 forecast.mark(hold)
         forecast.refit(self.running, self._queue.culprits, now)
         lost = sum(hold.is_for_good(now) for hold in self.running)
-        demand.measure(max(1, self.capacity - lost), self._queue, passed, now)
+        demand.measure(max(self.capacity - lost, 1e-3), self._queue, passed, now)
         for hold in self.running:
             demand.appraise(hold)
         unusual = any(hold.unusual and hold.costly for hold in self.running)
@@ -324,7 +328,9 @@ class Gate:
 
     def _line_up(self, hold: Hold) -> None:
         self._demand.appraise(hold)
-        self._queue.put(hold)
+        lane = hold.lane
+        untried = lane.held > 0 and not self._forecast.routes[lane].count
+        self._queue.put(hold, apart=untried or lane.limit < math.inf)
 
     def _review(self, hold: Hold, now: float) -> None:
         """Refuse a waiter, or price it again. The longer it has waited, the less often."""
@@ -350,7 +356,10 @@ class Gate:
             hold = next((head for head in heads if self._may_start(head, now)), None)
             if hold is None:
                 return
-            self.force(hold, now)
+            if hold.refusable and hold.gone and hold.refusal is None:
+                self._refuse(hold, "gone", now)
+            else:
+                self.force(hold, now)
             if hold is not asking:
                 self._effects.wake(hold)
 

@@ -61,8 +61,8 @@ class Line(NamedTuple):
     level: int
     """The logarithm of their price."""
     culprit: Hashable
-    limited: Lane | None
-    """Their lane, if it has a limit."""
+    lane: Lane | None
+    """Their lane, if that may be what holds them back. They must not stand in others' way."""
 
 
 class Hold:

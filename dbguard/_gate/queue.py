@@ -15,7 +15,7 @@ CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(5)
 _place = attrgetter("place")
 
 
-def _line_for(hold: Hold) -> Line:
+def _line_for(hold: Hold, apart: bool) -> Line:
     lane = hold.lane
     if lane.critical and not hold.singled_out:
         precedence = CRITICAL
@@ -28,7 +28,7 @@ def _line_for(hold: Hold) -> Line:
     # The dearest work takes turns, so that a route which has recovered gets to show it.
     price = min(max(hold.price, TICK / 2), 2 * LASTING)
     level = math.ceil(2 * math.log2(price / LATE)) + hold.singled_out
-    return Line(precedence, level, hold.culprit, lane if lane.limit < math.inf else None)
+    return Line(precedence, level, hold.culprit, lane if apart else None)
 
 
 class Queue:
@@ -59,9 +59,9 @@ class Queue:
             counts[line.culprit] += len(holds)
         return counts
 
-    def put(self, hold: Hold) -> None:
+    def put(self, hold: Hold, *, apart: bool) -> None:
         """Add a waiter, or move it to the line for its new price, where it keeps its age."""
-        line = _line_for(hold)
+        line = _line_for(hold, apart)
         if hold.line is None:
             hold.place = hold.asked, next(self._numbers)
             self.waiting[hold] = None
@@ -92,7 +92,7 @@ class Queue:
         """
         heads = []
         for line, holds in self._lines.items():
-            if line.limited is not None and line.limited.held >= line.limited.limit:
+            if line.lane is not None and line.lane.held >= line.lane.limit:
                 continue
             head, late, level = holds[0], False, 0
             if overloaded:

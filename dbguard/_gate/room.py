@@ -31,8 +31,9 @@ class Room:
         free = self.capacity - len(self.running)
         if last_chance:
             leaks = any(each.lane is lane and self._leaks(each, now) for each in self.running)
-            # The bare pool would not have served all of an untried lane's queue either.
-            hopeless = lane.held and not route.count and lane.waiting > free
+            # The bare pool would have timed out some of an untried lane's queue, or other work.
+            others = now - self._forecast.answered < FOR_GOOD
+            hopeless = lane.held and not route.count and lane.waiting + others > free
             last_chance = not (leaks or hopeless or self._demand.overloaded)
         limited = self._demand.pressed or hold.unusual or hold.price > FAR * LASTING
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
@@ -69,30 +70,29 @@ class Room:
         return next((h for h in stuck if has_room or (free > 0 and h.lane.critical)), None)
 
     def victim(self, waiters: Iterable[Hold], now: float) -> Hold | None:
-        """The read to cancel, if one that has outrun its route keeps far cheaper work waiting."""
-        if self.capacity - len(self.running) > self.reserve:
-            return None
+        """The read to cancel: one whose client has gone, or that far outruns its route."""
         cheapest = min((w.price for w in waiters if now - w.asked > NOTICEABLE), default=math.inf)
-        overdue = [
-            hold
-            for hold in self.running
-            if hold.refusal is None
-            and (hold.gone or worth(hold, now) > max(LATE, self._forecast.overdue_after(hold.lane)))
-        ]
+        running = [hold for hold in self.running if hold.refusal is None]
         reads = [
             hold
-            for hold in overdue
-            if now - hold.started > LATE and worth(hold, now) > FAR**2 * cheapest
+            for hold in running
+            if now - hold.started > LATE and cheapest < math.inf
             if hold.cancellable and hold.executing and not hold.lane.critical
         ]
-        hold = max(reads, key=lambda each: (each.gone, worth(each, now)), default=None)
-        if hold is None or hold.gone:
-            return hold
-        too_many = len(overdue) > max(1, self.allowance(worth(hold, now)))
-        if too_many and self._demand.proved and self._database_answers(now):
-            self._demand.cancelled_at = now
-            return hold
-        return None
+        if gone := [hold for hold in reads if hold.gone]:
+            return gone[0]
+        full = self.capacity - len(self.running) <= self.reserve
+        if not (reads and full and self._demand.proved and self._database_answers(now)):
+            return None
+        overdue_after = self._forecast.overdue_after
+        overdue = {h for h in running if worth(h, now) > max(LATE, overdue_after(h.lane))}
+        hold = max(filter(overdue.__contains__, reads), key=lambda h: worth(h, now), default=None)
+        if hold is None or worth(hold, now) <= FAR**2 * cheapest:
+            return None
+        if len(overdue) <= max(1, self.allowance(worth(hold, now))):
+            return None
+        self._demand.cancelled_at = now
+        return hold
 
     def _fits(self, hold: Hold, now: float) -> bool:
         """Whether one more hold of this price would leave cheaper work what it needs."""
