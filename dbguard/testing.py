@@ -74,6 +74,5 @@ def reset(guard: Guard) -> None:
     components.cache.store.clear()
     advance(guard, _SETTLES_WITHIN)
     for hooks in components.engines.all():
-        hooks.admission.after_fork()
-        hooks.stats.clear()
+        hooks.forget()
     components.observer.forget()

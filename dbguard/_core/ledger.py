@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-BUDGET = "budget"
-"""The name of the note that limits the number of shares."""
+BUDGET, ROOM = "budget", "room"
+"""The names of the notes that limit the number of shares."""
 PRIVATE = "~"
 """A note whose name starts with this is sent only to workers that ask for it by name."""
 EVERY_NOTE = "*"
@@ -41,6 +41,8 @@ class Shares(NamedTuple):
     granted: int
     """How many of `held` the ledger granted."""
     wanted: int
+    pooled: bool
+    """The worker is behind a pooler, so the `ROOM` note also limits it. That defaults to 1."""
     lasts: float
 
 
@@ -113,7 +115,7 @@ class Ledger:
         if shares.wanted:
             since = self.queue.setdefault(worker, now)
             ahead = list(self.queue).index(worker)
-            free = limit_of(notes) - others - shares.held
+            free = limit_of(notes, pooled=shares.pooled) - others - shares.held
             # Workers ahead in the line may be slow to ask again, so set a share aside for each.
             fair = min(free - ahead, shares.wanted * len(self.queue))
             grant = max(0, math.ceil(fair / len(self.queue))) if fair > 0 else 0
@@ -129,5 +131,9 @@ class Ledger:
         return Reply(notes, grant, others, len(self.rows), len(self.queue), ahead, self.turns)
 
 
-def limit_of(notes: dict[str, Note]) -> float:
-    return float(notes[BUDGET].value) if BUDGET in notes else math.inf
+def limit_of(notes: dict[str, Note], *, pooled: bool) -> float:
+    return min(number(notes, BUDGET, math.inf), number(notes, ROOM, 1) if pooled else math.inf)
+
+
+def number(notes: dict[str, Note], name: str, default: float) -> float:
+    return float(notes[name].value) if name in notes else default

@@ -30,6 +30,6 @@ class BucketCounts:
             self.sums[bucket] += sum(alike := list(group))
             self.counts[bucket] += len(alike)
 
-    def any_over(self, bound: float) -> bool:
-        """Whether any duration was longer than `bound`, which must be one of `BUCKETS`."""
-        return any(self.counts[BUCKETS.index(bound) + 1 :])
+    def within(self, bound: float) -> int:
+        """How many durations were no longer than `bound`, which must be one of `BUCKETS`."""
+        return sum(self.counts[: BUCKETS.index(bound) + 1])

@@ -75,6 +75,10 @@ class Permit:
     """Whether to send a ping before the first query."""
     pinging = False
     returned = False
+    overtaken = math.inf
+    """When it was first seen that work which began later had been answered."""
+    proved = False
+    """It has outlasted that work, so it is slow in itself and not just stuck in a queue."""
 
     # The statement that is running.
     running: Shape | None = None

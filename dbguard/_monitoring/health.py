@@ -24,6 +24,11 @@ class Health:
     def has_overtaken(self, permit: Permit, now: float) -> bool:
         """Whether later work has been answered, so that this hold is no victim of a stall.
 
-        A hold that only queued ends soon after the work behind it, so it gets a moment for that.
+        A hold that only queued ends at about the same time as the work behind it. The longer it
+        queued, the less exact that is, so the margin grows with the wait.
         """
-        return self.answered_began > permit.since + SLOW / 2 and now - permit.since > 2 * SLOW
+        if self.answered_began > permit.since + SLOW / 5:
+            permit.overtaken = min(permit.overtaken, now)
+            margin = min(max(SLOW / 5, (permit.overtaken - permit.since) / 2), 2 * SLOW)
+            permit.proved |= now - permit.overtaken > margin
+        return permit.proved

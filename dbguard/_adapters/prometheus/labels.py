@@ -25,5 +25,5 @@ class LaneLabels:
 
 
 def _in_trouble(lane: Lane) -> bool:
-    slow = lane.holds.any_over(SLOW)
+    slow = lane.holds.within(SLOW) < sum(lane.holds.counts)
     return slow or bool(lane.refused or lane.would_refuse) or not lane.breaker.closed

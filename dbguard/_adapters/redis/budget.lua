@@ -1,4 +1,4 @@
--- The ledger of shares and notes for one database. dbguard/_core.ledger.py explains it.
+-- The ledger of shares and notes for one database. dbguard/_core/ledger.py explains it.
 
 local LEDGER_LASTS = 120000
 
@@ -53,7 +53,7 @@ local function set_row(rows, worker, held, granted)
 end
 
 local function share(database, worker, starved, shares, values)
-  local held, own_granted, wanted, lasts = unpack(shares)
+  local held, own_granted, wanted, pooled, lasts = unpack(shares)
   local rows = of_type('hash', key('shares', database))
   local lapses = of_type('zset', key('shares', database, 'lapse'))
   local queue = of_type('zset', key('shares', database, 'queue'))
@@ -72,8 +72,9 @@ local function share(database, worker, starved, shares, values)
   if wanted > 0 then
     redis.call('ZADD', queue, 'NX', exactly, worker)
     local length = redis.call('ZCARD', queue)
+    local room = pooled and (tonumber(values.room) or 1) or math.huge
     ahead = redis.call('ZRANK', queue, worker)
-    local free = (tonumber(values.budget) or math.huge) - others - held
+    local free = math.min(tonumber(values.budget) or math.huge, room) - others - held
     grant = free > ahead and math.ceil(math.min(free - ahead, wanted * length) / length) or 0
     local waited = exactly - redis.call('ZSCORE', queue, worker)
     if grant + ahead + granted + own_granted == 0 and waited > tonumber(starved) then

@@ -2,14 +2,24 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 
-from dbguard._core.ledger import BUDGET, Ask, Note, SharedLedger, Shares, Write, limit_of
+from dbguard._adapters.sqlalchemy.census import Census
+from dbguard._adapters.sqlalchemy.links import Links
+from dbguard._adapters.sqlalchemy.pings import Pings
+from dbguard._core.ledger import BUDGET, Ask, Note, SharedLedger, Shares, Write, limit_of, number
+from dbguard._core.policy import SLOW
 from dbguard._gate.admission import Admission
+from dbguard._gate.hold import Lane
+from dbguard._gate.permit import Permit
+from dbguard._monitoring.health import Health
 
 LASTS = 3.0
-"""Seconds after which a silent worker's shares, and a budget that it has set, are void."""
+"""Seconds after which a silent worker's shares and notes are void."""
 PERIOD = 0.2
 """Seconds between reports to the ledger, unless this worker is waiting for a share."""
+SLOW_LANE = "slow "
+"""The prefix of a note that says a lane has turned slow."""
 
 
 class Fleet:
@@ -18,39 +28,59 @@ class Fleet:
     The supervisor's thread does this, so no request waits for the ledger.
     """
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, admission: Admission, links: Links, pings: Pings, health: Health) -> None:
+        self._admission, self._links, self._pings, self._health = admission, links, pings, health
         self.after_fork()
 
     def after_fork(self) -> None:
         self._notes: dict[str, Note] = {}
+        self._quick_holds: dict[str, int] = {}
+        """For each lane that is noted as slow, how many quick holds it had before that."""
         self._news: object = None
         self._asked_at = -math.inf
         self._listed = False
         """The ledger has a row for this worker."""
+        self._census = Census(self._admission, self._pings)
+        gate = self._admission.gate
+        gate.share, gate.others = self.budget, 0
+        gate.presume(self._is_presumed_costly)
+
+    @property
+    def pooled(self) -> bool:
+        """A pooler is assumed until a ping shows that there is none."""
+        return self._links.pooled is not False and self._admission.flags.enforcing
 
     @property
     def budget(self) -> float:
         """How many connections costly work may hold in the whole fleet."""
-        return limit_of(self._notes)
+        return limit_of(self._notes, pooled=self.pooled)
 
     def step(self, ledger: SharedLedger, worker: str, now: float) -> None:
-        admission, gate = self._admission, self._admission.gate
+        admission, gate, census = self._admission, self._admission.gate, self._census
         running, waiting = admission.inspect(lambda gate, _: gate.costly)
         if not admission.flags.enforcing:
             running = waiting = 0
-        wanted = min(waiting, gate.size) if self.budget < math.inf else 0
+        if self.budget == math.inf:
+            gate.share, waiting = math.inf, 0
+        wanted, slow = min(waiting, gate.size), list(self._slow_lanes(now))
         involved = running or self._listed or gate.delayed or self._notes or gate.budget < math.inf
         news, self._news = self._news, ledger.news()
-        if not (wanted or news != self._news or (involved and now - self._asked_at > PERIOD)):
+        urgent = wanted or slow or census.is_counting or news != self._news
+        if not (urgent or (involved and now - self._asked_at > PERIOD)):
             return
         self._asked_at, self._listed = now, bool(running or wanted)
-        shares = Shares(running, running, wanted, LASTS)
-        reply = ledger.exchange(worker, Ask(shares, (self._own_budget(),)))
-        # Without the ledger, each worker goes by its own judgement.
-        self._notes = {} if reply is None else {k: v for k, v in reply.notes.items() if k == BUDGET}
-        gate.others = 0 if reply is None else reply.others
-        if reply is None or self.budget == math.inf:
+        writes = [self._own_budget(), *slow]
+        if self._links.pooled:
+            writes += census.writes(self._notes, running + gate.others, wanted, now)
+        shares = Shares(running, running, wanted, self.pooled, LASTS)
+        if (reply := ledger.exchange(worker, Ask(shares, tuple(writes)))) is None:
+            # Without the ledger, each worker goes by its own judgement.
+            self._notes, gate.share, gate.others = {}, math.inf, 0
+            return
+        self._notes, gate.others = reply.notes, reply.others
+        self._quick_holds = {k: n for k, n in self._quick_holds.copy().items() if k in reply.notes}
+        census.begin(reply.notes, worker, running + reply.others, now)
+        if self.budget == math.inf:
             gate.share = math.inf
         elif reply.grant:
             gate.share = running + reply.grant
@@ -60,12 +90,41 @@ class Fleet:
     def leave(self, ledger: SharedLedger, worker: str) -> None:
         if self._listed:
             with contextlib.suppress(Exception):
-                ledger.exchange(worker, Ask(Shares(0, 0, 0, 0)))
-        self._admission.gate.share, self._admission.gate.others = math.inf, 0
+                ledger.exchange(worker, Ask(Shares(0, 0, 0, False, 0)))
         self.after_fork()
+
+    def has_only_queued(self, permit: Permit) -> bool:
+        """Whether a long hold has probably just waited in a pooler that slow lanes had filled."""
+        slow = {name for name in self._notes if name.startswith(SLOW_LANE)}
+        own = SLOW_LANE + permit.lane.spec.name
+        return bool(slow) and not (permit.proved or permit.slot.culprit or own in slow)
 
     def _own_budget(self) -> Write:
         """Set, renew or remove this worker's budget. Only a lower one replaces another worker's."""
         own = self._admission.gate.budget if self._admission.flags.enforcing else math.inf
-        lasts = LASTS if own < math.inf else 0
-        return Write(BUDGET, f"{own:.0f}", lasts, force=own < self.budget, announce=True)
+        lasts, lower = LASTS * (own < math.inf), own < number(self._notes, BUDGET, math.inf)
+        return Write(BUDGET, f"{own:.0f}", lasts, force=lower, announce=True)
+
+    def _slow_lanes(self, now: float) -> Iterator[Write]:
+        """Tell the others of slow lanes. If each had to try them, that would fill a pooler."""
+        for permit in self._admission.permits() if self._links.pooled else ():
+            lane, proved = permit.lane, self._health.has_overtaken(permit, now)
+            note = self._notes.get(name := SLOW_LANE + lane.spec.name)
+            if (
+                (note is None or note.left < LASTS / 2)
+                and proved
+                and now - permit.since > self._admission.slow_after(now)
+                and permit.slot.culprit is None
+                and not lane.critical
+            ):
+                yield Write(name, "", LASTS, force=True, announce=True)
+
+    def _is_presumed_costly(self, lane: Lane) -> bool:
+        """Behind a pooler, that is a lane which is slow elsewhere, or has yet to end a hold."""
+        if lane.critical or not self.pooled:
+            return False
+        if (name := SLOW_LANE + lane.spec.name) not in self._notes:
+            return lane.held > 0 and not any(lane.holds.counts)
+        # A quick hold since the note came shows that only some of the lane's requests are slow.
+        quick = lane.holds.within(SLOW)
+        return self._quick_holds.setdefault(name, quick) == quick

@@ -9,10 +9,11 @@ from typing import Any
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
-from dbguard._adapters.databases.base import Database
+from dbguard._adapters.databases.base import Database, ask
 from dbguard._adapters.sqlalchemy.errands import Errands
 from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._core.policy import PING
+from dbguard._core.waiting import Signal
 from dbguard._gate.admission import Admission
 from dbguard._gate.hold import TICK
 from dbguard._gate.permit import Permit, Slot
@@ -20,6 +21,12 @@ from dbguard._monitoring.health import Health
 
 CALM_EVERY = 0.5
 """Seconds between pings while the gate has no use for more. They show what is normal."""
+OVERLAP = 0.025
+"""Seconds that each statement of a count sleeps, so that they all run at the same time."""
+OPENS_WITHIN = 0.15
+"""Seconds for which each statement of a count waits for the others to get their connections."""
+
+Send = Callable[[Any, Link], object]
 
 
 class Pings:
@@ -39,7 +46,7 @@ class Pings:
         """When the next checkout is to carry a ping."""
         self._dialect, self._database, self._admission = dialect, database, admission
         self._errands, self._links, self._health = errands, links, health
-        self._slot: Slot | None = None
+        self._slots: list[Slot] = []
 
     def assign(self, permit: Permit, now: float) -> None:
         """Have a ping sent before this connection's first query, so that it needs no slot."""
@@ -59,15 +66,46 @@ class Pings:
 
     def start(self) -> None:
         """Ping on a connection of its own, unless such a ping is running or none is free."""
-        admission, gate = self._admission, self._admission.gate
-        with admission.locked() as now:
-            if self._slot in gate.running or len(gate.running) >= gate.capacity - gate.reserve:
-                return
-            self._slot = slot = Slot(gate.lane(PING), 0, now)
-            gate.force(slot, now)
-        self._errands.start("ping", self._ping, partial(admission.release, slot))
+        if not any(slot in self._admission.gate.running for slot in self._slots):
+            self._slots = self._take(1)
+            self._start(self._slots, self.time)
 
-    def _ping(self) -> None:
+    def count_sessions(self, most: int, sessions: set[object]) -> list[Slot]:
+        """Start overlapping sleeps, each of which adds its server session to `sessions`."""
+        slots, ready, errands = self._take(most), Signal(), self._errands
+        connected: list[Link] = []
+
+        def nap(connection: Any, link: Link) -> None:
+            connected.append(link)
+            if len(connected) == len(slots):
+                ready.set()
+            errands.wait(ready.wait(errands.parker(), OPENS_WITHIN))
+            try:
+                sessions.add(ask(connection, self._database.nap.format(OVERLAP))[0][0])
+            except Exception as error:
+                if not self._database.said_no(error):
+                    raise
+                sessions.add(link)  # The server answered, so it had a session.
+
+        self._start(slots, nap)
+        return slots
+
+    def _take(self, most: int) -> list[Slot]:
+        """Take up to `most` of the slots that are free, apart from the reserve."""
+        gate = self._admission.gate
+        with self._admission.locked() as now:
+            free = gate.capacity - gate.reserve - len(gate.running)
+            slots = [Slot(gate.lane(PING), 0, now) for _ in range(min(most, free))]
+            for slot in slots:
+                gate.force(slot, now)
+        return slots
+
+    def _start(self, slots: list[Slot], send: Send) -> None:
+        for slot in slots:
+            release = partial(self._admission.release, slot)
+            self._errands.start("ping", partial(self._send, send), release)
+
+    def _send(self, send: Send) -> None:
         links = self._links
         assert links is not None
         # Requests will meet any error themselves.
@@ -78,7 +116,7 @@ class Pings:
         ):
             try:
                 with links.trivial(connection) as link:
-                    self.time(connection, link)
+                    send(connection, link)
                 # Any rollback can hang, the pool's included.
                 until_returned.enter_context(links.trivial(connection))
                 connection.rollback()  # The pool may be set not to roll back.

@@ -13,6 +13,7 @@ from dbguard._adapters.databases.base import Database
 from dbguard._adapters.sqlalchemy import pools
 from dbguard._adapters.sqlalchemy.cancels import Cancels
 from dbguard._adapters.sqlalchemy.errands import Alarm, Errands
+from dbguard._adapters.sqlalchemy.fleet import Fleet
 from dbguard._adapters.sqlalchemy.hangs import Hangs
 from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._adapters.sqlalchemy.openings import Openings
@@ -62,8 +63,9 @@ class Server:
             role = digest(engine.url.username or "")[:8]
             watcher = Watcher(database, dialect.name, role, admission, side, alarm)
             hangs = Hangs(admission, links, openings, self.health, self._ping)
+            fleet = Fleet(admission, links, self.pings, self.health)
             parts = (errands, links, openings, side, self.cancels, watcher, hangs)
-            self.supervisor = Supervisor(admission, ledger, alarm, self.health, *parts)
+            self.supervisor = Supervisor(admission, ledger, alarm, self.health, fleet, *parts)
             undo.callback(self.supervisor.close)
 
     def disposed(self) -> None:

@@ -42,6 +42,7 @@ class Supervisor:
         ledger: Callable[[], SharedLedger],
         alarm: Alarm,
         health: Health,
+        fleet: Fleet,
         errands: Errands,
         links: Links,
         openings: Openings,
@@ -50,7 +51,7 @@ class Supervisor:
         watcher: Watcher,
         hangs: Hangs,
     ) -> None:
-        self.watcher, self.fleet = watcher, Fleet(admission)
+        self.watcher, self.fleet = watcher, fleet
         self._admission, self._new_ledger = admission, ledger
         self._alarm, self._health = alarm, health
         self._errands, self._links, self._openings = errands, links, openings
@@ -119,6 +120,8 @@ class Supervisor:
         admission, gate = self._admission, self._admission.gate
         lagging = self._lagging(late, now)
         due = self._cancels.follow(now, lagging=lagging)
+        for permit in admission.permits():
+            self._health.has_overtaken(permit, now)
         self.fleet.step(ledger, self._worker, now)
         now = admission.clock()
         patience = max(LEAST_PATIENCE, 4 * self._openings.usual) + admission.slow_after(now)
@@ -129,7 +132,8 @@ class Supervisor:
             if admission.flags.enforcing:
                 self._hangs.act(look, patience, now)
             self._side.give_up_after(2 * patience, now)
-        busy = gate.waiting or gate.wants_sample or every < math.inf
+        shared = self.fleet.budget < math.inf and now - self._health.answered_began < LASTING
+        busy = gate.waiting or shared or gate.wants_sample or every < math.inf
         return min(due, now + (POLL if busy else CALM_POLL))
 
     def _lagging(self, late: float, now: float) -> bool:

@@ -25,6 +25,7 @@ async def test_pgbouncers_own_timeout_counts_against_the_lane(
     shop = open_shop(bouncer.url(driver), size=10, connect_args=PgBouncer.connect_args(driver))
     shop.page("SELECT 1", wait=5)
     assert await shop.read() == "real"
+    await asyncio.sleep(0.2)  # For any count of the pooler's places to begin.
     await until(lambda: not held(shop.engine))
     with sync_engine(url=bouncer.url()).begin() as other_service:
         other_service.exec_driver_sql("SELECT 1")
