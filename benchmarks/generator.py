@@ -1,6 +1,6 @@
 """Draws an app, its traffic, a pool and up to two faults from a seed.
 
-The simulation in `tests/gate` and the benchmark in `ordinary` both play these cases.
+The simulation in `tests/admission` and the benchmark in `ordinary` both play these cases.
 """
 
 import itertools

@@ -21,7 +21,7 @@ from benchmarks.report import publish
 from dbguard import Guard, GuardMiddleware, Public
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from dbguard._core.policy import Tier
-from tests.gate.bench import Bench
+from tests.admission.bench import Bench
 from tests.servers import Redis
 
 

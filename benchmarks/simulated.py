@@ -8,7 +8,7 @@ from statistics import mean
 
 from benchmarks.generator import FAULTS, LOADS, healthy, outage
 from benchmarks.report import publish
-from tests.gate.simulation import Bare, Guarded
+from tests.admission.simulation import Bare, Guarded
 
 
 def outages(seeds):

@@ -4,8 +4,8 @@ import logging
 
 from pybreaker import CircuitBreaker, CircuitBreakerListener, CircuitBreakerState
 
+from dbguard._admission.breaker import State
 from dbguard._core.log import logger
-from dbguard._gate.breaker import State
 
 
 class Listeners(CircuitBreakerListener):

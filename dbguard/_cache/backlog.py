@@ -2,8 +2,8 @@
 
 import math
 
+from dbguard._admission.hold import LASTING
 from dbguard._core.policy import LaneSpec
-from dbguard._gate.hold import LASTING
 
 GROWTH = 1.2
 """A queue has grown when it exceeds its last recorded length by this factor. Less is noise."""

@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from dbguard._admission.permit import Permit
 from dbguard._cache.store import Store
 from dbguard._core import tasks
 from dbguard._core.context import current
 from dbguard._core.waiting import Parker
-from dbguard._gate.permit import Permit
 
 MOST_REPEATED = 10_000
 """The most tags that are remembered for a caller outside a transaction, which may never commit."""

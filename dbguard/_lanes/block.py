@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
 from dbguard._core.tasks import current_task, running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
-from dbguard._gate.permit import Permit
 from dbguard._lanes.contexts import LaneContext, NestedContext, TieredContext
 from dbguard._lanes.names import NamedLane
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from dbguard._admission.hold import LASTING
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW
-from dbguard._gate.hold import LASTING
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._monitoring import advice
 from dbguard._monitoring.advice import with_advice

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from dbguard._admission.admission import Admission
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import LASTING, Lane
+from dbguard._admission.permit import Permit, Site, Slot
 from dbguard._core.policy import PING, SLOW, LaneSpec, Tier
 from dbguard._core.shape import Shape
-from dbguard._gate.admission import Admission
-from dbguard._gate.gate import Gate
-from dbguard._gate.hold import LASTING, Lane
-from dbguard._gate.permit import Permit, Site, Slot
 from dbguard._monitoring.health import Health
 from dbguard._monitoring.snapshot import Inside
 from dbguard._monitoring.statements import StatementStats

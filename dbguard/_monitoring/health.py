@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from dbguard._admission.permit import Permit
 from dbguard._core.policy import SLOW
-from dbguard._gate.permit import Permit
 
 
 @dataclass(slots=True)

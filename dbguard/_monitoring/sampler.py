@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+from dbguard._admission.hold import LASTING
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._core.policy import SLOW, LaneSpec, Tier
-from dbguard._gate.hold import LASTING
 from dbguard._monitoring.evidence import (
     DOUBTFUL,
     LONGEST,

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from dbguard._admission.permit import Site
 from dbguard._core.log import printable
-from dbguard._gate.permit import Site
 
 MOST_LISTED = 3
 """A longer list of names ends in "and 5 more", so that a sentence stays readable."""

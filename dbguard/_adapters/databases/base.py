@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
+from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
-from dbguard._gate.permit import Permit
 from dbguard._monitoring.inside import Sessions
 from dbguard._monitoring.snapshot import Blocker
 

@@ -9,7 +9,7 @@ from prometheus_client import Histogram, Metric
 from prometheus_client.core import HistogramMetricFamily
 
 from dbguard._adapters.prometheus import processes
-from dbguard._gate.counts import BUCKETS, BucketCounts
+from dbguard._admission.counts import BUCKETS, BucketCounts
 
 _BOUNDS = [*map(str, BUCKETS), "+Inf"]
 _INDICES = range(len(_BOUNDS))

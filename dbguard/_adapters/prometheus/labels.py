@@ -1,7 +1,7 @@
 """Picks the lanes that get their own series. A lane has about 40, so they dominate a scrape."""
 
+from dbguard._admission.hold import Lane
 from dbguard._core.policy import SLOW
-from dbguard._gate.hold import Lane
 
 FIRST = 15
 """This many lanes of an engine get their own series at once. Others do once in trouble."""

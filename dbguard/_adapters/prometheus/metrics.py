@@ -19,13 +19,13 @@ from dbguard._adapters.prometheus.counters import Counters
 from dbguard._adapters.prometheus.histograms import Histograms
 from dbguard._adapters.prometheus.labels import LaneLabels
 from dbguard._adapters.prometheus.pauses import PausingSamples, with_pauses
+from dbguard._admission.breaker import State
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import Lane
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.settings import unique
-from dbguard._gate.breaker import State
-from dbguard._gate.gate import Gate
-from dbguard._gate.hold import Lane
 
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
 _ENGINE = ("guard", "engine")

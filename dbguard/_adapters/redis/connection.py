@@ -11,8 +11,8 @@ from typing import Any
 
 from redis import exceptions
 
+from dbguard._admission.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
 from dbguard._core.waiting import Parker, Signal, ThreadParker, run_blocking
-from dbguard._gate.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
 
 HEARTBEAT_EVERY = 1.0
 """Seconds between runs of `upkeep`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from redis.exceptions import ResponseError
 
 from dbguard._adapters.redis.address import ANSWERS_WITHIN, Address, command
-from dbguard._gate.breaker import FIRST_PAUSE
+from dbguard._admission.breaker import FIRST_PAUSE
 
 BLOCK = 0.1
 """Seconds for which one read of the stream waits for an event."""

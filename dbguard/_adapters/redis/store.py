@@ -19,11 +19,11 @@ from dbguard._adapters.redis.address import Address
 from dbguard._adapters.redis.connection import Command, RedisConnection, SendBatch
 from dbguard._adapters.redis.entries import Entries
 from dbguard._adapters.redis.events import EventStream, rank
+from dbguard._admission.breaker import State
 from dbguard._cache.remote import Claim, Copy, Verdict
 from dbguard._cache.store import MISS_SHARE
 from dbguard._core.log import LogOnce, logger
 from dbguard._core.waiting import Parker, TaskParker
-from dbguard._gate.breaker import State
 
 FORMAT = 1
 PARTITIONS = ("expiring", "forever", "misses")

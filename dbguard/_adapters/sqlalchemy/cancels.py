@@ -16,12 +16,12 @@ from dbguard._adapters.databases.base import Database
 from dbguard._adapters.sqlalchemy.errands import Alarm, Errands
 from dbguard._adapters.sqlalchemy.private import await_, record_of_statement
 from dbguard._adapters.sqlalchemy.side import Side, SideConnection
+from dbguard._admission.admission import Admission
+from dbguard._admission.permit import Cancel, Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Signal
-from dbguard._gate.admission import Admission
-from dbguard._gate.permit import Cancel, Permit
 
 ANSWERS_WITHIN = 0.5
 """Seconds to wait for a cancel to be answered. After that its connection is not used again."""

@@ -8,10 +8,10 @@ import math
 from dataclasses import dataclass, field
 
 from dbguard._adapters.sqlalchemy.pings import OVERLAP, Pings
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import LASTING
+from dbguard._admission.permit import Slot
 from dbguard._core.ledger import BUDGET, ROOM, Note, Write, number
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import LASTING
-from dbguard._gate.permit import Slot
 
 COUNTING = "counting"
 """The note that lets one worker count, and keeps all from doing so after a full pooler."""

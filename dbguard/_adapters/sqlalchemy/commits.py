@@ -15,11 +15,11 @@ from sqlalchemy.pool import PoolProxiedConnection
 from dbguard._adapters.sqlalchemy import private, sessions
 from dbguard._adapters.sqlalchemy.links import ending
 from dbguard._adapters.sqlalchemy.overrides import override
+from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.shape import Shape
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
-from dbguard._gate.permit import Permit
 
 _PENDING, _UNCONFIRMED = "_dbguard_on_commit", "_dbguard_unconfirmed"
 

@@ -15,6 +15,11 @@ from dbguard._adapters.pybreaker import Listeners, Mirror
 from dbguard._adapters.sqlalchemy import pools, private
 from dbguard._adapters.sqlalchemy.hooks import Hooks, hooks_of
 from dbguard._adapters.sqlalchemy.identity import identity_of, port_of
+from dbguard._admission.admission import Admission, OnChange
+from dbguard._admission.breaker import State
+from dbguard._admission.door import Door
+from dbguard._admission.gate import Gate
+from dbguard._admission.permit import Permit
 from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.ledger import SharedLedger
@@ -22,11 +27,6 @@ from dbguard._core.log import logger, printable
 from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
 from dbguard._core.tags import digest
-from dbguard._gate.admission import Admission, OnChange
-from dbguard._gate.breaker import State
-from dbguard._gate.door import Door
-from dbguard._gate.gate import Gate
-from dbguard._gate.permit import Permit
 from dbguard._monitoring.snapshot import Blocker
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dbguard._adapters.sqlalchemy.census import Census
 from dbguard._adapters.sqlalchemy.links import Links
 from dbguard._adapters.sqlalchemy.pings import Pings
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import Lane
+from dbguard._admission.permit import Permit
 from dbguard._core.ledger import BUDGET, Ask, Note, SharedLedger, Shares, Write, limit_of, number
 from dbguard._core.policy import SLOW
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import Lane
-from dbguard._gate.permit import Permit
 from dbguard._monitoring.health import Health
 
 LASTS = 3.0

@@ -8,13 +8,13 @@ from dbguard._adapters.sqlalchemy import liveness
 from dbguard._adapters.sqlalchemy.links import Link, Links
 from dbguard._adapters.sqlalchemy.openings import Opening, Openings
 from dbguard._adapters.sqlalchemy.watcher import EVERY, Look
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import LASTING, Lane
+from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.log import logger
 from dbguard._core.policy import SLOW, Tier
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import LASTING, Lane
-from dbguard._gate.permit import Permit
 from dbguard._monitoring.health import Health
 from dbguard._monitoring.words import silence
 

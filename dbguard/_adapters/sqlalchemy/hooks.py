@@ -24,6 +24,10 @@ from dbguard._adapters.sqlalchemy.private import record_of
 from dbguard._adapters.sqlalchemy.server import Server
 from dbguard._adapters.sqlalchemy.sessions import permit_of
 from dbguard._adapters.sqlalchemy.statements import Statements
+from dbguard._admission import checkout
+from dbguard._admission.admission import Admission
+from dbguard._admission.door import Door
+from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import OUTSIDE, RequestContext, current
 from dbguard._core.errors import Overloaded, Reason, caused_by_overload, copy_of, mark
 from dbguard._core.flags import RuntimeFlags
@@ -31,10 +35,6 @@ from dbguard._core.ledger import SharedLedger
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker
-from dbguard._gate import checkout
-from dbguard._gate.admission import Admission
-from dbguard._gate.door import Door
-from dbguard._gate.permit import Permit, Slot
 from dbguard._monitoring.snapshot import Blocker, Inside
 
 _HOOKS = "_dbguard_hooks"

@@ -12,11 +12,11 @@ from sqlalchemy.pool import PoolProxiedConnection
 from dbguard._adapters.databases.base import Database, ask
 from dbguard._adapters.sqlalchemy.errands import Errands
 from dbguard._adapters.sqlalchemy.links import Link, Links
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import TICK
+from dbguard._admission.permit import Permit, Slot
 from dbguard._core.policy import PING
 from dbguard._core.waiting import Signal
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import TICK
-from dbguard._gate.permit import Permit, Slot
 from dbguard._monitoring.health import Health
 
 CALM_EVERY = 0.5

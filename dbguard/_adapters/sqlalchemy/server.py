@@ -21,10 +21,10 @@ from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._adapters.sqlalchemy.side import Side, SideConnection
 from dbguard._adapters.sqlalchemy.supervisor import Supervisor
 from dbguard._adapters.sqlalchemy.watcher import Watcher
+from dbguard._admission.admission import Admission
 from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import LogOnce
 from dbguard._core.tags import digest
-from dbguard._gate.admission import Admission
 from dbguard._monitoring.health import Health
 from dbguard._monitoring.snapshot import Blocker
 

@@ -14,7 +14,7 @@ from sqlalchemy.orm import InstanceState, Session, scoped_session
 
 from dbguard._adapters.sqlalchemy import private
 from dbguard._adapters.sqlalchemy.identity import key_of, schema_map
-from dbguard._gate.permit import Permit
+from dbguard._admission.permit import Permit
 
 _USED, _COMMITTED, _SINCE = "_dbguard_permits", "_dbguard_committed", "_dbguard_since"
 _SCHEMAS = "_dbguard_schemas"

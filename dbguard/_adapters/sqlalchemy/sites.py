@@ -5,7 +5,7 @@ from types import FrameType
 
 from greenlet import getcurrent
 
-from dbguard._gate.permit import Site
+from dbguard._admission.permit import Site
 
 _PASSED = frozenset({"sqlalchemy", "sqlmodel", "contextlib", "dbguard", "opentelemetry"})
 """Packages whose frames are skipped in the search for the app's line."""

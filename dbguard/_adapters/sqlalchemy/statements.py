@@ -17,13 +17,13 @@ from dbguard._adapters.sqlalchemy.overrides import override
 from dbguard._adapters.sqlalchemy.private import record_of_statement
 from dbguard._adapters.sqlalchemy.server import Server
 from dbguard._adapters.sqlalchemy.streams import TimedCursor
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import Lane
+from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.shape import Shape
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import Lane
-from dbguard._gate.permit import Permit
 from dbguard._monitoring.statements import StatementStats
 
 Execute = Callable[[Any, str, Any, Any], None]

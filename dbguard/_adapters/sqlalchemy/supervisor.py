@@ -17,12 +17,12 @@ from dbguard._adapters.sqlalchemy.links import Links
 from dbguard._adapters.sqlalchemy.openings import Openings
 from dbguard._adapters.sqlalchemy.side import Side
 from dbguard._adapters.sqlalchemy.watcher import Watcher
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import LASTING
 from dbguard._core.lag import LoopProbe
 from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import LASTING
 from dbguard._monitoring.health import Health
 
 POLL = 0.02

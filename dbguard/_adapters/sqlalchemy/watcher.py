@@ -9,10 +9,10 @@ from dbguard._adapters.databases.base import Database
 from dbguard._adapters.sqlalchemy.errands import Alarm
 from dbguard._adapters.sqlalchemy.liveness import View
 from dbguard._adapters.sqlalchemy.side import Side, SideConnection
+from dbguard._admission.admission import Admission
 from dbguard._core.ledger import PRIVATE, Ask, Reply, Write
 from dbguard._core.log import LogOnce
 from dbguard._core.tags import digest
-from dbguard._gate.admission import Admission
 from dbguard._monitoring.inside import Sessions, inside
 from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Inside

@@ -9,7 +9,7 @@ import pytest
 from fastapi import Depends
 
 import dbguard
-from dbguard._gate.gate import Gate
+from dbguard._admission.gate import Gate
 from tests.adapters.asgi.conftest import how
 from tests.support import until
 
@@ -127,7 +127,7 @@ async def test_a_calm_request_makes_few_calls_at_the_gate(shop, clock):
         await shop.get("/page")
     clock.stop()
     await shop.get("/page")
-    folder, calls = str(Path(dbguard.__file__).parent / "_gate"), []
+    folder, calls = str(Path(dbguard.__file__).parent / "_admission"), []
 
     def count(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(folder):

@@ -66,11 +66,15 @@ async def test_a_request_leaves_nothing_for_the_garbage_collector(served, method
 
 
 async def test_websockets_that_hold_connections_are_capped(served, shop):
-    chats = [await websockets.connect(f"ws://{served}/chat", proxy=None) for _ in range(4)]
-    assert [await chat.recv() for chat in chats[:3]] == ["hello"] * 3
+    chats = [await websockets.connect(f"ws://{served}/chat", proxy=None) for _ in range(3)]
+    assert [await chat.recv() for chat in chats] == ["hello"] * 3
     assert (await shop.get("/cheap")).json() == 1
+    # The pool would have served a fourth, so it gets the last shared connection in the end.
+    chats.append(await websockets.connect(f"ws://{served}/chat", proxy=None))
+    assert await chats[3].recv() == "hello"
+    chats.append(await websockets.connect(f"ws://{served}/chat", proxy=None))
     with pytest.raises(websockets.ConnectionClosed) as closed:
-        await chats[3].recv()
+        await chats[4].recv()
     assert closed.value.rcvd.code == 1013
     with pytest.raises(websockets.InvalidStatus) as denied:
         await websockets.connect(f"ws://{served}/chat?early=true", proxy=None)

@@ -17,8 +17,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Overloaded
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
+from dbguard._admission.permit import Slot
 from dbguard._core.context import OUTSIDE
-from dbguard._gate.permit import Slot
 from tests.support import ONE, gate_of, held, until, waiting
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from statistics import median
 
-from dbguard._gate.hold import BATCH, FOR_GOOD, LASTING, LATE, NOTICEABLE
+from dbguard._admission.hold import BATCH, FOR_GOOD, LASTING, LATE, NOTICEABLE
 
 
 class Capacity:

@@ -2,9 +2,9 @@
 
 import itertools
 
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import Hold
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._gate.gate import Gate
-from dbguard._gate.hold import Hold
 
 
 class Bench:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dbguard._admission.hold import Hold
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.shape import Shape
 from dbguard._core.waiting import Parker, Signal
-from dbguard._gate.hold import Hold
 
 Site = tuple[str, int]
 """A file and a line."""

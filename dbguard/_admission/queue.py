@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
-from dbguard._gate.hold import BATCH, LASTING, LATE, TICK, Hold, Line
+from dbguard._admission.hold import BATCH, LASTING, LATE, TICK, Hold, Line
 
 CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(5)
 
@@ -96,7 +96,8 @@ class Queue:
                 continue
             head, late, level = holds[0], False, 0
             if overloaded:
-                first = bisect_left(holds, (now - LATE + TICK, 0), key=_place)
+                # A request needs part of its time outside the queue.
+                first = bisect_left(holds, (now - LATE * 2 / 3, 0), key=_place)
                 late, level = first == len(holds), line.level
                 if not late and line.precedence >= NEW:
                     head = holds[first]

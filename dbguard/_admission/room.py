@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Iterable
 from itertools import islice
 
+from dbguard._admission.demand import Demand
+from dbguard._admission.forecast import MEMORY, RECENT, Forecast
+from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, Hold
 from dbguard._core.policy import Tier
-from dbguard._gate.demand import Demand
-from dbguard._gate.forecast import MEMORY, RECENT, Forecast
-from dbguard._gate.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, Hold
 
 RISK = 0.125
 """Late orders per second that lending the reserve may risk, as if one more came than has."""
@@ -71,7 +71,8 @@ class Room:
 
     def victim(self, waiters: Iterable[Hold], now: float) -> Hold | None:
         """The read to cancel: one whose client has gone, or that far outruns its route."""
-        cheapest = min((w.price for w in waiters if now - w.asked > NOTICEABLE), default=math.inf)
+        late = (hold for hold in waiters if now - hold.asked > NOTICEABLE)
+        cheapest = min(map(self._forecast.at_best, late), default=math.inf)
         running = [hold for hold in self.running if hold.refusal is None]
         reads = [
             hold
@@ -81,15 +82,14 @@ class Room:
         ]
         if gone := [hold for hold in reads if hold.gone]:
             return gone[0]
-        full = self.capacity - len(self.running) <= self.reserve
-        if not (reads and full and self._demand.proved and self._database_answers(now)):
+        if not (reads and self._demand.proved and self._database_answers(now)):
             return None
         overdue_after = self._forecast.overdue_after
-        overdue = {h for h in running if worth(h, now) > max(LATE, overdue_after(h.lane))}
+        overdue = {h for h in running if worth(h, now) > overdue_after(h.lane)}
         hold = max(filter(overdue.__contains__, reads), key=lambda h: worth(h, now), default=None)
         if hold is None or worth(hold, now) <= FAR**2 * cheapest:
             return None
-        if len(overdue) <= max(1, self.allowance(worth(hold, now))):
+        if len(overdue) <= max(1, min(self.allowance(worth(hold, now)), self.capacity / 2)):
             return None
         self._demand.cancelled_at = now
         return hold

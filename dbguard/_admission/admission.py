@@ -9,6 +9,10 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from dbguard._admission.breaker import State
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import LASTING, LATE, TICK, Lane
+from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
@@ -16,10 +20,6 @@ from dbguard._core.lag import Lag
 from dbguard._core.log import LogOnce, logger
 from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._core.waiting import Parker
-from dbguard._gate.breaker import State
-from dbguard._gate.gate import Gate
-from dbguard._gate.hold import LASTING, LATE, TICK, Lane
-from dbguard._gate.permit import Permit, Slot
 
 T = TypeVar("T")
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import TICK
+from dbguard._admission.permit import Slot
 from dbguard._core.context import RequestContext, RouteState
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.waiting import Parker
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import TICK
-from dbguard._gate.permit import Slot
 
 MOST_AHEAD = 8
 """How many of a route's requests may be on their way to a sync engine without a slot.

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.generator import FAULTS, LOADS, healthy, outage
-from tests.gate.simulation import Bare, Guarded
+from tests.admission.simulation import Bare, Guarded
 
 LEAST_IN_TIME = {"brownout": 55, "retry-storm": 85, "poison-query": 80, "lock-queue": 80}
 """Floors for a single seed, in percent. Other outages have 90."""

@@ -6,9 +6,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from itertools import accumulate
 
-from dbguard._gate.forecast import RECENT, SEVERAL, Forecast
-from dbguard._gate.hold import BATCH, LASTING, LATE, NOTICEABLE, Hold, Lane
-from dbguard._gate.queue import Queue
+from dbguard._admission.forecast import RECENT, SEVERAL, Forecast
+from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, Hold, Lane
+from dbguard._admission.queue import Queue
 
 PARTS = 4
 """A caller pays more once it asks for more than one of this many parts of the pool."""

@@ -1,12 +1,12 @@
 """How a checkout gets its slot when none was kept for it and the gate is not clear."""
 
+from dbguard._admission.admission import Admission
+from dbguard._admission.hold import LASTING, TICK
+from dbguard._admission.permit import Slot
 from dbguard._core.context import OUTSIDE, RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Tier
 from dbguard._core.waiting import Parker, ThreadParker, run_blocking
-from dbguard._gate.admission import Admission
-from dbguard._gate.hold import LASTING, TICK
-from dbguard._gate.permit import Slot
 
 
 async def wait(

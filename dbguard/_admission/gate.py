@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Protocol
 
+from dbguard._admission.breaker import WINDOW, Breaker, State
+from dbguard._admission.capacity import Capacity
+from dbguard._admission.demand import Demand
+from dbguard._admission.forecast import Forecast
+from dbguard._admission.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
+from dbguard._admission.queue import Queue
+from dbguard._admission.room import Room, worth
 from dbguard._core.errors import Overloaded, Reason
 from dbguard._core.policy import LONGEST_QUEUE, LaneSpec, Tier
-from dbguard._gate.breaker import WINDOW, Breaker, State
-from dbguard._gate.capacity import Capacity
-from dbguard._gate.demand import Demand
-from dbguard._gate.forecast import Forecast
-from dbguard._gate.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
-from dbguard._gate.queue import Queue
-from dbguard._gate.room import Room, worth
 
 
 class Effects(Protocol):

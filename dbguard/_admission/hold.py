@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from dbguard._admission.breaker import Breaker
+from dbguard._admission.counts import BucketCounts
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._gate.breaker import Breaker
-from dbguard._gate.counts import BucketCounts
 
 TICK = 0.025
 """Seconds between ticks. A tenth of `LATE` leaves time to notice a fault and to act on it."""

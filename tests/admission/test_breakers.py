@@ -1,8 +1,8 @@
 import pytest
 
+from dbguard._admission.breaker import Breaker
 from dbguard._core.policy import Tier
-from dbguard._gate.breaker import Breaker
-from tests.gate.bench import Bench, stages
+from tests.admission.bench import Bench, stages
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
+from dbguard._admission.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
 from dbguard._core.policy import Tier
-from dbguard._gate.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
 
 MEMORY = 8
 """Ended holds that are remembered for each route and key. More would be slower to show a change."""
@@ -90,6 +90,13 @@ class Forecast:
         if self.blamed and (keys := [key for key in self.blamed if key in hold.marks]):
             hold.seconds, hold.culprit = route.cost + max(self.blamed[key] for key in keys), keys[0]
         return route
+
+    def at_best(self, hold: Hold) -> float:
+        """What a waiter may cost if it is like the last of its route to end."""
+        route = self.routes[hold.lane]
+        if hold.singled_out or not route.past:
+            return hold.price
+        return min(hold.price, max(route.usual, route.past[-1].seconds))
 
     def overdue_after(self, lane: Lane) -> float:
         return far_above(self.routes[lane].usual * self.pace)

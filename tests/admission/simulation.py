@@ -6,9 +6,9 @@ import math
 from collections import defaultdict, deque
 
 from benchmarks.generator import ORDERS, Answer, score, writes
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import Hold
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._gate.gate import Gate
-from dbguard._gate.hold import Hold
 
 ROUND_TRIP = 0.001
 CANCEL = 0.02

@@ -2,10 +2,10 @@
 
 import pytest
 
+from dbguard._admission.forecast import MOST_KEYS
+from dbguard._admission.hold import BATCH
 from dbguard._core.policy import LONGEST_QUEUE, Tier
-from dbguard._gate.forecast import MOST_KEYS
-from dbguard._gate.hold import BATCH
-from tests.gate.bench import Bench, stages
+from tests.admission.bench import Bench, stages
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from tests.gate.bench import Bench
+from tests.admission.bench import Bench
 
 
 def strain(delay, seconds=8):

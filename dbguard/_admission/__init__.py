@@ -1,0 +1,1 @@
+"""Who gets the next connection: the gate's decisions, and the lock and the door around them."""

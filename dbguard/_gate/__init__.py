@@ -1,1 +1,0 @@
-"""Who gets the next connection. These classes are given the time, take no lock and do no I/O."""
