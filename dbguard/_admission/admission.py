@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
-from dbguard._admission.hold import LASTING, LATE, TICK, Lane
+from dbguard._admission.hold import LASTING, TICK, Lane
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
@@ -26,6 +26,8 @@ T = TypeVar("T")
 OnChange = Callable[[str, State, str], None]
 """Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
 
+POLL = 0.5
+"""Seconds that a waiter sleeps before it looks at its request. Few clients leave any sooner."""
 POLL_EACH = 0.002
 """Seconds that each waiter adds to the sleep of all, so that a long queue costs no more."""
 
@@ -107,9 +109,11 @@ class Admission:
         """Have the gate start, refuse or queue a slot that `take` could not start."""
         slot.caller, slot.keys = request.identity()
         slot.has_fallback = slot.lane.spec.has_fallback or request.has_substitute
-        with self.locked() as now:
-            self._tick(now)
+        with self._lock:
+            self._tick(now := self.clock())
             self.gate.ask(slot, now, can_wait=can_wait)
+        if self._jobs or self._effects:
+            self._settle()
 
     async def wait(
         self, slot: Slot, request: RequestContext, parker: Parker, stay: Callable[[], bool]
@@ -140,7 +144,7 @@ class Admission:
     async def _sleep(
         self, slot: Slot, request: RequestContext, parker: Parker, stay: Callable[[], bool]
     ) -> None:
-        gate, pause = self.gate, LATE
+        gate, pause = self.gate, POLL
         while slot.stage == "waiting" and self.flags.enforcing and stay():
             if self._ticker is None:
                 self._ticker = slot
@@ -152,9 +156,9 @@ class Admission:
             self.lag.woke(now - min(due, slot.started), now)
             if slot.stage != "waiting":
                 return
-            if slot.refusable and now - slot.asked >= LATE:
+            if slot.refusable and now - slot.asked >= POLL:
                 request.watch_client()
-            pause = max(LATE, POLL_EACH * len(gate.waiting))
+            pause = max(POLL, POLL_EACH * len(gate.waiting))
             with self.locked() as now:
                 self._tick(now)
                 # The tick ends each wait in time, unless it has failed.

@@ -10,7 +10,17 @@ from dbguard._admission.breaker import WINDOW, Breaker, State
 from dbguard._admission.capacity import Capacity
 from dbguard._admission.demand import Demand
 from dbguard._admission.forecast import Forecast
-from dbguard._admission.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
+from dbguard._admission.hold import (
+    BATCH,
+    FAR,
+    FOR_GOOD,
+    LASTING,
+    LATE,
+    NOTICEABLE,
+    TICK,
+    Hold,
+    Lane,
+)
 from dbguard._admission.queue import Queue
 from dbguard._admission.room import Room, worth
 from dbguard._core.errors import Overloaded, Reason
@@ -67,8 +77,10 @@ class Gate:
         self._owners: dict[int, int] = {}
         self._wary = False
         """Who sent a request may decide whether it starts."""
+        self._brisk = False
+        """Requests come by the hundred and none is costly, so prices are revised less often."""
         self._tripped: set[Lane] = set()
-        self._ticked_at = self._returned_at = self._grows_at = -math.inf
+        self._ticked_at = self._measured_at = self._returned_at = self._grows_at = -math.inf
 
     def lane(self, spec: LaneSpec) -> Lane:
         if (lane := self.lanes.get(spec)) is None:
@@ -133,10 +145,10 @@ class Gate:
             self._refuse(hold, "breaker", now)
         elif hold.refusable and len(self.waiting) > LONGEST_QUEUE * (1 if hold.costly else 2):
             self._refuse(hold, "full", now)
-        elif now >= self.deadline(hold):
+        elif now >= (deadline := self.deadline(hold)):
             self._refuse(hold, "timeout", now)
         else:
-            self._queue.review_at(hold, now + TICK / 2)
+            self._plan_review(hold, deadline, now)
 
     def release(self, hold: Hold, now: float) -> None:
         """Take back a hold whose connection has returned. A second call does nothing."""
@@ -186,7 +198,7 @@ class Gate:
         """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
         self.capacity, self._grows_at = max(1, min(self.capacity, connections)), now + LASTING
 
-    def presume(self, is_costly: Callable[[Lane], bool]) -> None:
+    def presume(self, is_costly: Callable[[Lane], bool] | None) -> None:
         """Have the lanes that `is_costly` names count as costly, on the word of the fleet."""
         self._demand.presumes = is_costly
 
@@ -198,9 +210,8 @@ class Gate:
         """Work out the forecasts and act on them. It does nothing before `due`."""
         if now < self.due:
             return
-        passed = min(now - self._ticked_at, FOR_GOOD)
         self.due, self._ticked_at = now + TICK, -math.inf  # If this fails, the pool is plain.
-        self._estimate(passed, now)
+        self._estimate(now)
         self._ticked_at = now
         used, queued = self.costly
         most = math.inf if self.others else self.capacity
@@ -311,7 +322,7 @@ class Gate:
         """The callers and keys that are to blame, with the seconds that each adds to a hold."""
         return dict(self._forecast.blamed)
 
-    def _estimate(self, passed: float, now: float) -> None:
+    def _estimate(self, now: float) -> None:
         forecast, demand = self._forecast, self._demand
         self.catch_up()
         for hold in self.running:
@@ -319,8 +330,13 @@ class Gate:
                 self._effects.identify(hold)
                 forecast.mark(hold)
         forecast.refit(self.running, self._queue.culprits, now)
-        lost = sum(hold.is_for_good(now) for hold in self.running)
-        demand.measure(max(self.capacity - lost, 1e-3), self._queue, passed, now)
+        slow = any(worth(hold, now) > 2 * NOTICEABLE + self.lag for hold in self.running)
+        busy = len(demand.arrivals) == BATCH
+        self._brisk = busy and not (slow or forecast.blamed or self._queue.costly)
+        if (passed := min(now - self._measured_at, FOR_GOOD)) >= LATE or not self._brisk:
+            lost = sum(hold.is_for_good(now) for hold in self.running)
+            demand.measure(max(self.capacity - lost, 1e-3), self._queue, passed, now)
+            self._measured_at = now
         for hold in self.running:
             demand.appraise(hold)
         unusual = any(hold.unusual and hold.costly for hold in self.running)
@@ -343,8 +359,11 @@ class Gate:
             self._refuse(hold, "timeout", now, wake=True)
         if hold.stage == "waiting":
             self._line_up(hold)
-            pause = min(max(TICK / 2, (now - hold.asked) / 4), LASTING)
-            self._queue.review_at(hold, min(now + pause, deadline if deadline > now else math.inf))
+            self._plan_review(hold, deadline, now)
+
+    def _plan_review(self, hold: Hold, deadline: float, now: float) -> None:
+        pause = min(max(LATE if self._brisk else TICK / 2, (now - hold.asked) / 4), LASTING)
+        self._queue.review_at(hold, min(now + pause, deadline if deadline > now else math.inf))
 
     def _dispatch(self, now: float, asking: Hold | None = None) -> None:
         """Start waiters while any may start."""

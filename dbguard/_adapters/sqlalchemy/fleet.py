@@ -60,6 +60,7 @@ class Fleet:
         running, waiting = admission.inspect(lambda gate, _: gate.costly)
         if not admission.flags.enforcing:
             running = waiting = 0
+        gate.presume(self._is_presumed_costly if self.pooled else None)
         if self.budget == math.inf:
             gate.share, waiting = math.inf, 0
         wanted, slow = min(waiting, gate.size), list(self._slow_lanes(now))

@@ -203,7 +203,7 @@ async def test_one_that_hangs_at_a_loads_savepoint(started, open_shop, server, d
             relay.hang()
             return load(db)
 
-    assert await asyncio.to_thread(caller) == -1
+    assert await in_request(shop.guard, asyncio.to_thread)(caller) == -1
 
 
 async def test_a_frozen_server_gives_protected_requests_their_fallback(new_shop, server):
