@@ -134,7 +134,8 @@ class Gate:
         elif sheddable and lane.overruns and lane.held and not (hold.nested or lane.breaker.closed):
             self._refuse(hold, "breaker", now)
         elif can_wait:
-            self._dispatch(now, hold)
+            if lane.critical or len(self.running) < self.capacity - self.reserve or not self._brisk:
+                self._dispatch(now, hold)
         elif len(self.running) >= self.capacity or (sheddable and lane.held >= lane.limit):
             self._refuse(hold, "full", now)
         else:
@@ -385,6 +386,12 @@ class Gate:
     def _may_start(self, hold: Hold, now: float) -> bool:
         if now - self._ticked_at > LASTING:  # The forecasts are stale, so this is a plain pool.
             return True
+        ordinary = hold.line and not (hold.line.lane or hold.costly or hold.lane.critical)
+        if self._brisk and ordinary:
+            if len(self.running) < self.capacity - self.reserve:
+                return True
+            if now - hold.asked < NOTICEABLE:
+                return False
         if hold.costly:  # It is about to be compared with holds whose prices are newer.
             self._demand.appraise(hold)
         if hold.costly and not (hold.nested or hold.lane.critical):

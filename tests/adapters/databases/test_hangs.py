@@ -19,7 +19,7 @@ from tests.adapters.databases.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
 from tests.relay import Relay
 from tests.servers import PgBouncer, PostgreSQL, Replica
-from tests.support import gate_of, held, stop_pings, until
+from tests.support import gate_of, held, in_request, stop_pings, until
 
 pytestmark = pytest.mark.server
 on_postgresql = pytest.mark.parametrize("driver", POSTGRESQL)
