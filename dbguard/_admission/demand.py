@@ -30,8 +30,8 @@ class Demand:
         self.cancelled_at = -math.inf
         self.critical = 0
         """How many of the arrivals are critical."""
-        self.presumes: Callable[[Lane], bool] | None = None
-        """Says whether a lane counts as costly, whatever this worker has seen of it."""
+        self.presumes: Callable[[Lane], bool | None] | None = None
+        """Says whether a lane is costly, whatever this worker has seen. None means no opinion."""
         self._forecast = forecast
         self._excess = self._sure_excess = 0.0
         self._greed: dict[Hashable, float] = {}
@@ -50,10 +50,13 @@ class Demand:
         hold.price = max(hold.seconds, route.feared)
         hold.unusual = blamed or (route.feared > 0 and route.count > 0)
         if hold.unusual:
-            surprise = hold.price / (2 * route.usual * self._forecast.pace + NOTICEABLE)
+            surprise = hold.price / (2 * route.usual + NOTICEABLE)
             hold.price *= min(max(greed, surprise), PARTS) ** 2
-        if self.presumes is not None and self.presumes(hold.lane):
-            hold.price = max(hold.price, LASTING)
+        if self.presumes is not None and not blamed:
+            if presumed := self.presumes(hold.lane):
+                hold.price = max(hold.price, LASTING)
+            elif presumed is not None:
+                hold.price, hold.unusual = min(hold.price, LATE), False
         hold.costly = hold.price > LATE
         hold.singled_out = hold.costly and (
             hold.culprit is not None if hold.lane.critical else blamed
@@ -81,7 +84,7 @@ class Demand:
                 asked[hold.culprit].append(hold)
             elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
                 asked[hold.caller].append(hold)
-        queued, fair = queue.culprits, max(1, capacity) * self._forecast.pace / PARTS
+        queued, fair = queue.culprits, max(1, capacity) / PARTS
         self._greed = {
             key: max(1, _connections(holds, queued[key], span, now) / fair)
             for key, holds in asked.items()

@@ -59,13 +59,10 @@ class Forecast:
         self.routes: defaultdict[Lane, Route] = defaultdict(Route)
         self.blamed: dict[Hashable, float] = {}
         """The keys that are to blame, oldest first, with the seconds that each adds to a hold."""
-        self.pace = 1.0
-        """How many times slower than usual everything is. That is no route's fault."""
         self.answered = self.answering_since = -math.inf
         """When a hold last ended in its usual time, and since when such holds have kept ending."""
         self._keys: OrderedDict[Hashable, tuple[Sample, ...]] = OrderedDict()
         self._latest: deque[Sample] = deque(maxlen=MEMORY)
-        self._paces = deque([1.0], maxlen=MEMORY**2)
         self._changed: dict[Lane, None] = {}
         self._suspects: list[Sample] = []
         self._running: dict[Hashable, list[Sample]] = {}
@@ -99,7 +96,7 @@ class Forecast:
         return min(hold.price, max(route.usual, route.past[-1].seconds))
 
     def overdue_after(self, lane: Lane) -> float:
-        return far_above(self.routes[lane].usual * self.pace)
+        return far_above(self.routes[lane].usual)
 
     def chance_of_staying(self, lane: Lane, age: float) -> float:
         """The chance that a hold of this age outlasts another `LATE`, by its route's last holds."""
@@ -130,8 +127,6 @@ class Forecast:
         route.past.append(sample)
         self._latest.append(sample)
         self._changed[lane] = None
-        if route.count:
-            self._paces.append(seconds / route.usual)
         if not sample.finished:
             route.cancelled = sample
         elif calm or route.count < SEVERAL:
@@ -140,7 +135,6 @@ class Forecast:
 
     def refit(self, running: Iterable[Hold], queued: Mapping[Hashable, int], now: float) -> None:
         """Estimate again each route and key of which there is news."""
-        self.pace = max(1, sorted(self._paces)[len(self._paces) * 3 // 5])
         self._running, self._overdue = defaultdict(list), defaultdict(list)
         for hold in running:
             if hold.lane.spec.tier is Tier.BACKGROUND and hold.is_for_good(now):
@@ -195,7 +189,6 @@ class Forecast:
     def _estimate(self, lane: Lane, without: Set[Hashable], now: float) -> tuple[float, float]:
         """The route's `cost` and `feared`, from its holds that have none of these keys."""
         route, far = self.routes[lane], self.overdue_after(lane)
-        usual = route.usual * self.pace
         # A route that is being held back makes no new evidence, so its old evidence stands.
         past = [each for each in route.past if lane.waiting or each.seen > now - RECENT]
         samples = [s for s in past + self._overdue.get(lane, []) if without.isdisjoint(s.marks)]
@@ -203,9 +196,12 @@ class Forecast:
         if (last := route.cancelled) is not None and last.seen > now - RECENT:
             quick = [each for each in samples if each.finished and each.seconds <= far]
             if quick and quick[-1].started > last.started:
-                return usual, 0.0  # Only some of its requests are slow, and those get cancelled.
+                return (
+                    route.usual,
+                    0.0,
+                )  # Only some of its requests are slow, and those get cancelled.
         held = sum(each.seconds for each in samples if each.finished or each.seconds < FOR_GOOD)
-        mean = (usual + held) / (1 + sum(each.finished for each in samples))
+        mean = (route.usual + held) / (1 + sum(each.finished for each in samples))
         # It has turned slow if its last three holds are overdue, or fewer are so by more.
         run = list(takewhile(lambda each: each.seconds > far, reversed(samples[-SEVERAL:])))
         if math.prod(2 * each.seconds / far for each in run) < 2 * FAR:

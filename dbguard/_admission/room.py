@@ -129,18 +129,7 @@ class Room:
     def _one_returns_soon(self, hold: Hold, now: float) -> bool:
         """Whether some connection, perhaps this one, is expected back in time for an order."""
         forecast, risk = self._forecast, 1.0
-        stuck = {
-            each.lane
-            for each in self.running
-            if each.executing and now - each.started > forecast.overdue_after(each.lane)
-        }
-        # When the SQL of several routes is overdue, the waiter's own record cannot be trusted.
-        # Nor can that of other routes, for one that has none, once connections have leaked.
-        known = forecast.routes[hold.lane].count or not any(
-            self._leaks(h, now) for h in self.running
-        )
-        own = [hold] if known and len(stuck) < 2 else []
-        for each in (*own, *islice(reversed(self.running), 4 * MEMORY)):
+        for each in (hold, *islice(reversed(self.running), 4 * MEMORY)):
             if not each.unusual:
                 risk *= forecast.chance_of_staying(each.lane, max(0, now - each.started))
                 if risk * (1 + self._demand.critical) < RISK:
