@@ -199,8 +199,8 @@ class Gate:
         """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
         self.capacity, self._grows_at = max(1, min(self.capacity, connections)), now + LASTING
 
-    def presume(self, is_costly: Callable[[Lane], bool] | None) -> None:
-        """Have the lanes that `is_costly` names count as costly, on the word of the fleet."""
+    def presume(self, is_costly: Callable[[Lane], bool | None] | None) -> None:
+        """Take the fleet's word for whether a lane is costly, where `is_costly` gives one."""
         self._demand.presumes = is_costly
 
     def sample(self, kind: Hashable, seconds: float) -> None:

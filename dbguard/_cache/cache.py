@@ -1,12 +1,14 @@
 """Finds a caller's entry, or lets one caller load it while the others wait."""
 
 import asyncio
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextvars import Context
 from typing import Any
 
+from dbguard._cache import threads
 from dbguard._cache.entry import Entry
 from dbguard._cache.fleet import Fleet
 from dbguard._cache.load import Load
@@ -124,11 +126,12 @@ class Cache:
     async def wait(self, load: Load, call: Call) -> None:
         """Wait until `load` has ended or hung. Raises `Overloaded` if the caller should not."""
         parker = call.parker()
-        while not load.ended.is_set:
-            pause = self._pause(call, load.started)
-            if self._has_hung(load):
-                return
-            await load.ended.wait(parker, pause)
+        with self._waiting(call):
+            while not load.ended.is_set:
+                pause = self._pause(call, load.started)
+                if self._has_hung(load):
+                    return
+                await load.ended.wait(parker, pause)
 
     def spawn(self, load: Coroutine[Any, Any, None], context: Context) -> asyncio.Task[None]:
         """Run a load in a task that shutdown cancels."""
@@ -162,7 +165,8 @@ class Cache:
         with load.ending_on_error():
             found = await fleet.ask(call)
             if isinstance(found, str) and not call.alone:
-                found = await fleet.wait(call, found, lambda: self._pause(call, load.started))
+                with self._waiting(call):
+                    found = await fleet.wait(call, found, lambda: self._pause(call, load.started))
         if not isinstance(found, Entry):
             return load
         load.entry = found
@@ -187,3 +191,9 @@ class Cache:
 
     def _is_outdated(self, load: Load) -> bool:
         return self.store.invalidated_since((load.entry or load.call).tags, load.reads_from)
+
+    def _waiting(self, call: Call) -> contextlib.AbstractContextManager[None]:
+        """Keep a thread that waits for a load from starving the thread pool."""
+        if not call.threaded:
+            return contextlib.nullcontext()
+        return threads.replaced(call.source.lane.name, essential=call.priority is Tier.CRITICAL)

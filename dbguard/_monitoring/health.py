@@ -16,7 +16,7 @@ class Health:
     full_at: float = -math.inf
     """When the server last allowed no more connections."""
     answered_began: float = -math.inf
-    """The latest start of any statement or ping that has been answered."""
+    """The latest start of any hold or ping that has had an answer."""
     ping: float = 0.0
     """The seconds that the last ping took."""
     pinged_at: float = -math.inf

@@ -8,8 +8,8 @@ from dbguard._adapters.sqlalchemy.census import Census
 from dbguard._adapters.sqlalchemy.links import Links
 from dbguard._adapters.sqlalchemy.pings import Pings
 from dbguard._admission.admission import Admission
+from dbguard._admission.forecast import far_above
 from dbguard._admission.hold import Lane
-from dbguard._admission.permit import Permit
 from dbguard._core.ledger import BUDGET, Ask, Note, SharedLedger, Shares, Write, limit_of, number
 from dbguard._core.policy import SLOW
 from dbguard._monitoring.health import Health
@@ -43,7 +43,7 @@ class Fleet:
         self._census = Census(self._admission, self._pings)
         gate = self._admission.gate
         gate.share, gate.others = self.budget, 0
-        gate.presume(self._is_presumed_costly)
+        gate.presume(self._is_presumed_costly if self.pooled else None)
 
     @property
     def pooled(self) -> bool:
@@ -94,12 +94,6 @@ class Fleet:
                 ledger.exchange(worker, Ask(Shares(0, 0, 0, False, 0)))
         self.after_fork()
 
-    def has_only_queued(self, permit: Permit) -> bool:
-        """Whether a long hold has probably just waited in a pooler that slow lanes had filled."""
-        slow = {name for name in self._notes if name.startswith(SLOW_LANE)}
-        own = SLOW_LANE + permit.lane.spec.name
-        return bool(slow) and not (permit.proved or permit.slot.culprit or own in slow)
-
     def _own_budget(self) -> Write:
         """Set, renew or remove this worker's budget. Only a lower one replaces another worker's."""
         own = self._admission.gate.budget if self._admission.flags.enforcing else math.inf
@@ -109,23 +103,27 @@ class Fleet:
     def _slow_lanes(self, now: float) -> Iterator[Write]:
         """Tell the others of slow lanes. If each had to try them, that would fill a pooler."""
         for permit in self._admission.permits() if self._links.pooled else ():
-            lane, proved = permit.lane, self._health.has_overtaken(permit, now)
+            lane, usual = permit.lane, self._admission.gate.cost(permit.lane)[1]
             note = self._notes.get(name := SLOW_LANE + lane.spec.name)
             if (
                 (note is None or note.left < LASTS / 2)
-                and proved
-                and now - permit.since > self._admission.slow_after(now)
+                and self._health.has_overtaken(permit, now)
+                and now - permit.since > min(far_above(usual), self._admission.slow_after(now))
                 and permit.slot.culprit is None
                 and not lane.critical
             ):
                 yield Write(name, "", LASTS, force=True, announce=True)
 
-    def _is_presumed_costly(self, lane: Lane) -> bool:
-        """Behind a pooler, that is a lane which is slow elsewhere, or has yet to end a hold."""
-        if lane.critical or not self.pooled:
-            return False
-        if (name := SLOW_LANE + lane.spec.name) not in self._notes:
-            return lane.held > 0 and not any(lane.holds.counts)
-        # A quick hold since the note came shows that only some of the lane's requests are slow.
-        quick = lane.holds.within(SLOW)
-        return self._quick_holds.setdefault(name, quick) == quick
+    def _is_presumed_costly(self, lane: Lane) -> bool | None:
+        """What the fleet says of a lane behind a pooler, or None to leave it to the forecast."""
+        quick, ended = lane.holds.within(SLOW), sum(lane.holds.counts)
+        if lane.critical:
+            return None
+        if (name := SLOW_LANE + lane.spec.name) in self._notes:
+            # A quick hold since the note came shows that only some of its requests are slow.
+            return self._quick_holds.setdefault(name, quick) == quick or None
+        if not ended:
+            return lane.held > 0 or None
+        # When other lanes have filled the pooler, a quick lane looks slow just from waiting there.
+        others_slow = any(name.startswith(SLOW_LANE) for name in self._notes)
+        return False if others_slow and lane.spec.sheddable and quick > ended / 2 else None

@@ -225,12 +225,7 @@ class Hooks:
             finally:
                 if permit is not None:
                     slot, permit.returned, permit.wrote = permit.slot, True, False
-                    if (
-                        permit.site
-                        or permit.sql > SLOW
-                        or slot.lane.critical
-                        or not admission.gate.breaker.closed
-                    ):
+                    if permit.site or slot.lane.critical or not admission.gate.breaker.closed:
                         self._learn(permit)
                     slot.permit = None
                     returned(slot)
@@ -242,8 +237,6 @@ class Hooks:
         admission, lane = self.admission, permit.lane
         if (now := admission.clock()) - permit.since > admission.slow_after(now):
             admission.slow_at[lane] = now
-            if (supervisor := self._server.supervisor) and supervisor.fleet.has_only_queued(permit):
-                permit.slot.used = False  # Its length says nothing of its route.
         admission.slow_at.setdefault(lane, -math.inf)
         if permit.sql and not permit.lost:
             if lane.critical:

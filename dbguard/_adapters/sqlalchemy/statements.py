@@ -92,8 +92,8 @@ class Statements:
                 if permit.cancel is not None:
                     cancels.after(permit, context, request, keep=True)
                 raise
-            if began > health.answered_began:
-                health.answered_began = began
+            if permit.since > health.answered_began:
+                health.answered_began = permit.since
             if (link := permit.link) is not None:
                 link.answered = now
             if permit.cancel is not None:
