@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import threading
 from typing import Annotated
 
 import pytest
@@ -16,7 +17,7 @@ from sqlalchemy.orm import Session
 from starlette.background import BackgroundTask
 
 from dbguard import Overloaded, Public
-from tests.support import gate_of, settled, until
+from tests.support import gate_of, settled, until, waiters
 
 
 class Page(BaseModel):
@@ -158,6 +159,17 @@ async def test_a_critical_request_does_not_wait_for_anothers_load(shop):
     assert (await shop.post("/orders")).json() == 2
     stuck.set()
     await other
+
+
+async def test_threads_that_wait_for_a_load_leave_threads_for_orders(shop):
+    go = threading.Event()
+    shop.app.get("/page")(shop.guard.cached(60, fallback=False)(lambda: go.wait(60)))
+    shop.app.post("/orders")(shop.guard.critical()(lambda: "done"))
+    crowd = [asyncio.create_task(shop.get("/page")) for _ in range(100)]
+    await until(lambda: waiters(shop.guard) == 99)
+    assert (await shop.post("/orders")).json() == "done"
+    go.set()
+    assert {(await request).json() for request in crowd} == {True}
 
 
 async def test_a_public_pages_tags_are_made_of_typed_parameters(shop):
