@@ -7,11 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
-from dbguard._admission.hold import LASTING, TICK, Lane
+from dbguard._admission.hold import BATCH, LASTING, TICK, Lane
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
@@ -269,11 +270,13 @@ class Admission:
         for owner, (_, since) in self.kept.copy().items():
             if since < lapsed and (kept := self.kept.pop(owner, None)) is not None:
                 self._jobs.append(partial(self._end, kept[0]))
-        for permit in self.permits():
-            if permit.since < slow:
-                self.slow_at[permit.lane] = now
-                if (request := permit.slot.request()) is not None:
-                    request.watch_client()
+        slots = [permit.slot for permit in self.permits() if permit.since < slow]
+        self.slow_at.update((slot.lane, now) for slot in slots)
+        # Listening for a client costs a task, so it begins only once something is slow.
+        waiters: Any = islice(reversed(self.gate.waiting), BATCH if slots else 0)
+        for slot in (*slots, *waiters):
+            if (request := slot.request()) is not None:
+                request.watch_client()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[float]:

@@ -7,7 +7,7 @@ from dbguard._admission.hold import TICK
 from dbguard._admission.permit import Slot
 from dbguard._core.context import RequestContext, RouteState
 from dbguard._core.errors import Overloaded
-from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.policy import SLOW, LaneSpec, Tier
 from dbguard._core.waiting import Parker
 
 MOST_AHEAD = 8
@@ -93,7 +93,7 @@ class Door:
         else:
             # If the slot went back at once, one free connection would let the whole queue start.
             try:
-                await parker.park(min(PACE * slot.seconds, TICK) * queues)
+                await parker.park(min(PACE * slot.seconds, SLOW) * queues)
             finally:
                 admission.release(slot)
         request.idle_since = admission.clock()

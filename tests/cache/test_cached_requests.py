@@ -135,6 +135,7 @@ async def test_loads_are_protected_unless_the_request_is_critical(shop):
     shop.app.get("/page")(price)
     shop.app.post("/orders")(price)
     shop.guard.critical("POST /orders")
+    await shop.get("/nowhere")  # The reserve is set as the app starts.
     gate_of(shop.engine).reserve_is_fixed = True  # Otherwise it is lent rather than time out.
     async with shop.exhausted():
         assert (await shop.get("/page")).status_code == 503

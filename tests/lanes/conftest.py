@@ -45,9 +45,12 @@ class Worker:
         return self.registry.get_sample_value("dbguard_requests_total", labels) or 0
 
     @contextlib.asynccontextmanager
-    async def holding(self, lanes):
-        done = asyncio.Event()
-        holders = [self.start(lane, done) for lane in lanes]
+    async def holding(self, lanes, apart=0):
+        done, holders = asyncio.Event(), []
+        for lane in lanes:
+            holders.append(self.start(lane, done))
+            if apart:
+                await asyncio.sleep(apart)
         try:
             yield
         finally:

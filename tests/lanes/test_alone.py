@@ -186,7 +186,7 @@ def test_an_unreachable_database_is_overloaded_to_protected_work_only(sync_engin
 async def test_the_diagnosis_names_the_lane_or_its_caller(worker, callers, kind, culprit):
     guard = worker.guard
     await worker.run(guard.lane("export", caller=7), read)
-    async with worker.holding([guard.lane("export", caller=each) for each in callers]):
+    async with worker.holding([guard.lane("export", caller=x) for x in callers], apart=0.1):
         await asyncio.sleep(3)
         if kind == "caller":
             await worker.run(guard.lane("export", caller=7), read)  # It does not wait for acme.

@@ -10,7 +10,7 @@ from fastapi import BackgroundTasks, HTTPException, Response
 from starlette.middleware.errors import ServerErrorMiddleware
 
 from dbguard import Overloaded, Public
-from tests.support import Shop, client, held, lifespan, settled, until
+from tests.support import Shop, client, gate_of, held, lifespan, settled, until
 
 
 @pytest.fixture
@@ -354,6 +354,7 @@ async def test_a_burst_of_cold_keys_is_served(shop, clock, stale):
             await asyncio.sleep(0.15)
         return n
 
+    gate_of(shop.engine).pool_timeout = 1  # The bare pool would keep the last two for 0.3 s.
     for n in range(stale):
         await shop.get(f"/page/{11 - n}")
     clock.skip(61)

@@ -13,7 +13,7 @@ from fastapi import WebSocket
 
 from dbguard import Guard, Public
 from dbguard._demo.server import DemoError, serve
-from tests.support import Shop, held, until
+from tests.support import Shop, gate_of, held, until
 
 pytestmark = pytest.mark.server
 
@@ -21,9 +21,8 @@ pytestmark = pytest.mark.server
 @pytest.fixture(params=["on", "off"])
 async def served(request, shop):
     @shop.app.websocket("/chat")
-    async def chat(connection: WebSocket, early: bool = False):
-        if early:
-            await shop.query()
+    @shop.app.websocket("/new")
+    async def chat(connection: WebSocket):
         await connection.accept()
         async with shop.engine.connect():
             await connection.send_text("hello")
@@ -69,20 +68,21 @@ async def test_websockets_that_hold_connections_are_capped(served, shop):
     chats = [await websockets.connect(f"ws://{served}/chat", proxy=None) for _ in range(3)]
     assert [await chat.recv() for chat in chats] == ["hello"] * 3
     assert (await shop.get("/cheap")).json() == 1
-    # The pool would have served a fourth, so it gets the last shared connection in the end.
+    # The bare pool would serve a fourth, so it gets the last shared connection in the end.
     chats.append(await websockets.connect(f"ws://{served}/chat", proxy=None))
-    assert await chats[3].recv() == "hello"
-    chats.append(await websockets.connect(f"ws://{served}/chat", proxy=None))
-    with pytest.raises(websockets.ConnectionClosed) as closed:
-        await chats[4].recv()
-    assert closed.value.rcvd.code == 1013
     with pytest.raises(websockets.InvalidStatus) as denied:
-        await websockets.connect(f"ws://{served}/chat?early=true", proxy=None)
+        await websockets.connect(f"ws://{served}/chat", proxy=None)
     assert denied.value.response.status_code == 503
+    # A route that is not yet known to need a connection has accepted before it is refused.
+    gate_of(shop.engine).reserve_is_fixed = True
+    async with shop.exhausted(), websockets.connect(f"ws://{served}/new", proxy=None) as new:
+        with pytest.raises(websockets.ConnectionClosed) as closed:
+            await new.recv()
+    assert closed.value.rcvd.code == 1013
     async with httpx.AsyncClient(trust_env=False) as http:
         for status in ("fwd=uri-miss", "hit"):
             assert status in (await http.get(f"http://{served}/page")).headers["cache-status"]
-    assert shop.requests("WS /chat", "refused") == 2
+    assert [shop.requests(f"WS /{path}", "refused") for path in ("chat", "new")] == [1, 1]
     for chat in chats:
         await chat.close()
     await until(lambda: held(shop.engine) == 0)
