@@ -41,17 +41,15 @@ class Demand:
     def appraise(self, hold: Hold) -> None:
         """Set the hold's forecast and price.
 
-        The price is the forecast, raised for work that costs far more than its route usually
-        does, and for a caller who asks for more than a fair part of the pool.
+        The price is the forecast, or what is feared of a route that has turned slow. It is raised
+        for a caller who asks for more than a fair part of the pool.
         """
         route = self._forecast.predict(hold)
         greed = max(self._greed.get(hold.caller, 1), self._greed.get(hold.culprit, 1))
         blamed = greed > 1 or hold.culprit is not None
         hold.price = max(hold.seconds, route.feared)
         hold.unusual = blamed or (route.feared > 0 and route.count > 0)
-        if hold.unusual:
-            surprise = hold.price / (2 * route.usual + NOTICEABLE)
-            hold.price *= min(max(greed, surprise), PARTS) ** 2
+        hold.price *= min(greed, PARTS) ** 2
         if self.presumes is not None and not blamed:
             if presumed := self.presumes(hold.lane):
                 hold.price = max(hold.price, LASTING)

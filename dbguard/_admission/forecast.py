@@ -91,7 +91,7 @@ class Forecast:
     def at_best(self, hold: Hold) -> float:
         """What a waiter may cost if it is like the last of its route to end."""
         route = self.routes[hold.lane]
-        if hold.singled_out or not route.past:
+        if hold.singled_out or not (route.past and route.past[-1].finished):
             return hold.price
         return min(hold.price, max(route.usual, route.past[-1].seconds))
 

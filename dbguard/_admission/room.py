@@ -144,5 +144,5 @@ class Room:
         answered, cancelled = self._forecast.answered, self._demand.cancelled_at
         if now - answered > LASTING:
             return now - max(answered, cancelled) > RECENT
-        settled = now - self._forecast.answering_since > LASTING / 2 or now - cancelled < LASTING
+        settled = now - self._forecast.answering_since > LASTING or now - cancelled < LASTING
         return settled and now - answered < LATE
