@@ -153,8 +153,9 @@ async def test_routes(examples, run):
         with contextlib.ExitStack() as other_work:
             for _ in range(pool.capacity - pool.reserve):
                 other_work.enter_context(main.engine.connect())
-            account = asyncio.create_task(http.get("/account"))
             assert degraded(await http.post("/orders")) == (None, ["ordered"])
+            other_work.enter_context(main.engine.connect())  # Or the reserve might be lent.
+            account = asyncio.create_task(http.get("/account"))
             assert degraded(await http.get("/banners")) == ("fallback", [])
             assert (await http.get("/offers/oslo")).json() == {"city": "oslo", "offers": []}
             assert not account.done()

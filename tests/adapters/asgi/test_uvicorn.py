@@ -79,6 +79,7 @@ async def test_websockets_that_hold_connections_are_capped(served, shop):
         with pytest.raises(websockets.ConnectionClosed) as closed:
             await new.recv()
     assert closed.value.rcvd.code == 1013
+    await chats.pop().close()
     async with httpx.AsyncClient(trust_env=False) as http:
         for status in ("fwd=uri-miss", "hit"):
             assert status in (await http.get(f"http://{served}/page")).headers["cache-status"]

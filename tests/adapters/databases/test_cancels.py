@@ -75,7 +75,9 @@ async def test_reads_whose_clients_have_gone_make_room(open_shop, url, driver):
         await shop.run(lambda c: (began.append(1), c.exec_driver_sql(endless(driver)).all()))
 
     shop.app.get("/cheap")(shop.query)
-    visits = [Visit(shop.app, "/export") for _ in range(5)]
+    visits = [Visit(shop.app, "/export")]
+    await until(lambda: running(shop))  # From now on, the route's requests wait at the door.
+    visits += [Visit(shop.app, "/export") for _ in range(4)]
     await until(lambda: (len(running(shop)), waiting(shop.engine)) == (2, 3))
     stays = Visit(shop.app, "/export")
     for visit in visits:

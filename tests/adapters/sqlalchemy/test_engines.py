@@ -169,7 +169,7 @@ def test_threads_run_side_by_side_within_the_capacity(sync_engine, new_guard):
 
 def test_several_event_loops_share_one_gate(tmp_path, new_guard):
     engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/db", poolclass=sa.NullPool)
-    new_guard(engine, capacity=2)
+    guard = new_guard(engine, capacity=2)
 
     async def query():
         async with engine.connect() as connection:
@@ -178,6 +178,8 @@ def test_several_event_loops_share_one_gate(tmp_path, new_guard):
     async def loop():
         return max(await asyncio.gather(*(query() for _ in range(20))))
 
+    asyncio.run(query())
+    guard.snapshot()  # The gate now knows that the work is quick, and keeps nothing from it.
     with ThreadPoolExecutor(4) as threads:
         assert max(threads.map(lambda _: asyncio.run(loop()), range(4))) == 2
     assert held(engine) == 0
