@@ -39,8 +39,6 @@ class LaneSpec:
     has_fallback: bool = False
     unknown_keys: bool = False
     """The lane looks up keys that a filter calls absent, so it is served last."""
-    tasks: bool = False
-    """The app declared this lane as background work, which may be all that its worker runs."""
 
     @property
     def sheddable(self) -> bool:
@@ -113,7 +111,6 @@ class Policy:
     wait: float | None = None
     exists: Mapping[str | None, Any] | None = None
     deadline: float | None = None
-    tasks: bool = False
     fallback_is_public: bool = False
 
 

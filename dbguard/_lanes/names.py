@@ -49,7 +49,6 @@ class NamedLane:
                 limit=self._limit,
                 wait=lane.wait,
                 deadline=self._names.deadline if lane.sheddable else None,
-                tasks=self.tier is Tier.BACKGROUND,
             )
             state = self._inherited[key] = self._names.route_state(self.name, policy)
         return state

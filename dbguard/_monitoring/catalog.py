@@ -27,10 +27,9 @@ class LaneCatalog:
         """Return the same state for the same settings, so a rebuilt route table keeps its lanes."""
         policy = self._undeclared if policy is UNDECLARED else policy
         lane = (name, policy.tier, policy.limit, policy.wait, policy.fallback is not None)
-        key = (*lane, policy.deadline, policy.tasks)
+        key = (*lane, policy.deadline)
         if key not in self._states:
-            spec = LaneSpec(*lane, tasks=policy.tasks)
-            self._states[key] = RouteState(spec, policy.deadline, self._first_door)
+            self._states[key] = RouteState(LaneSpec(*lane), policy.deadline, self._first_door)
         # A named lane may inherit several tiers at once. It is critical if any of them is.
         if not (name in self.named and name in self.critical):
             self._set_tier(name, policy.tier)

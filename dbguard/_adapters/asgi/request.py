@@ -41,8 +41,8 @@ class HttpRequest(RequestContext):
         self.table, self.route = table, route
         self.path, self._method = scope["path"], scope.get("method", "GET")
         self.unsafe = self._method not in _SAFE
-        self.opened = self.started = self.answering = False
-        """Its context has been opened; its handler has started; its response has begun."""
+        self.opened = self.started = False
+        """Its context has been opened, and its handler has started."""
         self.scope: Scope | None = None
         """Set only while the request is open, since the scope refers back to this object."""
         self.from_server: Receive | None = None

@@ -112,7 +112,7 @@ class Responder:
                     request.degraded = request.degraded or "fallback"  # The app's own fallback.
             if request.degraded or not request.outcome:
                 message = self._marked(message)
-            self._status, request.answering = status, True
+            self._status = status
             request.refusable = request.markable = False
             if request.route.invalidates and self._at_endpoint and status < 400:
                 request.outdate_page()
@@ -124,7 +124,7 @@ class Responder:
                 if (after.door or not after.optional) and request.table.flags.enforcing:
                     return self._send_and_queue(message)
         elif kind in _HANDSHAKES:
-            self._status, request.refusable, request.answering = 101, False, True
+            self._status, request.refusable = 101, False
         return self._send(message)
 
     def _follows_refusal(self, status: int) -> bool:
