@@ -62,6 +62,7 @@ class Forecast:
         self.answered = self.answering_since = -math.inf
         """When a hold last ended in its usual time, and since when such holds have kept ending."""
         self._keys: OrderedDict[Hashable, tuple[Sample, ...]] = OrderedDict()
+        self._blamed_on_critical: list[Hashable] = []
         self._latest: deque[Sample] = deque(maxlen=MEMORY)
         self._changed: dict[Lane, None] = {}
         self._suspects: list[Sample] = []
@@ -84,7 +85,8 @@ class Forecast:
     def predict(self, hold: Hold) -> Route:
         route = self.routes[hold.lane]
         hold.seconds, hold.culprit = route.cost, None
-        if self.blamed and (keys := [key for key in self.blamed if key in hold.marks]):
+        blamed = self._blamed_on_critical if hold.lane.critical else self.blamed
+        if blamed and (keys := [key for key in blamed if key in hold.marks]):
             hold.seconds, hold.culprit = route.cost + max(self.blamed[key] for key in keys), keys[0]
         return route
 
@@ -155,6 +157,16 @@ class Forecast:
                 self.blamed[key] = extra
             elif key in before and queued.get(key, 0) > MEMORY:
                 self.blamed[key] = before[key]  # A hot row is quick only while it is held back.
+        # Critical work is held back only for what its key has done on a critical route.
+        self._blamed_on_critical = [
+            key
+            for key in self.blamed
+            if key in self._blamed_on_critical
+            or any(
+                each.lane.critical and each.seconds > self.overdue_after(each.lane)
+                for each in (*self._keys.get(key, ()), *self._running.get(key, ()))
+            )
+        ]
         changed, self._changed = self._changed | dict.fromkeys(self._overdue), {}
         for lane in changed:
             route = self.routes[lane]

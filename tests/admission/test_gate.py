@@ -3,7 +3,7 @@
 import pytest
 
 from dbguard._admission.forecast import MOST_KEYS
-from dbguard._admission.hold import BATCH
+from dbguard._admission.hold import BATCH, Hold
 from dbguard._core.policy import LONGEST_QUEUE, Tier
 from tests.admission.bench import Bench, stages
 
@@ -169,3 +169,14 @@ def test_memory_and_the_work_of_a_tick_are_bounded(monkeypatch):
     bench.run(0.03)
     assert len(priced) < 3 * BATCH
     assert len(bench.gate._forecast._keys) == MOST_KEYS
+
+
+def test_a_caller_who_is_blamed_elsewhere_still_goes_first_with_an_order(bench):
+    page, order = bench.lane("page", usual=0.01), bench.lane("order", Tier.CRITICAL, usual=0.01)
+    bench.gate.reserve_is_fixed = True
+    bench.gate.ask(other := Hold(page, 100, bench.now), bench.now)
+    bench.release(other)
+    bench.run(0.5, lambda: bench.ask(page, caller="heavy"))
+    bench.run(0.1, lambda: bench.ask(page, caller="light", lasts=0.01))
+    assert "heavy" in bench.gate.blamed()
+    assert bench.ask(order, caller="heavy").stage == "running"
