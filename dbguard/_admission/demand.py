@@ -80,6 +80,8 @@ class Demand:
             self.critical += hold.lane.critical
             if hold.culprit is not None:
                 asked[hold.culprit].append(hold)
+            elif routes[hold.lane].feared:
+                continue  # A route that has turned slow is not its callers' fault.
             elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
                 asked[hold.caller].append(hold)
         queued, fair = queue.culprits, max(1, capacity) / PARTS
