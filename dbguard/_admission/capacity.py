@@ -35,9 +35,9 @@ class Capacity:
             return
         self._read(now, lag, calm=used <= 1)
         if self._trial is not None and used > self.budget:
-            # The cut has not taken effect yet, and the delay may still be rising.
+            # The cut has yet to take effect, and statements will show that only after their delay.
             self._trial = max(self._trial[0], self._last), self._trial[1]
-            self._still_until = now + 2 * LATE
+            self._still_until = now + 2 * LATE + self._last
         if now < self._still_until:
             return
         trial, self._trial = self._trial, None

@@ -149,8 +149,10 @@ async def test_a_cancel_never_hits_another_statement(open_shop, url, driver):
         if driver in SQLITE:
             rows = counting.format(int(share * 3000) + 1)
             return f"{rows} SELECT min(i) - 1 AS {mark} FROM n"
-        sleep = "length(pg_sleep({})::text)" if driver in POSTGRESQL else "SLEEP({})"
-        return f"SELECT {sleep.format(round(share * 0.004, 5))} AS {mark}"
+        seconds = round(share * 0.004, 5)
+        if driver in POSTGRESQL:  # An unknown function might write, and would not be cancelled.
+            return f"SELECT 0 AS {mark} FROM pg_sleep({seconds})"
+        return f"SELECT SLEEP({seconds}) AS {mark}"
 
     def work(connection):
         try:
