@@ -80,7 +80,7 @@ class Demand:
             self.critical += hold.lane.critical
             if hold.culprit is not None:
                 asked[hold.culprit].append(hold)
-            elif routes[hold.lane].feared:
+            elif routes[hold.lane].feared > LASTING:
                 continue  # A route that has turned slow is not its callers' fault.
             elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
                 asked[hold.caller].append(hold)
