@@ -13,7 +13,7 @@ LOWEST := .venv-lowest
 find_python = "$$($(RUN) python tests/pythons.py $(1))"
 
 # The package may not have more lines than this. Lower it whenever the package shrinks.
-MOST_LINES := 25740
+MOST_LINES := 23864
 
 .PHONY: demo check test test-fastapi sweep test-all test-newest test-lowest test-drivers lint size \
 	servers bench
@@ -77,8 +77,8 @@ servers: $(UV)
 # A missed target fails the run, but only at its end.
 bench: $(UV)
 	$(RUN) python -m tests.install_servers wrk
-	@status=0; for name in outages culprits pooler failover healthy throughput functions overhead \
-		scaling replay diagnosis fleet deadlines lanes soak; \
+	@status=0; for name in ordinary simulated outages culprits pooler failover healthy throughput \
+		functions overhead scaling replay diagnosis fleet deadlines lanes soak; \
 		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Some systems ship Python without pip, others without venv.

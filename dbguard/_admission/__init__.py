@@ -1,1 +1,1 @@
-"""Who gets a connection, in what order, and who is refused."""
+"""Who gets the next connection: the gate's decisions, and the lock and the door around them."""

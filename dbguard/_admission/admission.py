@@ -1,4 +1,4 @@
-"""Lets any thread or event loop use a gate, and wait at it."""
+"""Lets any thread or event loop use a gate: the lock, the tick and the waiting."""
 
 import contextlib
 import math
@@ -7,30 +7,40 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 
 from dbguard._admission.breaker import State
-from dbguard._admission.brief_queue import BRIEF
-from dbguard._admission.gate import Gate, OnChange
-from dbguard._admission.lane import EARLY, PING, Permit, Waiter
-from dbguard._admission.ledger import Ask, Reply
-from dbguard._admission.messages import silence
-from dbguard._admission.room import Count
-from dbguard._core.context import OUTSIDE, Computation, RequestContext
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import BATCH, LASTING, TICK, Lane
+from dbguard._admission.permit import Permit, Slot
+from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
-from dbguard._core.log import logger
-from dbguard._core.policy import LaneSpec
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.lag import Lag
+from dbguard._core.log import LogOnce, logger
+from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._core.waiting import Parker
 
 T = TypeVar("T")
 
+OnChange = Callable[[str, State, str], None]
+"""Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
+
+POLL = 0.5
+"""Seconds that a waiter sleeps before it looks at its request. Few clients leave any sooner."""
+POLL_EACH = 0.002
+"""Seconds that each waiter adds to the sleep of all, so that a long queue costs no more."""
+
 
 class Admission:
-    """A `Gate` behind a lock.
+    """A `Gate` behind a lock. It also carries out the gate's `Effects`.
 
     The garbage collector can return a connection on any thread, in the middle of any code, even
-    this class's. So returning a permit never waits for the lock. If the lock is taken, the call is
+    this class's. So returning a slot never waits for the lock. If the lock is taken, the call is
     queued in `_jobs`, and the lock's holder runs it after releasing the lock.
+
+    The tick has no thread. One of the waiters runs it, and so does a checkin that finds it due.
     """
 
     def __init__(
@@ -39,23 +49,15 @@ class Admission:
         capacity: int,
         pool_timeout: float,
         clock: Callable[[], float],
+        flags: RuntimeFlags,
         on_change: OnChange,
     ) -> None:
-        self.alone = True
-        """This is the guard's only engine, so no request can be meant for another database."""
-        self.clock = clock
-        self.start_ping: Callable[[Permit], object] = bool
-        """Sends a ping with the given permit, and then passes the permit to `pinged`."""
-        self.start_count: Callable[[Count], object] = bool
-        """Sends the statements of a `Count`, and then passes each permit to `pinged`."""
-        self.wake_fleet: Callable[[], object] = bool
-        """Asks the supervisor to call `ask_fleet` soon. It must not block."""
+        self.name, self.clock, self.flags = name, clock, flags
         self.start_cancel: Callable[[Permit], object] = bool
         """Starts to cancel the statement that is running under the given permit."""
-        self.processor_time: Callable[[], float] = float
-        """The seconds for which this process has computed."""
         self._on_change = on_change
         self._new_gate = partial(Gate, name, capacity, pool_timeout)
+        self._log = LogOnce(f'The gate of "{name}"')
         self._start()
 
     def _start(self) -> None:
@@ -63,8 +65,174 @@ class Admission:
         self._announcing = threading.Lock()
         self._jobs: deque[Callable[[float], object]] = deque()
         self._effects: deque[Callable[[], object]] = deque()
-        self.gate = self._new_gate(self.clock(), weakref.proxy(self))
-        self._ping: Permit | None = None
+        self._ticker: Slot | None = None
+        self.gate = self._new_gate(weakref.proxy(self))
+        self.lag = Lag()
+        self.kept: dict[int, tuple[Slot, float]] = {}
+        """By owner, the slots that wait for a checkout, and since when. Whoever pops one has it."""
+        self.slow_at: dict[Lane, float] = {}
+        """When each lane was last seen to hold a connection for long."""
+
+    def after_fork(self) -> None:
+        """Forget the parent's slots and waiters. Their threads do not exist in the child."""
+        old = self.gate
+        self._start()
+        self.gate.reserve, self.gate.reserve_is_fixed = old.reserve, old.reserve_is_fixed
+
+    def take(self, spec: LaneSpec, owner: int, request: RequestContext) -> Slot:
+        """Make a slot. It is running if its lane was clear, and otherwise needs `wait`."""
+        gate = self.gate
+        self._lock.acquire()  # Explicit calls cost half as much as `with`.
+        try:
+            slot = Slot(gate.lanes.get(spec) or gate.lane(spec), owner, self.clock())
+            slot.request = weakref.ref(request)
+            gate.take(slot)
+        finally:
+            self._lock.release()
+        if self._jobs or self._effects:
+            self._settle()
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        """Give a slot back, whether it is waiting, unused or done."""
+        # This is `soon` inlined for speed, because it runs on every checkin.
+        if self._lock.acquire(False):
+            try:
+                self._end(slot, self.clock())
+            finally:
+                self._lock.release()
+        else:
+            self._jobs.append(partial(self._end, slot))
+        if self._jobs or self._effects:
+            self._settle()
+
+    def ask(self, slot: Slot, request: RequestContext, *, can_wait: bool = True) -> None:
+        """Have the gate start, refuse or queue a slot that `take` could not start."""
+        slot.caller, slot.keys = request.identity()
+        slot.has_fallback = slot.lane.spec.has_fallback or request.has_substitute
+        with self._lock:
+            self._tick(now := self.clock())
+            self.gate.ask(slot, now, can_wait=can_wait)
+        if self._jobs or self._effects:
+            self._settle()
+
+    async def wait(
+        self, slot: Slot, request: RequestContext, parker: Parker, stay: Callable[[], bool]
+    ) -> bool:
+        """Ask and wait until `slot` runs, and return True, or raise `Overloaded`.
+
+        If `stay` turns false meanwhile, the slot is given back and the result is False.
+        """
+        slot.parker = parker
+        try:
+            self.ask(slot, request)
+            await self._sleep(slot, request, parker, stay)
+        except BaseException:
+            self.release(slot)  # It may have been started just as its task was cancelled.
+            raise
+        finally:
+            slot.parker = None
+            request.queued += self.clock() - slot.asked
+            if self._ticker is slot:
+                self.soon(self._pass_tick_on)
+        if slot.stage == "refused":
+            raise copy_of(slot.refusal or Overloaded())
+        if slot.stage == "running" and stay():
+            return True
+        self.release(slot)
+        return False
+
+    async def _sleep(
+        self, slot: Slot, request: RequestContext, parker: Parker, stay: Callable[[], bool]
+    ) -> None:
+        gate, pause = self.gate, POLL
+        while slot.stage == "waiting" and self.flags.enforcing and stay():
+            if self._ticker is None:
+                self._ticker = slot
+            seconds = TICK if self._ticker is slot else pause
+            due = self.clock() + seconds
+            await parker.park(seconds)
+            # No lock is needed: at worst, a race loses one sample of lag.
+            now = self.clock()
+            self.lag.woke(now - min(due, slot.started), now)
+            if slot.stage != "waiting":
+                return
+            if slot.refusable and now - slot.asked >= POLL:
+                request.watch_client()
+            pause = max(POLL, POLL_EACH * len(gate.waiting))
+            with self.locked() as now:
+                self._tick(now)
+                # The tick ends each wait in time, unless it has failed.
+                if slot.stage == "waiting" and now > gate.deadline(slot) + LASTING:
+                    raise Overloaded(
+                        f"{slot.lane.spec.name} waited {now - slot.asked:.1f} s "
+                        f'for a connection to "{self.name}".',
+                        "timeout",
+                    )
+
+    def _pass_tick_on(self, _: float) -> None:
+        """Wake the newest waiter to run the tick, since it is likely to stay the longest."""
+        self._ticker = None
+        if (newest := next(reversed(self.gate.waiting), None)) is not None:
+            self.wake(newest)
+
+    def slots(self) -> list[Slot]:
+        """The slots that are running. This needs no lock."""
+        return list(self.gate.running)  # type: ignore[arg-type]
+
+    def waiters(self) -> list[Slot]:
+        """The slots that are waiting. This needs no lock."""
+        return list(self.gate.waiting)  # type: ignore[arg-type]
+
+    def permits(self) -> list[Permit]:
+        """The connections that are checked out. This needs no lock."""
+        return [permit for slot in self.slots() if (permit := slot.permit) is not None]
+
+    def patience(self, now: float) -> float:
+        """The seconds within which a checkout counts as prompt, and for which a slot is kept."""
+        return TICK + self.lag.slack(now)
+
+    def slow_after(self, now: float) -> float:
+        """The seconds after which a hold is worth looking into."""
+        return SLOW + self.lag.slack(now)
+
+    def refused_ago(self, now: float) -> float:
+        lanes = list(self.gate.lanes.values())
+        return now - max((lane.refused_at for lane in lanes), default=-math.inf)
+
+    def sample(self, kind: Hashable, seconds: float) -> None:
+        self.soon(lambda _: self.gate.sample(kind, seconds))
+
+    def sheds(self, spec: LaneSpec, or_queues: bool) -> bool:
+        """Whether the gate is refusing the lane's work, or with `or_queues`, holding it back."""
+        with self.locked() as now:
+            gate = self.gate
+            if (lane := gate.lanes.get(spec)) is None:
+                return False
+            queues = or_queues and lane.waiting > 0 and gate.cost(lane)[0] > SLOW
+            return queues or gate.sheds(lane, now)
+
+    def keep_up(self) -> Gate:
+        """Bring the gate's figures up to date, for those who read them without the lock."""
+        self.inspect(lambda gate, _: gate.catch_up())
+        return self.gate
+
+    def inspect(self, read: Callable[[Gate, float], T]) -> T:
+        with self.locked() as now:
+            self._tick(now)
+            return read(self.gate, now)
+
+    def identify(self, slot: Any) -> None:
+        if (request := slot.request()) is not None:
+            slot.caller, slot.keys = request.identity()
+
+    def wake(self, slot: Any) -> None:
+        if (parker := slot.parker) is not None and not parker.wake():
+            self._jobs.append(partial(self._end, slot))  # Its event loop has been closed.
+
+    def cancel(self, slot: Any) -> None:
+        if slot.permit is not None:
+            self._effects.append(partial(self.start_cancel, slot.permit))
 
     def breaker_changed(self, lane: str, state: State, cause: str) -> None:
         self._effects.append(partial(self._on_change, lane, state, cause))
@@ -72,288 +240,55 @@ class Admission:
     def budget_changed(self, budget: float, reason: str) -> None:
         amount = "not limited" if budget == math.inf else f"limited to {budget:.0f} at once"
         line = 'Slow work on "%s" is %s, since %s.'
-        self._effects.append(partial(logger.info, line, self.gate.name, amount, reason))
+        self._effects.append(partial(logger.info, line, self.name, amount, reason))
 
-    def cancel(self, permit: Permit) -> None:
-        self._effects.append(partial(self.start_cancel, permit))
-
-    def ping(self) -> None:
-        """Start a ping, unless one is running or no connection is free. Needs the lock."""
-        scheduler, lane, now = self.gate.scheduler, self.gate.lane(PING), self.clock()
-        if self._ping not in scheduler.permits and scheduler.free() > 0:
-            self._ping = scheduler.grant(lane, 0, 0, lane.rank, now, now)
-            self._effects.append(partial(self.start_ping, self._ping))
-
-    def count(self, count: Count) -> None:
-        self._effects.append(partial(self.start_count, count))
-
-    def join_fleet(self, worker: str, *, pooled: bool) -> None:
-        """Join the fleet under the name `worker`, or leave the fleet if the name is empty."""
-        with self._locked() as now:
-            self.gate.fleet.join(worker, pooled=pooled)
-            self.gate.dispatcher.dispatch(now)
-
-    def ask_fleet(self, *, news: bool) -> Ask | None:
-        with self._locked() as now:
-            self.gate.keep_up(now)
-            return self.gate.fleet.ask(now, news=news)
-
-    def hear_fleet(self, ask: Ask, reply: Reply | None) -> None:
-        with self._locked() as now:
-            self.gate.hear(ask, reply, now)
-
-    def after_fork(self) -> None:
-        """Forget the parent's permits and waiters. Their threads do not exist in the child."""
-        scheduler = self.gate.scheduler
-        self._start()
-        self.divide(scheduler.reserve, scheduler.fixed, scheduler.spare)
-
-    def divide(self, reserve: int, fixed: bool, spare: int) -> None:
-        self._soon(partial(self.gate.divide, reserve, fixed, spare))
-
-    def take(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
-        self._lock.acquire()  # Explicit calls cost half as much as `with`.
-        try:
-            permit = self.gate.take(spec, owner, task_id, self.clock())
-        finally:
-            self._lock.release()
-        if self._jobs or self._effects:
-            self._settle()
-        return permit
-
-    def take_shared(self, spec: LaneSpec, owner: int, task_id: int) -> Permit | None:
-        """Return a permit if quick work of this lane could have one at once."""
-        with self._locked() as now:
-            lane, scheduler = self.gate.lane(spec), self.gate.scheduler
-            waiter = Waiter(lane, owner, task_id, now, now, None, weakref.ref(OUTSIDE))
-            waiter.step = lane.step
-            if not self.gate.has_room(waiter, now):
-                return None
-            return scheduler.grant(lane, owner, task_id, waiter.rank, now, now)
-
-    async def wait(
-        self,
-        request: RequestContext,
-        owner: int,
-        task_id: int,
-        parker: Parker | None,
-        *,
-        provisional: bool = False,
-        while_waiting: Callable[[Waiter], contextlib.AbstractContextManager[None]] | None = None,
-    ) -> Permit:
-        """Get a permit or raise `Overloaded`. Without a `parker` the answer comes at once."""
-        with self._lock:
-            now = self.clock()
-            waiter = self._waiter(request, owner, task_id, parker.wake if parker else None, now)
-            waiter.provisional = provisional
-            # Keeping a worker thread waiting costs more than classifying its request does.
-            if parker is not None and while_waiting is None and self.gate.brief.takes(waiter, now):
-                self.gate.brief.join(waiter)
-                poll_interval: float | None = BRIEF
-            else:
-                poll_interval = self._ask(waiter, request, now)
-        if self._jobs or self._effects:
-            self._settle()
-        if poll_interval is not None and parker is not None:
-            try:
-                with while_waiting(waiter) if while_waiting else contextlib.nullcontext():
-                    await self._sleep(waiter, request, parker, poll_interval)
-            except BaseException:
-                self._soon(partial(self.gate.withdraw, waiter))
-                raise
-        if waiter.permit is not None:
-            return waiter.permit
-        raise copy_of(waiter.refusal or Overloaded())
-
-    def held_back(self, request: RequestContext) -> Waiter | None:
-        """Return a waiter if `request` would have to queue. Unless briefly, it is classified."""
-        lane = self.gate.lanes.get(request.lane)
-        if lane is None or self.gate.is_clear(lane, self.clock()):
-            return None
-        with self._locked() as now:
-            waiter = self._waiter(request, request.owner, EARLY, None, now)
-            if self.gate.brief.takes(waiter, now):
-                return waiter
-            _describe(waiter, request)
-            return None if self.gate.has_room(waiter, now) else waiter
-
-    def permits(self, owner: int) -> list[Permit]:
-        return [permit for permit in self.gate.scheduler.permits.copy() if permit.owner == owner]
-
-    def refuses(self, spec: LaneSpec, last: bool) -> bool:
-        """Whether an open breaker refuses the lane's next request, whoever the caller is."""
-        with self._lock:
-            gate, now = self.gate, self.clock()
-            waiter = Waiter(gate.lane(spec), 0, EARLY, now, now, None, weakref.ref(OUTSIDE))
-            refused = self.alone and gate.refuses(waiter, now, last=last)
-        if self._jobs or self._effects:
-            self._settle()
-        return refused
-
-    def observe(self, request: RequestContext, owner: int, task_id: int, can_wait: bool) -> Permit:
-        with self._locked() as now:
-            wake = (lambda: True) if can_wait else None
-            _describe(waiter := self._waiter(request, owner, task_id, wake, now), request)
-            return self.gate.observe(waiter, now)
-
-    def _waiter(
-        self,
-        request: RequestContext,
-        owner: int,
-        task_id: int,
-        wake: Callable[[], bool] | None,
-        now: float,
-    ) -> Waiter:
-        lane, since = self.gate.lane(request.lane), now - request.waited
-        return Waiter(lane, owner, task_id, now, since, wake, weakref.ref(request))
-
-    def _ask(self, waiter: Waiter, request: RequestContext, now: float) -> float | None:
-        _describe(waiter, request)
-        self.gate.ask(waiter, now)
-        return self.gate.review(waiter, now)
-
-    async def _sleep(
-        self, waiter: Waiter, request: RequestContext, parker: Parker, poll_interval: float | None
-    ) -> None:
-        while poll_interval is not None:
-            due = self.clock() + poll_interval
-            await parker.park(poll_interval)
-            # No lock is needed: at worst, a race loses one sample of lag.
-            now, permit = self.clock(), waiter.permit
-            self.gate.lag.woke(now - (min(due, permit.granted) if permit else due), now)
-            if permit is not None:
-                return
-            poll_interval = self._review(waiter, request)
-
-    def _review(self, waiter: Waiter, request: RequestContext) -> float | None:
-        with self._locked() as now:
-            if self.gate.brief.leave(waiter, now):
-                return self._ask(waiter, request, now)
-            return self.gate.review(waiter, now)
-
-    def connected(self, permit: Permit) -> None:
+    def _end(self, slot: Slot, now: float) -> None:
         gate = self.gate
-        gate.connected(permit, self.clock())
-        if gate.shadows:
-            self._soon(partial(gate.shadow_connected, permit))
-        breaker = gate.breaker
-        if breaker.closed:
-            breaker.successes += 1
-        elif not gate.fleet.room.pooled:  # A pooler accepts connections even if its server is down.
-            self._soon(partial(breaker.succeeded, permit.granted))
-
-    def release(self, permit: Permit) -> None:
-        # This is `_soon` inlined for speed, because it runs on every checkin.
-        if self._lock.acquire(False):
+        if now >= gate.due:
+            self._tick(now)
+        # A slot from before a fork belongs to a gate that has been forgotten.
+        if slot in gate.running or slot in gate.waiting:
             try:
-                self.gate.release(permit, self.clock())
-            finally:
-                self._lock.release()
-        else:
-            self._jobs.append(partial(self.gate.release, permit))
-        if self._jobs or self._effects:
-            self._settle()
+                (gate.release if slot.used else gate.leave)(slot, now)
+            except Exception as error:
+                self._log.problem("it could not account for a connection", error)
 
-    def pinged(self, permit: Permit) -> None:
-        """Release the permit of a ping that had a connection to itself."""
-        self._soon(partial(self.gate.pinged, permit))
-
-    def unused(self, permit: Permit, failure: Overloaded | None) -> None:
-        self._soon(partial(self.gate.unused, permit, failure=failure))
-
-    def server_full(self, permit: Permit, idle: int) -> bool:
-        with self._locked() as now:
-            return self.gate.server_full(permit, idle, now)
-
-    @contextlib.contextmanager
-    def pinging(self, permit: Permit) -> Iterator[None]:
-        answered = False
-        with self._locked() as now:
-            self.gate.controller.pings[permit] = began = now
+    def _tick(self, now: float) -> None:
+        gate = self.gate
+        gate.observing = not self.flags.enforcing
+        if now < gate.due:
+            return
         try:
-            yield
-            answered = True
-        finally:
-            with self._locked() as now:
-                self.gate.controller.pinged(permit, now, answered=answered)
-                if answered:
-                    self.gate.proofs.ping_answered(permit, began, now)
+            gate.lag = self.lag.slack(now)
+            gate.tick(now)
+            self._look_after_slots(now)
+        except Exception as error:
+            self._log.problem("its tick failed, so it acts as a plain pool", error)
 
-    def unreachable(self, permit: Permit, failure: Overloaded) -> None:
-        """Count a failure for a checkout that seemed to succeed, but had reached only a pooler."""
-        self.gate.breaker.successes = max(0, self.gate.breaker.successes - 2)
-        self._soon(partial(self.gate.unreachable, permit.granted, str(failure)))
-
-    def set_silent(self, silent: bool, *, lasting: bool) -> None:
-        with self._locked() as now:
-            self.gate.silent = silent
-            if lasting:
-                self.gate.breaker.open(now, silence(self.gate.name))
-
-    def send_ping(self) -> None:
-        with self._locked():
-            self.ping()
-
-    def reason_to_stop(self, permit: Permit) -> Overloaded | None:
-        """Return the refusal for a permit that was chosen for cancelling, if it still applies."""
-        with self._locked():
-            return self.gate.reclaimer.refusal(permit)
-
-    def locks(self, permit: Permit, row: Hashable, *, refusable: bool, observed: bool) -> None:
-        """Note that a statement is about to lock `row`. Raises `Overloaded` for a hot row."""
-        with self._locked() as now:
-            if not (self.gate.reclaimer.locks(permit, row, now) and refusable):
-                return
-            self.gate.stopped(permit, now, observed=observed)
-            if observed:
-                return
-            self.gate.reclaimer.refused_row(permit, now)
-        raise Overloaded(
-            f"{permit.lane.spec.name} would have queued for a row that others already wait for.",
-            "hot-row",
-        )
-
-    def stopped(self, permit: Permit, *, observed: bool = False) -> None:
-        permit.cancelled = not observed
-        self._soon(partial(self.gate.stopped, permit, observed=observed))
-
-    def overran(self, permit: Permit, failure: Overloaded) -> None:
-        """Note that the server stopped a statement on this permit's connection."""
-        self._soon(partial(self.gate.overran, permit, cause=str(failure)))
-
-    def computed(self, spec: LaneSpec, computation: Computation) -> None:
-        self._soon(lambda _: self.gate.scheduler.computed(self.gate.lane(spec), computation))
-
-    def keep_up(self) -> Gate:
-        with self._locked() as now:
-            self.gate.keep_up(now)
-        return self.gate
-
-    def inspect(self, read: Callable[[Gate, float], T]) -> T:
-        with self._locked() as now:
-            self.gate.keep_up(now)
-            return read(self.gate, now)
-
-    def sheds(self, spec: LaneSpec, or_queues: bool) -> bool:
-        """Whether the gate is refusing the lane's work, or with `or_queues`, holding it back."""
-        with self._locked() as now:
-            gate, lane = self.gate, self.gate.lanes.get(spec)
-            if lane is None:
-                return False
-            closed = gate.breaker.closed and lane.breaker.closed
-            refusing = lane.backlog.shedding(now) and not gate.is_clear(lane, now)
-            queues = or_queues and bool(lane.waiting and lane.slow_run)
-            return refusing or queues or gate.silent or not closed
+    def _look_after_slots(self, now: float) -> None:
+        lapsed, slow = now - self.patience(now), now - self.slow_after(now)
+        for owner, (_, since) in self.kept.copy().items():
+            if since < lapsed and (kept := self.kept.pop(owner, None)) is not None:
+                self._jobs.append(partial(self._end, kept[0]))
+        slots = [permit.slot for permit in self.permits() if permit.since < slow]
+        self.slow_at.update((slot.lane, now) for slot in slots)
+        # Listening for a client costs a task, so it begins only once something is slow.
+        waiters: Any = islice(reversed(self.gate.waiting), BATCH if slots else 0)
+        for slot in (*slots, *waiters):
+            if (request := slot.request()) is not None:
+                request.watch_client()
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[float]:
+    def locked(self) -> Iterator[float]:
+        """Hold the lock, for calls of the gate's own methods. Gives the time."""
         try:
             with self._lock:
                 yield self.clock()
         finally:
             self._settle()
 
-    def _soon(self, job: Callable[[float], object]) -> None:
+    def soon(self, job: Callable[[float], object]) -> None:
+        """Call `job` with the time, under the lock, without ever waiting for that."""
         self._jobs.append(job)
         self._settle()
 
@@ -363,6 +298,8 @@ class Admission:
             try:
                 while self._jobs:
                     self._jobs.popleft()(self.clock())
+            except Exception as error:
+                self._log.problem("it could not take note of something", error)
             finally:
                 self._lock.release()
         # Listeners run outside the gate's lock, one at a time, so they see changes in order.
@@ -374,13 +311,3 @@ class Admission:
                 logger.exception("Could not act on a decision of the gate's")
             finally:
                 self._announcing.release()
-
-
-def _describe(waiter: Waiter, request: RequestContext) -> None:
-    """Fill in what the gate needs to know in order to classify and refuse a waiter."""
-    lane = waiter.lane
-    waiter.caller, waiter.url = request.identity()
-    waiter.step, waiter.has_substitute = request.checkouts, request.has_substitute
-    waiter.sheddable = lane.sheddable and request.refusable
-    waiter.must_finish = not request.refusable and (lane.sheddable or lane.critical)
-    waiter.safe = waiter.sheddable and not request.unsafe

@@ -1,474 +1,461 @@
-"""One engine's gate, which joins the parts of admission. `Admission` holds its lock."""
+"""One engine's gate, which joins the forecast, the queue, reclaim, capacity and the breakers."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Protocol
 
-from dbguard._admission.backlog import LASTING
 from dbguard._admission.breaker import WINDOW, Breaker, State
-from dbguard._admission.brief_queue import BriefQueue
-from dbguard._admission.classifier import Classifier
-from dbguard._admission.controller import Controller
-from dbguard._admission.dispatcher import Dispatcher
-from dbguard._admission.fleet import Fleet
-from dbguard._admission.holds import Holds
-from dbguard._admission.lane import (
-    CRITICAL,
-    PING,
-    POPULAR,
-    QUICK,
-    UNKNOWN_KEY,
+from dbguard._admission.capacity import Capacity
+from dbguard._admission.demand import Demand
+from dbguard._admission.forecast import Forecast
+from dbguard._admission.hold import (
+    BATCH,
+    FAR,
+    FOR_GOOD,
+    LASTING,
+    LATE,
+    NOTICEABLE,
+    TICK,
+    Hold,
     Lane,
-    Permit,
-    Waiter,
 )
-from dbguard._admission.ledger import Ask, Reply
-from dbguard._admission.messages import breaker_open, explain, silence
-from dbguard._admission.proofs import Proofs
-from dbguard._admission.reclaim import Reclaimer
-from dbguard._admission.room import Count
-from dbguard._admission.scheduler import MOMENT, Scheduler
-from dbguard._admission.server_limit import ServerLimit
-from dbguard._admission.wait_policy import WaitPolicy
-from dbguard._core.errors import Overloaded
-from dbguard._core.lag import Lag
-from dbguard._core.policy import LONGEST_QUEUE, SLOW, LaneSpec, Tier
-
-TICK = 0.01
-"""Seconds between checks of the holds, which bounds how late a slow one is noticed."""
-
-OnChange = Callable[[str, State, str], None]
-"""Takes a lane's name (empty for the engine's breaker), the new state and its cause."""
+from dbguard._admission.queue import Queue
+from dbguard._admission.room import Room, worth
+from dbguard._core.errors import Overloaded, Reason
+from dbguard._core.policy import LONGEST_QUEUE, LaneSpec, Tier
 
 
 class Effects(Protocol):
-    """Actions that a gate asks for. They are called under its lock, so must only queue work."""
+    """What a gate asks of its adapter. None of these may block, raise or call the gate."""
 
-    def breaker_changed(self, lane: str, state: State, cause: str) -> None: ...
+    def identify(self, hold: Hold) -> None:
+        """Set `caller` and `keys` on a running hold that came through `take`."""
+
+    def wake(self, hold: Hold) -> None:
+        """A waiter's stage has become "running" or "refused"."""
+
+    def cancel(self, hold: Hold) -> None:
+        """Stop the hold's statement on the server, and raise `hold.refusal` in its place."""
+
+    def breaker_changed(self, lane: str, state: State, cause: str) -> None:
+        """`lane` is empty for the engine's own breaker."""
 
     def budget_changed(self, budget: float, reason: str) -> None: ...
 
-    def cancel(self, permit: Permit) -> None: ...
-
-    def ping(self) -> None: ...
-
-    def count(self, count: Count) -> None: ...
-
-    @property
-    def wake_fleet(self) -> Callable[[], object]: ...
-
-    @property
-    def processor_time(self) -> Callable[[], float]: ...
-
 
 class Gate:
-    def __init__(
-        self, name: str, capacity: int, pool_timeout: float, now: float, effects: Effects
-    ) -> None:
+    def __init__(self, name: str, size: int, pool_timeout: float, effects: Effects) -> None:
         self.name = name
-        self.lanes: dict[LaneSpec, Lane] = {}
-        self.lag = Lag()
-        self.scheduler = scheduler = Scheduler(capacity)
-        self.brief = BriefQueue(scheduler, lambda: effects.processor_time())
-        self.classifier = Classifier(scheduler)
-        self.controller = Controller(now, effects.budget_changed)
-        self.reclaimer = Reclaimer(scheduler)
-        self.wait_policy = WaitPolicy(scheduler, pool_timeout, self.lag)
-        self.server_limit = ServerLimit(scheduler)
-        self.fleet = fleet = Fleet(
-            scheduler, self.classifier, self.controller, lambda: effects.wake_fleet()
-        )
-        self.classifier.presumes = lambda lane: fleet.binds and fleet.lanes.presumes(lane)
-        self.proofs = Proofs(scheduler, fleet, lambda: effects.ping(), lambda: effects.wake_fleet())
+        self.size = self.capacity = size
+        """The pool's size, and how much of it the server lets us have."""
+        self.pool_timeout = pool_timeout
+        self.observing = False
+        self.reserve = 0
+        self.reserve_is_fixed = False
+        self.share = math.inf
+        """How many connections the fleet lets this worker's costly work hold."""
+        self.others = 0
+        """How many connections costly work holds in other workers."""
+        self.lag = 0.0
+        """Seconds by which this process is running late."""
         self.silent = False
         """The database answers nothing at all, so protected work is refused without waiting."""
+        self.due = -math.inf
+        """When the next tick should run."""
+        self.lanes: dict[LaneSpec, Lane] = {}
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
-        self.dispatcher = Dispatcher(
-            scheduler, self.classifier, self.reclaimer, fleet, self.breaker, self.brief
-        )
-        self.holds = Holds(
-            scheduler,
-            self.classifier,
-            self.controller,
-            self.reclaimer,
-            self.wait_policy,
-            self.proofs,
-            fleet,
-            self.breaker,
-        )
-        self.returned_at = self.contended_at = self._pressed_at = -math.inf
-        self.lost_at = -math.inf
-        """When a connection last failed, or could not be opened."""
-        self.shadows: dict[Permit, Waiter] = {}
-        """In observe mode: each permit that would not have been granted, and its shadow waiter."""
         self._effects = effects
-        self._ticked_at = now
-        self._watched: set[Lane] = set()
-        """Lanes that have verdicts to forget or a breaker to close."""
-
-    def divide(self, reserve: int, fixed: bool, spare: int, now: float) -> None:
-        scheduler = self.scheduler
-        scheduler.reserve, scheduler.fixed, scheduler.spare = reserve, fixed, spare
-        scheduler.divide()
-        self.dispatcher.dispatch(now)
+        self._forecast = Forecast()
+        self._demand = Demand(self._forecast)
+        self._queue = Queue()
+        self._room = Room(size, self._forecast, self._demand)
+        self._capacity = Capacity(effects.budget_changed)
+        self.running, self.waiting = self._room.running, self._queue.waiting
+        self._ended: list[Hold] = []
+        self._owners: dict[int, int] = {}
+        self._wary = False
+        """Who sent a request may decide whether it starts."""
+        self._brisk = False
+        """Requests come by the hundred and none is costly, so prices are revised less often."""
+        self._tripped: set[Lane] = set()
+        self._ticked_at = self._measured_at = self._returned_at = self._grows_at = -math.inf
 
     def lane(self, spec: LaneSpec) -> Lane:
         if (lane := self.lanes.get(spec)) is None:
             breaker = Breaker(WINDOW, partial(self._effects.breaker_changed, spec.name))
-            size = self.scheduler.size
-            lane = self.lanes[spec] = Lane(spec, min(spec.limit or size, size), breaker)
+            lane = self.lanes[spec] = Lane(spec, breaker)
         return lane
 
-    def is_clear(self, lane: Lane, now: float) -> bool:
-        """Whether there is room for any request of `lane`, so that who sent it does not matter."""
-        scheduler = self.scheduler
+    def is_clear(self, lane: Lane) -> bool:
+        """Whether any request of `lane` could have a connection now, whoever sent it."""
         return (
-            len(scheduler.permits) < (scheduler.budget if scheduler.slow else scheduler.clear_limit)
-            and len(lane.permits) < lane.limit
-            and lane.breaker.closed
+            len(self.running) < self.capacity - self.reserve - 1
+            and lane.held < lane.limit
             and self.breaker.closed
-            and not (lane.slow_run or scheduler.waiting or self.silent)
-            and not (self.fleet.binds and self.fleet.lanes.presumes(lane))
+            and not lane.overruns
+            and not (self.waiting or self._wary or self.silent)
+            and self.share == self._capacity.budget == math.inf
         )
 
-    def take(self, spec: LaneSpec, owner: int, task_id: int, now: float) -> Permit | None:
-        """Return a permit if the lane is clear. Otherwise the caller must use `ask`."""
-        lane = self.lanes.get(spec) or self.lane(spec)
-        if not self.is_clear(lane, now):
-            return None
-        lane.breaker.successes += 1
-        return self.scheduler.add(Permit(lane, owner, task_id, lane.rank, now, now, now))
-
-    def has_room(self, waiter: Waiter, now: float) -> bool:
-        """Classify `waiter`, and say whether it could have a permit at once."""
-        self.tick(now)
-        self.contended_at = now
-        self._watched.add(waiter.lane)
-        self.classifier.classify(waiter, now)
-        return self.scheduler.has_room(waiter, now) and not self.fleet.holds_back(waiter, now)
-
-    def ask(self, waiter: Waiter, now: float) -> None:
-        """Grant, refuse or queue `waiter`."""
-        lane, scheduler = waiter.lane, self.scheduler
-        unreachable = not self.breaker.closed and not self.breaker.start_probe(waiter.owner, now)
-        if unreachable and waiter.sheddable:
-            return self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
-        if self.silent and waiter.sheddable and lane.spec.tier is Tier.PROTECTED:
-            return self.dispatcher.refuse(waiter, "unreachable", silence(self.name), now)
-        probing = not lane.breaker.closed and lane.breaker.start_probe(waiter.owner, now)
-        room = self.has_room(waiter, now)
-        if not room and scheduler.overloaded and self.fleet.last.members <= 1:
-            self.classifier.offer_trial(waiter, now)
-            room = waiter.trial and self.has_room(waiter, now)
-        if room:
-            # An open lane breaker only stops queueing, so a free permit is always used. But if a
-            # slow lane refused work a moment ago, a free permit does not show recovery.
-            between_turns = waiter.rank > QUICK and now - lane.backlog.refused_at < LASTING / 4
-            if not (between_turns or lane.overruns):
-                lane.breaker.succeeded(now, now)
-            return self.dispatcher.grant(waiter, now)
-        if waiter.rank > POPULAR:
-            self._pressed_at = now
-        waiter.nested = scheduler.is_holder(waiter.owner)
-        if waiter.wake is None:
-            return self._grant_or_refuse(waiter, now)
-        if waiter.sheddable and not (probing or waiter.nested) and self._tripped(waiter, now):
-            return self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, lane.breaker), now)
-        if scheduler.waiting_by_rank[waiter.rank] >= LONGEST_QUEUE and not waiter.must_finish:
-            flow = lane.flows.get(waiter.key)
-            # Refuse only the flow that filled the queue. Others may queue up to twice the limit.
-            if (flow and len(flow) > lane.limit) or scheduler.waiting >= 2 * LONGEST_QUEUE:
-                return self.dispatcher.refuse(
-                    waiter, "full", self._explain(lane, "found a full queue", now), now
-                )
-        scheduler.enqueue(waiter)
-        self.dispatcher.note_queue(waiter, 0, now)
-        if waiter.nested:  # This waiter may have completed a deadlock.
-            self.dispatcher.dispatch(now)
-        return None
-
-    def refuses(self, waiter: Waiter, now: float, *, last: bool = True) -> bool:
-        """Whether a breaker would refuse this request's checkout. If so, count the refusal now."""
-        lane = waiter.lane
-        breaker = lane.breaker if self.breaker.closed else self.breaker
-        if breaker is lane.breaker and not breaker.closed:
-            room = self.has_room(waiter, now)
-            if not self._tripped(waiter, now):
-                return False
-            # Space out the requests that pass. Until one reaches its checkout, all that follow
-            # would see the same free permit.
-            if (room or breaker.probe_due(now)) and now >= lane.next_passes_at:
-                if last:
-                    lane.next_passes_at = now + min(lane.mean_hold / lane.limit / 2, SLOW)
-                return False
-            self._pressed_at = now
-        elif breaker.closed or breaker.probe_due(now):
+    def take(self, hold: Hold) -> bool:
+        """Start `hold` if its lane is clear. Otherwise the adapter must identify it and `ask`."""
+        if not self.is_clear(hold.lane):
             return False
-        self.dispatcher.count_refusal(waiter, now)
+        self.force(hold, hold.asked)
+        self._demand.arrivals.append(hold)
         return True
 
-    def observe(self, waiter: Waiter, now: float) -> Permit:
-        """Let the caller go ahead at once, and queue a shadow waiter in its place."""
-        waiter.shadow = True
-        self.ask(waiter, now)
-        if waiter.permit is not None:
-            return waiter.permit
-        permit = Permit(waiter.lane, waiter.owner, waiter.task_id, waiter.rank, now, now, now)
-        permit.caller, permit.url = waiter.caller, waiter.url
-        self.shadows[permit], waiter.shadow_permit = waiter, permit
-        return permit
+    def force(self, hold: Hold, now: float) -> None:
+        """Start `hold`, whatever the limits."""
+        if hold.line is not None:
+            self._queue.remove(hold, served=True)
+            hold.lane.moved_at = now
+        hold.stage, hold.started = "running", now
+        self.running[hold] = None
+        hold.lane.held += 1
+        self._owners[hold.owner] = self._owners.get(hold.owner, 0) + 1
 
-    def review(self, waiter: Waiter, now: float) -> float | None:
-        """Seconds that `waiter` should sleep, or None once it has its permit or refusal."""
-        lane = waiter.lane
-        if now > waiter.asked and waiter.flow is not None:
-            self.tick(now)
-            self.dispatcher.look_after(waiter, now)
-        if waiter.flow is None:
-            return None
-        deadline = self.wait_policy.deadline(waiter, now)
-        if now >= deadline and self.fleet.promising(waiter, now) and lane.spec.wait is None:
-            deadline = now + SLOW / 2
-        if now < deadline:
-            return self.wait_policy.poll_interval(waiter, deadline, now)
-        if self.wait_policy.may_use_headroom(waiter, self.reclaimer.answered_at, now):
-            self.scheduler.dequeue(waiter)
-            self.dispatcher.grant(waiter, now)
-            return None
-        message = self._explain(lane, f"waited {now - waiter.since:.1f} s", now)
-        if not waiter.provisional:
-            self._lane_failed(lane, waiter.since, now, message)
-        self.wait_policy.timed_out(lane, now)
-        self.dispatcher.refuse(waiter, "timeout", message, now)
-        self.dispatcher.dispatch(now)
-        return None
-
-    def hear(self, ask: Ask, reply: Reply | None, now: float) -> None:
-        """Apply the ledger's reply to `fleet.ask`. It is None if the ledger was unreachable."""
-        fleet, policy = self.fleet, self.wait_policy
-        fleet.hear(ask, reply, now)
-        if fleet.last.queued:
-            policy.shared_returned_at = max(policy.shared_returned_at, fleet.moved_at)
-        self.scheduler.allowed = self.controller.budget
-        self.scheduler.divide()
-        self.dispatcher.dispatch(now)
-        if fleet.room.pooled:
-            count = fleet.room.begin(
-                fleet.last, fleet.worker, fleet.counted(), self.lane(PING), now
-            )
-            if count is not None:
-                self._effects.count(count)
-
-    def pinged(self, permit: Permit, now: float) -> None:
-        """Take back the permit of a ping whose connection has been returned."""
-        self.scheduler.take_back(permit)
-        self.dispatcher.dispatch(now)
-        self._effects.wake_fleet()
-        if permit.answered:
-            self.returned_at = now
-
-    def withdraw(self, waiter: Waiter, now: float) -> None:
-        """Remove a cancelled waiter, and take back any permit that it had just been granted."""
-        self.brief.waiters.pop(waiter, None)
-        self.dispatcher.leave(waiter, now)
-        if waiter.permit is not None:
-            self.scheduler.take_back(waiter.permit)
-        self.dispatcher.dispatch(now)
-        self.brief.serve(now)
-
-    def connected(self, permit: Permit, now: float) -> None:
-        """Note that `permit` has its connection. Needs no lock: a race only adds one ping."""
-        permit.since = permit.lane.backlog.moved_at = now
-        if now >= self.controller.ping_at:
-            self.controller.assign_ping(permit, now)
-        elif self.fleet.binds and self.fleet.room.explains_delay(now):
-            permit.ping |= not permit.lane.critical
-
-    def shadow_connected(self, permit: Permit, now: float) -> None:
-        """Grant a quick shadow waiter whose caller queued in the pool, which decides the order."""
-        waiter = self.shadows.get(permit)
-        if waiter is None or now - waiter.asked < self.scheduler.threshold:
-            return
-        if self.review(waiter, now) is not None and waiter.rank <= QUICK:
-            self.scheduler.dequeue(waiter)
-            self.dispatcher.grant(waiter, now)
-
-    def release(self, permit: Permit, now: float) -> None:
-        """Take back a permit whose connection has been returned, and learn from its hold."""
-        scheduler, lane, holds = self.scheduler, permit.lane, self.holds
-        if not ((self.shadows and self._end_shadow(permit, now)) or scheduler.take_back(permit)):
-            return
-        permit.ended = self.returned_at = now
-        if (
-            permit.caller is None
-            and now - permit.since < SLOW
-            and not (scheduler.waiting or lane.slow_run or permit.overran)
-            and lane not in scheduler.computing
-        ):
-            holds.uneventful[lane].append(permit)
+    def ask(self, hold: Hold, now: float, *, can_wait: bool = True) -> None:
+        """Start, refuse or queue `hold`, as its stage then shows."""
+        lane = hold.lane
+        hold.stage, hold.nested = "waiting", hold.owner in self._owners
+        self._forecast.mark(hold)
+        self._line_up(hold)
+        self._demand.arrivals.append(hold)
+        sheddable = hold.refusable and lane.spec.sheddable
+        tripped = sheddable and hold.costly and not (lane.breaker.closed or hold.nested)
+        probing = not self.breaker.closed and self.breaker.start_probe(hold.owner, now)
+        if sheddable and not (self.breaker.closed or probing):
+            self._refuse(hold, "breaker", now)
+        elif sheddable and self.silent and lane.spec.tier is Tier.PROTECTED:
+            self._refuse(hold, "unreachable", now)
+        elif sheddable and lane.overruns and lane.held and not (hold.nested or lane.breaker.closed):
+            self._refuse(hold, "breaker", now)
+        elif can_wait:
+            if lane.critical or len(self.running) < self.capacity - self.reserve or not self._brisk:
+                self._dispatch(now, hold)
+        elif len(self.running) >= self.capacity or (sheddable and lane.held >= lane.limit):
+            self._refuse(hold, "full", now)
         else:
-            if holds.uneventful:
-                holds.catch_up()
-            holds.learn(permit)
-            if scheduler.waiting:
-                self.dispatcher.pass_on(permit, now)
-        if now - self._ticked_at >= TICK:
-            self.tick(now)
-        elif self.brief.waiters:
-            self.brief.serve(now)
-
-    def unused(self, permit: Permit, now: float, failure: Overloaded | None) -> None:
-        """Take back a permit that got no connection. A `failure` counts against a breaker."""
-        if not (self._end_shadow(permit, now) or self.scheduler.take_back(permit)):
+            self.force(hold, now)
+        if hold.stage != "waiting" or hold.refusal is not None:
             return
-        if failure is not None and failure.reason == "timeout":
-            self.overran(permit, now, str(failure))
-        elif failure is not None:
-            self.unreachable(permit.granted, str(failure), now)
-        self.breaker.abandon_probe(permit.owner)
-        self.dispatcher.reclassify(permit, now)
-        self.dispatcher.dispatch(now)
-        self.brief.serve(now)
+        if tripped:
+            self._refuse(hold, "breaker", now)
+        elif hold.refusable and len(self.waiting) > LONGEST_QUEUE * (1 if hold.costly else 2):
+            self._refuse(hold, "full", now)
+        elif now >= (deadline := self.deadline(hold)):
+            self._refuse(hold, "timeout", now)
+        else:
+            self._plan_review(hold, deadline, now)
+
+    def release(self, hold: Hold, now: float) -> None:
+        """Take back a hold whose connection has returned. A second call does nothing."""
+        if hold.stage == "running":
+            self._ended.append(hold)
+            self._returned_at = now
+        self.leave(hold, now)
+
+    def leave(self, hold: Hold, now: float) -> None:
+        """Take back a hold that never used a connection, at any stage, and learn nothing."""
+        if hold.stage == "running":
+            del self.running[hold]
+            hold.lane.held -= 1
+            if left := self._owners.pop(hold.owner) - 1:
+                self._owners[hold.owner] = left
+        elif hold.stage == "waiting":
+            self._queue.remove(hold)
+        else:
+            return
+        hold.stage, hold.ended = "ended", now
+        if not self.breaker.closed:
+            self.breaker.abandon_probe(hold.owner)
+        if self.waiting:
+            self._dispatch(now)
+
+    def connected(self, hold: Hold, now: float) -> None:
+        """Note that the pool gave `hold` a connection.
+
+        This is needed only in observe mode, and while the engine's breaker is not closed.
+        """
+        if hold.stage == "waiting":
+            held_back = hold.lane.held >= hold.lane.limit or not self._may_start(hold, now)
+            hold.shadow = held_back and hold.refusal is None
+            self.force(hold, now)
+        self.breaker.succeeded(hold.started, now)
 
     def unreachable(self, began: float, cause: str, now: float) -> None:
+        """Count a failure to reach the database, in an attempt that started at `began`."""
         self.breaker.failed(began, now, cause)
-        for lane in self.lanes.values() if self.breaker.state == "open" else ():
-            for waiter in [w for flow in lane.flows.values() for w in flow.queue if w.sheddable]:
-                self.dispatcher.refuse(waiter, "breaker", breaker_open(lane, self.breaker), now)
 
-    def server_full(self, permit: Permit, idle: int, now: float) -> bool:
-        """Shrink to the server's connection limit. True if there are open ones to wait for."""
-        open_ = len(self.scheduler.permits) - 1 + idle
-        if not open_ or not self.scheduler.take_back(permit):
-            return False
-        self.server_limit.reached(open_, now, victim=permit.lane.critical or not permit.lane.held)
-        self.breaker.abandon_probe(permit.owner)
-        return True
+    def overran(self, hold: Hold, cause: str, now: float) -> None:
+        """Count a deadline, or a timeout of the pool or a pooler, against the lane's breaker."""
+        self._count_failure(hold, cause, now)
+        hold.lane.overruns = not hold.lane.breaker.closed
 
-    def overran(self, permit: Permit, now: float, cause: str) -> None:
-        """Count a timeout of the pool or a pooler, or a statement that the server stopped."""
-        self.holds.catch_up()
-        lane, breaker = permit.lane, permit.lane.breaker
-        if breaker.closed and not permit.overran:
-            breaker.successes = max(0, breaker.successes - 1)  # The grant was counted as a success.
-        permit.overran, lane.backlog.refused_at, self.dispatcher.refused_at = True, now, now
-        self._lane_failed(lane, permit.granted, now, cause)
-        lane.overruns = not breaker.closed
+    def server_full(self, connections: int, now: float) -> None:
+        """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
+        self.capacity, self._grows_at = max(1, min(self.capacity, connections)), now + LASTING
 
-    def stopped(self, permit: Permit, now: float, *, observed: bool) -> None:
-        """Count a statement that was cancelled or kept from a hot row, or would have been."""
-        permit.lane.would_refuse += observed
-        permit.lane.refused += not observed
-        self.dispatcher.refused_at = permit.lane.stopped_at = now
+    def presume(self, is_costly: Callable[[Lane], bool | None] | None) -> None:
+        """Take the fleet's word for whether a lane is costly, where `is_costly` gives one."""
+        self._demand.presumes = is_costly
 
-    def keep_up(self, now: float) -> None:
-        """Do the upkeep for shadow waiters and for holds, which have no timers of their own."""
-        self.tick(now)
-        for waiter in self.shadows.values():
-            self.review(waiter, now)
+    def sample(self, kind: Hashable, seconds: float) -> None:
+        """Record the time of a cheap statement. Those of one `kind` normally take about as long."""
+        self._capacity.sample(kind, seconds)
 
     def tick(self, now: float) -> None:
-        """Do the periodic upkeep. Any call into the gate may run this, so it needs no timer."""
-        if self.holds.uneventful:
-            self.holds.catch_up()
-        scheduler, passed = self.scheduler, now - self._ticked_at
-        if passed < TICK:
+        """Work out the forecasts and act on them. It does nothing before `due`."""
+        if now < self.due:
             return
+        self.due, self._ticked_at = now + TICK, -math.inf  # If this fails, the pool is plain.
+        self._estimate(now)
         self._ticked_at = now
-        overhead = self.controller.overhead(now, pooled=self.fleet.room.pooled)
-        scheduler.advance = SLOW + overhead
-        scheduler.threshold = scheduler.advance + self.lag.slack(now)
-        for permit in list(scheduler.permits):
-            if not permit.slow and now - permit.since > scheduler.threshold and permit.owner:
-                self.holds.turned_slow(permit, now)
-                self.dispatcher.reclassify(permit, now)
-            elif permit.slow and permit.rank is CRITICAL:
-                self.holds.busy[CRITICAL] += passed
-            unproved = permit.owner and not permit.proved and now - permit.since > MOMENT
-            if unproved and permit not in self.controller.pings:
-                self.proofs.review(permit, now)
-        if self.fleet.room.pooled and (scheduler.slow or self.fleet.others(now)):
-            counted = self.fleet.counted()
-            crowded = self.fleet.room.is_crowded(self.fleet.last, counted, now)
-            for permit in counted:
-                permit.crowding = crowded and not permit.shared
-        self.holds.update_need(passed)
-        if now >= self.controller.due:
-            self._control(now)
-        scheduler.divide()
-        self.reclaimer.review(now)
-        if scheduler.waiting:
-            self.dispatcher.dispatch(now)
-        troubled = self.silent or scheduler.overloaded or self.fleet.binds or scheduler.slow
-        self.brief.review(now, passed, calm=self.breaker.closed and not troubled)
-        for permit in self.reclaimer.choose(now) if scheduler.slow else ():
-            self._effects.cancel(permit)
-
-    def _control(self, now: float) -> None:
-        scheduler, controller = self.scheduler, self.controller
-        others, last = self.fleet.others(now), self.fleet.last
-        queued = any(scheduler.waiting_by_rank[POPULAR + 1 :])
-        controller.review(
-            now,
-            sum(permit.rank is not UNKNOWN_KEY for permit in scheduler.slow) + others,
-            (scheduler.shared - scheduler.spare) * max(1, last.members),
-            pressed=queued or now - self._pressed_at < LASTING / 2 or bool(others and last.queued),
-            lagging=self.lag.slack(now) > SLOW / 2 or self.fleet.room.explains_delay(now),
-            readings=max(1, last.members).bit_length(),
-        )
-        scheduler.allowed = controller.budget
-        scheduler.assure(more=queued, harmless=now - self.dispatcher.behind_at > 2 * LASTING)
-        if others and controller.wants_ping():
-            self._effects.ping()
-        self.server_limit.review(now)
-        for lane in list(self._watched):
-            # A lane whose traffic has stopped sends no probe, and would look broken for ever.
-            if not lane.breaker.closed and now - lane.backlog.refused_at > WINDOW:
+        used, queued = self.costly
+        most = math.inf if self.others else self.capacity
+        wanted = bool(queued or self.others)
+        self._capacity.review(used + self.others, most, now, wanted=wanted, lag=self.lag)
+        if self.capacity < self.size and now >= self._grows_at > -math.inf:
+            self.capacity, self._grows_at = self.capacity + 1, now + LASTING
+        for hold in self._queue.due(now):
+            self._review(hold, now)
+        for hold in self.running if self.observing else ():
+            if hold.shadow and now >= self.deadline(hold):
+                self._refuse(hold, "timeout", now)
+        if self.waiting:
+            self._dispatch(now)
+            self._make_room(now)
+        for lane in [lane for lane in self._tripped if now - lane.refused_at > LASTING]:
+            self._tripped.remove(lane)
+            lane.overruns = False
+            if lane.breaker.start_probe(0, now):  # Listeners expect it to be half-open first.
                 lane.breaker.close(now)
-            if lane.breaker.closed:
-                lane.overruns = False
-                if now - self.contended_at > WINDOW and not lane.waiting:
-                    lane.verdicts.clear()
-                    self._watched.remove(lane)
 
-    def _tripped(self, waiter: Waiter, now: float) -> bool:
-        """Whether an open lane breaker stops `waiter`: it is a suspect, or protected and stuck."""
-        lane = waiter.lane
-        stuck = lane.spec.tier is Tier.PROTECTED and now - self.scheduler.quick_at > 2 * SLOW
-        return not lane.breaker.closed and (waiter.rank > QUICK or stuck)
+    def catch_up(self) -> None:
+        """Count the holds that have ended since the last tick."""
+        ended, self._ended = self._ended, []
+        self.breaker.successes += len(ended)
+        for hold in ended:
+            lane, finished = hold.lane, hold.refusal is None or self.observing
+            lane.waits.add(hold.started - hold.asked)
+            lane.holds.add(hold.ended - hold.started)
+            lane.breaker.successes += not hold.overran
+            lane.overruns &= hold.overran or hold.costly
+            self._forecast.learn(hold, calm=not self._demand.pressed, finished=finished)
 
-    def _lane_failed(self, lane: Lane, began: float, now: float, cause: str) -> None:
-        if lane.sheddable:
-            lane.breaker.failed(began, now, cause)
-            self._watched.add(lane)
-
-    def _grant_or_refuse(self, waiter: Waiter, now: float) -> None:
-        """Grant or refuse at once, for a caller that cannot wait.
-
-        The caller may exceed the budget. If it must not be refused, it takes any unused connection.
-        """
-        lane, scheduler = waiter.lane, self.scheduler
-        if waiter.sheddable:
-            room = scheduler.free() > 0 and (waiter.nested or lane.held < lane.limit)
+    def deadline(self, hold: Hold) -> float:
+        """When a tick will refuse this waiter, by what is known now."""
+        lane, spec = hold.lane, hold.lane.spec
+        if spec.tier is Tier.BACKGROUND and not hold.nested:
+            return max(hold.asked, self._returned_at) + max(self.pool_timeout, FAR * FOR_GOOD)
+        timeout = hold.asked + self.pool_timeout
+        if not (hold.refusable and spec.tier is Tier.PROTECTED):
+            return timeout
+        soonest = hold.asked + spec.max_wait
+        if spec.wait is not None:
+            return soonest
+        if hold.costly and (self.overloaded or lane.refused_at > hold.asked - LASTING):
+            patience = soonest
+        elif hold.has_fallback:
+            patience = min(max(soonest, lane.moved_at + LATE), hold.asked + LASTING)
         else:
-            # Allow one extra permit if a thread may return a connection while the caller blocks.
-            threads = any(not permit.task_id for permit in scheduler.permits)
-            room = scheduler.in_use() < scheduler.capacity + threads
-        if room:
-            return self.dispatcher.grant(waiter, now)
-        message = self._explain(lane, "cannot block the event loop to wait", now)
-        self._lane_failed(lane, waiter.asked, now, message)
-        return self.dispatcher.refuse(
-            waiter, "full", f"{message} Use `def`, or an AsyncEngine.", now
+            patience = hold.asked + (LATE if self.overloaded else 2 * LASTING)
+        return min(patience + self.lag, timeout)
+
+    def sheds(self, lane: Lane, now: float) -> bool:
+        """Whether the lane's work is being refused, so that a stale copy should stand in."""
+        return now - lane.refused_at < LASTING or not self.breaker.closed or self.silent
+
+    @property
+    def pressed(self) -> bool:
+        return self._demand.pressed
+
+    @property
+    def overloaded(self) -> bool:
+        return self._demand.overloaded
+
+    @property
+    def delayed(self) -> bool:
+        """Whether cheap statements are late by enough for users to notice."""
+        return self._capacity.delay >= NOTICEABLE
+
+    @property
+    def idle(self) -> bool:
+        """Whether ticks may stop until the next hold."""
+        busy = self.running or self.waiting or self._ended or self._demand.arrivals
+        return not (busy or self._tripped or self._wary or self.budget < math.inf)
+
+    @property
+    def wants_sample(self) -> bool:
+        """Whether costly work is running, so that a ping on each tick or two would be of use."""
+        return self.costly[0] + self.others > 1 or self.budget < math.inf
+
+    @property
+    def budget(self) -> float:
+        """How many connections this worker has found that costly work may hold."""
+        return self._capacity.budget
+
+    @property
+    def costly(self) -> tuple[int, int]:
+        """How many costly holds are running, and how many are waiting."""
+        now = self._ticked_at
+        active = (
+            hold for hold in list(self.running) if hold.executing or not hold.is_for_good(now)
         )
+        return sum(worth(hold, now) > LATE for hold in active), self._queue.costly
 
-    def _end_shadow(self, permit: Permit, now: float) -> bool:
-        waiter = self.shadows.pop(permit, None)
-        if waiter is not None:
-            self.review(waiter, now)
-            self.withdraw(waiter, now)
-        return waiter is not None
+    def cost(self, lane: Lane) -> tuple[float, float]:
+        """The seconds that the lane's holds take now, blamed ones aside, and in calm times."""
+        route = self._forecast.routes[lane]
+        return route.cost, route.usual
 
-    def _explain(self, lane: Lane, event: str, now: float) -> str:
-        return explain(self.name, self.scheduler, lane, event, now)
+    def limit(self, lane: Lane) -> int:
+        """How many connections the lane's ordinary requests may hold now."""
+        most = min(lane.limit, self.capacity - (0 if lane.critical else self.reserve))
+        if (cost := self.cost(lane)[0]) > LATE and not lane.critical:
+            most = min(most, self.budget, self._room.allowance(cost) if self.pressed else most)
+        return max(1, int(most))
+
+    def blamed(self) -> dict[Hashable, float]:
+        """The callers and keys that are to blame, with the seconds that each adds to a hold."""
+        return dict(self._forecast.blamed)
+
+    def _estimate(self, now: float) -> None:
+        forecast, demand = self._forecast, self._demand
+        self.catch_up()
+        for hold in self.running:
+            if not hold.identified and now - hold.started >= TICK:
+                self._effects.identify(hold)
+                forecast.mark(hold)
+        forecast.refit(self.running, self._queue.culprits, now)
+        slow = any(worth(hold, now) > 2 * NOTICEABLE + self.lag for hold in self.running)
+        busy = len(demand.arrivals) == BATCH
+        self._brisk = busy and not (slow or forecast.blamed or self._queue.costly)
+        if (passed := min(now - self._measured_at, FOR_GOOD)) >= LATE or not self._brisk:
+            lost = sum(hold.is_for_good(now) for hold in self.running)
+            demand.measure(max(self.capacity - lost, 1e-3), self._queue, passed, now)
+            self._measured_at = now
+        for hold in self.running:
+            demand.appraise(hold)
+        unusual = any(hold.unusual and hold.costly for hold in self.running)
+        self._wary = unusual or demand.pressed or bool(forecast.blamed)
+
+    def _line_up(self, hold: Hold) -> None:
+        self._demand.appraise(hold)
+        lane = hold.lane
+        untried = lane.held > 0 and not self._forecast.routes[lane].count
+        self._queue.put(hold, apart=untried or lane.limit < math.inf)
+
+    def _review(self, hold: Hold, now: float) -> None:
+        """Refuse a waiter, or price it again. The longer it has waited, the less often."""
+        deadline = self.deadline(hold)
+        if hold.refusable and hold.gone:
+            self._refuse(hold, "gone", now, wake=True)
+        elif hold.refusable and hold.lane.spec.sheddable and self.breaker.state == "open":
+            self._refuse(hold, "breaker", now, wake=True)
+        elif now >= deadline:
+            self._refuse(hold, "timeout", now, wake=True)
+        if hold.stage == "waiting":
+            self._line_up(hold)
+            self._plan_review(hold, deadline, now)
+
+    def _plan_review(self, hold: Hold, deadline: float, now: float) -> None:
+        pause = min(max(LATE if self._brisk else TICK / 2, (now - hold.asked) / 4), LASTING)
+        self._queue.review_at(hold, min(now + pause, deadline if deadline > now else math.inf))
+
+    def _dispatch(self, now: float, asking: Hold | None = None) -> None:
+        """Start waiters while any may start."""
+        room = self._room
+        room.capacity, room.fixed = self.capacity, self.reserve_is_fixed
+        room.reserve = min(self.reserve, self.capacity - 1)
+        while self.waiting and len(self.running) < self.capacity and not self.observing:
+            heads = self._queue.heads(now, overloaded=self._demand.overloaded)
+            hold = next((head for head in heads if self._may_start(head, now)), None)
+            if hold is None:
+                return
+            if hold.refusable and hold.gone and hold.refusal is None:
+                self._refuse(hold, "gone", now)
+            else:
+                self.force(hold, now)
+            if hold is not asking:
+                self._effects.wake(hold)
+
+    def _may_start(self, hold: Hold, now: float) -> bool:
+        if now - self._ticked_at > LASTING:  # The forecasts are stale, so this is a plain pool.
+            return True
+        ordinary = hold.line and not (hold.line.lane or hold.costly or hold.lane.critical)
+        if self._brisk and ordinary:
+            if len(self.running) < self.capacity - self.reserve:
+                return True
+            if now - hold.asked < NOTICEABLE:
+                return False
+        if hold.costly:  # It is about to be compared with holds whose prices are newer.
+            self._demand.appraise(hold)
+        if hold.costly and not (hold.nested or hold.lane.critical):
+            budget = min(self.budget, self.share)
+            if budget < math.inf and self.costly[0] >= budget:
+                return False
+        last_chance = now - hold.asked > self.pool_timeout / 2
+        return self._room.admits(hold, now, last_chance=last_chance)
+
+    def _make_room(self, now: float) -> None:
+        """End a deadlock that the gate itself has caused, or cancel a read."""
+        stuck = self._room.deadlocked(self._queue.nested, now) if self._queue.nested else None
+        if stuck is not None and not self.observing:
+            self.force(stuck, now)
+            self._effects.wake(stuck)
+        elif hold := self._room.victim(self._queue.heads(now, overloaded=False), now):
+            self._refuse(hold, "gone" if hold.gone else "cancelled", now)
+            if not self.observing:
+                self._effects.cancel(hold)
+
+    def _refuse(self, hold: Hold, reason: Reason, now: float, *, wake: bool = False) -> None:
+        if hold.refusal is not None:
+            return
+        lane = hold.lane
+        hold.refusal = Overloaded(self._explain(hold, reason, now), reason)
+        if reason == "timeout":
+            self._count_failure(hold, str(hold.refusal), now)
+        elif reason != "gone":
+            lane.refused_at = now
+        lane.would_refuse += self.observing
+        lane.refused += not self.observing
+        if hold.stage == "waiting" and not self.observing:
+            self._queue.remove(hold)
+            hold.stage = "refused"
+            lane.waits.add(now - hold.asked)
+            if wake:
+                self._effects.wake(hold)
+
+    def _count_failure(self, hold: Hold, cause: str, now: float) -> None:
+        lane, hold.overran = hold.lane, True
+        lane.refused_at = now
+        if lane.spec.sheddable:
+            lane.breaker.failed(hold.asked, now, cause)
+            self._tripped.add(lane)
+
+    def _explain(self, hold: Hold, reason: Reason, now: float) -> str:
+        name, database = hold.lane.spec.name, f'"{self.name}"'
+        if reason == "breaker":
+            breaker = hold.lane.breaker if self.breaker.closed else self.breaker
+            return f"{name} met an open breaker. Last failure: {breaker.cause}"
+        if reason == "unreachable":
+            return f"Database {database} is unreachable: it has stopped answering."
+        if reason == "gone":
+            return f"The client of {name} has left."
+        if reason == "cancelled":
+            event = f"was cancelled after {now - hold.started:.1f} s, to free its connection"
+        elif reason == "timeout":
+            event = f"waited {now - hold.asked:.1f} s for a connection"
+        elif len(self.waiting) > LONGEST_QUEUE:
+            event = "found a full queue for a connection"
+        else:
+            event = "cannot block the event loop to wait for a connection"
+        text = f"{name} {event} to {database}: {len(self.running)} of {self.capacity} are held"
+        for top, held in Counter(each.lane for each in self.running).most_common(1):
+            oldest = now - next(each.started for each in self.running if each.lane is top)
+            text += f", {held} of them by {top.spec.name} (oldest {oldest:.1f} s)"
+        return f"{text}. Use `def`, or an AsyncEngine." if "block" in event else f"{text}."

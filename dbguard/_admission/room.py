@@ -1,157 +1,148 @@
-"""Measures how much slow work a pooler can carry while it still has places for quick work.
-
-A pooler gives no sign until it is full, and then critical work waits behind statements that may be
-impossible to stop. So behind a pooler, the budget grows only into places that a `Count` has found
-to be free.
-"""
+"""Whether a waiter may have a free connection, and which read to cancel when there is none."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from itertools import islice
 
-from dbguard._admission.backlog import LASTING
-from dbguard._admission.lane import Lane, Permit
-from dbguard._admission.ledger import BUDGET, ROOM, Note, Reply, Shares, Write, number
-from dbguard._admission.reclaim import OVERLOAD_LASTS
-from dbguard._admission.scheduler import Scheduler
+from dbguard._admission.demand import Demand
+from dbguard._admission.forecast import MEMORY, RECENT, Forecast
+from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, Hold
+from dbguard._core.policy import Tier
 
-COUNTING = "counting"
-"""The note that lets one worker count. It has a value during the pause after a full pooler."""
-OVERLAP = 0.025
-"""Seconds that each statement of a count sleeps, so that they all run at the same time."""
-ENDS_WITHIN = 5
-"""A count must end within this many slow thresholds. The threshold allows for network distance."""
-WIDEST = 8
-"""The most statements in one count."""
-MOST_LEFT = 4
-"""A third of the places stay free for quick work, up to this many, or more if that needs more."""
-LONGEST_PAUSE = 4.0
-"""The most seconds between counts that find no more room."""
-LASTS = 30.0
-"""Seconds for which the result of a count stands."""
-NEARLY_FULL = 0.8
-"""The fraction of the room in demand at which to count again, before anybody has to wait."""
+RISK = 0.125
+"""Late orders per second that lending the reserve may risk, as if one more came than has."""
 
 
-@dataclass(eq=False, slots=True)
-class Count:
-    """Short sleeps that are sent together. Each server session that runs one was a free place."""
-
-    permits: list[Permit]
-    began: float
-    used: int
-    turns: int
-    members: int
-    sessions: set[object] = field(default_factory=set)
+def worth(hold: Hold, now: float) -> float:
+    return max(hold.price, now - hold.started)
 
 
 class Room:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.pooled = False
-        """True unless each connection has been seen to have a server session of its own."""
-        self._scheduler = scheduler
-        self._count: Count | None = None
-        self._wants_count, self._pause = False, 0.0
-        self._due = self._exceeded_at = self._crowded_until = -math.inf
+    def __init__(self, capacity: int, forecast: Forecast, demand: Demand) -> None:
+        self.capacity = capacity
+        self.reserve = 0
+        self.fixed = False
+        self.running: dict[Hold, None] = {}
+        self._forecast, self._demand = forecast, demand
 
-    def may_grow(self, notes: dict[str, Note]) -> bool:
-        return self.pooled and not (COUNTING in notes and notes[COUNTING].value)
-
-    def writes(
-        self, last: Reply, counted: list[Permit], shares: Shares, heard_at: float, now: float
-    ) -> Iterator[Write]:
-        """Yield the notes that publish a finished count, or that ask for the turn to count."""
-        used, size = last.others + len(counted), number(last.notes, ROOM, 1)
-        if (count := self._count) is not None:
-            if not self._scheduler.permits.isdisjoint(count.permits):
-                return
-            self._count = None
-            # A hold that has ended meanwhile would be counted twice.
-            used = max(0, min(count.used, used - abs(last.turns - count.turns)))
-            yield from self._conclude(count, used, size, now) if self.pooled else ()
-            return
-        note = last.notes.get(COUNTING)
-        taken = note is not None and note.left > now - heard_at
-        needs = shares.wanted or any(permit.proved for permit in counted)
-        short = needs and used + shares.wanted >= size * NEARLY_FULL
-        short = short and size < number(last.notes, BUDGET, math.inf)
-        able = self._scheduler.free() > 0 and not self._stuck(counted)
-        self._wants_count = bool(self.pooled and short and able and not taken and now >= self._due)
-        if self._wants_count:
-            yield Write(COUNTING, "", ENDS_WITHIN * self._scheduler.threshold)
-
-    def begin(
-        self, reply: Reply, worker: str, counted: list[Permit], pings: Lane, now: float
-    ) -> Count | None:
-        """Return the count to start, if `reply` has given this worker the turn to count."""
-        note, scheduler = reply.notes.get(COUNTING), self._scheduler
-        wanted, self._wants_count = self._wants_count, False
-        if not wanted or note is None or note.owner != worker or scheduler.free() <= 0:
-            return None
-        used = reply.others + sum(bool(permit.running or permit.sql) for permit in counted)
-        width = min(
-            _left(used + 3) + max(2, used // 2, scheduler.waiting * (not self._pause)),
-            WIDEST,
-            scheduler.free(),
-        )
-        permits = [scheduler.grant(pings, 0, 0, pings.rank, now, now) for _ in range(width)]
-        self._count = Count(permits, now, used, reply.turns, max(1, reply.members))
-        return self._count
-
-    def explains_delay(self, now: float) -> bool:
-        """Whether slow work has just overfilled the pooler. That delays pings, and no cut helps."""
-        return now - self._exceeded_at < LASTING
-
-    def is_crowded(self, last: Reply, counted: list[Permit], now: float) -> bool:
-        """Whether quick work is stuck because slow work exceeds the room that was counted."""
-        if last.others + len(counted) <= number(last.notes, ROOM, 1):
+    def admits(self, hold: Hold, now: float, *, last_chance: bool) -> bool:
+        """Whether `hold` may have a free connection. On its `last_chance`, a timeout is near."""
+        lane, route = hold.lane, self._forecast.routes[hold.lane]
+        free = self.capacity - len(self.running)
+        if last_chance:
+            leaks = any(each.lane is lane and self._leaks(each, now) for each in self.running)
+            # The bare pool would have timed out some of an untried lane's queue, or other work.
+            others = now - self._forecast.answered < FOR_GOOD
+            hopeless = lane.held and not route.count and lane.waiting + others > free
+            last_chance = not (leaks or hopeless or self._demand.overloaded)
+        limited = self._demand.pressed or hold.unusual or hold.price > FAR * LASTING
+        # Each route may try now and then, so that nothing starves and no forecast goes stale.
+        exempt = hold.nested or last_chance or not (lane.held or now - route.ended < RECENT)
+        if hold.costly and limited and not exempt and not self._fits(hold, now):
             return False
-        stuck = self._stuck(counted)
-        self._exceeded_at = now
-        lasting = len(stuck) > 1 and now - min(permit.since for permit in stuck) > LASTING
-        if lasting or (stuck and now < self._crowded_until):
-            self._crowded_until = now + OVERLOAD_LASTS
+        if lane.critical and not hold.singled_out:
             return True
+        shared = free - self.reserve
+        if shared <= 1 and not (hold.nested or last_chance) and self._on_trial(hold, now):
+            return False
+        if shared > 0:
+            return True
+        if self.fixed or (hold.has_fallback and hold.refusable):
+            return False
+        if last_chance and (route.count or not lane.held):
+            return True
+        return now - hold.asked >= NOTICEABLE and self._one_returns_soon(hold, now)
+
+    def allowance(self, price: float, deviations: float = 1) -> float:
+        """How many connections work of this price may hold, and leave cheaper work its need."""
+        return self.capacity - self._demand.need_below(price, deviations)
+
+    def deadlocked(self, nested: Collection[Hold], now: float) -> Hold | None:
+        """A waiter that only a limit or the reserve stops, while all in its way wait as it does."""
+        free, owners = self.capacity - len(self.running), {hold.owner for hold in nested}
+        moving = {
+            hold.lane
+            for hold in self.running
+            if hold.executing or not (hold.owner in owners or hold.is_for_good(now))
+        }
+        has_room = free > self.reserve or (free > 0 and not (moving or self.fixed))
+        stuck = (hold for hold in islice(nested, BATCH) if hold.lane not in moving)
+        return next((h for h in stuck if has_room or (free > 0 and h.lane.critical)), None)
+
+    def victim(self, waiters: Iterable[Hold], now: float) -> Hold | None:
+        """The read to cancel: one whose client has gone, or that far outruns its route."""
+        late = (hold for hold in waiters if now - hold.asked > NOTICEABLE)
+        cheapest = min(map(self._forecast.at_best, late), default=math.inf)
+        running = [hold for hold in self.running if hold.refusal is None]
+        reads = [
+            hold
+            for hold in running
+            if now - hold.started > LATE and cheapest < math.inf
+            if hold.cancellable and hold.executing and not hold.lane.critical
+        ]
+        if gone := [hold for hold in reads if hold.gone]:
+            return gone[0]
+        if not (reads and self._demand.proved and self._database_answers(now)):
+            return None
+        overdue_after = self._forecast.overdue_after
+        overdue = {h for h in running if worth(h, now) > overdue_after(h.lane)}
+        hold = max(filter(overdue.__contains__, reads), key=lambda h: worth(h, now), default=None)
+        if hold is None or worth(hold, now) <= FAR**2 * cheapest:
+            return None
+        if len(overdue) <= max(1, min(self.allowance(worth(hold, now)), self.capacity / 2)):
+            return None
+        self._demand.cancelled_at = now
+        return hold
+
+    def _fits(self, hold: Hold, now: float) -> bool:
+        """Whether one more hold of this price would leave cheaper work what it needs."""
+        rivals = lost = 0
+        for other in self.running:
+            if other.is_for_good(now) and not (other.lane is hold.lane and self._leaks(other, now)):
+                lost += 1
+            elif other.refusal is None and worth(other, now) >= min(hold.price / 2, 2 * LASTING):
+                rivals += 1
+        # Usual work leaves no margin, which would waste a pool that can do it all. Unusual work
+        # leaves one that grows with its length, since a longer hold meets higher peaks.
+        deviations = min(math.sqrt(max(1, hold.seconds / LASTING)), 2) if hold.unusual else 0
+        most = self.allowance(hold.price, deviations)
+        if most < self.capacity or hold.unusual or hold.price > FAR * LASTING:
+            most = min(most, self.capacity - self.reserve - 1)
+        least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
+        return rivals + 3 / 4 <= max(1, least, most - lost)
+
+    def _on_trial(self, hold: Hold, now: float) -> bool:
+        """Whether work just like this is running, and is yet to show that it comes back."""
+        lane, forecast = hold.lane, self._forecast
+        untried, overdue = not forecast.routes[lane].count, now - forecast.overdue_after(lane)
+        listening = now - FOR_GOOD if lane.spec.tier is Tier.BACKGROUND else -math.inf
+        return any(
+            untried or (each.caller == hold.caller and each.started < overdue)
+            for each in self.running
+            if each.lane is lane and each.started > listening
+        )
+
+    def _leaks(self, hold: Hold, now: float) -> bool:
+        """Whether the hold suggests that others of its lane would not come back either."""
+        return hold.is_for_good(now) and hold.lane.spec.tier is not Tier.BACKGROUND
+
+    def _one_returns_soon(self, hold: Hold, now: float) -> bool:
+        """Whether some connection, perhaps this one, is expected back in time for an order."""
+        forecast, risk = self._forecast, 1.0
+        for each in (hold, *islice(reversed(self.running), 4 * MEMORY)):
+            if not each.unusual:
+                risk *= forecast.chance_of_staying(each.lane, max(0, now - each.started))
+                if risk * (1 + self._demand.critical) < RISK:
+                    return True
         return False
 
-    def _conclude(self, count: Count, used: int, size: float, now: float) -> Iterator[Write]:
-        found, full = size, len(count.sessions) < len(count.permits)
-        in_time = now - count.began < ENDS_WITHIN * self._scheduler.threshold
-        if in_time and full:
-            # The pooler was full, so the room may shrink, and grows by two places at most.
-            found = min(self._size(count, used), max(size, used) + 2)
-        elif in_time:
-            found = max(size, self._size(count, used))
-        least = LASTING if full else 4 * OVERLAP
-        self._pause = 0.0 if found > size else min(max(least, 2 * self._pause), LONGEST_PAUSE)
-        self._due = now + self._pause
-        yield Write(ROOM, f"{found:.0f}", LASTS, force=True)
-        yield Write(COUNTING, "full", self._pause * full, force=True)
+    def _database_answers(self, now: float) -> bool:
+        """Whether a cancel would let other work through, which in a stall it would not.
 
-    def _stuck(self, counted: list[Permit]) -> list[Permit]:
-        """Return the holds that are usually quick, and may now be waiting in the pooler."""
-        return [
-            permit
-            for permit in self._scheduler.permits
-            if permit.slow
-            and permit.running
-            and permit.overtaken == math.inf
-            and 0 < permit.lane.mean_hold < self._scheduler.threshold
-            and permit not in counted
-        ]
-
-    def _size(self, count: Count, used: int) -> int:
-        """Return the room for slow work: the places found, less those left for quick work."""
-        places = used + len(count.sessions)
-        left = _left(places)
-        if len(count.sessions) < len(count.permits):
-            need = sum(self._scheduler.need) * count.members
-            # Leave quick work its mean need and a margin for bursts, up to 2/3 of the places.
-            left = max(left, min(math.ceil(need + 2 * math.sqrt(need)), places * 2 // 3))
-        else:  # A worker with few free connections cannot prove that many places are free.
-            left = min(left, max(2, len(count.permits) - 1))
-        return max(1, places - min(left, self._scheduler.shared - 1))
-
-
-def _left(places: int) -> int:
-    return max(1, min(math.ceil(places / 3), MOST_LEFT))
+        If nothing at all has ended for long, only a cancel can tell a stall from a full pool.
+        """
+        answered, cancelled = self._forecast.answered, self._demand.cancelled_at
+        if now - answered > LASTING:
+            return now - max(answered, cancelled) > RECENT
+        settled = now - self._forecast.answering_since > LASTING or now - cancelled < LASTING
+        return settled and now - answered < LATE

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextvars import Context
 from typing import Any
 
-from dbguard._admission import threads
+from dbguard._cache import threads
 from dbguard._cache.entry import Entry
 from dbguard._cache.fleet import Fleet
 from dbguard._cache.load import Load

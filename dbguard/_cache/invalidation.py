@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from dbguard._admission.lane import Permit
+from dbguard._admission.permit import Permit
 from dbguard._cache.store import Store
 from dbguard._core import tasks
 from dbguard._core.context import current

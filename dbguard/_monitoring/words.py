@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from dbguard._admission.lane import Site
+from dbguard._admission.permit import Site
 from dbguard._core.log import printable
 
 MOST_LISTED = 3
@@ -52,3 +52,7 @@ def worker_name() -> str:
     program = path.parent.name if path.stem == "__main__" else path.stem
     program = program if program[:1].isalpha() else "python"
     return printable(f"{program}@{socket.gethostname()}:{os.getpid()}")
+
+
+def silence(engine: str) -> str:
+    return f'Database "{engine}" is unreachable: it has stopped answering, even trivial statements.'

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dbguard._adapters.ledger_file import FileLedger
-from dbguard._admission.ledger import BUDGET, ROOM, Ask, Ledger, Shares, Write
+from dbguard._core.ledger import BUDGET, ROOM, Ask, Ledger, Shares, Write
 from tests.support import until
 
 few = st.integers(0, 4)
@@ -23,7 +23,7 @@ steps = st.lists(st.tuples(st.sampled_from("abcde"), asks), max_size=25)
 
 @pytest.fixture
 def new_ledger(new_guard, store, monkeypatch):
-    monkeypatch.setattr("dbguard._admission.ledger.STARVED", math.inf)
+    monkeypatch.setattr("dbguard._core.ledger.STARVED", math.inf)
     monkeypatch.setattr("dbguard._adapters.redis.ledger.STARVED", 1e9)
     components = new_guard(**store)._components
     return lambda: components._ledger(secrets.token_hex(4))

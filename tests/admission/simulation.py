@@ -1,340 +1,206 @@
-"""Workers with a real `Admission`, or with a bare pool, in front of a modelled database."""
+"""Plays a generated case against a modelled database, through the real gate or a bare pool."""
 
-import contextlib
+import heapq
+import itertools
 import math
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
 
-from dbguard._admission.admission import Admission
-from dbguard._admission.ledger import Ledger
-from dbguard._admission.room import OVERLAP
-from dbguard._core.context import RequestContext, RouteState
-from dbguard._core.errors import Overloaded
+from benchmarks.generator import ORDERS, Answer, score, writes
+from dbguard._admission.gate import Gate
+from dbguard._admission.hold import Hold
 from dbguard._core.policy import LaneSpec, Tier
-from dbguard._monitoring.statements import OTHERS
-from tests.admission.database import Database, Places
-from tests.admission.events import Events, Task
 
-PING_CPU = 0.0003
-OPENING = 0.005
-POOL_TIMEOUT = 30.0
+ROUND_TRIP = 0.001
+CANCEL = 0.02
+"""Seconds to cancel a statement and replace its connection."""
 
 
-def anyone(chance):
-    return chance.randrange(1, 10**6)
+class Attempt(Hold):
+    refusable = True
+    step = 0
+    """Changes when the attempt is cancelled, which voids what was planned for it."""
 
 
-@dataclass(eq=False)
-class Stream:
-    """Requests to one route. `rate` is for the whole fleet, and costs vary around their means."""
+class Simulation:
+    """The clients and the database. A subclass decides who gets a connection."""
 
-    route: str
-    tier: Tier
-    rate: float
-    cpu: float = 0.001
-    sleep: float = 0.0
-    """Time in the database that takes no processor."""
-    idle: float = 0.0
-    start: float = 0.0
-    end: float = math.inf
-    burst: int = 0
-    """This many come at once, at `start`."""
-    clients: int = 0
-    """This many each send their next request when the last is answered."""
-    mixed: float = 0.0
-    """The share of requests that cost thirty times as much."""
-    deadline: float = math.inf
-    caller: Callable = anyone
-    url: Callable = lambda _: 0
-    row: Callable = lambda _: None
-    table: str | None = None
-    unsafe: bool = False
-    sessions: int = 1
-    """Connections that a request holds at once."""
-    signs_in: bool = False
-    """It first looks its user up, with a checkout of its own."""
-    leaves_after: float = math.inf
-    fallback: bool = True
-    workers: slice = field(default_factory=lambda: slice(None))
+    def __init__(self, case):
+        self.case, self.now, self.answers = case, 0.0, []
+        self.cancels = 0
+        self._events, self._numbers = [], itertools.count(1)
+        self._open = {}
+        self._rows, self._computing, self._computed_at = defaultdict(deque), {}, 0.0
 
-    def __post_init__(self):
-        self.requests = []
+    def at(self, when, action, *arguments):
+        heapq.heappush(self._events, (when, next(self._numbers), action, arguments))
 
-    def between(self, start, end=math.inf):
-        return [request for request in self.requests if start <= request.came < end]
+    def run(self):
+        for request in self.case.requests:
+            self.at(request.due, self.send, request, request.due, request.tries)
+        while self._events and self._events[0][0] < self.case.ends:
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        self.answers += [Answer(attempt.request, math.inf) for attempt in self._open]
+        return score(self.case, self.answers)
 
+    def send(self, request, since, tries):
+        attempt = Attempt(self.lane(request.route), next(self._numbers), self.now)
+        attempt.request, attempt.since, attempt.tries = request, since, tries
+        self._open[attempt] = None
+        if request.patience < math.inf:
+            self.at(self.now + request.patience, self._hang_up, attempt)
+        self.arrive(attempt)
 
-class Request(RequestContext):
-    refusal = None
-    started = ended = math.inf
-    stopped = watched = False
-
-    def __init__(self, world, stream):
-        super().__init__(world.route_state(stream))
-        chance, self.world, self.stream, self.came = world.chance, world, stream, world.now
-        self.scale = chance.uniform(0.7, 1.3) * (30 if chance.random() < stream.mixed else 1)
-        self.unsafe, self.row = stream.unsafe, stream.row(chance)
-        self._identity = stream.caller(chance), -stream.url(chance)
-        stream.requests.append(self)
-
-    @property
-    def took(self):
-        return self.ended - self.came
-
-    @property
-    def gone(self):
-        return self.watched and self.world.now >= self.came + self.stream.leaves_after
-
-    def identity(self):
-        return self._identity
-
-    def watch_client(self):
-        self.watched = not self.unsafe
-
-
-class Worker:
-    def __init__(self, world, size, reserve, guarded):
-        self.world, self.database, self.idle = world, world.database, 0
-        self.changes, self.budgets = [], []
-        self.pool = None if guarded else Places(world, size)
-        self.admission = admission = Admission(
-            "shop",
-            size,
-            POOL_TIMEOUT,
-            lambda: world.now,
-            lambda *change: self.changes.append((world.now, *change[:2])),
+    def answer(self, attempt, *, served, refused=False):
+        if attempt not in self._open:
+            return
+        del self._open[attempt]
+        request = attempt.request
+        if not served and attempt.tries > 1:
+            self.at(self.now, self.send, request, attempt.since, attempt.tries - 1)
+            return
+        self.answers.append(
+            Answer(request, self.now - attempt.since if served else math.inf, refused)
         )
-        admission.divide(reserve, fixed=False, spare=1)
-        admission.start_count = self._count
-        admission.start_ping = lambda permit: Task(world, self._own_ping, permit)
-        admission.start_cancel = lambda permit: world.later(0, Task, world, self._cancel, permit)
-        admission.processor_time = lambda: world.now * world.busy
-        self.gate = admission.gate
-        self.name, self.alive = str(next(world.order)), True
-        if guarded:
-            admission.join_fleet(self.name, pooled=world.pooled)
-            admission.wake_fleet = lambda: self._supervisor.wake()
-            world.later(0, lambda: setattr(self, "_supervisor", Task(world, self._supervise)))
+        if request.then is not None:
+            self.at(self.now, self.send, request.then, self.now, request.then.tries)
 
-    async def _supervise(self, task):
-        world, admission, heard = self.world, self.admission, 0
-        while self.alive and (
-            world.now < world.ends or self.gate.scheduler.permits or self.gate.scheduler.waiting
-        ):
-            news, heard = world.ledger.news != heard, world.ledger.news
-            if (ask := admission.ask_fleet(news=news)) is not None:
-                world.exchanges.append(world.now)
-                await task.sleep(0.001)
-                reply = world.ledger.exchange(self.name, ask, world.now) if world.redis else None
-                admission.hear_fleet(ask, reply)
-            for permit in self.gate.scheduler.permits.copy():
-                if permit.cancel and permit.running:
-                    Task(world, self._cancel, permit)
-            await task.park(0.025)
+    def _hang_up(self, attempt):
+        if attempt in self._open:
+            self.answer(attempt, served=False)
+            self.abandon(attempt)
 
-    async def serve(self, task, request):
-        stream, database = request.stream, self.database
-        with contextlib.ExitStack() as held:
-            try:
-                if stream.signs_in:
-                    with contextlib.ExitStack() as first:
-                        await self._check_out(task, request, first)
-                        await database.run(task, 0.001)
-                for _ in range(stream.sessions):
-                    permit = await self._check_out(task, request, held)
-                    request.started = min(request.started, self.world.now)
-                    request.refusable = not request.unsafe
-                    if permit:
-                        permit.running, permit.runner = OTHERS, request
-                    await (
-                        self._ping(task, permit)
-                        if permit and permit.ping
-                        else database.pooler.take(task)
-                    )
-                    held.callback(database.pooler.give)
-                    if (
-                        permit
-                        and permit.crowding
-                        and (why := self.admission.reason_to_stop(permit))
-                    ):
-                        self.admission.stopped(permit)
-                        raise why
-                    await self._statement(task, request, permit, held)
-                if stream.idle:
-                    await task.sleep(stream.idle * request.scale)
-            except Overloaded as refusal:
-                request.refusal = refusal.reason
-        request.ended = self.world.now
+    def begin(self, attempt):
+        attempt.executing, attempt.cancellable = True, not writes(attempt.request.route)
+        if row := attempt.request.row:
+            self._rows[row].append(attempt)
+        if not row or len(self._rows[row]) == 1:
+            self._query(attempt)
 
-    async def _check_out(self, task, request, held):
-        admission, database, permit = self.admission, self.database, None
-        while True:
-            if self.pool is None:
-                permit = admission.take(request.lane, request.owner, 0) or await admission.wait(
-                    request, request.owner, 0, task
-                )
-                permit.request = weakref.ref(request)
-            elif not await self.pool.take(task, POOL_TIMEOUT):
-                raise Overloaded(reason="timeout")
-            if database.up and self.idle:
-                self.idle -= 1
-                break
-            if database.up and database.room:
-                database.room -= 1
-                await task.sleep(OPENING + 4 * database.trip)
-                break
-            await task.sleep(0.001)
-            if not (database.up and admission.server_full(permit, self.idle)):
-                admission.unused(permit, failure := Overloaded("no answer", "unreachable"))
-                raise failure
-        held.callback(self._check_in, permit)
-        if permit:
-            admission.connected(permit)
-            permit.step, request.checkouts = request.checkouts, request.checkouts + 1
-        return permit
+    def _then(self, seconds, action, attempt):
+        step = attempt.step
+        self.at(self.now + seconds, lambda: attempt.step == step and action(attempt))
 
-    def _check_in(self, permit):
-        self.idle += 1
-        self.admission.release(permit) if permit else self.pool.give()
-
-    async def _ping(self, task, permit):
-        database = self.database
-        with contextlib.suppress(ConnectionError), self.admission.pinging(permit):
-            await database.pooler.take(task)
-            if database.failing_pings:
-                database.failing_pings -= 1
-                raise ConnectionError
-            await database.run(task, PING_CPU)
-
-    async def _statement(self, task, request, permit, held):
-        stream, database, began = request.stream, self.database, self.world.now
-        if request.row is not None and permit and permit.caller is not None:
-            self.admission.locks(permit, request.row, refusable=True, observed=False)
-        if permit:
-            permit.running, permit.runner, permit.execution = OTHERS, request, task
-            permit.wrote = request.wrote = request.unsafe
-        if request.row is not None:
-            await database.rows[request.row].take(task)
-            held.callback(database.rows[request.row].give)
-            if permit:
-                permit.row = None
-        sleep = stream.sleep * request.scale
-        cpu, stopped = stream.cpu * request.scale, lambda: request.stopped
-        await database.run(task, cpu, min(sleep, stream.deadline), stream.table, stopped)
-        if permit:
-            permit.running = permit.runner = permit.execution = None
-            permit.sql += self.world.now - began
-        if request.stopped:
-            self.admission.stopped(permit)
-            raise permit.cancel
-        if sleep > stream.deadline:
-            failure = Overloaded(reason="deadline")
-            if permit:
-                self.admission.overran(permit, failure)
-            raise failure
-
-    async def _cancel(self, task, permit):
-        await task.sleep(OPENING + 2 * self.database.trip)
-        permit.cancel = self.admission.reason_to_stop(permit) or (
-            permit.cancel if permit.runner and permit.runner.stopped else None
+    def _query(self, attempt):
+        request = attempt.request
+        locks = [lock for lock in self.case.locks if request.route in lock.routes]
+        wait = max((k.end - self.now for k in locks if k.start <= self.now < k.end), default=0)
+        trips = (request.statements + 2) * ROUND_TRIP * (1 + len(self._computing) / 2)
+        self._then(
+            wait + request.sql + trips, self._compute if request.cpu else self._idle, attempt
         )
-        if permit.cancel and permit.execution:  # A pooler drops it for a client that still queues.
-            permit.runner.stopped = True
-            permit.execution.wake()
 
-    async def _own_ping(self, task, permit):
-        await task.sleep(OPENING * (not self.idle))
-        await self._ping(task, permit)
-        self.database.pooler.give()
-        permit.answered = True
-        self.admission.pinged(permit)
+    def _compute(self, attempt=None):
+        """Share the server's one core equally between the statements that use it."""
+        for each in self._computing:
+            self._computing[each] -= (self.now - self._computed_at) / len(self._computing)
+        self._computed_at = self.now
+        if attempt is not None:
+            self._computing[attempt] = attempt.request.cpu
+        for each in [each for each, left in self._computing.items() if left < 1e-9]:
+            del self._computing[each]
+            self._idle(each)
+        if self._computing:
+            self.at(self.now + min(self._computing.values()) * len(self._computing), self._compute)
 
-    def _count(self, count):
-        async def statement(task, permit):
-            opening, self.idle = OPENING * (not self.idle), max(0, self.idle - 1)
-            await task.sleep(OPENING + opening / 100)
-            await self.database.pooler.take(task)
-            count.sessions.add(session := self.world.sessions.pop())
-            await self.database.run(task, 0, OVERLAP)
-            self.world.sessions.append(session)
-            self.idle, permit.answered = self.idle + 1, True
-            self.database.pooler.give()
-            self.admission.pinged(permit)
+    def _idle(self, attempt):
+        attempt.executing = False
+        self._then(attempt.request.idle, self._finish, attempt)
 
-        for permit in count.permits:
-            Task(self.world, statement, permit)
+    def _finish(self, attempt):
+        if row := attempt.request.row:
+            self._rows[row].popleft()
+            if self._rows[row]:
+                self._query(self._rows[row][0])
+        cancelled = attempt.step > 0
+        self.answer(attempt, served=not cancelled, refused=cancelled)
+        self.release(attempt)
+
+    def cancel(self, attempt):
+        self.cancels += 1
+        attempt.step += 1
+        self._computing.pop(attempt, None)
+        self._then(CANCEL, self._finish, attempt)
 
 
-class World(Events):
-    def __init__(
-        self,
-        seed,
-        streams,
-        *,
-        pool=10,
-        workers=1,
-        cores=2,
-        slots=10**9,
-        connections=10**9,
-        trip=0.0003,
-        guarded=True,
-        recognised=True,
-        busy=0.0,
-    ):
-        super().__init__(seed)
-        self.busy = busy
-        """The fraction of a core that each worker seems to use."""
-        self.streams, self.pooled, self._states = streams, slots < 10**9 and recognised, {}
-        self.ledger, self.redis, self.exchanges = Ledger(), True, []
-        self.sessions, self.ends = list(range(100)), math.inf
-        self.database = Database(self, cores, slots, connections, trip)
-        self.reserve = min(int(any(s.tier is Tier.CRITICAL for s in streams)), pool - 1)
-        self.workers = [Worker(self, pool, self.reserve, guarded) for _ in range(workers)]
+class Bare(Simulation):
+    def __init__(self, case):
+        super().__init__(case)
+        self.free, self.queue = sum(case.pool), {}
 
-    def route_state(self, stream):
-        if stream.route not in self._states:
-            spec = LaneSpec(
-                stream.route,
-                stream.tier,
-                has_fallback=stream.fallback,
-                tasks=stream.tier is Tier.BACKGROUND,
-            )
-            self._states[stream.route] = RouteState(spec, float)
-        return self._states[stream.route]
+    def lane(self, _):
+        return None
 
-    def run(self, seconds):
-        """Traffic for `seconds`, and then until all of it has been answered."""
-        self.ends = seconds
-        for stream in self.streams:
-            at, end = stream.start, min(seconds, stream.end)
-            for _ in range(stream.burst):
-                self.later(at, Task, self, self._send, stream)
-            for _ in range(stream.clients):
-                self.later(at, Task, self, self._keep_sending, stream, end)
-            while stream.rate and (at := at + self.chance.expovariate(stream.rate)) < end:
-                self.later(at, Task, self, self._send, stream)
-        for step in range(int(seconds * 4)):
-            self.later(step / 4, self._observe)
-        self.play()
-        for worker in self.workers:
-            assert (worker.gate.scheduler.permits, worker.gate.scheduler.waiting) == (set(), 0)
-        return self
+    def arrive(self, attempt):
+        self.queue[attempt] = None
+        self.at(self.now + self.case.pool_timeout, self._time_out, attempt)
+        self._serve()
 
-    def budgets(self, start, end=math.inf):
-        """The fleet's mean budget for slow work, four times a second."""
-        own = [[b for at, b in worker.budgets if start <= at < end] for worker in self.workers]
-        return [sum(each) / len(each) for each in zip(*own, strict=True)]
+    def abandon(self, _):
+        """The pool knows nothing of clients."""
 
-    def _observe(self):
-        for worker in self.workers:
-            worker.budgets.append((self.now, worker.admission.keep_up().scheduler.budget))
+    def release(self, _):
+        self.free += 1
+        self._serve()
 
-    async def _send(self, task, stream):
-        workers = self.workers[stream.workers]
-        await self.chance.choice(workers).serve(task, Request(self, stream))
+    def _serve(self):
+        if self.free and self.queue:
+            self.free -= 1
+            del self.queue[attempt := next(iter(self.queue))]
+            self.begin(attempt)
 
-    async def _keep_sending(self, task, stream, end):
-        while self.now < end:
-            await self._send(task, stream)
-            await task.sleep(0.001)
+    def _time_out(self, attempt):
+        if attempt in self.queue:
+            del self.queue[attempt]
+            self.answer(attempt, served=False, refused=True)
+
+
+class Guarded(Simulation):
+    """Also the gate's `Effects`."""
+
+    def __init__(self, case):
+        super().__init__(case)
+        self.gate = Gate("shop", sum(case.pool), case.pool_timeout, self)
+        self.gate.reserve = int(any(each.route == ORDERS for each in case.requests))
+        tiers = [Tier.NORMAL] * ORDERS + [Tier.CRITICAL]
+        self.specs = [LaneSpec(f"/{route}", tier) for route, tier in enumerate(tiers)]
+        self.at(0, self.tick)
+
+    def lane(self, route):
+        return self.gate.lane(self.specs[route])
+
+    def tick(self):
+        self.gate.tick(self.now)
+        if self._events or self.gate.waiting:
+            self.at(self.gate.due, self.tick)
+
+    def arrive(self, attempt):
+        if not self.gate.take(attempt):
+            self.identify(attempt)
+            self.gate.ask(attempt, self.now)
+        if attempt.stage != "waiting":
+            self.wake(attempt)
+
+    def abandon(self, attempt):
+        attempt.gone = True
+
+    def release(self, attempt):
+        self.gate.release(attempt, self.now)
+
+    def identify(self, hold):
+        request = hold.request
+        hold.caller, hold.keys = request.caller, (("url", request.route, request.item),)
+        if writes(request.route):
+            hold.keys += (("row", request.route, request.row),)
+
+    def wake(self, hold):
+        if hold.stage == "running":
+            self.begin(hold)
+        else:
+            self.answer(hold, served=False, refused=True)
+
+    def breaker_changed(self, lane, state, cause):
+        pass
+
+    def budget_changed(self, budget, reason):
+        pass

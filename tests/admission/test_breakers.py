@@ -1,13 +1,8 @@
-"""Breakers, alone and at a gate, on an injected clock."""
-
 import pytest
 
-from dbguard import Overloaded
 from dbguard._admission.breaker import Breaker
 from dbguard._core.policy import Tier
-from tests.admission.bench import Bench
-
-DOWN = Overloaded("down", "unreachable")
+from tests.admission.bench import Bench, stages
 
 
 @pytest.fixture
@@ -77,82 +72,58 @@ def test_back_off_grows_only_while_probes_fail(breaker):
 def down():
     """A gate whose database is unreachable."""
     bench = Bench()
-    bench.route = bench.lane("route")
     for _ in range(5):
-        bench.gate.unused(bench.ask(bench.route).permit, bench.now, DOWN)
+        bench.gate.unreachable(bench.now, "down", bench.now)
     return bench
 
 
 def test_an_open_engine_breaker_refuses_all_but_critical_and_background(down):
-    refused = [tier for tier in Tier if down.ask(down.lane(tier.value, tier)).refusal]
-    assert refused == [Tier.NORMAL, Tier.PROTECTED]
-    refusal = down.ask(down.route).refusal
-    assert (refusal.reason, str(refusal)) == (
-        "breaker",
-        "route met an open breaker. Last failure: down",
-    )
+    holds = [down.ask(down.lane("route", tier), refusable=True) for tier in Tier]
+    assert stages(holds) == ["running", "refused", "refused", "running"]
+    assert "Last failure: down" in str(holds[1].refusal)
 
 
 def test_a_probe_that_ends_without_a_verdict_lets_the_next_request_probe(down):
-    down.advance(0.3)
-    probe = down.ask(down.route)
-    assert down.ask(down.route).refusal
-    down.gate.unused(probe.permit, down.now, None)
-    cancelled = down.ask(down.route)
-    down.gate.withdraw(cancelled, down.now)
-    assert cancelled.permit
-    assert down.ask(down.route).permit
+    down.run(0.3)
+    probe, other = down.fill(lane := down.lane("route"), 2)
+    assert stages([probe, other]) == ["running", "refused"]
+    down.gate.leave(probe, down.now)
+    assert down.ask(lane).stage == "running"
 
 
 def test_refusals_do_not_keep_the_engine_breaker_open(down):
-    for _ in range(3000):
-        down.now += 0.0001
-        if permit := down.ask(down.route).permit:
-            down.gate.breaker.succeeded(permit.granted, down.now)
-            down.gate.release(permit, down.now)
-    assert [state for _, state in down.changes] == ["open", "half-open", "closed"]
+    lane = down.lane("route")
+    down.run(0.3, lambda: down.ask(lane))
+    (probe,) = down.gate.running
+    down.gate.connected(probe, down.now)
+    assert down.changes == [("", "open"), ("", "half-open"), ("", "closed")]
 
 
 @pytest.fixture
 def jammed():
-    """A lane that holds all it may, and has timed out enough to trip."""
-    bench = Bench()
-    bench.route = bench.lane("route", Tier.PROTECTED)
-    bench.holders = bench.fill(bench.route)
-    bench.advance(0.2)
-    for _ in range(20):
-        bench.ask(bench.route)
-    bench.advance(0.11)
-    assert bench.changes == [("route", "open")]
+    """A gate with a slow lane whose requests keep timing out."""
+    bench = Bench(5, pool_timeout=1)
+    bench.slow = bench.lane("slow")
+    bench.run(1.2, lambda: bench.ask(bench.slow))
+    assert bench.changes == [("slow", "open")]
     return bench
 
 
-def test_nobody_queues_at_an_open_lane_breaker_but_its_probe(jammed):
-    assert jammed.ask(jammed.route).refusal.reason == "breaker"
-    jammed.advance(0.3)
-    assert [bool(jammed.ask(jammed.route).refusal) for _ in range(3)] == [False, True, True]
+def test_costly_work_does_not_queue_at_its_open_breaker(jammed):
+    assert jammed.ask(jammed.slow).refusal.reason == "breaker"
 
 
 def test_other_lanes_do_not_notice(jammed):
-    assert jammed.ask(jammed.lane("cheap")).permit
-
-
-def test_a_free_permit_is_used_while_the_breaker_is_open(jammed):
-    jammed.release(jammed.holders[0])
-    assert jammed.ask(jammed.route).permit
+    assert jammed.ask(jammed.lane("other")).stage == "running"
 
 
 def test_heavy_traffic_does_not_keep_a_lane_breaker_open(jammed):
-    running = jammed.holders
-    for _ in range(60):
-        for waiter in running:
-            if waiter.permit:
-                jammed.release(waiter)
-        running = [jammed.ask(jammed.route) for _ in range(20)]
-        jammed.advance(0.005, step=0.005)
-    assert jammed.changes[-1] == ("route", "closed")
+    for hold in [*jammed.gate.running, *jammed.gate.waiting]:
+        hold.lasts = 0.01
+    jammed.run(3, lambda: jammed.ask(jammed.slow, lasts=0.01))
+    assert jammed.changes[1:] == [("slow", "half-open"), ("slow", "closed")]
 
 
 def test_a_lane_without_traffic_does_not_stay_open(jammed):
-    jammed.gate.tick(jammed.now + 6)
-    assert jammed.route.breaker.closed
+    jammed.run(3)
+    assert jammed.slow.breaker.closed

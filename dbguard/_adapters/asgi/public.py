@@ -75,7 +75,7 @@ class PublicRoute:
             if entry.value is PASS:
                 return None
             if now >= entry.fresh_until:
-                if not (self._route.state.sure_to_refuse() and self.cache.copy_of(key)):
+                if not (self._route.state.is_shut() and self.cache.copy_of(key)):
                     return None
                 self.source.wanted.append((now, hash(key)))
                 return self.send_copy(entry, scope, send)
@@ -206,7 +206,7 @@ class PublicRoute:
             call.claim.seen = scope.pop(_SEEN)
         elif (entry := await self.cache.look_up(call)) is not None:
             return entry
-        if call.priority is Tier.PROTECTED and request.route_state.sure_to_refuse(last=True):
+        if call.priority is Tier.PROTECTED and request.route_state.is_shut():
             raise Overloaded(f"{request.lane.name} met an open breaker.", "breaker")
         return await self.cache.find(call)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
-from dbguard._admission.lane import Permit
+from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
 from dbguard._monitoring.inside import Sessions

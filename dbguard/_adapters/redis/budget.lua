@@ -1,4 +1,4 @@
--- The ledger of shares and notes for one database. dbguard/_admission/ledger.py explains it.
+-- The ledger of shares and notes for one database. dbguard/_core/ledger.py explains it.
 
 local LEDGER_LASTS = 120000
 

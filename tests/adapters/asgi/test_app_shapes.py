@@ -112,8 +112,7 @@ async def test_sqlmodel_with_authentication_that_queries(app, http, engine, guar
         assert [(await ask(name)).json() for name in ("ann", "eve")] == [[], []]
 
 
-async def test_a_sync_query_in_an_async_dependency(app, http, engine, guarded, monkeypatch):
-    monkeypatch.setattr("dbguard._admission.early.KEPT_FOR", 60)
+async def test_a_sync_query_in_an_async_dependency(app, http, engine, guarded):
 
     async def session():
         with Session(engine) as db:
@@ -390,14 +389,14 @@ async def test_the_middleware_of_an_outer_app_sees_the_loads_of_a_mounted_one(ap
         assert [(await http.get(f"http://{host}/api/name")).json() for host in "ab"] == ["a", "b"]
 
 
-async def test_a_commit_in_an_executor_is_seen(app, http, engine, guarded):
+async def test_a_commit_in_another_thread_is_seen(app, http, engine, guarded):
     def write():
         with engine.begin() as connection:
             connection.execute(INSERT)
 
     @app.post("/orders")
     async def order():
-        await asyncio.get_running_loop().run_in_executor(None, write)
+        await asyncio.to_thread(write)
         with exhausted(engine), contextlib.suppress(Exception):
             query(engine)
         return Response(status_code=409)

@@ -18,7 +18,10 @@ from starlette.routing import Mount, Route, Router
 
 from dbguard import GuardMiddleware, Overloaded, Public, testing
 from tests.adapters.asgi.conftest import INSERT, Guarded, how
-from tests.support import client, lifespan, until
+from tests.support import client, gate_of, lifespan, until
+
+only_async = pytest.mark.parametrize("site", ["async"], indirect=True)
+"""A worker thread does not show which task has started it."""
 
 
 def passing(app):
@@ -90,6 +93,7 @@ async def test_a_helper_that_is_sometimes_forgotten_stays_critical_when_awaited(
     assert await forgotten[0] == 1
 
 
+@only_async
 async def test_a_forgotten_task_of_a_quick_critical_request_leaves_the_reserve(site):
     forgotten = []
 
@@ -110,19 +114,23 @@ async def test_a_forgotten_task_of_a_quick_critical_request_leaves_the_reserve(s
 async def test_a_waiting_task_leaves_the_reserve_once_its_response_has_ended(site):
     tasks, done = [], asyncio.Event()
 
+    @site.app.get("/forget")
+    @site.guard.critical()
+    async def forget():
+        tasks.append(asyncio.create_task(site.query()))
+        await until(site.waiting)
+
     @site.app.get("/orders")
     @site.guard.critical()
-    async def order(forget: bool = False):
-        if forget:
-            tasks.append(asyncio.create_task(site.query()))
-            return await until(site.waiting)
+    async def order():
         async with site.connect():
             return await done.wait()
 
+    gate_of(site.engine).reserve_is_fixed = True  # Otherwise a quick task may borrow it.
     async with site.full():
         first = asyncio.create_task(site.get("/orders"))
         await until(lambda: site.held() == 5)
-        await site.get("/orders?forget=1")
+        await site.get("/forget")
         done.set()
         await first
         await asyncio.sleep(1)
@@ -162,12 +170,10 @@ async def in_anyio_group(work):
         group.start_soon(work)
 
 
-SEEN = {
+WAYS = {
     "directly": lambda work: work(),
     "as a task": lambda work: asyncio.create_task(work()),
     "gathered": lambda work: asyncio.gather(work(), work()),
-}
-UNSEEN = {
     "in a group": in_group,
     "in anyio's group": in_anyio_group,
     "with a timeout": lambda work: asyncio.wait_for(work(), 60),
@@ -176,7 +182,7 @@ UNSEEN = {
 
 @pytest.mark.parametrize("middleware", [False, True])
 @pytest.mark.parametrize("cache", [None, Public(60)])
-@pytest.mark.parametrize("way", [*SEEN, *UNSEEN])
+@pytest.mark.parametrize("way", WAYS)
 async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cache, middleware):
     if middleware:
         passing(site.app)
@@ -184,8 +190,10 @@ async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cac
     @site.app.get("/page")
     @site.guard.protect(fallback=[], cache=cache)
     async def page():
-        await (SEEN | UNSEEN)[way](site.write)
+        await WAYS[way](site.write)
 
+    await site.get("/page?first")  # This shows that the route needs a connection.
+    orders = site.orders()
     async with site.full():
         began = clock()
         assert how(await site.get("/page")) == "fallback"
@@ -193,16 +201,15 @@ async def test_an_awaited_task_is_refused_with_its_request(site, clock, way, cac
         await asyncio.sleep(0.5)
         assert site.waiting() == 0
     await asyncio.sleep(1)
-    assert site.orders() == 0
+    assert site.orders() == orders
 
 
-@pytest.mark.parametrize("way", SEEN)
-async def test_the_app_can_catch_the_refusal_of_a_task(site, way):
+async def test_the_app_can_catch_a_refusal_at_a_checkout(site):
     @site.app.get("/page")
     @site.guard.protect(fallback="ours")
     async def page():
         try:
-            await SEEN[way](site.query)
+            await site.query()
         except Overloaded:
             return "theirs"
 
@@ -213,6 +220,7 @@ async def test_the_app_can_catch_the_refusal_of_a_task(site, way):
 @pytest.mark.parametrize("cache", [None, Public(60)])
 @pytest.mark.parametrize("then", ["returns", "sleeps", "queries", "streams"])
 @pytest.mark.parametrize("calls_cached", [False, True])
+@only_async
 async def test_a_forgotten_task_keeps_its_write(site, then, cache, calls_cached):
     tasks = []
 
@@ -245,9 +253,10 @@ async def test_a_forgotten_task_keeps_its_write(site, then, cache, calls_cached)
     assert then != "streams" or response.text == "whole"
 
 
-@pytest.mark.parametrize("awaited", [False, True])
-@pytest.mark.parametrize("way", ["executor", "to_thread", "on the loop"])
-async def test_a_thread_keeps_its_write_unless_it_is_awaited(
+@pytest.mark.parametrize(
+    ("way", "awaited"), [("executor", False), ("on the loop", False), ("to_thread", True)]
+)
+async def test_sync_code_keeps_its_write_unless_it_is_in_a_thread_of_the_request(
     sync_engine, new_guard, tmp_path, way, awaited
 ):
     site = Guarded(engine := sync_engine(), new_guard(engine), tmp_path / "shop.db")
@@ -288,7 +297,7 @@ async def test_a_forgotten_task_of_middleware_neither_loses_its_write_nor_spoils
 
     site.app.get("/page")(site.guard.protect(cache=Public(60), wait=0)(site.query))
     await site.get("/page")
-    with testing.exhausted(site.guard):
+    async with site.full():
         assert [how(await site.get("/page")) for _ in range(3)] == [200] * 3
     await asyncio.gather(*tasks)
     assert site.orders() == 4

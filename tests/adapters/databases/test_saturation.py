@@ -6,10 +6,9 @@ import threading
 import pytest
 import sqlalchemy as sa
 
-from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from tests.drivers import POSTGRESQL, tripped
 from tests.servers import PgBouncer
-from tests.support import gate_of, held, until, waiting
+from tests.support import gate_of, held, hooks, until, waiting
 
 pytestmark = pytest.mark.server
 
@@ -44,7 +43,7 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
     shop.app.get("/cheap")(shop.query)
     await shop.get("/cheap")
     await shop.read()
-    scheduler, stop = gate_of(shop.engine).scheduler, asyncio.Event()
+    gate, stop = gate_of(shop.engine), asyncio.Event()
 
     async def caller(path):
         while not stop.is_set():
@@ -56,7 +55,7 @@ async def test_a_lane_that_fills_an_unrecognised_pooler_is_cut_without_critical_
             callers.create_task(caller(path))
         try:
             # At the pooler's own size few pings are late, so a further cut is a matter of chance.
-            await until(lambda: scheduler.budget <= 2)
+            await until(lambda: gate.budget <= 2)
         finally:
             stop.set()
     assert shop.requests("GET /cheap", "served") > 1
@@ -88,8 +87,8 @@ async def test_the_server_itself_is_not_taken_for_a_pooler(open_shop, postgresql
     shop = open_shop(postgresql.url(driver))
     shop.page("SELECT 1")
     assert await shop.read() == "real"
-    assert hooks_of(getattr(shop.engine, "sync_engine", shop.engine)).max_connections
-    assert not gate_of(shop.engine).fleet.room.pooled
+    assert hooks(shop.engine).max_connections
+    assert not hooks(shop.engine).pooled
 
 
 async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop, server, driver):
@@ -111,7 +110,7 @@ async def test_a_server_with_little_room_makes_requests_queue_not_fail(open_shop
     await shop.post("/orders")
     answers = await asyncio.gather(*(shop.post("/orders") for _ in range(12)))
     assert {answer.status_code for answer in answers} == {200}
-    assert gate_of(shop.engine).scheduler.capacity <= 4
+    assert gate_of(shop.engine).capacity <= 4
     assert tripped(shop) == []
 
 
@@ -145,3 +144,16 @@ async def test_a_tiny_pool_serves_a_burst_and_puts_orders_first(open_shop, serve
     go.set()
     assert {answer.status_code for answer in await asyncio.gather(order, *reports)} == {200}
     assert (served[:2], held(shop.engine)) == (["report", "orders"], 0)
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_job_with_no_connection_yet_waits_while_the_server_is_full(
+    open_shop, postgresql, driver, sync_engine
+):
+    postgresql.execute(f"CREATE USER one_{driver} CONNECTION LIMIT 1")
+    shop = open_shop(sa.make_url(postgresql.url(driver)).set(username=f"one_{driver}"))
+    own_url = sa.make_url(postgresql.url()).set(username=f"one_{driver}")
+    with sync_engine(None, own_url, poolclass=sa.NullPool).connect():
+        run = asyncio.create_task(shop.guard.job("export")(shop.query)())
+        await asyncio.sleep(1)
+    assert await run == 1

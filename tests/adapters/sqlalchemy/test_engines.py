@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from dbguard import Overloaded
 from dbguard._adapters.sqlalchemy.hooks import hooks_of
-from dbguard._admission.lane import Waiter
+from dbguard._admission.permit import Slot
 from dbguard._core.context import OUTSIDE
 from tests.support import ONE, gate_of, held, until, waiting
 
@@ -103,7 +104,7 @@ def test_the_garbage_collector_may_return_a_connection_inside_the_gate(sync_engi
     new_guard(engine)
     leak = [engine.connect()]
     leak.append(leak)
-    with hooks_of(engine).admission._locked():
+    with hooks_of(engine).admission.locked():
         del leak
         gc.collect()
     assert held(engine) == 0
@@ -168,7 +169,7 @@ def test_threads_run_side_by_side_within_the_capacity(sync_engine, new_guard):
 
 def test_several_event_loops_share_one_gate(tmp_path, new_guard):
     engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/db", poolclass=sa.NullPool)
-    new_guard(engine, capacity=2)
+    guard = new_guard(engine, capacity=2)
 
     async def query():
         async with engine.connect() as connection:
@@ -177,6 +178,8 @@ def test_several_event_loops_share_one_gate(tmp_path, new_guard):
     async def loop():
         return max(await asyncio.gather(*(query() for _ in range(20))))
 
+    asyncio.run(query())
+    guard.snapshot()  # The gate now knows that the work is quick, and keeps nothing from it.
     with ThreadPoolExecutor(4) as threads:
         assert max(threads.map(lambda _: asyncio.run(loop()), range(4))) == 2
     assert held(engine) == 0
@@ -263,12 +266,12 @@ def test_a_pool_cannot_be_gated_twice(sync_engine, new_guard):
 def test_a_permit_is_handed_on_only_once_its_connection_is_back(sync_engine, new_guard):
     engine, idle = sync_engine(1), []
     new_guard(engine)
-    gate = gate_of(engine)
+    admission = hooks_of(engine).admission
     with engine.connect():
-        (permit,) = gate.scheduler.permits
-        wake = lambda: idle.append(engine.pool.checkedin())  # noqa: E731
-        now = permit.since
-        gate.ask(Waiter(permit.lane, 1, 0, now, now, wake, lambda: OUTSIDE), now)
+        (holder,) = admission.slots()
+        waiter = Slot(holder.lane, -1, holder.started)
+        waiter.parker = SimpleNamespace(wake=lambda: idle.append(engine.pool.checkedin()))
+        admission.ask(waiter, OUTSIDE)
     assert idle == [1]
 
 

@@ -1,4 +1,4 @@
-"""Keeps a worker thread that waits at a gate from starving the thread pool."""
+"""Keeps a worker thread that waits for another caller's load from starving the thread pool."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,7 @@ _extra: set[object] = set()
 def replaced(lane: str, *, essential: bool) -> Iterator[None]:
     """Widen the pool by one thread for as long as the calling worker thread waits.
 
-    `ThreadQueue` keeps most waiting out of threads, but it cannot see a request's second checkout,
-    or a function that the app hands to the thread pool itself.
+    The door keeps other waiting out of threads, but it cannot know which key a request wants.
     """
     if len(_extra) >= MOST_EXTRA and not essential:
         raise Overloaded(f"{lane} cannot wait: {MOST_EXTRA} threads already do.", "full")
