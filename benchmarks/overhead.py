@@ -89,7 +89,7 @@ def new_guard(*engines):
 
 async def requests(routes, items=None):
     # The first route, where the app's own search is shortest and adds the least noise.
-    (guard := new_guard()).protect("/area1/*", cache=Public(ttl=60))
+    (guard := new_guard()).protect("/area1/*", cache=Public(ttl=60, per=None))
     apps, items = (shop(routes, None), shop(routes, guard)), items or itertools.cycle(range(100))
     return await compare(
         *(timed(lambda app=app: request(app, f"/area0/items/{next(items)}")) for app in apps)
@@ -98,7 +98,7 @@ async def requests(routes, items=None):
 
 async def hits(size):
     guard = new_guard()
-    guard.protect("/*", cache=Public(ttl=3600))
+    guard.protect("/*", cache=Public(ttl=3600, per=None))
     apps = shop(10, None, b"x" * size), shop(10, guard, b"x" * size)
     return await compare(*(timed(lambda app=app: request(app, "/area0/items/7")) for app in apps))
 
@@ -166,7 +166,7 @@ async def refusals():
     """A refusal by an open breaker, against a cache hit of the same app."""
     guard = new_guard(engine := async_engine())
     app = shop(1, guard)
-    guard.protect("/area0/*", cache=Public(ttl=3600))
+    guard.protect("/area0/*", cache=Public(ttl=3600, per=None))
 
     async def report(_):
         async with engine.connect():

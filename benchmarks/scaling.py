@@ -47,7 +47,7 @@ def guarded(lanes=0, **options):
 
 
 async def hit_by_body(size):
-    (guard := guarded()[0]).protect("/*", cache=Public(3600))
+    (guard := guarded()[0]).protect("/*", cache=Public(3600, per=None))
     app = shop(1, guard, b"x" * size)
     return await micros(lambda: request(app, "/area0/items/7"))
 
