@@ -65,5 +65,5 @@ def create_app():
         app.add_middleware(GuardMiddleware, guard=guard)
         app.mount("/status", guard.status_app(token=TOKEN))
         guard.critical("POST /orders")
-        guard.protect("GET /page", cache=Public(ttl=60))
+        guard.protect("GET /page", cache=Public(ttl=60, per=None))
     return app
