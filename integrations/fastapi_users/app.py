@@ -107,8 +107,9 @@ def sign_up(db: Db, account: Account):
 
 
 @app.post("/sign-in")
+@guard.protect(limit=1)
 def sign_in(db: Db, account: Account):
-    """Like most, it hashes while its session still holds a connection."""
+    """It hashes while it holds a connection, so `limit` keeps a flood from taking every core."""
     user = db.scalar(select(User).where(User.name == account.name))
     hashed = hash_of(account.password, user.salt if user else bytes(16))
     if user is None or not hmac.compare_digest(hashed, user.hashed):
