@@ -4,7 +4,6 @@ A request's `x-work` header says what it does. No defence looks at that.
 """
 
 import asyncio
-import collections
 import json
 import logging
 import os
@@ -12,13 +11,13 @@ import time
 from typing import Annotated
 
 import sqlalchemy as sa
-from anyio import to_thread
-from fastapi import Depends, FastAPI, Header, Response
+from fastapi import Depends, FastAPI, Header
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_only
 
 from benchmarks.generator import ITEMS, ORDERS, writes
+from benchmarks.store import capped_per_caller
 from dbguard import Guard, GuardMiddleware
 
 ASYNC_DRIVERS = {"postgresql": "postgresql+asyncpg", "mysql": "mysql+aiomysql"}
@@ -110,23 +109,6 @@ def endpoint(engine, route):
         await session.run_sync(work, x_work, body)
 
     return handle if blocking else async_handle
-
-
-def capped_per_caller(app, most):
-    running = collections.Counter()
-
-    async def capped(scope, receive, send):
-        to_thread.current_default_thread_limiter().total_tokens = 1000  # Orders need threads too.
-        caller = dict(scope.get("headers", ())).get(b"authorization")
-        if running[caller] >= most:
-            return await Response(status_code=429)(scope, receive, send)
-        running[caller] += 1
-        try:
-            return await app(scope, receive, send)
-        finally:
-            running[caller] -= 1
-
-    return capped
 
 
 def create_app():

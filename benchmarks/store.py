@@ -65,13 +65,13 @@ def with_timeouts(engine):
     return engine
 
 
-def capped_per_caller(app):
+def capped_per_caller(app, most):
     running = collections.Counter()
 
     async def capped(scope, receive, send):
         to_thread.current_default_thread_limiter().total_tokens = 1000  # Orders need threads too.
         caller = dict(scope.get("headers", ())).get(b"authorization")
-        if running[caller] >= PER_CALLER:
+        if running[caller] >= most:
             return await Response(status_code=429)(scope, receive, send)
         running[caller] += 1
         try:
@@ -121,7 +121,7 @@ def create_app():
         guard.critical("POST /orders")
         guard.critical("POST /items/{item}/buy")
     app.add_middleware(stamped, exports)
-    return capped_per_caller(app) if name == "expert" else app
+    return capped_per_caller(app, PER_CALLER) if name == "expert" else app
 
 
 def stamped(app, exports):
