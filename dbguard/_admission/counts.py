@@ -1,8 +1,6 @@
 """Durations, counted for the metrics."""
 
 from bisect import bisect_left
-from functools import partial
-from itertools import groupby
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 
@@ -24,11 +22,6 @@ class BucketCounts:
         bucket = bisect_left(BUCKETS, seconds)
         self.sums[bucket] += seconds
         self.counts[bucket] += 1
-
-    def add_all(self, durations: list[float]) -> None:
-        for bucket, group in groupby(sorted(durations), partial(bisect_left, BUCKETS)):
-            self.sums[bucket] += sum(alike := list(group))
-            self.counts[bucket] += len(alike)
 
     def within(self, bound: float) -> int:
         """How many durations were no longer than `bound`, which must be one of `BUCKETS`."""

@@ -208,10 +208,8 @@ class Forecast:
         if (last := route.cancelled) is not None and last.seen > now - RECENT:
             quick = [each for each in samples if each.finished and each.seconds <= far]
             if quick and quick[-1].started > last.started:
-                return (
-                    route.usual,
-                    0.0,
-                )  # Only some of its requests are slow, and those get cancelled.
+                # Only some of its requests are slow, and those get cancelled.
+                return route.usual, 0.0
         held = sum(each.seconds for each in samples if each.finished or each.seconds < FOR_GOOD)
         mean = (route.usual + held) / (1 + sum(each.finished for each in samples))
         # It has turned slow if its last three holds are overdue, or fewer are so by more.

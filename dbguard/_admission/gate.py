@@ -446,6 +446,7 @@ class Gate:
             return f"Database {database} is unreachable: it has stopped answering."
         if reason == "gone":
             return f"The client of {name} has left."
+        advice = ""
         if reason == "cancelled":
             event = f"was cancelled after {now - hold.started:.1f} s, to free its connection"
         elif reason == "timeout":
@@ -454,8 +455,9 @@ class Gate:
             event = "found a full queue for a connection"
         else:
             event = "cannot block the event loop to wait for a connection"
+            advice = " Use `def`, or an AsyncEngine."
         text = f"{name} {event} to {database}: {len(self.running)} of {self.capacity} are held"
         for top, held in Counter(each.lane for each in self.running).most_common(1):
             oldest = now - next(each.started for each in self.running if each.lane is top)
             text += f", {held} of them by {top.spec.name} (oldest {oldest:.1f} s)"
-        return f"{text}. Use `def`, or an AsyncEngine." if "block" in event else f"{text}."
+        return f"{text}.{advice}"

@@ -97,12 +97,6 @@ class Signal:
         for parker in self._parked.copy():
             parker.wake()
 
-    def nudge(self) -> None:
-        """Wake one waiter without setting the signal."""
-        for parker in self._parked.copy():
-            if parker.wake():
-                return
-
     async def wait(self, parker: Parker, seconds: float | None = None) -> bool:
         # Register before checking, so that either we see `is_set` or `set` sees this parker.
         self._parked[parker] = None
