@@ -13,7 +13,7 @@ LOWEST := .venv-lowest
 find_python = "$$($(RUN) python tests/pythons.py $(1))"
 
 # The package may not have more lines than this. Lower it whenever the package shrinks.
-MOST_LINES := 23851
+MOST_LINES := 23872
 
 .PHONY: demo check test test-fastapi sweep test-all test-newest test-lowest test-drivers lint size \
 	servers bench
@@ -57,7 +57,7 @@ test-lowest: servers
 # socket of a broken connection to the garbage collector.
 test-drivers: $(UV)
 	$(RUN) python -m tests.install_servers gcc pkg-config mariadb_config pg_config
-	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/adapters/databases \
+	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/database/servers \
 		-W 'ignore:Exception ignored in:pytest.PytestUnraisableExceptionWarning'
 
 lint: size $(UV)

@@ -7,8 +7,6 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.asgi.callers import Callers
-from dbguard._adapters.asgi.services import Services, without_middleware
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
 from dbguard._adapters.host_monitoring import FileArchive, FileReports
@@ -22,9 +20,8 @@ from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.ledger import RedisLedger
 from dbguard._adapters.redis.reports import RedisReports
 from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
-from dbguard._adapters.sqlalchemy.columns import Column
-from dbguard._adapters.sqlalchemy.engines import Engines
-from dbguard._adapters.sqlalchemy.sessions import Sessions
+from dbguard._asgi.callers import Callers
+from dbguard._asgi.services import Services, without_middleware
 from dbguard._cache.cache import Cache
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
@@ -39,6 +36,9 @@ from dbguard._core.rules import Rules
 from dbguard._core.settings import NOT_GIVEN, Per
 from dbguard._core.tags import digest, digests
 from dbguard._core.waiting import Parker, ThreadParker, run_blocking
+from dbguard._database.columns import Column
+from dbguard._database.engines import Engines
+from dbguard._database.sessions import Sessions
 from dbguard._fleet_identity import FleetIdentity
 from dbguard._jobs.lease import Lease
 from dbguard._jobs.runner import JobRunner

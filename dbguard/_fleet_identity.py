@@ -4,7 +4,7 @@ import secrets
 
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.sqlalchemy.identity import identity_of, only_engine, reader_of
+from dbguard._database.identity import identity_of, only_engine, reader_of
 
 
 class FleetIdentity:

@@ -13,11 +13,9 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
-from dbguard._adapters.asgi.answers import Answer
-from dbguard._adapters.asgi.callers import Callers
-from dbguard._adapters.asgi.warming import scope_of, warm
-from dbguard._adapters.sqlalchemy import commits, sessions
-from dbguard._adapters.sqlalchemy.everywhere import adopt_all
+from dbguard._asgi.answers import Answer
+from dbguard._asgi.callers import Callers
+from dbguard._asgi.warming import scope_of, warm
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.filter.lookups import Filters
 from dbguard._cache.functions.cached import NO_FALLBACK
@@ -25,14 +23,17 @@ from dbguard._cache.functions.signature import Cached
 from dbguard._cache.source import Source
 from dbguard._components import Components
 from dbguard._core import settings
-from dbguard._core.context import RouteState, current
+from dbguard._core.context import current
 from dbguard._core.flags import Mode, mode_of
 from dbguard._core.policy import Policy, Public, Tier
+from dbguard._core.route_state import RouteState
 from dbguard._core.rules import Rule
 from dbguard._core.settings import NOT_GIVEN, Duration, Per
 from dbguard._core.tags import Templates, digests
 from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
+from dbguard._database import commits, sessions
+from dbguard._database.everywhere import adopt_all
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._lanes.block import LaneBlock
 from dbguard._monitoring.controls import Controls

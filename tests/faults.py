@@ -15,7 +15,7 @@ from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard
 from dbguard._adapters.redis import jobs
-from dbguard._adapters.sqlalchemy.hooks import hooks_of
+from dbguard._database.hooks import hooks_of
 from tests.support import age_entries, gate_of, until
 
 DEGRADED = ("stale", "fallback", "refused")

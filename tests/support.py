@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from fastapi import FastAPI, Request
 
 from dbguard import GuardMiddleware
-from dbguard._adapters.sqlalchemy.hooks import hooks_of
 from dbguard._admission.permit import Slot
 from dbguard._core.policy import LaneSpec, Tier
+from dbguard._database.hooks import hooks_of
 
 ONE = sa.text("SELECT 1")
 POLL_EVERY = 0.002

@@ -34,7 +34,7 @@ def engine(sync_engine):
 
 @pytest.fixture
 def guard(new_guard, engine, monkeypatch):
-    monkeypatch.setattr("dbguard._adapters.asgi.frameworks.log", LogOnce("Routes"))
+    monkeypatch.setattr("dbguard._asgi.frameworks.log", LogOnce("Routes"))
     return new_guard(engine)
 
 

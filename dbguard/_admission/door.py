@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from dbguard._admission.admission import Admission
 from dbguard._admission.hold import TICK
 from dbguard._admission.permit import Slot
-from dbguard._core.context import RequestContext, RouteState
+from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import SLOW, LaneSpec, Tier
+from dbguard._core.route_state import RouteState
 from dbguard._core.waiting import Parker
 
 MOST_AHEAD = 8

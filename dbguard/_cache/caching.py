@@ -14,10 +14,10 @@ from dbguard._cache.functions.arguments import Arguments
 from dbguard._cache.functions.cached import CachedFunction
 from dbguard._cache.keys import Databases, KeyWriter, Uncacheable
 from dbguard._cache.source import Source
-from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import LaneSpec, Tier
+from dbguard._core.route_state import RouteState
 from dbguard._core.settings import NOT_GIVEN, Per
 from dbguard._core.tags import Templates
 from dbguard._core.values import code_version, unwrapped

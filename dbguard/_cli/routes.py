@@ -10,9 +10,9 @@ from typing import Any, cast
 from rich.console import Console
 from starlette.applications import Starlette
 
-from dbguard._adapters.asgi.frameworks import chain
-from dbguard._adapters.asgi.middleware import GuardMiddleware, added_to
-from dbguard._adapters.asgi.table import Row
+from dbguard._asgi.frameworks import chain
+from dbguard._asgi.middleware import GuardMiddleware, added_to
+from dbguard._asgi.table import Row
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
 

@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from dbguard._core.context import RouteState, current
+from dbguard._core.context import current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import logger, trace_of
+from dbguard._core.route_state import RouteState
 from dbguard._core.settings import Per
 from dbguard._core.tags import digest
 from dbguard._core.tasks import current_task

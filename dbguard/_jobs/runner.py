@@ -7,9 +7,9 @@ import inspect
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from dbguard._core.context import RouteState
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
+from dbguard._core.route_state import RouteState
 from dbguard._core.settings import Per
 from dbguard._core.waiting import TaskParker, run_blocking, spawn
 from dbguard._jobs.job import Job

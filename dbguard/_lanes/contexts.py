@@ -2,8 +2,9 @@
 
 from contextvars import Token
 
-from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._core.context import RequestContext, current
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.route_state import RouteState
 from dbguard._lanes.names import NamedLane
 
 

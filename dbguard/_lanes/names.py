@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import FrameType
 
 from dbguard._core import settings
-from dbguard._core.context import RouteState
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import LaneSpec, Policy, Tier
+from dbguard._core.route_state import RouteState
 
 MOST_NAMES = 500
 """How many names one line of the app may give to lanes of one tier. Each lane has metrics."""

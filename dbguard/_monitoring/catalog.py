@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from dbguard._core.context import AFTER_RESPONSE, Entrance, RouteState
 from dbguard._core.policy import UNDECLARED, LaneSpec, Policy, Tier
+from dbguard._core.route_state import AFTER_RESPONSE, Entrance, RouteState
 
 
 class LaneCatalog:

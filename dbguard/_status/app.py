@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from dbguard._adapters.asgi.index import route_path
+from dbguard._asgi.index import route_path
 from dbguard._core.rules import Exempt
 from dbguard._monitoring.serialization import dump
 from dbguard._monitoring.snapshot import Incident, Snapshot

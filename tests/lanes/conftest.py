@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.adapters.asgi.conftest import INSERT, site  # noqa: F401
+from tests.asgi.conftest import INSERT, site  # noqa: F401
 from tests.support import ONE
 
 

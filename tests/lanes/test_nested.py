@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from dbguard import Guard, Overloaded, Public, testing
-from tests.adapters.asgi.conftest import how
+from tests.asgi.conftest import how
 from tests.lanes.conftest import holders, tiers
 from tests.support import until
 

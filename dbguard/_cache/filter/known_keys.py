@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from dbguard._cache.remote import Claim, Copy, Verdict
-from dbguard._core.context import RequestContext, RouteState, current
+from dbguard._core.context import RequestContext, current
 from dbguard._core.log import LogOnce
+from dbguard._core.route_state import RouteState
 from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, spawn, spawn_thread
 

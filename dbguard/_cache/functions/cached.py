@@ -20,10 +20,11 @@ from dbguard._cache.functions.context import FunctionContext, priority_of
 from dbguard._cache.keys import Databases, KeyWriter, Uncacheable
 from dbguard._cache.load import Load
 from dbguard._cache.source import Call, Source
-from dbguard._core.context import RouteState, current
+from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.policy import Tier
+from dbguard._core.route_state import RouteState
 from dbguard._core.settings import Per
 from dbguard._core.tags import Templates
 from dbguard._core.tasks import running_loop

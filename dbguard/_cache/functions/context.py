@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from starlette.exceptions import HTTPException
 
 from dbguard._cache.filter.lookups import Doubts
-from dbguard._core.context import OUTSIDE, RequestContext, RouteState, current, own_owner
+from dbguard._core.context import OUTSIDE, RequestContext, current, own_owner
 from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.policy import Tier
+from dbguard._core.route_state import RouteState
 from dbguard._core.tasks import current_task
 
 

@@ -1,0 +1,180 @@
+"""PostgreSQL, directly or behind a pooler."""
+
+import contextlib
+import re
+import weakref
+from functools import partial
+from typing import Any, ClassVar
+
+from dbguard._database.commits import autocommits
+from dbguard._database.drivers import package_of
+from dbguard._database.links import ending
+from dbguard._database.servers.base import Database, Kind, Ping, Side, Statement, ask
+from dbguard._monitoring.inside import Session, Sessions
+from dbguard._monitoring.snapshot import Blocker
+
+_SAVEPOINT = "SAVEPOINT dbguard_deadline"
+_SERVER = (
+    "extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, pg_is_in_recovery()"
+)
+# Only `pg_locks` shows other roles' waits. A wait for a row gets its table from the tuple lock.
+# A session that has prepared a statement is still "active" while it waits for the client to run it.
+_SESSIONS = f"""
+SELECT pid, usesysid, usename::text, application_name,
+  CASE WHEN (state, wait_event) = ('active', 'ClientRead') THEN 'idle in transaction'
+    ELSE state END,
+  extract(epoch FROM now() - xact_start)::float8, left(query, 4000),
+  backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
+  CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,
+  CASE WHEN waits AND datname = current_database() THEN relation::regclass::text END,
+  transaction, backend_xid IS NOT NULL,
+  pid = pg_backend_pid(), {_SERVER}
+FROM pg_stat_activity LEFT JOIN (
+  SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation,
+    max(virtualtransaction) AS transaction
+  FROM pg_locks WHERE NOT granted OR locktype IN ('tuple', 'virtualxid', 'advisory') GROUP BY pid
+) AS locks USING (pid)
+WHERE datid IS NOT NULL"""
+
+
+class PostgreSQL(Database):
+    has_sessions = True
+    errors: ClassVar[dict[Any, Kind]] = {
+        "57014": "deadline",  # statement timeout, or cancelled
+        "25P04": "deadline",  # transaction timeout
+        "recovery": "deadline",  # a standby stopped the statement
+        "55P03": "lock",
+        "53300": "no room",
+        "57P01": "unreachable",  # shutting down
+        "57P02": "unreachable",  # crashed
+        "57P03": "unreachable",  # starting up
+        "pooler": "unreachable",  # the pooler cannot reach the server
+        **dict.fromkeys(("08000", "08001", "08003", "08004", "08006"), "unreachable"),
+    }
+    nap = "SELECT pg_backend_pid(), pg_sleep({})::text"
+    may_not_end = (
+        "The app's role may not end that session. Grant it pg_signal_backend, or call "
+        "pg_terminate_backend as a superuser."
+    )
+
+    @staticmethod
+    def code_of(error: BaseException) -> object:
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        if package_of(error) == "pg8000" and error.args and isinstance(error.args[0], dict):
+            code = error.args[0].get("C")
+        # Recovery conflicts and pooler failures share their codes with the app's own errors.
+        if code in ("40001", "40P01") and "conflict with recovery" in str(error):
+            return "recovery"
+        if code == "08P01" and any(words in str(error) for words in _OF_POOLER):
+            return "pooler"
+        return code
+
+    def ping(self, connection: Any, dialect: Any) -> Ping:
+        query = f"SELECT current_setting('max_connections')::int, pg_backend_pid(), {_SERVER}"
+        return Ping(*ask(connection, query)[0])
+
+    def sessions(self, side: Side) -> Sessions:
+        rows = side.ask(_SESSIONS)
+        (own,) = (row for row in rows if row[13])
+        others = [_session(own[1], *row[:13]) for row in rows if row is not own]
+        hidden = any(session.state is None and session.user for session in others)
+        advice = "Grant pg_read_all_stats to see what other roles are running."
+        return Sessions(
+            own[14], own[15], own[16], _session(own[1], *own[:13]), others, advice * hidden
+        )
+
+    def end_session(self, blocker: Blocker, side: Side) -> bool:
+        if not re.fullmatch(r"\d+/\d+", blocker.transaction or ""):
+            return False
+        same = f"pid = {blocker.session:d} AND virtualtransaction = '{blocker.transaction}'"
+        found = f"SELECT pid FROM pg_locks WHERE {same} LIMIT 1"
+        return side.ask(f"SELECT pg_terminate_backend(pid) FROM ({found}) AS found") == [[True]]
+
+    def spoils(self, statement: Statement) -> bool:
+        return not (
+            _borrowed(statement) or autocommits(statement.context.dialect, statement.connection)
+        )
+
+    def run(self, statement: Statement) -> None:
+        """Run a statement, under a savepoint if it has a deadline and a caller's transaction.
+
+        That transaction then survives if the statement is stopped. The savepoint stays open over
+        consecutive `SELECT`s, since often nothing follows them.
+        """
+        permit, request, connection = statement.permit, statement.request, statement.connection
+        if permit is None:
+            return statement.run()
+        transaction = statement.context.root_connection.get_transaction()
+        if permit.bounded is not None:
+            made_in, made_for = permit.bounded
+            if made_in() is transaction and request is not None and made_for() is request:
+                return self._under_savepoint(statement)
+            permit.bounded = None
+            if made_in() is transaction:
+                _send(connection, f"RELEASE {_SAVEPOINT}")
+        if not (_borrowed(statement) and transaction) or autocommits(
+            statement.context.dialect, connection
+        ):
+            return statement.run()
+        _send(connection, _SAVEPOINT)
+        permit.bounded = weakref.ref(transaction), weakref.ref(request)
+        return self._under_savepoint(statement)
+
+    def _under_savepoint(self, statement: Statement) -> None:
+        permit, connection = statement.permit, statement.connection
+        assert permit is not None
+        try:
+            statement.run()
+        except Exception as error:
+            permit.bounded = None
+            stopped = self.errors.get(self.code_of(error)) in ("deadline", "lock")
+            if (stopped or isinstance(error, TimeoutError)) and permit.cancel is None:
+                with contextlib.suppress(Exception):  # If this fails, the transaction stays failed.
+                    _send(connection, f"ROLLBACK TO {_SAVEPOINT}")
+                    _send(connection, f"RELEASE {_SAVEPOINT}")
+            raise
+        if not statement.shape.select:
+            permit.bounded = None
+            _send(connection, f"RELEASE {_SAVEPOINT}")
+
+
+_OF_POOLER = (
+    "server login has been failing",
+    "cannot connect to server",
+    "server conn crashed",
+    "no working server",
+    "_timeout",
+)
+"""Words by which a pooler's error says that it has no working server."""
+
+
+def _send(connection: Any, statement: str) -> None:
+    ending(partial(ask, statement=statement))(connection)
+
+
+def _borrowed(statement: Statement) -> bool:
+    permit, request = statement.permit, statement.request
+    """Whether the statement has a deadline, and may be in a transaction that is not its own."""
+    return bool(permit and request and (request.holder or permit.owner != request.owner))
+
+
+def _session(own_role: int, *row: Any) -> Session:
+    pid, role, user, application, state, age, text, has_snapshot, ran, blockers, table = row[:11]
+    own = role == own_role
+    # After `SET ROLE`, the state of even the role's own sessions is hidden.
+    busy = (own or has_snapshot) if state in (None, "disabled") else not state.startswith("idle")
+    return Session(
+        pid,
+        bool(own),
+        user or "",
+        application or "",
+        state,
+        age,
+        text if state else None,
+        bool(busy or blockers),
+        (ran or 0.0) * bool(busy),
+        [int(each) or None for each in (blockers or "").split()],
+        table=table,
+        transaction=row[11],
+        wrote=bool(row[12]),
+    )

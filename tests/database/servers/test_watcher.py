@@ -1,0 +1,161 @@
+"""What the watcher learns from the server, and what that costs."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+import pytest
+import sqlalchemy as sa
+
+from dbguard._database import drivers as driver_table
+from dbguard._database.hooks import hooks_of
+from dbguard._database.servers.kinds import BY_DIALECT
+from dbguard._monitoring.gates import snapshot_of
+from dbguard._monitoring.sampler import Sampler
+from tests.database.servers.test_deadlines import route
+from tests.drivers import POSTGRESQL
+from tests.support import held, until
+
+pytestmark = pytest.mark.server
+two_kinds = pytest.mark.parametrize("driver", ["asyncpg", "pymysql"])
+
+
+@pytest.fixture
+def looks(monkeypatch, clock):
+    times = []
+    for database in {BY_DIALECT["postgresql"], BY_DIALECT["mysql"]}:
+
+        def sessions(self, side, real=database.sessions):
+            times.append(clock())
+            return real(self, side)
+
+        monkeypatch.setattr(database, "sessions", sessions)
+    return times
+
+
+def inside(shop):
+    return shop.guard.snapshot().engines[0].inside
+
+
+@contextlib.asynccontextmanager
+async def stuck(shops, other, statement, count=3):
+    """Requests that wait for `other`, and the root that they are seen to wait for."""
+    for shop in shops:
+        route(shop, "/stuck", lambda connection: connection.exec_driver_sql(statement).close())
+    requests = asyncio.gather(*(shop.get("/stuck") for shop in shops for _ in range(count)))
+    try:
+        await until(lambda: all((seen := inside(shop)) and seen.blockers for shop in shops))
+        yield inside(shops[0]).blockers[0]
+    finally:
+        other.rollback()
+        await requests
+
+
+async def test_the_root_of_a_queue_for_a_table(open_shop, server, driver, table, other):
+    shop = open_shop(server.url(driver), size=2)
+    other.exec_driver_sql(f"SELECT n FROM {table} WHERE 'hunter2' <> ''")
+    change = f"ALTER TABLE {table} ADD COLUMN more int"
+    altering = asyncio.create_task(asyncio.to_thread(server.execute, change))
+    waits = (
+        "SELECT 1 FROM pg_locks WHERE NOT granted"
+        if driver in POSTGRESQL
+        else "SELECT 1 FROM information_schema.PROCESSLIST WHERE STATE LIKE 'Waiting for table%%'"
+    )
+    await until(lambda: server.execute(waits))
+    async with stuck([shop], other, f"SELECT n FROM {table}") as root:
+        found = root.session, root.state, root.table, root.certain
+        assert found == (other.info["session"], "idle in transaction", table, driver in POSTGRESQL)
+        assert (root.waiting >= 2, root.age is not None) == (True, True)
+        if driver in POSTGRESQL:
+            assert root.application == "psql <b>"
+            assert root.statement == f"SELECT n FROM {table} WHERE ? <> ?"
+        assert "hunter2" not in repr(shop.guard.snapshot())
+    await altering
+
+
+async def test_the_root_of_a_queue_for_a_row(open_shop, server, driver, table, other):
+    other.exec_driver_sql(change := f"UPDATE {table} SET n = 1 WHERE n = 1")
+    async with stuck([shop := open_shop(server.url(driver))], other, change):
+        await until(lambda: any(each.certain for each in inside(shop).blockers))
+        (root,) = inside(shop).blockers
+        assert (root.session, root.table, root.certain) == (other.info["session"], table, True)
+
+
+@two_kinds
+async def test_a_root_of_another_role(open_shop, server, driver, table, other):
+    if driver in POSTGRESQL:
+        server.execute(f"CREATE USER {table}; GRANT ALL ON {table} TO {table}")
+    else:
+        server.execute(f"CREATE USER {table}@'127.0.0.1'")
+        server.execute(f"GRANT ALL ON test.* TO {table}@'127.0.0.1'")
+    shop = open_shop(sa.make_url(server.url(driver)).set(username=table))
+    other.exec_driver_sql(f"LOCK TABLE {table}" + " WRITE" * (driver not in POSTGRESQL))
+    async with stuck([shop], other, f"SELECT n FROM {table}") as root:
+        assert (root.table, root.statement) == (table, None)
+        assert "Grant" in inside(shop).hidden
+        if driver in POSTGRESQL:
+            found = root.session, root.application, root.user
+            assert found == (other.info["session"], "psql <b>", "shop")
+        else:
+            other.exec_driver_sql("UNLOCK TABLES")
+
+
+@two_kinds
+async def test_long_statements_of_the_apps_role_are_counted_whoever_has_sent_them(
+    open_shop, server, driver
+):
+    nap = "SELECT pg_sleep(2)" if driver in POSTGRESQL else "SELECT SLEEP(2)"
+    (shop := open_shop(server.url(driver))).page(nap)
+    theirs = [asyncio.to_thread(server.execute, nap) for _ in range(3)]
+    everything = asyncio.gather(shop.read(), *theirs)
+    await until(lambda: (seen := inside(shop)) and (seen.own_slow, seen.others_active) == (4, 0))
+    await everything
+
+
+@two_kinds
+async def test_the_apps_statements_stay_its_own_for_as_long_as_the_answer_stands(
+    open_shop, server, driver
+):
+    nap = "SELECT pg_sleep(2)" if driver in POSTGRESQL else "SELECT SLEEP(2)"
+    (shop := open_shop(server.url(driver))).page(nap)
+    reads = asyncio.gather(*(shop.read() for _ in range(3)))
+    await until(lambda: (seen := inside(shop)) and seen.own_slow == 3)
+    hooks = hooks_of(getattr(shop.engine, "sync_engine", shop.engine))
+    busy, sampler = snapshot_of(hooks, idle_lanes=False), Sampler(hooks.dialect)
+    await reads
+    gates = [busy] * 4 + [replace(busy, lanes=[])] * 4 + [replace(busy, lanes=[], inside=None)] * 24
+    looks = [sampler.look(gate, set(), {}, 0, n / 4) for n, gate in enumerate(gates)]
+    assert max(look.unclaimed - look.sent for look in looks) == 0
+    assert (looks[3].sent, looks[-1].sent) == (3, 0)
+
+
+@two_kinds
+async def test_one_worker_looks_for_all_and_none_in_calm_traffic(
+    open_shop, server, driver, table, other, store, looks, clock
+):
+    shops = [open_shop(server.url(driver), guard=store) for _ in range(4)]
+    for _ in range(50):
+        assert await asyncio.gather(*(shop.query() for shop in shops)) == [1] * 4
+    looks.clear()  # Opening four engines at once may be slow.
+    for _ in range(50):
+        await asyncio.gather(*(shop.query() for shop in shops))
+    assert looks == []
+    other.exec_driver_sql(change := f"UPDATE {table} SET n = 1")
+    async with stuck(shops, other, change, count=1):
+        await until(lambda: len(looks) >= 5)
+    assert looks[4] - looks[0] >= 1.8
+    await until(lambda: not any(held(shop.engine) or inside(shop) for shop in shops))
+
+
+@two_kinds
+async def test_an_unknown_driver_still_queues_and_says_so_once(
+    open_shop, server, driver, monkeypatch, caplog
+):
+    for name in ("session_of", "descriptor_of", "canceller_of"):
+        monkeypatch.setattr(driver_table, name, lambda _: None)
+    shop = open_shop(server.url(driver), size=2)
+    shop.app.get("/page")(shop.query)
+    assert await asyncio.gather(*(shop.read() for _ in range(20))) == [1] * 20
+    assert (
+        caplog.text.count("queues requests but cannot stop statements on the server or free") == 1
+    )
