@@ -70,6 +70,8 @@ class Door:
         admission, owner = self._admission, request.owner
         if request.checkouts and any(each.owner == owner for each in admission.permits()):
             return  # It would keep its connection from those who are ahead of it.
+        if not (self.alone or admission.gate.breaker.closed):
+            return  # The app may catch the error at its checkout, and turn to another engine.
         if last_chance and state.door is self and not admission.gate.breaker.closed:
             checkouts = request.checkouts
             await self._try_to_connect()

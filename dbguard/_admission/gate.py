@@ -23,7 +23,7 @@ from dbguard._admission.hold import (
 )
 from dbguard._admission.queue import Queue
 from dbguard._admission.room import Room, worth
-from dbguard._core.errors import Overloaded, Reason
+from dbguard._core.errors import DatabaseOverloaded, Overloaded, Reason
 from dbguard._core.policy import LONGEST_QUEUE, LaneSpec, Tier
 
 
@@ -416,7 +416,12 @@ class Gate:
         if hold.refusal is not None:
             return
         lane = hold.lane
-        hold.refusal = Overloaded(self._explain(hold, reason, now), reason)
+        # Without the gate, this work would have met the driver's error and not the pool's.
+        failing = hold.stage == "running" or (
+            reason == "breaker" and (lane.overruns or not self.breaker.closed)
+        )
+        kind = DatabaseOverloaded if failing else Overloaded
+        hold.refusal = kind(self._explain(hold, reason, now), reason)
         if reason == "timeout":
             self._count_failure(hold, str(hold.refusal), now)
         elif reason != "gone":

@@ -1,6 +1,9 @@
 """The exception that callers see, and how its consequences are recognised."""
 
-from typing import Literal
+import copy
+from typing import Any, Literal
+
+from sqlalchemy import exc
 
 Reason = Literal[
     "timeout",
@@ -18,10 +21,13 @@ Reason = Literal[
 _MARK = "_dbguard_overload"
 
 
-class Overloaded(Exception):
-    """Raised in place of a database connection.
+class Overloaded(exc.DontWrapMixin, Exception):
+    """Raised in place of a database connection, or of a statement's result.
 
-    It is not a SQLAlchemy error, so an app's handler for those does not swallow it.
+    A refusal is also the error that the app would have met without dbguard, so the app's own
+    handlers catch it: SQLAlchemy's ``TimeoutError`` for a full pool, and its ``OperationalError``
+    for an unreachable database or a stopped statement. The reason chooses which, as an error's
+    number does for ``OSError``. Work that is ``stopped`` or ``skipped`` gets neither.
 
     Attributes:
         reason: ``timeout`` (waited too long), ``breaker`` (a breaker is open), ``full`` (could
@@ -33,20 +39,53 @@ class Overloaded(Exception):
         retry_after: Seconds after which another attempt makes sense.
     """
 
+    def __new__(cls, message: str = "", reason: Reason = "full", retry_after: float = 1.0) -> Any:
+        return super().__new__(_KINDS.get(reason, cls) if cls is Overloaded else cls)
+
     def __init__(
         self,
         message: str = "The database is overloaded.",
         reason: Reason = "full",
         retry_after: float = 1.0,
     ) -> None:
-        super().__init__(message)
+        self.args = (message,)
         self.reason = reason
         self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # SQLAlchemy's would add a link to its own manual.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.reason, self.retry_after)
+
+
+class PoolOverloaded(Overloaded, exc.TimeoutError):
+    """A refusal where the pool would have timed out."""
+
+
+class DatabaseOverloaded(Overloaded, exc.OperationalError):
+    """A refusal where the driver would have failed. It has no statement and no parameters."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.orig, self.detail = _NoDriverError(str(self)), []
+
+
+class _NoDriverError(Exception):
+    """Stands in for the driver's error, since apps read the code of an `OperationalError` there."""
+
+    sqlstate = pgcode = errno = None
+
+
+_KINDS: dict[Reason, type[Overloaded]] = {
+    **dict.fromkeys(("timeout", "breaker", "full", "gone", "hot-row"), PoolOverloaded),
+    **dict.fromkeys(("unreachable", "deadline", "cancelled"), DatabaseOverloaded),
+}
 
 
 def copy_of(refusal: Overloaded) -> Overloaded:
     """Copy a refusal without its traceback, to keep on a request or raise to another caller."""
-    return Overloaded(str(refusal), refusal.reason)
+    return copy.copy(refusal)
 
 
 def mark(error: BaseException) -> None:

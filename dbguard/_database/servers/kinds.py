@@ -4,6 +4,7 @@ import re
 
 from sqlalchemy import exc
 
+from dbguard._core.errors import Overloaded
 from dbguard._database.servers.base import Database, Kind
 from dbguard._database.servers.mysql import MySQL
 from dbguard._database.servers.postgresql import PostgreSQL
@@ -37,6 +38,8 @@ def classify(
     The description leaves out the error's text, which can hold parameters.
     """
     name = type(error).__name__
+    if isinstance(error, Overloaded):
+        return None
     if isinstance(error, exc.TimeoutError):
         return "timeout", "the pool timed out"
     if connecting and _NO_ROOM.search(str(error)):
