@@ -21,7 +21,7 @@ from dbguard._adapters.redis.ledger import RedisLedger
 from dbguard._adapters.redis.reports import RedisReports
 from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
 from dbguard._asgi.callers import Callers
-from dbguard._asgi.services import Services, without_middleware
+from dbguard._asgi.services import Services
 from dbguard._cache.cache import Cache
 from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
@@ -331,7 +331,7 @@ class Components:
             return
         self.lifecycle.start()
         # A task worker often imports its web app's guard, on which routes are declared.
-        unused_rules = self.rules.declared and self.services in without_middleware
+        unused_rules = self.rules.declared and not self.services.has_middleware
         if unused_rules and tier is not Tier.BACKGROUND:
             logger.warning(
                 "critical() and protect() apply to nothing here, since this process has no "

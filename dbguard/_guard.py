@@ -152,12 +152,18 @@ class Guard:
             self._stop_adopting = adopt_all(adopt)
             self._components.engines.expected = self._components.identity.adopting = True
 
-    def critical(self, *patterns: str, deadline: Duration | None = None) -> Callable[[F], F]:
+    def critical(
+        self, *patterns: str, deadline: Duration | None = None, retryable: bool = False
+    ) -> Callable[[F], F]:
         """Declare routes that must survive. Without a pattern, decorates an endpoint.
 
-        Their statements have no `deadline` unless one is given.
+        Their statements have no `deadline` unless one is given. For `retryable`, see `protect`.
         """
-        policy = Policy(Tier.CRITICAL, deadline=settings.deadline(deadline))
+        policy = Policy(
+            Tier.CRITICAL,
+            deadline=settings.deadline(deadline),
+            retryable=_flag("retryable", retryable),
+        )
         return self._declare("critical", patterns, policy)
 
     def protect(
@@ -170,6 +176,7 @@ class Guard:
         wait: Duration | None = None,
         deadline: Duration | None = DEADLINE,
         exists: Exists | None = None,
+        retryable: bool = False,
     ) -> Callable[[F], F]:
         """Declare routes that degrade first. Without a pattern, decorates an endpoint.
 
@@ -185,11 +192,11 @@ class Guard:
             wait: The longest that a request waits for a connection.
             deadline: When the server stops a statement. None for never.
             exists: The `known_keys` of the path parameter, or a dict of those by parameter.
+            retryable: Says that a request does nothing outside the database that must not be
+                repeated. Whatever its method, it may then be refused until it has committed.
         """
         if cache is not None and not isinstance(cache, Public):
             raise TypeError(f"cache must be a Public, such as Public(ttl=60), not {cache!r}")
-        if not isinstance(fallback_is_public, bool):
-            raise TypeError(f"fallback_is_public must be True or False, not {fallback_is_public!r}")
         if cache is not None:
             sessions.follow_sessions()
         policy = Policy(
@@ -200,7 +207,8 @@ class Guard:
             None if wait is None else settings.seconds("wait", wait, zero=True),
             _filters(exists),
             settings.deadline(deadline),
-            fallback_is_public=fallback_is_public,
+            fallback_is_public=_flag("fallback_is_public", fallback_is_public),
+            retryable=_flag("retryable", retryable),
         )
         return self._declare("protect", patterns, policy)
 
@@ -433,6 +441,12 @@ def _sync(engine: Engine | AsyncEngine) -> Engine:
     if not isinstance(engine, Engine | AsyncEngine):
         raise TypeError(f"engine must be an Engine or AsyncEngine, not {type(engine).__name__}")
     return engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+
+
+def _flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 def _filters(exists: Exists | None) -> Filters | None:

@@ -37,7 +37,7 @@ def exhausted(guard: Guard) -> Iterator[None]:
 
     def refusing(connect: Any) -> Any:
         request = current.get()
-        if request is not None and request.refusable and request.lane.sheddable:
+        if request and request.refusable and request.lane.sheddable and not request.patient:
             refusal = Overloaded(f"{request.lane.name} found the pool exhausted.", "timeout")
             request.fail(copy_of(refusal))
             raise refusal

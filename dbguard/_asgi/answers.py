@@ -5,14 +5,14 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Send
+from starlette.types import ASGIApp, Message, Send
 
 from dbguard._asgi.frameworks import copy_of_response
 from dbguard._core.errors import Overloaded
@@ -24,6 +24,8 @@ _INVITE_STORING = frozenset(
     | {b"last-modified", b"x-dbguard"}
 )
 """Headers that are removed from a degraded response, mostly so that no cache stores it."""
+MOST_HELD = 8
+"""The most messages of an error response that are held back. A longer one is sent as it is."""
 
 PROBLEM = Response(
     to_json(
@@ -39,35 +41,19 @@ PROBLEM = Response(
 )
 
 
-class Ready(NamedTuple):
-    """An answer that is always the same, with the headers of a degraded response already set."""
-
-    status: int
-    headers: Headers
-    body: bytes
-    has_retry_after: bool = False
-
-
 class Answer:
     """A JSON value, a `Response`, or a sync or async function of the request that gives either."""
 
     def __init__(self, setting: str, value: Any) -> None:
         self._setting = setting
         self._function = None
-        self.ready: Ready | None = None
         if isinstance(value, Response) and not hasattr(value, "body"):
             raise TypeError(
                 f"{setting} cannot be a {type(value).__name__}, which can be sent only once. "
                 "Pass a function that makes one."
             )
         if isinstance(value, Response) or not callable(value):
-            self._fixed = fixed = self._response(value)
-            if type(fixed).__call__ is Response.__call__ and fixed.background is None:
-                how = "fallback" if setting == "fallback" else "refused"
-                headers = marked(fixed.raw_headers, how)
-                self.ready = Ready(
-                    fixed.status_code, headers, bytes(fixed.body), b"retry-after" in dict(headers)
-                )
+            self._fixed = self._response(value)
             return
         self._function = value
         try:
@@ -99,6 +85,28 @@ class Answer:
             ) from None
 
 
+class Held:
+    """Stands for `send` while an error response may yet be replaced.
+
+    That is known only when the app has returned, since a dependency may commit on its way out.
+    """
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._messages: list[Message] = []
+        self.released = False
+
+    async def __call__(self, message: Message) -> None:
+        self._messages.append(message)
+        if self.released or len(self._messages) > MOST_HELD:
+            await self.release()
+
+    async def release(self) -> None:
+        self.released = True
+        while self._messages:
+            await self._send(self._messages.pop(0))
+
+
 async def called(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call one of the app's sync or async functions, without blocking the event loop."""
     if inspect.iscoroutinefunction(function):
@@ -125,7 +133,7 @@ def retry_after(failure: Overloaded) -> int:
 
 
 def through(cors: Sequence[CORSMiddleware], app: ASGIApp) -> ASGIApp:
-    """Put `app` behind CORS middleware, for a request that was refused inside other middleware."""
+    """Put `app` behind CORS middleware, or a browser would hide its answer from the page."""
     for middleware in reversed(cors):
         outer = copy.copy(middleware)
         outer.app, app = app, outer

@@ -1,56 +1,48 @@
-"""All that dbguard knows of the insides of Starlette and FastAPI, and all that it changes there."""
+"""All that dbguard knows of the insides of Starlette and FastAPI, and all that it changes there.
 
+A name that a release may lack is read with a default. If any other is missing, the caller gets one
+of the errors in `CHANGED`, logs what is lost, and does without.
+"""
+
+import contextlib
 import copy
 import inspect
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-import starlette
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Host, Mount, Router
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dbguard._core.log import LogOnce
+
+CHANGED = (AttributeError, ImportError)
+REQUEST = "dbguard"
+"""The key of a request's record in its scope."""
 
 _OWN = ("starlette.", "fastapi.")
 _FOR_ERRORS = {"ServerErrorMiddleware", "ExceptionMiddleware", "ExceptionTelemetryMiddleware"}
 _FOR_BODIES = {"AsyncExitStackMiddleware", "AppBodyLimitMiddleware", "RequestBodyLimitMiddleware"}
+"""The middleware that the framework adds by itself. A fresh page needs none of it."""
 _RUN_APP_CODE = {"BaseHTTPMiddleware", "AuthenticationMiddleware"}
 """Middleware of Starlette's that calls a function or a backend of the app's."""
 
-apps = weakref.WeakSet[Starlette]()
 log = LogOnce("Routes")
 
 
-def on_build(wrap: Callable[[Starlette, ASGIApp], ASGIApp]) -> None:
-    """Pass each app's middleware stack through `wrap` as it is built.
-
-    A middleware cannot do this itself, since it is given only what is inside it. `Stack` has no
-    `__get__`, so reading the attribute works as before.
-    """
-
-    class Stack:
-        def __set__(self, app: Starlette, stack: ASGIApp | None) -> None:
-            apps.add(app)
-            vars(app)["middleware_stack"] = None if stack is None else wrap(app, stack)
-
-    Starlette.middleware_stack = Stack()  # type: ignore[assignment]
-
-
-def check() -> None:
-    """Fail now, and not in some later request, if what dbguard builds on has moved."""
-    if "middleware_stack" not in Starlette.__init__.__code__.co_names:
-        raise RuntimeError(
-            f"dbguard does not work with Starlette {starlette.__version__}, whose apps have no "
-            "middleware_stack. Install a version that dbguard's requirements allow."
-        )
+def is_own(thing: Any) -> bool:
+    """Whether a class or function is the framework's own."""
+    return str(getattr(thing, "__module__", "")).startswith(_OWN)
 
 
 def chain(app: Any) -> Iterator[Any]:
-    """`app` and what it wraps, from the outside in, as far as the first router."""
+    """`app` and what it wraps, from the outside in, as far as the first router.
+
+    ASGI has no way to list middleware, but nearly all of it keeps what it wraps in `app`.
+    """
     seen: set[int] = set()
     while app is not None and id(app) not in seen:
         seen.add(id(app))
@@ -58,8 +50,13 @@ def chain(app: Any) -> Iterator[Any]:
         app = getattr(app, "middleware_stack" if hasattr(app, "routes") else "app", None)
 
 
+def added_to(app: Any) -> list[Any]:
+    """What was passed to `add_middleware`. A mounted app builds its stack only when first used."""
+    return list(getattr(app, "user_middleware", ()))
+
+
 def is_plain(link: Any) -> bool:
-    """Whether `link` is a part of the framework that a cached or fixed answer can safely skip."""
+    """Whether `link` is a part of the framework that a fresh page can safely skip."""
     if isinstance(link, Starlette | Router):
         return is_own(type(link).__call__)
     if inspect.ismethod(link):
@@ -70,8 +67,7 @@ def is_plain(link: Any) -> bool:
 def custom_middleware(links: Iterable[Any]) -> str:
     """The name of the first middleware that is neither the framework's nor dbguard's, if any."""
     for link in links:
-        # A mounted app builds its stack only for its first request, so look at what was added.
-        for each in (link, *(entry.cls for entry in getattr(link, "user_middleware", ()))):
+        for each in (link, *(entry.cls for entry in added_to(link))):
             each = getattr(each, "func", each)
             kind = each if inspect.isclass(each) else type(each)
             called = next((k for k in kind.__mro__ if "__call__" in vars(k)), kind)
@@ -80,6 +76,22 @@ def custom_middleware(links: Iterable[Any]) -> str:
             if not (is_own(code) or ours) or code.__name__ in _RUN_APP_CODE:
                 return str(getattr(each, "__name__", kind.__name__))
     return ""
+
+
+def move_outside(app: Any, middleware: Any, enter: Any, undo: contextlib.ExitStack) -> ASGIApp:
+    """Take `middleware` out of an app's stack, and have the app call `enter(stack, ...)` instead.
+
+    Returns the stack. Nothing else lets a middleware see what lies outside it.
+    """
+    stack: ASGIApp = app.middleware_stack
+    for link in chain(stack):
+        if hasattr(link, "app") and link.app is middleware:
+            link.app = middleware.app
+            undo.callback(_put_back, link, "app", middleware.app, middleware)
+    app.middleware_stack = outer = partial(enter, stack)
+    vars(outer)["app"] = stack  # Lets other code follow `app` down the stack.
+    undo.callback(_put_back, app, "middleware_stack", outer, stack)
+    return stack
 
 
 def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -91,7 +103,7 @@ def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         for route in each.effective_route_contexts() if included else [each]:
             # What is not an `APIRoute` is served by a copy, which alone has the full path.
             served = getattr(route, "starlette_route", None) or route
-            yield served, getattr(route, "original_route", route)
+            yield served, _declared(route)
 
 
 def route_lists(routes: list[Any]) -> list[list[Any]]:
@@ -106,43 +118,88 @@ def route_lists(routes: list[Any]) -> list[list[Any]]:
     return found
 
 
-def matches_by_path(declared: Any) -> bool:
-    return is_own(getattr(type(declared), "matches", None))
+class Hook:
+    """Stands in front of an endpoint. Apps may share a route, so it belongs to no one guard."""
+
+    __slots__ = ("_place", "_users", "app")
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.app: ASGIApp = getattr(owner, name)
+        self._place, self._users = (owner, name, self, vars(owner).get(name)), 0
+        setattr(owner, name, self)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if (request := scope.get(REQUEST)) is None or request.scope is None:
+            return self.app(scope, receive, send)
+        return request.arrive(self, scope, receive, send)  # type: ignore[no-any-return]
+
+    def __enter__(self) -> "Hook":
+        self._users += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._users -= 1
+        if not self._users:
+            _put_back(*self._place)
 
 
-def hook_endpoint(route: Any, kind: type) -> tuple[Any, list[Any], bool]:
-    """Put a hook of the class `kind` in front of a route's endpoint, unless one is there.
+def hook_endpoint(route: Any) -> tuple[Hook, list[Any], bool]:
+    """Put a hook in front of a route's endpoint, unless one is there.
 
     Returns the hook, the route's own middleware, and whether the hook is inside all of that.
-    The hook is None if the route has no place for one.
     """
     # In some releases an included route has no `app`, and so no middleware either.
-    app, declared = getattr(route, "app", None), getattr(route, "original_route", route)
+    app, declared = getattr(route, "app", None), _declared(route)
+    # `_base_app` is what a mount was given, without the mount's middleware.
     endpoint = getattr(route, "_base_app", None) or getattr(route, "endpoint", None) or app
     outside: list[Any] = []
     found = True
     for link in chain(app):
-        if isinstance(link, kind):
+        if isinstance(link, Hook):
             return link, outside, True
         if found := link is endpoint or (inspect.isfunction(link) and is_own(link)):
             break
         outside.append(link)
     if found and not all(map(is_plain, outside)):
-        outside[-1].app = kind(link)
-        return outside[-1].app, outside, True
+        return Hook(outside[-1], "app"), outside, True
     # FastAPI bypasses the `app` of an included route, but does call its `handle`.
-    try:
-        handle = getattr(route, "handle", None) or declared.handle
-        if not isinstance(handle, kind):
-            owner = getattr(handle, "__self__", declared)
-            owner.handle = handle = kind(handle)
-    except AttributeError:
-        log.problem(
-            f"dbguard cannot hook those of the class {type(declared).__name__}. They keep their "
-            "lanes, but their pages are not cached, and `degrade` has no effect on them."
-        )
-        return None, outside, False
+    handle = getattr(route, "handle", None) or declared.handle
+    if not isinstance(handle, Hook):
+        handle = Hook(getattr(handle, "__self__", declared), "handle")
     return handle, outside, found and is_own(getattr(type(declared), "handle", None))
+
+
+class Dependency(NamedTuple):
+    """An endpoint or one of its dependencies, as FastAPI has analysed its signature."""
+
+    call: Any
+    is_scheme: bool
+    has_scopes: bool
+    takes_request: bool
+    headers: dict[str, Any]
+    """Pydantic's `FieldInfo` for each parameter. So are `cookies` and `path`."""
+    cookies: dict[str, Any]
+    path: dict[str, Any]
+
+
+def dependencies(route: Any) -> list[Dependency]:
+    """A FastAPI route's endpoint and dependencies, with any that the app overrides them with.
+
+    FastAPI has no public way to list these. A route of Starlette's has none.
+    """
+    if not any(kind.__module__.startswith("fastapi.") for kind in type(_declared(route)).__mro__):
+        return []
+    provider = getattr(route, "dependency_overrides_provider", None)
+    return list(_walk(route.dependant, getattr(provider, "dependency_overrides", {})))
+
+
+def reads_only_parameters(route: Any) -> bool:
+    """Whether FastAPI alone reads the request. A route class of the app's may read it too."""
+    return is_own(getattr(type(_declared(route)), "get_route_handler", None))
+
+
+def kind(route: Any) -> str:
+    return type(_declared(route)).__name__
 
 
 def copy_of_response(response: Response) -> Response:
@@ -152,6 +209,36 @@ def copy_of_response(response: Response) -> Response:
     return response
 
 
-def is_own(thing: Any) -> bool:
-    """Whether a class or function is the framework's own."""
-    return str(getattr(thing, "__module__", "")).startswith(_OWN)
+def _walk(node: Any, overrides: Mapping[Any, Any]) -> Iterator[Dependency]:
+    from fastapi.security.base import SecurityBase  # noqa: PLC0415 (FastAPI is optional)
+
+    yield Dependency(
+        node.call,
+        isinstance(node.call, SecurityBase),
+        bool(getattr(node, "own_oauth_scopes", None) or getattr(node, "security_scopes", None)),
+        bool(node.request_param_name or node.http_connection_param_name),
+        {field.name: field.field_info for field in node.header_params},
+        {field.name: field.field_info for field in node.cookie_params},
+        {field.alias: field.field_info for field in node.path_params},
+    )
+    for child in node.dependencies:
+        yield from _walk(child, overrides)
+    if overrides and node.call in overrides:
+        from fastapi.dependencies.utils import get_dependant  # noqa: PLC0415
+
+        other = {call: instead for call, instead in overrides.items() if call is not node.call}
+        yield from _walk(get_dependant(path=node.path, call=overrides[node.call]), other)
+
+
+def _declared(route: Any) -> Any:
+    return getattr(route, "original_route", route)
+
+
+def _put_back(owner: Any, name: str, ours: Any, original: Any) -> None:
+    """Undo a change, unless another library has since built on it."""
+    if vars(owner).get(name) is not ours:
+        return
+    if original is None:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)

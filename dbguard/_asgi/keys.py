@@ -5,10 +5,9 @@ from operator import itemgetter
 from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
-from dbguard._asgi import dependencies
-from dbguard._asgi.discovery import Endpoint
-from dbguard._asgi.index import outer_root
+from dbguard._asgi.inputs import Inputs
 from dbguard._asgi.page import MOST_VARY
+from dbguard._asgi.route import Route
 from dbguard._cache.keys import Databases, KeyWriter, Uncacheable
 from dbguard._cache.source import Source
 from dbguard._core.settings import Per
@@ -28,20 +27,21 @@ key in Redis, where another version's page serves as a stale copy.
 class Keys:
     def __init__(
         self,
-        endpoint: Endpoint,
+        route: Route,
+        inputs: Inputs,
         vary: frozenset[bytes],
         per: Per | None,
         source: Source,
         databases: Databases,
     ) -> None:
-        self._endpoint, self._per, self._source, self._databases = endpoint, per, source, databases
-        self.headers = _ALWAYS | vary | dependencies.declared_headers(endpoint)
+        self._route, self._per, self._source, self._databases = route, per, source, databases
+        self.headers = _ALWAYS | vary | inputs.headers
         """The headers in the key. Those that a response names in its `Vary` are added."""
         self._most_headers = len(self.headers) + MOST_VARY
-        self._cookies = sorted(dependencies.declared_cookies(endpoint))
+        self._cookies = inputs.cookies
         self.unsettled = False
         """The route's own code has been seen to change what `per=` returns, so no key is safe."""
-        self._more = bool(per or self._cookies or not endpoint.by_path)
+        self._more = bool(per or self._cookies or route.number is not None)
         self._route_version = f"{source.lane.name} {source.version.decode()}"
 
     def of(self, scope: Scope, routed: bool = True) -> Key | None:
@@ -61,7 +61,7 @@ class Keys:
         return (
             self._route_version,
             scope.get("scheme", "http"),
-            outer_root(scope, self._endpoint.depth) if routed else scope.get("root_path", ""),
+            self._route.endpoint.outer_root(scope) if routed else scope.get("root_path", ""),
             scope["path"],
             scope.get("raw_path"),
             scope.get("query_string", b""),
@@ -83,8 +83,8 @@ class Keys:
             )
         sent = HTTPConnection(scope).cookies if self._cookies else {}
         found = [(f"cookie:{name}", repr(sent[name])) for name in self._cookies if name in sent]
-        if not self._endpoint.by_path:
-            found.append(("endpoint:", str(self._endpoint.number)))
+        if self._route.number is not None:
+            found.append(("endpoint:", str(self._route.number)))
         if self._per is not None:
             found.append(("per:", KeyWriter(self._databases).owner(self._per)))
         return [(name.encode(), text.encode(errors="surrogatepass")) for name, text in found]

@@ -48,51 +48,54 @@ class PageLoad:
         self.objection = "the app sent no response"
         """Why no page was stored, if none was."""
 
-    async def run(self, scope: Scope, receive: Receive) -> None:
+    async def run(self, scope: Scope, receive: Receive, send: Send | None = None) -> None:
         request, load = self._request, self._load
         request.tags, request.has_substitute = set(), load.call.has_substitute
-        request.degrade = self._refused
+        self._scope = scope
+        responder = Responder(request, send or self._record, self._refused)
         with load.running():
             try:
-                await Responder(request, True).run(self._app(scope), scope, receive, self._record)
+                await responder.run(self._app(scope), scope, receive)
             except Exception as error:
                 if caused_by_overload(error):
-                    load.refuse(Overloaded())
+                    load.refuse(request.failure or Overloaded())
                 else:
                     load.fail()
                 raise
 
-    async def run_apart(self, scope: Scope, receive: Receive) -> None:
+    async def run_apart(self, client: "HttpRequest", scope: Scope, receive: Receive) -> None:
         """Run in a task, which goes on for the cache if the client takes another answer."""
-        cache, load, send = self._public.cache, self._load, self._send
+        cache, load, own, send = self._public.cache, self._load, self._request, self._send
         task = cache.spawn(self.run_quietly(scope, receive), copy_context())
         task.add_done_callback(lambda _: load.end(ran=False))  # It may never have started.
         try:
             await cache.wait(load, load.call)
         except Overloaded as refusal:
             assert send is not None
-            self._leave()
+            self._send, client.stored = None, own.stored
             await self._public.degrade(load.call, scope, receive, send, refusal)
         except asyncio.CancelledError:
-            self._leave()
+            self._send = None
             raise
         else:
-            await task
+            try:
+                await task
+            finally:
+                client.outcome, client.stored = own.outcome, own.stored
 
     async def run_quietly(self, scope: Scope, receive: Receive | None) -> None:
         """Run for a client that may not be there, so log what only a server would have seen."""
-        if self._send is None:
-            self._leave()
         try:
-            await self.run({**scope}, self.receiver(receive))
+            await self.run_alone(scope, receive)
         except Exception as error:
             if self._send is not None:
                 raise
-            if self._load.entry is None or self._load.entry.value:
+            unshared = self._load.entry is not None and not self._load.entry.value
+            if not (unshared or self._load.refusal):
                 self._request.route.log.problem("a load that had no client failed", error)
 
-    def receiver(self, receive: Receive | None) -> Receive:
-        """The client may leave early, and that must not end a load which others wait for."""
+    async def run_alone(self, scope: Scope, receive: Receive | None) -> None:
+        """Run in the load's own context. If its client leaves, others may still wait for it."""
         asked = False
 
         async def receive_late() -> Message:
@@ -103,10 +106,7 @@ class PageLoad:
             await self._load.ended.wait(self._load.call.parker())
             return await receive() if receive and self._send else {"type": "http.disconnect"}
 
-        return receive_late
-
-    def _leave(self) -> None:
-        self._send, self._request.outcome = None, ""
+        await self._request.run(self.run, {**scope}, receive_late, self._record)
 
     def _app(self, scope: Scope) -> ASGIApp:
         """The endpoint with the app's exception handlers, which a class-based one would lack."""
@@ -115,7 +115,9 @@ class PageLoad:
             for key, handler in getattr(scope.get("app"), "exception_handlers", {}).items()
             if key not in (500, Exception)
         }
-        return ExceptionMiddleware(self._request.route.hook.app, handlers)
+        hook = self._request.route.hook
+        assert hook is not None
+        return ExceptionMiddleware(hook.app, handlers)
 
     async def _handle(self, handler: Callable[..., Any], *arguments: Any) -> Any:
         self._by_handler = True
@@ -158,14 +160,13 @@ class PageLoad:
         if status in OUTAGES:
             load.end()
             if self._send is not None and (copy := public.cache.copy_of(load.call.key)):
-                send, scope = self._send, request.scope or {}
-                self._leave()
-                await public.send_copy(copy, scope, send)
+                send, self._send = self._send, None
+                await public.send_copy(copy, self._scope, send)
         elif request.degraded or (request.failure and not (request.recovered and status >= 400)):
             self.objection = "it was made without an answer from the database"
         elif status >= 500:
             load.fail()
-        elif status == 304 or (request.is_head and public.sees_method):
+        elif status == 304 or (self._scope["method"] == "HEAD" and public.sees_method):
             pass  # This answers only this request, and says nothing about the page.
         elif self._by_handler and not public.declared_per:
             await self._keep(PASS, "an exception handler makes it. Give its Public a per=")
@@ -183,14 +184,14 @@ class PageLoad:
             await self._keep(page)
         self._load.end()
         stored = self._load.entry is not None
-        request.outcome = request.outcome and ("loaded" if stored else "served")
+        request.outcome = "loaded" if stored else "served"
         if self._send is not None:
             etag = page.etag if stored else None
             if etag is not None and b"etag" not in dict(headers):
                 headers = [*headers, (b"etag", etag)]
             cache_status = (b"cache-status", self._forward + b"; stored") if stored else BYPASS
             whole = Page(status, [*headers, cache_status], body, etag)
-            await whole.send(request.scope or {}, self._send)
+            await whole.send(self._scope, self._send)
 
     async def _keep(self, page: Page, objection: str = "") -> None:
         """End the load. Storing `PASS` replaces the old page, and spares callers a wait."""
@@ -203,7 +204,7 @@ class PageLoad:
                     public.keys.unsettled = True
                     load.fail()
             elif page or not load.replaces:
-                tags = {*(self._request.tags or ()), *public.url_tags(self._request.path)}
+                tags = {*(self._request.tags or ()), *public.url_tags(self._scope["path"])}
                 await load.keep(loaded(page, tuple(tags)))
         except Uncacheable as reason:
             self.objection = str(reason)

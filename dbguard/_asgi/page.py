@@ -15,6 +15,7 @@ from starlette.types import Scope, Send
 from dbguard._asgi.answers import Headers, send_whole
 from dbguard._cache.entry import MISSES, Loaded
 from dbguard._core.policy import CREDENTIALS
+from dbguard._core.tags import digest
 
 MOST_VARY = 32
 """The most headers that a page may vary by and still be cached."""
@@ -44,6 +45,11 @@ def _listed(headers: Iterable[Sequence[bytes]], name: bytes) -> frozenset[bytes]
         for part in value.lower().split(b",")
         if (item := part.partition(b"=")[0].strip())
     )
+
+
+def url_tag(path: str) -> str:
+    """The tag by which a write to a URL invalidates its pages."""
+    return digest(f"\nurl {path}")
 
 
 def size_of(headers: Iterable[tuple[bytes, bytes]]) -> int:

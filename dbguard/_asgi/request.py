@@ -1,227 +1,309 @@
-"""One request, and the inner piece of the middleware, which stands in for its endpoint."""
+"""The record of one request, from the middleware to the end of its response."""
 
+import asyncio
 import contextlib
-import weakref
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, Any
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._adapters import opentelemetry
-from dbguard._asgi.bodies import Recorder
+from dbguard._asgi import responder
+from dbguard._asgi.answers import Held, marked, through
 from dbguard._asgi.callers import default_caller, is_secret, keys_of, number_of
-from dbguard._asgi.hangups import Inbox
-from dbguard._asgi.public import url_tag
-from dbguard._asgi.responder import Responder
+from dbguard._asgi.frameworks import REQUEST, Hook
+from dbguard._asgi.inbox import Inbox
+from dbguard._asgi.page import url_tag
 from dbguard._asgi.route import Route
-from dbguard._asgi.table import Hook, Table
-from dbguard._cache.filter.lookups import Doubts, learn
-from dbguard._core.context import RequestContext
-from dbguard._core.errors import Overloaded
+from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded, caused_by_overload
+from dbguard._core.policy import SAFE, WEBSOCKET, Tier
 from dbguard._core.route_state import RouteState
+from dbguard._core.tasks import new_number
 from dbguard._core.waiting import TaskParker
 
-_SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY"})
+if TYPE_CHECKING:
+    from dbguard._asgi.table import Table
+
+_LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
+_HANDSHAKES = frozenset({"websocket.accept", "websocket.close", "websocket.http.response.start"})
+
+
+class _FromRoute:
+    """An attribute that the route's hook sets. If it is read sooner, the route is looked up."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, request: "HttpRequest", _: type) -> Any:
+        request.find_route()
+        return vars(request)[self._name]
 
 
 class HttpRequest(RequestContext):
     """The context of an HTTP request, or of a websocket, whose handshake counts as a GET."""
 
-    degrade: Callable[[Scope, Receive, Send, Overloaded], Awaitable[None]] | None = None
-    """For a page's load: what answers after a refusal, in place of `Route.degrade`."""
-    _watched = False
-    _caller: int | None = None
-    _body = b""
-    """The start of a JSON body, if the request had to queue at the door."""
-    _given: str | None = None
+    route: Route = _FromRoute()  # type: ignore[assignment]
+    route_state: RouteState = _FromRoute()  # type: ignore[assignment]
+    stage: RouteState | None = _FromRoute()  # type: ignore[assignment]
+    started = False
+    """It has passed the door."""
+    final = False
+    """Its handler may have had effects, so dbguard must not answer in the app's place."""
+    outcome = "served"
+    has_client = True
+    status = 0
+    """The status that has been sent to the server, if any."""
+    given: str | None = None
     """The caller's name according to `Guard(caller=)`, if that gave one."""
+    body = b""
+    """The start of a JSON body, if the request had to queue at the door."""
+    _routed = _watched = False
+    _caller: int | None = None
+    _inbox: Inbox | None = None
+    _held: Held | None = None
 
-    def __init__(self, table: Table, route: Route, scope: Scope) -> None:
-        RequestContext.__init__(self, route.state)
-        self.table, self.route = table, route
-        self.path, self._method = scope["path"], scope.get("method", "GET")
-        self.unsafe = self._method not in _SAFE
-        self.opened = self.started = False
-        """Its context has been opened, and its handler has started."""
-        self.scope: Scope | None = None
-        """Set only while the request is open, since the scope refers back to this object."""
-        self.from_server: Receive | None = None
-        self._inbox: Inbox | None = None
-        self.outcome = "served"
-        """The outcome to count at the end. Empty if dbguard has answered, and counted that."""
+    def __init__(self, table: "Table", scope: Scope) -> None:
+        self.table, self.owner = table, new_number()
+        self.scope: Scope | None = scope
+        """None once the request has ended, since the scope refers back to this object."""
+        self._root_path = scope.get("root_path", "")
+
+    async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the app, and answer for it if a refusal comes out that nobody has handled."""
+        token, scope[REQUEST] = current.set(self), self
+        self.task, self._receive, self._send = asyncio.current_task(), receive, send
+        self.markable = scope["type"] == "http"
+        try:
+            await app(scope, self.receive if scope.get("method") in SAFE else receive, self.send)
+            if self._held is not None:
+                await self._held.release()
+        except Exception as error:
+            if not await self._answer_for(error, scope, receive, send):
+                raise
+        finally:
+            current.reset(token)
+            route, outcome = self.route, self.outcome
+            if self.started and 0 < self.status < 400 and (self.failure or not self.checkouts):
+                self.route_state.optional |= outcome in ("served", "loaded")
+            if self.stage is not self.route_state and self.stage is not None:
+                self.stage.optional = True  # Few requests have anything to do after their response.
+            self.move(None)
+            # The server's `receive` refers to the scope, so this would be left in a cycle.
+            self.scope = None
+            scope.pop(REQUEST, None)
+            if self._inbox is not None:
+                self._inbox.close()
+            if self.failure is not None and outcome == "served" and not self.recovered:
+                outcome = "failed"  # The app caught the error and answered by itself.
+            self.outcome = self.degraded or outcome
+            if self.has_client:
+                route.count(self.outcome)
 
     def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Take over from the endpoint's hook, once the request has passed all middleware."""
-        route, table = self.route, self.table
-        if hook is not route.hook or (
-            self.opened
-            and (scope["path"] != self.path or scope.get("method", "GET") != self._method)
-        ):
-            route = self._reroute(hook, scope)
-        if route.direct is None:
-            route.direct = table.is_direct(route)
+        # This and `send` are not coroutines, since every request would pay for their frames.
+        table, flags = self.table, self.table.flags
+        route = table.only.get((hook, scope.get("method", WEBSOCKET))) or table.at(hook, scope)
+        if route is None:
+            self.final = True
+            return hook.app(scope, receive, send)
+        self.follow(route, scope)
         if table.services.callers is not None:
-            self._given, self._caller = table.services.callers.of(scope), None
-        if table.traced:
-            send = opentelemetry.annotating(send, self)
-        if self.stored and route.fallback is not None and not self.unsafe:
-            self._forget_commits()
-        if route.public is None and route.existence is None and not table.flags.overridden:
-            return Responder(self, True).run(hook.app, scope, receive, send)
-        stand_in = partial(self._stand_in, hook.app)
-        if self.opened:
-            return stand_in(scope, receive, send)
-        return Responder(self, False).run(stand_in, scope, receive, send)
+            self.given, self._caller = table.services.callers.of(scope), None
+        if not route.simple or flags.overridden or flags.exhausted:
+            return responder.stand_in(self, hook.app, scope, receive, send)
+        if not self.enters_at_once(self.patient and self.is_last_chance):
+            return responder.Responder(self, send).run(hook.app, scope, receive, must_queue=True)
+        if self.patient:
+            self.start()
+        self.started = True
+        return hook.app(scope, receive, send)
+
+    def follow(self, route: Route, scope: Scope) -> None:
+        """Become a request to `route`. Middleware may send one to several routes in turn."""
+        self.scope = scope
+        if self._routed:
+            self.outcome = "served"
+            if route is self.route or self.stage is not self.route_state:
+                return
+            if self.door is not None:
+                self.door.leave(self, self.route_state)
+            self.deadline, self.repeatable, self.patient = None, False, self.final
+        self.route_state = self.stage = state = route.state
+        self.route, self._routed = route, True
+        if state.deadline is not None:
+            self.deadline, self.supervised = state.deadline, True
+        if route.repeatable and not self.final:
+            self.repeatable = True
+        if scope.get("method", "GET") not in SAFE:
+            self.unsafe, self.patient = True, not self.repeatable
+        if state.writes and not route.retryable:
+            self.patient = True
+
+    def find_route(self) -> None:
+        """Find the route of a request that has come to no hook, and may never do so."""
+        table, scope = self.table.site.latest(self.table), self.scope or {}
+        route = table.find(scope, self._root_path)
+        if not self._routed:  # Another thread may have been quicker.
+            self.follow(route, scope)
+            if route.hook is None or table is not self.table:
+                self.start()  # No hook will say when its handler starts, if it has not already.
+
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether the request must have its turn at the door, even if it may need no connection."""
+        return self.patient and self.refusable and (self.unsafe or self.repeatable)
+
+    def start(self) -> None:
+        self.started = True
+        if self.patient and not self.repeatable:
+            self.final = True
+            self.refusable &= not self.unsafe
 
     @property
     def replaceable(self) -> bool:
         """Whether dbguard may still answer "try again", since nothing can have been done."""
         stored = self.stored or (self.unsafe and self.committed_call)
-        return not (stored or self.started) and self.table.flags.enforcing
+        return not (stored or self.final) and self.table.flags.enforcing
 
-    @property
-    def is_head(self) -> bool:
-        return bool(self._method == "HEAD")
+    def answered(self, how: str) -> None:
+        """Note that dbguard answers in the endpoint's place."""
+        self.outcome, self.degraded = how, "" if how in ("hit", "loaded") else how
+
+    def note_write(self, *, stored: bool) -> None:
+        super().note_write(stored=stored)
+        if self.started:  # What middleware writes ahead of the door says nothing about the route.
+            self.route.state.writes = True
+
+    def divert(self, state: RouteState) -> None:
+        """Move the request to the lane of `state`, unless its response has ended."""
+        if self.stage is self.route_state:
+            self.route_state = self.stage = state
 
     def for_load(self, scope: Scope) -> "HttpRequest":
         """A context for the same request, in which a page's load may outlast the response."""
-        twin = HttpRequest(self.table, self.route, scope)
-        twin._given = self._given
+        twin = LoadRequest(self.table, scope)
+        twin.follow(self.route, scope)
         twin.divert(self.route_state)
+        twin.given = self.given
         return twin
+
+    def send(self, message: Message) -> Awaitable[None]:
+        kind = message["type"]
+        if kind == "http.response.start":
+            status = self.status = message["status"]
+            usual = self.failure is None and self.receipt is None and status != 500
+            if not usual or self.degraded or self.route.invalidates:
+                return self._send_start(message)
+            self.refusable = self.markable = False
+        elif kind in _LAST_PARTS:
+            if self._held is None and not message.get("more_body") and self.stage is not None:
+                self.move(after := self.route_state.after)
+                if (after.door or not after.optional) and self.table.flags.enforcing:
+                    return self._send_and_queue(message)
+        elif kind in _HANDSHAKES:
+            self.status, self.refusable = 101, False
+        return self._send(message)
+
+    def begin_response(self, start: Message) -> Message:
+        """Return the first message of the response, marked if the answer is degraded.
+
+        This may be called both inside and outside middleware, which may overwrite `no-store`.
+        """
+        if self.markable and start["status"] < 400:
+            if self._answers_without_database():
+                self.degraded = self.degraded or "fallback"
+            if self.route.invalidates and self.started and self.scope is not None:
+                self.table.services.invalidations.invalidate((url_tag(self.scope["path"]),))
+        self.refusable = self.markable = False
+        if not self.degraded:
+            return start
+        return {**start, "headers": marked(start.get("headers", ()), self.degraded)}
+
+    async def receive(self) -> Message:
+        self._inbox = self._inbox or Inbox(self._receive)
+        return await self._inbox()
+
+    def watch_client(self) -> None:
+        shared = self.tags is not None  # Other clients may be waiting for a page's load.
+        if not (self._watched or self.unsafe or shared) and self.markable and self.task:
+            self._watched = True
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                self.task.get_loop().call_soon_threadsafe(self._listen)
 
     def identity(self) -> tuple[int | None, tuple[int, ...]]:
         if (scope := self.scope) is None:
             return self._caller, ()
         if self._caller is None:
-            self._caller = number_of(
-                default_caller(scope)[0] if self._given is None else self._given
-            )
-        return self._caller, keys_of(scope, self._body)
+            self._caller = number_of(default_caller(scope)[0] if self.given is None else self.given)
+        return self._caller, keys_of(scope, self.body)
 
     def caller_name(self) -> str | None:
         if (scope := self.scope) is None:
             return None
-        given = self._given
+        given = self.given
         who, secret = default_caller(scope) if given is None else (given, is_secret(given, scope))
         return self.table.flags.name_of(who, secret=secret) if who else None
 
-    async def receive(self) -> Message:
-        return await self._open_inbox().receive()
+    def _answers_without_database(self) -> bool:
+        """Whether the app has caught a failure and made do, rather than retried or failed over."""
+        if self.failure is None or not self.replaceable:
+            return False
+        if self.failure.reason == "unreachable" and self.lane.tier is not Tier.PROTECTED:
+            return False  # It may have turned to a database that is not guarded.
+        return not self.recovered or self.failed_statement is not None
 
-    def watch_client(self) -> None:
-        shared = self.tags is not None  # Other clients may be waiting for a page's load.
-        if (
-            not (self._watched or self.unsafe or shared)
-            and self.from_server
-            and (task := self.task)
-        ):
-            self._watched = True
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                task.get_loop().call_soon_threadsafe(self._listen)
+    async def _send_start(self, start: Message) -> None:
+        # The framework sends its 500 for an unhandled exception first, and then raises that.
+        failed = self.failure is not None or caused_by_overload(sys.exception() or Exception())
+        if start["status"] == 500 and failed and self.replaceable:
+            self._send = self._held = Held(self._send)
+        start = self.begin_response(start)
+        if (receipt := self.receipt) is not None:
+            self.receipt = None  # The next request may reach any worker, so all must have it.
+            await receipt.wait(TaskParker())
+        await self._send(start)
 
-    def divert(self, state: RouteState) -> None:
-        """Move the request to the lane of `state`, unless its response has ended."""
-        if self.stage is self.route_state:
-            self.route_state, self.stage = state, state
+    async def _send_and_queue(self, message: Message) -> None:
+        """Send the last message, then queue, so that background tasks do not wait in threads."""
+        await self._send(message)
+        if not self.enters_at_once(False):
+            await self.queue_up(False, TaskParker())
 
-    @property
-    def is_last_chance(self) -> bool:
-        """Whether the request cannot be refused once it has passed the door."""
-        return self.unsafe and self.refusable and not self.route.reads
-
-    async def admit(self, scope: Scope, receive: Receive) -> None:
-        """Queue at the door, or raise `Overloaded`."""
-        if self.table.flags.exhausted:
-            if self.is_last_chance:
-                self.refuse_as_exhausted()
-            return
-        if isinstance(receive, Recorder):
-            self._body = await receive.peek(scope)
-        await self.queue_up(self.is_last_chance, TaskParker())
-
-    def start(self) -> None:
-        if not self.route.reads and self.table.flags.enforcing:
-            self.started, self.refusable = True, False
-
-    def outdate_page(self) -> None:
-        self.table.services.invalidations.invalidate((url_tag(self.path),))
-
-    def end(self) -> None:
-        if (stage := self.stage) is not self.route_state and stage is not None:
-            stage.optional = True  # Few requests have anything to do after their response.
-        self.move(None)
-        self.scope = None
-        if self._inbox is not None:
-            self._inbox.close()
-        if self.failure is not None and self.outcome == "served" and not self.recovered:
-            self.outcome = "failed"  # The app caught the error and answered by itself.
-        if self.outcome:
-            self.route.count(self.outcome)
-
-    def _forget_commits(self) -> None:
-        """What middleware has committed, as a sign-in may, does not cost a read its fallback."""
-        if not self.table.services.databases.has_changes():
-            self.wrote, self.stored, self.refusable = False, False, True
-
-    def _open_inbox(self) -> Inbox:
-        if self._inbox is None:
-            self._inbox = Inbox(cast(Receive, self.from_server), partial(_left, weakref.ref(self)))
-        return self._inbox
+    async def _answer_for(
+        self, error: Exception, scope: Scope, receive: Receive, send: Send
+    ) -> bool:
+        """Send a 503 or a fixed fallback in place of an exception, if that tells no lie."""
+        route, held, is_http = self.route, self._held, scope["type"] == "http"
+        unsent = not (self.status and is_http) or (held is not None and not held.released)
+        if not (unsent and self.has_client and self.replaceable and caused_by_overload(error)):
+            if self.outcome != "refused":
+                self.outcome, self.degraded = "failed", ""
+            if held is not None:
+                await held.release()
+            return False
+        failure = error if isinstance(error, Overloaded) else self.failure or Overloaded()
+        if is_http:
+            cors = [link for link in route.links() if isinstance(link, CORSMiddleware)]
+            answer = partial(route.degrade, failure=failure, arrived=False)
+            await through(cors, answer)(scope, receive, send)
+        else:
+            await route.turn_away(scope, receive, send, failure, accepted=bool(self.status))
+        return True
 
     def _listen(self) -> None:
         if self.scope is not None and self.refusable and self.table.flags.enforcing:
-            self._open_inbox().listen()
+            self._inbox = self._inbox or Inbox(self._receive)
+            self._inbox.listen(self._client_left)
 
-    def _is_shut_out(self) -> bool:
-        flags = self.table.flags
-        applies = bool(flags.degraded_callers) and not self.route.exempt
-        return applies and flags.shuts_out(self.caller_name())
-
-    def _reroute(self, hook: Hook, scope: Scope) -> Route:
-        """Switch to the route that the router picked, after middleware rewrote the request."""
-        self.route = route = self.table.at(hook, scope)
-        self.path, self.unsafe = scope["path"], scope.get("method", "GET") not in _SAFE
-        if self.stage is self.route_state:
-            self.move(route.state)
-            self.started, self.refusable = False, not self.stored
-            self.route_state, self.deadline = route.state, route.state.deadline
-            self.supervised |= self.deadline is not None
-        return route
-
-    async def _stand_in(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        route, public = self.route, self.route.public
-        if not self.table.flags.enforcing:
-            return await Responder(self, True).run(app, scope, receive, send)
-        if self.table.degraded(route) or self._is_shut_out():
-            self.outcome, self.refusable = "", False
-            if public is None or not await public.without_load(scope, send):
-                await route.degrade(scope, receive, send)
-            return None
-        if public is not None and (replay := public.replay(scope, send, self)) is not None:
-            self.outcome, self.refusable = "", False
-            return await replay
-        parameters = scope.get("path_params", {})
-        if route.existence and (doubts := route.existence.doubts(route.values(parameters))):
-            self.divert(route.state.unknown_keys)
-            send = _learning(doubts, send)
-        if public is not None:
-            return await public.serve(self, scope, receive, send)
-        return await Responder(self, True).run(app, scope, receive, send)
+    def _client_left(self) -> None:
+        self.gone = self.refusable
 
 
-def _left(reference: "weakref.ref[HttpRequest]") -> None:
-    if (request := reference()) is not None and request.refusable:
-        request.gone = True
+class LoadRequest(HttpRequest):
+    """The context of a page's load that runs in a task of its own. It answers to no client."""
 
-
-def _learning(doubts: Doubts, send: Send) -> Send:
-    async def send_watched(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            degraded = any(name == b"x-dbguard" for name, _ in message.get("headers", ()))
-            if not degraded and (message["status"] < 300 or message["status"] == 304):
-                learn(doubts)
-        await send(message)
-
-    return send_watched
+    has_client = False

@@ -1,201 +1,167 @@
-"""Runs part of the app for a request, and answers in its place if the request was refused."""
+"""Stands in for an endpoint: queues at the door, and gives a cached or degraded answer."""
 
 import asyncio
-from collections.abc import Awaitable
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._asgi.answers import marked, through
-from dbguard._asgi.bodies import LARGEST_KEPT, Recorder
-from dbguard._asgi.services import REQUEST
-from dbguard._core.context import current
-from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
+from dbguard._adapters import opentelemetry
+from dbguard._asgi.answers import Held
+from dbguard._asgi.inbox import Inbox
+from dbguard._cache.filter.lookups import Doubts, learn
+from dbguard._core.errors import Overloaded, caused_by_overload
 from dbguard._core.waiting import TaskParker
 
 if TYPE_CHECKING:
     from dbguard._asgi.request import HttpRequest
 
-_LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
-_HANDSHAKES = frozenset({"websocket.accept", "websocket.close", "websocket.http.response.start"})
+Refuse = Callable[[Scope, Receive, Send, Overloaded], Awaitable[None]]
+
+
+async def stand_in(
+    request: "HttpRequest", app: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Apply the operator's controls, and whatever was declared about the request's route."""
+    route, table, public = request.route, request.table, request.route.public
+    if table.traced:
+        send = opentelemetry.annotating(send, request)
+    if not table.flags.enforcing:
+        return await Responder(request, send).run(app, scope, receive)
+    if table.flags.overridden and _is_degraded(request):
+        if public is None or not await public.without_load(scope, send):
+            await route.degrade(scope, receive, send, Overloaded())
+        return None
+    if public is not None and (replay := public.replay(scope, send, request)) is not None:
+        return await replay
+    # What middleware has committed, as a sign-in may, does not cost a read its fallback.
+    signed_in = request.stored and route.fallback and not (request.unsafe or request.started)
+    if signed_in and not table.services.databases.has_changes():
+        request.wrote, request.stored, request.refusable = False, False, True
+    parameters = scope.get("path_params", {})
+    if route.existence and (doubts := route.existence.doubts(route.values(parameters))):
+        request.divert(route.state.unknown_keys)
+        send = _learning(doubts, send)
+    if public is not None:
+        return await public.serve(request, app, scope, receive, send)
+    return await Responder(request, send).run(app, scope, receive)
 
 
 class Responder:
-    """Runs the app, and replaces its response if the request's context shows a refusal.
+    """Takes a request through the door and its endpoint.
 
-    The response alone does not tell, since apps turn exceptions into 500s, 400s and empty 200s. An
-    error response that follows a refusal is held back until the app has returned. A dependency may
-    still commit on its way out, and then the app's answer must stand.
-
-    A request has one responder around its endpoint, and another around any middleware. The
-    outermost opens the request's context and ends it.
+    If the route has a stale copy or a fallback, that replaces whatever error the endpoint makes of
+    a refusal. Any other route's errors go their usual way.
     """
 
-    __slots__ = ("_at_endpoint", "_held", "_held_size", "_opens", "_request", "_send", "_status")
+    def __init__(self, request: "HttpRequest", send: Send, refuse: Refuse | None = None) -> None:
+        self._request, self._send = request, send
+        self._refuse = refuse or request.route.refuse
+        self._held: Held | None = None
+        self._responding = False
 
-    def __init__(self, request: "HttpRequest", at_endpoint: bool) -> None:
-        self._request, self._at_endpoint = request, at_endpoint
-        self._opens, request.opened = not request.opened, True
-        self._status = 0
-        self._held: list[Message] | None = None
-
-    async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        request, self._send = self._request, send
-        token = None
-        if self._opens:
-            token, request.scope = current.set(request), scope
-            request.markable = scope["type"] == "http"
-            if not request.unsafe and scope["type"] == "http":
-                request.from_server, receive = receive, request.receive
-        elif self._at_endpoint:
-            request.scope = scope  # Middleware may have replaced the scope.
+    async def run(
+        self, app: ASGIApp, scope: Scope, receive: Receive, *, must_queue: bool = False
+    ) -> None:
+        request, send, fallback = self._request, self._send, self._request.route.fallback
+        if request.unsafe:
+            receive = Inbox(receive, keeps=bool(fallback and fallback.reads_request))
+        # Middleware may run the endpoint in another task.
         outer_task, request.task = request.task, asyncio.current_task()
         try:
-            try:
-                if self._at_endpoint:
-                    flags, unsafe = request.table.flags, request.unsafe
-                    keeps = unsafe and bool((own := request.route.fallback) and own.reads_request)
-                    last_chance = unsafe and request.is_last_chance
-                    # A read must pass any middleware of its route's own before it is refused.
-                    queues = (
-                        flags.enforcing
-                        and (last_chance or request.route.inside)
-                        and (flags.exhausted or not request.enters_at_once(last_chance))
-                    )
-                    if keeps or (queues and unsafe):
-                        receive = Recorder(receive, keeps=keeps)
-                    if queues:
-                        await request.admit(scope, receive)
-                    if unsafe:
-                        request.start()
-                await app(scope, receive, self.send)
-            except Exception as error:
-                if not await self._replaces(error, scope):
-                    raise
-            else:
-                if self._held is None:
-                    if (
-                        self._at_endpoint
-                        and self._status < 400
-                        and (request.failure or not request.checkouts)
-                    ):
-                        request.route_state.optional = True
-                    return
-                if not self._may_answer():
-                    await self._release()
-                    return
-            finally:
-                request.task = outer_task
-            await self._degrade(scope, receive.replay if isinstance(receive, Recorder) else receive)
+            refusal = await self._pass_door(scope, receive, must_queue)
+            refusal = refusal or await self._run_endpoint(app, scope, receive)
         finally:
-            if token is not None:
-                current.reset(token)
-                # The server's `receive` refers to the scope, so this would be left in a cycle.
-                scope.pop(REQUEST, None)
-                request.end()
+            request.task = outer_task
+        if refusal is not None:
+            replay = receive.replay if isinstance(receive, Inbox) else receive
+            await self._refuse(scope, replay, send, refusal)
 
-    def send(self, message: Message) -> Awaitable[None]:
-        # Not a coroutine itself: most messages need only a look, and this saves a frame for each.
-        kind, request = message["type"], self._request
-        if self._held is not None:
-            return self._hold(self._held, message)
-        if kind == "http.response.start":
-            status = message["status"]
-            if request.failure is not None:
-                if self._follows_refusal(status):
-                    self._held, self._held_size = [], 0
-                    return self._hold(self._held, message)
-                if status < 400 and request.replaceable:
-                    request.degraded = request.degraded or "fallback"  # The app's own fallback.
-            if request.degraded or not request.outcome:
-                message = self._marked(message)
-            self._status = status
-            request.refusable = request.markable = False
-            if request.route.invalidates and self._at_endpoint and status < 400:
-                request.outdate_page()
-            if request.receipt is not None:
-                return self._send_once_invalidated(message)
-        elif kind in _LAST_PARTS:
-            if self._opens and not message.get("more_body") and request.stage is not None:
-                request.move(after := request.route_state.after)
-                if (after.door or not after.optional) and request.table.flags.enforcing:
-                    return self._send_and_queue(message)
-        elif kind in _HANDSHAKES:
-            self._status, request.refusable = 101, False
+    async def _pass_door(
+        self, scope: Scope, receive: Receive, must_queue: bool
+    ) -> Overloaded | None:
+        request, flags = self._request, self._request.table.flags
+        last_chance = request.is_last_chance
+        # A read must pass any middleware of its route's own before it is refused.
+        if not flags.enforcing or not (last_chance or request.route.inside):
+            return None
+        try:
+            if flags.exhausted:
+                if request.patient and request.refusable:
+                    request.refuse_as_exhausted()
+            elif must_queue or not request.enters_at_once(last_chance):
+                if isinstance(receive, Inbox):
+                    request.body = await receive.peek(scope)
+                await request.queue_up(last_chance, TaskParker())
+        except Exception as error:  # The door may have tried to connect, and got a driver's error.
+            if not caused_by_overload(error):
+                raise
+            return _refusal(error, request)
+        return None
+
+    async def _run_endpoint(
+        self, app: ASGIApp, scope: Scope, receive: Receive
+    ) -> Overloaded | None:
+        request = self._request
+        request.start()
+        try:
+            await app(scope, receive, self._pass_on)
+        except Exception as error:
+            # The response to an `HTTPException` may be made further out.
+            answers = isinstance(error, HTTPException) and self._follows_refusal(error.status_code)
+            if (answers or caused_by_overload(error)) and self._may_replace():
+                return _refusal(error, request)
+            await self._release()
+            raise
+        if self._held is not None and self._may_replace():
+            return request.failure or Overloaded()
+        await self._release()
+        return None
+
+    def _pass_on(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            if self._follows_refusal(message["status"]) and self._may_replace():
+                self._send = self._held = Held(self._send)
+            else:
+                self._responding, message = True, self._request.begin_response(message)
         return self._send(message)
 
     def _follows_refusal(self, status: int) -> bool:
         request = self._request
-        open_ = request.failure and self._may_answer() and not self._status
-        return bool(open_) and status >= (500 if request.recovered else 400)
+        return request.failure is not None and status >= (500 if request.recovered else 400)
 
-    def _may_answer(self) -> bool:
-        """Whether dbguard may replace the app's answer here.
-
-        Middleware commits after any response, so after a write it must be left to see the error.
-        """
-        return self._request.replaceable and (self._opens or not self._request.wrote)
-
-    def _marked(self, message: Message) -> Message:
-        """Mark a degraded response. Middleware may have overwritten even dbguard's `no-store`."""
-        request, headers = self._request, message.get("headers", ())
-        how = next(
-            (value.decode() for name, value in headers if name == b"x-dbguard"), request.degraded
-        )
-        if request.outcome:
-            request.outcome = how
-        return {**message, "headers": marked(headers, how)} if how else message
-
-    async def _replaces(self, error: Exception, scope: Scope) -> bool:
-        request = self._request
-        refused = caused_by_overload(error)
-        if isinstance(error, HTTPException) and not refused:  # Its response is made further out.
-            return self._follows_refusal(error.status_code)
-        if refused and self._may_answer() and (not self._status or scope["type"] == "websocket"):
-            request.failure = request.failure or (
-                copy_of(error) if isinstance(error, Overloaded) else Overloaded()
-            )
-            return True
-        request.outcome = request.outcome and "failed"
-        await self._release()
-        return False
-
-    async def _degrade(self, scope: Scope, receive: Receive) -> None:
-        request, route = self._request, self._request.route
-        failure, request.failure = request.failure or Overloaded(), None
-        request.outcome, request.refusable = "", False
-        if scope["type"] == "websocket":
-            accepted = bool(self._status)
-            return await route.turn_away(scope, receive, self._send, failure, accepted=accepted)
-        if self._at_endpoint:
-            return await (request.degrade or route.degrade)(scope, receive, self._send, failure)
-        answer: ASGIApp = partial(route.degrade, failure=failure, arrived=False)
-        answer = through([x for x in route.links() if isinstance(x, CORSMiddleware)], answer)
-        return await answer(scope, receive, self._send)
-
-    async def _send_once_invalidated(self, message: Message) -> None:
-        """Send once all workers have the invalidation, as the next request may reach any one."""
-        receipt, self._request.receipt = self._request.receipt, None
-        await receipt.wait(TaskParker())
-        await self._send(message)
-
-    async def _send_and_queue(self, message: Message) -> None:
-        """Send the last message, then queue, so that background tasks do not wait in threads."""
-        await self._send(message)
-        if not self._request.enters_at_once(False):
-            await self._request.queue_up(False, TaskParker())
-
-    async def _hold(self, held: list[Message], message: Message) -> None:
-        held.append(message)
-        self._held_size += 1 + len(message.get("body", b""))
-        if self._held_size > LARGEST_KEPT:
-            await self._release()
+    def _may_replace(self) -> bool:
+        request, held = self._request, self._held
+        if self._responding or (held is not None and held.released):
+            return False
+        # Middleware may commit after any response, so after a write it must see the error.
+        uncommitted = request.wrote and request.route.middleware
+        substitute = request.route.fallback is not None or request.has_substitute
+        return substitute and request.replaceable and not uncommitted
 
     async def _release(self) -> None:
-        held, self._held = self._held, None
-        for message in held or ():
-            self._status = message.get("status", self._status)
-            await self._send(message)
+        if self._held is not None:
+            await self._held.release()
+
+
+def _refusal(error: Exception, request: "HttpRequest") -> Overloaded:
+    return error if isinstance(error, Overloaded) else request.failure or Overloaded()
+
+
+def _is_degraded(request: "HttpRequest") -> bool:
+    """Whether the operator has degraded the request's route or its caller."""
+    route, flags = request.route, request.table.flags
+    by_caller = bool(flags.degraded_callers) and not route.exempt
+    return request.table.degraded(route) or (by_caller and flags.shuts_out(request.caller_name()))
+
+
+def _learning(doubts: Doubts, send: Send) -> Send:
+    async def send_watched(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            degraded = any(name == b"x-dbguard" for name, _ in message.get("headers", ()))
+            if not degraded and (message["status"] < 300 or message["status"] == 304):
+                learn(doubts)
+        await send(message)
+
+    return send_watched

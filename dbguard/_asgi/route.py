@@ -1,4 +1,4 @@
-"""One method of one route: its lanes, its policy and its degraded answers."""
+"""One method of one route: its lane, what was declared about it, and its degraded answers."""
 
 import contextlib
 import re
@@ -11,20 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from dbguard._asgi import dependencies, frameworks
-from dbguard._asgi.answers import (
-    PROBLEM,
-    Answer,
-    Headers,
-    Ready,
-    marked,
-    retry_after,
-    send_whole,
-)
+from dbguard._asgi import frameworks
+from dbguard._asgi.answers import PROBLEM, Answer, Headers, marked, retry_after, send_whole
 from dbguard._asgi.discovery import Endpoint
+from dbguard._asgi.frameworks import REQUEST, Hook
 from dbguard._cache.filter.lookups import Existence
 from dbguard._core.context import RequestContext, current
-from dbguard._core.errors import Overloaded, caused_by_overload
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.log import LogOnce
 from dbguard._core.route_state import RouteState
 
@@ -32,8 +25,6 @@ if TYPE_CHECKING:
     from dbguard._asgi.public import PublicRoute
 
 DEFAULT_REFUSAL = Answer("refusal", PROBLEM)
-REFUSED = Overloaded()
-"""Stands for a refusal that was made before the app asked for a connection."""
 
 
 class Route:
@@ -46,28 +37,33 @@ class Route:
         """Counts one request under an outcome."""
         self.endpoint = endpoint
         self.log = LogOnce(self.name)
-        self.hook: Any = None
-        """The `Hook` in front of its endpoint."""
-        self.inside = True
-        """False if the hook could not be put inside middleware of the route's own."""
-        self.direct: bool | None = False
-        """Whether no middleware precedes the endpoint. None until the first request shows that."""
+        self.number: int | None = None
+        """Tells it from other routes that the same URL may lead to, if there are any."""
+        self.hook: Hook | None = None
+        self.own_middleware: list[Any] = []
+        self.inside = False
+        """Its hook comes after all middleware. That is not so if the route's own hides its app."""
+        self.middleware = ""
+        """The name of a middleware before the endpoint that runs the app's own code, if any."""
+        self.simple = False
+        """A request that need not queue can go straight to the endpoint."""
         self.fallback: Answer | None = None
         self.public: PublicRoute | None = None
         self.existence: Existence | None = None
-        self.middleware = ""
-        """The name of a middleware before the endpoint that runs the app's own code, if any."""
         self.invalidates = False
         """A successful request to it invalidates the cached page at the same URL."""
         self.exempt = False
         """The operator's controls do not apply to it."""
-        self.reads = False
-        """Its requests count as safe until they write, whatever their method."""
+        self.retryable = False
+        self.repeatable = False
+        """It is retryable, or is protected as a read. See `RequestContext.repeatable`."""
         self._refusal = refusal
 
     def links(self) -> Iterator[Any]:
-        """Everything that a request passes on its way to the route."""
-        return (link for app in self.endpoint.apps for link in frameworks.chain(app))
+        """Everything that a request passes on its way to the endpoint."""
+        for app in self.endpoint.apps:
+            yield from frameworks.chain(app)
+        yield from self.own_middleware
 
     @property
     def parameters(self) -> list[str]:
@@ -83,19 +79,31 @@ class Route:
 
     @cached_property
     def _adapters(self) -> dict[str, TypeAdapter[Any]]:
-        return {n: TypeAdapter(kind) for n, kind in dependencies.path_types(self.endpoint).items()}
+        found = frameworks.dependencies(self.endpoint.route)
+        return {n: TypeAdapter(info.annotation) for each in found for n, info in each.path.items()}
 
-    @cached_property
-    def fixed(self) -> Ready | None:
-        """The degraded answer, if it is always the same."""
-        return (self.fallback or self._refusal).ready
+    async def refuse(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        refusal: Overloaded,
+        headers: Headers | None = None,
+    ) -> None:
+        """Answer at the door, or raise `refusal` if the app may have an answer of its own."""
+        if self.fallback is None and (self.middleware or _has_handler(scope, refusal)):
+            request = scope[REQUEST]
+            request.fail(copy_of(refusal))
+            request.outcome = "refused"
+            raise refusal
+        await self.degrade(scope, receive, send, refusal, headers)
 
     async def degrade(
         self,
         scope: Scope,
         receive: Receive,
         send: Send,
-        failure: Overloaded = REFUSED,
+        failure: Overloaded,
         headers: Headers | None = None,
         *,
         arrived: bool = True,
@@ -106,16 +114,6 @@ class Route:
         """
         if scope["type"] == "websocket":
             return await self.turn_away(scope, receive, send, failure, accepted=False)
-        if (ready := self.fixed) is not None:
-            status, own = ready.status, ready.headers + (headers or [])
-            if self.fallback is None:
-                status = 503
-                if not ready.has_retry_after:
-                    own.append((b"retry-after", b"%d" % retry_after(failure)))
-            self.count("refused" if self.fallback is None else "fallback")
-            return await send_whole(
-                send, status, own, b"" if scope["method"] == "HEAD" else ready.body
-            )
         request, how, response = Request(scope, receive), "fallback", None
         if self.fallback is not None and (
             (arrived and self.inside) or not self.fallback.reads_request
@@ -127,7 +125,7 @@ class Route:
             response.status_code = 503
             response.headers.setdefault("retry-after", str(retry_after(failure)))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
-        self.count(how)
+        scope[REQUEST].answered(how)
         if scope["method"] == "HEAD":
             return await send_whole(send, response.status_code, response.raw_headers, b"")
         return await response(scope, receive, send)
@@ -136,17 +134,16 @@ class Route:
         self, scope: Scope, receive: Receive, send: Send, failure: Overloaded, *, accepted: bool
     ) -> None:
         """Refuse a websocket: with a 503 if that is still possible, else with "try again later"."""
+
+        async def deny(message: Message) -> None:
+            await send({**message, "type": f"websocket.{message['type']}"})
+
         with contextlib.suppress(RuntimeError, OSError):  # It is closed already.
             if not accepted and "websocket.http.response" in scope.get("extensions", {}):
-
-                async def deny(message: Message) -> None:
-                    await send({**message, "type": f"websocket.{message['type']}"})
-
-                await self.degrade(
-                    {**scope, "type": "http", "method": "GET"}, receive, deny, failure
-                )
+                handshake = {**scope, "type": "http", "method": "GET"}
+                await self.degrade(handshake, receive, deny, failure)
             else:
-                self.count("refused")
+                scope[REQUEST].answered("refused")
                 await send({"type": "websocket.close", "code": 1013})
 
     async def _make(self, answer: Answer, request: Request, what: str) -> Response | None:
@@ -161,3 +158,8 @@ class Route:
         finally:
             current.reset(token)
             context.move(None)
+
+
+def _has_handler(scope: Scope, error: Exception) -> bool:
+    keys = getattr(scope.get("app"), "exception_handlers", ())
+    return any(key == 500 or key in type(error).__mro__ for key in keys)

@@ -1,6 +1,5 @@
 """What the middleware needs of its guard."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +16,6 @@ from dbguard._core.rules import Rules, Target
 from dbguard._core.settings import Per
 from dbguard._database.engines import Engines
 
-REQUEST = "dbguard"
-"""The key of a request's context in its scope."""
-
-without_middleware = weakref.WeakSet["Services"]()
-
 
 @dataclass(eq=False)
 class Services:
@@ -37,10 +31,8 @@ class Services:
     counter: Callable[[str], Callable[[str], None]]
     without_lifespan: Callable[[], None]
     callers: Callers | None
+    has_middleware: bool = False
     state: dict[str, Any] = field(default_factory=dict)
     """The state that the app's lifespan made."""
     targets: dict[object, list[Target]] = field(default_factory=dict)
     """The routes of each middleware."""
-
-    def __post_init__(self) -> None:
-        without_middleware.add(self)

@@ -1,44 +1,41 @@
-"""Joins an app's routes with the rules declared for them."""
+"""Joins an app's routes with the rules declared for them, and puts a hook on each."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Scope
 
 from dbguard._adapters import opentelemetry
-from dbguard._asgi import dependencies, frameworks
+from dbguard._asgi import frameworks
 from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import Endpoint, discover
-from dbguard._asgi.index import Index, Matcher, outer_root, route_path
+from dbguard._asgi.frameworks import Hook
 from dbguard._asgi.mounts import uncover
-from dbguard._asgi.public import PublicRoute
+from dbguard._asgi.public import PublicRoute, Shortcuts
 from dbguard._asgi.route import Route
-from dbguard._asgi.services import REQUEST, Services
+from dbguard._asgi.services import Services
 from dbguard._cache.filter.lookups import Existence, by_parameter
-from dbguard._core.policy import UNDECLARED, WEBSOCKET, Policy, Tier
+from dbguard._core.policy import SAFE, UNDECLARED, WEBSOCKET, Policy, Tier
 from dbguard._core.rules import Rule, Target, without_convertors
 
 CHECK_EVERY = 1.0
-"""Seconds between searches for changes to the routes that no request has shown."""
-_WRITES = ("POST", "PUT", "PATCH", "DELETE")
+"""Seconds between searches for routers that have been added or replaced."""
 
 
-class Hook:
-    """Stands in front of an endpoint. Apps may share a route, so it belongs to no guard."""
+@dataclass(frozen=True)
+class Site:
+    """The app that one `GuardMiddleware` guards."""
 
-    __slots__ = ("app",)
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        request = scope.get(REQUEST)
-        if request is None or request.stage is None:
-            return self.app(scope, receive, send)
-        return request.arrive(self, scope, receive, send)  # type: ignore[no-any-return]
+    app: ASGIApp
+    router: Any
+    outside: str
+    """Names any middleware of the app's own that requests may pass before they reach `app`."""
+    refusal: Callable[[Endpoint], Answer]
+    latest: Callable[["Table"], "Table"]
+    """Returns the table of its present routes, given an older one."""
 
 
 class Row(NamedTuple):
@@ -48,67 +45,25 @@ class Row(NamedTuple):
 
 
 class Table:
-    def __init__(
-        self,
-        services: Services,
-        app: ASGIApp,
-        router: Any,
-        refusal: Callable[[Endpoint], Answer],
-        own: type,
-        *,
-        running: bool,
-        outside: str,
-    ) -> None:
-        """`app` is the ASGI app that leads to `router`, and `own` is dbguard's middleware class.
-
-        `outside` names a middleware of the app's own that requests pass before they reach `app`.
-        """
-        self.services, self.flags = services, services.flags
+    def __init__(self, services: Services, site: Site, *, running: bool) -> None:
+        """Raises ValueError if a rule does not fit, unless the app is already `running`."""
+        self.services, self.flags, self.site = services, services.flags, site
         self.traced = opentelemetry.active()
         self.rows: list[Row] = []
-        self._refusal, self._own, self._running, self._outside = refusal, own, running, outside
+        self.only: dict[tuple[Hook, str], Route] = {}
+        """The route for a hook and a method, unless its endpoint is included in several places."""
+        self._places: dict[tuple[Hook | None, str], list[Route]] = {}
+        self._by_method: dict[str, list[tuple[str, Route]]] = {}
         self._degraded: tuple[frozenset[str], set[Route]] = (frozenset(), set())
-        self._hooked: dict[Hook, list[tuple[Matcher, int, dict[str, Route]]]] = {}
-        self._router, self.clock = router, services.cache.clock
-        uncover(getattr(router, "routes", []))
+        self._running, self._clock = running, services.cache.clock
+        self._by_path = True
+        self.shortcuts: Shortcuts = {}
+        uncover(getattr(site.router, "routes", []))
         self.note_routes()
-        endpoints = list(discover(self.routes, top := Endpoint(apps=(app,))))
-        # A pattern that matches nothing may be meant for a hidden route, so that is only logged.
-        lenient = running or any(each.hidden for each in endpoints)
-        endpoints = [each for each in endpoints if not each.hidden]
-        names = Counter(
-            (each.host and each.host.host, each.template, each.methods) for each in endpoints
-        )
-        endpoints = [
-            replace(
-                each,
-                number=at,
-                by_path=each.by_path
-                and (
-                    not each.methods
-                    or names[each.host and each.host.host, each.template, each.methods] == 1
-                ),
-            )
-            for at, each in enumerate(endpoints)
-        ]
-        self._by_path = all(each.by_path for each in endpoints)
-        targets = targets_of(endpoints)
-        assigned = iter(zip(targets, services.rules.assign(targets, running=lenient), strict=True))
-        entries: list[tuple[Matcher, dict[str, Route] | None]] = []
-        for each in endpoints:
-            matcher = Matcher(each)
-            routes = {method: self._route(each, *next(assigned)) for method in _lanes(each)}
-            if "HEAD" in each.methods and "GET" in routes:
-                routes["HEAD"] = routes["GET"]
-            for hook in {route.hook for route in routes.values()}:
-                self._hooked.setdefault(hook, []).append((matcher, each.depth, routes))
-            entries.append((matcher, routes or None))
-        pages = {row.target.template: row.route.public for row in self.rows if row.route.public}
-        for target, route, _ in self.rows:
-            if target.method in _WRITES and not route.reads and target.template in pages:
-                route.invalidates = pages[target.template].written_to = True
-        self.find = Index(entries).find
-        self.unmatched = self._new_route("unmatched", UNDECLARED, top)
+        self.unmatched = self._new_route("unmatched", UNDECLARED, Endpoint((site.app,)))
+        with contextlib.ExitStack() as self._hooks:
+            self._add_routes()
+            self.unhook = self._hooks.pop_all().close
 
     def note_routes(self) -> None:
         self._find_lists()
@@ -116,28 +71,30 @@ class Table:
 
     def is_outdated(self) -> bool:
         """Whether the routes of any router have changed since `note_routes`."""
-        if self.clock() >= self.check_at:
+        if self._clock() >= self.check_at:
             self._find_lists()
         return self._lists != self._noted
 
-    def _find_lists(self) -> None:
-        self.routes: list[Any] = getattr(self._router, "routes", [])
-        self._lists, self.check_at = frameworks.route_lists(self.routes), self.clock() + CHECK_EVERY
+    def at(self, hook: Hook, scope: Scope) -> Route | None:
+        """The route that the framework has picked, or None if that does not take the method."""
+        places = self._places.get((hook, scope.get("method", WEBSOCKET)), [])
+        if len(places) == 1:
+            return places[0]
+        found = (x for x in places if x.endpoint.matches(scope, x.endpoint.outer_root(scope)))
+        return next(found, None)
 
-    def at(self, hook: Hook, scope: Scope) -> Route:
-        """The route that the app has picked. One endpoint may be included in several places."""
-        places, method = self._hooked.get(hook, ()), scope.get("method", WEBSOCKET)
-        for matcher, depth, routes in places:
-            if len(places) == 1 or matcher.matches(
-                route_path({**scope, "root_path": outer_root(scope, depth)})
-            ):
-                return routes.get(method) or routes.get(
-                    method.replace("HEAD", "GET"), self.unmatched
-                )
+    def find(self, scope: Scope, root_path: str) -> Route:
+        """The route of a request that has yet to come to a hook, as one in middleware has."""
+        with contextlib.suppress(Exception):  # If a route's `matches` fails, the router says so.
+            path = scope["path"]
+            for start, route in self._by_method.get(scope.get("method", WEBSOCKET), ()):
+                if start in path and route.endpoint.matches(scope, root_path):
+                    return route
         return self.unmatched
 
     def is_direct(self, route: Route) -> bool:
-        plain = all(frameworks.is_plain(x) or isinstance(x, self._own) for x in route.links())
+        """Whether nothing on the way to `route` needs to see a request for a fresh page."""
+        plain = not route.middleware and all(map(frameworks.is_plain, route.links()))
         return plain and self._by_path and not self.traced
 
     def degraded(self, route: Route) -> bool:
@@ -146,7 +103,7 @@ class Table:
         if patterns != self._degraded[0]:
             rules = []
             for pattern in patterns:
-                with suppress(ValueError):  # dbguard did not write this pattern.
+                with contextlib.suppress(ValueError):  # dbguard did not write this pattern.
                     rules.append(Rule.parse(pattern, UNDECLARED))
             rows = (row for row in self.rows if not row.target.exempt)
             self._degraded = (
@@ -155,51 +112,102 @@ class Table:
             )
         return route in self._degraded[1]
 
-    def _route(self, endpoint: Endpoint, target: Target, rule: Rule | None) -> Route:
+    def _find_lists(self) -> None:
+        self.routes: list[Any] = getattr(self.site.router, "routes", [])
+        self._lists = frameworks.route_lists(self.routes)
+        self.check_at = self._clock() + CHECK_EVERY
+
+    def _add_routes(self) -> None:
+        try:
+            found = list(discover(self.routes, self.unmatched.endpoint))
+        except frameworks.CHANGED as error:
+            problem = "dbguard cannot list them in this release, so no declaration applies"
+            return frameworks.log.problem(problem, error)
+        endpoints = [each for each in found if each.methods]
+        # A pattern that matches nothing may be meant for a hidden route, so that is only logged.
+        lenient = self._running or len(endpoints) < len(found)
+        self._by_path = all(each.by_path for each in found)
+        urls = Counter((each.host, each.template, each.methods) for each in endpoints)
+        lanes = [(at, each, method) for at, each in enumerate(endpoints) for method in _lanes(each)]
+        targets = [
+            Target(method, without_convertors(each.template), list(each.handlers(method)))
+            for _, each, method in lanes
+        ]
+        rules = self.services.rules.assign(targets, running=lenient)
+        for (at, each, _), target, rule in zip(lanes, targets, rules, strict=True):
+            alone = each.by_path and urls[each.host, each.template, each.methods] == 1
+            self._add_route(each, None if alone else at, target, rule)
+        pages = {row.target.template: row.route.public for row in self.rows if row.route.public}
+        for target, route, _ in self.rows:
+            reads = target.method in SAFE or (route.repeatable and not route.retryable)
+            if target.template in pages and not reads:
+                route.invalidates = pages[target.template].written_to = True
+        for (hook, method), routes in self._places.items():
+            if hook is not None and len(routes) == 1:
+                self.only[hook, method] = routes[0]
+        return None
+
+    def _add_route(
+        self, endpoint: Endpoint, number: int | None, target: Target, rule: Rule | None
+    ) -> None:
         policy, method = UNDECLARED if rule is None else rule.policy, target.method
-        name = f"{method} {'' if endpoint.host is None else endpoint.host.host}{target.template}"
-        route = self._new_route(name, policy, endpoint)
+        route = self._new_route(f"{method} {endpoint.host}{target.template}", policy, endpoint)
         self.rows.append(Row(replace(target, lane=route.state.lane), route, policy))
-        route.exempt = target.exempt
-        route.hook, middleware, route.inside = frameworks.hook_endpoint(endpoint.route, Hook)
-        if method != WEBSOCKET and all(map(frameworks.is_plain, middleware)):
-            route.direct = None
+        route.number, route.exempt = number, target.exempt
+        self._hook(route)
+        for each in ("GET", "HEAD") if method == "GET" else (method,):
+            self._places.setdefault((route.hook, each), []).append(route)
+            start = target.template.partition("{")[0].removesuffix("/*")
+            self._by_method.setdefault(each, []).append((start, route))
         named = rule is not None and rule.method == method != WEBSOCKET
-        route.reads = named and policy.tier is Tier.PROTECTED
-        if is_read := route.reads or method in ("GET", "HEAD"):
-            route.fallback = policy.fallback
-        with self.services.rules.applying(rule, running=self._running):
-            if policy.exists is not None and is_read:
-                route.existence = Existence(by_parameter(policy.exists, route.parameters, name))
-            if policy.cache is not None and method == "GET":
-                links = [*route.links(), *middleware]
-                route.middleware = frameworks.custom_middleware(links) or self._outside
-                route.public = PublicRoute(route, policy.cache, self.services)
-        if route.public is not None and not route.inside:
-            route.public.source.report(
-                "its route has middleware, or a `handle`, that dbguard cannot get inside"
+        route.retryable = policy.retryable
+        route.repeatable = policy.retryable or (
+            policy.tier is Tier.PROTECTED and (named or method in SAFE)
+        )
+        if named or method in ("GET", "HEAD"):
+            with self.services.rules.applying(rule, running=self._running):
+                self._add_cache(route, method, policy)
+            # If only a `Public` allowed a fallback function, the two stand or fall together.
+            is_public = policy.fallback_is_public or route.public is not None
+            if policy.fallback and (is_public or not policy.fallback.reads_request):
+                route.fallback = policy.fallback
+        special = route.middleware or route.fallback or route.public or route.existence
+        route.simple = not (special or self.traced)
+
+    def _hook(self, route: Route) -> None:
+        served = route.endpoint.route
+        try:
+            hook, route.own_middleware, route.inside = frameworks.hook_endpoint(served)
+            route.hook = self._hooks.enter_context(hook)
+        except frameworks.CHANGED:
+            frameworks.log.problem(
+                f"dbguard cannot hook those of the class {frameworks.kind(served)}. "
+                "They keep their lanes, but their pages are not cached, and `degrade` has no "
+                "effect on them."
             )
-            route.public = None
-        is_public = policy.fallback_is_public or route.public is not None
-        if route.fallback and route.fallback.reads_request and not is_public:
-            route.fallback = None  # Only a `Public` allowed the function, and that did not fit.
-        return route
+        route.middleware = frameworks.custom_middleware(route.links()) or self.site.outside
+
+    def _add_cache(self, route: Route, method: str, policy: Policy) -> None:
+        try:
+            if policy.exists is not None:
+                route.values({})  # If the parameters cannot be read, no request must find out.
+                filters = by_parameter(policy.exists, route.parameters, route.name)
+                route.existence = Existence(filters)
+            if policy.cache is not None and method == "GET":
+                public = PublicRoute(route, policy.cache, self)
+                if route.inside:
+                    route.public = public
+                else:
+                    public.source.report(
+                        "its route has middleware, or a `handle`, that dbguard cannot get inside"
+                    )
+        except frameworks.CHANGED as error:
+            problem = "dbguard cannot read its parameters in this release, so it is not cached"
+            route.log.problem(problem, error)
 
     def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:
         state, count = self.services.route_state(name, policy), self.services.counter(name)
-        return Route(state, count, self._refusal(endpoint), endpoint)
-
-
-def targets_of(endpoints: list[Endpoint]) -> list[Target]:
-    return [
-        Target(
-            method,
-            without_convertors(each.template) + "/*" * each.opaque,
-            list(dependencies.handlers(each, method)),
-        )
-        for each in endpoints
-        for method in _lanes(each)
-    ]
+        return Route(state, count, self.site.refusal(endpoint), endpoint)
 
 
 def _lanes(endpoint: Endpoint) -> list[str]:

@@ -8,10 +8,11 @@ from urllib.parse import quote, unquote, urlsplit
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._asgi.request import HttpRequest
+from dbguard._asgi.frameworks import REQUEST, Hook
+from dbguard._asgi.request import HttpRequest, LoadRequest
 from dbguard._asgi.route import Route
-from dbguard._asgi.services import REQUEST, Services
-from dbguard._asgi.table import Hook, Table
+from dbguard._asgi.services import Services
+from dbguard._asgi.table import Table
 from dbguard._core.context import OUTSIDE, RequestContext, current
 
 _PORTS = {"http": 80, "https": 443}
@@ -30,6 +31,7 @@ class _Warming(RequestContext):
     """A request that goes through all middleware, so that it gets the key that a real one would."""
 
     table: Table | None = None
+    scope: Scope | None = None
     _asked = False
     _status = 0
     _error: Exception | None = None
@@ -39,6 +41,7 @@ class _Warming(RequestContext):
             "url is unmatched, or the request did not reach this guard's GuardMiddleware"
         )
         current.set(self)
+        self.scope = scope
         try:
             await app(scope, self._receive, self._send)
         finally:
@@ -49,8 +52,8 @@ class _Warming(RequestContext):
 
     async def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self.table is not None:
-                self._error, route = None, self.table.at(hook, scope)
+            if self.table is not None and (route := self.table.at(hook, scope)) is not None:
+                self._error = None
                 if route.public is None:
                     raise ValueError(f"url leads to {route.name}, which has no cache=Public(...)")
                 await route.public.warm(partial(self._for_load, self.table, route, scope), scope)
@@ -60,8 +63,8 @@ class _Warming(RequestContext):
 
     def _for_load(self, table: Table, route: Route, scope: Scope) -> HttpRequest:
         """The context of the load, which is in the lane of the job that asked for it, if any."""
-        request, caller = HttpRequest(table, route, scope), self.parent
-        request.outcome = ""
+        request, caller = LoadRequest(table, scope), self.parent
+        request.follow(route, scope)
         if caller is not None and caller.job is not None and caller.stage is not None:
             request.divert(caller.route_state)
             request.join(caller.job)

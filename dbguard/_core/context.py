@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.route_state import Entrance, RouteState
-from dbguard._core.tasks import new_number, own_number
+from dbguard._core.tasks import in_framework_thread, new_number, own_number
 from dbguard._core.waiting import Parker
 
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
@@ -63,6 +63,28 @@ class RequestContext:
     """The work has had its turn at the door, so its checkouts go ahead of new requests."""
     idle_since = -math.inf
     """When the work passed the door, or last returned a connection."""
+    deadline: float | None = None
+    supervised = False
+    """Whether statements must be checked for a deadline, job, failure or cancel."""
+    holder: "RequestContext | None" = None
+    """For a load that runs inside its caller: the work that will return its connections."""
+    job: Run | None = None
+    task: asyncio.Task[Any] | None = None
+    """The task that gives the answer, or None for a thread."""
+    unsafe = False
+    """The work says that it may write, as a POST does."""
+    patient = False
+    """The work may have effects, since it is unsafe or its route has been seen to write.
+
+    It is refused at the door or not at all, and its checkouts wait as in the pool.
+    """
+    repeatable = False
+    """The user has declared that it may be ended and sent again, until it writes."""
+    refusable = True
+    """False once any refusal would leave work half done."""
+    checkouts = 0
+    """How many connections the request has taken so far."""
+    failure: Overloaded | None = None
 
     def __init__(self, route_state: RouteState) -> None:
         self.route_state = route_state
@@ -70,21 +92,8 @@ class RequestContext:
         """The number that identifies this request as the holder of its connections."""
         self.stage: RouteState | None = route_state
         """The state of the lane that the work is in now, or None once it has ended."""
-        self.deadline = route_state.deadline
-        self.supervised = route_state.deadline is not None
-        """Whether statements must be checked for a deadline, job, failure or cancel."""
-        self.holder: RequestContext | None = None
-        """For a load that runs inside its caller: the work that will return its connections."""
-        self.job: Run | None = None
-        self.task: asyncio.Task[Any] | None = None
-        """The task that gives the answer, or None for a thread."""
-        self.unsafe = False
-        """The work may write, as a POST may."""
-        self.refusable = True
-        """False once a refusal would leave work half done. Checkouts then wait as in the pool."""
-        self.checkouts = 0
-        """How many connections the request has taken so far."""
-        self.failure: Overloaded | None = None
+        if route_state.deadline is not None:
+            self.deadline, self.supervised = route_state.deadline, True
 
     @property
     def lane(self) -> LaneSpec:
@@ -107,17 +116,26 @@ class RequestContext:
         """Arrange for `gone` to be set if the client disconnects. Thread-safe; never blocks."""
 
     def can_refuse(self, task_id: int) -> bool:
-        """Whether a checkout by this task (0 for a thread) may be refused.
+        """Whether a checkout by the running task (0 for a thread) may be refused.
 
-        Another task may be one that nobody awaits, and a refusal would silently lose its work.
+        If nothing awaits a task or thread, a refusal would silently lose its work. So only the
+        request's own task counts, and the threads in which the framework runs `def` code.
         """
-        own = not task_id or self.task is None or task_id == id(self.task)
-        return own and self.refusable and self.lane.sheddable
+        if not self.refusable or self.patient or not self.lane.sheddable:
+            return False
+        if self.task is None or task_id:
+            return self.task is None or task_id == id(self.task)
+        # A forgotten task may use those threads too, so a turn at the door was its last refusal.
+        return not self.admitted and in_framework_thread()
 
     def can_stop(self, task_id: int) -> bool:
-        """Whether a statement of this task (0 for a thread) can fail with nothing half done."""
-        wrote = self.wrote or self.called or self.committed_call
-        return not (wrote or self.holder) and self.can_refuse(task_id)
+        """Whether a statement of this task (0 for a thread) is a read's, and may be cancelled."""
+        if self.wrote or self.called or self.committed_call or self.holder or not self.refusable:
+            return False
+        own = self.task is None or task_id == id(self.task)
+        if self.patient:
+            return own and self.repeatable
+        return (own or not task_id) and (self.repeatable or self.lane.sheddable)
 
     def join(self, run: Run | None) -> None:
         """Become part of a job's run, if there is one."""

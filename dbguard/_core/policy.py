@@ -17,6 +17,8 @@ LONGEST_QUEUE = 10_000
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 WEBSOCKET = "WS"
+SAFE = frozenset({"GET", "HEAD", "OPTIONS", "QUERY", WEBSOCKET})
+"""The methods by which a request says that it only reads."""
 CREDENTIALS = frozenset({b"authorization", b"proxy-authorization", b"cookie"})
 _TOKEN = re.compile(r"[-!#$%&'+.^_`|~0-9a-z]+")
 
@@ -112,6 +114,7 @@ class Policy:
     exists: Mapping[str | None, Any] | None = None
     deadline: float | None = None
     fallback_is_public: bool = False
+    retryable: bool = False
 
 
 UNDECLARED = Policy(Tier.NORMAL)

@@ -54,6 +54,8 @@ class RouteState:
         """How many more requests must come to `door` before we trust that all others will."""
         self.blocks_loop = False
         """The route has used a sync engine on the event loop."""
+        self.writes = False
+        """One of its requests has written, or has taken a session lock."""
         self.optional = False
         """One request has succeeded without this engine, so others may not need it either."""
         self.ahead: set[int] = set()

@@ -119,9 +119,6 @@ class Rules:
         """Whether any rule needs a guarded engine. Only caching works without one."""
         return any(rule.policy.cache is None or rule.policy.fallback for rule in self._rules)
 
-    def all_match(self, targets: Sequence[Target]) -> bool:
-        return all(any(map(rule.matches, targets)) for rule in self._rules)
-
     def add(self, rules: Iterable[Rule]) -> None:
         for rule in (rules := list(rules)):
             _check_fallback(rule)

@@ -108,15 +108,18 @@ class LaneBlock:
         tier = named.tier
         if outer is None or outer.stage is None:
             context = LaneContext(named.state)
-            context.refusable = tier is not _BACKGROUND
+            context.refusable, context.repeatable = tier is not _BACKGROUND, tier is _PROTECTED
+            context.patient = tier is not _PROTECTED or named.state.writes
             if outer is not None:  # A thread that outlives its job's run must still stop with it.
                 context.join(outer.job)
         elif tier is not None and tier is not _NORMAL:
             context = TieredContext(named, outer)
             context.refusable = tier is _PROTECTED and not outer.wrote
+            context.patient = named.state.writes
         elif isinstance(outer, TieredContext):
             context = TieredContext(named, outer)
             context.refusable = outer.refusable and (task is None or outer.task in (None, task))
+            context.patient = outer.patient
         else:
             return NestedContext(named, outer)
         context.unsafe, context.task = tier is not _PROTECTED, task
@@ -131,7 +134,7 @@ class LaneBlock:
         if flags.overridden or flags.degraded_lanes or flags.exhausted or not services.started:
             return False
         if type(context) is LaneContext:
-            if not context.enters_at_once(context.unsafe and context.refusable):
+            if not context.enters_at_once(context.patient and context.refusable):
                 return False
             context.refusable = not context.unsafe
         return True
@@ -150,7 +153,7 @@ class LaneBlock:
             if flags.enforcing:
                 self._obey_operator(context)
                 if own and parker is not None:
-                    last_chance = context.unsafe and context.refusable
+                    last_chance = context.patient and context.refusable
                     if last_chance and flags.exhausted:
                         context.refuse_as_exhausted()
                     if not context.enters_at_once(last_chance):

@@ -39,6 +39,10 @@ class LaneContext(RequestContext):
     def caller_name(self) -> str | None:
         return super().caller_name() if self.caller is None else self.flags.name_of(self.caller)
 
+    def note_write(self, *, stored: bool) -> None:
+        super().note_write(stored=stored)
+        self.route_state.writes = True
+
     def _end(self) -> None:
         self.move(None)
 
@@ -89,7 +93,7 @@ class NestedContext(LaneContext):
 class TieredContext(NestedContext):
     """A nested lane that is refusable or not by its own tier, or a lane inside such a lane."""
 
-    __slots__ = ("_refusable_in", "task", "unsafe")
+    __slots__ = ("_refusable_in", "patient", "task", "unsafe")
 
     @property
     def refusable(self) -> bool:

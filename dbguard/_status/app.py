@@ -16,7 +16,6 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from dbguard._asgi.index import route_path
 from dbguard._core.rules import Exempt
 from dbguard._monitoring.serialization import dump
 from dbguard._monitoring.snapshot import Incident, Snapshot
@@ -59,7 +58,7 @@ class StatusApp(Exempt):
             await response(scope, receive, send)
 
     async def _respond(self, request: Request) -> Response:
-        path = route_path(request.scope).strip("/")
+        path = _below_root(request.scope).strip("/")
         method = {"": "GET", "snapshot": "GET", "incidents": "GET", "controls": "POST"}.get(path)
         if method is None:
             return _error(404, "There is only /, /snapshot, /incidents and /controls.")
@@ -127,3 +126,10 @@ def _page() -> tuple[str, str]:
         allowed.append(f"{tag}-src 'sha256-{hashed}'")
     closed = "default-src 'none'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
     return page, "; ".join([closed, "connect-src 'self'", "img-src data:", *allowed])
+
+
+def _below_root(scope: Scope) -> str:
+    """The path below `root_path`, which servers may or may not have left in front of it."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path[len(root) :] if f"{path}/".startswith(f"{root}/") else path

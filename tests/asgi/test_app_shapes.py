@@ -125,7 +125,7 @@ async def test_a_sync_query_in_an_async_dependency(app, http, engine, guarded):
         db.execute(INSERT), db.commit()
         return db.scalar(ONE)
 
-    app.exception_handler(Exception)(lambda *_: JSONResponse("bad", 400))
+    app.exception_handler(Exception)(lambda *_: JSONResponse("bad", 500))
     guarded(engine)
     assert how(await http.post("/first")) == 200
     assert set(map(how, await asyncio.gather(*(http.post("/burst") for _ in range(80))))) == {200}

@@ -98,7 +98,7 @@ async def test_behind_the_apps_own_middleware_a_page_needs_per(undecided, middle
         await start(nested(undecided, middleware, where))
 
 
-@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize("where", [each for each in PLACES if each != "unguarded app"])
 @pytest.mark.parametrize(
     "middleware",
     [Middleware(CORSMiddleware), Middleware(SessionMiddleware, secret_key="test")],

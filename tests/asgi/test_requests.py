@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+from contextvars import copy_context
 
 import anyio
 import pytest
@@ -253,11 +254,10 @@ async def test_a_forgotten_task_keeps_its_write(site, then, cache, calls_cached)
     assert then != "streams" or response.text == "whole"
 
 
-@pytest.mark.parametrize(
-    ("way", "awaited"), [("executor", False), ("on the loop", False), ("to_thread", True)]
-)
-async def test_sync_code_keeps_its_write_unless_it_is_in_a_thread_of_the_request(
-    sync_engine, new_guard, tmp_path, way, awaited
+@pytest.mark.parametrize("seen", [False, True], ids=["first request", "later request"])
+@pytest.mark.parametrize("way", ["executor", "on the loop", "to_thread", "own thread"])
+async def test_sync_code_that_nothing_awaits_keeps_its_write(
+    sync_engine, new_guard, tmp_path, way, seen
 ):
     site = Guarded(engine := sync_engine(), new_guard(engine), tmp_path / "shop.db")
     started = []
@@ -272,18 +272,21 @@ async def test_sync_code_keeps_its_write_unless_it_is_in_a_thread_of_the_request
     @site.app.get("/page")
     @site.guard.protect(fallback=[])
     async def page():
-        if way == "executor":
-            started.append(asyncio.get_running_loop().run_in_executor(None, audit))
+        if way in ("executor", "own thread"):
+            call = [audit] if way == "executor" else [copy_context().run, audit]
+            started.append(asyncio.get_running_loop().run_in_executor(None, *call))
         else:
             work = on_the_loop() if way == "on the loop" else asyncio.to_thread(audit)
             started.append(asyncio.create_task(work))
-        await (started[0] if awaited else asyncio.sleep(1))
+        await asyncio.sleep(1)
 
+    if seen:
+        await site.get("/page")
     async with site.full():
         response = await site.get("/page")
         await asyncio.sleep(3)
-    await asyncio.gather(*started, return_exceptions=True)
-    assert (response.status_code, site.orders()) == (200, not awaited)
+    await asyncio.gather(*started)
+    assert (response.status_code, site.orders()) == (200, len(started))
 
 
 async def test_a_forgotten_task_of_middleware_neither_loses_its_write_nor_spoils_a_hit(site):
@@ -408,16 +411,6 @@ async def test_an_endpoint_that_is_a_class(site):
     assert (how(answers[1]), "hit" in answers[1].headers["cache-status"]) == (404, True)
     async with site.full():
         assert [how(await site.get("/plain/a")) for _ in range(2)] == ["fallback"] * 2
-
-
-@pytest.mark.parametrize("with_lifespan", [False, True])
-async def test_a_guard_without_middleware_says_so(new_guard, sync_engine, with_lifespan):
-    app, guard = FastAPI(), new_guard(sync_engine())
-    app.post("/unguarded-orders")(lambda: None)
-    guard.critical("POST /unguarded-orders")
-    with pytest.raises(RuntimeError, match=r"no GuardMiddleware.*add_middleware"):
-        async with lifespan(app) if with_lifespan else client(app) as http:
-            await http.post("/unguarded-orders")
 
 
 async def test_a_router_can_be_tested_apart_from_its_guarded_app(new_guard, sync_engine):

@@ -6,18 +6,14 @@ from contextlib import asynccontextmanager
 import pytest
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBasic
-from hypothesis import given
-from hypothesis import strategies as st
 from starlette.applications import Starlette
 from starlette.endpoints import HTTPEndpoint
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse
-from starlette.routing import Host, Match, Mount, Route, Router
+from starlette.routing import Host, Mount, Route, Router
 
 from dbguard import GuardMiddleware, Public, testing
-from dbguard._asgi.discovery import Endpoint, discover
-from dbguard._asgi.index import Index, Matcher
 from dbguard._core.context import current
 from tests.support import client, lifespan
 
@@ -104,27 +100,6 @@ async def test_plain_starlette(new_guard):
         assert (await http.get("/static/x/y")).text == "GET /static/* protected"
         by_host = await http.get("http://x.example/orders")
         assert by_host.text == "GET {tenant}.example/orders normal"
-
-
-PARTS = st.sampled_from(["a", "b", "{}", "{:int}", "{:path}", "x{}", ""])
-TEMPLATES = st.lists(PARTS, min_size=1, max_size=3).map(
-    lambda parts: "".join("/" + part.replace("{", f"{{p{n}") for n, part in enumerate(parts))
-)
-PATHS = st.lists(st.sampled_from(["a", "b", "1", "x1", ""]), min_size=1, max_size=5).map(
-    lambda parts: "/" + "/".join(parts)
-)
-METHODS = st.sampled_from(["PUT", "POST"])
-
-
-@given(st.lists(st.tuples(METHODS, TEMPLATES), max_size=12), METHODS, st.lists(PATHS, max_size=20))
-def test_the_index_agrees_with_starlette(declared, method, paths):
-    routes = [Route(template, report, methods=[each]) for each, template in declared]
-    found = enumerate(discover(routes, Endpoint()))
-    index = Index([(Matcher(each), dict.fromkeys(each.methods, (n,))) for n, each in found])
-    for path in paths:
-        scope = {"type": "http", "method": method, "path": path}
-        matching = ((n,) for n, route in enumerate(routes) if route.matches(scope)[0] is Match.FULL)
-        assert index.find(method, scope) == next(matching, None)
 
 
 async def test_urls_and_methods_make_no_new_lanes(shop):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
-from fastapi import BackgroundTasks, Depends, FastAPI
+from fastapi import BackgroundTasks, Depends, FastAPI, Response
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
@@ -64,14 +64,13 @@ async def test_whether_it_may_be_refused_comes_from_the_nearest_tier(site, metho
     assert (await site.http.request(method, "/field")).json() == answer
 
 
-async def test_a_mounted_apps_catch_all_handler_sees_no_refusal(site):
-    api, seen = FastAPI(), []
+async def test_a_mounted_apps_500_for_a_refusal_becomes_a_503(site):
+    api = FastAPI()
     api.get("/flows")(site.guard.lane("flows")(site.query))
-    api.exception_handler(Exception)(lambda request, error: seen.append(error))
+    api.exception_handler(Exception)(lambda request, error: Response("oops", 500))
     site.app.mount("/api", api)
     with testing.exhausted(site.guard):
         assert (await site.get("/api/flows")).status_code == 503
-    assert seen == []
 
 
 async def test_no_lane_is_refused_once_its_request_has_written(site):

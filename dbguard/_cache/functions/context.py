@@ -18,7 +18,7 @@ def priority_of(caller: RequestContext | None, has_substitute: bool) -> Tier:
     if caller is None or caller.lane.tier is Tier.BACKGROUND:
         return Tier.BACKGROUND
     # With nothing to return instead, a refusal would end a task that nobody may be awaiting.
-    own = (task := current_task()) is None or caller.task in (None, task)
+    own = caller.can_refuse(0 if (task := current_task()) is None else id(task))
     refusable = not caller.urgent and (has_substitute or own)
     return Tier.PROTECTED if refusable else Tier.CRITICAL
 
