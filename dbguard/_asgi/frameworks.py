@@ -5,7 +5,6 @@ of the errors in `CHANGED`, logs what is lost, and does without.
 """
 
 import contextlib
-import copy
 import inspect
 import sys
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
@@ -125,7 +124,8 @@ class Hook:
 
     def __init__(self, owner: Any, name: str) -> None:
         self.app: ASGIApp = getattr(owner, name)
-        self._place, self._users = (owner, name, self, vars(owner).get(name)), 0
+        is_method = getattr(self.app, "__self__", None) is owner
+        self._place, self._users = (owner, name, self, None if is_method else self.app), 0
         setattr(owner, name, self)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -203,10 +203,10 @@ def kind(route: Any) -> str:
 
 
 def copy_of_response(response: Response) -> Response:
-    response = copy.copy(response)
-    vars(response).pop("_headers", None)  # A view of the original's list.
-    response.raw_headers = list(response.raw_headers)
-    return response
+    copy = object.__new__(type(response))
+    vars(copy).update(vars(response), raw_headers=list(response.raw_headers))
+    vars(copy).pop("_headers", None)  # A view of the original's list.
+    return copy
 
 
 def _walk(node: Any, overrides: Mapping[Any, Any]) -> Iterator[Dependency]:
@@ -236,7 +236,7 @@ def _declared(route: Any) -> Any:
 
 def _put_back(owner: Any, name: str, ours: Any, original: Any) -> None:
     """Undo a change, unless another library has since built on it."""
-    if vars(owner).get(name) is not ours:
+    if getattr(owner, name) is not ours:
         return
     if original is None:
         delattr(owner, name)

@@ -85,22 +85,20 @@ class HttpRequest(RequestContext):
                 raise
         finally:
             current.reset(token)
-            route, outcome = self.route, self.outcome
-            if self.started and 0 < self.status < 400 and (self.failure or not self.checkouts):
-                self.route_state.optional |= outcome in ("served", "loaded")
-            if self.stage is not self.route_state and self.stage is not None:
-                self.stage.optional = True  # Few requests have anything to do after their response.
-            self.move(None)
+            state, stage = self.route_state, self.stage
+            if self.failure is not None or self.degraded or not (self.checkouts or state.optional):
+                self._review()
+            if stage is not state and stage is not None:
+                stage.optional = True  # Few requests have anything to do after their response.
+            if stage is state or self.door is not None:
+                self.move(None)
             # The server's `receive` refers to the scope, so this would be left in a cycle.
-            self.scope = None
+            self.stage = self.scope = None
             scope.pop(REQUEST, None)
             if self._inbox is not None:
                 self._inbox.close()
-            if self.failure is not None and outcome == "served" and not self.recovered:
-                outcome = "failed"  # The app caught the error and answered by itself.
-            self.outcome = self.degraded or outcome
             if self.has_client:
-                route.count(self.outcome)
+                self.route.count(self.outcome)
 
     def arrive(self, hook: Hook, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Take over from the endpoint's hook, once the request has passed all middleware."""
@@ -171,7 +169,9 @@ class HttpRequest(RequestContext):
 
     def answered(self, how: str) -> None:
         """Note that dbguard answers in the endpoint's place."""
-        self.outcome, self.degraded = how, "" if how in ("hit", "loaded") else how
+        self.outcome, self.markable = how, False
+        # The answer is marked already, but middleware may overwrite its `no-store`.
+        self.degraded = how if how != "hit" and self.route.middleware else ""
 
     def note_write(self, *, stored: bool) -> None:
         super().note_write(stored=stored)
@@ -201,7 +201,10 @@ class HttpRequest(RequestContext):
             self.refusable = self.markable = False
         elif kind in _LAST_PARTS:
             if self._held is None and not message.get("more_body") and self.stage is not None:
-                self.move(after := self.route_state.after)
+                after = self.route_state.after
+                if self.door is not None:
+                    self.move(after)
+                self.stage, self.deadline = after, None
                 if (after.door or not after.optional) and self.table.flags.enforcing:
                     return self._send_and_queue(message)
         elif kind in _HANDSHAKES:
@@ -247,6 +250,14 @@ class HttpRequest(RequestContext):
         given = self.given
         who, secret = default_caller(scope) if given is None else (given, is_secret(given, scope))
         return self.table.flags.name_of(who, secret=secret) if who else None
+
+    def _review(self) -> None:
+        """Settle the outcome, and note if the endpoint has succeeded without the database."""
+        if self.started and 0 < self.status < 400 and self.outcome in ("served", "loaded"):
+            self.route_state.optional |= self.failure is not None or not self.checkouts
+        if self.failure is not None and self.outcome == "served" and not self.recovered:
+            self.outcome = "failed"  # The app caught the error and answered by itself.
+        self.outcome = self.degraded or self.outcome
 
     def _answers_without_database(self) -> bool:
         """Whether the app has caught a failure and made do, rather than retried or failed over."""

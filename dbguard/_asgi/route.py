@@ -123,7 +123,8 @@ class Route:
             how, response = "refused", await self._make(self._refusal, request, "refusal")
             response = response or await DEFAULT_REFUSAL.make(request)
             response.status_code = 503
-            response.headers.setdefault("retry-after", str(retry_after(failure)))
+            if b"retry-after" not in dict(response.raw_headers):
+                response.raw_headers.append((b"retry-after", b"%d" % retry_after(failure)))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
         scope[REQUEST].answered(how)
         if scope["method"] == "HEAD":
@@ -147,6 +148,8 @@ class Route:
                 await send({"type": "websocket.close", "code": 1013})
 
     async def _make(self, answer: Answer, request: Request, what: str) -> Response | None:
+        if not answer.reads_request:
+            return await answer.make(request)
         # If the function queries, it does so in this route's lane, and is refused just as quickly.
         token = current.set(context := RequestContext(self.state))
         try:
