@@ -15,6 +15,7 @@ from dbguard._core.policy import Tier
 from dbguard._core.tasks import current_task, running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 from dbguard._lanes.contexts import LaneContext, NestedContext, TieredContext
+from dbguard._lanes.errors import interrupted
 from dbguard._lanes.names import NamedLane
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -159,7 +160,7 @@ class LaneBlock:
                     if not context.enters_at_once(last_chance):
                         await context.queue_up(last_chance, parker)
         except BaseException as error:
-            self._end(context, error)
+            self._end(context, error, started=False)
             raise
         if own:
             context.refusable = not context.unsafe
@@ -193,7 +194,7 @@ class LaneBlock:
         finally:
             self._end(context, error)
 
-    def _end(self, context: LaneContext, error: BaseException | None) -> None:
+    def _end(self, context: LaneContext, error: BaseException | None, started: bool = True) -> None:
         del self._open[context]
         context.close()
         own = type(context) is LaneContext
@@ -206,15 +207,18 @@ class LaneBlock:
         refused = isinstance(error, Exception) and caused_by_overload(error)
         outermost = own or (context.parent is not None and context.parent.stage is None)
         stored = outermost and (context.stored or context.committed_call)
-        self._named.count("refused" if refused and not stored else "failed")
+        final = stored or (own and started and context.unsafe)
+        self._named.count("refused" if refused and not final else "failed")
         grouped = isinstance(error, BaseExceptionGroup) and error.subgroup(Overloaded)
-        if stored and (grouped or isinstance(error, Overloaded)):
-            raise RuntimeError(
-                f"{self._named.name} could not go on after it had committed a write, so it must "
-                f"not just be tried again. {context.failure or error}"
-            ) from error
+        if final and (grouped or isinstance(error, Overloaded)):
+            done = "committed a write" if stored else "started"
+            message = (
+                f"{self._named.name} could not go on after it had {done}, so it must not just be "
+                f"tried again. {context.failure or error}"
+            )
+            raise interrupted(message, error) from error
         protected = self._named.tier is _PROTECTED and self._services.flags.enforcing
-        if refused and protected and not (stored or isinstance(error, Overloaded)):
+        if refused and protected and not (final or isinstance(error, Overloaded)):
             raise copy_of(context.failure or Overloaded()) from error
         return None
 

@@ -1,10 +1,10 @@
 """REDIS_URL=redis://127.0.0.1 celery -A tasks worker --beat"""
 
 import os
-import sys
 import time
 
 from celery import Celery, Task
+from celery.exceptions import Retry
 from sqlalchemy import create_engine, text
 
 from dbguard import Guard, Overloaded
@@ -22,9 +22,12 @@ class LaneTask(Task):
             with guard.lane(f"task {self.name}", tier="background"):
                 return super().__call__(*args, **kwargs)
         except Overloaded as refusal:
-            if refusal.reason != "skipped":
+            if self.request.called_directly or self.request.is_eager:
                 raise
-            raise self.retry(exc=refusal, countdown=2, max_retries=sys.maxsize) from None
+            # The task has not started. `self.retry` would use up one of its own retries.
+            again = self.signature_from_request(countdown=2, retries=self.request.retries)
+            again.apply_async()
+            raise Retry(exc=refusal, when=2, sig=again) from None
 
 
 celery = Celery(broker=REDIS, backend=REDIS, task_cls=LaneTask)

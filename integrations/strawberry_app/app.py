@@ -25,8 +25,15 @@ class Lanes(SchemaExtension):
         if info.path.prev is None:
             tier = "critical" if info.operation.operation.value == "mutation" else "protected"
             lanes[alias] = guard.lane(f"{info.parent_type.name}.{info.field_name}", tier)
-        result = next_(root, info, *args, **kwargs)
+        with lanes[alias] if has_sync_resolver(info) else contextlib.nullcontext():
+            result = next_(root, info, *args, **kwargs)
         return within(lanes[alias], result) if inspect.isawaitable(result) else result
+
+
+def has_sync_resolver(info):
+    field = info.parent_type.fields.get(info.field_name)
+    definition = field and field.extensions.get("strawberry-definition")
+    return bool(definition and definition.base_resolver and not definition.is_async)
 
 
 async def within(lane, result):

@@ -33,6 +33,8 @@ def check_routes(guard, client, parameter):
 
 
 def flask():
+    from werkzeug.exceptions import HTTPException
+
     from integrations.flask_app.app import app, db, guard
 
     @app.post("/half")
@@ -41,8 +43,13 @@ def flask():
         db.session.commit()
         raise Overloaded
 
+    @app.errorhandler(Exception)
+    def anything(error):
+        return "handled", error.code if isinstance(error, HTTPException) else 500
+
     check_routes(guard, app.test_client(), "<city>")
-    assert app.test_client().get("/sales/oslo").json == {"orders": 2}
+    assert app.test_client().post("/half").text == "handled"
+    assert app.test_client().get("/sales/oslo").json == {"orders": 3}
 
 
 def litestar():
@@ -65,12 +72,19 @@ def litestar():
     async def visit() -> Response:
         return Response("", background=BackgroundTask(write))
 
+    @get("/handled", tier="protected", exception_handlers={Exception: lambda *_: Response("own")})
+    async def handled(bug: bool) -> None:
+        await (write() if not bug else None)
+
+    app.register(handled)
     app.register(half)
     app.register(visit)
     with TestClient(app) as client:
         check_routes(guard, client, "{city}")
         with testing.exhausted(guard):
             assert client.get("/visit").status_code == 200
+            assert client.get("/handled?bug=0").status_code == 503
+            assert client.get("/handled?bug=1").text == "own"
         assert client.get("/sales/oslo").json() == {"orders": 3}
 
 
@@ -101,6 +115,32 @@ def strawberry():
         }
 
 
+def strawberry_def():
+    import strawberry
+    from fastapi.testclient import TestClient
+    from sqlalchemy import create_engine
+    from strawberry.fastapi import GraphQLRouter
+
+    from integrations.strawberry_app.app import Lanes, Schema, app, guard
+
+    guard.attach(engine := create_engine("sqlite:///sync.db"))
+
+    @strawberry.type
+    class Query:
+        @strawberry.field
+        def one(self) -> int:
+            with engine.connect() as connection:
+                return connection.scalar(text("SELECT 1"))
+
+    app.include_router(GraphQLRouter(Schema(Query, extensions=[Lanes])), prefix="/sync")
+    with TestClient(app) as client:
+        answer = client.post("/sync", json={"query": "{ one __typename }"})
+        assert answer.json() == {"data": {"one": 1, "__typename": "Query"}}
+        assert ("Query.one", "protected") in lanes(guard)
+        with testing.exhausted(guard):
+            assert client.post("/sync", json={"query": "{ one }"}).status_code == 503
+
+
 def users():
     from fastapi.testclient import TestClient
 
@@ -129,6 +169,8 @@ def celery():
     """Beside a real worker, which has forked."""
     from tasks import export, guard
 
+    from tests.lanes.celery_tasks import flaky
+
     assert export.delay("oslo").get(60) == "exported oslo"
     while ("task tasks.export", "background") not in lanes(guard, fleet=True):
         time.sleep(0.05)
@@ -141,6 +183,15 @@ def celery():
                 time.sleep(0.05)
         assert state == "RETRY"
     assert task.get(60) == "exported rome"
+
+    guard.lane("task tests.lanes.celery_tasks.flaky", "background")
+    with testing.degraded(guard, "task tests.lanes.celery_tasks.flaky"):
+        state = "FAILURE"
+        while state != "RETRY" or "degraded" not in str(task.result):
+            task = flaky.delay()
+            while (state := task.state) == "PENDING":
+                time.sleep(0.05)
+    assert str(task.get(60, propagate=False)) == "tried 0 1 2"
 
 
 if __name__ == "__main__":

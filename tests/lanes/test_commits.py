@@ -1,10 +1,12 @@
 """`Overloaded` never leaves the outermost lane after a commit, since it invites another try."""
 
 import asyncio
+import pickle
 
 import pytest
+from sqlalchemy import exc
 
-from dbguard import Overloaded
+from dbguard import Overloaded, testing
 
 
 @pytest.fixture
@@ -58,3 +60,29 @@ async def test_the_lane_has_outlived_the_one_around_it(guard, engine):
         await asyncio.sleep(0.1)
     with pytest.raises(RuntimeError, match="committed a write"):
         await task
+
+
+@pytest.mark.parametrize("tier", ["normal", "critical", "background"])
+@pytest.mark.parametrize(
+    ("reason", "kind"), [("timeout", exc.TimeoutError), ("deadline", exc.OperationalError)]
+)
+def test_started_work_gets_the_error_that_the_bare_app_would(guard, tier, reason, kind):
+    with pytest.raises(kind, match=r"had started.*No luck") as raised, guard.lane("charge", tier):
+        raise Overloaded("No luck.", reason)
+    assert not isinstance(raised.value, Overloaded)
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+def test_a_protected_lane_that_has_been_seen_to_write_is_refused_before_it_starts(guard, engine):
+    charged = []
+
+    @guard.lane("capture", "protected")
+    def capture():
+        charged.append(1)
+        with engine.begin() as connection:
+            write(connection)
+
+    capture()
+    with testing.exhausted(guard), pytest.raises(Overloaded):
+        capture()
+    assert charged == [1]

@@ -21,12 +21,13 @@ def options_for(folder, **settings):
     return {"cwd": folder, "env": inherited | {"PYTHONPATH": paths, **settings}}
 
 
-@pytest.mark.parametrize("stack", ["flask", "litestar", "strawberry", "users"])
+@pytest.mark.parametrize("stack", ["flask", "litestar", "strawberry", "strawberry_def", "users"])
 def test_wiring(stack, tmp_path):
     check(stack, **options_for(tmp_path, SECRET_KEY="test"))
 
 
 def test_a_celery_worker_joins_the_fleet_and_loses_no_degraded_task(tmp_path, redis_server):
     options = options_for(tmp_path, REDIS_URL=redis_server.url(), REMAP_SIGTERM="SIGQUIT")
-    with process("celery", "-A", "tasks", "worker", "-c", "2", "--without-mingle", **options):
+    app = "tests.lanes.celery_tasks:celery"
+    with process("celery", "-A", app, "worker", "-c", "2", "--without-mingle", **options):
         check("celery", **options)
