@@ -27,6 +27,7 @@ from dbguard._core.waiting import TaskParker
 if TYPE_CHECKING:
     from dbguard._asgi.table import Table
 
+_OUTAGES = ("unreachable", "breaker")
 _LAST_PARTS = frozenset({"http.response.body", "http.response.pathsend"})
 _HANDSHAKES = frozenset({"websocket.accept", "websocket.close", "websocket.http.response.start"})
 
@@ -255,6 +256,8 @@ class HttpRequest(RequestContext):
         """Settle the outcome, and note if the endpoint has succeeded without the database."""
         if self.started and 0 < self.status < 400 and self.outcome in ("served", "loaded"):
             self.route_state.optional |= self.failure is not None or not self.checkouts
+            if self.failure is not None and self.failure.reason == "unreachable":
+                self.route_state.several_gates = True  # It fails over, so the door must let it.
         if self.failure is not None and self.outcome == "served" and not self.recovered:
             self.outcome = "failed"  # The app caught the error and answered by itself.
         self.outcome = self.degraded or self.outcome
@@ -263,7 +266,7 @@ class HttpRequest(RequestContext):
         """Whether the app has caught a failure and made do, rather than retried or failed over."""
         if self.failure is None or not self.replaceable:
             return False
-        if self.failure.reason == "unreachable" and self.lane.tier is not Tier.PROTECTED:
+        if self.failure.reason in _OUTAGES and self.lane.tier is not Tier.PROTECTED:
             return False  # It may have turned to a database that is not guarded.
         return not self.recovered or self.failed_statement is not None
 
