@@ -19,7 +19,7 @@ async def wait(
     """
 
     def unchanged() -> bool:
-        lost_right = slot.refusable and not request.refusable
+        lost_right = slot.refusable and (request.patient or not request.refusable)
         return request.lane is slot.lane.spec and not lost_right
 
     while slot.stage != "running":

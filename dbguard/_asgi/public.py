@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._asgi.answers import Headers, marked
-from dbguard._asgi.frameworks import REQUEST
 from dbguard._asgi.inputs import Inputs
 from dbguard._asgi.keys import BODY, Key, Keys
 from dbguard._asgi.loading import BYPASS, PageLoad
@@ -203,10 +202,7 @@ class PublicRoute:
         page: Page = entry.value
         if how == "stale":
             page = Page(page.status, marked(page.headers, how), page.body)
-        if (request := scope.get(REQUEST)) is None:
-            self._route.count(how)
-        else:
-            request.answered(how)
+        self._route.note_answer(scope, how)
         return page.plus(_replayed(entry, self._now())).send(scope, send)
 
     async def _find(self, call: Call, request: "HttpRequest", scope: Scope) -> Entry | Load:

@@ -114,9 +114,10 @@ class HttpRequest(RequestContext):
             self.given, self._caller = table.services.callers.of(scope), None
         if not route.simple or flags.overridden or flags.exhausted:
             return responder.stand_in(self, hook.app, scope, receive, send)
-        if not self.enters_at_once(self.patient and self.is_last_chance):
+        careful = self.unsafe or route.state.writes
+        if not self.enters_at_once(careful and self.is_last_chance):
             return responder.Responder(self, send).run(hook.app, scope, receive, must_queue=True)
-        if self.patient:
+        if careful:
             self.start()
         self.started = True
         return hook.app(scope, receive, send)
@@ -130,25 +131,24 @@ class HttpRequest(RequestContext):
                 return
             if self.door is not None:
                 self.door.leave(self, self.route_state)
-            self.deadline, self.repeatable, self.patient = None, False, self.final
+            self.deadline, self.repeatable, self.retryable = None, False, False
         self.route_state = self.stage = state = route.state
         self.route, self._routed = route, True
         if state.deadline is not None:
             self.deadline, self.supervised = state.deadline, True
         if route.repeatable and not self.final:
-            self.repeatable = True
+            self.repeatable, self.retryable = True, route.retryable
         if scope.get("method", "GET") not in SAFE:
-            self.unsafe, self.patient = True, not self.repeatable
-        if state.writes and not route.retryable:
-            self.patient = True
+            self.unsafe = True
 
     def find_route(self) -> None:
         """Find the route of a request that has come to no hook, and may never do so."""
         table, scope = self.table.site.latest(self.table), self.scope or {}
         route = table.find(scope, self._root_path)
         if not self._routed:  # Another thread may have been quicker.
+            older, self.table = self.table, table
             self.follow(route, scope)
-            if route.hook is None or table is not self.table:
+            if route.hook is None or table is not older:
                 self.start()  # No hook will say when its handler starts, if it has not already.
 
     @property
@@ -166,18 +166,14 @@ class HttpRequest(RequestContext):
     def replaceable(self) -> bool:
         """Whether dbguard may still answer "try again", since nothing can have been done."""
         stored = self.stored or (self.unsafe and self.committed_call)
-        return not (stored or self.final) and self.table.flags.enforcing
-
-    def answered(self, how: str) -> None:
-        """Note that dbguard answers in the endpoint's place."""
-        self.outcome, self.markable = how, False
-        # The answer is marked already, but middleware may overwrite its `no-store`.
-        self.degraded = how if how != "hit" and self.route.middleware else ""
+        # Its route's first write may have come after its own start.
+        final = self.final or (self.started and self.patient and not self.repeatable)
+        return not (stored or final) and self.table.flags.enforcing
 
     def note_write(self, *, stored: bool) -> None:
         super().note_write(stored=stored)
         if self.started:  # What middleware writes ahead of the door says nothing about the route.
-            self.route.state.writes = True
+            self.route.state.writes = self.route_state.writes = True
 
     def divert(self, state: RouteState) -> None:
         """Move the request to the lane of `state`, unless its response has ended."""

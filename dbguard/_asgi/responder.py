@@ -36,8 +36,8 @@ async def stand_in(
     if public is not None and (replay := public.replay(scope, send, request)) is not None:
         return await replay
     # What middleware has committed, as a sign-in may, does not cost a read its fallback.
-    signed_in = request.stored and route.fallback and not (request.unsafe or request.started)
-    if signed_in and not table.services.databases.has_changes():
+    signed_in = request.stored and not (request.unsafe or request.started)
+    if signed_in and (route.fallback or public) and not table.services.databases.has_changes():
         request.wrote, request.stored, request.refusable = False, False, True
     parameters = scope.get("path_params", {})
     if route.existence and (doubts := route.existence.doubts(route.values(parameters))):

@@ -82,6 +82,15 @@ class Route:
         found = frameworks.dependencies(self.endpoint.route)
         return {n: TypeAdapter(info.annotation) for each in found for n, info in each.path.items()}
 
+    def note_answer(self, scope: Scope, how: str) -> None:
+        """Note that dbguard answers in the endpoint's place."""
+        if (request := scope.get(REQUEST)) is None:
+            return self.count(how)
+        request.outcome, request.markable = how, False
+        # The answer is marked already, but middleware may overwrite its `no-store`.
+        request.degraded = how if how != "hit" and self.middleware else ""
+        return None
+
     async def refuse(
         self,
         scope: Scope,
@@ -91,8 +100,8 @@ class Route:
         headers: Headers | None = None,
     ) -> None:
         """Answer at the door, or raise `refusal` if the app may have an answer of its own."""
-        if self.fallback is None and (self.middleware or _has_handler(scope, refusal)):
-            request = scope[REQUEST]
+        request = scope.get(REQUEST)
+        if request and not self.fallback and (self.middleware or _has_handler(scope, refusal)):
             request.fail(copy_of(refusal))
             request.outcome = "refused"
             raise refusal
@@ -126,7 +135,7 @@ class Route:
             if b"retry-after" not in dict(response.raw_headers):
                 response.raw_headers.append((b"retry-after", b"%d" % retry_after(failure)))
         response.raw_headers = marked(response.raw_headers, how) + (headers or [])
-        scope[REQUEST].answered(how)
+        self.note_answer(scope, how)
         if scope["method"] == "HEAD":
             return await send_whole(send, response.status_code, response.raw_headers, b"")
         return await response(scope, receive, send)
@@ -144,7 +153,7 @@ class Route:
                 handshake = {**scope, "type": "http", "method": "GET"}
                 await self.degrade(handshake, receive, deny, failure)
             else:
-                scope[REQUEST].answered("refused")
+                self.note_answer(scope, "refused")
                 await send({"type": "websocket.close", "code": 1013})
 
     async def _make(self, answer: Answer, request: Request, what: str) -> Response | None:
@@ -152,6 +161,7 @@ class Route:
             return await answer.make(request)
         # If the function queries, it does so in this route's lane, and is refused just as quickly.
         token = current.set(context := RequestContext(self.state))
+        context.retryable = True
         try:
             return await answer.make(request)
         except Exception as error:

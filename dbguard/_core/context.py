@@ -73,13 +73,10 @@ class RequestContext:
     """The task that gives the answer, or None for a thread."""
     unsafe = False
     """The work says that it may write, as a POST does."""
-    patient = False
-    """The work may have effects, since it is unsafe or its route has been seen to write.
-
-    It is refused at the door or not at all, and its checkouts wait as in the pool.
-    """
     repeatable = False
     """The user has declared that it may be ended and sent again, until it writes."""
+    retryable = False
+    """That holds even though its route has been seen to write."""
     refusable = True
     """False once any refusal would leave work half done."""
     checkouts = 0
@@ -103,6 +100,13 @@ class RequestContext:
     def urgent(self) -> bool:
         """Whether this work is critical or unrefusable, and so must not wait for refusable work."""
         return self.lane.tier is Tier.CRITICAL or not self.refusable
+
+    @property
+    def patient(self) -> bool:
+        """Whether the work may have effects, and so is refused at the door or not at all."""
+        if self.unsafe and not self.repeatable:
+            return True
+        return self.route_state.writes and not self.retryable
 
     def identity(self) -> tuple[int | None, tuple[int, ...]]:
         """Return numbers for the caller (positive) and for the keys of what it asks (negative)."""

@@ -110,17 +110,14 @@ class LaneBlock:
         if outer is None or outer.stage is None:
             context = LaneContext(named.state)
             context.refusable, context.repeatable = tier is not _BACKGROUND, tier is _PROTECTED
-            context.patient = tier is not _PROTECTED or named.state.writes
             if outer is not None:  # A thread that outlives its job's run must still stop with it.
                 context.join(outer.job)
         elif tier is not None and tier is not _NORMAL:
             context = TieredContext(named, outer)
             context.refusable = tier is _PROTECTED and not outer.wrote
-            context.patient = named.state.writes
         elif isinstance(outer, TieredContext):
             context = TieredContext(named, outer)
             context.refusable = outer.refusable and (task is None or outer.task in (None, task))
-            context.patient = outer.patient
         else:
             return NestedContext(named, outer)
         context.unsafe, context.task = tier is not _PROTECTED, task

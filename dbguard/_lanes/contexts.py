@@ -4,6 +4,7 @@ from contextvars import Token
 
 from dbguard._core.context import RequestContext, current
 from dbguard._core.flags import RuntimeFlags
+from dbguard._core.policy import Tier
 from dbguard._core.route_state import RouteState
 from dbguard._lanes.names import NamedLane
 
@@ -76,6 +77,11 @@ class NestedContext(LaneContext):
         named, outer = self._named, self.parent
         return outer.stage if named is None else named.within(outer.lane)
 
+    @property
+    def patient(self) -> bool:
+        protected = self._named is not None and self._named.tier is Tier.PROTECTED
+        return self.route_state.writes if protected else self.parent.patient
+
     def identity(self) -> tuple[int | None, tuple[int, ...]]:
         return super().identity()[0], self.parent.identity()[1]
 
@@ -93,7 +99,7 @@ class NestedContext(LaneContext):
 class TieredContext(NestedContext):
     """A nested lane that is refusable or not by its own tier, or a lane inside such a lane."""
 
-    __slots__ = ("_refusable_in", "patient", "task", "unsafe")
+    __slots__ = ("_refusable_in", "task", "unsafe")
 
     @property
     def refusable(self) -> bool:

@@ -75,6 +75,22 @@ async def test_a_get_that_has_been_seen_to_write_keeps_its_write(site, threat, t
     assert len(captured) == site.orders() == 2
 
 
+async def test_a_routes_first_write_counts_for_the_requests_that_have_started(site):
+    captured = []
+
+    @site.app.get("/capture")
+    @site.guard.protect(fallback=0)
+    async def capture():
+        captured.append(1)
+        await asyncio.sleep(0.01)
+        async with site.connect() as run:
+            await run(lambda connection: (connection.execute(INSERT), connection.commit()))
+            await asyncio.sleep(0.5)
+
+    await asyncio.gather(*map(site.get, ["/capture"] * 30))
+    assert len(captured) == site.orders() > 4
+
+
 async def test_a_get_that_writes_is_not_told_to_try_again_once_it_has_started(site):
     go = asyncio.Event()
 
