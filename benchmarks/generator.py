@@ -243,10 +243,11 @@ FAULTS = by_name(
 )
 
 
-def outage(seed, faults=None, pool=None):
-    """An ordinary app that `faults` strike. The seed picks whatever is not given."""
+def outage(seed, faults=None, pool=None, used=None):
+    """An app that `faults` strike while its pool is `used` so much. The seed picks the rest."""
     chance = random.Random(seed)
-    drawn_pool, used = chance.choice(POOLS), chance.uniform(0.4, 0.6)
+    drawn_pool, drawn_use = chance.choice(POOLS), chance.uniform(0.4, 0.6)
+    used = used or drawn_use
     drawn_faults = chance.sample(sorted(FAULTS), chance.randint(1, 2))
     faults, pool = drawn_faults if faults is None else faults, pool or drawn_pool
     if "brownout" in faults:
@@ -269,6 +270,15 @@ def uneven(chance):
     busy = chance.uniform(0.3, 0.9) * sum(pool) - 0.2
     app = App(chance, busy, rate=10 * 15 ** chance.random(), sigma=chance.uniform(0.2, 1.0))
     return Case("", pool, app.traffic(15, orders=chance.choice([0, 2, 20])))
+
+
+def main_caller(chance):
+    """Most requests come from one caller, as those without a credential do behind a proxy."""
+    case, share = uneven(chance), chance.uniform(0.4, 0.95)
+    case.requests = [
+        replace(each, caller="proxy") if chance.random() < share else each for each in case.requests
+    ]
+    return case
 
 
 def nearly_full(chance):
@@ -329,7 +339,8 @@ def clients(chance):
 
 
 LOADS = by_name(
-    uneven, nearly_full, hiccups, stall, short_timeout, exports, slow_pages, burst, clients
+    *(uneven, main_caller, nearly_full, hiccups, stall, short_timeout, exports, slow_pages, burst),
+    clients,
 )
 
 

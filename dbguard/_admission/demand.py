@@ -6,14 +6,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from itertools import accumulate
 
-from dbguard._admission.forecast import RECENT, SEVERAL, Forecast
-from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, Hold, Lane
-from dbguard._admission.queue import Queue
+from dbguard._admission.forecast import Forecast
+from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, RECENT, Hold, Lane
 
-PARTS = 4
-"""A caller pays more once it asks for more than one of this many parts of the pool."""
-OVERLOAD = 0.1
-"""The excess work, in seconds of the whole pool, at which the queue's order changes."""
+FAIR = 1 / 4
+"""The part of all work above which a caller may be greedy. An app's busiest user has a sixth."""
+OVERLOAD = 0.3
+"""The growth of the queue, in seconds of the whole pool, that is more than a burst or chance."""
 PROOF = 1.25
 """The excess work that allows a cancel. Chance does not reach it while the pool is 90% used."""
 
@@ -21,102 +20,107 @@ PROOF = 1.25
 class Demand:
     def __init__(self, forecast: Forecast) -> None:
         self.arrivals: deque[Hold] = deque(maxlen=BATCH)
-        self.pressed = False
-        """There is more work than the pool can do in a second, so costly work is held back."""
+        self.joined: list[Hold] = []
+        self.served: list[Hold] = []
+        """The holds that have joined the queue since `measured_at`, and those served from it."""
+        self.measured_at = -math.inf
         self.overloaded = False
         """More work keeps arriving than the pool can do."""
         self.proved = False
         """The overload is beyond doubt, so reads may be cancelled."""
-        self.cancelled_at = -math.inf
-        self.critical = 0
-        """How many of the arrivals are critical."""
+        self.cancelled: dict[Lane, float] = {}
+        """The routes that have lately had a read cancelled, and when."""
+        self.critical = 0.0
+        """How many critical holds arrive in a second."""
         self.presumes: Callable[[Lane], bool | None] | None = None
         """Says whether a lane is costly, whatever this worker has seen. None means no opinion."""
         self._forecast = forecast
-        self._excess = self._sure_excess = 0.0
-        self._greed: dict[Hashable, float] = {}
+        self._growth = self._excess = 0.0
+        self._greedy: set[Hashable] = set()
         self._prices: list[float] = []
         self._needs = [0.0]
 
     def appraise(self, hold: Hold) -> None:
-        """Set the hold's forecast and price.
+        """Set the hold's forecast and price, and what follows from them."""
+        forecast, lane = self._forecast, hold.lane
+        route = forecast.routes[lane]
+        hold.culprit = culprit = forecast.culprit(hold) if forecast.blamed else None
+        hold.seconds = route.cost + (0 if culprit is None else forecast.blamed[culprit].seconds)
+        price = max(hold.seconds, route.at_worst)
+        if culprit is None and lane in self.cancelled and forecast.is_mixed(lane):
+            price = route.usual  # It is cheap as long as its slow requests get cancelled.
+        if culprit is None and self.presumes and (presumed := self.presumes(lane)) is not None:
+            price = max(price, LASTING) if presumed else min(price, LATE)
+        greedy = culprit in self._greedy or (hold.caller in self._greedy and not lane.critical)
+        hold.price = price = max(price / FAIR**2, 2 * LATE) if greedy else price
+        hold.costly = costly = price > LATE
+        hold.singled_out = costly and (greedy or culprit is not None)
+        hold.unusual = hold.singled_out or (costly and route.at_worst > 0 and route.count > 0)
 
-        The price is the forecast, or what is feared of a route that has turned slow. It is raised
-        for a caller who asks for more than a fair part of the pool.
-        """
-        route = self._forecast.predict(hold)
-        greed = max(self._greed.get(hold.caller, 1), self._greed.get(hold.culprit, 1))
-        blamed = greed > 1 or hold.culprit is not None
-        hold.price = max(hold.seconds, route.feared)
-        hold.unusual = blamed or (route.feared > 0 and route.count > 0)
-        hold.price *= min(greed, PARTS) ** 2
-        if self.presumes is not None and not blamed:
-            if presumed := self.presumes(hold.lane):
-                hold.price = max(hold.price, LASTING)
-            elif presumed is not None:
-                hold.price, hold.unusual = min(hold.price, LATE), False
-        hold.costly = hold.price > LATE
-        hold.singled_out = hold.costly and (
-            hold.culprit is not None if hold.lane.critical else blamed
-        )
+    def need_below(self, price: float) -> float:
+        """How many connections far cheaper work keeps busy."""
+        return self._needs[bisect_left(self._prices, price / 2)]
 
-    def need_below(self, price: float, deviations: float) -> float:
-        """The connections that far cheaper work needs: its mean use, and a margin."""
-        mean = self._needs[bisect_left(self._prices, price / 2)]
-        return mean + deviations * math.sqrt(mean)
-
-    def measure(self, capacity: float, queue: Queue, passed: float, now: float) -> None:
-        """Price the last second's arrivals again, and compare them with the pool."""
+    def measure(self, capacity: float, now: float, *, queueing: bool) -> None:
+        """Price the latest arrivals again, and compare them with the pool."""
         arrivals, routes = self.arrivals, self._forecast.routes
-        while arrivals and arrivals[0].asked < now - LASTING:
+        passed, self.measured_at = now - self.measured_at, now
+        while arrivals and arrivals[0].asked < now - RECENT:
             arrivals.popleft()
-        span = max(now - arrivals[0].asked, NOTICEABLE) if len(arrivals) == BATCH else LASTING
-        halves, squares, self.critical = [0.0, 0.0], 0.0, 0
-        asked: defaultdict[Hashable, list[Hold]] = defaultdict(list)
+        self.cancelled = {lane: at for lane, at in self.cancelled.items() if at > now - RECENT}
         for hold in arrivals:
             self.appraise(hold)
-            halves[hold.asked > now - span / 2] += 2 * hold.seconds / span
-            squares += hold.seconds**2
-            self.critical += hold.lane.critical
-            if hold.culprit is not None:
-                asked[hold.culprit].append(hold)
-            elif routes[hold.lane].feared > LASTING:
-                continue  # A route that has turned slow is not its callers' fault.
-            elif hold.caller is not None and hold.caller not in routes[hold.lane].common:
-                asked[hold.caller].append(hold)
-        queued, fair = queue.culprits, max(1, capacity) / PARTS
-        self._greed = {
-            key: max(1, _connections(holds, queued[key], span, now) / fair)
-            for key, holds in asked.items()
-            if len(holds) >= SEVERAL
-        }
-        priced = sorted((hold.price, hold.seconds / span) for hold in arrivals)
+        least = NOTICEABLE if len(arrivals) == BATCH else LASTING
+        span = max(now - arrivals[0].asked, least) if arrivals else least
+        # An overdue hold is no longer cheap, so the rest of its time is not cheap work's need.
+        priced = sorted((h.price, min(h.seconds, routes[h.lane].overdue_after)) for h in arrivals)
         self._prices = [price for price, _ in priced]
-        self._needs = [0.0, *accumulate(need for _, need in priced)]
-        # A burst falls in one half of the window, so the lesser half is what keeps arriving.
-        steady, chance = min(halves), math.sqrt(squares) / span
-        # Clients that wait for their answers fill the pool too, but their queue does not grow.
-        queue.growth *= math.exp(-2 * passed / LASTING)
-        if queue.growth < 1:
-            steady /= 2
-        self._excess = _add(self._excess, steady / capacity - 1, passed, OVERLOAD)
-        sure = min((steady - chance) / capacity - 1, 2)
-        self._sure_excess = _add(self._sure_excess, sure, passed, PROOF)
+        self._needs = [0.0, *accumulate(seconds / span for _, seconds in priced)]
+        self.critical = sum(hold.lane.critical for hold in arrivals) / span
+        span = min(span, LASTING)
+        latest = [hold for hold in arrivals if hold.asked >= now - span]
+        self._greedy = self._find_greedy(latest, capacity * span)
+        self._follow_queue(capacity, passed, queueing=queueing)
+        excess = _sure_work(latest, now - span / 2) / span / capacity - 1
+        rate = min(excess, 2 * (self._growth > OVERLOAD))
+        self._excess = _add(self._excess, rate, passed, PROOF)
         # Cancels hide the work that they remove, so the overload lasts while they are needed.
-        self.proved = (sure > 0 and self._sure_excess > PROOF) or now - self.cancelled_at < RECENT
-        self.overloaded = self.proved or self._excess > OVERLOAD
-        work = self._needs[-1] - chance + queue.backlog / (2 * LASTING)
-        self.pressed = self.overloaded or work > capacity
+        self.proved = (rate > 0 and self._excess > PROOF) or bool(self.cancelled)
+        self.overloaded = self.proved or self._growth > OVERLOAD
+
+    def _follow_queue(self, capacity: float, passed: float, *, queueing: bool) -> None:
+        """Clients that wait for their answers fill the pool too, but their queue does not grow."""
+        gained = sum(h.seconds for h in self.joined) - sum(h.seconds for h in self.served)
+        self.joined, self.served = [], []
+        # Growth that comes all at once is a burst, and counts only a little.
+        rate = min(gained / capacity / passed, 2) - OVERLOAD / RECENT
+        self._growth = _add(self._growth, rate, passed, OVERLOAD) if queueing else 0
+
+    def _find_greedy(self, holds: list[Hold], supply: float) -> set[Hashable]:
+        """The callers and blamed keys that ask for the most, as long as the rest do not fit."""
+        asked: defaultdict[Hashable, list[float]] = defaultdict(list)
+        for hold in holds:
+            route = self._forecast.routes[hold.lane]
+            # That a route has turned slow is not its callers' fault.
+            slowdown = max(0, route.cost - route.overdue_after)
+            key = hold.caller if hold.culprit is None else hold.culprit
+            asked[key].append(hold.seconds - slowdown)
+        total, greedy = sum(map(sum, asked.values())), set()
+        for key in sorted(asked, key=lambda key: -sum(asked[key]))[:-1]:
+            if total < supply or sum(asked[key]) - math.hypot(*asked[key]) < FAIR * total:
+                break
+            greedy.add(key)
+            total -= sum(asked[key])
+        return greedy - {None}
 
 
-def _connections(holds: list[Hold], queued: int, span: float, now: float) -> float:
-    """How many connections these arrivals ask for, beyond doubt. A sudden rise shows at once."""
-    newest = sum(hold.asked > now - span / 4 for hold in holds)
-    steady, sudden = len(holds) - math.sqrt(len(holds)), 4 * (newest - 2 * math.sqrt(newest))
-    rate = max(steady / span, sudden / span, queued / LASTING)
-    return rate * sum(hold.seconds for hold in holds) / len(holds)
+def _sure_work(holds: list[Hold], middle: float) -> float:
+    """The seconds of work among these arrivals that neither a burst nor chance explains."""
+    newer = sum(hold.seconds for hold in holds if hold.asked > middle)
+    older = sum(hold.seconds for hold in holds) - newer
+    return 2 * min(newer, older) - math.hypot(*(hold.seconds for hold in holds))
 
 
-def _add(excess: float, rate: float, passed: float, threshold: float) -> float:
-    """Accumulate excess work. A gap between ticks drains it, but is no evidence of more."""
-    return min(max(0, excess + min(rate * passed, abs(rate) * LATE)), 2 * threshold)
+def _add(level: float, rate: float, passed: float, threshold: float) -> float:
+    """Accumulate work. A gap between ticks drains it, but is no evidence of more."""
+    return min(max(0, level + rate * min(passed, LATE if rate > 0 else RECENT)), 2 * threshold)

@@ -2,23 +2,24 @@
 
 import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Set
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
-from dbguard._admission.hold import FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
-from dbguard._core.policy import Tier
+from dbguard._admission.hold import FAR, FOR_GOOD, LASTING, NOTICEABLE, RECENT, TICK, Hold, Lane
 
 MEMORY = 8
 """Ended holds that are remembered for each route and key. More would be slower to show a change."""
+LONG_MEMORY = 32
+"""Holds from which the usual is learned. The first holds of a fault are too few to change that."""
 SEVERAL = 3
 """How many holds must agree before they count as more than chance."""
-RECENT = 3.0
-"""Seconds for which a hold or a cancel counts as evidence of how things stand."""
 MOST_KEYS = 4096
 """How many keys are remembered, which bounds memory to a few megabytes."""
+
+_start = attrgetter("started")
 
 
 class Sample(NamedTuple):
@@ -26,11 +27,21 @@ class Sample(NamedTuple):
 
     started: float
     seconds: float
-    seen: float
     finished: bool
     """It ran to its end. Otherwise it is running or was cancelled, and would have taken longer."""
-    lane: Lane
     marks: tuple[Hashable, ...]
+    lane: Lane
+
+
+class Blame(NamedTuple):
+    seconds: float
+    """What the key adds to a hold."""
+    lanes: set[Lane]
+    """The routes on which it has been slow."""
+
+
+def far_above(seconds: float) -> float:
+    return max(FAR * seconds, seconds + NOTICEABLE)
 
 
 @dataclass(slots=True)
@@ -38,183 +49,164 @@ class Route:
     usual: float = TICK
     """Its mean hold in calm times, over `count` holds."""
     count: int = 0
+    overdue_after: float = far_above(TICK)
     cost: float = TICK
     """Its mean hold now, without those that a key is blamed for."""
-    feared: float = 0.0
+    at_worst: float = 0.0
     """How long its holds may turn out to be, if it has just turned slow."""
-    identified: bool = False
-    common: set[Hashable] = field(default_factory=set)
-    """The keys that all of its requests have had, and that therefore explain nothing."""
+    quick: deque[tuple[Hashable, ...]] = field(default_factory=lambda: deque(maxlen=LONG_MEMORY))
+    """The marks of its latest holds that ended before they were overdue."""
+    quick_start: float = -math.inf
+    """When the last of them began."""
     past: deque[Sample] = field(default_factory=lambda: deque(maxlen=MEMORY))
-    cancelled: Sample | None = None
     ended: float = -math.inf
 
-
-def far_above(seconds: float) -> float:
-    return max(FAR * seconds, seconds + NOTICEABLE)
+    def is_common(self, key: Hashable) -> bool:
+        """Whether most of its quick holds have the key, which therefore explains no slow one."""
+        return 2 * sum(key in marks for marks in self.quick) >= len(self.quick)
 
 
 class Forecast:
     def __init__(self) -> None:
         self.routes: defaultdict[Lane, Route] = defaultdict(Route)
-        self.blamed: dict[Hashable, float] = {}
-        """The keys that are to blame, oldest first, with the seconds that each adds to a hold."""
-        self.answered = self.answering_since = -math.inf
-        """When a hold last ended in its usual time, and since when such holds have kept ending."""
+        self.blamed: dict[Hashable, Blame] = {}
+        """The keys that are to blame, oldest first."""
+        self.overdue: dict[Lane, list[Sample]] = {}
+        """The running holds that have lasted far longer than their route's usually do."""
+        self.answered = self.resumed = -math.inf
+        """When a hold last ended in its usual time, and when such holds last began to end again."""
+        self._outliers = 0.0
+        """The part of all holds that are far overdue even in calm times."""
         self._keys: OrderedDict[Hashable, tuple[Sample, ...]] = OrderedDict()
-        self._blamed_on_critical: list[Hashable] = []
-        self._latest: deque[Sample] = deque(maxlen=MEMORY)
         self._changed: dict[Lane, None] = {}
-        self._suspects: list[Sample] = []
-        self._running: dict[Hashable, list[Sample]] = {}
-        self._overdue: dict[Lane, list[Sample]] = {}
+        self._suspects: dict[Hashable, None] = {}
 
     def mark(self, hold: Hold) -> None:
         """List what may be blamed for the hold. A route's new callers count as one."""
-        marks = hold.keys
+        hold.marks, hold.identified = hold.keys, True
         if hold.caller is not None:
             new = () if hold.caller in self._keys else (hold.lane,)
-            marks = (hold.caller, *marks, *new)
-        route = self.routes[hold.lane]
-        if not route.identified:
-            route.common, route.identified = set(marks), True
-        elif route.common:
-            route.common.intersection_update(marks)
-        hold.marks, hold.identified = marks, True
+            hold.marks = (hold.caller, *hold.keys, *new)
 
-    def predict(self, hold: Hold) -> Route:
-        route = self.routes[hold.lane]
-        hold.seconds, hold.culprit = route.cost, None
-        blamed = self._blamed_on_critical if hold.lane.critical else self.blamed
-        if blamed and (keys := [key for key in blamed if key in hold.marks]):
-            hold.seconds, hold.culprit = route.cost + max(self.blamed[key] for key in keys), keys[0]
-        return route
+    def culprit(self, hold: Hold | Sample) -> Hashable:
+        """The blamed key that explains the hold, if any."""
+        for key, blame in self.blamed.items():
+            # Critical work is held back only for what its key has done on that very route.
+            if key in hold.marks and (hold.lane in blame.lanes or not hold.lane.critical):
+                return key
+        return None
 
-    def at_best(self, hold: Hold) -> float:
-        """What a waiter may cost if it is like the last of its route to end."""
-        route = self.routes[hold.lane]
-        if hold.singled_out or not (route.past and route.past[-1].finished):
-            return hold.price
-        return min(hold.price, max(route.usual, route.past[-1].seconds))
-
-    def overdue_after(self, lane: Lane) -> float:
-        return far_above(self.routes[lane].usual)
-
-    def chance_of_staying(self, lane: Lane, age: float) -> float:
-        """The chance that a hold of this age outlasts another `LATE`, by its route's last holds."""
-        past = list(self.routes[lane].past)
-        if not lane.held:  # A route with a short record is taken to be like the others.
-            past = [*self._latest, *past][-MEMORY:]
-        longer = [each for each in past if each.seconds > age]
-        staying = sum(not each.finished or each.seconds > age + LATE for each in longer)
-        return (MEMORY * staying + 1) / (MEMORY * len(longer) + 1)
+    def is_mixed(self, lane: Lane) -> bool:
+        """Whether only some of the route's holds are slow: a quick one has overtaken a slow one."""
+        overdue = self.overdue.get(lane)
+        return overdue is not None and overdue[0].started < self.routes[lane].quick_start
 
     def learn(self, hold: Hold, *, calm: bool, finished: bool) -> None:
         lane, seconds = hold.lane, max(hold.ended - hold.started, 1e-4)
-        sample = Sample(hold.started, seconds, hold.ended, finished, lane, hold.marks)
-        route = self.routes[lane]
+        sample, route = Sample(hold.started, seconds, finished, hold.marks, lane), self.routes[lane]
         route.ended = hold.ended
-        if seconds > far_above(route.usual):
-            self._suspects.append(sample)
+        if overdue := seconds > route.overdue_after:
+            self._suspect(hold)
         else:
             if hold.ended - self.answered > LASTING:
-                self.answering_since = hold.ended
+                self.resumed = hold.ended
             self.answered = hold.ended
         for key in hold.marks:
             self._keys[key] = (*self._keys.pop(key, ())[1 - MEMORY :], sample)
         while len(self._keys) > MOST_KEYS:
             self._keys.popitem(last=False)
-        if self.blamed and not self.blamed.keys().isdisjoint(hold.marks):
+        if self.culprit(sample) is not None:
             return
         route.past.append(sample)
-        self._latest.append(sample)
         self._changed[lane] = None
-        if not sample.finished:
-            route.cancelled = sample
-        elif calm or route.count < SEVERAL:
-            route.count = min(route.count + 1, 4 * MEMORY)
+        if not overdue:
+            route.quick_start = hold.started
+            if hold.identified:
+                route.quick.append(hold.marks)
+        if finished and (calm or route.count < SEVERAL):
+            outlier = route.count > 0 and seconds > FAR * route.overdue_after
+            self._outliers += (outlier - self._outliers) / (4 * LONG_MEMORY)
+            route.count = min(route.count + 1, LONG_MEMORY)
             route.usual += (seconds - route.usual) / route.count
+            route.overdue_after = far_above(route.usual)
 
-    def refit(self, running: Iterable[Hold], queued: Mapping[Hashable, int], now: float) -> None:
-        """Estimate again each route and key of which there is news."""
-        self._running, self._overdue = defaultdict(list), defaultdict(list)
-        for hold in running:
-            if hold.lane.spec.tier is Tier.BACKGROUND and hold.is_for_good(now):
-                continue
-            age = min(now - hold.started, FOR_GOOD)
-            sample = Sample(hold.started, age, now, False, hold.lane, hold.marks)
-            for key in hold.marks:
-                self._running[key].append(sample)
-            if age > self.overdue_after(hold.lane):
-                self._overdue[hold.lane].append(sample)
-                self._suspects.append(sample)
-        suspects = dict.fromkeys(key for sample in self._suspects for key in sample.marks)
-        before, self.blamed, self._suspects = self.blamed, {}, []
-        for key in before | suspects:
-            if len(self.blamed) == 2 * MEMORY:  # More culprits than this are no explanation.
-                break
-            if (extra := self._added_by(key, now)) is not None:
-                self.blamed[key] = extra
-            elif key in before and queued.get(key, 0) > MEMORY:
-                self.blamed[key] = before[key]  # A hot row is quick only while it is held back.
-        # Critical work is held back only for what its key has done on a critical route.
-        self._blamed_on_critical = [
-            key
-            for key in self.blamed
-            if key in self._blamed_on_critical
-            or any(
-                each.lane.critical and each.seconds > self.overdue_after(each.lane)
-                for each in (*self._keys.get(key, ()), *self._running.get(key, ()))
-            )
-        ]
-        changed, self._changed = self._changed | dict.fromkeys(self._overdue), {}
+    def refit(self, holds: Iterable[Hold], held_back: Set[Hashable], now: float) -> bool:
+        """Estimate again each route and key of which there is news, given the running `holds`.
+
+        Returns whether a key has been newly blamed, or a route has just turned slow.
+        """
+        running, self.overdue = [], {}
+        for hold in holds:
+            if not (hold.lane.background and hold.is_for_good(now)):
+                sample = Sample(hold.started, now - hold.started, False, hold.marks, hold.lane)
+                running.append(sample)
+                if sample.seconds > self.routes[hold.lane].overdue_after:
+                    self.overdue.setdefault(hold.lane, []).append(sample)
+                    self._suspect(hold)
+        news = self._refit_keys(running, held_back, now)
+        changed, self._changed = self._changed | dict.fromkeys(self.overdue), {}
         for lane in changed:
             route = self.routes[lane]
-            route.cost, route.feared = self._estimate(lane, self.blamed.keys(), now)
-            if route.feared or route.cost > far_above(route.usual):
+            was_slow = route.at_worst
+            route.cost, route.at_worst = self._estimate(lane, now)
+            news |= route.at_worst > 0 and not was_slow
+            if route.at_worst or route.cost > route.overdue_after:
                 self._changed[lane] = None  # The evidence will fade, even without news.
+        return news
 
-    def _added_by(self, key: Hashable, now: float) -> float | None:
-        """What the key adds, if most of its latest holds took far longer than others' did."""
-        past = [each for each in self._keys.get(key, ()) if each.seen > now - RECENT]
+    def _suspect(self, hold: Hold) -> None:
+        self._suspects.update(dict.fromkeys(hold.marks))
+        hold.overdue = True
+
+    def _refit_keys(self, running: list[Sample], held_back: Set[Hashable], now: float) -> bool:
+        before, self.blamed = self.blamed, {}
+        suspects: dict[Hashable, list[Sample]] = {key: [] for key in before | self._suspects}
+        self._suspects = {}
+        for sample in running:
+            for key in suspects.keys() & sample.marks:
+                suspects[key].append(sample)
+        for key, own in suspects.items():
+            past = [s for s in self._keys.get(key, ()) if s.started + s.seconds > now - RECENT]
+            # A hot row is quick only while it is held back, so then its blame stands.
+            blame = self._blame(key, past + own, now) or (key in held_back and before.get(key))
+            if blame and len(self.blamed) < 2 * MEMORY:  # More culprits are no explanation.
+                self.blamed[key] = blame
+        return not self.blamed.keys() <= before.keys()
+
+    def _blame(self, key: Hashable, samples: list[Sample], now: float) -> Blame | None:
+        """Blame the key if most of its latest holds took far longer than others' did."""
+        if sum(each.seconds > self.routes[each.lane].overdue_after for each in samples) < SEVERAL:
+            return None
+        others = {
+            lane: max(self._estimate(lane, now, without=key))
+            for lane in {each.lane for each in samples}
+            if not self.routes[lane].is_common(key)
+        }
         # A hold that one key explains is no evidence against another.
-        explained = self.blamed.keys()
-        samples = [
-            each
-            for each in past + self._running.get(key, [])
-            if explained.isdisjoint(each.marks) and key not in self.routes[each.lane].common
-        ]
-        if len(samples) < SEVERAL:
+        samples = [each for each in samples if each.lane in others and self.culprit(each) is None]
+        slow = {each for each in samples if each.seconds > far_above(others[each.lane])}
+        latest = [s for s in sorted(samples, key=_start) if s.finished or s in slow][-MEMORY:]
+        if sum(each in slow for each in latest) < max(SEVERAL, len(latest) / 2):
             return None
-        without, lanes = {key, *explained}, {each.lane for each in samples}
-        others = {lane: max(self._estimate(lane, without, now)) for lane in lanes}
-        verdicts = [
-            slow
-            for each in sorted(samples, key=attrgetter("started"))
-            if (slow := each.seconds > far_above(others[each.lane])) or each.finished
-        ][-MEMORY:]
-        if sum(verdicts) < max(SEVERAL, len(verdicts) / 2):
-            return None
-        added = sum(each.seconds - others[each.lane] for each in samples)
-        return max(0.0, added) / max(1, sum(each.finished for each in samples))
+        added = sum(min(each.seconds, FOR_GOOD) - others[each.lane] for each in samples)
+        finished = sum(each.finished for each in samples)
+        return Blame(max(0.0, added) / max(1, finished), {each.lane for each in slow})
 
-    def _estimate(self, lane: Lane, without: Set[Hashable], now: float) -> tuple[float, float]:
-        """The route's `cost` and `feared`, from its holds that have none of these keys."""
-        route, far = self.routes[lane], self.overdue_after(lane)
+    def _estimate(self, lane: Lane, now: float, without: Hashable = None) -> tuple[float, float]:
+        """The route's `cost` and `at_worst`, from the holds that no key explains."""
+        route, far = self.routes[lane], self.routes[lane].overdue_after
         # A route that is being held back makes no new evidence, so its old evidence stands.
-        past = [each for each in route.past if lane.waiting or each.seen > now - RECENT]
-        samples = [s for s in past + self._overdue.get(lane, []) if without.isdisjoint(s.marks)]
-        samples.sort(key=attrgetter("started"))
-        if (last := route.cancelled) is not None and last.seen > now - RECENT:
-            quick = [each for each in samples if each.finished and each.seconds <= far]
-            if quick and quick[-1].started > last.started:
-                # Only some of its requests are slow, and those get cancelled.
-                return route.usual, 0.0
+        past = [s for s in route.past if lane.waiting or s.started + s.seconds > now - RECENT]
+        samples = sorted(past + self.overdue.get(lane, []), key=_start)
+        if self.blamed or without is not None:
+            samples = [s for s in samples if without not in s.marks and self.culprit(s) is None]
         held = sum(each.seconds for each in samples if each.finished or each.seconds < FOR_GOOD)
         mean = (route.usual + held) / (1 + sum(each.finished for each in samples))
-        # It has turned slow if its last three holds are overdue, or fewer are so by more.
+        # It has turned slow if its last three holds are overdue, or fewer are so by more. In an
+        # app that has outliers every day, one hold shows nothing.
         run = list(takewhile(lambda each: each.seconds > far, reversed(samples[-SEVERAL:])))
-        if math.prod(2 * each.seconds / far for each in run) < 2 * FAR:
+        too_few = len(run) < 1 + (self._outliers > 1 / LONG_MEMORY)
+        if too_few or math.prod(2 * each.seconds / far for each in run) < 2 * FAR:
             return mean, 0.0
         held, finished = sum(each.seconds for each in run), sum(each.finished for each in run)
         return max(mean, held / max(2, len(run))), max(mean, held / max(0.5, finished))

@@ -1,29 +1,18 @@
 """One engine's gate, which joins the forecast, the queue, reclaim, capacity and the breakers."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Protocol
 
+from dbguard._admission import reclaim, refusals
 from dbguard._admission.breaker import WINDOW, Breaker, State
 from dbguard._admission.capacity import Capacity
-from dbguard._admission.demand import Demand
-from dbguard._admission.forecast import Forecast
-from dbguard._admission.hold import (
-    BATCH,
-    FAR,
-    FOR_GOOD,
-    LASTING,
-    LATE,
-    NOTICEABLE,
-    TICK,
-    Hold,
-    Lane,
-)
+from dbguard._admission.forecast import MEMORY
+from dbguard._admission.hold import LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
 from dbguard._admission.queue import Queue
-from dbguard._admission.room import Room, worth
-from dbguard._core.errors import DatabaseOverloaded, Overloaded, Reason
+from dbguard._admission.room import Room
+from dbguard._core.errors import Reason
 from dbguard._core.policy import LONGEST_QUEUE, LaneSpec, Tier
 
 
@@ -31,7 +20,7 @@ class Effects(Protocol):
     """What a gate asks of its adapter. None of these may block, raise or call the gate."""
 
     def identify(self, hold: Hold) -> None:
-        """Set `caller` and `keys` on a running hold that came through `take`."""
+        """Set the hold's `caller` and `keys`."""
 
     def wake(self, hold: Hold) -> None:
         """A waiter's stage has become "running" or "refused"."""
@@ -45,15 +34,10 @@ class Effects(Protocol):
     def budget_changed(self, budget: float, reason: str) -> None: ...
 
 
-class Gate:
+class Gate(Room):
     def __init__(self, name: str, size: int, pool_timeout: float, effects: Effects) -> None:
-        self.name = name
-        self.size = self.capacity = size
-        """The pool's size, and how much of it the server lets us have."""
-        self.pool_timeout = pool_timeout
+        super().__init__(name, size, pool_timeout)
         self.observing = False
-        self.reserve = 0
-        self.reserve_is_fixed = False
         self.share = math.inf
         """How many connections the fleet lets this worker's costly work hold."""
         self.others = 0
@@ -62,25 +46,19 @@ class Gate:
         """Seconds by which this process is running late."""
         self.silent = False
         """The database answers nothing at all, so protected work is refused without waiting."""
+        self.calm = True
+        """Nothing is unusually slow, so it does not matter who has sent a request."""
         self.due = -math.inf
         """When the next tick should run."""
         self.lanes: dict[LaneSpec, Lane] = {}
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
         self._effects = effects
-        self._forecast = Forecast()
-        self._demand = Demand(self._forecast)
         self._queue = Queue()
-        self._room = Room(size, self._forecast, self._demand)
         self._capacity = Capacity(effects.budget_changed)
-        self.running, self.waiting = self._room.running, self._queue.waiting
+        self.waiting = self._queue.waiting
         self._ended: list[Hold] = []
-        self._owners: dict[int, int] = {}
-        self._wary = False
-        """Who sent a request may decide whether it starts."""
-        self._brisk = False
-        """Requests come by the hundred and none is costly, so prices are revised less often."""
         self._tripped: set[Lane] = set()
-        self._ticked_at = self._measured_at = self._returned_at = self._grows_at = -math.inf
+        self._ticked_at = self._grows_at = -math.inf
 
     def lane(self, spec: LaneSpec) -> Lane:
         if (lane := self.lanes.get(spec)) is None:
@@ -88,83 +66,68 @@ class Gate:
             lane = self.lanes[spec] = Lane(spec, breaker)
         return lane
 
-    def is_clear(self, lane: Lane) -> bool:
-        """Whether any request of `lane` could have a connection now, whoever sent it."""
-        return (
-            len(self.running) < self.capacity - self.reserve - 1
-            and lane.held < lane.limit
-            and self.breaker.closed
-            and not lane.overruns
-            and not (self.waiting or self._wary or self.silent)
-            and self.share == self._capacity.budget == math.inf
-        )
-
     def take(self, hold: Hold) -> bool:
-        """Start `hold` if its lane is clear. Otherwise the adapter must identify it and `ask`."""
-        if not self.is_clear(hold.lane):
-            return False
-        self.force(hold, hold.asked)
-        self._demand.arrivals.append(hold)
-        return True
+        """Start `hold` if any request of its lane could start now. Otherwise it must `ask`."""
+        lane, running = hold.lane, self.running
+        if (
+            len(running) < self.capacity - self.reserve - 1
+            and lane.held < lane.limit
+            and self.calm
+            and self.breaker.closed
+            and not (self.waiting or self.silent or lane.overruns)
+            and self.share == math.inf
+        ):
+            # This is `force` inlined for speed, because it runs on every calm request.
+            hold.stage, hold.started, running[hold] = "running", hold.asked, None
+            lane.held += 1
+            self.demand.arrivals.append(hold)
+            return True
+        return False
 
     def force(self, hold: Hold, now: float) -> None:
         """Start `hold`, whatever the limits."""
         if hold.line is not None:
-            self._queue.remove(hold, served=True)
+            self._queue.remove(hold)
+            self.demand.served.append(hold)
             hold.lane.moved_at = now
-        hold.stage, hold.started = "running", now
-        self.running[hold] = None
+        hold.stage, hold.started, self.running[hold] = "running", now, None
         hold.lane.held += 1
-        self._owners[hold.owner] = self._owners.get(hold.owner, 0) + 1
 
-    def ask(self, hold: Hold, now: float, *, can_wait: bool = True) -> None:
+    def ask(self, hold: Hold, now: float) -> None:
         """Start, refuse or queue `hold`, as its stage then shows."""
-        lane = hold.lane
-        hold.stage, hold.nested = "waiting", hold.owner in self._owners
-        self._forecast.mark(hold)
-        self._line_up(hold)
-        self._demand.arrivals.append(hold)
+        lane, hold.stage = hold.lane, "waiting"
+        lane.nests |= hold.nested
         sheddable = hold.refusable and lane.spec.sheddable
-        tripped = sheddable and hold.costly and not (lane.breaker.closed or hold.nested)
-        probing = not self.breaker.closed and self.breaker.start_probe(hold.owner, now)
-        if sheddable and not (self.breaker.closed or probing):
-            self._refuse(hold, "breaker", now)
-        elif sheddable and self.silent and lane.spec.tier is Tier.PROTECTED:
-            self._refuse(hold, "unreachable", now)
-        elif sheddable and lane.overruns and lane.held and not (hold.nested or lane.breaker.closed):
-            self._refuse(hold, "breaker", now)
-        elif can_wait:
-            if lane.critical or len(self.running) < self.capacity - self.reserve or not self._brisk:
-                self._dispatch(now, hold)
+        if reason := self._breaker_objects(hold, sheddable, now):
+            self._refuse(hold, reason, now)
+            if not self.observing:
+                return
+        self._line_up(hold)
+        self.demand.arrivals.append(hold)
+        self.demand.joined.append(hold)
+        if hold.can_wait:
+            self._dispatch(now, hold)
         elif len(self.running) >= self.capacity or (sheddable and lane.held >= lane.limit):
             self._refuse(hold, "full", now)
         else:
             self.force(hold, now)
         if hold.stage != "waiting" or hold.refusal is not None:
             return
-        if tripped:
+        if sheddable and hold.costly and not (lane.breaker.closed or hold.nested):
             self._refuse(hold, "breaker", now)
         elif hold.refusable and len(self.waiting) > LONGEST_QUEUE * (1 if hold.costly else 2):
             self._refuse(hold, "full", now)
-        elif now >= (deadline := self.deadline(hold)):
-            self._refuse(hold, "timeout", now)
         else:
-            self._plan_review(hold, deadline, now)
+            self._follow_up(hold, now)
 
-    def release(self, hold: Hold, now: float) -> None:
-        """Take back a hold whose connection has returned. A second call does nothing."""
-        if hold.stage == "running":
-            self._ended.append(hold)
-            self._returned_at = now
-        self.leave(hold, now)
-
-    def leave(self, hold: Hold, now: float) -> None:
-        """Take back a hold that never used a connection, at any stage, and learn nothing."""
+    def release(self, hold: Hold, now: float, used: bool = True) -> None:
+        """Take back a hold at any stage. It is learned from if it has `used` a connection."""
         if hold.stage == "running":
             del self.running[hold]
             hold.lane.held -= 1
-            if left := self._owners.pop(hold.owner) - 1:
-                self._owners[hold.owner] = left
+            if used:
+                self._ended.append(hold)
+                self.returned_at = now
         elif hold.stage == "waiting":
             self._queue.remove(hold)
         else:
@@ -182,7 +145,7 @@ class Gate:
         """
         if hold.stage == "waiting":
             held_back = hold.lane.held >= hold.lane.limit or not self._may_start(hold, now)
-            hold.shadow = held_back and hold.refusal is None
+            hold.held_back = held_back and hold.refusal is None
             self.force(hold, now)
         self.breaker.succeeded(hold.started, now)
 
@@ -199,10 +162,6 @@ class Gate:
         """Shrink to the `connections` that the server lets us have. Ticks grow the gate again."""
         self.capacity, self._grows_at = max(1, min(self.capacity, connections)), now + LASTING
 
-    def presume(self, is_costly: Callable[[Lane], bool | None] | None) -> None:
-        """Take the fleet's word for whether a lane is costly, where `is_costly` gives one."""
-        self._demand.presumes = is_costly
-
     def sample(self, kind: Hashable, seconds: float) -> None:
         """Record the time of a cheap statement. Those of one `kind` normally take about as long."""
         self._capacity.sample(kind, seconds)
@@ -218,12 +177,12 @@ class Gate:
         most = math.inf if self.others else self.capacity
         wanted = bool(queued or self.others)
         self._capacity.review(used + self.others, most, now, wanted=wanted, lag=self.lag)
-        if self.capacity < self.size and now >= self._grows_at > -math.inf:
+        if self.capacity < self.size and now >= self._grows_at:
             self.capacity, self._grows_at = self.capacity + 1, now + LASTING
         for hold in self._queue.due(now):
             self._review(hold, now)
         for hold in self.running if self.observing else ():
-            if hold.shadow and now >= self.deadline(hold):
+            if hold.held_back and now >= self.deadline(hold):
                 self._refuse(hold, "timeout", now)
         if self.waiting:
             self._dispatch(now)
@@ -238,44 +197,24 @@ class Gate:
         """Count the holds that have ended since the last tick."""
         ended, self._ended = self._ended, []
         self.breaker.successes += len(ended)
-        for hold in ended:
-            lane, finished = hold.lane, hold.refusal is None or self.observing
+        # In calm times a few holds from each tick show as much as hundreds.
+        step = 1 + len(ended) // MEMORY if self.calm else 1
+        for number, hold in enumerate(ended):
+            lane = hold.lane
             lane.waits.add(hold.started - hold.asked)
             lane.holds.add(hold.ended - hold.started)
             lane.breaker.successes += not hold.overran
             lane.overruns &= hold.overran or hold.costly
-            self._forecast.learn(hold, calm=not self._demand.pressed, finished=finished)
+            if not (number % step and self.forecast.routes[lane].count):
+                finished = hold.refusal is None or self.observing
+                self.forecast.learn(hold, calm=not self.demand.overloaded, finished=finished)
 
     def deadline(self, hold: Hold) -> float:
-        """When a tick will refuse this waiter, by what is known now."""
-        lane, spec = hold.lane, hold.lane.spec
-        if spec.tier is Tier.BACKGROUND and not hold.nested:
-            return max(hold.asked, self._returned_at) + max(self.pool_timeout, FAR * FOR_GOOD)
-        timeout = hold.asked + self.pool_timeout
-        if not (hold.refusable and spec.tier is Tier.PROTECTED):
-            return timeout
-        soonest = hold.asked + spec.max_wait
-        if spec.wait is not None:
-            return soonest
-        if hold.costly and (self.overloaded or lane.refused_at > hold.asked - LASTING):
-            patience = soonest
-        elif hold.has_fallback:
-            patience = min(max(soonest, lane.moved_at + LATE), hold.asked + LASTING)
-        else:
-            patience = hold.asked + (LATE if self.overloaded else 2 * LASTING)
-        return min(patience + self.lag, timeout)
+        return refusals.deadline(self, hold, self.lag)
 
     def sheds(self, lane: Lane, now: float) -> bool:
         """Whether the lane's work is being refused, so that a stale copy should stand in."""
         return now - lane.refused_at < LASTING or not self.breaker.closed or self.silent
-
-    @property
-    def pressed(self) -> bool:
-        return self._demand.pressed
-
-    @property
-    def overloaded(self) -> bool:
-        return self._demand.overloaded
 
     @property
     def delayed(self) -> bool:
@@ -285,8 +224,8 @@ class Gate:
     @property
     def idle(self) -> bool:
         """Whether ticks may stop until the next hold."""
-        busy = self.running or self.waiting or self._ended or self._demand.arrivals
-        return not (busy or self._tripped or self._wary or self.budget < math.inf)
+        busy = self.running or self.waiting or self._ended or self.demand.arrivals or self._tripped
+        return self.calm and not busy
 
     @property
     def wants_sample(self) -> bool:
@@ -302,79 +241,80 @@ class Gate:
     def costly(self) -> tuple[int, int]:
         """How many costly holds are running, and how many are waiting."""
         now = self._ticked_at
-        active = (
-            hold for hold in list(self.running) if hold.executing or not hold.is_for_good(now)
-        )
-        return sum(worth(hold, now) > LATE for hold in active), self._queue.costly
-
-    def cost(self, lane: Lane) -> tuple[float, float]:
-        """The seconds that the lane's holds take now, blamed ones aside, and in calm times."""
-        route = self._forecast.routes[lane]
-        return route.cost, route.usual
+        active = (h for h in list(self.running) if h.executing or not h.is_for_good(now))
+        return sum(hold.worth(now) > LATE for hold in active), self._queue.costly
 
     def limit(self, lane: Lane) -> int:
         """How many connections the lane's ordinary requests may hold now."""
         most = min(lane.limit, self.capacity - (0 if lane.critical else self.reserve))
-        if (cost := self.cost(lane)[0]) > LATE and not lane.critical:
-            most = min(most, self.budget, self._room.allowance(cost) if self.pressed else most)
+        if (cost := self.forecast.routes[lane].cost) > LATE and not lane.critical:
+            most = min(most, self.budget, most if self.calm else self.allowance(cost))
         return max(1, int(most))
 
-    def blamed(self) -> dict[Hashable, float]:
-        """The callers and keys that are to blame, with the seconds that each adds to a hold."""
-        return dict(self._forecast.blamed)
+    def _breaker_objects(self, hold: Hold, sheddable: bool, now: float) -> Reason | None:
+        lane = hold.lane
+        if not (self.breaker.closed or self.breaker.start_probe(hold.owner, now)) and sheddable:
+            return "breaker"
+        if sheddable and self.silent and lane.spec.tier is Tier.PROTECTED:
+            return "unreachable"
+        if sheddable and lane.overruns and lane.held and not (hold.nested or lane.breaker.closed):
+            return "breaker"
+        return None
 
     def _estimate(self, now: float) -> None:
-        forecast, demand = self._forecast, self._demand
+        forecast, demand = self.forecast, self.demand
         self.catch_up()
         for hold in self.running:
-            if not hold.identified and now - hold.started >= TICK:
-                self._effects.identify(hold)
-                forecast.mark(hold)
-        forecast.refit(self.running, self._queue.culprits, now)
-        slow = any(worth(hold, now) > 2 * NOTICEABLE + self.lag for hold in self.running)
-        busy = len(demand.arrivals) == BATCH
-        self._brisk = busy and not (slow or forecast.blamed or self._queue.costly)
-        if (passed := min(now - self._measured_at, FOR_GOOD)) >= LATE or not self._brisk:
+            self._identify(hold)
+        news = forecast.refit(self.running, self._queue.culprits, now)
+        if news or now - demand.measured_at >= (LATE if self.calm else 2 * NOTICEABLE):
             lost = sum(hold.is_for_good(now) for hold in self.running)
-            demand.measure(max(self.capacity - lost, 1e-3), self._queue, passed, now)
-            self._measured_at = now
+            demand.measure(max(self.capacity - lost, 1e-3), now, queueing=bool(self.waiting))
         for hold in self.running:
             demand.appraise(hold)
-        unusual = any(hold.unusual and hold.costly for hold in self.running)
-        self._wary = unusual or demand.pressed or bool(forecast.blamed)
+        slow = any((h.unusual or h.overdue) and not h.is_for_good(now) for h in self.running)
+        self.calm = not (slow or forecast.blamed or demand.overloaded or self.budget < math.inf)
+
+    def _identify(self, hold: Hold) -> None:
+        if not hold.identified:
+            self._effects.identify(hold)
+            self.forecast.mark(hold)
 
     def _line_up(self, hold: Hold) -> None:
-        self._demand.appraise(hold)
+        if not self.calm:
+            self._identify(hold)
+        self.demand.appraise(hold)
         lane = hold.lane
-        untried = lane.held > 0 and not self._forecast.routes[lane].count
-        self._queue.put(hold, apart=untried or lane.limit < math.inf)
+        untried = lane.held > 0 and not self.forecast.routes[lane].count
+        self._queue.put(hold, apart=untried or lane.nests or lane.limit < math.inf)
 
     def _review(self, hold: Hold, now: float) -> None:
-        """Refuse a waiter, or price it again. The longer it has waited, the less often."""
-        deadline = self.deadline(hold)
+        """Refuse a waiter, or price it again."""
         if hold.refusable and hold.gone:
-            self._refuse(hold, "gone", now, wake=True)
+            self._refuse(hold, "gone", now)
         elif hold.refusable and hold.lane.spec.sheddable and self.breaker.state == "open":
-            self._refuse(hold, "breaker", now, wake=True)
-        elif now >= deadline:
-            self._refuse(hold, "timeout", now, wake=True)
+            self._refuse(hold, "breaker", now)
         if hold.stage == "waiting":
             self._line_up(hold)
-            self._plan_review(hold, deadline, now)
+            self._follow_up(hold, now)
+        if hold.stage == "refused":
+            self._effects.wake(hold)
 
-    def _plan_review(self, hold: Hold, deadline: float, now: float) -> None:
-        pause = min(max(LATE if self._brisk else TICK / 2, (now - hold.asked) / 4), LASTING)
-        self._queue.review_at(hold, min(now + pause, deadline if deadline > now else math.inf))
+    def _follow_up(self, hold: Hold, now: float) -> None:
+        """Refuse a waiter whose time is up. The longer another has waited, the later its review."""
+        if now >= (deadline := self.deadline(hold)):
+            self._refuse(hold, "timeout", now)
+        if hold.stage == "waiting":
+            pause = min(max(LATE if self.calm else TICK / 2, (now - hold.asked) / 4), LASTING)
+            self._queue.review_at(hold, min(now + pause, deadline if deadline > now else math.inf))
 
     def _dispatch(self, now: float, asking: Hold | None = None) -> None:
         """Start waiters while any may start."""
-        room = self._room
-        room.capacity, room.fixed = self.capacity, self.reserve_is_fixed
-        room.reserve = min(self.reserve, self.capacity - 1)
         while self.waiting and len(self.running) < self.capacity and not self.observing:
-            heads = self._queue.heads(now, overloaded=self._demand.overloaded)
-            hold = next((head for head in heads if self._may_start(head, now)), None)
-            if hold is None:
+            for hold in self._queue.heads(now, overloaded=self.demand.overloaded):
+                if self._may_start(hold, now):
+                    break
+            else:
                 return
             if hold.refusable and hold.gone and hold.refusal is None:
                 self._refuse(hold, "gone", now)
@@ -386,42 +326,30 @@ class Gate:
     def _may_start(self, hold: Hold, now: float) -> bool:
         if now - self._ticked_at > LASTING:  # The forecasts are stale, so this is a plain pool.
             return True
-        ordinary = hold.line and not (hold.line.lane or hold.costly or hold.lane.critical)
-        if self._brisk and ordinary:
-            if len(self.running) < self.capacity - self.reserve:
-                return True
-            if now - hold.asked < NOTICEABLE:
-                return False
-        if hold.costly:  # It is about to be compared with holds whose prices are newer.
-            self._demand.appraise(hold)
+        if not self.calm:  # It is about to be compared with holds whose prices are newer.
+            self._identify(hold)
+            self.demand.appraise(hold)
         if hold.costly and not (hold.nested or hold.lane.critical):
             budget = min(self.budget, self.share)
             if budget < math.inf and self.costly[0] >= budget:
                 return False
-        last_chance = now - hold.asked > self.pool_timeout / 2
-        return self._room.admits(hold, now, last_chance=last_chance)
+        return self.admits(hold, now)
 
     def _make_room(self, now: float) -> None:
         """End a deadlock that the gate itself has caused, or cancel a read."""
-        stuck = self._room.deadlocked(self._queue.nested, now) if self._queue.nested else None
+        stuck = self.deadlocked(self._queue.nested, now) if self._queue.nested else None
         if stuck is not None and not self.observing:
             self.force(stuck, now)
             self._effects.wake(stuck)
-        elif hold := self._room.victim(self._queue.heads(now, overloaded=False), now):
+        elif hold := reclaim.victim(self, self._queue.heads(now, overloaded=False), now):
             self._refuse(hold, "gone" if hold.gone else "cancelled", now)
             if not self.observing:
                 self._effects.cancel(hold)
 
-    def _refuse(self, hold: Hold, reason: Reason, now: float, *, wake: bool = False) -> None:
+    def _refuse(self, hold: Hold, reason: Reason, now: float) -> None:
         if hold.refusal is not None:
             return
-        lane = hold.lane
-        # Without the gate, this work would have met the driver's error and not the pool's.
-        failing = hold.stage == "running" or (
-            reason == "breaker" and (lane.overruns or not self.breaker.closed)
-        )
-        kind = DatabaseOverloaded if failing else Overloaded
-        hold.refusal = kind(self._explain(hold, reason, now), reason)
+        lane, hold.refusal = hold.lane, refusals.refusal(self, self.breaker, hold, reason, now)
         if reason == "timeout":
             self._count_failure(hold, str(hold.refusal), now)
         elif reason != "gone":
@@ -432,8 +360,6 @@ class Gate:
             self._queue.remove(hold)
             hold.stage = "refused"
             lane.waits.add(now - hold.asked)
-            if wake:
-                self._effects.wake(hold)
 
     def _count_failure(self, hold: Hold, cause: str, now: float) -> None:
         lane, hold.overran = hold.lane, True
@@ -441,28 +367,3 @@ class Gate:
         if lane.spec.sheddable:
             lane.breaker.failed(hold.asked, now, cause)
             self._tripped.add(lane)
-
-    def _explain(self, hold: Hold, reason: Reason, now: float) -> str:
-        name, database = hold.lane.spec.name, f'"{self.name}"'
-        if reason == "breaker":
-            breaker = hold.lane.breaker if self.breaker.closed else self.breaker
-            return f"{name} met an open breaker. Last failure: {breaker.cause}"
-        if reason == "unreachable":
-            return f"Database {database} is unreachable: it has stopped answering."
-        if reason == "gone":
-            return f"The client of {name} has left."
-        advice = ""
-        if reason == "cancelled":
-            event = f"was cancelled after {now - hold.started:.1f} s, to free its connection"
-        elif reason == "timeout":
-            event = f"waited {now - hold.asked:.1f} s for a connection"
-        elif len(self.waiting) > LONGEST_QUEUE:
-            event = "found a full queue for a connection"
-        else:
-            event = "cannot block the event loop to wait for a connection"
-            advice = " Use `def`, or an AsyncEngine."
-        text = f"{name} {event} to {database}: {len(self.running)} of {self.capacity} are held"
-        for top, held in Counter(each.lane for each in self.running).most_common(1):
-            oldest = now - next(each.started for each in self.running if each.lane is top)
-            text += f", {held} of them by {top.spec.name} (oldest {oldest:.1f} s)"
-        return f"{text}.{advice}"

@@ -20,6 +20,8 @@ LASTING = 1.0
 """Seconds over which demand is measured. What passes sooner is a burst."""
 FAR = 3.0
 """One hold is far longer than another at this multiple, which one in 25 reaches by chance."""
+RECENT = 3.0
+"""Seconds for which a hold or a cancel counts as evidence of how things stand."""
 FOR_GOOD = 10.0
 """Seconds after which a connection, such as a listener's, is no longer expected back."""
 BATCH = 256
@@ -37,6 +39,9 @@ class Lane:
     limit: float = field(init=False)
     """The most connections that the user lets the lane hold."""
     critical: bool = field(init=False)
+    background: bool = field(init=False)
+    nests: bool = False
+    """One of its requests has needed two connections at once."""
     held: int = 0
     waiting: int = 0
     refused: int = 0
@@ -52,6 +57,7 @@ class Lane:
     def __post_init__(self) -> None:
         self.limit = self.spec.limit or math.inf
         self.critical = self.spec.tier is Tier.CRITICAL
+        self.background = self.spec.tier is Tier.BACKGROUND
 
 
 class Line(NamedTuple):
@@ -72,14 +78,18 @@ class Hold:
     subclass this to add its own.
     """
 
-    # What the adapter says, before `Gate.ask` or in `Effects.identify`.
+    # What the adapter says, before `Gate.ask`, and of its caller and keys in `Effects.identify`.
     caller: Hashable = None
     keys: tuple[Hashable, ...] = ()
     """What else may explain its cost: its URL, and the fields of its query and body."""
     refusable = False
     """It may be refused before the pool's timeout, as at the door."""
+    can_wait = True
+    """False for sync code on an event loop."""
     underway = False
     """Its request has had a connection before, so it goes ahead of new requests."""
+    nested = False
+    """Its owner had another connection when it asked for this one."""
     has_fallback = False
     """A refusal would be answered with a stale copy or a fallback."""
 
@@ -98,21 +108,21 @@ class Hold:
     started = math.inf
     ended = math.inf
     identified = False
+    overdue = False
+    """It has lasted far longer than its route's holds usually do."""
     overran = False
-    shadow = False
+    held_back = False
     """The gate only observes, and would otherwise have kept it waiting."""
-    nested = False
-    """Its owner had another connection when it asked for this one."""
     seconds = 0.0
     """The forecast of its connection time."""
     price = 0.0
-    """The forecast, raised if its caller asks for a large part of the pool."""
+    """What starting it may cost. That is more than the forecast while its route is in doubt."""
     culprit: Hashable = None
     """The blamed key that raises its forecast."""
     costly = False
     """Its price is so high that it may be held back."""
     unusual = False
-    """It is expected to cost far more than its route's requests usually do."""
+    """It is costly, and far more so than its route's requests usually are."""
     singled_out = False
     """It is costly because of its caller or a key, and not because of its route."""
     marks: tuple[Hashable, ...] = ()
@@ -132,5 +142,9 @@ class Hold:
 
         Listeners share the background lane with tasks, so there a second without SQL is enough.
         """
-        resting = self.lane.spec.tier is Tier.BACKGROUND and not self.executing
+        resting = self.lane.background and not self.executing
         return now - self.started > (LASTING if resting else FOR_GOOD)
+
+    def worth(self, now: float) -> float:
+        """The price of a running hold, which may have outlasted it."""
+        return max(self.price, now - self.started)

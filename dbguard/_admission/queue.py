@@ -4,10 +4,10 @@ import heapq
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
+from dbguard._admission.forecast import MEMORY
 from dbguard._admission.hold import BATCH, LASTING, LATE, TICK, Hold, Line
 
 CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(5)
@@ -36,28 +36,18 @@ class Queue:
         self.waiting: dict[Hold, None] = {}
         self.nested: dict[Hold, None] = {}
         """The waiters whose owners hold a connection."""
-        self.growth = 0.0
-        """How many more have come than were served, in about the last half second."""
         self._lines: dict[Line, list[Hold]] = {}
         self._reviews: list[tuple[float, int, Hold]] = []
         self._numbers = itertools.count()
-
-    @property
-    def backlog(self) -> float:
-        """The seconds of connection time that are waiting, to judge by the head of each line."""
-        return sum(len(holds) * holds[0].seconds for holds in self._lines.values())
 
     @property
     def costly(self) -> int:
         return sum(len(holds) for line, holds in list(self._lines.items()) if line.level > 0)
 
     @property
-    def culprits(self) -> Counter[Hashable]:
-        """How many wait for each blamed key."""
-        counts: Counter[Hashable] = Counter()
-        for line, holds in self._lines.items():
-            counts[line.culprit] += len(holds)
-        return counts
+    def culprits(self) -> set[Hashable]:
+        """The blamed keys for which many are waiting."""
+        return {line.culprit for line, holds in self._lines.items() if len(holds) > MEMORY}
 
     def put(self, hold: Hold, *, apart: bool) -> None:
         """Add a waiter, or move it to the line for its new price, where it keeps its age."""
@@ -66,7 +56,6 @@ class Queue:
             hold.place = hold.asked, next(self._numbers)
             self.waiting[hold] = None
             hold.lane.waiting += 1
-            self.growth += 1
             if hold.nested:
                 self.nested[hold] = None
         elif hold.line == line:
@@ -76,9 +65,8 @@ class Queue:
         hold.line = line
         insort(self._lines.setdefault(line, []), hold, key=_place)
 
-    def remove(self, hold: Hold, *, served: bool = False) -> None:
+    def remove(self, hold: Hold) -> None:
         if hold.line is not None:
-            self.growth -= served
             self._step_out(hold, hold.line)
             del self.waiting[hold]
             self.nested.pop(hold, None)

@@ -1,61 +1,53 @@
-"""Whether a waiter may have a free connection, and which read to cancel when there is none."""
+"""The pool's connections, and whether a waiter may have one that is free."""
 
 import math
-from collections.abc import Collection, Iterable
-from itertools import islice
+from collections.abc import Collection
+from itertools import chain, islice
 
 from dbguard._admission.demand import Demand
-from dbguard._admission.forecast import MEMORY, RECENT, Forecast
-from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, Hold
-from dbguard._core.policy import Tier
-
-RISK = 0.125
-"""Late orders per second that lending the reserve may risk, as if one more came than has."""
-
-
-def worth(hold: Hold, now: float) -> float:
-    return max(hold.price, now - hold.started)
+from dbguard._admission.forecast import Forecast
+from dbguard._admission.hold import BATCH, FAR, LASTING, LATE, NOTICEABLE, RECENT, Hold
 
 
 class Room:
-    def __init__(self, capacity: int, forecast: Forecast, demand: Demand) -> None:
-        self.capacity = capacity
+    def __init__(self, name: str, size: int, pool_timeout: float) -> None:
+        self.name = name
+        self.size = self.capacity = size
+        """The pool's size, and how much of it the server lets us have."""
+        self.pool_timeout = pool_timeout
         self.reserve = 0
-        self.fixed = False
+        self.reserve_is_fixed = False
         self.running: dict[Hold, None] = {}
-        self._forecast, self._demand = forecast, demand
+        self.returned_at = -math.inf
+        self.forecast = Forecast()
+        self.demand = Demand(self.forecast)
 
-    def admits(self, hold: Hold, now: float, *, last_chance: bool) -> bool:
-        """Whether `hold` may have a free connection. On its `last_chance`, a timeout is near."""
-        lane, route = hold.lane, self._forecast.routes[hold.lane]
+    def admits(self, hold: Hold, now: float) -> bool:
+        lane = hold.lane
+        urgent = lane.critical and not hold.singled_out
         free = self.capacity - len(self.running)
-        if last_chance:
-            leaks = any(each.lane is lane and self._leaks(each, now) for each in self.running)
-            # The bare pool would have timed out some of an untried lane's queue, or other work.
-            others = now - self._forecast.answered < FOR_GOOD
-            hopeless = lane.held and not route.count and lane.waiting + others > free
-            last_chance = not (leaks or hopeless or self._demand.overloaded)
-        limited = self._demand.pressed or hold.unusual or hold.price > FAR * LASTING
-        # Each route may try now and then, so that nothing starves and no forecast goes stale.
-        exempt = hold.nested or last_chance or not (lane.held or now - route.ended < RECENT)
-        if hold.costly and limited and not exempt and not self._fits(hold, now):
-            return False
-        if lane.critical and not hold.singled_out:
+        free -= 0 if urgent else min(self.reserve, self.capacity - 1)
+        # Outside an overload the bare pool would serve it, so nothing holds it until its timeout.
+        last_chance = now - hold.asked > self.pool_timeout / 2 and not (
+            self.demand.overloaded or self._leaks(hold, now)
+        )
+        if not (hold.nested or last_chance):
+            if free <= 1 and self._may_stay(hold):
+                return False
+            if hold.costly and not self._fits(hold, now):
+                return False
+        if free > 0:
             return True
-        shared = free - self.reserve
-        if shared <= 1 and not (hold.nested or last_chance) and self._on_trial(hold, now):
+        if self.reserve_is_fixed or (hold.has_fallback and hold.refusable):
             return False
-        if shared > 0:
-            return True
-        if self.fixed or (hold.has_fallback and hold.refusable):
-            return False
-        if last_chance and (route.count or not lane.held):
+        if last_chance and not self._may_stay(hold):
             return True
         return now - hold.asked >= NOTICEABLE and self._one_returns_soon(hold, now)
 
     def allowance(self, price: float, deviations: float = 1) -> float:
         """How many connections work of this price may hold, and leave cheaper work its need."""
-        return self.capacity - self._demand.need_below(price, deviations)
+        need = self.demand.need_below(price)
+        return self.capacity - need - deviations * math.sqrt(need)
 
     def deadlocked(self, nested: Collection[Hold], now: float) -> Hold | None:
         """A waiter that only a limit or the reserve stops, while all in its way wait as it does."""
@@ -65,84 +57,50 @@ class Room:
             for hold in self.running
             if hold.executing or not (hold.owner in owners or hold.is_for_good(now))
         }
-        has_room = free > self.reserve or (free > 0 and not (moving or self.fixed))
+        has_room = free > self.reserve or (free > 0 and not (moving or self.reserve_is_fixed))
         stuck = (hold for hold in islice(nested, BATCH) if hold.lane not in moving)
         return next((h for h in stuck if has_room or (free > 0 and h.lane.critical)), None)
 
-    def victim(self, waiters: Iterable[Hold], now: float) -> Hold | None:
-        """The read to cancel: one whose client has gone, or that far outruns its route."""
-        late = (hold for hold in waiters if now - hold.asked > NOTICEABLE)
-        cheapest = min(map(self._forecast.at_best, late), default=math.inf)
-        running = [hold for hold in self.running if hold.refusal is None]
-        reads = [
-            hold
-            for hold in running
-            if now - hold.started > LATE and cheapest < math.inf
-            if hold.cancellable and hold.executing and not hold.lane.critical
-        ]
-        if gone := [hold for hold in reads if hold.gone]:
-            return gone[0]
-        if not (reads and self._demand.proved and self._database_answers(now)):
-            return None
-        overdue_after = self._forecast.overdue_after
-        overdue = {h for h in running if worth(h, now) > overdue_after(h.lane)}
-        hold = max(filter(overdue.__contains__, reads), key=lambda h: worth(h, now), default=None)
-        if hold is None or worth(hold, now) <= FAR**2 * cheapest:
-            return None
-        if len(overdue) <= max(1, min(self.allowance(worth(hold, now)), self.capacity / 2)):
-            return None
-        self._demand.cancelled_at = now
-        return hold
-
     def _fits(self, hold: Hold, now: float) -> bool:
         """Whether one more hold of this price would leave cheaper work what it needs."""
+        if not (self.demand.overloaded or hold.unusual or hold.price > FAR * LASTING):
+            return True
+        # Each route may try now and then, so that nothing starves and no forecast goes stale.
+        if not hold.lane.held and now - self.forecast.routes[hold.lane].ended > RECENT:
+            return True
         rivals = lost = 0
         for other in self.running:
-            if other.is_for_good(now) and not (other.lane is hold.lane and self._leaks(other, now)):
+            if other.is_for_good(now):
                 lost += 1
-            elif other.refusal is None and worth(other, now) >= min(hold.price / 2, 2 * LASTING):
-                rivals += 1
+            elif other.refusal is None:
+                rivals += other.worth(now) >= min(hold.price / 2, 2 * LASTING)
         # Usual work leaves no margin, which would waste a pool that can do it all. Unusual work
         # leaves one that grows with its length, since a longer hold meets higher peaks.
         deviations = min(math.sqrt(max(1, hold.seconds / LASTING)), 2) if hold.unusual else 0
-        most = self.allowance(hold.price, deviations)
-        if most < self.capacity or hold.unusual or hold.price > FAR * LASTING:
-            most = min(most, self.capacity - self.reserve - 1)
         least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
-        return rivals + 3 / 4 <= max(1, least, most - lost)
+        return rivals + 3 / 4 <= max(1, least, self.allowance(hold.price, deviations) - lost)
 
-    def _on_trial(self, hold: Hold, now: float) -> bool:
-        """Whether work just like this is running, and is yet to show that it comes back."""
-        lane, forecast = hold.lane, self._forecast
-        untried, overdue = not forecast.routes[lane].count, now - forecast.overdue_after(lane)
-        listening = now - FOR_GOOD if lane.spec.tier is Tier.BACKGROUND else -math.inf
-        return any(
-            untried or (each.caller == hold.caller and each.started < overdue)
-            for each in self.running
-            if each.lane is lane and each.started > listening
-        )
+    def _may_stay(self, hold: Hold) -> bool:
+        """Whether work of this kind, if it took the last connection too, might give none back."""
+        lane = hold.lane
+        unknown = not lane.background and (lane.nests or not self.forecast.routes[lane].count)
+        in_doubt = unknown or hold.unusual or hold.price > FAR * LASTING
+        return in_doubt and bool(self.running if hold.singled_out else lane.held)
 
     def _leaks(self, hold: Hold, now: float) -> bool:
-        """Whether the hold suggests that others of its lane would not come back either."""
-        return hold.is_for_good(now) and hold.lane.spec.tier is not Tier.BACKGROUND
+        """Whether the hold's route has a connection that it has not given back for long."""
+        own = (each for each in self.running if each.lane is hold.lane)
+        return not hold.lane.background and any(each.is_for_good(now) for each in own)
 
     def _one_returns_soon(self, hold: Hold, now: float) -> bool:
         """Whether some connection, perhaps this one, is expected back in time for an order."""
-        forecast, risk = self._forecast, 1.0
-        for each in (hold, *islice(reversed(self.running), 4 * MEMORY)):
-            if not each.unusual:
-                risk *= forecast.chance_of_staying(each.lane, max(0, now - each.started))
-                if risk * (1 + self._demand.critical) < RISK:
+        # A route's holds turn slow together, so while orders are coming one route is not enough.
+        enough, lanes = 1 + (self.demand.critical > 1), set()
+        for each in chain([hold], self.running):
+            lane, left = each.lane, each.price - max(0, now - each.started)
+            known = self.forecast.routes[lane].count or not lane.held
+            if known and left < LATE and not (each.unusual or lane in self.forecast.overdue):
+                lanes.add(lane)
+                if len(lanes) == enough:
                     return True
         return False
-
-    def _database_answers(self, now: float) -> bool:
-        """Whether a cancel would let other work through, which in a stall it would not.
-
-        If nothing at all has ended for long, only a cancel can tell a stall from a full pool.
-        """
-        answered, cancelled = self._forecast.answered, self._demand.cancelled_at
-        if now - answered > LASTING:
-            return now - max(answered, cancelled) > RECENT
-        settled = now - self._forecast.answering_since > LASTING or now - cancelled < LASTING
-        return settled and now - answered < LATE

@@ -176,7 +176,6 @@ class Guarded(Simulation):
 
     def arrive(self, attempt):
         if not self.gate.take(attempt):
-            self.identify(attempt)
             self.gate.ask(attempt, self.now)
         if attempt.stage != "waiting":
             self.wake(attempt)
