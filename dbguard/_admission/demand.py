@@ -55,7 +55,9 @@ class Demand:
         hold.price = price = max(price / FAIR**2, 2 * LATE) if greedy else price
         hold.costly = costly = price > LATE
         hold.singled_out = costly and (greedy or culprit is not None)
-        hold.unusual = hold.singled_out or (costly and route.at_worst > 0 and route.count > 0)
+        hold.unusual = hold.singled_out or (
+            costly and route.count > 0 and price > route.overdue_after
+        )
 
     def need_below(self, price: float) -> float:
         """How many connections far cheaper work keeps busy."""
@@ -82,10 +84,10 @@ class Demand:
         self._greedy = self._find_greedy(latest, capacity * span)
         self._follow_queue(capacity, passed, queueing=queueing)
         excess = _sure_work(latest, now - span / 2) / span / capacity - 1
-        rate = min(excess, 2 * (self._growth > OVERLOAD))
+        # Cancels keep the queue from growing, so while they are needed the forecast alone decides.
+        rate = min(excess, 2 if self._growth > OVERLOAD or self.cancelled else 0)
         self._excess = _add(self._excess, rate, passed, PROOF)
-        # Cancels hide the work that they remove, so the overload lasts while they are needed.
-        self.proved = (rate > 0 and self._excess > PROOF) or bool(self.cancelled)
+        self.proved = self._excess > PROOF and (rate > 0 or bool(self.cancelled))
         self.overloaded = self.proved or self._growth > OVERLOAD
 
     def _follow_queue(self, capacity: float, passed: float, *, queueing: bool) -> None:

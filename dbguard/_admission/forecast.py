@@ -8,7 +8,7 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
-from dbguard._admission.hold import FAR, FOR_GOOD, LASTING, NOTICEABLE, RECENT, TICK, Hold, Lane
+from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, NOTICEABLE, RECENT, TICK, Hold, Lane
 
 MEMORY = 8
 """Ended holds that are remembered for each route and key. More would be slower to show a change."""
@@ -75,8 +75,8 @@ class Forecast:
         """The running holds that have lasted far longer than their route's usually do."""
         self.answered = self.resumed = -math.inf
         """When a hold last ended in its usual time, and when such holds last began to end again."""
-        self._outliers = 0.0
-        """The part of all holds that are far overdue even in calm times."""
+        self._outliers = deque([0.0] * SEVERAL**2, maxlen=BATCH)
+        """For each of the latest holds in calm times, its seconds if it was far overdue, else 0."""
         self._keys: OrderedDict[Hashable, tuple[Sample, ...]] = OrderedDict()
         self._changed: dict[Lane, None] = {}
         self._suspects: dict[Hashable, None] = {}
@@ -124,11 +124,10 @@ class Forecast:
             if hold.identified:
                 route.quick.append(hold.marks)
         if finished and (calm or route.count < SEVERAL):
-            outlier = route.count > 0 and seconds > FAR * route.overdue_after
-            self._outliers += (outlier - self._outliers) / (4 * LONG_MEMORY)
+            outlier = route.count > 0 and seconds > 2 * far_above(route.usual)
+            self._outliers.append(seconds * outlier)
             route.count = min(route.count + 1, LONG_MEMORY)
             route.usual += (seconds - route.usual) / route.count
-            route.overdue_after = far_above(route.usual)
 
     def refit(self, holds: Iterable[Hold], held_back: Set[Hashable], now: float) -> bool:
         """Estimate again each route and key of which there is news, given the running `holds`.
@@ -145,8 +144,11 @@ class Forecast:
                     self._suspect(hold)
         news = self._refit_keys(running, held_back, now)
         changed, self._changed = self._changed | dict.fromkeys(self.overdue), {}
+        # In an app where one hold in thirty is an outlier, a hold of that length shows nothing.
+        tail = 1.25 * sorted(self._outliers)[-MEMORY]
         for lane in changed:
             route = self.routes[lane]
+            route.overdue_after = max(far_above(route.usual), tail)
             was_slow = route.at_worst
             route.cost, route.at_worst = self._estimate(lane, now)
             news |= route.at_worst > 0 and not was_slow
@@ -202,11 +204,9 @@ class Forecast:
             samples = [s for s in samples if without not in s.marks and self.culprit(s) is None]
         held = sum(each.seconds for each in samples if each.finished or each.seconds < FOR_GOOD)
         mean = (route.usual + held) / (1 + sum(each.finished for each in samples))
-        # It has turned slow if its last three holds are overdue, or fewer are so by more. In an
-        # app that has outliers every day, one hold shows nothing.
+        # It has turned slow if its last three holds are overdue, or fewer are so by more.
         run = list(takewhile(lambda each: each.seconds > far, reversed(samples[-SEVERAL:])))
-        too_few = len(run) < 1 + (self._outliers > 1 / LONG_MEMORY)
-        if too_few or math.prod(2 * each.seconds / far for each in run) < 2 * FAR:
+        if math.prod(2 * each.seconds / far for each in run) < 2 * FAR:
             return mean, 0.0
         held, finished = sum(each.seconds for each in run), sum(each.finished for each in run)
         return max(mean, held / max(2, len(run))), max(mean, held / max(0.5, finished))
