@@ -68,8 +68,8 @@ class Admission:
         self._ticker: Slot | None = None
         self.gate = self._new_gate(weakref.proxy(self))
         self.lag = Lag()
-        self.kept: dict[int, tuple[Slot, float]] = {}
-        """By owner, the slots that wait for a checkout, and since when. Whoever pops one has it."""
+        self.kept: dict[int, Slot] = {}
+        """By owner, the slots that wait for a checkout. Whoever pops one has it."""
         self.slow_at: dict[Lane, float] = {}
         """When each lane was last seen to hold a connection for long."""
 
@@ -106,13 +106,14 @@ class Admission:
         if self._jobs or self._effects:
             self._settle()
 
-    def ask(self, slot: Slot, request: RequestContext, *, can_wait: bool = True) -> None:
+    def ask(self, slot: Slot, request: RequestContext) -> None:
         """Have the gate start, refuse or queue a slot that `take` could not start."""
-        slot.caller, slot.keys = request.identity()
+        gate = self.gate
         slot.has_fallback = slot.lane.spec.has_fallback or request.has_substitute
         with self._lock:
+            slot.nested = not slot.idle and any(each.owner == slot.owner for each in gate.running)
             self._tick(now := self.clock())
-            self.gate.ask(slot, now, can_wait=can_wait)
+            gate.ask(slot, now)
         if self._jobs or self._effects:
             self._settle()
 
@@ -209,7 +210,7 @@ class Admission:
             gate = self.gate
             if (lane := gate.lanes.get(spec)) is None:
                 return False
-            queues = or_queues and lane.waiting > 0 and gate.cost(lane)[0] > SLOW
+            queues = or_queues and lane.waiting > 0 and gate.forecast.routes[lane].cost > SLOW
             return queues or gate.sheds(lane, now)
 
     def keep_up(self) -> Gate:
@@ -249,7 +250,7 @@ class Admission:
         # A slot from before a fork belongs to a gate that has been forgotten.
         if slot in gate.running or slot in gate.waiting:
             try:
-                (gate.release if slot.used else gate.leave)(slot, now)
+                gate.release(slot, now, slot.used)
             except Exception as error:
                 self._log.problem("it could not account for a connection", error)
 
@@ -267,9 +268,9 @@ class Admission:
 
     def _look_after_slots(self, now: float) -> None:
         lapsed, slow = now - self.patience(now), now - self.slow_after(now)
-        for owner, (_, since) in self.kept.copy().items():
-            if since < lapsed and (kept := self.kept.pop(owner, None)) is not None:
-                self._jobs.append(partial(self._end, kept[0]))
+        for owner, slot in self.kept.copy().items():
+            if slot.started < lapsed and (kept := self.kept.pop(owner, None)) is not None:
+                self._jobs.append(partial(self._end, kept))
         slots = [permit.slot for permit in self.permits() if permit.since < slow]
         self.slow_at.update((slot.lane, now) for slot in slots)
         # Listening for a client costs a task, so it begins only once something is slow.

@@ -26,7 +26,8 @@ async def wait(
         _describe(admission, slot, request, task_id)
         try:
             if not admission.flags.enforcing:
-                admission.ask(slot, request, can_wait=parker is not None)
+                slot.can_wait = parker is not None
+                admission.ask(slot, request)
                 return slot
             if parker is None:
                 return _without_waiting(admission, slot, request)
@@ -66,7 +67,6 @@ def _without_waiting(admission: Admission, slot: Slot, request: RequestContext) 
     """Take any connection that is not in use, even one that is kept for another request."""
     gate, others = admission.gate, [each for each in admission.slots() if not each.idle]
     if len(others) < gate.capacity and not slot.refusable:
-        slot.caller, slot.keys = request.identity()
         with admission.locked() as now:
             gate.force(slot, now)
         return slot
@@ -80,7 +80,8 @@ def _without_waiting(admission: Admission, slot: Slot, request: RequestContext) 
             f"{slot.lane.spec.name} cannot block the event loop any longer. "
             "Use `def`, or an AsyncEngine."
         )
-    admission.ask(slot, request, can_wait=False)
+    slot.can_wait = False
+    admission.ask(slot, request)
     if slot.stage != "running":
         raise copy_of(slot.refusal or Overloaded())
     return slot

@@ -95,7 +95,7 @@ class Demand:
         gained = sum(h.seconds for h in self.joined) - sum(h.seconds for h in self.served)
         self.joined, self.served = [], []
         # Growth that comes all at once is a burst, and counts only a little.
-        rate = min(gained / capacity / passed, 2) - OVERLOAD / RECENT
+        rate = min(gained / capacity, 2 * passed, OVERLOAD * 2 / 3) / passed - OVERLOAD / RECENT
         self._growth = _add(self._growth, rate, passed, OVERLOAD) if queueing else 0
 
     def _find_greedy(self, holds: list[Hold], supply: float) -> set[Hashable]:

@@ -29,7 +29,7 @@ class Door:
 
     A slot that waits for its checkout keeps a connection from others. So a request keeps its slot
     only if its route has been seen to connect promptly, and the tick takes back any that stays
-    idle. The same holds between one checkout and the next.
+    idle.
     """
 
     def __init__(
@@ -37,13 +37,12 @@ class Door:
     ) -> None:
         """`try_to_connect` raises `Overloaded` unless the database can be reached."""
         self._admission, self._try_to_connect = admission, try_to_connect
-        self.blocking = blocking
+        self.blocking, self.returned = blocking, admission.release
         self.alone = True
         """This is the guard's only engine, so no request can be meant for another."""
 
     def try_enter(self, request: RequestContext, state: RouteState, last_chance: bool) -> bool:
         admission, owner = self._admission, request.owner
-        request.idle_since = now = admission.clock()
         unsure = state.optional or state.in_doubt or state.door is None
         if unsure and not self._must_queue(state, last_chance):
             if self.blocking and request.task is not None:
@@ -52,15 +51,15 @@ class Door:
             return True
         if last_chance and not admission.gate.breaker.closed:
             return False
-        if owner in admission.kept:  # Middleware has used a connection just now.
-            return True
-        if state.is_prompt(request.checkouts):
+        if state.prompt > 0.5:
             slot = admission.take(state.lane, owner, request)
             if slot.stage != "running":
                 return False
-            slot.idle, admission.kept[owner], request.door = True, (slot, now), self
-        elif not admission.inspect(lambda gate, _: gate.is_clear(gate.lane(state.lane))):
+            slot.idle, admission.kept[owner], request.door = True, slot, self
+        elif admission.gate.waiting or not admission.gate.calm:
             return False
+        else:
+            request.idle_since = admission.clock()
         request.admitted = True
         return True
 
@@ -80,9 +79,8 @@ class Door:
         slot = admission.take(state.lane, owner, request)
         slot.idle, slot.refusable = True, request.refusable
         slot.underway = not request.refusable and state.lane.tier is not Tier.BACKGROUND
-        queues = slot.stage != "running"
         try:
-            if queues and not await admission.wait(
+            if slot.stage != "running" and not await admission.wait(
                 slot, request, parker, lambda: self._must_queue(state, last_chance)
             ):
                 return
@@ -91,12 +89,12 @@ class Door:
                 raise
             return  # It may need no connection, or must not be refused.
         request.admitted = True
-        if state.is_prompt(request.checkouts):
-            admission.kept[owner], request.door = (slot, admission.clock()), self
+        if state.prompt > 0.5:
+            admission.kept[owner], request.door = slot, self
         else:
             # If the slot went back at once, one free connection would let the whole queue start.
             try:
-                await parker.park(min(PACE * slot.seconds, SLOW) * queues)
+                await parker.park(min(PACE * slot.seconds, SLOW) * bool(admission.gate.waiting))
             finally:
                 admission.release(slot)
         request.idle_since = admission.clock()
@@ -120,16 +118,16 @@ class Door:
 
     def claim(self, request: RequestContext, state: RouteState) -> Slot | None:
         """Note that a checkout begins, and return the slot that was kept for it, if any."""
-        admission, step = self._admission, request.checkouts
-        if step < len(state.prompt) and request.parent is None:
-            gap = (now := admission.clock()) - request.idle_since
-            prompt = gap < TICK or gap < admission.patience(now)
-            state.prompt[step] += LEARNS * (prompt - state.prompt[step])
-        if state.in_doubt and not step:
+        admission, gate = self._admission, self._admission.gate
+        slot = admission.kept.pop(request.owner, None)
+        if request.admitted and not request.checkouts:
+            now = 0.0 if slot else admission.clock()
+            prompt = slot is not None or now - request.idle_since < admission.patience(now)
+            state.prompt += LEARNS * (prompt - state.prompt)
+        if state.in_doubt and not request.checkouts:
             state.in_doubt -= 1
-        if (kept := admission.kept.pop(request.owner, None)) is None:
+        if slot is None:
             return None
-        slot, gate = kept[0], admission.gate
         # Sync code on the loop cannot wait, and may have taken this slot's connection.
         if slot.lane.spec is not state.lane or len(gate.running) > gate.capacity:
             admission.release(slot)
@@ -146,27 +144,8 @@ class Door:
             state.door = self
         state.blocks_loop |= self.blocking and on_loop
 
-    def returned(self, slot: Slot) -> None:
-        """Keep the slot of a connection that has come back for the next checkout, or release it."""
-        admission, request = self._admission, slot.request()
-        state = None if request is None or request.parent is not None else request.stage
-        if request is not None and state is not None and state.lane is slot.lane.spec:
-            request.idle_since = now = admission.clock()
-            # Background work gives way to requests between its transactions.
-            if (
-                state.is_prompt(request.checkouts)
-                and state.lane.tier is not Tier.BACKGROUND
-                and slot.refusal is None
-                and admission.kept.setdefault(request.owner, kept := (slot, now)) is kept
-            ):
-                slot.idle, request.door = True, self
-                return
-        admission.release(slot)
-
     def leave(self, request: RequestContext, state: RouteState) -> None:
         request.door = None
         state.ahead.discard(request.owner)
-        if 0 < request.checkouts < len(state.prompt):
-            state.prompt[request.checkouts] *= 1 - LEARNS
         if (kept := self._admission.kept.pop(request.owner, None)) is not None:
-            self._admission.release(kept[0])
+            self._admission.release(kept)

@@ -8,7 +8,17 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
-from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, NOTICEABLE, RECENT, TICK, Hold, Lane
+from dbguard._admission.hold import (
+    BATCH,
+    FAR,
+    FOR_GOOD,
+    LASTING,
+    NOTICEABLE,
+    RECENT,
+    TICK,
+    Hold,
+    Lane,
+)
 
 MEMORY = 8
 """Ended holds that are remembered for each route and key. More would be slower to show a change."""

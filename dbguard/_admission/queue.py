@@ -10,7 +10,7 @@ from operator import attrgetter
 from dbguard._admission.forecast import MEMORY
 from dbguard._admission.hold import BATCH, LASTING, LATE, TICK, Hold, Line
 
-CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(5)
+CRITICAL_NESTED, CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(6)
 
 _place = attrgetter("place")
 
@@ -18,7 +18,7 @@ _place = attrgetter("place")
 def _line_for(hold: Hold, apart: bool) -> Line:
     lane = hold.lane
     if lane.critical and not hold.singled_out:
-        precedence = CRITICAL
+        precedence = CRITICAL_NESTED if hold.nested else CRITICAL
     elif hold.nested:
         precedence = NESTED
     elif lane.spec.unknown_keys:

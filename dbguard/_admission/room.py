@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from dbguard._admission.demand import Demand
 from dbguard._admission.forecast import Forecast
-from dbguard._admission.hold import BATCH, FAR, LASTING, LATE, NOTICEABLE, RECENT, Hold
+from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, RECENT, Hold
 
 
 class Room:
@@ -27,12 +27,9 @@ class Room:
         urgent = lane.critical and not hold.singled_out
         free = self.capacity - len(self.running)
         free -= 0 if urgent else min(self.reserve, self.capacity - 1)
-        # Outside an overload the bare pool would serve it, so nothing holds it until its timeout.
-        last_chance = now - hold.asked > self.pool_timeout / 2 and not (
-            self.demand.overloaded or self._leaks(hold, now)
-        )
+        last_chance = now - hold.asked > self.pool_timeout / 2 and self._is_owed(hold, now)
         if not (hold.nested or last_chance):
-            if free <= 1 and self._may_stay(hold):
+            if free <= 1 and self._may_stay(hold, now):
                 return False
             if hold.costly and not self._fits(hold, now):
                 return False
@@ -40,14 +37,12 @@ class Room:
             return True
         if self.reserve_is_fixed or (hold.has_fallback and hold.refusable):
             return False
-        if last_chance and not self._may_stay(hold):
-            return True
-        return now - hold.asked >= NOTICEABLE and self._one_returns_soon(hold, now)
+        return last_chance or (now - hold.asked >= NOTICEABLE and self._one_returns_soon(hold, now))
 
     def allowance(self, price: float, deviations: float = 1) -> float:
         """How many connections work of this price may hold, and leave cheaper work its need."""
         need = self.demand.need_below(price)
-        return self.capacity - need - deviations * math.sqrt(need)
+        return self.capacity - max(need + deviations * math.sqrt(need), need > 0)
 
     def deadlocked(self, nested: Collection[Hold], now: float) -> Hold | None:
         """A waiter that only a limit or the reserve stops, while all in its way wait as it does."""
@@ -63,7 +58,8 @@ class Room:
 
     def _fits(self, hold: Hold, now: float) -> bool:
         """Whether one more hold of this price would leave cheaper work what it needs."""
-        if not (self.demand.overloaded or hold.unusual or hold.price > FAR * LASTING):
+        piled_up = self.demand.overloaded or hold.lane.waiting > self.capacity
+        if not (piled_up or hold.unusual or hold.price > FAR * LASTING):
             return True
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
         if not hold.lane.held and now - self.forecast.routes[hold.lane].ended > RECENT:
@@ -80,17 +76,27 @@ class Room:
         least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
         return rivals + 3 / 4 <= max(1, least, self.allowance(hold.price, deviations) - lost)
 
-    def _may_stay(self, hold: Hold) -> bool:
+    def _may_stay(self, hold: Hold, now: float) -> bool:
         """Whether work of this kind, if it took the last connection too, might give none back."""
         lane = hold.lane
-        unknown = not lane.background and (lane.nests or not self.forecast.routes[lane].count)
-        in_doubt = unknown or hold.unusual or hold.price > FAR * LASTING
-        return in_doubt and bool(self.running if hold.singled_out else lane.held)
+        known = self.forecast.routes[lane].count and not lane.nests
+        if known and not (hold.unusual or hold.price > FAR * LASTING):
+            return False
+        # Listeners share the background lane with tasks, and say nothing about those.
+        since = now - FOR_GOOD if lane.background else -math.inf
+        return any(
+            (each.lane is lane or hold.singled_out) and each.started > since
+            for each in self.running
+        )
 
-    def _leaks(self, hold: Hold, now: float) -> bool:
-        """Whether the hold's route has a connection that it has not given back for long."""
-        own = (each for each in self.running if each.lane is hold.lane)
-        return not hold.lane.background and any(each.is_for_good(now) for each in own)
+    def _is_owed(self, hold: Hold, now: float) -> bool:
+        """Whether the bare pool would serve this waiter and everybody else, so that we must too."""
+        lane = hold.lane
+        leaks = any(each.lane is lane and each.is_for_good(now) for each in self.running)
+        if self.demand.proved or (leaks and not lane.background):
+            return False
+        others = self.reserve or lane.waiting > 1 or now - self.forecast.answered < FOR_GOOD
+        return not (others and len(self.running) == self.capacity - 1 and self._may_stay(hold, now))
 
     def _one_returns_soon(self, hold: Hold, now: float) -> bool:
         """Whether some connection, perhaps this one, is expected back in time for an order."""
@@ -98,7 +104,7 @@ class Room:
         enough, lanes = 1 + (self.demand.critical > 1), set()
         for each in chain([hold], self.running):
             lane, left = each.lane, each.price - max(0, now - each.started)
-            known = self.forecast.routes[lane].count or not lane.held
+            known = self.forecast.routes[lane].count or not (lane.held or lane.background)
             if known and left < LATE and not (each.unusual or lane in self.forecast.overdue):
                 lanes.add(lane)
                 if len(lanes) == enough:

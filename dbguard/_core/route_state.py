@@ -60,17 +60,13 @@ class RouteState:
         """One request has succeeded without this engine, so others may not need it either."""
         self.ahead: set[int] = set()
         """The requests that have started without a slot, and have no connection yet."""
-        self.prompt = [1.0, 0.0, 0.0, 0.0]
-        """For each of a request's first checkouts, how often it has lately come without delay."""
+        self.prompt = 1.0
+        """How often its requests have lately gone from the door to a checkout without delay."""
 
     def is_shut(self) -> bool:
         """Whether the door is sure to refuse a request, so that a cache need not start a load."""
         sure = not (self.optional or self.in_doubt)
         return sure and self.door is not None and self.door.is_shut(self.lane)
-
-    def is_prompt(self, checkouts: int) -> bool:
-        """Whether a request that has had so many connections is about to take another."""
-        return checkouts < len(self.prompt) and self.prompt[checkouts] > 0.5
 
     @cached_property
     def after(self) -> "RouteState":

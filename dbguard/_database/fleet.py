@@ -43,7 +43,7 @@ class Fleet:
         self._census = Census(self._admission, self._pings)
         gate = self._admission.gate
         gate.share, gate.others = self.budget, 0
-        gate.presume(self._is_presumed_costly if self.pooled else None)
+        gate.demand.presumes = self._is_presumed_costly if self.pooled else None
 
     @property
     def pooled(self) -> bool:
@@ -60,7 +60,7 @@ class Fleet:
         running, waiting = admission.inspect(lambda gate, _: gate.costly)
         if not admission.flags.enforcing:
             running = waiting = 0
-        gate.presume(self._is_presumed_costly if self.pooled else None)
+        gate.demand.presumes = self._is_presumed_costly if self.pooled else None
         if self.budget == math.inf:
             gate.share, waiting = math.inf, 0
         wanted, slow = min(waiting, gate.size), list(self._slow_lanes(now))
@@ -103,7 +103,7 @@ class Fleet:
     def _slow_lanes(self, now: float) -> Iterator[Write]:
         """Tell the others of slow lanes. If each had to try them, that would fill a pooler."""
         for permit in self._admission.permits() if self._links.pooled else ():
-            lane, usual = permit.lane, self._admission.gate.cost(permit.lane)[1]
+            lane, usual = permit.lane, self._admission.gate.forecast.routes[permit.lane].usual
             note = self._notes.get(name := SLOW_LANE + lane.spec.name)
             if (
                 (note is None or note.left < LASTS / 2)

@@ -152,9 +152,9 @@ def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
         waiters[slot.lane].append(slot)
     shown = [x for x in lanes if idle_lanes or x in holds or _is_troubled(x, now)]
     with admission.locked():
-        figures = [(gate.limit(lane), gate.cost(lane)[0]) for lane in shown]
-        costly, blamed = gate.costly[0], gate.blamed().keys()
-    budget = min(gate.budget, engine.fleet_budget)
+        figures = [(gate.limit(lane), gate.forecast.routes[lane].cost) for lane in shown]
+        costly, blamed = gate.costly[0], set(gate.forecast.blamed)
+    budget, overloaded = min(gate.budget, engine.fleet_budget), gate.demand.overloaded
     silent_for = now - max(engine.stats.answered_at, health.pinged_at)
     awaits_answer = gate.silent or any(permit.running for permit in permits)
     return GateSnapshot(
@@ -162,7 +162,7 @@ def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
         size=gate.size,
         capacity=gate.capacity,
         reserve=gate.reserve,
-        allowed=max(1, costly) if gate.pressed else gate.capacity - gate.reserve,
+        allowed=max(1, costly) if overloaded else gate.capacity - gate.reserve,
         budget=int(budget) if budget < math.inf else None,
         breaker=gate.breaker.state,
         cause=gate.breaker.cause,
@@ -173,7 +173,7 @@ def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
         totals={x.spec: (sum(x.holds.counts), x.holds.total) for x in lanes},
         blamed=blamed,
         in_pool=len(gate.waiting) * gate.observing,
-        overloaded=gate.overloaded,
+        overloaded=overloaded,
         refused_ago=admission.refused_ago(now),
         lost_ago=now - health.lost_at,
         server_full_ago=now - health.full_at,
@@ -248,7 +248,7 @@ def _lane(
         holds=holds,
         waiting=len(waiters),
         late=sum(now - slot.asked > LASTING for slot in waiters) if lane.critical else 0,
-        backed_up=long or (waited > LASTING and (gate.pressed or gate.overloaded)),
+        backed_up=long or (waited > LASTING and gate.demand.overloaded),
         newest=max((slot.asked if background else slot.owner for slot in waiters), default=0),
         refused_ago=now - lane.refused_at,
         all_slow=cost > SLOW,

@@ -30,6 +30,7 @@ class Bench:
     def ask(self, lane, owner=None, lasts=None, **fields):
         """A hold that `lasts` some seconds ends by itself."""
         hold = Hold(lane, owner or next(self._owners), self.now)
+        hold.nested = any(each.owner == hold.owner for each in self.gate.running)
         vars(hold).update({"refusable": lane.spec.sheddable, "lasts": lasts, **fields})
         if not self.gate.take(hold):
             self.gate.ask(hold, self.now)

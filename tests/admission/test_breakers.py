@@ -87,7 +87,7 @@ def test_a_probe_that_ends_without_a_verdict_lets_the_next_request_probe(down):
     down.run(0.3)
     probe, other = down.fill(lane := down.lane("route"), 2)
     assert stages([probe, other]) == ["running", "refused"]
-    down.gate.leave(probe, down.now)
+    down.gate.release(probe, down.now, used=False)
     assert down.ask(lane).stage == "running"
 
 

@@ -30,7 +30,20 @@ def test_the_reserve_is_not_lent_while_nothing_is_expected_back(bench):
 
 
 def test_critical_work_may_have_every_connection(bench):
-    assert stages(bench.fill(bench.lane("order", Tier.CRITICAL), 5)) == ["running"] * 5
+    assert stages(bench.fill(bench.lane("order", Tier.CRITICAL, 0.01), 5)) == ["running"] * 5
+
+
+@pytest.mark.parametrize("tier", [Tier.NORMAL, Tier.CRITICAL])
+def test_requests_that_each_need_two_connections_leave_one_for_that(bench, tier):
+    lane = bench.lane("route", tier)
+    for _ in range(2):  # At first nothing is known of the route, and then it is known to do this.
+        firsts = bench.fill(lane, 8)
+        while running := [hold for hold in firsts if hold.stage == "running"]:
+            second = bench.ask(lane, running[0].owner)
+            bench.run(0.01)
+            assert second.stage == "running"
+            bench.release(second), bench.release(running[0])
+        assert set(stages(firsts)) == {"ended"}
 
 
 def test_a_lane_that_is_untried_leaves_the_last_shared_connection(bench):
@@ -107,7 +120,7 @@ def test_a_waiter_whose_client_has_gone_leaves_the_queue():
     bench = Bench(1)
     _, waiter = bench.fill(bench.lane("route"), 2)
     waiter.gone = True
-    bench.run(0.1)
+    bench.run(0.3)
     assert waiter.refusal.reason == "gone"
 
 
@@ -116,7 +129,7 @@ def test_a_waiter_that_leaves_as_it_is_started_passes_its_connection_on():
     holder, first, second = bench.fill(bench.lane("route"), 3)
     bench.release(holder)
     for _ in range(2):
-        bench.gate.leave(first, bench.now)
+        bench.gate.release(first, bench.now, used=False)
     assert (list(bench.gate.running), first.lane.held) == ([second], 1)
 
 
@@ -141,7 +154,7 @@ def test_the_reserve_is_lent_to_end_a_deadlock(bench):
 
 
 def test_a_failed_tick_leaves_a_plain_pool(bench, monkeypatch):
-    monkeypatch.setattr(bench.gate._forecast, "refit", None)
+    monkeypatch.setattr(bench.gate.forecast, "refit", None)
     with pytest.raises(TypeError):
         bench.run(0.1)
     assert stages(bench.fill(bench.lane("new"), 6)) == ["running"] * 5 + ["waiting"]
@@ -160,15 +173,16 @@ def test_reads_that_fill_the_pool_for_good_are_cancelled_though_no_more_come():
 def test_memory_and_the_work_of_a_tick_are_bounded(monkeypatch):
     bench, priced = Bench(), []
     lanes = [bench.lane(f"route {n}") for n in range(1000)]
+    bench.gate.calm = False
     holds = [bench.ask(lanes[n % 1000], caller=n) for n in range(2 * LONGEST_QUEUE + 100)]
     assert holds[-1].refusal.reason == "full"
     for _ in range(2 * MOST_KEYS):
         bench.release(next(iter(bench.gate.running)))
-    appraise = bench.gate._demand.appraise
-    monkeypatch.setattr(bench.gate._demand, "appraise", lambda h: (priced.append(h), appraise(h)))
+    appraise = bench.gate.demand.appraise
+    monkeypatch.setattr(bench.gate.demand, "appraise", lambda h: (priced.append(h), appraise(h)))
     bench.run(0.03)
     assert len(priced) < 3 * BATCH
-    assert len(bench.gate._forecast._keys) == MOST_KEYS
+    assert len(bench.gate.forecast._keys) == MOST_KEYS
 
 
 def test_a_caller_who_is_blamed_elsewhere_still_goes_first_with_an_order(bench):
@@ -178,5 +192,5 @@ def test_a_caller_who_is_blamed_elsewhere_still_goes_first_with_an_order(bench):
     bench.release(other)
     bench.run(0.5, lambda: bench.ask(page, caller="heavy"))
     bench.run(0.1, lambda: bench.ask(page, caller="light", lasts=0.01))
-    assert "heavy" in bench.gate.blamed()
+    assert "heavy" in bench.gate.forecast.blamed
     assert bench.ask(order, caller="heavy").stage == "running"
