@@ -179,8 +179,10 @@ class Forecast:
                 suspects[key].append(sample)
         for key, own in suspects.items():
             past = [s for s in self._keys.get(key, ()) if s.started + s.seconds > now - RECENT]
-            # A hot row is quick only while it is held back, so then its blame stands.
-            blame = self._blame(key, past + own, now) or (key in held_back and before.get(key))
+            blame = self._blame(key, past + own, now)
+            # A hot row is quick only while it is held back, so on its route its blame stands.
+            if not blame and key in held_back and key in before:
+                blame = before[key] if {s.lane for s in past} <= before[key].lanes else None
             if blame and len(self.blamed) < 2 * MEMORY:  # More culprits are no explanation.
                 self.blamed[key] = blame
         return not self.blamed.keys() <= before.keys()

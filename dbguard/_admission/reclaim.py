@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dbguard._admission.hold import FAR, LATE, NOTICEABLE, RECENT, Hold
+from dbguard._admission.hold import FAR, LASTING, LATE, NOTICEABLE, RECENT, Hold
 from dbguard._admission.room import Room
 
 
@@ -42,5 +42,5 @@ def _database_answers(room: Room, now: float) -> bool:
     If nothing at all has ended for long, only a cancel can tell a stall from a full pool.
     """
     if (silent := now - room.forecast.answered) < LATE:
-        return now - room.forecast.resumed > LATE
+        return now - room.forecast.resumed > LASTING or bool(room.demand.cancelled)
     return silent > RECENT and not room.demand.cancelled

@@ -96,12 +96,16 @@ class Room:
         if self.demand.proved or (leaks and not lane.background):
             return False
         others = self.reserve or lane.waiting > 1 or now - self.forecast.answered < FOR_GOOD
-        return not (others and len(self.running) == self.capacity - 1 and self._may_stay(hold, now))
+        in_the_way = self._may_stay(hold, now) or (hold.costly and self.demand.overloaded)
+        return not (others and in_the_way and len(self.running) == self.capacity - 1)
 
     def _one_returns_soon(self, hold: Hold, now: float) -> bool:
         """Whether some connection, perhaps this one, is expected back in time for an order."""
-        # A route's holds turn slow together, so while orders are coming one route is not enough.
-        enough, lanes = 1 + (self.demand.critical > 1), set()
+        # A route's holds turn slow together, so while orders are coming one route is not enough,
+        # unless it has stayed quick since the trouble began.
+        trouble = min((each[0].started for each in self.forecast.overdue.values()), default=now)
+        spared = self.forecast.routes[hold.lane].quick_start > trouble + LATE
+        enough, lanes = 1 + (self.demand.critical > 1 and not spared), set()
         for each in chain([hold], self.running):
             lane, left = each.lane, each.price - max(0, now - each.started)
             known = self.forecast.routes[lane].count or not (lane.held or lane.background)
