@@ -108,7 +108,7 @@ class Components:
         self._choose_fleet()
         databases = Sessions(self.engines.held)
         self.invalidations: Invalidations = Invalidations(
-            self.cache.store, clock, self.engines.held, self._shared_tags.publish
+            self.cache.store, clock, self.engines.held, self._publish
         )
         self.caching = Caching(self.cache, databases, flags)
         self.job_runner = JobRunner(
@@ -252,6 +252,10 @@ class Components:
         receipt = self.invalidations.invalidate((hashed,), False)
         return known, run_blocking(receipt.wait(ThreadParker()))
 
+    def _publish(self, tags: tuple[str, ...]) -> Receipt:
+        self.engines.install()  # Even a guard that is off must see the commit that may follow.
+        return self._shared_tags.publish(tags)
+
     def _report(self) -> bytes:
         return dump(self._collector.take(self._diagnoser.read(), []))
 
@@ -300,6 +304,7 @@ class Components:
         return RedisLedger(self.redis, database)
 
     def _lease(self, job: str) -> Lease:
+        self.engines.install()  # Even a guard that is off keeps a run that must end from the pool.
         if self.redis is None:
             return FileLease(
                 lambda: digest(f"{self.name}\n{self.identity.database()}\n{job}"),

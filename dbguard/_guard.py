@@ -32,8 +32,7 @@ from dbguard._core.settings import NOT_GIVEN, Duration, Per
 from dbguard._core.tags import Templates, digests
 from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
-from dbguard._database import commits, sessions
-from dbguard._database.everywhere import adopt_all
+from dbguard._database import commits
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._lanes.block import LaneBlock
 from dbguard._monitoring.controls import Controls
@@ -97,7 +96,6 @@ class Guard:
             raise TypeError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
         name = None if name is None else settings.label("name", name)
         self._capacity, self._reserve = _checked(capacity, reserve)
-        self._stop_adopting: Callable[[], None] | None = None
         from_environment = os.environ.get("DBGUARD_MODE", "").strip() or "enforce"
         self._components = Components(
             name,
@@ -147,10 +145,8 @@ class Guard:
 
     def attach_all(self) -> None:
         """Guard every engine of this process, present and future, from its next checkout on."""
-        if self._stop_adopting is None:
-            adopt = partial(self._components.engines.adopt, self._capacity, self._reserve)
-            self._stop_adopting = adopt_all(adopt)
-            self._components.engines.expected = self._components.identity.adopting = True
+        self._components.engines.adopt_all(self._capacity, self._reserve)
+        self._components.identity.adopting = True
 
     def critical(
         self, *patterns: str, deadline: Duration | None = None, retryable: bool = False
@@ -198,7 +194,7 @@ class Guard:
         if cache is not None and not isinstance(cache, Public):
             raise TypeError(f"cache must be a Public, such as Public(ttl=60), not {cache!r}")
         if cache is not None:
-            sessions.follow_sessions()
+            self._components.engines.follow_sessions()
         policy = Policy(
             Tier.PROTECTED,
             cache,
@@ -268,7 +264,7 @@ class Guard:
         """
         if callable(ttl):
             raise TypeError("to cache a function, write @guard.cached(ttl=60) with a ttl")
-        sessions.follow_sessions()
+        self._components.engines.follow_sessions()
         fresh = settings.seconds("ttl", ttl)
         kept = settings.seconds("stale", stale, zero=True, infinite=True)
         limit = None if limit is None else settings.count("limit", limit)
@@ -419,9 +415,6 @@ class Guard:
 
     def close(self) -> None:
         """Release the engines, so that another guard can have them. Exiting does not need this."""
-        if self._stop_adopting is not None:
-            self._stop_adopting()
-            self._stop_adopting = None
         self._components.lifecycle.close()
 
     def _declare(self, verb: str, patterns: tuple[str, ...], policy: Policy) -> Callable[[F], F]:

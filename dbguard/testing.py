@@ -47,8 +47,9 @@ def exhausted(guard: Guard) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, flags, "exhausted", flags.exhausted)
         flags.exhausted = True
-        for hooks in guard._components.engines.all():
-            pool, connect = hooks.pool, hooks.pool.connect
+        guard._components.engines.install()
+        for engine in filter(None, (each.engine() for each in guard._components.engines.all())):
+            pool, connect = engine.pool, engine.pool.connect
             undo.callback(vars(pool).update, connect=connect)
             vars(pool).update(connect=partial(refusing, connect))
         yield

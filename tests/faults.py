@@ -50,7 +50,7 @@ async def connections_hang(site):
 
 
 def _links(site):
-    return hooks_of(getattr(site.engine, "sync_engine", site.engine))._server.links.all()
+    return hooks_of(getattr(site.engine, "sync_engine", site.engine)).server.links.all()
 
 
 async def orders_locked(site):

@@ -40,7 +40,8 @@ def gate_of(engine):
 
 
 def stop_pings(engine):
-    hooks(engine)._server.pings.due = math.inf
+    pings = hooks(engine).server.pings
+    pings.wanted, pings._sent_at = False, math.inf
 
 
 def held(engine):

@@ -1,6 +1,7 @@
 """Lets another thread safely inspect or shut down a socket that a driver owns."""
 
 import contextlib
+import math
 import os
 import socket
 import struct
@@ -8,6 +9,13 @@ from collections.abc import Iterator
 
 _LAST_DATA = struct.Struct("44xI4xI")
 """In Linux's `tcp_info`: milliseconds since data was last sent, and last received."""
+KEEPALIVE = {
+    "TCP_KEEPIDLE": 5,
+    "TCP_KEEPINTVL": 2,
+    "TCP_KEEPCNT": 12,
+    "TCP_USER_TIMEOUT": 30_000,
+}
+"""Probe after 5 s of silence, and give up after 30 s. A briefer fault should break nothing."""
 
 
 class ForeignSocket:
@@ -16,6 +24,22 @@ class ForeignSocket:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._identity = descriptor, os.fstat(descriptor)
         self._process = os.getpid()
+        self._earlier: list[tuple[int, int, int]] = []
+
+    def keep_alive(self) -> None:
+        """Have the system notice if the other end vanishes. Options that the app has set stay."""
+        tcp = socket.IPPROTO_TCP
+        options = [(tcp, getattr(socket, x), n) for x, n in KEEPALIVE.items() if hasattr(socket, x)]
+        with contextlib.suppress(OSError), self._duplicate() as own, socket.socket() as plain:
+            if all(own.getsockopt(*each[:2]) == plain.getsockopt(*each[:2]) for each in options):
+                for level, option, value in (*options, (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)):
+                    self._earlier.append((level, option, own.getsockopt(level, option)))
+                    own.setsockopt(level, option, value)
+
+    def restore(self) -> None:
+        with contextlib.suppress(OSError), self._duplicate() as own:
+            while self._earlier:
+                own.setsockopt(*self._earlier.pop())
 
     def shut(self) -> None:
         """Shut the socket down, so that any call on it fails at once. The driver closes it."""
@@ -23,14 +47,25 @@ class ForeignSocket:
             own.shutdown(socket.SHUT_RDWR)
 
     def unanswered_for(self) -> float | None:
-        """Seconds since data last arrived, or 0 if no answer is awaited. None if unknown."""
+        """Seconds since data was last sent, or 0 if some has arrived since. None if unknown."""
+        if (ago := self._last_data()) is None:
+            return None
+        sent, heard = ago
+        return sent if sent <= heard else 0.0
+
+    def heard_ago(self) -> float:
+        """Seconds since data last arrived, or infinity if that is unknown."""
+        return math.inf if (ago := self._last_data()) is None else ago[1]
+
+    def _last_data(self) -> tuple[float, float] | None:
+        """Seconds since data was last sent, and last received. Unread data counts as new."""
         with contextlib.suppress(OSError, AttributeError, struct.error), self._duplicate() as own:
             info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA.size)
             sent, heard = _LAST_DATA.unpack(info)
             with contextlib.suppress(BlockingIOError, ConnectionError):
                 if own.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                    return 0.0
-            return float(heard / 1000 * (sent <= heard)) if sent or heard else None
+                    return math.inf, 0.0
+            return (sent / 1000, heard / 1000) if sent or heard else None
         return None
 
     @contextlib.contextmanager

@@ -35,6 +35,7 @@ class RuntimeFlags:
         "enforcing",
         "exhausted",
         "mode",
+        "on_change",
         "overridden",
         "paused",
         "refresh",
@@ -48,6 +49,8 @@ class RuntimeFlags:
         self.exhausted = False
         """True inside `dbguard.testing.exhausted`."""
         self.secret = secrets.token_hex(16)
+        self.on_change: list[Callable[[], object]] = []
+        """Called after the controls have been set, on whichever thread did that."""
         self.set({})
 
     def set(self, controls: Mapping[str, str]) -> None:
@@ -60,6 +63,8 @@ class RuntimeFlags:
         self.paused = _named(PAUSE, controls)
         self.overridden = not self.enforcing or bool(self.degraded or self.degraded_callers)
         """Whether the mode or a degrade control may change how a request is handled."""
+        for step in self.on_change:
+            step()
 
     def shuts_out(self, caller: str | None) -> bool:
         return caller is not None and caller.casefold() in self.degraded_callers

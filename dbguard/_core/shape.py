@@ -1,4 +1,4 @@
-"""Works out from its text what a SQL statement does: read, write or call a function."""
+"""Works out from its text what a SQL statement does: read, write, lock or call a function."""
 
 import re
 
@@ -29,20 +29,24 @@ _HARMLESS = frozenset(
         "ROLLBACK",
     ]
 )
-_FROM = re.compile(r"\bFROM\b", re.IGNORECASE)
-_UNKNOWN = (
-    r"(?!pg_|current_|json|(?:select|set_config|now|version|sleep|exists|cast|unnest"
-    r"|generate_series)\b)\w+\("
+_BUILT_IN = (
+    r"abs|all|and|any|array|array_agg|array_length|array_position|array_to_string|as|avg|bool_and"
+    r"|bool_or|cardinality|cast|ceil|ceiling|char|char_length|coalesce|concat|concat_ws|convert"
+    r"|count|current_\w+|date|date_add|date_format|date_part|date_sub|date_trunc|datediff|datetime"
+    r"|decimal|dense_rank|exists|extract|filter|first_value|floor|from|generate_series|greatest"
+    r"|group_concat|if|ifnull|in|jsonb?(?:_\w+)?|lag|last_value|lead|least|left|length|lower|lpad"
+    r"|match|against|max|md5|min|mod|not|now|nullif|numeric|on|or|over|percentile_cont|pg_sleep"
+    r"|pg_backend_pid|(?:plain|phrase|websearch_)?to_tsquery|position|power|rand|random|rank|repeat"
+    r"|replace|right|round|row|row_number|row_to_json|select|set_config|similarity|sleep|split_part"
+    r"|sqrt|strftime|string_agg|substr|substring|sum|timestamp|timezone|to_char|to_date|to_jsonb?"
+    r"|to_timestamp|to_tsvector|trim|ts_headline|ts_rank|ts_rank_cd|unaccent|unnest|upper|using"
+    r"|values|varchar|version|where|pg_(?:try_)?advisory_\w+|(?:get|release)_lock"
 )
-_FUNCTION = re.compile(rf"\b{_UNKNOWN}", re.IGNORECASE)
-_COMMON = (
-    r"count|sum|min|max|avg|abs|round|coalesce|nullif|ifnull|lower|upper|length|concat|substring"
-    r"|substr|trim|extract|date|date_trunc|array_agg|string_agg|group_concat|row_number|rank|over"
-    r"|any|in|varchar|numeric"
+"""Keywords, types and functions that are known to store nothing."""
+_FUNCTION = re.compile(rf'\b(?!(?:{_BUILT_IN})\()\w+["`]?\(', re.IGNORECASE)
+_SESSION_LOCK = re.compile(
+    r"\b(?:pg_(?:try_)?advisory_lock(?:_shared)?|get_lock)\s*\(", re.IGNORECASE
 )
-_UNCOMMON_FUNCTION = re.compile(rf"\b(?!(?:{_COMMON})\(){_UNKNOWN}", re.IGNORECASE)
-_TABLE_FUNCTION = re.compile(rf"\bFROM\s+(?:\w+\.)?{_UNKNOWN}", re.IGNORECASE)
-_CALL = re.compile(r"\w\(|@")
 
 
 class Shape:
@@ -52,10 +56,10 @@ class Shape:
         "calls",
         "fingerprint",
         "harmless",
-        "invokes",
+        "locks",
         "plain",
+        "plain_for",
         "query",
-        "select",
         "sites",
         "text",
         "traced",
@@ -66,17 +70,15 @@ class Shape:
 
     def __init__(self, verb: str, text: str) -> None:
         self.verb = verb
-        self.select = verb == "SELECT"
         self.harmless = verb in _HARMLESS
         """The statement stores nothing, as far as its verb shows."""
-        without_rows = self.select and not _FROM.search(text) and bool(_CALL.search(text))
-        self.calls = self.select and bool(
-            (_FUNCTION if without_rows else _TABLE_FUNCTION).search(text)
-        )
-        """The statement selects from an unknown function, which may write."""
-        self.invokes = self.select and bool(_UNCOMMON_FUNCTION.search(text))
-        """The statement uses an unknown function anywhere. Most such functions only read."""
-        self.plain = self.harmless and not (self.calls or self.invokes)
+        self.calls = verb == "SELECT" and bool(_FUNCTION.search(text))
+        """The statement uses a function that may write. If it has, a commit stores that."""
+        self.locks = bool(_SESSION_LOCK.search(text))
+        """The statement takes a lock that outlasts its transaction."""
+        self.plain = self.harmless and not (self.calls or self.locks)
+        self.plain_for: set[object] = set()
+        """The lanes that may send it with no checks, since it is plain and its line is known."""
         self.writes = verb in WRITES
         self.query = verb in _QUERIES
         """The statement reads or writes rows, and is not about a schema, setting or transaction."""

@@ -2,29 +2,26 @@
 
 Cancelling a task would not do. Most drivers leave the statement running, and so does any driver
 once a `BaseHTTPMiddleware` is in the way.
+
+A cancel is aimed at a connection, not at a statement. So the connection runs nothing more until the
+cancel is acknowledged, and it is closed when it returns to the pool.
 """
 
-import contextlib
 import math
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.permit import Cancel, Permit
-from dbguard._core.context import RequestContext
-from dbguard._core.errors import Overloaded, copy_of
+from dbguard._core.errors import Overloaded
 from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Signal
-from dbguard._database import drivers
-from dbguard._database.errands import Alarm, Errands
-from dbguard._database.private import await_, record_of_statement
+from dbguard._database.links import Links
 from dbguard._database.servers.base import Database
-from dbguard._database.side import Side, SideConnection
+from dbguard._database.side import Errands, SideConnection, start_thread
+from dbguard._database.supervisor import Supervisor
 
-ANSWERS_WITHIN = 0.5
-"""Seconds to wait for a cancel to be answered. After that its connection is not used again."""
 AGAIN_AFTER = 0.04
 """The fewest seconds between repeats of a cancel. A pooler drops one while the statement queues."""
 ENDS_WITHIN = 1.0
@@ -32,146 +29,124 @@ ENDS_WITHIN = 1.0
 
 
 class Cancels:
+    """Its rounds send the cancels, each from a thread or task, since the server may be slow."""
+
     def __init__(
         self,
         database: Database,
         admission: Admission,
+        links: Links,
         errands: Errands,
-        side: Side | None,
-        alarm: Alarm,
+        supervisor: Supervisor,
     ) -> None:
-        self._database, self._admission, self._alarm = database, admission, alarm
-        self._errands, self._side = errands, side
-        self._sending: set[Cancel] = set()
-        self._log = LogOnce(f'Database "{admission.gate.name}"')
+        self._database, self._admission, self._links = database, admission, links
+        self._errands, self._supervisor = errands, supervisor
+        self._log = LogOnce(f'Database "{admission.name}"')
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.due = math.inf
+        """When the next round is. A statement with an earlier deadline must call `expect`."""
+        self.ungated = weakref.WeakValueDictionary[int, Permit]()
+        """Stands in for the gate's list of connections, for a pool that has no gate."""
+        self._sending: set[object] = set()
+
+    def expect(self, due: float) -> None:
+        self.due = due
+        self._supervisor.plan(self, due)
 
     def start(self, permit: Permit) -> None:
         """Cancel a statement that the gate has chosen, from any thread and without blocking."""
-        request, execution, refusal = permit.runner, permit.execution, permit.slot.refusal
-        if request is None or execution is None or refusal is None:
-            return
-        request.supervised = True  # If its statements are short, the next one is refused instead.
-        if not permit.can_stop():
-            return
-        cancel = self._aim(permit, execution, refusal)
-        if self._side is not None:
-            self._alarm.ring()
-        elif execution.dialect.name == "sqlite" and cancel not in self._sending:
-            self._sending.add(cancel)
-            work = partial(self._send, permit, cancel, partial(_interrupt, cancel, execution))
-            self._errands.start("cancel", work, partial(self._sending.discard, cancel))
+        permit.wary = True  # If its statements are short, the next one is refused instead.
+        # Read this first: if the statement changes meanwhile, the cancel is aimed at nothing.
+        began, refusal = permit.began, permit.slot.refusal
+        if refusal is not None and permit.can_stop():
+            permit.chosen = began, refusal
+            self._supervisor.plan(self)
 
-    def follow(self, now: float, *, lagging: bool) -> float:
-        """Send the cancels that are due. Returns when the supervisor should call this again."""
-        due = math.inf
-        for permit in self._admission.permits():
-            if (execution := permit.execution) is None:
+    def round(self, now: float) -> float:
+        self.due = due = math.inf  # Set first, so that a new statement is either seen or asks.
+        from_side, ungated = [], (each() for each in self.ungated.valuerefs())
+        for permit in (*self._admission.permits(), *filter(None, ungated)):
+            began, statement, cancel = permit.began, permit.statement, permit.cancel
+            if statement is None or began != permit.began or self._supervisor.closed:
                 continue
-            if now < permit.due:
-                due = min(due, permit.due)
-            elif execution is permit.execution:
-                self._aim(permit, execution, overdue(permit))
-            cancel = permit.cancel
-            if cancel is None or cancel.execution() is not execution:
-                continue
+            deadline = statement[3]
+            if cancel is None or (cancel.aim != began and cancel.over.is_set):
+                chosen = permit.chosen[1] if permit.chosen and permit.chosen[0] == began else None
+                if now < deadline and chosen is None:
+                    due = min(due, deadline)
+                    continue
+                cancel = permit.cancel = Cancel(chosen or overdue(permit), began, now)
+                cancel.over.set()
             due, age = min(due, now + AGAIN_AFTER), now - cancel.began
-            if age > ENDS_WITHIN and now > permit.due and not lagging and permit.link.socket:
-                cancel.unsure = True
-                permit.link.sever(cancel.refusal)
-            elif now >= cancel.again_at:
-                cancel.again_at = now + max(AGAIN_AFTER, age / 8)
-                self._attempt(permit, cancel, execution.statement)
+            if age > ENDS_WITHIN and now > deadline:
+                self._give_up(permit, cancel)
+            if now < cancel.again_at or cancel in self._sending:
+                continue
+            cancel.again_at = now + max(AGAIN_AFTER, age / 8)
+            if permit.link.cancel is not None:
+                self._sending.add(cancel)
+                work = partial(self._send, permit, cancel, partial(_sent, permit.link.cancel))
+                start_thread("cancel", work, partial(self._sending.discard, cancel))
+            elif self._database.stops_from_side and permit.link.session is not None:
+                from_side.append((permit, cancel, statement[2].statement))
+        if from_side and self not in self._sending:
+            self._sending.add(self)
+            self._errands.aside(
+                partial(self._kill, from_side), partial(self._sending.discard, self)
+            )
+        self.due = due
         return due
 
-    def before(self, permit: Permit, request: RequestContext) -> None:
-        """Refuse the next statement on a permit that the gate has chosen to take back."""
-        own = request.owner == permit.owner and not permit.wrote
-        if (refusal := permit.slot.refusal) and own and request.can_stop(permit.task_id):
-            request.fail(copy_of(refusal))
-            raise copy_of(refusal)
-
-    def after(
-        self, permit: Permit, execution: Any, request: RequestContext | None, *, keep: bool
-    ) -> None:
-        """Wait out any cancel after a statement has ended, and raise if the cancel stopped it.
-
-        With `keep`, the statement's own outcome stands if the cancel was only for its deadline.
-        """
+    def outcome(self, permit: Permit) -> Overloaded | None:
+        """Wait until no cancel is on its way. Returns the reason for any that was sent just now."""
         if (cancel := permit.cancel) is None:
-            return
+            return None
         errands = self._errands
-        if not errands.wait(cancel.over.wait(errands.parker(), ANSWERS_WITHIN)):
-            cancel.unsure = True
-        if (record := permit.link and permit.link.record()) is not None:
-            cancel.unsure |= drivers.failed_to_begin(record.driver_connection)
-        if not cancel.unsure:
-            permit.cancel = None
-        elif permit.link is not None:
-            permit.link.replace()
-        if cancel.execution() is not execution or not (cancel.sent or cancel.unsure):
-            return
-        if cancel.refusal.reason != "deadline":
-            if request is not None:
-                request.fail(copy_of(cancel.refusal))
-        elif keep or not (cancel.unsure or self._database.stops_from_side):
-            return
-        else:  # MySQL's `SLEEP` and `GET_LOCK` return normally when they are stopped.
-            self.overran(permit, request, cancel.refusal)
-        raise copy_of(cancel.refusal)
+        while not (cancel.over.is_set or permit.link.severed):
+            errands.wait(cancel.over.wait(errands.parker(), AGAIN_AFTER))
+        permit.cancel = None
+        return cancel.refusal if cancel.sent or permit.link.severed else None
 
-    def overran(self, permit: Permit, request: RequestContext | None, refusal: Overloaded) -> None:
-        if request is not None:
-            request.fail(copy_of(refusal))
-        self._admission.soon(partial(self._admission.gate.overran, permit.slot, str(refusal)))
-
-    def _aim(self, permit: Permit, execution: Any, refusal: Overloaded) -> Cancel:
+    def may_sever(self, permit: Permit) -> bool:
+        """PgBouncer 1.18 exits if a session ends while a cancel for it is on its way."""
         cancel = permit.cancel
-        if cancel is None or (cancel.execution() is not execution and cancel.over.is_set):
-            cancel = Cancel(refusal, weakref.ref(execution), self._admission.clock())
-            cancel.over.set()
-            permit.cancel = cancel
-        return cancel
+        return cancel is None or cancel.over.is_set or self._links.pooled is False
 
-    def _attempt(self, permit: Permit, cancel: Cancel, text: str) -> None:
-        link, database = permit.link, self._database
-        if database.stops_from_side and link.session is not None and self._side is not None:
+    def _give_up(self, permit: Permit, cancel: Cancel) -> None:
+        socket = permit.link.socket
+        # The answer may be there already, for an event loop that is too busy to read it.
+        if socket is not None and socket.unanswered_for() != 0 and self.may_sever(permit):
+            permit.link.sever(cancel.refusal)
 
-            def kill(side: SideConnection) -> None:
-                side.open()  # Connect first, since the holder must wait once `_send` begins.
-                self._send(permit, cancel, partial(database.kill, link.session, text, side))
-                if cancel.unsure:
-                    side.close()
-
-            self._side.submit(cancel, kill)
-        elif link.cancel is not None and cancel not in self._sending:
-            self._sending.add(cancel)
-            work = partial(self._send, permit, cancel, lambda: link.cancel() is None)
-            if not self._errands.start_thread(
-                "cancel", work, partial(self._sending.discard, cancel)
-            ):
-                self._sending.discard(cancel)
+    def _kill(self, chosen: list[tuple[Permit, Cancel, str]], side: SideConnection) -> None:
+        try:
+            side.open()  # Connect first, since each holder must wait once `_send` begins.
+        except Exception as error:
+            return self._log.problem("a slow statement could not be cancelled", error)
+        for permit, cancel, text in chosen:
+            self._send(
+                permit, cancel, partial(self._database.kill, permit.link.session, text, side)
+            )
+        return None
 
     def _send(self, permit: Permit, cancel: Cancel, stop: Callable[[], bool]) -> None:
         """Call `stop` if the statement is still running.
 
         The holder of the connection waits for `over` after its statement. `over` is renewed before
-        the check here, so either the holder waits for this cancel or the check sees it has moved
-        on.
+        the check here, so either the holder waits for this cancel or the check sees that it has
+        moved on.
         """
-        over = cancel.over = Signal()
+        over, link = Signal(), permit.link
+        cancel.over = over
         try:
-            execution = permit.execution
-            if (
-                execution is not None
-                and execution is cancel.execution()
-                and permit.cancel is cancel
-            ):
-                cancel.sent |= stop()
-        except BaseException as error:
-            # If the server answered, even with an error, the cancel cannot take effect later.
-            cancel.unsure |= not self._database.said_no(error)
-            if not isinstance(error, Exception):
-                raise
+            running = permit.statement is not None and permit.began == cancel.aim
+            if running and permit.cancel is cancel and not link.severed:
+                link.spent = link.needs_care = True
+                earlier, cancel.sent = cancel.sent, True  # If `stop` fails, it may yet have worked.
+                cancel.sent = stop() or earlier
+        except Exception as error:
             self._log.problem("a slow statement could not be cancelled", error)
         finally:
             over.set()
@@ -181,11 +156,6 @@ def overdue(permit: Permit) -> Overloaded:
     return Overloaded(f"A statement of {permit.lane.spec.name} passed its deadline.", "deadline")
 
 
-def _interrupt(cancel: Cancel, execution: Any) -> bool:
-    """Interrupt SQLite. That lasts while any cursor is open, so the connection is not reused."""
-    with contextlib.suppress(AttributeError):
-        done = record_of_statement(execution).driver_connection.interrupt()
-        cancel.unsure = True
-        if execution.dialect.is_async:
-            await_(done)
-    return cancel.unsure
+def _sent(cancel: Callable[[], object]) -> bool:
+    cancel()
+    return True

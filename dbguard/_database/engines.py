@@ -1,5 +1,6 @@
 """A guard's engines, their gates, and how many connections each keeps in reserve."""
 
+import contextlib
 import os
 import re
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 
+import sqlalchemy as sa
 from sqlalchemy.engine import Engine
 
 from dbguard._adapters.pybreaker import Listeners, Mirror
@@ -24,9 +26,12 @@ from dbguard._core.log import logger, printable
 from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
 from dbguard._core.tags import digest
-from dbguard._database import pools, private
+from dbguard._database import pools, private, sessions
+from dbguard._database.everywhere import adopt_all
 from dbguard._database.hooks import Hooks, hooks_of
 from dbguard._database.identity import identity_of, port_of
+from dbguard._database.server import Services
+from dbguard._database.supervisor import Supervisor
 from dbguard._monitoring.snapshot import Blocker
 
 
@@ -52,13 +57,21 @@ class Engines:
         """The guard has been given an engine, or will adopt the engines that the app uses."""
         self._clock = clock
         self._flags = flags
-        self._on_change, self._on_commit, self._on_use = on_change, on_commit, on_use
+        self._on_change = on_change
+        self._supervisors = [Supervisor(f"dbguard-{x}", clock) for x in ("supervisor", "cancels")]
+        self._services = Services(self._supervisors[0], self._supervisors[1], on_use, on_commit)
+        self._needed = flags.mode != "off"
+        """Whether the hooks are in place. A guard that starts as `off` leaves the engines alone."""
+        self._caches = False
+        flags.on_change.append(lambda: None if flags.mode == "off" else self.install())
         self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
         self._all: tuple[weakref.ref[Hooks], ...] = ()
         """The keys of `_reserves`, as a tuple that can be read without the lock."""
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._any_critical = self._adopts = False
+        self._any_critical = False
+        self._adopt: Callable[[Engine], None] | None = None
+        self._undo = contextlib.ExitStack()
 
     def attach(
         self, engine: Engine, capacity: int | None, reserve: int | None, name: str | None
@@ -70,7 +83,8 @@ class Engines:
                 raise ValueError(
                     f'engine "{hooks.name}" already has another Guard; close() that one first'
                 )
-            private.check(engine.pool)
+            if not self._can_guard(engine):
+                return
             name = unique(name or self._free_name(engine), ["redis", *(h.name for h in self.all())])
             capacity = _capacity(engine, name, capacity)
             if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
@@ -82,20 +96,47 @@ class Engines:
             timeout = pools.timeout(engine.pool)
             admission = Admission(name, capacity, timeout, self._clock, self._flags, report)
             ledger = partial(self._ledger, digest(identity_of(engine)))
-            hooks = Hooks(
-                engine, name, admission, self._flags, self._on_commit, self._on_use, ledger
-            )
+            hooks = Hooks(engine, admission, ledger, self._services)
             self._reserves[hooks], self.expected = reserve, True
             self._all = tuple(map(weakref.ref, self._reserves))
             self._divide(hooks)
             for each in self._reserves:
-                each.door.alone = len(self._reserves) == 1 and not self._adopts
+                each.door.alone = len(self._reserves) == 1 and self._adopt is None
+            if self._needed:
+                hooks.install()
 
-    def adopt(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
+    def install(self) -> None:
+        """Put the hooks in place, for another mode, a job or an invalidation. They then stay."""
+        if self._needed:
+            return
+        with self._lock:
+            self._needed = True
+            for hooks in self.all():
+                hooks.install()
+            if self._caches:
+                self.follow_sessions()
+            if self._adopt is not None:
+                self._undo.callback(adopt_all(self._adopt))
+
+    def follow_sessions(self) -> None:
+        with self._lock:
+            self._caches = True
+            if self._needed:
+                sessions.follow_sessions(self)
+
+    def adopt_all(self, capacity: int | None, reserve: int | None) -> None:
+        with self._lock:
+            if self._adopt is None:
+                adopt = partial(self._adopt_one, capacity, reserve)
+                if self._needed:
+                    self._undo.callback(adopt_all(adopt))
+                self._adopt, self.expected = adopt, True
+
+    def _adopt_one(self, capacity: int | None, reserve: int | None, engine: Engine) -> None:
         """Attach an engine during a checkout. A failure is logged, so the checkout goes on."""
         if engine.dialect in self._passed_over or hooks_of(engine) is not None:
             return
-        bound, self._adopts = pools.bound(engine.pool), True
+        bound = pools.bound(engine.pool)
         try:
             self.attach(
                 engine, min(capacity, bound) if capacity and bound else capacity, reserve, None
@@ -131,7 +172,7 @@ class Engines:
     def end_session(self, name: str, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
         for hooks in self.all():
             if hooks.name == name:
-                return hooks.end_session(blocker, loop)
+                return hooks.server.end_session(blocker, loop)
         raise ValueError(f'The worker that answered has no engine "{name}", so nothing was done.')
 
     def gates(self) -> Iterator[Gate]:
@@ -139,11 +180,18 @@ class Engines:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+        for supervisor in self._supervisors:
+            supervisor.after_fork()
         for hooks in self.all():
             hooks.after_fork()
 
     def close(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.close()
         with self._lock:
+            self._needed = True  # So that nothing is put in place any more.
+            self._undo.close()
+            sessions.stop_following(self)
             for hooks in self.all():
                 hooks.remove()
             self._reserves.clear()
@@ -151,6 +199,18 @@ class Engines:
 
     def all(self) -> list[Hooks]:
         return [hooks for each in self._all if (hooks := each()) is not None]
+
+    def _can_guard(self, engine: Engine) -> bool:
+        """Check for the private names that dbguard needs, and log what is lost without one."""
+        line = "SQLAlchemy %s lacks %s, so %s. Install a version that dbguard's requirements allow."
+        if missing := private.missing_for_keys(engine.pool):
+            lost = "workers share no cached result that was loaded through a session"
+            logger.warning(line, sa.__version__, ", ".join(missing), lost)
+        if missing := private.missing_for_gate(engine.pool):
+            lost = "an engine is left unguarded: it has no queue, deadlines, cancels or diagnosis"
+            logger.warning(line, sa.__version__, ", ".join(missing), lost)
+            self._passed_over.add(engine.dialect)
+        return not missing
 
     def _free_name(self, engine: Engine) -> str:
         """The database's name, plus the host or the driver if another engine has that name."""

@@ -3,16 +3,14 @@
 import contextlib
 import math
 import weakref
-from asyncio import AbstractEventLoop, current_task
+from asyncio import current_task
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from anyio import to_thread
-from sqlalchemy import event
-from sqlalchemy.engine import Engine, ExceptionContext
-from sqlalchemy.pool import Pool, PoolProxiedConnection
+from sqlalchemy.engine import Engine
+from sqlalchemy.pool import NullPool, Pool, PoolProxiedConnection
 from sqlalchemy.util import greenlet_spawn
 
 from dbguard._admission import checkout
@@ -20,22 +18,23 @@ from dbguard._admission.admission import Admission
 from dbguard._admission.door import Door
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import OUTSIDE, RequestContext, current
-from dbguard._core.errors import Overloaded, Reason, caused_by_overload, copy_of, mark
-from dbguard._core.flags import RuntimeFlags
+from dbguard._core.errors import caused_by_overload
 from dbguard._core.ledger import SharedLedger
+from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker
 from dbguard._database import pools, private, sites
 from dbguard._database.commits import Commits
-from dbguard._database.overrides import override
-from dbguard._database.private import record_of
-from dbguard._database.server import Server
-from dbguard._database.servers.base import Kind
+from dbguard._database.failures import Failures
+from dbguard._database.identity import is_in_memory
+from dbguard._database.links import KEY, Link
+from dbguard._database.overrides import listen, override
+from dbguard._database.server import Server, Services
+from dbguard._database.servers.base import autocommits
 from dbguard._database.servers.kinds import classify
-from dbguard._database.sessions import permit_of
 from dbguard._database.statements import Statements
-from dbguard._monitoring.snapshot import Blocker, Inside
+from dbguard._monitoring.snapshot import Inside
 
 _HOOKS = "_dbguard_hooks"
 TRACED_FOR = 600.0
@@ -59,42 +58,51 @@ class Hooks:
     def __init__(
         self,
         engine: Engine,
-        name: str,
         admission: Admission,
-        flags: RuntimeFlags,
-        on_commit: Callable[[], None],
-        on_use: Callable[[], None],
         ledger: Callable[[], SharedLedger],
+        services: Services,
     ) -> None:
+        self.name, self.admission = admission.name, admission
         if hasattr(engine.pool, _HOOKS):
-            raise ValueError(f'engine "{name}" shares its pool with one that is guarded already')
-        self.name = name
-        self.admission = admission
+            raise ValueError(
+                f'engine "{self.name}" shares its pool with one that is guarded already'
+            )
         self.engine = weakref.ref(engine)
-        self.blocking = not engine.dialect.is_async
-        self.dialect = engine.dialect.name
+        self.dialect, self.blocking = engine.dialect.name, not engine.dialect.is_async
         self.gated = pools.can_run_out(engine.pool)
-        self._flags, self._on_use = flags, on_use
-        self.door = Door(admission, self._try_to_connect, blocking=self.blocking)
-        self._undo = contextlib.ExitStack()
-        self._server = Server(engine, admission, ledger, self._undo)
-        self.health = self._server.health
-        self._commits = Commits(engine.dialect, on_commit, self._undo)
-        self._wrap(engine.pool)
-        listener = (engine.dialect, "handle_error", self._failed)
-        event.listen(*listener)
-        self._undo.callback(event.remove, *listener)
-        self.stats = Statements(
-            engine, admission, flags, self._commits, self._server, self._undo, gated=self.gated
-        ).stats
+        self.server = server = Server(engine, admission, ledger, services, gated=self.gated)
+        self.health = server.health
+        # A route keeps its door for good, so the door must not keep the engine alive.
+        try_to_connect = partial(_try_to_connect, self.engine)
+        self.door = Door(admission, try_to_connect, blocking=self.blocking)
+        self._commits = Commits(engine.dialect, services.on_commit)
+        self._failures = Failures(admission, server.health)
+        self._statements = Statements(admission, server, self._commits, self._failures)
+        self.stats = self._statements.stats
+        self._in_memory, self._driver = is_in_memory(engine), f"{self.dialect}+{engine.driver}"
+        self._log = LogOnce(f'Database "{self.name}"')
+        self._installed = False
+        self._undo, self._unwrap = contextlib.ExitStack(), contextlib.ExitStack()
         override(engine.dialect, {_HOOKS: self}, self._undo)
+        override(engine.pool, {_HOOKS: self}, self._undo)
+
+    def install(self) -> None:
+        """Start to take part in checkouts and statements."""
+        if self._installed or (engine := self.engine()) is None:
+            return
+        self._installed = True
+        self.server.hook(engine, self._undo)
+        self._commits.hook(self._undo)
+        self._statements.hook(engine.dialect, self._undo)
+        listen(engine.dialect, "handle_error", self._failures.of_connection, self._undo)
+        self._wrap(engine.pool)
 
     def forget(self) -> None:
         """Start afresh, as if the engine had not been used."""
         self.admission.after_fork()
         self.stats.clear()
-        if (supervisor := self._server.supervisor) is not None:
-            supervisor.fleet.after_fork()
+        if self.server.fleet is not None:
+            self.server.fleet.after_fork()
 
     def remove(self) -> None:
         self._unwrap.close()
@@ -102,59 +110,51 @@ class Hooks:
 
     def after_fork(self) -> None:
         self.admission.after_fork()
-        self._server.after_fork()
+        self.server.after_fork()
 
     @property
     def max_connections(self) -> int | None:
-        return None if (links := self._server.links) is None else links.max_connections
+        return self.server.links.max_connections
 
     @property
     def pooled(self) -> bool:
         """Whether a pooler may stand before the server. One is assumed until a ping shows none."""
-        return (links := self._server.links) is not None and links.pooled is not False
+        return self.server.watched and self.server.links.pooled is not False
 
     @property
     def fleet_budget(self) -> float:
-        return math.inf if (each := self._server.supervisor) is None else each.fleet.budget
+        return math.inf if (fleet := self.server.fleet) is None else fleet.budget
 
     @property
     def inside(self) -> Inside | None:
-        return None if (each := self._server.supervisor) is None else each.watcher.inside
+        return None if (look := self.server.watcher.recent) is None else look.inside
 
     @property
     def answers(self) -> bool | None:
-        return (each := self._server.supervisor) is None or each.watcher.answers
-
-    def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
-        return self._server.end_session(blocker, loop)
+        look = self.server.watcher.recent
+        return not self.server.watched or (None if look is None else look.inside is not None)
 
     def _wrap(self, pool: Pool) -> None:
         connect, recreate = pool.connect, pool.recreate
 
         def recreate_gated() -> Pool:
-            self._server.disposed()
-            new = recreate()
-            self._wrap(new)
+            self._wrap(new := recreate())
             return new
 
-        self.pool = self._server.pool = pool
-        self._server.new_pool, self._server.pings.connect = recreate, connect
-        self._unwrap = contextlib.ExitStack()
+        self._unwrap = contextlib.ExitStack()  # An old pool's connections may have yet to return.
+        self.server.errands.new_pool, self.server.pings.connect = recreate, connect
         override(pool, {"recreate": recreate_gated, _HOOKS: self}, self._unwrap)
         if self.gated:
-            returning = self._returning(getattr(pool, private.RETURN))
-            gated = {"connect": self._gate(connect), private.RETURN: returning}
-            override(pool, gated, self._unwrap)
+            returning = self._returning(getattr(pool, private.RETURN), isinstance(pool, NullPool))
+            override(
+                pool, {"connect": self._gate(connect), private.RETURN: returning}, self._unwrap
+            )
 
     def _gate(self, connect: Connect) -> Connect:
-        admission, flags, blocking = self.admission, self._flags, self.blocking
-        door, pings, clock = self.door, self._server.pings, admission.clock
-        ref, current_request = weakref.ref, current.get
-        errands, links, supervisor = (
-            self._server.errands,
-            self._server.links,
-            self._server.supervisor,
-        )
+        admission, flags, blocking = self.admission, self.admission.flags, self.blocking
+        door, server, errands, clock = self.door, self.server, self.server.errands, admission.clock
+        ref, current_request, record_of = weakref.ref, current.get, private.record_of
+        watched_kind = self._commits.watched_kind
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
@@ -166,9 +166,8 @@ class Hooks:
             if flags.overridden and flags.mode == "off":
                 return connect()
             errands.loop = loop
-            if supervisor is not None and not supervisor.running:
-                supervisor.start()
-                self._on_use()
+            if server.asleep:
+                server.wake()
             if request is None or (state := request.stage) is None:
                 request, state, owner, slot = OUTSIDE, OUTSIDE.route_state, own_number(), None
             else:
@@ -187,50 +186,88 @@ class Hooks:
             try:
                 if run is not None:
                     run.check_connection()
-                connection = connect()
+                connection: Any = connect()
             except BaseException as error:
                 slot, connection = self._retry(connect, request, slot, task_id, error)
-            record, gate, now = record_of(connection), admission.gate, clock()
-            record.dbguard_permit = slot.permit = permit = Permit(slot, owner, task_id, now)
+            record, gate, now, permit = record_of(connection), admission.gate, clock(), Permit()
+            permit.slot, permit.lane, permit.task_id, permit.since = slot, slot.lane, task_id, now
+            permit.link = record.info.get(KEY) or server.links.add(record)
+            record.dbguard_permit = connection.dbguard_permit = slot.permit = permit
+            connection.__class__ = watched_kind
             slot.used = True
             # A pooler accepts connections even if its server is down, so wait for an answer there.
             if slot.stage != "running" or not (gate.breaker.closed or self.pooled):
                 admission.soon(partial(gate.connected, slot))
-            if links is not None:
-                permit.link = link = getattr(record, "dbguard_link", None) or links.of(record)
-                if not link.greeted:
-                    permit.ping = links.needs_greeting(link)
-                if now >= pings.due and not slot.lane.critical:
-                    pings.assign(permit, now)
             if now - admission.slow_at.get(slot.lane, now) < TRACED_FOR:
                 permit.site = sites.nearest()
             if request is not OUTSIDE:
                 permit.request, request.idle_since = ref(request.holder or request), -math.inf
                 request.checkouts += 1
                 state.ahead.discard(owner)
-                if request.unsafe and (request.refusable or request.job):
-                    self._commits.watch_raw(connection)
-            return connection
+            return connection  # type: ignore[no-any-return]
 
         return connect_gated
 
-    def _returning(self, put_back: Callable[[Any], None]) -> Callable[[Any], None]:
-        admission, returned = self.admission, self.door.returned
+    def _returning(self, put_back: Callable[[Any], None], unpooled: bool) -> Callable[[Any], None]:
+        admission, returned, pings = self.admission, self.door.returned, self.server.pings
 
         def put_back_gated(record: Any) -> None:
-            permit = getattr(record, "dbguard_permit", None)
-            record.dbguard_permit = None
+            if (permit := getattr(record, "dbguard_permit", None)) is None:
+                return put_back(record)
+            record.dbguard_permit, permit.returned, slot = None, True, permit.slot
             try:
-                put_back(record)  # Before the permit, or the next waiter would find no connection.
+                try:
+                    if permit.link.needs_care or pings.wanted or permit.unseen > 0:
+                        self._look_after(record, permit, reused=not unpooled)
+                finally:
+                    put_back(
+                        record
+                    )  # Before the slot, or the next waiter would find no connection.
+                if permit.site or slot.lane.critical or not admission.gate.breaker.closed:
+                    self._learn(permit)
             finally:
-                if permit is not None:
-                    slot, permit.returned, permit.wrote = permit.slot, True, False
-                    if permit.site or slot.lane.critical or not admission.gate.breaker.closed:
-                        self._learn(permit)
-                    slot.permit = None
-                    returned(slot)
+                slot.permit = None
+                returned(slot)
+            return None
 
         return put_back_gated
+
+    def _look_after(self, record: Any, permit: Permit, *, reused: bool) -> None:
+        """Ping on a connection that is returning, or close it if it has had a cancel."""
+        link, connection, server = permit.link, record.dbapi_connection, self.server
+        if connection is None:  # It has been closed or detached.
+            return
+        try:
+            request = permit.slot.request()
+            # A raw cursor was used, and what it may have written needed no commit.
+            if permit.unseen > 0 and request and autocommits(self._commits.dialect, connection):
+                request.note_write(stored=True)
+            if link.fresh:
+                self._say_what_is_missing(link)
+            if not server.watched:
+                link.fresh = False
+            elif not (link.spent or permit.lane.critical):
+                server.pings.send(connection, link, reused=reused)
+                link.fresh = server.links.pooled is None
+            link.needs_care = link.fresh
+        except Exception as error:
+            self._log.problem("a connection could not be looked after", error)
+        finally:
+            if link.spent and not self._in_memory:
+                record.invalidate()
+
+    def _say_what_is_missing(self, link: Link) -> None:
+        if self.dialect == "sqlite":
+            return
+        if not self.server.watched:
+            missing = ["stop statements, look for locks or close dead connections"]
+        else:
+            stops = link.session if self.server.database.stops_from_side else link.cancel
+            missing = ["stop statements on the server"] * (stops is None)
+            missing += ["free a caller who waits on a dead connection"] * (link.socket is None)
+        if missing:
+            cannot = " or ".join(missing)
+            self._log.problem(f"with {self._driver}, dbguard queues requests but cannot {cannot}")
 
     def _learn(self, permit: Permit) -> None:
         """Take note of a hold that has ended, beyond what the gate learns from its length."""
@@ -258,9 +295,10 @@ class Hooks:
         until = slot.asked + (spec.max_wait if protected else gate.pool_timeout)
         while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
             self.health.full_at = now = admission.clock()
-            open_ = sum(not each.idle for each in admission.slots()) - 1 + pools.idle(self.pool)
+            open_ = sum(not each.idle for each in admission.slots()) - 1
+            open_ += 0 if (engine := self.engine()) is None else pools.idle(engine.pool)
             parker = self._parker()
-            if not self._flags.enforcing or now > until or (parker is None and not open_):
+            if not admission.flags.enforcing or now > until or (parker is None and not open_):
                 break
             # Other work has nothing to fall back on, and the server may be full only for a moment.
             if not open_ and spec.tier is not Tier.BACKGROUND:
@@ -268,100 +306,41 @@ class Hooks:
             admission.soon(partial(gate.server_full, max(1, open_)))
             admission.release(slot)
             if not open_ and parker is not None:
-                self._server.errands.wait(parker.park(SLOW))
+                self.server.errands.wait(parker.park(SLOW))
             slot = self._wait(admission.take(spec, slot.owner, request), request, task_id)
             try:
                 return slot, connect()
             except BaseException as again:
                 error = again
-        if verdict is not None:
-            failure = self._failure(error, *verdict)
-            if request is not OUTSIDE:
-                request.fail(failure)
-            if failure.reason == "unreachable":
-                admission.soon(partial(gate.unreachable, slot.started, str(failure)))
-            else:
-                admission.soon(partial(gate.overran, slot, str(failure)))
+        self._failures.of_checkout(error, slot)
         admission.release(slot)
         raise error
 
     def _wait(self, slot: Slot, request: RequestContext, task_id: int) -> Slot:
         flow = checkout.wait(self.admission, slot, request, task_id, self._parker())
-        return self._server.errands.wait(flow)
+        return self.server.errands.wait(flow)
 
     def _parker(self) -> Parker | None:
         """None for sync code on the event loop, which must not wait."""
         if self.blocking and running_loop() is not None:
             return None
-        return self._server.errands.parker()
+        return self.server.errands.parker()
 
-    async def _try_to_connect(self) -> None:
-        """Raises `Overloaded` unless the database can be reached, as far as a checkout shows."""
 
-        def connect() -> None:
-            self.pool.connect().close()
+async def _try_to_connect(reference: Callable[[], Engine | None]) -> None:
+    """Raises `Overloaded` unless the database can be reached, as far as a checkout shows."""
+    if (engine := reference()) is None:
+        return
+    pool, is_async = engine.pool, engine.dialect.is_async
 
-        try:
-            if running_loop() is not None:
-                await (to_thread.run_sync(connect) if self.blocking else greenlet_spawn(connect))
-            elif self.blocking:
-                connect()
-        except Exception as error:
-            if caused_by_overload(error):  # Other errors are left for the handler to meet.
-                raise
+    def connect() -> None:
+        pool.connect().close()
 
-    def _failed(self, context: ExceptionContext) -> None:
-        """Note on the request an error that means overload. The app gets the error itself."""
-        connection, error = context.connection, context.original_exception
-        # With no connection, this is a failed connect that `_retry` has seen, or a pre-ping.
-        if connection is None or not isinstance(error, Exception):
-            context.is_disconnect |= context.is_pre_ping and bool(classify(error, connecting=True))
-            return
-        permit = permit_of(connection)
-        if permit is not None and self._was_cut(permit, context):
-            return
-        verdict = classify(error, statement=context.statement or "")
-        if verdict is None and not context.is_disconnect:
-            return
-        kind, what = verdict or ("unreachable", type(error).__name__)
-        failure = self._failure(error, kind, what)
-        if (request := current.get()) is not None:
-            parameters = getattr(context.execution_context, "parameters", None)
-            request.fail(failure, (context.statement or "", repr(parameters)))
-            request.recovered = kind == "lock"  # Apps limit lock waits in order to answer 409.
-        # PgBouncer hangs up on a client that has queued too long, and not every driver says why.
-        if permit is not None and (failure.reason == "deadline" or permit.sql > SLOW):
-            self._server.cancels.overran(permit, None, failure)
-        if permit is not None and kind == "unreachable":
-            permit.lost = context.is_disconnect = True
-            # A connection that opened but never answered must be to a pooler that has no server.
-            if permit.link is not None and permit.link.answered == -math.inf and permit.sql <= SLOW:
-                gate = self.admission.gate
-                # Its checkout seemed to succeed, and was counted as a success.
-                gate.breaker.successes = max(0, gate.breaker.successes - 2)
-                self.admission.soon(partial(gate.unreachable, permit.slot.started, str(failure)))
-
-    def _was_cut(self, permit: Permit, context: ExceptionContext) -> bool:
-        """Whether dbguard has shut the connection, or cannot trust it after a cancel."""
-        cancel, request = permit.cancel, current.get()
-        cause = permit.link and permit.link.severed
-        if not (cause := cause or (cancel and cancel.unsure and cancel.refusal)):
-            return False
-        context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
-        permit.lost = True
-        mark(context.original_exception)
-        if cause.reason == "deadline":
-            self._server.cancels.overran(permit, request, cause)
-        elif cause.reason == "unreachable":
-            self.health.lost_at = self.admission.clock()
-            if request is not None:
-                request.fail(copy_of(cause))
-        return True
-
-    def _failure(self, error: BaseException, kind: Kind, what: str) -> Overloaded:
-        mark(error)
-        if kind in ("unreachable", "no room"):
-            self.health.lost_at = self.admission.clock()
-            return Overloaded(f'Database "{self.name}" is unreachable ({what}).', "unreachable")
-        reason: Reason = "timeout" if kind == "timeout" else "deadline"
-        return Overloaded(f'Database "{self.name}" timed out ({what}).', reason)
+    try:
+        if running_loop() is not None:
+            await (greenlet_spawn(connect) if is_async else to_thread.run_sync(connect))
+        elif not is_async:
+            connect()
+    except Exception as error:
+        if caused_by_overload(error):  # Other errors are left for the handler to meet.
+            raise

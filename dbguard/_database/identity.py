@@ -59,14 +59,16 @@ def _login_of(engine: Engine) -> str:
 def key_of(engine: Engine) -> str:
     """The engine's part of a cache key. It holds in this process alone if no URL names its rows."""
     if (key := _keys.get(engine.dialect)) is None:
-        in_memory = engine.dialect.name == "sqlite" and engine.url.database in (
-            None,
-            "",
-            ":memory:",
-        )
-        named = not in_memory and private.connect_arguments(engine.pool) is not None
+        named = not is_in_memory(engine) and private.connect_arguments(engine.pool) is not None
         key = _keys.setdefault(engine.dialect, _login_of(engine) if named else secrets.token_hex())
     return key
+
+
+def is_in_memory(engine: Engine) -> bool:
+    """Whether closing the engine's connections would lose the database."""
+    name = engine.url.database or ":memory:"
+    in_memory = ":memory:" in name or engine.url.query.get("mode") == "memory"
+    return engine.dialect.name == "sqlite" and in_memory
 
 
 def only_engine() -> Engine | None:

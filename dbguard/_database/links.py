@@ -1,210 +1,147 @@
-"""An engine's open connections, and how to free whoever waits on one."""
+"""An engine's open connections, as seen from outside the code that holds them."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from sqlalchemy import event
 from sqlalchemy.engine import Engine
-from sqlalchemy.pool import ConnectionPoolEntry, NullPool
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from dbguard._adapters.sockets import ForeignSocket
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
-from dbguard._core.tags import digest
+from dbguard._core.flags import RuntimeFlags
+from dbguard._core.policy import Tier
 from dbguard._core.tasks import current_task
 from dbguard._database import drivers
-from dbguard._database.liveness import Peer
-from dbguard._database.overrides import override
-from dbguard._database.private import permit_at, record_of
-from dbguard._database.servers.base import Ping
+from dbguard._database.overrides import listen, override
+from dbguard._database.servers.base import Identity
+
+KEY = "dbguard.link"
+"""Where a pool entry's `info` has its link. SQLAlchemy empties that for each new connection."""
 
 
-class Link(Peer):
-    """One connection to a server."""
+class Asker(NamedTuple):
+    """Who waits for a trivial call: a ping, or the set-up of a new connection."""
 
+    since: float
+    request: RequestContext | None = None
+    task_id: int = 0
+    own: bool = False
+    """The call is dbguard's own, so ending it fails nobody."""
+
+    @property
+    def has_other_answer(self) -> bool:
+        """Whether it is a protected read, which had better give its fallback than wait."""
+        request = self.request
+        protected = request is not None and request.lane.tier is Tier.PROTECTED
+        return protected and request is not None and request.can_stop(self.task_id)
+
+
+class Link:
+    """One connection to a database."""
+
+    identity: Identity | None = None
+    """Which server and role it leads to, once a ping has told. Never known behind a pooler."""
+    asker: Asker | None = None
     severed: Overloaded | None = None
-    greeted = False
-    """Whether a ping on this connection has told which server and role it leads to."""
+    """Why dbguard has cut the connection."""
+    spent = False
+    """A cancel was sent for it, so it is closed when it returns. That frees its session's locks."""
+    needs_care = True
+    """There may be something to do when it returns to the pool."""
+    fresh = True
+    """It has yet to return to the pool."""
 
-    def __init__(self, record: ConnectionPoolEntry, now: float) -> None:
-        driver = record.driver_connection
-        super().__init__(now, drivers.session_of(driver))
+    def __init__(self, record: ConnectionPoolEntry, driver: str, now: float) -> None:
+        connection, self.opened = record.driver_connection, now
         self.record, self.connection_id = weakref.ref(record), id(record.dbapi_connection)
-        self.cancel = drivers.canceller_of(driver)
+        self.session = drivers.session_of(connection)
+        self.cancel = drivers.canceller_of(driver, connection)
         self.socket: ForeignSocket | None = None
-        if (descriptor := drivers.descriptor_of(driver)) is not None:
+        if (descriptor := drivers.descriptor_of(driver, connection)) is not None:
             with contextlib.suppress(OSError):
                 self.socket = ForeignSocket(descriptor)
 
-    @property
-    def is_open(self) -> bool:
-        record = self.record()
-        return record is not None and id(record.dbapi_connection) == self.connection_id
-
     def sever(self, why: Overloaded) -> None:
+        """Free whoever waits on the connection, with the driver's error for a lost one."""
         if self.socket is not None:
-            self.severed = why
+            self.severed, self.spent, self.needs_care = why, True, True
             self.socket.shut()
 
     def replace(self) -> None:
-        """Have the pool replace this connection at its next checkout."""
-        if self.is_open and (record := self.record()) is not None:
+        """Have the pool replace a connection that may be dead, at its next checkout."""
+        if (record := self.record()) is not None and record.info.get(KEY) is self:
             record.invalidate(soft=True)
-
-
-class Asker:
-    """A caller who waits for a connection to open, or for a ping of one."""
-
-    def __init__(self, now: float, *, own: bool = False) -> None:
-        self.since, self.own = now, own
-        self.request: RequestContext | None = current.get()
-        self.task_id = 0 if (task := current_task()) is None else id(task)
+            if not record.in_use:  # Some drivers would wait for the server as they close it.
+                self.sever(Overloaded("The connection was replaced.", "unreachable"))
 
 
 class Links:
-    def __init__(
-        self, engine: Engine, clock: Callable[[], float], undo: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, driver: str, clock: Callable[[], float], flags: RuntimeFlags) -> None:
         self.pooled: bool | None = None
         """Whether the connections go through a pooler or a proxy. None until that is known."""
         self.replicas = False
-        """Whether a pooler has led any connection to a replica."""
+        """Whether any connection has led to a replica."""
         self.max_connections: int | None = None
         """The server's `max_connections`, as last read."""
-        self._clock, self._reused = clock, not isinstance(engine.pool, NullPool)
+        self._driver, self._clock, self._flags = driver, clock, flags
         self._all: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
-        self.pinging: dict[Link, Asker] = {}
-        dialect, listening = engine.dialect, [True]
-        undo.callback(listening.clear)
-        undo.callback(self._forget)
-        # Pools that `dispose` makes inherit these listeners, so they are muted and not removed.
-        event.listen(engine.pool, "connect", _listener(self._setting_up, listening), insert=True)
-        event.listen(engine.pool, "connect", _listener(self._set_up, listening))
-        event.listen(engine.pool, "close", _closing)
-        wrappers = {
-            "do_ping": partial(self._ping, dialect.do_ping),
-            "do_rollback": ending(dialect.do_rollback),
-        }
-        override(dialect, wrappers, undo)
 
-    def after_fork(self) -> None:
-        self._forget()
+    def hook(self, engine: Engine, undo: contextlib.ExitStack) -> None:
+        """Watch the calls that a checkout makes, since those can hang as a statement can."""
+        ping = engine.dialect.do_ping
 
-    def all(self) -> list[Link]:
-        return [link for ref in self._all.valuerefs() if (link := ref()) and link.is_open]
+        def set_up_begins(_: Any, record: Any) -> None:
+            self.add(record).asker = self.asker()
 
-    def of(self, record: Any) -> Link:
-        """The link of a pool entry. One is made if the connection is older than the guard."""
-        link: Link | None = getattr(record, "dbguard_link", None)
-        return (
-            link
-            if link is not None and self._all.get(link.connection_id) is link
-            else self._opened(record)
+        def set_up_ends(_: Any, record: Any) -> None:
+            if (link := record.info.get(KEY)) is not None:
+                link.asker = None
+
+        def pre_ping(connection: Any) -> bool:
+            if (link := self._all.get(id(connection))) is None:
+                return ping(connection)
+            link.asker = self.asker()
+            try:
+                return ping(connection)
+            finally:
+                link.asker = None
+
+        listen(engine.pool, "connect", set_up_begins, undo, insert=True)
+        listen(engine.pool, "connect", set_up_ends, undo)
+        override(engine.dialect, {"do_ping": pre_ping}, undo)
+
+    def asker(self) -> Asker:
+        return Asker(
+            self._clock(), current.get(), 0 if (task := current_task()) is None else id(task)
         )
 
-    def trivial(self, connection: Any) -> contextlib.AbstractContextManager[Link]:
-        """Track a statement of dbguard's own on a pooled connection, so that a hang is seen."""
-        return self._pinging(self.of(record_of(connection)), own=True)
-
-    def disown(self, record: Any) -> Link:
-        """Stop tracking a connection that is dbguard's own and not the app's. Returns its link."""
-        link = self.of(record)
-        del self._all[link.connection_id]
-        return link
-
-    def needs_greeting(self, link: Link) -> bool:
-        """Whether a ping would tell anything that is worth its round trip."""
-        return not link.greeted and (self.pooled is None or self._reused)
-
-    def note(self, link: Link, ping: Ping) -> None:
-        self.max_connections = ping.max_connections
-        self.pooled = bool(self.pooled) or link.session not in (None, ping.session)
-        self.replicas |= bool(self.pooled and ping.replica)
-        link.greeted, link.role, link.replica = True, digest(ping.role), ping.replica
-        link.server = ping.server if link.session == ping.session else ""
-
-    def _forget(self) -> None:
-        for link in self.all():
-            if (record := link.record()) is not None:
-                record.dbguard_link = None  # type: ignore[attr-defined]
-        self._all.clear()
-        self.pinging.clear()
-
-    def _setting_up(self, record: Any) -> None:
-        """Track a new connection's set-up, since the dialect's first statements can hang too."""
-        self.pinging[self._opened(record)] = Asker(self._clock())
-
-    def _set_up(self, record: Any) -> None:
-        self.pinging.pop(record.dbguard_link, None)
-
-    def waiting(self) -> dict[Link, Asker]:
-        """The links on which a trivial statement is under way, each with who waits for it."""
-        for link in self.pinging.copy():
-            if not link.is_open:  # Setting it up has failed.
-                self.pinging.pop(link, None)
-        return self.pinging.copy()
-
-    def _opened(self, record: Any) -> Link:
-        link = record.dbguard_link = Link(record, self._clock())
+    def add(self, record: Any) -> Link:
+        link = record.info[KEY] = Link(record, self._driver, self._clock())
         self._all[link.connection_id] = link
-        if (permit := getattr(record, "dbguard_permit", None)) is not None:
-            permit.link = link
-        driver = record.driver_connection
-        if (name := drivers.HIDDEN_PINGS.get(drivers.package_of(driver))) is not None:
-            ping, own = getattr(type(driver), name), weakref.ref(driver)
-            setattr(driver, name, lambda: self._ping(ping, own()))
+        if link.socket is not None and self._flags.enforcing:
+            link.socket.keep_alive()
         return link
 
-    def _ping(self, ping: Callable[[Any], bool], connection: Any) -> bool:
-        if (link := self._all.get(id(connection))) is None:
-            return ping(connection)
-        with self._pinging(link):
-            return ping(connection)
+    def all(self) -> list[Link]:
+        links = (ref() for ref in self._all.valuerefs())
+        return [link for link in links if link is not None and not link.severed]
 
-    @contextlib.contextmanager
-    def _pinging(self, link: Link, *, own: bool = False) -> Iterator[Link]:
-        asker = Asker(self._clock(), own=own)
-        outermost = self.pinging.setdefault(link, asker) is asker
-        try:
-            yield link
-        finally:
-            if outermost:
-                self.pinging.pop(link, None)
-        if not link.severed:
-            link.answered = self._clock()
+    def note(self, link: Link, session: int | None, identity: Identity | None) -> None:
+        """Take in what the server has said on `link`: its `session`, and its `identity`."""
+        self.pooled = bool(self.pooled) or (bool(session) and link.session not in (None, session))
+        if identity is not None:
+            self.max_connections = identity.max_connections
+            self.replicas |= identity.replica
+            link.identity = None if self.pooled else identity
 
-
-def _listener(method: Callable[[Any], None], listening: list[bool]) -> Callable[[Any, Any], None]:
-    weak = weakref.WeakMethod(method)
-
-    def listen(_: Any, record: Any) -> None:
-        if listening and (alive := weak()) is not None:
-            alive(record)
-
-    return listen
-
-
-def ending(end: Callable[[Any], object]) -> Callable[[Any], object]:
-    """Wrap a commit, rollback or savepoint, so that the supervisor can see it hang."""
-
-    def marked(connection: Any) -> object:
-        permit = permit_at(connection)
-        if permit is None:
-            return end(connection)
-        permit.ending = True
-        try:
-            return end(connection)
-        finally:
-            permit.ending = False
-
-    return marked
-
-
-def _closing(_: Any, record: Any) -> None:
-    """Cut a possibly dead connection as it closes, since some drivers wait for the server."""
-    link = getattr(record, "dbguard_link", None)
-    if link is not None and link.doubted:
-        link.sever(Overloaded())
+    def forget(self) -> None:
+        """Leave the open connections as they were found."""
+        for link in self.all():
+            if (record := link.record()) is not None and record.info.get(KEY) is link:
+                del record.info[KEY]
+            if link.socket is not None:
+                link.socket.restore()
+        self._all.clear()

@@ -1,7 +1,6 @@
-"""Every private name of SQLAlchemy's that dbguard uses."""
+"""Every private name of SQLAlchemy's that dbguard uses, each with the reason for it."""
 
 import inspect
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -10,14 +9,18 @@ from sqlalchemy.engine.default import DefaultExecutionContext
 from sqlalchemy.pool import Pool, QueuePool, base
 
 RETURN = "_do_return_conn"
-"""The method of a pool that takes an entry back. Detached connections pass through it too."""
+"""The method of a pool that takes an entry back. The `checkin` event fires too early for that."""
 
 record_of = attrgetter("_connection_record")
-"""The pool's entry for a connection, or None once that is detached."""
-record_of_statement = attrgetter("_dbapi_connection._connection_record")
-"""The pool's entry for the connection of an execution context."""
+"""The pool's entry for a connection. The public `record_info` would cost three calls."""
+permit_of_statement = attrgetter("_dbapi_connection._connection_record.dbguard_permit")
+"""The permit of an execution context. Raises `AttributeError` if there has never been one."""
+
+PooledConnection: Any = getattr(base, "_ConnectionFairy", object)
+"""The class of what a checkout returns. Only a subclass can see a raw cursor or a raw commit."""
 
 await_: Any = getattr(sa.util, "await_", None) or getattr(sa.util, "await_only", None)
+"""Awaits from the sync code that an `AsyncEngine` runs, which is where a checkout must wait."""
 
 
 def permit_at(connection: Any) -> Any:
@@ -29,17 +32,18 @@ def permit_at(connection: Any) -> Any:
 
 
 def max_overflow(pool: QueuePool) -> int:
-    return pool._max_overflow
+    """The pool's `max_overflow`, which no method returns."""
+    return getattr(pool, "_max_overflow", -1)
 
 
 def isolation_level(dialect: Any) -> str | None:
-    """The isolation level that was passed to `create_engine`."""
+    """The isolation level that was passed to `create_engine`. Asking would need a connection."""
     return getattr(dialect, "_on_connect_isolation_level", None)
 
 
 def connect_arguments(pool: Pool) -> dict[str, Any] | None:
-    """The driver's arguments, `connect_args` included. None with the app's own `creator`."""
-    creator: Any = getattr(pool, "_creator", None)  # `check` reports it if this has moved.
+    """The driver's arguments, since `connect_args` are not in the URL. None with a `creator`."""
+    creator: Any = getattr(pool, "_creator", None)
     known = inspect.isfunction(creator) and creator.__module__.startswith("sqlalchemy.")
     return inspect.getclosurevars(creator).nonlocals.get("cparams") if known else None
 
@@ -49,28 +53,21 @@ def binds_of(session: Any) -> dict[Any, Any]:
     return getattr(session, "binds", None) or getattr(session, "_Session__binds", {})
 
 
-def at_checkin(record: Any, callback: Callable[[Any], object]) -> None:
-    record.finalize_callback.append(callback)
-
-
-def check(pool: Pool) -> None:
-    """Fail now, and not in some later request, if one of these private names has moved."""
-    record = getattr(base, "_ConnectionRecord", object)
+def missing_for_gate(pool: Pool) -> list[str]:
+    """The names that this release of SQLAlchemy lacks, and without which there can be no gate."""
+    record, proxy = getattr(base, "_ConnectionRecord", object), PooledConnection
+    cursor = DefaultExecutionContext.create_default_cursor
     found = {
         RETURN: hasattr(pool, RETURN),
-        "_creator": hasattr(pool, "_creator"),
         "_max_overflow": hasattr(pool, "_max_overflow") or not isinstance(pool, QueuePool),
-        "_connection_record": hasattr(
-            getattr(base, "_ConnectionFairy", None), "_connection_record"
-        ),
-        "_dbapi_connection": "_dbapi_connection"
-        in DefaultExecutionContext.create_default_cursor.__code__.co_names,
-        "finalize_callback": hasattr(record, "finalize_callback"),
-        "attributes on _ConnectionRecord": record.__dictoffset__ != 0,
+        "_connection_record": hasattr(proxy, "_connection_record"),
+        "_dbapi_connection": "_dbapi_connection" in cursor.__code__.co_names,
+        "attributes on pooled connections": record.__dictoffset__ and proxy.__dictoffset__,
         "await_": await_ is not None,
     }
-    if missing := [name for name, there in found.items() if not there]:
-        raise RuntimeError(
-            f"dbguard does not work with SQLAlchemy {sa.__version__}, which lacks "
-            f"{', '.join(missing)}. Install a version that dbguard's requirements allow."
-        )
+    return [name for name, there in found.items() if not there]
+
+
+def missing_for_keys(pool: Pool) -> list[str]:
+    """The names without which the cache cannot tell which rows another worker's engine sees."""
+    return [] if hasattr(pool, "_creator") else ["_creator"]

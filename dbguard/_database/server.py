@@ -1,76 +1,137 @@
-"""Wires up the parts that look after an engine's connections from outside its requests."""
+"""Joins the parts that look after an engine's connections from outside its requests."""
 
 import contextlib
+import math
+import secrets
+import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from sqlalchemy.engine import Engine
-from sqlalchemy.pool import Pool
 
 from dbguard._admission.admission import Admission
+from dbguard._admission.hold import LASTING
+from dbguard._core.lag import LoopProbe
 from dbguard._core.ledger import SharedLedger
-from dbguard._core.log import LogOnce
+from dbguard._core.policy import SLOW
 from dbguard._core.tags import digest
-from dbguard._database import pools
 from dbguard._database.cancels import Cancels
-from dbguard._database.errands import Alarm, Errands
+from dbguard._database.connects import Connects
 from dbguard._database.fleet import Fleet
 from dbguard._database.hangs import Hangs
-from dbguard._database.links import Link, Links
-from dbguard._database.openings import Openings
+from dbguard._database.links import Links
 from dbguard._database.pings import Pings
 from dbguard._database.servers.base import Database
 from dbguard._database.servers.kinds import BY_DIALECT
-from dbguard._database.side import Side, SideConnection
+from dbguard._database.side import Errands, SideConnection
 from dbguard._database.supervisor import Supervisor
 from dbguard._database.watcher import Watcher
 from dbguard._monitoring.health import Health
 from dbguard._monitoring.snapshot import Blocker
 
+POLL = 0.02
+"""Seconds between rounds while something is slow or waiting."""
+CALM_POLL = 0.05
+"""Seconds between rounds while nothing is slow or waiting."""
+IDLE_FOR = 10.0
+"""Seconds without a checkout after which the rounds stop."""
+LEAST_PATIENCE = 0.4
+"""The fewest seconds that the server gets to answer before it may count as silent."""
+
+
+class Services(NamedTuple):
+    """What all engines of a guard share."""
+
+    watching: Supervisor
+    cancelling: Supervisor
+    """Cancels have a thread to themselves, since the other rounds may wait for Redis."""
+    on_use: Callable[[], None]
+    """Called when an engine for a database server comes into use."""
+    on_commit: Callable[[], None]
+
 
 class Server:
-    """One engine's parts. SQLite and unknown databases have no `links` and no `supervisor`."""
-
-    pool: Pool
-    new_pool: Callable[[], Pool]
-    """Makes a pool like `pool` that has no gate."""
-    links: Links | None = None
-    supervisor: Supervisor | None = None
-
     def __init__(
         self,
         engine: Engine,
         admission: Admission,
         ledger: Callable[[], SharedLedger],
-        undo: contextlib.ExitStack,
+        services: Services,
+        *,
+        gated: bool,
     ) -> None:
-        dialect, clock, side = engine.dialect, admission.clock, None
-        self.database = database = BY_DIALECT.get(dialect.name, Database)(clock)
-        self.errands = errands = Errands(is_async=dialect.is_async)
-        self.health = Health()
-        self._driver = f"{dialect.name}+{dialect.driver}"
-        self._log = LogOnce(f'Database "{admission.gate.name}"')
-        if database.has_sessions and pools.can_run_out(engine.pool):
-            self.links = links = Links(engine, clock, undo)
-            openings = Openings(dialect, errands, clock, undo)
-            side = Side(lambda: self.new_pool(), dialect, links, openings, errands, clock)
-        self._side = side
-        self.pings = Pings(dialect, database, admission, errands, self.links, self.health)
-        self.cancels = Cancels(database, admission, errands, side, alarm := Alarm())
-        admission.start_cancel = self.cancels.start
-        if side is not None:
-            role = digest(engine.url.username or "")[:8]
-            watcher = Watcher(database, dialect.name, role, admission, side, alarm)
-            hangs = Hangs(admission, links, openings, self.health, self._ping)
-            fleet = Fleet(admission, links, self.pings, self.health)
-            parts = (errands, links, openings, side, self.cancels, watcher, hangs)
-            self.supervisor = Supervisor(admission, ledger, alarm, self.health, fleet, *parts)
-            undo.callback(self.supervisor.close)
+        dialect, clock, flags = engine.dialect, admission.clock, admission.flags
+        self._admission, self._new_ledger, self._services = admission, ledger, services
+        self.database = database = BY_DIALECT.get(dialect.name, Database)()
+        self.gated = gated
+        self.watched = gated and database.has_sessions
+        """Whether there are rounds. SQLite and unknown databases have no sessions to look at."""
+        self.health = health = Health()
+        self.links = links = Links(dialect.driver, clock, flags)
+        self.errands = errands = Errands(dialect, links)
+        self.pings = Pings(database, admission, errands, links, health)
+        self.cancels = Cancels(database, admission, links, errands, services.cancelling)
+        self._connects = Connects(links, clock, flags)
+        self._hangs = Hangs(admission, links, self._connects, self.cancels, health)
+        role = digest(engine.url.username or "")[:8]
+        self.watcher = Watcher(database, role, admission, links, errands, health)
+        # A route keeps its gate for good. So nothing that the gate holds may keep the engine alive.
+        cancels, pings = weakref.proxy(self.cancels), weakref.proxy(self.pings)
+        admission.start_cancel = lambda permit: cancels.start(permit)
+        self.fleet = Fleet(admission, links, pings, health) if self.watched else None
+        self._reset()
 
-    def disposed(self) -> None:
-        if self._side is not None:
-            self._side.close()
+    def _reset(self) -> None:
+        self.asleep = self.watched
+        """The rounds have stopped, so the next checkout must call `wake`."""
+        self._worker, admission = secrets.token_hex(8), self._admission
+        self._probe = LoopProbe(admission.clock, lambda *woke: admission.lag.woke(*woke))
+        self._used_at = -math.inf
+
+    def after_fork(self) -> None:
+        self._reset()
+        self.links.forget()
+        vars(self).pop("_ledger", None)
+        for part in (self.cancels, self._connects, self._hangs, self.watcher, self.fleet):
+            if part is not None:
+                part.after_fork()
+
+    def hook(self, engine: Engine, undo: contextlib.ExitStack) -> None:
+        undo.callback(self.links.forget)
+        if self.watched:
+            self.links.hook(engine, undo)
+            self._connects.hook(engine.dialect, undo)
+
+    def wake(self) -> None:
+        self.asleep = False
+        self._used_at = self._admission.clock()
+        self._services.watching.plan(self)
+        self._services.on_use()
+
+    def round(self, now: float) -> float:
+        admission, gate, fleet = self._admission, self._admission.gate, self.fleet
+        assert fleet is not None
+        if not gate.idle or gate.silent:
+            self._used_at = now
+        idle = now - max(self._used_at, self.health.answered_began) > IDLE_FOR
+        if idle or self._services.watching.closed:
+            fleet.leave(self._ledger, self._worker)
+            self.asleep = True  # Set first, so that a checkout either wakes it or is seen here.
+            if not gate.running or self._services.watching.closed:
+                return math.inf
+            self.asleep = False
+        lagging = self._lagging(now)
+        for permit in admission.permits():
+            self.health.has_overtaken(permit, now)
+        self.pings.plan(now)
+        fleet.step(self._ledger, self._worker, now)
+        every = self._watch(admission.clock(), lagging=lagging)
+        shared = fleet.budget < math.inf and now - self.health.answered_began < LASTING
+        busy = gate.waiting or shared or gate.wants_sample or every < math.inf
+        return now + (POLL if busy else CALM_POLL)
 
     def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
         """End a blocking session. The future says whether it was still in the same transaction.
@@ -91,28 +152,34 @@ class Server:
                 elif not outcome.cancel():
                     outcome.set_exception(ConnectionError())
 
-        assert self._side is not None
         self.errands.loop = self.errands.loop or loop
-        self._side.apart(end)
+        self.errands.aside(end, outcome.cancel)
         return outcome
 
-    def after_fork(self) -> None:
-        self.errands.after_fork()
-        if self.supervisor is not None:
-            self.supervisor.after_fork()
+    @cached_property
+    def _ledger(self) -> SharedLedger:
+        return self._new_ledger()
 
-    def say_what_is_missing(self, link: Link | None) -> None:
-        if link is None:
-            missing = ["stop statements, look for locks or close dead connections"]
-        else:
-            stops = link.session if self.database.stops_from_side else link.cancel
-            missing = ["stop statements on the server"] * (stops is None)
-            missing += ["free a caller who waits on a dead connection"] * (link.socket is None)
-        if missing and not self._driver.startswith("sqlite"):
-            self._log.problem(
-                f"with {self._driver}, dbguard queues requests but cannot {' or '.join(missing)}"
-            )
+    def _watch(self, now: float, *, lagging: bool) -> float:
+        """Look into the server if anything is overdue. Returns the seconds between looks."""
+        admission = self._admission
+        patience = max(LEAST_PATIENCE, 4 * self._connects.usual) + admission.slow_after(now)
+        every = self._hangs.review(patience, now)
+        if lagging:
+            return every
+        exchange = partial(self._ledger.exchange, self._worker)
+        look = self.watcher.step(exchange, self._worker, every, patience)
+        if admission.flags.enforcing:
+            self._hangs.act(look, patience, admission.clock())
+        return every
 
-    def _ping(self, may_open: bool) -> None:
-        if may_open or pools.idle(self.pool):
-            self.pings.start()
+    def _lagging(self, now: float) -> bool:
+        """Whether this process runs late. An unread answer would then look like no answer."""
+        admission, errands = self._admission, self.errands
+        # Refusals can keep the loop busy too, and then no waiter is there to measure that.
+        refusing = admission.refused_ago(now) < LASTING
+        in_doubt = refusing or any(now - permit.since > SLOW for permit in admission.permits())
+        waited = self._probe.check(errands.loop if errands.is_async else None, send=in_doubt)
+        if (late := self._services.watching.overslept) > SLOW:
+            admission.lag.woke(late, now)
+        return max(late, waited) > SLOW

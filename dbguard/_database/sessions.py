@@ -18,6 +18,8 @@ from dbguard._database.identity import key_of, schema_map
 
 _USED, _COMMITTED, _SINCE = "_dbguard_permits", "_dbguard_committed", "_dbguard_since"
 _SCHEMAS = "_dbguard_schemas"
+_followers: set[int] = set()
+"""Stands for each open guard that needs sessions to be followed."""
 
 
 class Sessions:
@@ -94,7 +96,7 @@ def _is_unwatched(value: Any) -> bool:
 
 def _has_changes(user: Permit | Session) -> bool:
     if isinstance(user, Permit):
-        return user.wrote
+        return user.wrote and not user.returned
     return user.in_transaction() and bool(user.new or user.deleted or user.dirty)
 
 
@@ -131,7 +133,7 @@ def autocommits(session: Session) -> bool:
 
 def has_committed(session: Session) -> bool:
     """Whether the session may have committed a write, and has not begun another."""
-    followed = follow_sessions.cache_info().currsize and None not in _used(session)
+    followed = _followers and None not in _used(session)
     begun = session.in_nested_transaction() or any(map(_has_changes, _users([], [session])))
     return (_COMMITTED in vars(session) or not followed) and not begun
 
@@ -139,26 +141,31 @@ def has_committed(session: Session) -> bool:
 def note_commit(permit: Permit) -> None:
     if permit.wrote and (session := permit.session and permit.session()) is not None:
         vars(session)[_COMMITTED] = True
-    permit.wrote = False
+    permit.wrote = permit.called = False
 
 
-@functools.cache
-def follow_sessions() -> None:
-    """Start to track each session's connections. Only apps that cache pay for this."""
+def follow_sessions(follower: object) -> None:
+    """Track each session's connections, until `stop_following`. Only apps that cache pay for it."""
+    if not _followers:
+        sa.event.listen(Session, "after_begin", _began)
+    _followers.add(id(follower))
 
-    def began(session: Session, _: object, connection: Connection) -> None:
-        if (permit := permit_of(connection)) is not None:
-            permit.session = weakref.ref(session)
-            vars(session).setdefault(_SINCE, permit.since)
-        # `session.connection(execution_options=...)` may have given this one a map of its own.
-        own, usual = (
-            schema_map(x.get_execution_options()) for x in (connection, connection.engine)
-        )
-        vars(session)[_SCHEMAS] = None if own == usual else own
-        still_held = (each for each in _used(session) if each is None or not each.returned)
-        vars(session)[_USED] = {*still_held, permit}
 
-    sa.event.listen(Session, "after_begin", began)
+def stop_following(follower: object) -> None:
+    if _followers == {id(follower)}:
+        sa.event.remove(Session, "after_begin", _began)
+    _followers.discard(id(follower))
+
+
+def _began(session: Session, _: object, connection: Connection) -> None:
+    if (permit := permit_of(connection)) is not None:
+        permit.session = weakref.ref(session)
+        vars(session).setdefault(_SINCE, permit.since)
+    # `session.connection(execution_options=...)` may have given this one a map of its own.
+    own, usual = (schema_map(x.get_execution_options()) for x in (connection, connection.engine))
+    vars(session)[_SCHEMAS] = None if own == usual else own
+    still_held = (each for each in _used(session) if each is None or not each.returned)
+    vars(session)[_USED] = {*still_held, permit}
 
 
 def _used(session: Session) -> Collection[Permit | None]:

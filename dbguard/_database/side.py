@@ -1,174 +1,115 @@
-"""The side connection, for cancels and the watcher. It is outside the pool, which may be full."""
+"""Work of dbguard's own: in the background, and on side connections outside the app's pool."""
 
+import asyncio
 import contextlib
-import math
-from collections.abc import Callable, Hashable
-from typing import Any
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, cast
 
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import Pool
+from sqlalchemy.util import greenlet_spawn
 
-from dbguard._core.errors import Overloaded
-from dbguard._core.waiting import Parker, Signal
-from dbguard._database.errands import Errands
-from dbguard._database.links import Link, Links
-from dbguard._database.openings import Openings, for_side
-from dbguard._database.private import record_of
+from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking, spawn
+from dbguard._database import private
+from dbguard._database.links import KEY, Asker, Link, Links
 from dbguard._database.servers.base import ask
 
-KEPT_OPEN = 2.0
-"""Seconds for which the side connection stays open after its last use."""
-LONGEST_WAIT = 30.0
-"""The most seconds for which a side connection may wait in a pooler's queue."""
-CLOSES_WITHIN = 0.5
-"""Seconds for which `Side.close` waits for the connection to close."""
+T = TypeVar("T")
 
-_inherited: list[object] = []
-"""The parent's connections, kept alive after a fork, or a driver might end the parent's session."""
+on_side = contextvars.ContextVar("dbguard.side", default=False)
+"""True in the thread or task of a side connection."""
 
 
 class SideConnection:
+    """Opens at its first use, with the app's own settings and listeners."""
+
+    _connection: Any = None
+    link: Link
+
     def __init__(self, pool: Pool, dialect: Dialect, links: Links) -> None:
-        self.dialect = dialect
-        self.link: Link | None = None
-        self.busy_since = math.inf
-        self.over = self.answered = False
-        self.closed = Signal()
-        self.parker: Parker | None = None
-        self._pool, self._links = pool, links
-        self._connection: Any = None
+        self._pool, self.dialect, self._links = pool, dialect, links
 
     @property
     def session(self) -> int | None:
         self.open()
-        return self.link.session if self.link else None
+        return self.link.session
 
-    def open(self) -> Any:
+    def open(self) -> None:
         if self._connection is None:
-            for_side.set(self)
             pooled = self._pool.connect()
-            self.link = self._links.disown(record_of(pooled))
+            self.link = pooled.info.get(KEY) or self._links.add(private.record_of(pooled))
+            self.link.asker = Asker(self.link.opened, own=True)
             self._connection = pooled.dbapi_connection
             pooled.detach()  # Otherwise the end of the loop could cut its return to the pool short.
-        return self._connection
 
     def ask(self, statement: str) -> list[list[Any]]:
-        rows = ask(self.open(), statement)
-        self.open().rollback()  # PostgreSQL's view of its sessions is frozen in a transaction.
-        self.answered = True
-        return rows
+        self.open()
+        return ask(self._connection, statement)
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        self.link, self.answered = None, False
-        if connection is not None:
+        if self._connection is not None:
             with contextlib.suppress(Exception):
-                self.dialect.do_terminate(connection)
-
-    def ended(self) -> None:
-        self.over = True
-        self.closed.set()
+                self.dialect.do_terminate(self._connection)
+            self.link.asker = None
 
 
-class Side:
-    """Runs jobs on the side connection, in a thread or task that ends when it has none left."""
+class Errands:
+    """Runs work as the engine's driver needs it: in a thread, or in a task for an async one."""
 
-    def __init__(
-        self,
-        new_pool: Callable[[], Pool],
-        dialect: Dialect,
-        links: Links,
-        openings: Openings,
-        errands: Errands,
-        clock: Callable[[], float],
-    ) -> None:
-        self._new_pool, self._dialect, self._links = new_pool, dialect, links
-        self._openings, self._errands, self._clock = openings, errands, clock
-        self._jobs: dict[Hashable, Callable[[SideConnection], None]] = {}
-        self._current: SideConnection | None = None
-        self._dropped = 0
+    new_pool: Callable[[], Pool]
+    """Makes a pool like the engine's that has no gate."""
 
-    def after_fork(self) -> None:
-        _inherited.append(self._current)
-        self._jobs, self._current = {}, None
+    def __init__(self, dialect: Dialect, links: Links) -> None:
+        self._dialect, self._links, self.is_async = dialect, links, dialect.is_async
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The event loop on which the engine was last used."""
 
-    def submit(self, key: Hashable, job: Callable[[SideConnection], None]) -> None:
-        """Queue `job`. Only the supervisor calls this. If `job` raises, the connection closes."""
-        self._jobs[key] = job
-        if (side := self._current) is None or side.over:
-            side = self._current = SideConnection(self._new_pool(), self._dialect, self._links)
-            self._errands.start("side", lambda: self._work(side), side.ended)
-        elif side.parker is not None:
-            side.parker.wake()
-
-    def apart(self, job: Callable[[SideConnection], None]) -> None:
-        """Run `job` on a new connection of its own. Any thread may call this."""
-        side = SideConnection(self._new_pool(), self._dialect, self._links)
+    def aside(self, job: Callable[[SideConnection], object], ended: Callable[[], object]) -> None:
+        """Run `job` on a side connection of its own. One that lived on could be dead by now."""
 
         def work() -> None:
+            on_side.set(True)
+            side = SideConnection(self.new_pool(), self._dialect, self._links)
             with contextlib.closing(side):
                 job(side)
 
-        self._errands.start("side", work)
+        self.start("side", work, ended)
 
-    @property
-    def working(self) -> bool:
-        return self._current is not None and not self._current.over
+    def start(self, name: str, work: Callable[[], object], ended: Callable[[], object]) -> None:
+        """Start `work` from any thread. `ended` is called after it, or if it cannot start."""
 
-    def give_up_after(self, patience: float, now: float) -> None:
-        """Drop the side connection if its job has hung for `patience` seconds.
+        def begin() -> None:
+            spawn(greenlet_spawn(work)).add_done_callback(lambda _: ended())
 
-        A pooler keeps a client in its queue even after the client has left. So a connection that a
-        pooler has accepted but not yet served gets twice as long after each drop.
-        """
-        side = self._current
-        if side is None or side.over or now - side.busy_since < patience:
-            return
-        if self._links.pooled and side.link is not None and not side.answered:
-            if now - side.busy_since < min(patience * 2**self._dropped, LONGEST_WAIT):
-                return
-            self._dropped = min(self._dropped + 1, 10)
-        self.drop()
+        if not self.is_async:
+            return start_thread(name, work, ended)
+        if (loop := self.loop) is not None and loop.is_running():
+            with contextlib.suppress(RuntimeError):  # The loop has just been closed.
+                loop.call_soon_threadsafe(begin)
+                return None
+        ended()
+        return None
 
-    def close(self) -> None:
-        """Drop the connection and wait for it to close. Call this only where a driver may block."""
-        side, errands = self._current, self._errands
-        self.drop()
-        if side is not None:
-            with contextlib.suppress(Exception):
-                errands.wait(side.closed.wait(errands.parker(), CLOSES_WITHIN))
+    def parker(self) -> Parker:
+        return TaskParker() if self.is_async else ThreadParker()
 
-    def drop(self) -> None:
-        """Abandon the connection and its jobs, without waiting for the server."""
-        side, self._current = self._current, None
-        self._jobs.clear()
-        if side is None:
-            return
-        side.over = True
-        if (link := side.link) is not None and side.busy_since < math.inf:
-            link.sever(Overloaded())
-        for opening in self._openings.all.copy():
-            if opening.side is side:
-                opening.end("never")
-        if side.parker is not None:
-            side.parker.wake()
+    def wait(self, flow: Coroutine[Any, Any, T]) -> T:
+        """Run `flow` to its end from sync code. Call this only where the driver may block."""
+        return cast(T, (private.await_ if self.is_async else run_blocking)(flow))
 
-    def _work(self, side: SideConnection) -> None:
-        side.parker, used_at = self._errands.parker(), self._clock()
+
+def start_thread(name: str, work: Callable[[], object], ended: Callable[[], object]) -> None:
+    """Run `work` in a new thread. `ended` is called after it, or if it cannot start."""
+
+    def run() -> None:
         try:
-            while not side.over and (self._jobs or self._clock() - used_at < KEPT_OPEN):
-                if not self._jobs:
-                    self._errands.wait(side.parker.park(KEPT_OPEN / 4))
-                    continue
-                side.busy_since = self._clock()
-                try:
-                    self._jobs.pop(next(iter(self._jobs.copy())))(side)
-                    self._dropped = 0
-                    if self._links.pooled is not False:  # It may be taking up a place in a pooler.
-                        side.close()
-                except Exception:
-                    side.close()
-                side.busy_since, used_at = math.inf, self._clock()
+            contextvars.Context().run(work)
         finally:
-            side.over = True
-            side.close()
+            ended()
+
+    try:
+        threading.Thread(target=run, name=f"dbguard-{name}", daemon=True).start()
+    except RuntimeError:
+        ended()

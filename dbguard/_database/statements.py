@@ -1,4 +1,4 @@
-"""Everything that happens around a statement: its cost, its deadline, and the gate's pings."""
+"""Everything that happens around a statement: its cost, its deadline, and any cancel of it."""
 
 import contextlib
 import math
@@ -7,47 +7,41 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sqlalchemy.engine import Engine
+from sqlalchemy.engine import Dialect
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.hold import Lane
-from dbguard._admission.permit import Permit
+from dbguard._admission.permit import Permit, Slot, Statement
 from dbguard._core.context import RequestContext, current
-from dbguard._core.errors import Overloaded
-from dbguard._core.flags import RuntimeFlags
+from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.shape import Shape
-from dbguard._database import sites
+from dbguard._database import drivers, private, sites
 from dbguard._database.cancels import overdue
 from dbguard._database.commits import Commits, abort, aborted
+from dbguard._database.failures import Failures
+from dbguard._database.links import KEY
 from dbguard._database.overrides import override
-from dbguard._database.private import record_of_statement
 from dbguard._database.server import Server
-from dbguard._database.servers.base import Statement
-from dbguard._database.streams import TimedCursor
-from dbguard._monitoring.statements import StatementStats
+from dbguard._database.servers.kinds import classify
+from dbguard._monitoring.statements import BATCH, StatementStats
 
-Execute = Callable[[Any, str, Any, Any], None]
+Run = Callable[[tuple[Permit | None, Statement]], Any]
+"""Runs a statement that needs no more checks. Without a permit, it is not timed either."""
 
 
 class Statements:
     """Wraps the dialect's execute methods. Events cost more, and do not bracket a failure."""
 
     def __init__(
-        self,
-        engine: Engine,
-        admission: Admission,
-        flags: RuntimeFlags,
-        commits: Commits,
-        server: Server,
-        undo: contextlib.ExitStack,
-        *,
-        gated: bool,
+        self, admission: Admission, server: Server, commits: Commits, failures: Failures
     ) -> None:
         self.stats = StatementStats[Lane](admission.clock())
-        self._clock, self._flags = admission.clock, flags
-        self._commits, self._server, self._gated = commits, server, gated
+        self._admission, self._server = admission, server
+        self._commits, self._failures = commits, failures
         self._database, self._cancels = server.database, server.cancels
-        dialect = engine.dialect
+        self._fetch_watched = self._watched(lambda fetch, *_: fetch())
+
+    def hook(self, dialect: Dialect, undo: contextlib.ExitStack) -> None:
         plain = dialect.do_execute_no_params
         no_params = self._watched(lambda cursor, text, _, context: plain(cursor, text, context))
         wrappers = {
@@ -59,161 +53,223 @@ class Statements:
         }
         override(dialect, wrappers, undo)
 
-    def _watched(self, execute: Execute) -> Execute:
-        stats, clock, current_request = self.stats, self._clock, current.get
-        shapes, add, commits = stats.shapes, stats.add, self._commits
-        cancels, health = self._cancels, self._server.health
+    def _watched(self, execute: Callable[..., Any]) -> Callable[..., Any]:
+        stats, clock, health = self.stats, self._admission.clock, self._server.health
+        shape_of, ended, current_request = stats.shapes.get, stats.ended, current.get
+        permit_of, cancels, never = private.permit_of_statement, self._cancels, math.inf
 
-        def timed(
-            cursor: Any,
-            text: str,
-            parameters: Any,
-            context: Any,
-            shape: Shape,
-            permit: Permit,
-            request: RequestContext | None,
-            execute: Execute = execute,
-        ) -> None:
-            if shape.traced or permit.lane.spec not in shape.sites:
-                permit.line = shape.sites[permit.lane.spec] = sites.nearest()
+        # A plain read makes no call of ours but this one. All else takes a turn through `_check`.
+        def watched(
+            cursor: Any, text: str, parameters: Any, context: Any = None, checked: Any = None
+        ) -> Any:
+            if checked is not None:
+                permit, statement = checked
+                if permit is None:
+                    return execute(cursor, text, parameters, context)
+            else:
+                try:
+                    permit = permit_of(context)
+                    permit.unseen -= 1
+                except AttributeError:
+                    permit = None
+                shape, request = shape_of(text), current_request()
+                if (
+                    permit is None
+                    or permit.wary
+                    or shape is None
+                    or shape.traced
+                    or permit.lane not in shape.plain_for
+                    or (request is not None and request.supervised)
+                ):
+                    again = partial(watched, cursor, text, parameters, context)
+                    return self._check(again, shape or stats.shape(text), context, permit, request)
+                statement = shape, request, context, never
             permit.began = began = clock()
-            permit.running, permit.runner, permit.execution = shape, request, context
+            permit.statement = statement
+            if statement[3] < cancels.due:
+                cancels.expect(statement[3])
             try:
                 try:
-                    if permit.ping and shape.query:
-                        self._ping(context, permit)
-                    execute(cursor, text, parameters, context)
+                    result = execute(cursor, text, parameters, context)
                 finally:
-                    now = clock()
-                    permit.running = permit.runner = permit.execution = permit.line = None
+                    permit.statement, now = None, clock()
                     permit.sql += now - began
-                    add(shape, permit.lane, now - began, now)
-            except Exception:  # After any other `BaseException`, SQLAlchemy closes the connection.
-                if permit.cancel is not None:
-                    cancels.after(permit, context, request, keep=True)
+                    ended.append((statement[0], permit.lane, now - began, now))
+            except Exception as error:  # After any other `BaseException`, SQLAlchemy disconnects.
+                self._after_cancel(permit, statement, error)
                 raise
+            health.answered_at = now
             if permit.since > health.answered_began:
                 health.answered_began = permit.since
-            if (link := permit.link) is not None:
-                link.answered = now
             if permit.cancel is not None:
-                cancels.after(permit, context, request, keep=not shape.harmless)
-
-        def watched(cursor: Any, text: str, parameters: Any, context: Any = None) -> None:
-            if context is None:
-                return execute(cursor, text, parameters, context)
-            shape = shapes.get(text) or stats.shape(text)
-            request = current_request()
-            record = record_of_statement(context)
-            permit = getattr(record, "dbguard_permit", None)
-            if permit is None and record is not None and self._gated:
-                # The dialect is setting up a new connection, or the guard is off.
-                return execute(cursor, text, parameters, context)
-            supervised = not permit or permit.bounded or (request and request.supervised)
-            if permit and shape.plain and not supervised:
-                return timed(cursor, text, parameters, context, shape, permit, request)
-            if permit is None:
-                run = partial(execute, cursor, text, parameters, context)
-            else:
-                run = partial(timed, cursor, text, parameters, context, shape, permit, request)
-            if supervised:
-                statement = Statement(shape, run, context, permit)
-                run = partial(self._supervise, statement, request, text, timed)
-            if shape.plain:
-                return run()
-            return commits.run(run, shape, context, permit, request)
+                self._after_cancel(permit, statement, None)
+            if len(ended) > BATCH:
+                stats.catch_up()
+            return result
 
         return watched
 
-    def _supervise(
+    def _check(
         self,
-        statement: Statement,
+        run: Run,
+        shape: Shape,
+        context: Any,
+        permit: Permit | None,
         request: RequestContext | None,
-        text: str,
-        timed: Callable[..., None],
-    ) -> None:
-        """Run a statement that has a deadline, belongs to a job or follows a failure."""
-        shape, context = statement.shape, statement.context
-        due = self._run(statement, request)
-        if due < math.inf and context.execution_options.get("stream_results"):
-            fetch = partial(self._fetch, timed, weakref.ref(context), shape, due)
-            context.cursor = TimedCursor(context.cursor, fetch)
-        if request is not None and request.failure is not None and shape.query:
-            request.succeed((text, repr(context.parameters)))
-
-    def _run(self, statement: Statement, request: RequestContext | None) -> float:
-        """Run the statement. Returns the time at which the supervisor would have stopped it."""
-        permit, shape, due = statement.permit, statement.shape, math.inf
+    ) -> Any:
+        """Run a statement that is new or slow, may write, has a deadline or follows a failure."""
+        if permit is None and (context is None or self._is_unwatched(context)):
+            return run((None, (shape, request, context, math.inf)))
         if request is not None and request.job is not None and shape.query:
             request.job.check_statement()
-        if permit is not None and (refusal := aborted(permit)):
-            if shape.verb != "ROLLBACK":
-                raise refusal
-            permit.aborted = None
-        if self._flags.enforcing and request is not None:
-            if permit is not None and permit.slot.refusal is not None:
-                self._cancels.before(permit, request)
-            if request.deadline is not None and shape.query:
-                statement.request, statement.seconds = request, request.deadline
-        if permit is None or statement.request is None:
-            self._database.run(statement)
-            return due
-        began = self._clock()
-        if permit.link is not None:
-            due = permit.due = began + statement.seconds
+        if permit is not None:
+            if permit.wary:
+                self._refuse_if_stopped(permit, shape, context, request)
+            if shape.traced or permit.lane.spec not in shape.sites:
+                shape.sites[permit.lane.spec] = line = sites.nearest()
+                permit.traced = shape, line
+            if shape.plain:
+                shape.plain_for.add(permit.lane)
+        if shape.plain:
+            self._run(run, shape, context, permit, request)
+        else:
+            execute = partial(self._run, run, shape, context, permit, request)
+            self._commits.run(execute, shape, context, permit, request)
+        if request is not None and request.failure is not None and shape.query:
+            request.succeed((context.statement, repr(context.parameters)))
+        return None
+
+    def _is_unwatched(self, context: Any) -> bool:
+        """Whether the dialect is setting up a new connection, or the guard was off at checkout."""
+        return (
+            self._server.gated and private.record_of(context.root_connection.connection) is not None
+        )
+
+    def _refuse_if_stopped(
+        self, permit: Permit, shape: Shape, context: Any, request: RequestContext | None
+    ) -> None:
+        """Refuse what follows a cancel, or comes on a hold that the gate wants to take back."""
+        if (refusal := aborted(permit)) and shape.verb != "ROLLBACK":
+            raise refusal
+        permit.aborted = None
+        refusal = permit.slot.refusal
+        if refusal and request and self._admission.flags.enforcing and permit.is_read_of(request):
+            permit.link.spent = permit.link.needs_care = True
+            abort(permit, context, refusal)
+            request.fail(copy_of(refusal))
+            raise copy_of(refusal)
+
+    def _run(
+        self,
+        run: Run,
+        shape: Shape,
+        context: Any,
+        permit: Permit | None,
+        request: RequestContext | None,
+    ) -> None:
+        """Run a statement under its deadline, if it has one."""
+        database, admission = self._database, self._admission
+        if not (request and request.deadline and shape.query and admission.flags.enforcing):
+            if permit is not None and permit.savepoint is not None:
+                database.shield(permit, context, None)
+            run((permit, (shape, request, context, math.inf)))
+            return
+        seconds = request.deadline
+        borrowed = permit is not None and bool(request.holder or permit.owner != request.owner)
+        if permit is None and not database.has_sessions:
+            permit = self._stand_in(context, request)
+        elif permit is not None and (borrowed or permit.savepoint is not None):
+            database.shield(permit, context, request if borrowed else None)
+        statement = shape, request, context, (due := admission.clock() + seconds)
+        if permit is not None and borrowed:
+            self._shielded(run, permit, statement)
+        else:
+            run((permit, statement))
+        streams = context.execution_options.get("stream_results")
+        if permit is not None and (streams or database.works_in_fetches):
+            # A stream has one deadline. Any other result may wait for as long as the app likes.
+            until = (lambda: due) if streams else (lambda: admission.clock() + seconds)
+            fetch = partial(self._fetch, permit, shape, weakref.ref(context), until)
+            context.cursor = _TimedCursor(context.cursor, fetch)
+
+    def _shielded(self, run: Run, permit: Permit, statement: Statement) -> None:
+        """Run a load's statement so that its caller's transaction survives if it is stopped."""
+        shape, _, context, _ = statement
         try:
-            self._database.run(statement)
-        except Exception:
-            if self._clock() - began >= statement.seconds and self._database.spoils(statement):
-                _spoil(permit, statement.context, statement.request)
+            run((permit, statement))
+        except Exception as error:
+            verdict = classify(error)
+            stopped = isinstance(error, Overloaded) or (verdict and verdict[0] != "unreachable")
+            with contextlib.suppress(Exception):  # If this fails, the transaction stays failed.
+                if stopped and self._database.undo(permit, context, shape):
+                    permit.aborted = None
+            permit.savepoint = None
             raise
-        finally:
-            permit.due = math.inf
-        return due
+        if not shape.plain:  # What it has written must survive a later statement's failure.
+            self._database.shield(permit, context, None)
+
+    def _stand_in(self, context: Any, request: RequestContext) -> Permit:
+        """A permit for one statement on a pool with no gate, such as an in-memory database's."""
+        permit, pooled = Permit(), context.root_connection.connection
+        with self._admission.locked() as now:
+            permit.lane, permit.since = self._admission.gate.lane(request.lane), now
+        permit.slot, permit.task_id = Slot(permit.lane, request.owner, now), 0
+        permit.link = pooled.info.get(KEY) or self._server.links.add(private.record_of(pooled))
+        self._cancels.ungated[id(permit)] = permit
+        return permit
 
     def _fetch(
         self,
-        timed: Callable[..., None],
-        execution: Callable[[], Any],
+        permit: Permit,
         shape: Shape,
-        due: float,
+        execution: Callable[[], Any],
+        until: Callable[[], float],
         fetch: Callable[[], Any],
     ) -> Any:
-        context, request, rows = execution(), current.get(), []
-        permit = getattr(record_of_statement(context), "dbguard_permit", None)
-        if permit is None:
+        if permit.returned:
             return fetch()
-        # Past the deadline, close the cursor. That may read the remaining rows, so it is timed too.
-        late = self._clock() >= due
-        step, permit.due = context.cursor.close if late else fetch, due
+        statement = shape, current.get(), execution(), (due := until())
         try:
-            timed(None, "", None, context, shape, permit, request, lambda *_: rows.append(step()))
+            if self._admission.clock() >= due:
+                raise self._failures.overran(permit, overdue(permit))
+            return self._fetch_watched(fetch, "", None, None, (permit, statement))
         except Exception as error:
-            # Some of MySQL's drivers would wait for ever for the end of a result that was stopped.
-            stopped = isinstance(error, Overloaded) or self._clock() >= due
-            if stopped and self._database.stops_from_side:
-                permit.link.sever(error if isinstance(error, Overloaded) else overdue(permit))
-            if stopped:
-                _spoil(permit, context, request)
+            # MySQL's drivers would read all the rest of the result, or wait for it for ever.
+            if self._database.stops_from_side and (
+                isinstance(error, Overloaded) or aborted(permit)
+            ):
+                permit.link.sever(
+                    copy_of(error) if isinstance(error, Overloaded) else overdue(permit)
+                )
             raise
-        finally:
-            permit.due = math.inf
-        if late:
-            self._cancels.overran(permit, request, overdue(permit))
-            raise overdue(permit)
-        return rows[0]
 
-    def _ping(self, context: Any, permit: Permit) -> None:
-        """Ping on the request's own connection, so it meets the same queues and needs no permit."""
-        permit.ping, permit.pinging = False, True
-        try:
-            self._server.pings.time(context.root_connection.connection, permit.link)
-        finally:
-            permit.pinging = False
-        self._server.say_what_is_missing(permit.link)
+    def _after_cancel(self, permit: Permit, statement: Statement, error: Exception | None) -> None:
+        """Wait until no cancel is on its way. If one has hit, the transaction cannot commit."""
+        shape, request, context, _ = statement
+        if (refusal := self._cancels.outcome(permit)) is None:
+            return
+        # MySQL's `SLEEP` and `GET_LOCK` return normally when they are stopped.
+        if error is None and not (self._database.stops_from_side and shape.harmless):
+            return
+        abort(permit, context, refusal, whole=not self._database.has_sessions)
+        if drivers.failed_to_begin(context.root_connection.connection.driver_connection):
+            permit.link.sever(refusal)
+        if refusal.reason != "deadline":
+            if request is not None:
+                request.fail(copy_of(refusal))
+            raise copy_of(refusal) from error
+        if error is None:  # Otherwise the app gets the driver's error, as for any timeout.
+            raise self._failures.overran(permit, refusal)
 
 
-def _spoil(permit: Permit, context: Any, request: RequestContext | None) -> None:
-    """A stopped statement has lost its transaction. If that may have written, fail its commit."""
-    if permit.wrote or (request is not None and (request.called or request.invoked)):
-        abort(permit, context, overdue(permit), whole=permit.link is None)
+class _TimedCursor:
+    """Keeps a statement's deadline while its rows are fetched."""
+
+    def __init__(self, cursor: Any, timed: Callable[[Callable[[], Any]], Any]) -> None:
+        self._cursor, self._timed = cursor, timed
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._cursor, name)
+        if name in ("fetchone", "fetchmany", "fetchall"):
+            return lambda *args, **kwargs: self._timed(partial(found, *args, **kwargs))
+        return found

@@ -155,7 +155,8 @@ def snapshot_of(engine: GuardedEngine, *, idle_lanes: bool) -> GateSnapshot:
         figures = [(gate.limit(lane), gate.forecast.routes[lane].cost) for lane in shown]
         costly, blamed = gate.costly[0], set(gate.forecast.blamed)
     budget, overloaded = min(gate.budget, engine.fleet_budget), gate.demand.overloaded
-    silent_for = now - max(engine.stats.answered_at, health.pinged_at)
+    engine.stats.catch_up()
+    silent_for = now - max(engine.stats.answered_at, health.answered_at)
     awaits_answer = gate.silent or any(permit.running for permit in permits)
     return GateSnapshot(
         engine=gate.name,
@@ -226,7 +227,7 @@ def _hold(engine: GuardedEngine, permit: Permit, now: float) -> Hold:
         caller=permit.slot.caller,
         keys=permit.slot.keys,
         blocks_loop=engine.blocking and bool(permit.task_id),
-        session=permit.link.session if permit.link and permit.link.server else None,
+        session=None if engine.pooled else permit.link.session,
         request=permit.request,
     )
 

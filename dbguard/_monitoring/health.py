@@ -15,6 +15,8 @@ class Health:
     """When a connection last failed, or could not be opened."""
     full_at: float = -math.inf
     """When the server last allowed no more connections."""
+    answered_at: float = -math.inf
+    """When a statement, the app's or dbguard's own, last succeeded."""
     answered_began: float = -math.inf
     """The latest start of any hold or ping that has had an answer."""
     ping: float = 0.0

@@ -42,9 +42,6 @@ class Session:
 
 @dataclass(slots=True)
 class Sessions:
-    server: str
-    role: str
-    replica: bool
     own: Session
     """The session through which dbguard asked."""
     others: list[Session]

@@ -1,5 +1,6 @@
 """What each kind of statement has cost lately."""
 
+import contextlib
 import re
 from collections import deque
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ MOST_ROWS = 1000
 """Rows of costs per window. Dearer statements get as many again, so a flood cannot hide them."""
 CHEAP = 0.01
 """Seconds below which a statement gets none of those extra rows."""
+BATCH = 128
+"""How many ended statements may wait to be added up. One by one, that would cost far more."""
 LONGEST_TEXT = 4096
 """Characters of a statement that are read to work out its shape."""
 LONGEST_COLUMNS = 32_768
@@ -45,6 +48,8 @@ class StatementStats(Generic[K]):
 
     def __init__(self, now: float) -> None:
         self.shapes: dict[str, Shape] = {}
+        self.ended: deque[tuple[Shape, K, float, float]] = deque()
+        """Statements that wait for `catch_up`, each with its lane, its seconds and its end."""
         self.slow: deque[tuple[Shape, K, float]] = deque(maxlen=100)
         """Statements that took `SLOW` or longer, and are waiting to be logged."""
         self._alike: dict[tuple[str, str], Shape] = {}
@@ -80,6 +85,11 @@ class StatementStats(Generic[K]):
             self._remembered += len(statement) + 100
         return shape
 
+    def catch_up(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            for _ in range(len(self.ended)):
+                self.add(*self.ended.popleft())
+
     def add(self, shape: Shape, lane: K, took: float, now: float) -> None:
         self.answered_at = now
         if now >= self._turns_at:
@@ -96,6 +106,7 @@ class StatementStats(Generic[K]):
             self.slow.append((shape, lane, took))
 
     def recent(self, now: float) -> list[tuple[Shape, K, Cost]]:
+        self.catch_up()
         if now >= self._turns_at:
             self._turn(now)
         rows = [*self._earlier.copy().items(), *self._costs.copy().items()]
@@ -103,6 +114,7 @@ class StatementStats(Generic[K]):
 
     def clear(self) -> None:
         self._costs, self._earlier = {}, {}
+        self.ended.clear()
         self.slow.clear()
 
     def _turn(self, now: float) -> None:

@@ -18,6 +18,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from dbguard import Overloaded
 from dbguard._admission.permit import Slot
 from dbguard._core.context import OUTSIDE
+from dbguard._database import private
 from dbguard._database.hooks import hooks_of
 from tests.support import ONE, gate_of, held, until, waiting
 
@@ -275,8 +276,16 @@ def test_a_permit_is_handed_on_only_once_its_connection_is_back(sync_engine, new
     assert idle == [1]
 
 
-def test_a_private_name_that_has_moved_is_named_at_once(sync_engine, new_guard, monkeypatch):
-    monkeypatch.delattr((engine := sync_engine()).pool, "_creator")
-    with pytest.raises(RuntimeError, match="_creator"):
+@pytest.mark.parametrize(("name", "lost"), [("_creator", "share no"), ("await_", "left unguarded")])
+def test_without_a_private_name_the_app_serves_and_the_log_says_what_is_lost(
+    sync_engine, new_guard, monkeypatch, caplog, name, lost
+):
+    engine = sync_engine()
+    with monkeypatch.context() as patch:
+        patch.delattr(engine.pool, name) if name == "_creator" else patch.setattr(
+            private, name, None
+        )
         new_guard(engine)
-    monkeypatch.undo()
+    with engine.connect() as connection:
+        assert connection.scalar(ONE) == 1
+    assert (f"lacks {name}" in caplog.text, lost in caplog.text) == (True, True)

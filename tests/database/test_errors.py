@@ -87,5 +87,5 @@ async def test_the_apps_failover_to_its_primary_works(
     while tripped(replica) != ["engine"]:
         assert (await shop.client.request(method, opened_by)).status_code == 200
     answers = [await shop.client.request(method, "/read") for _ in range(20)]
-    assert [each.json() for each in answers] == [1] * 20
+    assert [(each.json(), each.headers.get("x-dbguard")) for each in answers] == [(1, None)] * 20
     await replica.close()

@@ -1,46 +1,28 @@
 """What dbguard asks of a kind of database, and what it does on one that it does not know."""
 
 import contextlib
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
-
-import sqlalchemy as sa
 
 from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
+from dbguard._core.tags import digest
 from dbguard._monitoring.inside import Sessions
 from dbguard._monitoring.snapshot import Blocker
 
+Ask = Callable[[str], list[list[Any]]]
 Kind = Literal["timeout", "deadline", "lock", "unreachable", "no room"]
 """What a driver's error can say about overload."""
 
 
-class Ping(NamedTuple):
-    max_connections: int
-    session: int
+class Identity(NamedTuple):
+    """Which server a connection leads to, and as whom."""
+
     server: str
     role: str
     replica: bool
-
-
-@dataclass(slots=True)
-class Statement:
-    """A statement that is about to run."""
-
-    shape: Shape
-    run: Callable[[], None]
-    context: Any
-    permit: Permit | None
-    request: RequestContext | None = None
-    """The request whose deadline applies, or None if the statement has no deadline."""
-    seconds: float = math.inf
-
-    @property
-    def connection(self) -> Any:
-        return self.context.root_connection.connection
+    max_connections: int
 
 
 class Side(Protocol):
@@ -55,11 +37,26 @@ class Side(Protocol):
 
 
 def ask(connection: Any, statement: str) -> list[list[Any]]:
-    """Run a statement of dbguard's own, bypassing SQLAlchemy's events and dbguard's hooks."""
-    with contextlib.closing(connection.cursor()) as cursor:
-        cursor.execute(statement)
-        rows = cursor.fetchall() if cursor.description else ()
+    """Run a statement of dbguard's own on a DBAPI connection, in a transaction of its own."""
+    try:
+        with contextlib.closing(connection.cursor()) as cursor:
+            cursor.execute(statement)
+            rows = cursor.fetchall() if cursor.description else ()
+    except Exception:
+        connection.rollback()
+        raise
+    connection.rollback()
     return [list(row.values() if isinstance(row, dict) else row) for row in rows]
+
+
+def autocommits(dialect: Any, connection: Any) -> bool:
+    with contextlib.suppress(NotImplementedError):
+        return bool(dialect.detect_autocommit_setting(connection))
+    return False
+
+
+def text_of(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes | bytearray) else value or ""
 
 
 class Database:
@@ -73,18 +70,25 @@ class Database:
     """What to tell an operator when the server forbids `end_session`."""
     stops_from_side = False
     """Whether `kill` stops statements. A stopped one may then return as if it had finished."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
+    works_in_fetches = False
+    """Whether the rows of any result are worked out only as they are fetched."""
+    own_session = ""
+    """A trivial statement that returns its session's id."""
+    own_identity = ""
+    """A statement that returns the fields of an `Identity`."""
 
     @staticmethod
     def code_of(error: BaseException) -> object:
         """The error's code, or None unless it comes from a driver for this database."""
 
-    def ping(self, connection: Any, dialect: Any) -> Ping | None:
-        """Send a trivial statement. Where it can, that also reads some facts about the server."""
-        ask(connection, str(sa.select(sa.literal_column("1", sa.Integer)).compile(dialect=dialect)))
-        return None
+    def session(self, ask: Ask) -> int | None:
+        return None if (row := self._if_allowed(ask, self.own_session)) is None else int(row[0])
+
+    def identity(self, ask: Ask) -> Identity | None:
+        if (row := self._if_allowed(ask, self.own_identity)) is None:
+            return None
+        replica = row[2] not in (False, "OFF", b"OFF")
+        return Identity(text_of(row[0]), digest(text_of(row[1])), replica, int(row[3]))
 
     def said_no(self, error: BaseException) -> bool:
         """Whether `error` is the server's own answer, such as that a right is missing."""
@@ -101,10 +105,17 @@ class Database:
         """End the blocker's session and roll it back, if it is still in the same transaction."""
         raise NotImplementedError
 
-    def spoils(self, statement: Statement) -> bool:
-        """Whether stopping `statement` has also lost the earlier work of its transaction."""
-        return False
+    def shield(self, permit: Permit, context: Any, load: RequestContext | None) -> None:
+        """Prepare to `undo` the next statements of `load`. With None, keep what they have done."""
 
-    def run(self, statement: Statement) -> None:
-        """Run a statement, with whatever this database needs if it has a deadline."""
-        statement.run()
+    def undo(self, permit: Permit, context: Any, shape: Shape) -> bool:
+        """Undo a stopped statement alone. False if the rest of its transaction is lost too."""
+        return True
+
+    def _if_allowed(self, ask: Ask, statement: str) -> list[Any] | None:
+        try:
+            return ask(statement)[0]
+        except Exception as error:
+            if not self.said_no(error):
+                raise
+            return None

@@ -4,10 +4,11 @@ import re
 from typing import Any, ClassVar
 
 from dbguard._database.drivers import package_of
-from dbguard._database.servers.base import Database, Kind, Ping, Side, ask
+from dbguard._database.servers.base import Database, Kind, Side, text_of
 from dbguard._monitoring.inside import Session, Sessions
 from dbguard._monitoring.snapshot import Blocker
 
+_PACKAGES = ("asyncmy", "cymysql", "mariadb", "mysql", "MySQLdb", "pymysql")
 _ENDED = (1094, 1957)
 """The error codes for killing a thread or a statement that no longer exists."""
 _DENIED = (1142, 1227)
@@ -16,10 +17,9 @@ _CHANGED_BY_DRIVERS = re.compile(r"%(?:\([^)]*\))?.|\?")
 """Placeholders and `%%`, which a driver replaces before the server sees the statement."""
 _TABLE = re.compile(r"\b(?:TABLES?|UPDATE|INTO|FROM)\s+((?:[\w$.]|`[^`]*`)+)", re.IGNORECASE)
 _TEXT = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|/\*.*?(?:\*/|$)""", re.DOTALL)
-_SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id), CURRENT_USER(), @@read_only"
-_SESSIONS = f"""
-SELECT ID, USER, COMMAND, STATE, {{}}, LEFT(INFO, 4000), {{}}, ID = CONNECTION_ID(), {_SERVER}
-FROM information_schema.PROCESSLIST {{}} WHERE USER NOT IN ('system user', 'event_scheduler')"""
+_SESSIONS = """
+SELECT ID, USER, COMMAND, STATE, {}, LEFT(INFO, 4000), {}, ID = CONNECTION_ID()
+FROM information_schema.PROCESSLIST {} WHERE USER NOT IN ('system user', 'event_scheduler')"""
 _TRANSACTIONS = "LEFT JOIN information_schema.INNODB_TRX AS own ON own.trx_mysql_thread_id = ID"
 _TRANSACTION = "CONCAT(own.trx_id, ' ', own.trx_started)"
 _OF_TRANSACTION = f"""TIMESTAMPDIFF(SECOND, own.trx_started, NOW()), own.trx_state = 'LOCK WAIT',
@@ -43,6 +43,11 @@ class MySQL(Database):
         1053: "unreachable",  # shutting down
         **dict.fromkeys((2002, 2003, 2006, 2013, 2055), "unreachable"),  # no or lost connection
     }
+    own_session = "SELECT CONNECTION_ID()"
+    own_identity = (
+        "SELECT CONCAT_WS(':', @@hostname, @@port, @@server_id), CURRENT_USER(), @@read_only, "
+        "@@max_connections"
+    )
     nap = "SELECT CONNECTION_ID(), SLEEP({})"
     may_not_end = (
         "The app's user may not end that session. Grant it CONNECTION ADMIN, or run KILL as an "
@@ -52,24 +57,12 @@ class MySQL(Database):
 
     @staticmethod
     def code_of(error: BaseException) -> object:
-        if package_of(error) not in (
-            "asyncmy",
-            "cymysql",
-            "mariadb",
-            "mysql",
-            "MySQLdb",
-            "pymysql",
-        ):
+        if package_of(error) not in _PACKAGES:
             return None
         if "MySQL Connection not available" in str(error):  # Connector/Python gives it no code.
             return 2006
         codes = (getattr(error, "errno", None), *error.args[:1])
         return next((code for code in codes if isinstance(code, int) and code > 0), None)
-
-    def ping(self, connection: Any, dialect: Any) -> Ping:
-        query = f"SELECT @@max_connections, CONNECTION_ID(), {_SERVER}"
-        most, session, *server = ask(connection, query)[0]
-        return Ping(int(most), int(session), *_server(*server))
 
     def sessions(self, side: Side) -> Sessions:
         rows = self._rows(side)
@@ -83,7 +76,7 @@ class MySQL(Database):
             session.blocked_by = [oldest.id if oldest else None]
         advice = "Grant PROCESS to see transactions, and what other users are running."
         hidden = advice * (not self._sees_all)
-        return Sessions(*_server(*own[12:]), _session(own[1], *own[:11]), others, hidden)
+        return Sessions(_session(own[1], *own[:11]), others, hidden)
 
     def kill(self, session: int, text: str, side: Side) -> bool:
         """Stop the statement, after checking that it is the right one.
@@ -99,8 +92,8 @@ class MySQL(Database):
             f"SELECT {column}, INFO FROM information_schema.PROCESSLIST WHERE INFO IS NOT NULL "
             f"AND ID = {session:d} AND CONNECTION_ID() = {side.session or 0:d}"
         )
-        excerpt = max(_CHANGED_BY_DRIVERS.split(text[:250]), key=len).strip(" ;\n")
-        if not rows or excerpt not in _text(rows[0][1]):
+        excerpt = max(_CHANGED_BY_DRIVERS.split(text[:250]), key=len).strip(" ;\t\r\n")
+        if not rows or excerpt not in text_of(rows[0][1]):
             return False
         return self._killed(f"{kill} {rows[0][0]:d}", side)
 
@@ -109,7 +102,7 @@ class MySQL(Database):
             f"SELECT {_TRANSACTION} FROM information_schema.INNODB_TRX AS own "
             f"WHERE own.trx_mysql_thread_id = {blocker.session:d}"
         )
-        same = blocker.transaction in [_text(row[0]) for row in rows]
+        same = blocker.transaction in [text_of(row[0]) for row in rows]
         return same and self._killed(f"KILL CONNECTION {blocker.session:d}", side)
 
     def _killed(self, statement: str, side: Side) -> bool:
@@ -140,14 +133,14 @@ def _session(own_user: Any, *row: Any) -> Session:
     number, user, command, state, seconds, text, age, waits_for_row, transaction, rows, blockers = (
         row
     )
-    busy, state, text = _text(command) != "Sleep", _text(state), _text(text)
-    blocked_by = [int(each) for each in _text(blockers).split(",") if each]
+    busy, state, text = text_of(command) != "Sleep", text_of(state), text_of(text)
+    blocked_by = [int(each) for each in text_of(blockers).split(",") if each]
     waits = bool(waits_for_row) or (state.startswith("Waiting for") and state.endswith("lock"))
     table = _TABLE.search(_TEXT.sub("?", text)) if waits else None
     return Session(
         int(number),
         user == own_user,
-        _text(user),
+        text_of(user),
         "",
         "active" if busy else "idle" if age is None else "idle in transaction",
         None if age is None else float(max(age - 1, seconds)),  # Its start is in whole seconds.
@@ -157,19 +150,10 @@ def _session(own_user: Any, *row: Any) -> Session:
         blocked_by,
         guessed=waits and not blocked_by,
         table=table[1].replace("`", "") if table else None,
-        transaction=_text(transaction) or None,
+        transaction=text_of(transaction) or None,
         wrote=bool(rows),
     )
 
 
-def _server(*row: Any) -> tuple[str, str, bool]:
-    server, role, read_only = row
-    return _text(server), _text(role), _text(read_only) not in ("", "OFF")
-
-
 def _age(session: Session) -> float:
     return session.age or 0.0
-
-
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes | bytearray) else value or ""

@@ -3,23 +3,20 @@
 import contextlib
 import re
 import weakref
-from functools import partial
 from typing import Any, ClassVar
 
-from dbguard._database.commits import autocommits
+from dbguard._admission.permit import Permit
+from dbguard._core.context import RequestContext
+from dbguard._core.shape import Shape
 from dbguard._database.drivers import package_of
-from dbguard._database.links import ending
-from dbguard._database.servers.base import Database, Kind, Ping, Side, Statement, ask
+from dbguard._database.servers.base import Database, Kind, Side, autocommits
 from dbguard._monitoring.inside import Session, Sessions
 from dbguard._monitoring.snapshot import Blocker
 
 _SAVEPOINT = "SAVEPOINT dbguard_deadline"
-_SERVER = (
-    "extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, pg_is_in_recovery()"
-)
 # Only `pg_locks` shows other roles' waits. A wait for a row gets its table from the tuple lock.
 # A session that has prepared a statement is still "active" while it waits for the client to run it.
-_SESSIONS = f"""
+_SESSIONS = """
 SELECT pid, usesysid, usename::text, application_name,
   CASE WHEN (state, wait_event) = ('active', 'ClientRead') THEN 'idle in transaction'
     ELSE state END,
@@ -27,8 +24,7 @@ SELECT pid, usesysid, usename::text, application_name,
   backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
   CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,
   CASE WHEN waits AND datname = current_database() THEN relation::regclass::text END,
-  transaction, backend_xid IS NOT NULL,
-  pid = pg_backend_pid(), {_SERVER}
+  transaction, backend_xid IS NOT NULL, pid = pg_backend_pid()
 FROM pg_stat_activity LEFT JOIN (
   SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation,
     max(virtualtransaction) AS transaction
@@ -51,6 +47,11 @@ class PostgreSQL(Database):
         "pooler": "unreachable",  # the pooler cannot reach the server
         **dict.fromkeys(("08000", "08001", "08003", "08004", "08006"), "unreachable"),
     }
+    own_session = "SELECT pg_backend_pid()"
+    own_identity = (
+        "SELECT extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, "
+        "pg_is_in_recovery(), current_setting('max_connections')"
+    )
     nap = "SELECT pg_backend_pid(), pg_sleep({})::text"
     may_not_end = (
         "The app's role may not end that session. Grant it pg_signal_backend, or call "
@@ -69,19 +70,13 @@ class PostgreSQL(Database):
             return "pooler"
         return code
 
-    def ping(self, connection: Any, dialect: Any) -> Ping:
-        query = f"SELECT current_setting('max_connections')::int, pg_backend_pid(), {_SERVER}"
-        return Ping(*ask(connection, query)[0])
-
     def sessions(self, side: Side) -> Sessions:
         rows = side.ask(_SESSIONS)
         (own,) = (row for row in rows if row[13])
         others = [_session(own[1], *row[:13]) for row in rows if row is not own]
         hidden = any(session.state is None and session.user for session in others)
         advice = "Grant pg_read_all_stats to see what other roles are running."
-        return Sessions(
-            own[14], own[15], own[16], _session(own[1], *own[:13]), others, advice * hidden
-        )
+        return Sessions(_session(own[1], *own[:13]), others, advice * hidden)
 
     def end_session(self, blocker: Blocker, side: Side) -> bool:
         if not re.fullmatch(r"\d+/\d+", blocker.transaction or ""):
@@ -90,52 +85,31 @@ class PostgreSQL(Database):
         found = f"SELECT pid FROM pg_locks WHERE {same} LIMIT 1"
         return side.ask(f"SELECT pg_terminate_backend(pid) FROM ({found}) AS found") == [[True]]
 
-    def spoils(self, statement: Statement) -> bool:
-        return not (
-            _borrowed(statement) or autocommits(statement.context.dialect, statement.connection)
-        )
+    def shield(self, permit: Permit, context: Any, load: RequestContext | None) -> None:
+        """A stopped statement fails its whole transaction, unless it is under a savepoint.
 
-    def run(self, statement: Statement) -> None:
-        """Run a statement, under a savepoint if it has a deadline and a caller's transaction.
-
-        That transaction then survives if the statement is stopped. The savepoint stays open over
-        consecutive `SELECT`s, since often nothing follows them.
+        One savepoint serves all of a load's reads, and often nothing follows them.
         """
-        permit, request, connection = statement.permit, statement.request, statement.connection
-        if permit is None:
-            return statement.run()
-        transaction = statement.context.root_connection.get_transaction()
-        if permit.bounded is not None:
-            made_in, made_for = permit.bounded
-            if made_in() is transaction and request is not None and made_for() is request:
-                return self._under_savepoint(statement)
-            permit.bounded = None
-            if made_in() is transaction:
-                _send(connection, f"RELEASE {_SAVEPOINT}")
-        if not (_borrowed(statement) and transaction) or autocommits(
-            statement.context.dialect, connection
+        connection = context.root_connection
+        transaction, earlier = connection.get_transaction(), permit.savepoint
+        if earlier is not None and earlier[0]() is transaction:
+            if load is not None and earlier[1]() is load:
+                return
+            _send(permit, context, f"RELEASE {_SAVEPOINT}")
+        permit.savepoint = None
+        if (
+            load
+            and transaction
+            and not autocommits(context.dialect, connection.connection.dbapi_connection)
         ):
-            return statement.run()
-        _send(connection, _SAVEPOINT)
-        permit.bounded = weakref.ref(transaction), weakref.ref(request)
-        return self._under_savepoint(statement)
+            _send(permit, context, _SAVEPOINT)
+            permit.savepoint, permit.wary = (weakref.ref(transaction), weakref.ref(load)), True
 
-    def _under_savepoint(self, statement: Statement) -> None:
-        permit, connection = statement.permit, statement.connection
-        assert permit is not None
-        try:
-            statement.run()
-        except Exception as error:
-            permit.bounded = None
-            stopped = self.errors.get(self.code_of(error)) in ("deadline", "lock")
-            if (stopped or isinstance(error, TimeoutError)) and permit.cancel is None:
-                with contextlib.suppress(Exception):  # If this fails, the transaction stays failed.
-                    _send(connection, f"ROLLBACK TO {_SAVEPOINT}")
-                    _send(connection, f"RELEASE {_SAVEPOINT}")
-            raise
-        if not statement.shape.select:
-            permit.bounded = None
-            _send(connection, f"RELEASE {_SAVEPOINT}")
+    def undo(self, permit: Permit, context: Any, shape: Shape) -> bool:
+        if permit.savepoint is not None:
+            _send(permit, context, f"ROLLBACK TO {_SAVEPOINT}")
+            _send(permit, context, f"RELEASE {_SAVEPOINT}")
+        return True
 
 
 _OF_POOLER = (
@@ -148,14 +122,14 @@ _OF_POOLER = (
 """Words by which a pooler's error says that it has no working server."""
 
 
-def _send(connection: Any, statement: str) -> None:
-    ending(partial(ask, statement=statement))(connection)
-
-
-def _borrowed(statement: Statement) -> bool:
-    permit, request = statement.permit, statement.request
-    """Whether the statement has a deadline, and may be in a transaction that is not its own."""
-    return bool(permit and request and (request.holder or permit.owner != request.owner))
+def _send(permit: Permit, context: Any, statement: str) -> None:
+    permit.ending = True
+    try:
+        connection = context.root_connection.connection.dbapi_connection
+        with contextlib.closing(connection.cursor()) as cursor:
+            cursor.execute(statement)
+    finally:
+        permit.ending = False
 
 
 def _session(own_role: int, *row: Any) -> Session:

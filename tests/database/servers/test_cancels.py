@@ -8,7 +8,6 @@ import asyncpg
 import pytest
 
 from dbguard import Overloaded
-from dbguard._database import side
 from tests.database.servers.test_deadlines import endless
 from tests.drivers import MARIADB, POSTGRESQL, SQLITE, sqlite_url
 from tests.servers import PgBouncer
@@ -34,8 +33,8 @@ def running(shop):
 
 def choose(shop, permit):
     """Does as the gate would on choosing this hold, if it runs the statement that is marked."""
-    execution = permit.execution
-    if execution is not None and "aimed" in execution.statement:
+    statement = permit.statement
+    if statement is not None and "aimed" in statement[2].statement:
         permit.slot.refusal = Overloaded("Cancelled.", "cancelled")
         hooks(shop.engine).admission.start_cancel(permit)
         permit.slot.refusal = None  # Otherwise the next statement would be refused as well.
@@ -142,7 +141,9 @@ async def test_in_an_overload_only_reads_that_wrote_nothing_are_cancelled(open_s
 @pytest.mark.slow
 async def test_a_cancel_never_hits_another_statement(open_shop, url, driver):
     """Each is aimed at a statement that ends at about the moment when the cancel arrives."""
-    shop, chance, stopped = open_shop(url, size=3), random.Random(1), []
+    # Otherwise PyMySQL takes longer to open a side connection than a statement runs.
+    options = {"connect_args": {"ssl_disabled": True}} if driver == "pymysql" else {}
+    shop, chance, stopped = open_shop(url, size=3, **options), random.Random(1), []
     counting = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {}) "
 
     def statement(mark, share):
@@ -215,7 +216,7 @@ async def test_a_frozen_server_holds_up_nobody(open_shop, server, driver):
 
     shop.app.get("/health")(lambda: "ok")
     request = asyncio.create_task(shop.get("/export"))
-    await until(lambda: running(shop) and hooks(shop.engine).health.ping)
+    await until(lambda: running(shop))
     server.freeze()
     before = set(threading.enumerate())
     try:
@@ -249,8 +250,7 @@ async def test_through_a_full_pgbouncer(open_shop, pgbouncer, driver):
 
 
 @each_kind
-async def test_the_extra_connection_is_closed(open_shop, server, driver, monkeypatch):
-    monkeypatch.setattr(side, "KEPT_OPEN", 0.05)
+async def test_the_extra_connection_is_closed(open_shop, server, driver):
     shop = open_shop(server.url(driver), size=2)
     count = (
         "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"

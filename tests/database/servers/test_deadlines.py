@@ -14,10 +14,9 @@ from starlette.concurrency import run_in_threadpool
 
 from dbguard import Overloaded, Public
 from dbguard._database.sessions import permit_of
-from dbguard._database.statements import Statements
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, SQLITE, sqlite_url, tripped
 from tests.servers import PgBouncer
-from tests.support import in_request, stop_pings, until
+from tests.support import in_request, until
 
 # Virtual time would stand still while SQLite runs a statement, so no deadline would pass.
 pytestmark = pytest.mark.real_time
@@ -42,14 +41,16 @@ def lengthy(driver):
 
 def timeout(connection):
     """The limit under which a statement runs, in seconds, or 0."""
-    permit, limits = permit_of(connection), [0]
-    permit.ping, ping = True, Statements._ping
+    permit, limits, execute = permit_of(connection), [], connection.dialect.do_execute
 
-    def note(self, context, own):
-        limits.append(own.due - self._clock())
-        ping(self, context, own)
+    def note(cursor, *rest):
+        def spy(*statement):
+            limits.append(permit.statement[3] - permit.began)
+            cursor.execute(*statement)
 
-    with mock.patch.object(Statements, "_ping", note):
+        execute(mock.Mock(execute=spy), *rest)
+
+    with mock.patch.object(connection.dialect, "do_execute", note):
         connection.exec_driver_sql("SELECT 1").all()
     return 0 if limits[-1] == math.inf else round(limits[-1] * 2) / 2
 
@@ -91,10 +92,10 @@ async def test_it_is_stopped_and_the_next_borrower_is_not(open_shop, url, driver
     async def swallows_cancellations(request, call_next):
         return await call_next(request)
 
-    await shop.run(lambda connection: connection.info.update(kept=True))
+    await shop.run(lambda connection: connection.info.update(cancelled=True))
     assert await shop.read() == "fallback"
     await shop.run(lambda connection: connection.exec_driver_sql(lengthy(driver)).all())
-    assert await shop.run(lambda connection: connection.info.get("kept"))
+    assert not await shop.run(lambda connection: connection.info.get("cancelled"))
 
 
 async def test_it_is_gone_from_the_server(shop, server, driver):
@@ -188,8 +189,7 @@ async def test_it_changes_no_setting_and_costs_no_round_trip(shop, server, drive
     """So a proxy has no reason to pin the session, and the role needs no right."""
     route(shop, "/page", servers_own, shop.guard.protect())
     assert await shop.read() == 0
-    with mock.patch("dbguard._database.servers.postgresql.ask") as sent:
-        stop_pings(shop.engine)
+    with mock.patch("dbguard._database.servers.postgresql._send") as sent:
         assert (await shop.read(), sent.call_count) == (0, 0)
 
 
@@ -230,8 +230,7 @@ async def test_a_stopped_write_never_passes_for_half_a_commit(shop, driver):
     route(shop, "/page", work, shop.guard.protect(deadline=0.05, fallback="fallback"))
     answer = await shop.read()
     stored = await shop.run(lambda c: c.exec_driver_sql(f"SELECT count(*) FROM {table}").scalar())
-    # MariaDB undoes the statement alone.
-    assert (answer, stored) == (("stored", 1) if driver in MARIADB else ("fallback", 0))
+    assert (answer, stored) == ("fallback", 0)
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "psycopg2"])

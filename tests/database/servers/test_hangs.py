@@ -11,15 +11,13 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from dbguard._database import hangs
-from dbguard._database.hooks import hooks_of
-from dbguard._database.pings import Pings
 from dbguard._database.watcher import Look, Watcher
 from dbguard._demo.server import listening
 from tests.database.servers.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop, tripped
 from tests.relay import Relay
 from tests.servers import PgBouncer, PostgreSQL, Replica
-from tests.support import gate_of, held, in_request, stop_pings, until
+from tests.support import gate_of, held, hooks, in_request, stop_pings, until
 
 pytestmark = pytest.mark.server
 on_postgresql = pytest.mark.parametrize("driver", POSTGRESQL)
@@ -90,14 +88,17 @@ async def test_open_connections_hang_and_new_ones_work(started, new_shop, server
     assert await outcomes(shop) == ["real", 200, 200]
 
 
-@pytest.mark.parametrize("driver", ["pymysql", "aiomysql"])
-async def test_a_connection_dies_as_a_ping_returns_it(started, new_shop, server):
+async def test_a_ping_on_a_connection_that_dies_fails_no_request(started, new_shop, server):
     shop = await new_shop(relay := started(Relay(server)))
-    await until(lambda: held(shop.engine) == 0)
     engine, hung = getattr(shop.engine, "sync_engine", shop.engine), []
-    sa.event.listen(engine, "reset", lambda *_: hung or hung.append(relay.hang()))
-    hooks_of(engine)._server.pings.start()
-    await until(lambda: hung and held(shop.engine) == 0)
+
+    @sa.event.listens_for(engine, "checkin")
+    def die_before_the_ping(*_):
+        hooks(engine).server.pings.wanted = True
+        hung.append(relay.hang())
+
+    assert ((await shop.get("/plain")).json(), len(hung), held(engine)) == (1, 1, 0)
+    relay.drop_connections()  # Closing the pool's other connections would hang.
 
 
 @pytest.mark.parametrize("driver", ["asyncpg"])
@@ -223,14 +224,15 @@ async def test_a_frozen_server_gives_protected_requests_their_fallback(new_shop,
 
 
 @two_kinds
-async def test_a_silence_ends_though_no_look_gets_its_answer_in_time(new_shop, server, monkeypatch):
+async def test_a_silence_ends_though_no_look_gets_its_answer_in_time(
+    new_shop, server, monkeypatch, clock
+):
     """That is so when the refusals themselves keep the process busy."""
-    shop = await new_shop(server)
-    monkeypatch.setattr(Watcher, "step", lambda *args: Look(0, began=args[-1]))
+    shop, step = await new_shop(server), Watcher.step
+    monkeypatch.setattr(Watcher, "step", lambda *args: step(*args) and Look(began=clock()))
     server.freeze()
     try:
-        with mock.patch.object(Pings, "start"):  # As when no connection is free for one.
-            assert await shop.read() == "fallback"
+        assert await shop.read() == "fallback"
     finally:
         server.thaw()
     for _ in range(200):

@@ -152,7 +152,7 @@ async def test_an_unknown_driver_still_queues_and_says_so_once(
     open_shop, server, driver, monkeypatch, caplog
 ):
     for name in ("session_of", "descriptor_of", "canceller_of"):
-        monkeypatch.setattr(driver_table, name, lambda _: None)
+        monkeypatch.setattr(driver_table, name, lambda *_: None)
     shop = open_shop(server.url(driver), size=2)
     shop.app.get("/page")(shop.query)
     assert await asyncio.gather(*(shop.read() for _ in range(20))) == [1] * 20
