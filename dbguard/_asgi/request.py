@@ -165,10 +165,9 @@ class HttpRequest(RequestContext):
     @property
     def replaceable(self) -> bool:
         """Whether dbguard may still answer "try again", since nothing can have been done."""
-        stored = self.stored or (self.unsafe and self.committed_call)
         # Its route's first write may have come after its own start.
         final = self.final or (self.started and self.patient and not self.repeatable)
-        return not (stored or final) and self.table.flags.enforcing
+        return not (self.stored or final) and self.table.flags.enforcing
 
     def note_write(self, *, stored: bool) -> None:
         super().note_write(stored=stored)

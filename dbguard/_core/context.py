@@ -33,12 +33,6 @@ class RequestContext:
     parent: "RequestContext | None" = None
     """The context of the work that called this load or job."""
     wrote = stored = False
-    called = False
-    """The request has selected from a database function, which may have written."""
-    invoked = False
-    """A statement has used a database function that is not known to be harmless."""
-    committed_call = False
-    """The request committed after `invoked` was set, so the function may have stored something."""
     failed_statement: tuple[str, Any] | None = None
     """The text and parameters of the statement behind `failure`, if there was one."""
     recovered = False
@@ -134,7 +128,7 @@ class RequestContext:
 
     def can_stop(self, task_id: int) -> bool:
         """Whether a statement of this task (0 for a thread) is a read's, and may be cancelled."""
-        if self.wrote or self.called or self.committed_call or self.holder or not self.refusable:
+        if self.wrote or self.holder or not self.refusable:
             return False
         own = self.task is None or task_id == id(self.task)
         if self.patient:

@@ -203,7 +203,7 @@ class LaneBlock:
             return self._named.count("served")
         refused = isinstance(error, Exception) and caused_by_overload(error)
         outermost = own or (context.parent is not None and context.parent.stage is None)
-        stored = outermost and (context.stored or context.committed_call)
+        stored = outermost and context.stored
         final = stored or (own and started and context.unsafe)
         self._named.count("refused" if refused and not final else "failed")
         grouped = isinstance(error, BaseExceptionGroup) and error.subgroup(Overloaded)
