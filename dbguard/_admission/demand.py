@@ -93,10 +93,11 @@ class Demand:
     def _follow_queue(self, capacity: float, passed: float, *, queueing: bool) -> None:
         """Clients that wait for their answers fill the pool too, but their queue does not grow."""
         gained = sum(h.seconds for h in self.joined) - sum(h.seconds for h in self.served)
+        short = queueing or len(self.joined) > len(self.served)  # Some may have been refused.
         self.joined, self.served = [], []
         # Growth that comes all at once is a burst, and counts only a little.
         rate = min(gained / capacity, 2 * passed, OVERLOAD * 2 / 3) / passed - OVERLOAD / RECENT
-        self._growth = _add(self._growth, rate, passed, OVERLOAD) if queueing else 0
+        self._growth = _add(self._growth, rate, passed, OVERLOAD) if short else 0
 
     def _find_greedy(self, holds: list[Hold], supply: float) -> set[Hashable]:
         """The callers and blamed keys that ask for the most, as long as the rest do not fit."""
