@@ -13,6 +13,8 @@ class Relay:
     def __init__(self, server):
         self.server, self.target, self.round_trip = server, server.port, 0.0
         self.bytes_a_second = None
+        self.opens_after = 0.0
+        """Seconds for which a new connection is held up, as a cancel or a login may be."""
         self._writers, self._hung = set(), set()
 
     def __enter__(self):
@@ -57,6 +59,7 @@ class Relay:
         self._writers.add(writer)
         if self.target is None:  # It hangs from the start.
             return
+        await asyncio.sleep(self.opens_after)
         try:
             answers, requests = await asyncio.open_connection("127.0.0.1", self.target)
         except OSError:

@@ -71,6 +71,10 @@ class DatabaseOverloaded(Overloaded, exc.OperationalError):
         self.orig, self.detail = _NoDriverError(str(self)), []
 
 
+class ConnectionOverloaded(DatabaseOverloaded, ConnectionRefusedError):
+    """A refusal where asyncpg would have failed to connect. SQLAlchemy does not wrap that error."""
+
+
 class _NoDriverError(Exception):
     """Stands in for the driver's error, since apps read the code of an `OperationalError` there."""
 

@@ -98,7 +98,7 @@ class Hangs:
                 self._close_dead(earlier, look, now)
         if self._unanswered_since < math.inf and self._is_silent(patience, now):
             self._silent_since = min(self._silent_since, now)
-            lasted = now - self._silent_since + patience
+            lasted = now - self._silent_since
             with self._admission.locked():
                 gate = self._admission.gate
                 gate.silent = True

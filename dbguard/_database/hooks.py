@@ -18,7 +18,7 @@ from dbguard._admission.admission import Admission
 from dbguard._admission.door import Door
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import OUTSIDE, RequestContext, current
-from dbguard._core.errors import caused_by_overload
+from dbguard._core.errors import ConnectionOverloaded, DatabaseOverloaded, caused_by_overload
 from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW, Tier
@@ -201,7 +201,7 @@ class Hooks:
             if now - admission.slow_at.get(slot.lane, now) < TRACED_FOR:
                 permit.site = sites.nearest()
             if request is not OUTSIDE:
-                permit.request, request.idle_since = ref(request.holder or request), -math.inf
+                permit.request = ref(request.holder or request)
                 request.checkouts += 1
                 state.ahead.discard(owner)
             return connection  # type: ignore[no-any-return]
@@ -318,7 +318,12 @@ class Hooks:
 
     def _wait(self, slot: Slot, request: RequestContext, task_id: int) -> Slot:
         flow = checkout.wait(self.admission, slot, request, task_id, self._parker())
-        return self.server.errands.wait(flow)
+        try:
+            return self.server.errands.wait(flow)
+        except DatabaseOverloaded as refusal:
+            if self._driver.endswith("asyncpg") and not self.admission.gate.breaker.closed:
+                raise ConnectionOverloaded(str(refusal), refusal.reason) from None
+            raise
 
     def _parker(self) -> Parker | None:
         """None for sync code on the event loop, which must not wait."""

@@ -56,7 +56,7 @@ def test_a_full_pool_times_out_as_it_would_have(sync_engine, new_guard):
                 assert isinstance(refusal.value, Overloaded)
 
 
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg_async", "pymysql", "aiomysql"])
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "psycopg_async", "pymysql", "aiomysql"])
 @pytest.mark.parametrize("method", ["GET", "POST"])
 @pytest.mark.parametrize("opened_by", ["/read", "/other"])
 async def test_the_apps_failover_to_its_primary_works(
@@ -72,10 +72,12 @@ async def test_the_apps_failover_to_its_primary_works(
         if down:
             settings["port"] = free_port()
 
+    failure = ConnectionRefusedError if driver == "asyncpg" else OperationalError
+
     async def read():
         try:
             return await replica.query()
-        except OperationalError:
+        except failure:
             return await shop.query()
 
     for path in ("/read", "/other"):

@@ -1,8 +1,15 @@
+import contextlib
 import secrets
 
 import pytest
 
 from tests.drivers import POSTGRESQL
+
+
+@pytest.fixture
+def started():
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Dead connections and frozen servers, on every driver."""
 
 import asyncio
-import contextlib
 import logging
 from unittest import mock
 
@@ -28,12 +27,6 @@ two_kinds = pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
 def has_a_socket(request):
     if request.node.callspec.params.get("driver") == "mariadbconnector":
         pytest.skip("it keeps its socket to itself")
-
-
-@pytest.fixture
-def started():
-    with contextlib.ExitStack() as stack:
-        yield stack.enter_context
 
 
 @pytest.fixture
