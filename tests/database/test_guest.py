@@ -102,7 +102,7 @@ def test_close_leaves_the_engine_as_it_was(sync_engine, new_guard, server):
 
 @on_psycopg
 async def test_a_calm_read_makes_one_call_for_each_step(sync_engine, new_guard, server):
-    new_guard(engine := sync_engine(1, url=server.url()))
+    new_guard(engine := sync_engine(url=server.url()))
 
     def read():
         with engine.connect() as connection:
