@@ -232,6 +232,14 @@ def idle_route(app, case):
     slow_routes(app, case, app.pick(1, writing=False), 30, lambda: {"idle": app.about(2.0)})
 
 
+def report_rush(app, case):
+    """A route that is slow by nature, and seldom used, is suddenly in demand."""
+    route, seconds = app.chance.randrange(ROUTES), app.chance.choice([0.4, 1.0, 2.0])
+    case.requests = [each for each in case.requests if each.route != route]
+    case.requests += [app.request(due, route, sql=seconds) for due in (0, 1, 2)]
+    strike(app, case, 40, lambda: {"route": route, "sql": app.about(seconds)})
+
+
 def by_name(*functions):
     return {function.__name__.replace("_", "-"): function for function in functions}
 
@@ -239,7 +247,7 @@ def by_name(*functions):
 FAULTS = by_name(
     *(heavy_tenant, flood, heavy_sql, slow_writes, slow_calls, crawler, brownout, retry_storm),
     *(order_bot, hot_url, hot_row, poison_query, lock_queue, changed_plan, hang_ups, slow_route),
-    idle_route,
+    *(idle_route, report_rush),
 )
 
 
@@ -304,6 +312,15 @@ def short_timeout(chance):
     return Case("", (5, 0), [app.request(0, ORDERS), *requests], pool_timeout=2)
 
 
+def mostly_reports(chance):
+    """One slow route keeps most of the pool busy, beside a few quick pages."""
+    app, size, seconds = App(chance, 0.2, rate=20), chance.choice([5, 10]), chance.uniform(0.3, 2)
+    rate = chance.uniform(0.6, 0.8) * size / seconds
+    reports = [app.request(due, 0, sql=app.about(seconds)) for due in app.times(rate, 0, 40)]
+    pages = [each for each in app.traffic(40, orders=chance.choice([0, 2])) if each.route]
+    return Case("", (size, 0), reports + pages)
+
+
 def exports(chance):
     app = App(chance, 0.1, rate=10)
     nine = [app.request(1 + n / 5, 0, sql=0.0, idle=7.0) for n in range(9)]
@@ -340,7 +357,7 @@ def clients(chance):
 
 LOADS = by_name(
     *(uneven, main_caller, nearly_full, hiccups, stall, short_timeout, exports, slow_pages, burst),
-    clients,
+    *(mostly_reports, clients),
 )
 
 

@@ -30,6 +30,8 @@ class Demand:
         """The overload is beyond doubt, so reads may be cancelled."""
         self.cancelled: dict[Lane, float] = {}
         """The routes that have lately had a read cancelled, and when."""
+        self.load = 0.0
+        """How many connections all arriving work would keep busy."""
         self.critical = 0.0
         """How many critical holds arrive in a second."""
         self.presumes: Callable[[Lane], bool | None] | None = None
@@ -78,6 +80,7 @@ class Demand:
         priced = sorted((h.price, min(h.seconds, routes[h.lane].overdue_after)) for h in arrivals)
         self._prices = [price for price, _ in priced]
         self._needs = [0.0, *accumulate(seconds / span for _, seconds in priced)]
+        self.load = sum(hold.seconds for hold in arrivals) / span
         self.critical = sum(hold.lane.critical for hold in arrivals) / span
         span = min(span, LASTING)
         latest = [hold for hold in arrivals if hold.asked >= now - span]

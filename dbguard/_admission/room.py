@@ -42,7 +42,8 @@ class Room:
     def allowance(self, price: float, deviations: float = 1) -> float:
         """How many connections work of this price may hold, and leave cheaper work its need."""
         need = self.demand.need_below(price)
-        return self.capacity - max(need + deviations * math.sqrt(need), need > 0)
+        # However little that work needs, it needs a whole connection, and not the reserve.
+        return self.capacity - max(need + deviations * math.sqrt(need), (need > 0) + self.reserve)
 
     def deadlocked(self, nested: Collection[Hold], now: float) -> Hold | None:
         """A waiter that only a limit or the reserve stops, while all in its way wait as it does."""
@@ -58,8 +59,9 @@ class Room:
 
     def _fits(self, hold: Hold, now: float) -> bool:
         """Whether one more hold of this price would leave cheaper work what it needs."""
-        piled_up = self.demand.overloaded or hold.lane.waiting > self.capacity
-        if not (piled_up or hold.unusual or hold.price > FAR * LASTING):
+        demand = self.demand
+        crowding = hold.unusual or (demand.overloaded and demand.load > self.capacity)
+        if not (crowding or hold.lane.waiting > self.capacity or hold.price > FAR * LASTING):
             return True
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
         if not hold.lane.held and now - self.forecast.routes[hold.lane].ended > RECENT:
@@ -70,11 +72,15 @@ class Room:
                 lost += 1
             elif other.refusal is None:
                 rivals += other.worth(now) >= min(hold.price / 2, 2 * LASTING)
-        # Usual work leaves no margin, which would waste a pool that can do it all. Unusual work
-        # leaves one that grows with its length, since a longer hold meets higher peaks.
-        deviations = min(math.sqrt(max(1, hold.seconds / LASTING)), 2) if hold.unusual else 0
+        if crowding:  # The margin grows with a hold's length, as a longer one meets higher peaks.
+            most = self.allowance(hold.price, min(math.sqrt(max(1, hold.seconds / LASTING)), 2))
+        else:  # The pool can do it all, so this work must get what it keeps asking for.
+            asked = demand.load - demand.need_below(hold.price)
+            most = max(
+                self.allowance(hold.price, 0), asked + 1 if demand.load < self.capacity else 0
+            )
         least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
-        return rivals + 3 / 4 <= max(1, least, self.allowance(hold.price, deviations) - lost)
+        return rivals + 3 / 4 <= max(1, least, most - lost)
 
     def _may_stay(self, hold: Hold, now: float) -> bool:
         """Whether work of this kind, if it took the last connection too, might give none back."""
