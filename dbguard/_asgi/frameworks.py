@@ -78,12 +78,14 @@ def custom_middleware(links: Iterable[Any]) -> str:
 
 
 def move_outside(app: Any, middleware: Any, enter: Any, undo: contextlib.ExitStack) -> ASGIApp:
-    """Take `middleware` out of an app's stack, and have the app call `enter(stack, ...)` instead.
+    """Have an app call `enter(stack, ...)`, in place of the `middleware` that is in its stack.
 
     Returns the stack. Nothing else lets a middleware see what lies outside it.
     """
     stack: ASGIApp = app.middleware_stack
     for link in chain(stack):
+        if custom_middleware([link]):
+            break  # Requests may be waiting in that, and they must still come to `middleware`.
         if hasattr(link, "app") and link.app is middleware:
             link.app = middleware.app
             undo.callback(_put_back, link, "app", middleware.app, middleware)

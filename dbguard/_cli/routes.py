@@ -53,6 +53,8 @@ def _policy(row: Row) -> Iterator[str]:
         yield from (f"tag {tag}" for tag in cache.tags.all)
     if route.fallback is not None:
         yield "fallback"
+    if route.retryable:
+        yield "retryable"
     if route.existence is not None:
         yield "filter"
     if policy.limit is not None:

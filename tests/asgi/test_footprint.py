@@ -1,5 +1,6 @@
 """dbguard changes only the app that it was given, and only until the guard is closed."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
@@ -176,6 +177,23 @@ async def test_a_guard_that_starts_off_hooks_nothing_until_it_is_switched_on(eng
         assert await answers(app) == ["0"] * 5
         guard.controls.set_mode(None)
         assert await answers(app) == ["1"] * 5
+
+
+async def test_requests_that_come_with_the_first_are_guarded_too(engine, new_guard):
+    app, guard = FastAPI(), new_guard(engine)
+    app.get("/page")(guard.protect(fallback=0)(lambda: 1))
+    app.add_middleware(GuardMiddleware, guard=guard)
+
+    @app.middleware("http")
+    async def slow(request, call_next):
+        await asyncio.sleep(float(request.query_params["seconds"]))
+        if request.query_params["seconds"] != "0":
+            guard.controls.degrade("/page")
+        return await call_next(request)
+
+    async with client(app) as http:
+        answers = await asyncio.gather(*(http.get(f"/page?seconds={n}") for n in (1, 0)))
+    assert list(map(how, answers)) == ["fallback", 200]
 
 
 async def test_an_app_need_not_be_hashable(engine, new_guard):
