@@ -10,9 +10,10 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Send
+from starlette.types import ASGIApp, Message, Scope, Send
 
 from dbguard._asgi.frameworks import copy_of_response
 from dbguard._core.errors import Overloaded
@@ -138,3 +139,14 @@ def through(cors: Sequence[CORSMiddleware], app: ASGIApp) -> ASGIApp:
         outer = copy.copy(middleware)
         outer.app, app = app, outer
     return app
+
+
+def handlers_of(scope: Scope) -> dict[Any, Any]:
+    return dict(getattr(scope.get("app"), "exception_handlers", {}))
+
+
+def with_handlers(app: ASGIApp, handlers: dict[Any, Any]) -> ASGIApp:
+    """Put `app` behind exception handlers. One for any exception runs outside all middleware."""
+    return ExceptionMiddleware(
+        app, {k: v for k, v in handlers.items() if k not in (500, Exception)}
+    )

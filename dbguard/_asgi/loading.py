@@ -6,11 +6,10 @@ from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._asgi import frameworks
-from dbguard._asgi.answers import Headers, called
+from dbguard._asgi.answers import Headers, called, handlers_of, with_handlers
 from dbguard._asgi.page import PASS, Page, loaded, objection
 from dbguard._asgi.responder import Responder
 from dbguard._cache.entry import LARGEST_VALUE, OUTAGES
@@ -112,12 +111,11 @@ class PageLoad:
         """The endpoint with the app's exception handlers, which a class-based one would lack."""
         handlers = {
             key: handler if frameworks.is_own(handler) else partial(self._handle, handler)
-            for key, handler in getattr(scope.get("app"), "exception_handlers", {}).items()
-            if key not in (500, Exception)
+            for key, handler in handlers_of(scope).items()
         }
         hook = self._request.route.hook
         assert hook is not None
-        return ExceptionMiddleware(hook.app, handlers)
+        return with_handlers(hook.app, handlers)
 
     async def _handle(self, handler: Callable[..., Any], *arguments: Any) -> Any:
         self._by_handler = True

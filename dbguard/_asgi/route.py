@@ -12,7 +12,16 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from dbguard._asgi import frameworks
-from dbguard._asgi.answers import PROBLEM, Answer, Headers, marked, retry_after, send_whole
+from dbguard._asgi.answers import (
+    PROBLEM,
+    Answer,
+    Headers,
+    handlers_of,
+    marked,
+    retry_after,
+    send_whole,
+    with_handlers,
+)
 from dbguard._asgi.discovery import Endpoint
 from dbguard._asgi.frameworks import REQUEST, Hook
 from dbguard._cache.filter.lookups import Existence
@@ -100,12 +109,18 @@ class Route:
         headers: Headers | None = None,
     ) -> None:
         """Answer at the door, or raise `refusal` if the app may have an answer of its own."""
-        request = scope.get(REQUEST)
-        if request and not self.fallback and (self.middleware or _has_handler(scope, refusal)):
-            request.fail(copy_of(refusal))
-            request.outcome = "refused"
+        request, handlers = scope.get(REQUEST), handlers_of(scope)
+        handled = any(key == 500 or key in type(refusal).__mro__ for key in handlers)
+        if request is None or self.fallback or not (handled or self.middleware):
+            return await self.degrade(scope, receive, send, refusal, headers)
+
+        async def fail(*_: object) -> None:
             raise refusal
-        await self.degrade(scope, receive, send, refusal, headers)
+
+        request.fail(copy_of(refusal))
+        request.outcome = "refused"
+        # The handlers run from here, since only this `receive` has what the door has read.
+        return await with_handlers(fail, handlers)(scope, receive, send)
 
     async def degrade(
         self,
@@ -171,8 +186,3 @@ class Route:
         finally:
             current.reset(token)
             context.move(None)
-
-
-def _has_handler(scope: Scope, error: Exception) -> bool:
-    keys = getattr(scope.get("app"), "exception_handlers", ())
-    return any(key == 500 or key in type(error).__mro__ for key in keys)

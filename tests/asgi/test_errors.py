@@ -96,6 +96,18 @@ async def test_no_handler_costs_a_route_its_degraded_answer(site, clock, where, 
     assert (how(response), response.json()) == (instead, 1)
 
 
+async def test_a_handler_can_read_the_body_that_the_door_has_looked_at(site):
+    @site.app.exception_handler(sa.exc.TimeoutError)
+    async def echo(request, _):
+        return Response(await request.body(), 429)
+
+    site.app.post("/orders")(site.write)
+    await site.post("/orders")
+    async with site.full(reserve=True):
+        response = await site.post("/orders", json=[7])
+    assert (response.status_code, response.text) == (429, "[7]")
+
+
 async def test_middleware_may_retry_a_request_that_was_refused_at_the_door(site):
     tries = []
 
