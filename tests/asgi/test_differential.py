@@ -208,6 +208,8 @@ async def test_no_effect_is_lost(postgresql, sync_engine, async_engine, new_guar
         handlers = [Handler.random(number, chance) for number in range(12)]
         engine = new_engine(url=postgresql.url(driver), pool_timeout=1)
         shop = Shop(engine, new_guard(engine) if guarded else None, handlers)
+        if seed % 2:
+            shop.app.middleware("http")(lambda request, call_next: call_next(request))
         answers = {
             number: (handler, await shop.ask(handler.method, handler.path, number))
             for number, handler in enumerate(handlers * 3, 1)
