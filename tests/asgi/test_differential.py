@@ -6,7 +6,7 @@ The same rules are checked in both runs, so the bare app shows that the rules ar
 import asyncio
 import contextlib
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 import pytest
@@ -201,7 +201,7 @@ def check(server, shop, answers):
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "psycopg_async", "psycopg2"])
 @pytest.mark.parametrize("seed", range(8))
 async def test_no_effect_is_lost(postgresql, sync_engine, async_engine, new_guard, driver, seed):
-    calm, outcomes = [], Counter()
+    calm = []
     for guarded in (False, True):
         postgresql.execute(SCHEMA)
         chance, new_engine = random.Random(seed), async_engine if driver in ASYNC else sync_engine
@@ -217,6 +217,5 @@ async def test_no_effect_is_lost(postgresql, sync_engine, async_engine, new_guar
         calm.append([answer for _, answer in answers.values()])
         answers |= await overload(shop, handlers, chance)
         check(postgresql, shop, answers)
-        outcomes.update(mark for _, (_, mark, _) in answers.values())
     assert calm[0] == calm[1] == [(200, "", "done")] * 36
-    assert outcomes["refused"] + outcomes["fallback"], "nothing was overloaded"
+    assert any(body != "done" for _, (_, _, body) in answers.values()), "nothing was overloaded"
