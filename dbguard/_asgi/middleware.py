@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._asgi import frameworks
 from dbguard._asgi.answers import Answer
-from dbguard._asgi.discovery import Endpoint, router_of
+from dbguard._asgi.discovery import router_of
 from dbguard._asgi.frameworks import REQUEST
 from dbguard._asgi.public import PublicRoute
 from dbguard._asgi.request import HttpRequest
@@ -43,7 +43,7 @@ class GuardMiddleware:
         self._services, self._flags = guard._services, guard._services.flags
         self._services.has_middleware = True
         self._refusal = DEFAULT_REFUSAL if refusal is None else Answer("refusal", refusal)
-        self._site = Site(app, router := router_of(app), "", self._refusal_for, self._latest)
+        self._site = Site(app, router := router_of(app), "", self._refusal, self._latest)
         # Wrapped around a FastAPI app, this runs before the app has applied its own root path.
         self._root_path: str = getattr(router, "root_path", "")
         self._started = False
@@ -99,6 +99,8 @@ class GuardMiddleware:
         if outer is not None and outer.table is None:  # The request comes from `warm`.
             outer.table = self._start(scope, lifespan=True, needed=True)
         if outer is not None and outer.table.services is services:
+            if self._refusal is not DEFAULT_REFUSAL:
+                outer.refusal = self._refusal  # A mounted app may have its own.
             return None
         if (table := self._table or self._start(scope)) is None or self._flags.mode == "off":
             return None
@@ -167,7 +169,7 @@ class GuardMiddleware:
         # Nothing leads from a mounted app to the one that it is mounted in.
         mounted = scope["type"] != "lifespan" and "router" in scope
         outside = "of the app that this one is mounted in" if mounted else ""
-        self._site = Site(stack, router, outside, self._refusal_for, self._latest)
+        self._site = Site(stack, router, outside, self._refusal, self._latest)
 
     def build(self) -> Table:
         services = self._services
@@ -202,17 +204,6 @@ class GuardMiddleware:
                 present.note_routes()
                 logger.error("The routes have changed, but dbguard keeps the old ones: %s", error)
         return self._table or table
-
-    def _refusal_for(self, endpoint: Endpoint) -> Answer:
-        """The innermost `refusal` on the way to `endpoint`, as a mounted app may have its own."""
-        found = self._refusal
-        for link in (link for app in endpoint.apps[1:] for link in frameworks.chain(app)):
-            if isinstance(link, GuardMiddleware) and link._refusal is not DEFAULT_REFUSAL:
-                found = link._refusal
-            for entry in entries_of(link):
-                if (given := entry.kwargs.get("refusal")) is not None:
-                    found = Answer("refusal", given)
-        return found
 
 
 def entries_of(app: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._asgi import responder
-from dbguard._asgi.answers import Held, marked, through
+from dbguard._asgi.answers import Answer, Held, marked, through
 from dbguard._asgi.callers import default_caller, is_secret, keys_of, number_of
 from dbguard._asgi.frameworks import REQUEST, Hook
 from dbguard._asgi.inbox import Inbox
@@ -61,6 +61,8 @@ class HttpRequest(RequestContext):
     """The caller's name according to `Guard(caller=)`, if that gave one."""
     body = b""
     """The start of a JSON body, if the request had to queue at the door."""
+    refusal: Answer | None = None
+    """The body of its 503, if a mounted app has its own."""
     _routed = _watched = False
     _caller: int | None = None
     _inbox: Inbox | None = None
@@ -184,7 +186,7 @@ class HttpRequest(RequestContext):
         twin = LoadRequest(self.table, scope)
         twin.follow(self.route, scope)
         twin.divert(self.route_state)
-        twin.given = self.given
+        twin.given, twin.refusal = self.given, self.refusal
         return twin
 
     def send(self, message: Message) -> Awaitable[None]:

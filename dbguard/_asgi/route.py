@@ -144,7 +144,8 @@ class Route:
         ):
             response = await self._make(self.fallback, request, "fallback")
         if response is None:
-            how, response = "refused", await self._make(self._refusal, request, "refusal")
+            refusal = getattr(scope.get(REQUEST), "refusal", None) or self._refusal
+            how, response = "refused", await self._make(refusal, request, "refusal")
             response = response or await DEFAULT_REFUSAL.make(request)
             response.status_code = 503
             if b"retry-after" not in dict(response.raw_headers):

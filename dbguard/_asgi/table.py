@@ -33,7 +33,7 @@ class Site:
     router: Any
     outside: str
     """Names any middleware of the app's own that requests may pass before they reach `app`."""
-    refusal: Callable[[Endpoint], Answer]
+    refusal: Answer
     latest: Callable[["Table"], "Table"]
     """Returns the table of its present routes, given an older one."""
 
@@ -207,7 +207,7 @@ class Table:
 
     def _new_route(self, name: str, policy: Policy, endpoint: Endpoint) -> Route:
         state, count = self.services.route_state(name, policy), self.services.counter(name)
-        return Route(state, count, self.site.refusal(endpoint), endpoint)
+        return Route(state, count, self.site.refusal, endpoint)
 
 
 def _lanes(endpoint: Endpoint) -> list[str]:

@@ -1,11 +1,14 @@
 """A request that may have effects is refused before its handler or not at all."""
 
 import asyncio
+import contextlib
 
 import pytest
 from fastapi.responses import StreamingResponse
+from sqlalchemy import exc
 from starlette.concurrency import run_in_threadpool
 
+from dbguard import Overloaded
 from tests.asgi.conftest import INSERT, Guarded, how
 from tests.support import ONE, until
 
@@ -196,3 +199,25 @@ async def test_a_stream_is_refused_at_the_door_or_sent_whole(site, seen, middlew
         await site.get("/export")
     answers = await asyncio.gather(*map(site.get, ["/export"] * 30))
     assert {each.text for each in answers if how(each) != "refused"} == {"whole"}
+
+
+@pytest.mark.parametrize("within", ["request", "lane"])
+async def test_a_commit_on_a_raw_connection_is_never_followed_by_try_again(
+    sync_engine, new_guard, tmp_path, within
+):
+    site = Guarded(engine := sync_engine(), new_guard(engine), tmp_path / "shop.db")
+
+    def work():
+        with contextlib.closing(engine.raw_connection()) as raw:
+            raw.cursor().execute(INSERT.text)
+            raw.commit()
+        raise Overloaded(reason="timeout")
+
+    site.app.get("/page")(site.guard.protect(fallback=[])(work))
+    if within == "request":
+        assert how(await site.get("/page")) == 500
+    else:
+        with pytest.raises(exc.TimeoutError) as raised:
+            await asyncio.to_thread(site.guard.lane("work", "protected")(work))
+        assert not isinstance(raised.value, Overloaded)
+    assert site.orders() == 1
