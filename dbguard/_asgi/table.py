@@ -2,15 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from starlette.types import ASGIApp, Scope
+from starlette.types import Scope
 
 from dbguard._adapters import opentelemetry
 from dbguard._asgi import frameworks
-from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import Endpoint, discover
 from dbguard._asgi.frameworks import Hook
 from dbguard._asgi.mounts import uncover
@@ -21,21 +19,11 @@ from dbguard._cache.filter.lookups import Existence, by_parameter
 from dbguard._core.policy import SAFE, UNDECLARED, WEBSOCKET, Policy, Tier
 from dbguard._core.rules import Rule, Target, without_convertors
 
+if TYPE_CHECKING:
+    from dbguard._asgi.site import Site
+
 CHECK_EVERY = 1.0
 """Seconds between searches for routers that have been added or replaced."""
-
-
-@dataclass(frozen=True)
-class Site:
-    """The app that one `GuardMiddleware` guards."""
-
-    app: ASGIApp
-    router: Any
-    outside: str
-    """Names any middleware of the app's own that requests may pass before they reach `app`."""
-    refusal: Answer
-    latest: Callable[["Table"], "Table"]
-    """Returns the table of its present routes, given an older one."""
 
 
 class Row(NamedTuple):
@@ -45,7 +33,7 @@ class Row(NamedTuple):
 
 
 class Table:
-    def __init__(self, services: Services, site: Site, *, running: bool) -> None:
+    def __init__(self, services: Services, site: "Site", *, running: bool) -> None:
         """Raises ValueError if a rule does not fit, unless the app is already `running`."""
         self.services, self.flags, self.site = services, services.flags, site
         self.traced = opentelemetry.active()

@@ -5,12 +5,12 @@ import pkgutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from rich.console import Console
 
-from dbguard._asgi.frameworks import chain
-from dbguard._asgi.middleware import GuardMiddleware, entries_of
+from dbguard._asgi.frameworks import added_to, chain
+from dbguard._asgi.middleware import GuardMiddleware
 from dbguard._asgi.table import Row
 from dbguard._cli import display
 from dbguard._cli.failure import Failure
@@ -24,7 +24,7 @@ def routes(options: Namespace) -> int:
     except (ImportError, AttributeError, ValueError) as error:
         raise Failure(f"cannot load {name!r}, which should look like main:app: {error}") from None
     try:
-        rows = _middleware(app() if options.factory else app, name).build().rows
+        rows = _middleware(app() if options.factory else app, name)._site.build().rows
     except ValueError as error:
         raise Failure(error) from None
     lines = (
@@ -40,8 +40,9 @@ def _middleware(app: Any, name: str) -> GuardMiddleware:
     for link in chain(app):
         if isinstance(link, GuardMiddleware):
             return link
-        for entry in entries_of(link):
-            return cast(GuardMiddleware, entry.cls(link, *entry.args, **entry.kwargs))
+        for entry in added_to(link):
+            if isinstance(entry.cls, type) and issubclass(entry.cls, GuardMiddleware):
+                return entry.cls(link, *entry.args, **entry.kwargs)
     raise Failure(f"{name} has no GuardMiddleware. If it is a function, add --factory")
 
 

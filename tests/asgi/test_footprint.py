@@ -171,7 +171,7 @@ async def test_a_guard_that_starts_off_hooks_nothing_until_it_is_switched_on(eng
             assert await answers(app) == ["1"] * 5
         finally:
             sys.setprofile(None)
-        assert (wiring(app, parts), ran) == (before, {"GuardMiddleware"})
+        assert (wiring(app, parts), ran) == (before, {"GuardMiddleware", "Site"})
         guard.controls.set_mode("enforce")
         guard.controls.degrade("/*")
         assert await answers(app) == ["0"] * 5
