@@ -65,14 +65,23 @@ def in_both(templates):
     return [prefix + template for prefix in ("/v1", "/v2") for template in templates]
 
 
+async def early_lane(request, call_next):
+    """Reports the lane in which a query of middleware would run."""
+    early, response = lane(), await call_next(request)
+    response.headers["x-lane"] = early
+    return response
+
+
 @contextlib.contextmanager
-def guarded(engine, pages, mode):
+def guarded(engine, pages, mode, middleware=None):
     app = new_app(engine)
+    if middleware is not None:
+        app.middleware("http")(middleware)
     with mock.patch.dict(os.environ, DBGUARD_MODE=mode):
         guard = Guard(engine, registry=CollectorRegistry())
         app.add_middleware(GuardMiddleware, guard=guard)
         guard.critical("POST /v1/shop/orders")
-        guard.protect("GET /v1/shop/feed", cache=Public(ttl=60))
+        guard.protect("GET /v1/shop/feed", cache=Public(ttl=60, per=None))
         for page in pages:
             guard.protect(f"GET {page}", fallback={"instead of": page})
         with contextlib.closing(guard), TestClient(app) as client:
@@ -89,6 +98,11 @@ def check(folder):
     with guarded(engine, pages, "off") as (_, client):
         for page in pages:
             assert client.get(page.format(id=7)).is_success, page
+
+    with guarded(engine, pages, "enforce", early_lane) as (_, client):
+        for page in pages:
+            assert client.get(page.format(id=7)).headers["x-lane"] == f"GET {page}", page
+        assert client.post("/v2/shop/orders").headers["x-lane"] == "POST /v2/shop/orders"
 
     with guarded(engine, pages, "enforce") as (guard, client):
         for page in pages:
