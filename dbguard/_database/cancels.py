@@ -93,9 +93,8 @@ class Cancels:
                 from_side.append((permit, cancel, statement[2].statement))
         if from_side and self not in self._sending:
             self._sending.add(self)
-            self._errands.aside(
-                partial(self._kill, from_side), partial(self._sending.discard, self)
-            )
+            ended = partial(self._sending.discard, self)
+            self._errands.aside((partial(self._kill, from_side), ended))
         self.due = due
         return due
 

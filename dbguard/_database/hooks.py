@@ -138,6 +138,7 @@ class Hooks:
         connect, recreate = pool.connect, pool.recreate
 
         def recreate_gated() -> Pool:
+            self.server.errands.drop_spare()
             self._wrap(new := recreate())
             return new
 

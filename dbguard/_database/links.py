@@ -113,10 +113,9 @@ class Links:
         listen(engine.pool, "connect", set_up_ends, undo)
         override(engine.dialect, {"do_ping": pre_ping}, undo)
 
-    def asker(self) -> Asker:
-        return Asker(
-            self._clock(), current.get(), 0 if (task := current_task()) is None else id(task)
-        )
+    def asker(self, *, own: bool = False) -> Asker:
+        task = current_task()
+        return Asker(self._clock(), current.get(), 0 if task is None else id(task), own)
 
     def add(self, record: Any) -> Link:
         link = record.info[KEY] = Link(record, self._driver, self._clock())

@@ -95,12 +95,20 @@ class Server:
         self._reset()
         self.links.forget()
         vars(self).pop("_ledger", None)
-        for part in (self.cancels, self._connects, self._hangs, self.watcher, self.fleet):
+        for part in (
+            self.errands,
+            self.cancels,
+            self._connects,
+            self._hangs,
+            self.watcher,
+            self.fleet,
+        ):
             if part is not None:
                 part.after_fork()
 
     def hook(self, engine: Engine, undo: contextlib.ExitStack) -> None:
         undo.callback(self.links.forget)
+        undo.callback(self.errands.drop_spare)
         if self.watched:
             self.links.hook(engine, undo)
             self._connects.hook(engine.dialect, undo)
@@ -153,7 +161,7 @@ class Server:
                     outcome.set_exception(ConnectionError())
 
         self.errands.loop = self.errands.loop or loop
-        self.errands.aside(end, outcome.cancel)
+        self.errands.aside((end, outcome.cancel))
         return outcome
 
     @cached_property

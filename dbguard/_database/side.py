@@ -5,16 +5,22 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
+from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking, spawn
 from dbguard._database import private
-from dbguard._database.links import KEY, Asker, Link, Links
+from dbguard._database.links import KEY, Link, Links
 from dbguard._database.servers.base import ask
+
+KEPT_OPEN = 2.0
+"""Seconds for which a side connection waits for more work. Some drivers are slow to connect."""
 
 T = TypeVar("T")
 
@@ -27,6 +33,8 @@ class SideConnection:
 
     _connection: Any = None
     link: Link
+    sound = False
+    """Its last statement has succeeded."""
 
     def __init__(self, pool: Pool, dialect: Dialect, links: Links) -> None:
         self._pool, self.dialect, self._links = pool, dialect, links
@@ -40,19 +48,27 @@ class SideConnection:
         if self._connection is None:
             pooled = self._pool.connect()
             self.link = pooled.info.get(KEY) or self._links.add(private.record_of(pooled))
-            self.link.asker = Asker(self.link.opened, own=True)
-            self._connection = pooled.dbapi_connection
+            self._connection, self.sound = pooled.dbapi_connection, True
             pooled.detach()  # Otherwise the end of the loop could cut its return to the pool short.
 
     def ask(self, statement: str) -> list[list[Any]]:
         self.open()
-        return ask(self._connection, statement)
+        self.link.asker, self.sound = self._links.asker(own=True), False
+        try:
+            rows = ask(self._connection, statement)
+        finally:
+            self.link.asker = None
+        self.sound = True
+        return rows
 
     def close(self) -> None:
         if self._connection is not None:
             with contextlib.suppress(Exception):
                 self.dialect.do_terminate(self._connection)
-            self.link.asker = None
+
+
+Job = tuple[Callable[[SideConnection], object], Callable[[], object]]
+"""What to do on a side connection, and what to call afterwards or if that cannot be done."""
 
 
 class Errands:
@@ -65,17 +81,45 @@ class Errands:
         self._dialect, self._links, self.is_async = dialect, links, dialect.is_async
         self.loop: asyncio.AbstractEventLoop | None = None
         """The event loop on which the engine was last used."""
+        self.after_fork()
 
-    def aside(self, job: Callable[[SideConnection], object], ended: Callable[[], object]) -> None:
-        """Run `job` on a side connection of its own. One that lived on could be dead by now."""
+    def after_fork(self) -> None:
+        self._spare: list[tuple[Future[Job], Parker, object]] = []
+        """Side connections that wait for a job, each with the loop that it needs."""
 
-        def work() -> None:
-            on_side.set(True)
-            side = SideConnection(self.new_pool(), self._dialect, self._links)
-            with contextlib.closing(side):
-                job(side)
+    def aside(self, job: Job) -> None:
+        """Run a `Job` on a side connection that has nothing else to do, so that none waits."""
+        with contextlib.suppress(IndexError, InvalidStateError):  # None is waiting any more.
+            given, parker, loop = self._spare.pop()
+            if loop is self.loop or not self.is_async:
+                given.set_result(job)
+                if parker.wake():
+                    return
+        jobs = [job]
+        self.start("side", partial(self._serve, jobs), lambda: [ended() for _, ended in jobs])
 
-        self.start("side", work, ended)
+    def drop_spare(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._spare.pop()[1].wake()
+
+    def _serve(self, jobs: list[Job]) -> None:
+        on_side.set(True)
+        side = SideConnection(self.new_pool(), self._dialect, self._links)
+        with contextlib.closing(side):
+            while jobs:
+                jobs[0][0](side)
+                jobs.pop()[1]()
+                # Behind a pooler, a connection that stays may be taking up one of its places.
+                if not side.sound or side.link.severed or self._links.pooled is not False:
+                    return
+                self.drop_spare()
+                self._spare.append(
+                    (given := Future[Job](), parker := self.parker(), running_loop())
+                )
+                try:
+                    self.wait(parker.park(KEPT_OPEN))
+                finally:
+                    jobs += [] if given.cancel() else [given.result()]
 
     def start(self, name: str, work: Callable[[], object], ended: Callable[[], object]) -> None:
         """Start `work` from any thread. `ended` is called after it, or if it cannot start."""

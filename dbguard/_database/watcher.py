@@ -114,7 +114,7 @@ class Watcher:
 
         if len(self._under_way) < MOST_AT_ONCE:
             self._under_way.add(ended)
-            self._errands.aside(partial(self._look, pending.append), ended)
+            self._errands.aside((partial(self._look, pending.append), ended))
 
     def _look(self, report: Callable[[Look], None], side: SideConnection) -> None:
         database = self._database

@@ -62,7 +62,10 @@ async def test_the_root_of_a_queue_for_a_table(open_shop, server, driver, table,
         else "SELECT 1 FROM information_schema.PROCESSLIST WHERE STATE LIKE 'Waiting for table%%'"
     )
     await until(lambda: server.execute(waits))
-    async with stuck([shop], other, f"SELECT n FROM {table}") as root:
+    async with stuck([shop], other, f"SELECT n FROM {table}"):
+        # The first look may come before the app's own statements have joined the queue.
+        await until(lambda: inside(shop).blockers[0].waiting >= 2)
+        root = inside(shop).blockers[0]
         found = root.session, root.state, root.table, root.certain
         assert found == (other.info["session"], "idle in transaction", table, driver in POSTGRESQL)
         assert (root.waiting >= 2, root.age is not None) == (True, True)
