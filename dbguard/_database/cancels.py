@@ -110,8 +110,7 @@ class Cancels:
 
     def may_sever(self, permit: Permit) -> bool:
         """PgBouncer 1.18 exits if a session ends while a cancel for it is on its way."""
-        cancel = permit.cancel
-        return cancel is None or cancel.over.is_set or self._links.pooled is False
+        return permit.cancel not in self._sending or self._links.pooled is False
 
     def _give_up(self, permit: Permit, cancel: Cancel) -> None:
         socket = permit.link.socket

@@ -127,6 +127,7 @@ class Hangs:
                 yield Call(link, asker.since, True, asker.request, can_stop)
             elif asker is not None and now - asker.since > too_long:
                 link.sever(Overloaded())
+                link.replace()  # Its ping may have ended just now, and put it back in the pool.
 
     def _close_dead(self, earlier: Look, look: Look, now: float) -> None:
         dead = [call for call in self._calls if self._is_dead(call, earlier, look, now)]
@@ -168,7 +169,7 @@ class Hangs:
         """Whether the address may lead to several servers, of which the look saw another."""
         own, seen = call.link.identity, look.identity
         if own is None or seen is None:
-            return self._links.replicas
+            return self._links.several
         others = [link for link in self._links.all() if link.opened < call.since]
         return (
             own.replica

@@ -155,7 +155,7 @@ class Hooks:
         admission, flags, blocking = self.admission, self.admission.flags, self.blocking
         door, server, errands, clock = self.door, self.server, self.server.errands, admission.clock
         ref, current_request, record_of = weakref.ref, current.get, private.record_of
-        watched_kind = self._commits.watched_kind
+        plain_kind, watched_kind = private.PooledConnection, self._commits.watched_kind
 
         # A closure, since the interpreter calls that faster than a method or a partial.
         def connect_gated() -> PoolProxiedConnection:
@@ -194,7 +194,8 @@ class Hooks:
             permit.slot, permit.lane, permit.task_id, permit.since = slot, slot.lane, task_id, now
             permit.link = record.info.get(KEY) or server.links.add(record)
             record.dbguard_permit = connection.dbguard_permit = slot.permit = permit
-            connection.__class__ = watched_kind
+            if type(connection) is plain_kind:
+                connection.__class__ = watched_kind
             slot.used = True
             # A pooler accepts connections even if its server is down, so wait for an answer there.
             if slot.stage != "running" or not (gate.breaker.closed or self.pooled):

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -82,8 +83,9 @@ class Links:
     def __init__(self, driver: str, clock: Callable[[], float], flags: RuntimeFlags) -> None:
         self.pooled: bool | None = None
         """Whether the connections go through a pooler or a proxy. None until that is known."""
-        self.replicas = False
-        """Whether any connection has led to a replica."""
+        self.several = False
+        """Whether the address has led to a replica, or back to a server that it had left."""
+        self._servers: deque[str] = deque(maxlen=8)
         self.max_connections: int | None = None
         """The server's `max_connections`, as last read."""
         self._driver, self._clock, self._flags = driver, clock, flags
@@ -133,7 +135,9 @@ class Links:
         self.pooled = bool(self.pooled) or (bool(session) and link.session not in (None, session))
         if identity is not None:
             self.max_connections = identity.max_connections
-            self.replicas |= identity.replica
+            moved = not self._servers or self._servers[-1] != identity.server
+            self.several |= identity.replica or (moved and identity.server in self._servers.copy())
+            self._servers.extend([identity.server] * moved)
             link.identity = None if self.pooled else identity
 
     def forget(self) -> None:

@@ -71,7 +71,7 @@ class Pings:
             links.note(
                 link, session, self._database.identity(partial(ask, connection)) if asks else None
             )
-            link.spent = False
+            link.spent = link.severed is not None
         except Exception:
             if link.severed:  # It was cut for taking too long, which is a reading too.
                 admission.sample("ping", admission.clock() - began)

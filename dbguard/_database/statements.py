@@ -94,7 +94,9 @@ class Statements:
                 finally:
                     permit.statement, now = None, clock()
                     permit.sql += now - began
-                    ended.append((statement[0], permit.lane, now - began, now))
+                    ended.append((statement[0], permit.lane, now - began, now, text != ""))
+                    if len(ended) > BATCH:
+                        stats.catch_up()
             except Exception as error:  # After any other `BaseException`, SQLAlchemy disconnects.
                 self._after_cancel(permit, statement, error)
                 raise
@@ -103,8 +105,6 @@ class Statements:
                 health.answered_began = permit.since
             if permit.cancel is not None:
                 self._after_cancel(permit, statement, None)
-            if len(ended) > BATCH:
-                stats.catch_up()
             return result
 
         return watched
@@ -186,7 +186,8 @@ class Statements:
         else:
             run((permit, statement))
         streams = context.execution_options.get("stream_results")
-        if permit is not None and (streams or database.works_in_fetches):
+        lazy = database.works_in_fetches and not context.dialect.is_async
+        if permit is not None and (streams or lazy):
             # A stream has one deadline. Any other result may wait for as long as the app likes.
             until = (lambda: due) if streams else (lambda: admission.clock() + seconds)
             fetch = partial(self._fetch, permit, shape, weakref.ref(context), until)

@@ -1,11 +1,11 @@
 """What each kind of statement has cost lately."""
 
-import contextlib
 import re
 from collections import deque
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from dbguard._core.log import LogOnce
 from dbguard._core.shape import VERB, WRITES, Shape
 
 K = TypeVar("K")
@@ -48,12 +48,13 @@ class StatementStats(Generic[K]):
 
     def __init__(self, now: float) -> None:
         self.shapes: dict[str, Shape] = {}
-        self.ended: deque[tuple[Shape, K, float, float]] = deque()
-        """Statements that wait for `catch_up`, each with its lane, its seconds and its end."""
+        self.ended: deque[tuple[Shape, K, float, float, bool]] = deque()
+        """The arguments for `add` of each statement or fetch that has ended since `catch_up`."""
         self.slow: deque[tuple[Shape, K, float]] = deque(maxlen=100)
         """Statements that took `SLOW` or longer, and are waiting to be logged."""
         self._alike: dict[tuple[str, str], Shape] = {}
         self._remembered = 0
+        self._log = LogOnce("Statements")
         self._costs: dict[tuple[Shape, K], Cost] = {}
         self._earlier: dict[tuple[Shape, K], Cost] = {}
         self._turns_at = now + WINDOW
@@ -86,11 +87,16 @@ class StatementStats(Generic[K]):
         return shape
 
     def catch_up(self) -> None:
-        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+        """Add up what has ended. A request may call this after its commit, so it never raises."""
+        try:
             for _ in range(len(self.ended)):
                 self.add(*self.ended.popleft())
+        except IndexError:
+            pass  # Another thread has taken the last one.
+        except Exception as error:
+            self._log.problem("one could not be counted", error)
 
-    def add(self, shape: Shape, lane: K, took: float, now: float) -> None:
+    def add(self, shape: Shape, lane: K, took: float, now: float, is_call: bool = True) -> None:
         self.answered_at = now
         if now >= self._turns_at:
             self._turn(now)
@@ -98,7 +104,7 @@ class StatementStats(Generic[K]):
         if cost is None:
             room = len(self._costs) < (MOST_ROWS if took < CHEAP else 2 * MOST_ROWS)
             cost = self._costs.setdefault((shape if room else OTHERS, lane), Cost())
-        cost.calls += 1
+        cost.calls += is_call
         cost.seconds += took
         if took > cost.slowest:
             cost.slowest = took
