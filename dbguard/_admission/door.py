@@ -37,7 +37,7 @@ class Door:
     ) -> None:
         """`try_to_connect` raises `Overloaded` unless the database can be reached."""
         self._admission, self._try_to_connect = admission, try_to_connect
-        self.blocking, self.returned = blocking, admission.release
+        self.blocking = blocking
         self.alone = True
         """This is the guard's only engine, so no request can be meant for another."""
 
@@ -49,15 +49,14 @@ class Door:
                 state.ahead.add(owner)
                 request.door = self
             return True
-        if last_chance and not admission.gate.breaker.closed:
+        gate = admission.gate
+        if gate.waiting or not gate.calm or (last_chance and not gate.breaker.closed):
             return False
         if state.prompt > 0.5:
             slot = admission.take(state.lane, owner, request)
             if slot.stage != "running":
                 return False
             slot.idle, admission.kept[owner], request.door = True, slot, self
-        elif admission.gate.waiting or not admission.gate.calm:
-            return False
         else:
             request.idle_since = admission.clock()
         request.admitted = True

@@ -267,7 +267,8 @@ class Gate(Room):
         for hold in self.running:
             self._identify(hold)
         news = forecast.refit(self.running, self._queue.culprits, now)
-        if news or now - demand.measured_at >= (LATE if self.calm else 2 * NOTICEABLE):
+        every = 2 * NOTICEABLE if not self.calm else LATE if demand.joined else LASTING
+        if news or now - demand.measured_at >= every:
             lost = sum(hold.is_for_good(now) for hold in self.running)
             demand.measure(max(self.capacity - lost, 1e-3), now, queueing=bool(self.waiting))
         for hold in self.running:
@@ -311,6 +312,9 @@ class Gate(Room):
     def _dispatch(self, now: float, asking: Hold | None = None) -> None:
         """Start waiters while any may start."""
         while self.waiting and len(self.running) < self.capacity and not self.observing:
+            only_reserve = len(self.running) >= self.capacity - self.reserve > 0
+            if only_reserve and not self._queue.has_claim_to_reserve(now):
+                return
             for hold in self._queue.heads(now, overloaded=self.demand.overloaded):
                 if self._may_start(hold, now):
                     break

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
 from dbguard._admission.forecast import MEMORY
-from dbguard._admission.hold import BATCH, LASTING, LATE, TICK, Hold, Line
+from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, TICK, Hold, Line
 
 CRITICAL_NESTED, CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(6)
 
@@ -36,6 +36,7 @@ class Queue:
         self.waiting: dict[Hold, None] = {}
         self.nested: dict[Hold, None] = {}
         """The waiters whose owners hold a connection."""
+        self._critical = 0
         self._lines: dict[Line, list[Hold]] = {}
         self._reviews: list[tuple[float, int, Hold]] = []
         self._numbers = itertools.count()
@@ -49,6 +50,10 @@ class Queue:
         """The blamed keys for which many are waiting."""
         return {line.culprit for line, holds in self._lines.items() if len(holds) > MEMORY}
 
+    def has_claim_to_reserve(self, now: float) -> bool:
+        """Whether any waiter is critical, or has waited for long enough that it might borrow."""
+        return self._critical > 0 or now - next(iter(self.waiting)).asked >= NOTICEABLE
+
     def put(self, hold: Hold, *, apart: bool) -> None:
         """Add a waiter, or move it to the line for its new price, where it keeps its age."""
         line = _line_for(hold, apart)
@@ -56,6 +61,7 @@ class Queue:
             hold.place = hold.asked, next(self._numbers)
             self.waiting[hold] = None
             hold.lane.waiting += 1
+            self._critical += hold.lane.critical
             if hold.nested:
                 self.nested[hold] = None
         elif hold.line == line:
@@ -72,6 +78,7 @@ class Queue:
             self.nested.pop(hold, None)
             hold.line = None
             hold.lane.waiting -= 1
+            self._critical -= hold.lane.critical
 
     def heads(self, now: float, *, overloaded: bool) -> list[Hold]:
         """The next waiter of each line, best first.

@@ -56,7 +56,7 @@ class RequestContext:
     admitted = False
     """The work has had its turn at the door, so its checkouts go ahead of new requests."""
     idle_since = -math.inf
-    """When the work passed the door, or last returned a connection."""
+    """When the work passed the door, if it kept no slot or had to wait for one."""
     deadline: float | None = None
     supervised = False
     """Whether statements must be checked for a deadline, job, failure or cancel."""

@@ -211,7 +211,7 @@ class Hooks:
         return connect_gated
 
     def _returning(self, put_back: Callable[[Any], None], unpooled: bool) -> Callable[[Any], None]:
-        admission, returned, pings = self.admission, self.door.returned, self.server.pings
+        admission, returned, pings = self.admission, self.admission.release, self.server.pings
 
         def put_back_gated(record: Any) -> None:
             if (permit := getattr(record, "dbguard_permit", None)) is None:
