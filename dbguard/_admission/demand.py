@@ -107,10 +107,10 @@ class Demand:
         asked: defaultdict[Hashable, list[float]] = defaultdict(list)
         for hold in holds:
             route = self._forecast.routes[hold.lane]
-            # That a route has turned slow is not its callers' fault.
-            slowdown = max(0, route.cost - route.overdue_after)
+            # That a route is slow is not its callers' fault, and its price holds it back anyway.
+            slow = route.cost > min(route.overdue_after, 2 * LATE)
             key = hold.caller if hold.culprit is None else hold.culprit
-            asked[key].append(hold.seconds - slowdown)
+            asked[key].append(hold.seconds - route.cost * slow)
         total, greedy = sum(map(sum, asked.values())), set()
         for key in sorted(asked, key=lambda key: -sum(asked[key]))[:-1]:
             if total < supply or sum(asked[key]) - math.hypot(*asked[key]) < FAIR * total:

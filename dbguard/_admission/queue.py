@@ -83,20 +83,21 @@ class Queue:
     def heads(self, now: float, *, overloaded: bool) -> list[Hold]:
         """The next waiter of each line, best first.
 
-        In an overload, those that can still be in time go first, and then the cheapest.
+        They go in order of arrival, except that a waiter may be overtaken for as long as its
+        own price. In an overload, those that can still be in time go first, and then the cheapest.
         """
         heads = []
         for line, holds in self._lines.items():
             if line.lane is not None and line.lane.held >= line.lane.limit:
                 continue
-            head, late, level = holds[0], False, 0
+            head, late, rank = holds[0], False, holds[0].asked + holds[0].price
             if overloaded:
                 # A request needs part of its time outside the queue.
                 first = bisect_left(holds, (now - LATE * 2 / 3, 0), key=_place)
-                late, level = first == len(holds), line.level
+                late, rank = first == len(holds), line.level
                 if not late and line.precedence >= NEW:
                     head = holds[first]
-            heads.append((line.precedence, late, level, head.place, head))
+            heads.append((line.precedence, late, rank, head.place, head))
         return [each[-1] for each in sorted(heads)]
 
     def review_at(self, hold: Hold, when: float) -> None:

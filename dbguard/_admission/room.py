@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from itertools import chain, islice
+from itertools import islice
 
 from dbguard._admission.demand import Demand
 from dbguard._admission.forecast import Forecast
@@ -60,7 +60,9 @@ class Room:
     def _fits(self, hold: Hold, now: float) -> bool:
         """Whether one more hold of this price would leave cheaper work what it needs."""
         demand = self.demand
-        crowding = hold.unusual or (demand.overloaded and demand.load > self.capacity)
+        # At the start of a fault, the load is underestimated.
+        sudden = hold.unusual and now - hold.asked < LASTING
+        crowding = sudden or (demand.overloaded and demand.load > self.capacity)
         if not (crowding or hold.lane.waiting > self.capacity or hold.price > FAR * LASTING):
             return True
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
@@ -107,16 +109,14 @@ class Room:
 
     def _one_returns_soon(self, hold: Hold, now: float) -> bool:
         """Whether some connection, perhaps this one, is expected back in time for an order."""
-        # A route's holds turn slow together, so while orders are coming one route is not enough,
-        # unless it has stayed quick since the trouble began.
-        trouble = min((each[0].started for each in self.forecast.overdue.values()), default=now)
-        spared = self.forecast.routes[hold.lane].quick_start > trouble + LATE
-        enough, lanes = 1 + (self.demand.critical > 1 and not spared), set()
-        for each in chain([hold], self.running):
-            lane, left = each.lane, each.price - max(0, now - each.started)
-            known = self.forecast.routes[lane].count or not (lane.held or lane.background)
-            if known and left < LATE and not (each.unusual or lane in self.forecast.overdue):
-                lanes.add(lane)
-                if len(lanes) == enough:
-                    return True
+        # A route's holds turn slow together, before any is overdue. So while orders are coming,
+        # it must have ended a hold that began after a third of those that are running.
+        running = list(self.running)
+        since = running[len(running) // 3].started if self.demand.critical > 1 else -math.inf
+        for each in (hold, *running):
+            lane, route = each.lane, self.forecast.routes[each.lane]
+            known = route.quick_start > since or not (lane.held or lane.background or route.count)
+            soon = each.price - max(0, now - each.started) < LATE
+            if known and soon and not (each.unusual or lane in self.forecast.overdue):
+                return True
         return False
