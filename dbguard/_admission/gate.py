@@ -313,10 +313,11 @@ class Gate(Room):
         """Start waiters while any may start."""
         while self.waiting and len(self.running) < self.capacity and not self.observing:
             only_reserve = len(self.running) >= self.capacity - self.reserve > 0
-            if only_reserve and not self._queue.has_claim_to_reserve(now):
+            plain = now - self._ticked_at > LASTING  # The forecasts are stale.
+            if only_reserve and not (plain or self._queue.has_claim_to_reserve(now)):
                 return
             for hold in self._queue.heads(now, overloaded=self.demand.overloaded):
-                if self._may_start(hold, now):
+                if plain or self._may_start(hold, now):
                     break
             else:
                 return
@@ -328,8 +329,6 @@ class Gate(Room):
                 self._effects.wake(hold)
 
     def _may_start(self, hold: Hold, now: float) -> bool:
-        if now - self._ticked_at > LASTING:  # The forecasts are stale, so this is a plain pool.
-            return True
         if not self.calm:  # It is about to be compared with holds whose prices are newer.
             self._identify(hold)
             self.demand.appraise(hold)
