@@ -33,8 +33,12 @@ _SOCKETS = {
 }
 """The paths to a connection's socket. Other drivers have `fileno`, or hide it."""
 _SESSIONS = ("get_server_pid", "get_backend_pid", "info.backend_pid", "thread_id", "connection_id")
+HIDDEN_PINGS = {"mysqlconnector": "is_connected"}
+"""A method that pings the server unasked. Connector/Python calls it for each cursor."""
 CONNECT_TIMEOUTS = {
+    "cymysql": ("connect_timeout",),
     "mariadbconnector": ("connect_timeout",),
+    "mysqlconnector": ("connection_timeout",),
     "mysqldb": ("connect_timeout",),
     "pg8000": ("timeout",),
     "psycopg": ("connect_timeout",),
@@ -52,8 +56,9 @@ def package_of(error: BaseException) -> str:
 def lift_timeout(name: str, connection: Any) -> bool:
     """Keep a limit on connecting from applying to statements too. False if that has failed."""
     try:
-        if name == "pg8000":
-            connection._usock.settimeout(None)
+        # Connector/Python's C extension may keep the limit, and has no socket to reach.
+        if name in ("cymysql", "mysqlconnector", "pg8000"):
+            attrgetter(_SOCKETS[name])(connection).settimeout(None)
         elif name == "pymysql" and connection._read_timeout:
             connection._read_timeout = None
     except AttributeError:

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from sqlalchemy.engine import Engine
@@ -93,27 +94,30 @@ class Links:
 
     def hook(self, engine: Engine, undo: contextlib.ExitStack) -> None:
         """Watch the calls that a checkout makes, since those can hang as a statement can."""
-        ping = engine.dialect.do_ping
 
-        def set_up_begins(_: Any, record: Any) -> None:
+        def set_up_begins(connection: Any, record: Any) -> None:
             self.add(record).asker = self.asker()
+            if name := drivers.HIDDEN_PINGS.get(self._driver):
+                with contextlib.suppress(AttributeError):
+                    ping, own = getattr(type(connection), name), weakref.ref(connection)
+                    setattr(connection, name, lambda: self._ping(ping, own()))
 
         def set_up_ends(_: Any, record: Any) -> None:
             if (link := record.info.get(KEY)) is not None:
                 link.asker = None
 
-        def pre_ping(connection: Any) -> bool:
-            if (link := self._all.get(id(connection))) is None:
-                return ping(connection)
-            link.asker = self.asker()
-            try:
-                return ping(connection)
-            finally:
-                link.asker = None
-
         listen(engine.pool, "connect", set_up_begins, undo, insert=True)
         listen(engine.pool, "connect", set_up_ends, undo)
-        override(engine.dialect, {"do_ping": pre_ping}, undo)
+        override(engine.dialect, {"do_ping": partial(self._ping, engine.dialect.do_ping)}, undo)
+
+    def _ping(self, ping: Callable[[Any], bool], connection: Any) -> bool:
+        if (link := self._all.get(id(connection))) is None or link.asker is not None:
+            return ping(connection)
+        link.asker = self.asker()
+        try:
+            return ping(connection)
+        finally:
+            link.asker = None
 
     def asker(self, *, own: bool = False) -> Asker:
         task = current_task()

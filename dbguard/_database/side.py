@@ -44,6 +44,10 @@ class SideConnection:
         self.open()
         return self.link.session
 
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
     def open(self) -> None:
         if self._connection is None:
             pooled = self._pool.connect()

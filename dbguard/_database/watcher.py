@@ -129,7 +129,9 @@ class Watcher:
             report(Look(0, inside(found, side.dialect.name), identity, frozenset(own), busy))
         except Exception as error:
             verdict = classify(error, connecting=True)
-            if verdict is not None and verdict[0] == "unreachable":
+            # Some drivers give no code for a lost connection.
+            failed = side.is_open and isinstance(error, side.dialect.loaded_dbapi.Error)
+            if verdict[0] == "unreachable" if verdict else failed and not database.said_no(error):
                 report(Look())
-            elif verdict is None and not (hasattr(side, "link") and side.link.severed):
+            elif verdict is None:
                 self._log.problem("its sessions could not be listed", error)

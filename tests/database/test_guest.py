@@ -18,7 +18,7 @@ from sqlalchemy.orm import Session
 from dbguard._admission.gate import Gate
 from dbguard._monitoring.statements import BATCH, StatementStats
 from tests.database.servers.test_deadlines import endless, lengthy, route
-from tests.drivers import ASYNC, POSTGRESQL, DriverShop
+from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
 from tests.relay import Relay
 from tests.support import ONE, gate_of, hooks, until
 
@@ -274,7 +274,7 @@ async def test_a_server_that_is_slow_to_accept_is_waited_for(open_shop, server, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("driver", ["pymysql"])
+@pytest.mark.parametrize("driver", MARIADB)
 async def test_the_limit_on_connecting_is_none_on_statements(open_shop, server, driver):
     shop = open_shop(server.url(driver))
     assert await shop.run(lambda c: c.exec_driver_sql("SELECT SLEEP(2.5)").scalar()) == 0
