@@ -118,14 +118,12 @@ class Hangs:
             elif permit.ending:
                 yield Call(link, max(permit.began, permit.since), True, None, False, permit)
         # A pooler keeps a client in its queue even after it has left, so leave ever more rarely.
-        too_long = max(
-            2 * patience, min(now - self._unanswered_since, now - self._health.answered_at) / 2
-        )
+        too_long = max(2 * patience, (now - self._unanswered_since) / 2)
         for link in self._links.all():
-            if (asker := link.asker) is not None and not asker.own:
+            if (asker := link.asker) is not None and not asker.own and link.entry:
                 can_stop = asker.request is not None and asker.request.can_stop(asker.task_id)
                 yield Call(link, asker.since, True, asker.request, can_stop)
-            elif asker is not None and now - asker.since > too_long:
+            elif asker is not None and asker.own and now - asker.since > too_long:
                 link.sever(Overloaded())
                 link.replace()  # Its ping may have ended just now, and put it back in the pool.
 

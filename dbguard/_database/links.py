@@ -66,6 +66,12 @@ class Link:
             with contextlib.suppress(OSError):
                 self.socket = ForeignSocket(descriptor)
 
+    @property
+    def entry(self) -> ConnectionPoolEntry | None:
+        """The pool's entry for the connection, unless that has been closed or detached."""
+        record = self.record()
+        return record if record and id(record.dbapi_connection) == self.connection_id else None
+
     def sever(self, why: Overloaded) -> None:
         """Free whoever waits on the connection, with the driver's error for a lost one."""
         if self.socket is not None:
@@ -74,7 +80,7 @@ class Link:
 
     def replace(self) -> None:
         """Have the pool replace a connection that may be dead, at its next checkout."""
-        if (record := self.record()) is not None and record.info.get(KEY) is self:
+        if (record := self.entry) is not None and record.info.get(KEY) is self:
             record.invalidate(soft=True)
             if not record.in_use:  # Some drivers would wait for the server as they close it.
                 self.sever(Overloaded("The connection was replaced.", "unreachable"))

@@ -117,13 +117,12 @@ class Errands:
                 if not side.sound or side.link.severed or self._links.pooled is not False:
                     return
                 self.drop_spare()
-                self._spare.append(
-                    (given := Future[Job](), parker := self.parker(), running_loop())
-                )
+                given, parker = Future[Job](), self.parker()
+                self._spare.append((given, parker, running_loop()))
                 try:
                     self.wait(parker.park(KEPT_OPEN))
                 finally:
-                    jobs += [] if given.cancel() else [given.result()]
+                    jobs += [] if given.cancel() else [given.result()]  # Too late to leave.
 
     def start(self, name: str, work: Callable[[], object], ended: Callable[[], object]) -> None:
         """Start `work` from any thread. `ended` is called after it, or if it cannot start."""

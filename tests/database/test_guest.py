@@ -30,7 +30,7 @@ def calls_during(work):
     calls = []
 
     def note(frame, event, _):
-        package, _, folder = frame.f_globals["__name__"].rpartition(".")[0].partition(".")
+        package, _, folder = frame.f_globals.get("__name__", "").rpartition(".")[0].partition(".")
         if event == "call" and package == "dbguard":
             calls.append((folder, frame.f_code.co_name))
 
