@@ -9,16 +9,12 @@ from sqlalchemy.engine import Engine
 
 from dbguard._adapters.files import FileLease
 from dbguard._adapters.host import Host
-from dbguard._adapters.host_monitoring import FileArchive, FileReports
 from dbguard._adapters.ledger_file import FileLedger
-from dbguard._adapters.prometheus.metrics import Metrics
-from dbguard._adapters.redis.archive import RedisArchive
 from dbguard._adapters.redis.controls import RedisControls
 from dbguard._adapters.redis.filters import RedisFilter
 from dbguard._adapters.redis.invalidations import RedisInvalidations
 from dbguard._adapters.redis.jobs import RedisLease
 from dbguard._adapters.redis.ledger import RedisLedger
-from dbguard._adapters.redis.reports import RedisReports
 from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
 from dbguard._asgi.callers import Callers
 from dbguard._asgi.services import Services
@@ -44,19 +40,10 @@ from dbguard._jobs.lease import Lease
 from dbguard._jobs.runner import JobRunner
 from dbguard._lanes.block import LaneServices
 from dbguard._lanes.names import Names
+from dbguard._monitor import Monitor
 from dbguard._monitoring.active_controls import ActiveControls
 from dbguard._monitoring.catalog import LaneCatalog
-from dbguard._monitoring.collector import Collector
-from dbguard._monitoring.diagnoser import Diagnoser
-from dbguard._monitoring.history import Archive, History
-from dbguard._monitoring.merging import merged
-from dbguard._monitoring.observer import Observer
-from dbguard._monitoring.serialization import dump, load
-from dbguard._monitoring.snapshot import Incident, Snapshot
-from dbguard._status.actions import Actions
-
-LATEST_SHOWN = 5
-"""How many incidents a snapshot has. It is fetched each second, so it does not carry them all."""
+from dbguard._telemetry.prometheus.metrics import Metrics
 
 
 class Components:
@@ -89,8 +76,8 @@ class Components:
             flags,
             lambda *change: self.metrics.breaker_changed(*change),
             lambda: self.invalidations.committed(),
-            lambda: self.observer.start(),
-            self._ledger,
+            lambda: self.monitor.start(),
+            self.ledger,
         )
         self.redis = None
         if redis is not None:
@@ -121,7 +108,7 @@ class Components:
             self.engines.gates,
             self.cache.sizes,
             self.job_runner.figures,
-            lambda: self._diagnoser.last.kind,
+            lambda: self.monitor.kind(),
             self.lanes.critical.copy,
         )
         self.services = Services(
@@ -150,19 +137,13 @@ class Components:
         """Pick how this worker reaches the others: through Redis, or through this host's files."""
         self._shared_tags: Host | RedisInvalidations
         self._shared_controls: Host | RedisControls
-        self._reports: FileReports | RedisReports
-        self._archive: Archive
         secret = {SECRET: self.flags.secret}
         if self.redis is None:
-            self._shared_tags = self._shared_controls = Host(self._identity, self.cache, secret)
+            self._shared_tags = self._shared_controls = Host(self.file_name, self.cache, secret)
             self.flags.refresh = self._shared_controls.refresh
-            self._reports = FileReports(self._identity, self._report)
-            self._archive = FileArchive(lambda: digest(f"{self.name}\n{self.identity.attached}"))
         else:
             self._shared_tags = RedisInvalidations(self.redis, self.cache)
             self._shared_controls = RedisControls(self.redis, secret)
-            self._reports = RedisReports(self.redis, self._report)
-            self._archive = RedisArchive(self.redis)
 
     def _wire_monitoring(self) -> None:
         self.controls: ActiveControls = ActiveControls(
@@ -173,27 +154,7 @@ class Components:
             self.job_runner.jobs,
             self.time.unix,
         )
-        self._collector: Collector = Collector(
-            self.name,
-            self.time,
-            self.engines.all,
-            self.cache,
-            self.job_runner,
-            self.controls,
-            self.lanes,
-            self.metrics.outcomes,
-            self.metrics.cached_outcomes,
-        )
-        self._diagnoser: Diagnoser = Diagnoser(
-            self._collector.gather,
-            lambda: self._ledger(self._identity("diagnosis")),
-            self.controls,
-            self.clock,
-        )
-        self._history = History(self._archive, self.time.unix)
-        self.observer: Observer = Observer(
-            self._collector, self._diagnoser, self._history, self._reports
-        )
+        self.monitor: Monitor = Monitor(self)
 
     def known_keys(
         self, name: str, select: object, every: float, engine: Engine | None
@@ -204,27 +165,6 @@ class Components:
         if shared is not None:
             shared.follow(kept.take)
         return KnownKeys(kept)
-
-    def snapshot(self, *, fleet: bool = False) -> Snapshot:
-        if not fleet:
-            return self._collector.take(self._diagnoser.read(), self._history.all()[:LATEST_SHOWN])
-        reports, alive = self._reports.of_others()
-        others = [each for report in reports if (each := load(Snapshot, report))]
-        own = self._collector.take(self._diagnoser.read(), self.incidents()[:LATEST_SHOWN])
-        return merged([own, *others], alive)
-
-    def incidents(self) -> list[Incident]:
-        self._history.read()
-        return self._history.all()
-
-    def actions(self) -> Actions:
-        return Actions(
-            self.controls,
-            partial(self.snapshot, fleet=True),
-            self._invalidate,
-            self.engines.end_session,
-            redis=self.redis is not None,
-        )
 
     async def confirm(self, receipt: Receipt, parker: Parker) -> None:
         """Wait for the workers to have an invalidation, and raise in a script if they do not."""
@@ -245,7 +185,7 @@ class Components:
                 "dbguard's folder by their database, so pass the app's engine to Guard(...)."
             )
 
-    def _invalidate(self, tag: str) -> tuple[bool, bool]:
+    def invalidate(self, tag: str) -> tuple[bool, bool]:
         """Return whether any entry was known to have `tag`, and whether the fleet has heard."""
         (hashed,) = digests([tag])
         known = self.cache.store.has_tag(hashed) or self._shared_controls.knows_tag(hashed)
@@ -256,29 +196,22 @@ class Components:
         self.engines.install()  # Even a guard that is off must see the commit that may follow.
         return self._shared_tags.publish(tags)
 
-    def _report(self) -> bytes:
-        return dump(self._collector.take(self._diagnoser.read(), []))
-
-    def _identity(self, of: str = "") -> str:
+    def file_name(self, of: str = "") -> str:
         """Tell this app's files from those of others. In Redis, the key prefix does that."""
         return of if self.redis else digest(f"{self.name}\n{self.identity.database()}{of}")
 
     def _plan_lifecycle(self) -> None:
         life, redis = self.lifecycle, self.redis
-        life.on_start += [self._check_identity, self._divide, self.observer.start]
-        life.on_close += [self.observer.stop, self.caching.close]
+        life.on_start += [self._check_identity, self._divide, self.monitor.start]
+        life.on_close += [self.monitor.stop, self.caching.close]
         parts: list[Any] = [
             self.engines,
             self.caching,
             self.metrics,
             redis,
-            self._reports,
             self._shared_tags,
             self._shared_controls,
-            self._collector,
-            self._diagnoser,
-            self._history,
-            self.observer,
+            self.monitor,
             self.job_runner,
             self.controls,
             self.lane_services,
@@ -292,13 +225,13 @@ class Components:
             life.on_close.append(self._shared_tags.close)
         life.during_lifespan += [
             self.metrics.running,
-            self.observer.running,
+            self.monitor.running,
             self.caching.running,
             self.job_runner.running,
         ]
         life.on_close += [self.metrics.publish, self.engines.close, self.metrics.close]
 
-    def _ledger(self, database: str) -> SharedLedger:
+    def ledger(self, database: str) -> SharedLedger:
         if self.redis is None:
             return FileLedger(digest(f"{self.name}\n{database}"))
         return RedisLedger(self.redis, database)
@@ -320,7 +253,7 @@ class Components:
 
     def _job_called(self) -> None:
         self.identity.check()
-        self.observer.start()
+        self.monitor.start()
 
     def _divide(self) -> None:
         self.engines.divide(any_critical=self.rules.any_critical)

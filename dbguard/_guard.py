@@ -398,13 +398,13 @@ class Guard:
 
         It is of this worker. With `fleet` it is of all, and blocks for up to a second.
         """
-        return self._components.snapshot(fleet=fleet)
+        return self._components.monitor.snapshot(fleet=fleet)
 
     def status_app(self, *, token: str) -> ASGIApp:
         """An app to mount: the status page, and the snapshot and controls that need `token`."""
-        parts = self._components
+        monitor = self._components.monitor
         return StatusApp(
-            token, partial(self.snapshot, fleet=True), parts.incidents, parts.actions()
+            token, partial(self.snapshot, fleet=True), monitor.incidents, monitor.actions()
         )
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:

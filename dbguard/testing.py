@@ -76,4 +76,4 @@ def reset(guard: Guard) -> None:
     advance(guard, _SETTLES_WITHIN)
     for hooks in components.engines.all():
         hooks.forget()
-    components.observer.forget()
+    components.monitor.observer.forget()

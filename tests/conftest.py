@@ -104,7 +104,7 @@ def clock(monkeypatch, virtual_time):
 def untraced(request, monkeypatch):
     """Requests take a longer way once any module has imported the SDK, as some tests do."""
     if not hasattr(request.module, "TracerProvider"):
-        monkeypatch.setattr("dbguard._adapters.opentelemetry.active", bool)
+        monkeypatch.setattr("dbguard._telemetry.opentelemetry.active", bool)
 
 
 @pytest.fixture

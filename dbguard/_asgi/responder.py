@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dbguard._adapters import opentelemetry
 from dbguard._asgi.answers import Held
 from dbguard._asgi.inbox import Inbox
 from dbguard._cache.filter.lookups import Doubts, learn
 from dbguard._core.errors import Overloaded, caused_by_overload
 from dbguard._core.waiting import TaskParker
+from dbguard._telemetry import opentelemetry
 
 if TYPE_CHECKING:
     from dbguard._asgi.request import HttpRequest

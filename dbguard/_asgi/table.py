@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starlette.types import Scope
 
-from dbguard._adapters import opentelemetry
 from dbguard._asgi import frameworks
 from dbguard._asgi.discovery import Endpoint, discover
 from dbguard._asgi.frameworks import Hook
@@ -18,6 +17,7 @@ from dbguard._asgi.services import Services
 from dbguard._cache.filter.lookups import Existence, by_parameter
 from dbguard._core.policy import SAFE, UNDECLARED, WEBSOCKET, Policy, Tier
 from dbguard._core.rules import Rule, Target, without_convertors
+from dbguard._telemetry import opentelemetry
 
 if TYPE_CHECKING:
     from dbguard._asgi.site import Site

@@ -13,7 +13,6 @@ from functools import partial
 import sqlalchemy as sa
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.pybreaker import Listeners, Mirror
 from dbguard._admission.admission import Admission, OnChange
 from dbguard._admission.breaker import State
 from dbguard._admission.door import Door
@@ -33,6 +32,7 @@ from dbguard._database.identity import identity_of, port_of
 from dbguard._database.server import Services
 from dbguard._database.supervisor import Supervisor
 from dbguard._monitoring.snapshot import Blocker
+from dbguard._telemetry.pybreaker import Listeners, Mirror
 
 
 class Engines:

@@ -328,7 +328,7 @@ async def test_a_fallback_that_queries_is_refused_like_its_route(feed, shop):
 @pytest.mark.parametrize("outer", [False, True])
 async def test_a_hit_passes_only_the_frameworks_error_handling_by(shop, feed, monkeypatch, outer):
     passed = []
-    monkeypatch.setattr("dbguard._adapters.opentelemetry.active", lambda: False)
+    monkeypatch.setattr("dbguard._telemetry.opentelemetry.active", lambda: False)
 
     def noting(name, call):
         return lambda *arguments: passed.append(name) or call(*arguments)

@@ -134,7 +134,7 @@ async def test_slow_sql_with_its_incident_and_log_lines(shop, stuck, clock, capl
     await until(lambda: not waiting(shop.engine))
     for _ in range(24):
         clock.skip(0.3)
-        shop.guard._components.observer.look()
+        shop.guard._components.monitor.observer.look()
     (incident,) = shop.guard.snapshot().incidents
     assert (incident.diagnosis.kind, incident.holders[0].statement) == ("slow-sql", found.statement)
     assert (

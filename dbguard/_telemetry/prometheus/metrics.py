@@ -14,11 +14,6 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 from prometheus_client.registry import Collector
 
-from dbguard._adapters.prometheus import processes
-from dbguard._adapters.prometheus.counters import Counters
-from dbguard._adapters.prometheus.histograms import Histograms
-from dbguard._adapters.prometheus.labels import LaneLabels
-from dbguard._adapters.prometheus.pauses import PausingSamples, with_pauses
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
 from dbguard._admission.hold import Lane
@@ -26,6 +21,11 @@ from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.settings import unique
+from dbguard._telemetry.prometheus import processes
+from dbguard._telemetry.prometheus.counters import Counters
+from dbguard._telemetry.prometheus.histograms import Histograms
+from dbguard._telemetry.prometheus.labels import LaneLabels
+from dbguard._telemetry.prometheus.pauses import PausingSamples, with_pauses
 
 _STATES = {"closed": 0, "half-open": 1, "open": 2}
 _ENGINE = ("guard", "engine")

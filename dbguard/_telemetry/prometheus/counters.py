@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from prometheus_client import Counter, Metric
 from prometheus_client.core import CounterMetricFamily
 
-from dbguard._adapters.prometheus import processes
-from dbguard._adapters.prometheus.pauses import with_pauses
+from dbguard._telemetry.prometheus import processes
+from dbguard._telemetry.prometheus.pauses import with_pauses
 
 
 class Counters:

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from pybreaker import CircuitBreakerListener
 
-from dbguard._adapters.prometheus import pauses
+from dbguard._telemetry.prometheus import pauses
 from tests.support import until, waiting
 
 LANE = {"guard": "default", "engine": "shop.db", "lane": "GET /page"}

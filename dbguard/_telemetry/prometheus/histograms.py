@@ -8,8 +8,8 @@ from operator import ne
 from prometheus_client import Histogram, Metric
 from prometheus_client.core import HistogramMetricFamily
 
-from dbguard._adapters.prometheus import processes
 from dbguard._admission.counts import BUCKETS, BucketCounts
+from dbguard._telemetry.prometheus import processes
 
 _BOUNDS = [*map(str, BUCKETS), "+Inf"]
 _INDICES = range(len(_BOUNDS))

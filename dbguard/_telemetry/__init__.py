@@ -1,0 +1,1 @@
+"""What the guard tells Prometheus, OpenTelemetry and pybreaker's listeners."""
