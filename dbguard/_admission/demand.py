@@ -67,8 +67,7 @@ class Demand:
 
     def measure(self, capacity: float, now: float, *, queueing: bool) -> None:
         """Price the latest arrivals again, and compare them with the pool."""
-        arrivals, routes = self.arrivals, self._forecast.routes
-        passed, self.measured_at = now - self.measured_at, now
+        arrivals, passed, self.measured_at = self.arrivals, now - self.measured_at, now
         while arrivals and arrivals[0].asked < now - RECENT:
             arrivals.popleft()
         self.cancelled = {lane: at for lane, at in self.cancelled.items() if at > now - RECENT}
@@ -76,11 +75,10 @@ class Demand:
             self.appraise(hold)
         least = NOTICEABLE if len(arrivals) == BATCH else LASTING
         span = max(now - arrivals[0].asked, least) if arrivals else least
-        # An overdue hold is no longer cheap, so the rest of its time is not cheap work's need.
-        priced = sorted((h.price, min(h.seconds, routes[h.lane].overdue_after)) for h in arrivals)
+        priced = sorted([(hold.price, hold.seconds / span) for hold in arrivals])
         self._prices = [price for price, _ in priced]
-        self._needs = [0.0, *accumulate(seconds / span for _, seconds in priced)]
-        self.load = sum(hold.seconds for hold in arrivals) / span
+        self._needs = [0.0, *accumulate(need for _, need in priced)]
+        self.load = self._needs[-1]
         self.critical = sum(hold.lane.critical for hold in arrivals) / span
         span = min(span, LASTING)
         latest = [hold for hold in arrivals if hold.asked >= now - span]

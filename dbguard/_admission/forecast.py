@@ -139,11 +139,8 @@ class Forecast:
             route.count = min(route.count + 1, LONG_MEMORY)
             route.usual += (seconds - route.usual) / route.count
 
-    def refit(self, holds: Iterable[Hold], held_back: Set[Hashable], now: float) -> bool:
-        """Estimate again each route and key of which there is news, given the running `holds`.
-
-        Returns whether a key has been newly blamed, or a route has just turned slow.
-        """
+    def refit(self, holds: Iterable[Hold], held_back: Set[Hashable], now: float) -> None:
+        """Estimate again each route and key of which there is news, given the running `holds`."""
         running, self.overdue = [], {}
         for hold in holds:
             if not (hold.lane.background and hold.is_for_good(now)):
@@ -152,25 +149,22 @@ class Forecast:
                 if sample.seconds > self.routes[hold.lane].overdue_after:
                     self.overdue.setdefault(hold.lane, []).append(sample)
                     self._suspect(hold)
-        news = self._refit_keys(running, held_back, now)
+        self._refit_keys(running, held_back, now)
         changed, self._changed = self._changed | dict.fromkeys(self.overdue), {}
         # In an app where one hold in thirty is an outlier, a hold of that length shows nothing.
         tail = 1.25 * sorted(self._outliers)[-MEMORY]
         for lane in changed:
             route = self.routes[lane]
             route.overdue_after = max(far_above(route.usual), tail)
-            was_slow = route.at_worst
             route.cost, route.at_worst = self._estimate(lane, now)
-            news |= route.at_worst > 0 and not was_slow
             if route.at_worst or route.cost > route.overdue_after:
                 self._changed[lane] = None  # The evidence will fade, even without news.
-        return news
 
     def _suspect(self, hold: Hold) -> None:
         self._suspects.update(dict.fromkeys(hold.marks))
         hold.overdue = True
 
-    def _refit_keys(self, running: list[Sample], held_back: Set[Hashable], now: float) -> bool:
+    def _refit_keys(self, running: list[Sample], held_back: Set[Hashable], now: float) -> None:
         before, self.blamed = self.blamed, {}
         suspects: dict[Hashable, list[Sample]] = {key: [] for key in before | self._suspects}
         self._suspects = {}
@@ -185,7 +179,6 @@ class Forecast:
                 blame = before[key] if {s.lane for s in past} <= before[key].lanes else None
             if blame and len(self.blamed) < 2 * MEMORY:  # More culprits are no explanation.
                 self.blamed[key] = blame
-        return not self.blamed.keys() <= before.keys()
 
     def _blame(self, key: Hashable, samples: list[Sample], now: float) -> Blame | None:
         """Blame the key if most of its latest holds took far longer than others' did."""
@@ -209,8 +202,7 @@ class Forecast:
     def _estimate(self, lane: Lane, now: float, without: Hashable = None) -> tuple[float, float]:
         """The route's `cost` and `at_worst`, from the holds that no key explains."""
         route, far = self.routes[lane], self.routes[lane].overdue_after
-        # A route that is being held back makes no new evidence, so its old evidence stands.
-        past = [s for s in route.past if lane.waiting or s.started + s.seconds > now - RECENT]
+        past = [s for s in route.past if s.started + s.seconds > now - RECENT]
         samples = sorted(past + self.overdue.get(lane, []), key=_start)
         if self.blamed or without is not None:
             samples = [s for s in samples if without not in s.marks and self.culprit(s) is None]

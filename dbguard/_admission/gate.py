@@ -266,9 +266,9 @@ class Gate(Room):
         self.catch_up()
         for hold in self.running:
             self._identify(hold)
-        news = forecast.refit(self.running, self._queue.culprits, now)
+        forecast.refit(self.running, self._queue.culprits, now)
         every = 2 * NOTICEABLE if not self.calm else LATE if demand.joined else LASTING
-        if news or now - demand.measured_at >= every:
+        if now - demand.measured_at >= every:
             lost = sum(hold.is_for_good(now) for hold in self.running)
             demand.measure(max(self.capacity - lost, 1e-3), now, queueing=bool(self.waiting))
         for hold in self.running:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
 from dbguard._admission.forecast import MEMORY
-from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, TICK, Hold, Line
+from dbguard._admission.hold import BATCH, LATE, NOTICEABLE, TICK, Hold, Line
 
 CRITICAL_NESTED, CRITICAL, NESTED, UNDERWAY, NEW, UNKNOWN_KEY = range(6)
 
@@ -25,9 +25,7 @@ def _line_for(hold: Hold, apart: bool) -> Line:
         precedence = UNKNOWN_KEY
     else:
         precedence = UNDERWAY if hold.underway else NEW
-    # The dearest work takes turns, so that a route which has recovered gets to show it.
-    price = min(max(hold.price, TICK / 2), 2 * LASTING)
-    level = math.ceil(2 * math.log2(price / LATE)) + hold.singled_out
+    level = math.ceil(2 * math.log2(max(hold.price, TICK / 2) / LATE))
     return Line(precedence, level, hold.culprit, lane if apart else None)
 
 
@@ -83,14 +81,16 @@ class Queue:
     def heads(self, now: float, *, overloaded: bool) -> list[Hold]:
         """The next waiter of each line, best first.
 
-        They go in order of arrival, except that a waiter may be overtaken for as long as its
-        own price. In an overload, those that can still be in time go first, and then the cheapest.
+        They go in order of arrival, except that a costly waiter may be overtaken for about as
+        long as it will hold. In an overload, those that can still be in time go first, and then
+        the cheapest.
         """
         heads = []
         for line, holds in self._lines.items():
             if line.lane is not None and line.lane.held >= line.lane.limit:
                 continue
-            head, late, rank = holds[0], False, holds[0].asked + holds[0].price
+            head = holds[0]
+            late, rank = False, head.asked + max(0, head.price - LATE)
             if overloaded:
                 # A request needs part of its time outside the queue.
                 first = bisect_left(holds, (now - LATE * 2 / 3, 0), key=_place)

@@ -23,10 +23,8 @@ def victim(room: Room, waiters: Iterable[Hold], now: float) -> Hold | None:
     hold = max((h for h in reads if h.overdue), key=lambda h: h.worth(now), default=None)
     if hold is None or now - hold.started <= FAR * min(_at_best(room, each) for each in late):
         return None
-    # Slow work keeps what it could have had from the queue, up to a third of the pool.
-    kept = max(1, min(room.allowance(hold.worth(now)), room.capacity / FAR))
-    if sum(each.overdue for each in running) <= kept:
-        return None
+    if sum(each.overdue for each in running) <= max(1, room.capacity / FAR):
+        return None  # Slow work keeps a part of the pool, so that some of it gets done.
     room.demand.cancelled[hold.lane] = now
     return hold
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 
 from dbguard._admission.demand import Demand
-from dbguard._admission.forecast import Forecast
+from dbguard._admission.forecast import SEVERAL, Forecast
 from dbguard._admission.hold import BATCH, FAR, FOR_GOOD, LASTING, LATE, NOTICEABLE, RECENT, Hold
 
 
@@ -63,7 +63,7 @@ class Room:
         # At the start of a fault, the load is underestimated.
         sudden = hold.unusual and now - hold.asked < LASTING
         crowding = sudden or (demand.overloaded and demand.load > self.capacity)
-        if not (crowding or hold.lane.waiting > self.capacity or hold.price > FAR * LASTING):
+        if not (crowding or hold.lane.waiting > self.capacity):
             return True
         # Each route may try now and then, so that nothing starves and no forecast goes stale.
         if not hold.lane.held and now - self.forecast.routes[hold.lane].ended > RECENT:
@@ -74,15 +74,15 @@ class Room:
                 lost += 1
             elif other.refusal is None:
                 rivals += other.worth(now) >= min(hold.price / 2, 2 * LASTING)
-        if crowding:  # The margin grows with a hold's length, as a longer one meets higher peaks.
-            most = self.allowance(hold.price, min(math.sqrt(max(1, hold.seconds / LASTING)), 2))
+        if crowding:
+            most = self.allowance(hold.price)
         else:  # The pool can do it all, so this work must get what it keeps asking for.
             asked = demand.load - demand.need_below(hold.price)
             most = max(
                 self.allowance(hold.price, 0), asked + 1 if demand.load < self.capacity else 0
             )
         least = self.capacity // 2 if hold.lane.critical and not hold.singled_out else 1
-        return rivals + 3 / 4 <= max(1, least, most - lost)
+        return rivals + 1 <= max(1, least, most - lost)
 
     def _may_stay(self, hold: Hold, now: float) -> bool:
         """Whether work of this kind, if it took the last connection too, might give none back."""
@@ -112,7 +112,7 @@ class Room:
         # A route's holds turn slow together, before any is overdue. So while orders are coming,
         # it must have ended a hold that began after a third of those that are running.
         running = list(self.running)
-        since = running[len(running) // 3].started if self.demand.critical > 1 else -math.inf
+        since = running[len(running) // 3].started if self.demand.critical > SEVERAL else -math.inf
         for each in (hold, *running):
             lane, route = each.lane, self.forecast.routes[each.lane]
             known = route.quick_start > since or not (lane.held or lane.background or route.count)
