@@ -85,7 +85,7 @@ class Forecast:
         """The running holds that have lasted far longer than their route's usually do."""
         self.answered = self.resumed = -math.inf
         """When a hold last ended in its usual time, and when such holds last began to end again."""
-        self._outliers = deque([0.0] * SEVERAL**2, maxlen=BATCH)
+        self._outliers = deque([0.0] * SEVERAL, maxlen=BATCH)
         """For each of the latest holds in calm times, its seconds if it was far overdue, else 0."""
         self._keys: OrderedDict[Hashable, tuple[Sample, ...]] = OrderedDict()
         self._changed: dict[Lane, None] = {}
@@ -152,7 +152,7 @@ class Forecast:
         self._refit_keys(running, held_back, now)
         changed, self._changed = self._changed | dict.fromkeys(self.overdue), {}
         # In an app where one hold in thirty is an outlier, a hold of that length shows nothing.
-        tail = 1.25 * sorted(self._outliers)[-MEMORY]
+        tail = 1.25 * sorted(self._outliers)[-max(SEVERAL, len(self._outliers) // LONG_MEMORY)]
         for lane in changed:
             route = self.routes[lane]
             route.overdue_after = max(far_above(route.usual), tail)
