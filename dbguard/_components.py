@@ -43,6 +43,9 @@ from dbguard._lanes.names import Names
 from dbguard._monitor import Monitor
 from dbguard._monitoring.active_controls import ActiveControls
 from dbguard._monitoring.catalog import LaneCatalog
+from dbguard._shared.host.store import HostStore
+from dbguard._shared.redis import store as on_redis
+from dbguard._shared.store import Store
 from dbguard._telemetry.prometheus.metrics import Metrics
 
 
@@ -84,6 +87,13 @@ class Components:
             report = partial(self.engines.reporter("redis"), "")
             self.redis = RedisStore(
                 redis, name, redis_bytes, clock, report, identity.claimed, identity.reader
+            )
+        self.store: Store
+        if redis is None:
+            self.store = HostStore(redis_bytes, identity.file_names)
+        else:
+            self.store = on_redis.RedisStore(
+                redis, name, redis_bytes, lambda *_: None, identity.claimed
             )
         self.cache = Cache(
             cache_bytes,
@@ -209,6 +219,7 @@ class Components:
             self.caching,
             self.metrics,
             redis,
+            self.store,
             self._shared_tags,
             self._shared_controls,
             self.monitor,
@@ -229,7 +240,12 @@ class Components:
             self.caching.running,
             self.job_runner.running,
         ]
-        life.on_close += [self.metrics.publish, self.engines.close, self.metrics.close]
+        life.on_close += [
+            self.metrics.publish,
+            self.engines.close,
+            self.metrics.close,
+            self.store.close,
+        ]
 
     def ledger(self, database: str) -> SharedLedger:
         if self.redis is None:

@@ -4,6 +4,7 @@ import secrets
 
 from sqlalchemy.engine import Engine
 
+from dbguard._core.tags import digest
 from dbguard._database.identity import identity_of, only_engine, reader_of
 
 
@@ -39,6 +40,10 @@ class FleetIdentity:
     def claimed(self) -> str:
         """The database that all guards of this name must use, or "" if they were given the name."""
         return "" if self.named else self.database()
+
+    def file_names(self) -> list[str]:
+        """What tells this app's files from those of others, and what did so for its incidents."""
+        return [digest(f"{self.name}\n{each}") for each in (self.database(), self.attached)]
 
     def reader(self) -> bytes:
         """Keeps the entries of guards apart that see different rows of one database."""

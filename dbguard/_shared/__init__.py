@@ -1,0 +1,1 @@
+"""The store that the workers share: on Redis, or on one host in a SQLite file."""

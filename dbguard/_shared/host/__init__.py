@@ -1,0 +1,1 @@
+"""The shared store of one host, for a guard without Redis."""
