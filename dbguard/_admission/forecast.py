@@ -19,6 +19,7 @@ from dbguard._admission.hold import (
     Hold,
     Lane,
 )
+from dbguard._core.context import Field
 
 MEMORY = 8
 """Ended holds that are remembered for each route and key. More would be slower to show a change."""
@@ -40,7 +41,13 @@ class Sample(NamedTuple):
     finished: bool
     """It ran to its end. Otherwise it is running or was cancelled, and would have taken longer."""
     marks: tuple[Hashable, ...]
+    caller: Hashable
     lane: Lane
+
+    @staticmethod
+    def of(hold: Hold, until: float, *, finished: bool) -> "Sample":
+        seconds = max(until - hold.started, 1e-4)
+        return Sample(hold.started, seconds, finished, hold.marks, hold.caller, hold.lane)
 
 
 class Blame(NamedTuple):
@@ -73,7 +80,10 @@ class Route:
 
     def is_common(self, key: Hashable) -> bool:
         """Whether most of its quick holds have the key, which therefore explains no slow one."""
-        return 2 * sum(key in marks for marks in self.quick) >= len(self.quick)
+        quick = list(self.quick)
+        if isinstance(key, Field):  # A hold whose body was not seen may have had it too.
+            quick = [marks for marks in quick if Field in map(type, marks)]
+        return 2 * sum(key in marks for marks in quick) >= len(quick)
 
 
 class Forecast:
@@ -101,8 +111,9 @@ class Forecast:
     def culprit(self, hold: Hold | Sample) -> Hashable:
         """The blamed key that explains the hold, if any."""
         for key, blame in self.blamed.items():
-            # Critical work is held back only for what its key has done on that very route.
-            if key in hold.marks and (hold.lane in blame.lanes or not hold.lane.critical):
+            # Blame holds on the routes where it was earned. A caller's also reaches ordinary ones.
+            reaches = hold.lane in blame.lanes or (key == hold.caller and not hold.lane.critical)
+            if reaches and key in hold.marks:
                 return key
         return None
 
@@ -112,8 +123,8 @@ class Forecast:
         return overdue is not None and overdue[0].started < self.routes[lane].quick_start
 
     def learn(self, hold: Hold, *, calm: bool, finished: bool) -> None:
-        lane, seconds = hold.lane, max(hold.ended - hold.started, 1e-4)
-        sample, route = Sample(hold.started, seconds, finished, hold.marks, lane), self.routes[lane]
+        sample = Sample.of(hold, hold.ended, finished=finished)
+        lane, seconds, route = hold.lane, sample.seconds, self.routes[hold.lane]
         route.ended = hold.ended
         if overdue := seconds > route.overdue_after:
             self._suspect(hold)
@@ -144,8 +155,7 @@ class Forecast:
         running, self.overdue = [], {}
         for hold in holds:
             if not (hold.lane.background and hold.is_for_good(now)):
-                sample = Sample(hold.started, now - hold.started, False, hold.marks, hold.lane)
-                running.append(sample)
+                running.append(sample := Sample.of(hold, now, finished=False))
                 if sample.seconds > self.routes[hold.lane].overdue_after:
                     self.overdue.setdefault(hold.lane, []).append(sample)
                     self._suspect(hold)

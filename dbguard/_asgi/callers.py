@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 from starlette.requests import HTTPConnection, Request, cookie_parser
 from starlette.types import Scope
 
+from dbguard._core.context import Field
 from dbguard._core.log import LogOnce
 
 MOST_KEYS = 8
@@ -92,11 +93,12 @@ def keys_of(scope: Scope, body: bytes) -> tuple[int, ...]:
     keys: list[object] = [scope["path"]] if scope.get("path_params") else []
     if query:
         keys += query.split(b"&", MOST_KEYS)
+    numbers = [-abs(hash(key)) - 1 for key in keys]
     if body:
         with contextlib.suppress(ValueError, RecursionError):  # The app will say what is wrong.
             if isinstance(fields := json.loads(body), dict):
-                keys += [(name, repr(value)) for name, value in fields.items()]
-    return tuple([-abs(hash(key)) - 1 for key in keys[:MOST_KEYS]])
+                numbers += [Field(-abs(hash((k, repr(v)))) - 1) for k, v in fields.items()]
+    return tuple(numbers[:MOST_KEYS])
 
 
 @functools.lru_cache(256)

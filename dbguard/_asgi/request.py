@@ -14,7 +14,7 @@ from dbguard._asgi import responder
 from dbguard._asgi.answers import Answer, Held, marked, through
 from dbguard._asgi.callers import default_caller, is_secret, keys_of, number_of
 from dbguard._asgi.frameworks import REQUEST, Hook
-from dbguard._asgi.inbox import Inbox
+from dbguard._asgi.inbox import LARGEST_PEEKED, Inbox
 from dbguard._asgi.page import url_tag
 from dbguard._asgi.route import Route
 from dbguard._core.context import RequestContext, current
@@ -60,7 +60,7 @@ class HttpRequest(RequestContext):
     given: str | None = None
     """The caller's name according to `Guard(caller=)`, if that gave one."""
     body = b""
-    """The start of a JSON body, if the request had to queue at the door."""
+    """A small body, once the app or the door has read it."""
     refusal: Answer | None = None
     """The body of its 503, if a mounted app has its own."""
     _routed = _watched = False
@@ -80,7 +80,8 @@ class HttpRequest(RequestContext):
         self.task, self._receive, self._send = asyncio.current_task(), receive, send
         self.markable = scope["type"] == "http"
         try:
-            await app(scope, self.receive if scope.get("method") in SAFE else receive, self.send)
+            reads = scope.get("method") in SAFE
+            await app(scope, self.receive if reads else self._receive_body, self.send)
             if self._held is not None:
                 await self._held.release()
         except Exception as error:
@@ -227,6 +228,12 @@ class HttpRequest(RequestContext):
     async def receive(self) -> Message:
         self._inbox = self._inbox or Inbox(self._receive)
         return await self._inbox()
+
+    async def _receive_body(self) -> Message:
+        message = await self._receive()
+        if not self.body and len(body := message.get("body") or b"") <= LARGEST_PEEKED:
+            self.body = body
+        return message
 
     def watch_client(self) -> None:
         shared = self.tags is not None  # Other clients may be waiting for a page's load.

@@ -14,6 +14,10 @@ from dbguard._core.waiting import Parker
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 
 
+class Field(int):
+    """The key for a field of a request's body. A hold may begin before the body has come."""
+
+
 class Run(Protocol):
     """A job's run. Each check raises once the run has lost its right to use the database."""
 

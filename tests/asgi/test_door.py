@@ -6,7 +6,7 @@ from pathlib import Path
 
 import anyio.to_thread
 import pytest
-from fastapi import Depends
+from fastapi import Depends, Request
 
 import dbguard
 from dbguard._admission.gate import Gate
@@ -139,3 +139,31 @@ async def test_a_calm_request_makes_few_calls_at_the_gate(shop, clock):
     finally:
         sys.setprofile(None)
     assert 0 < len(calls) <= 14, calls
+
+
+@pytest.mark.parametrize("body_is_read", ["first", "never"])
+async def test_a_field_that_all_writes_share_is_not_blamed_for_one_slow_route(
+    site, clock, body_is_read
+):
+    seconds = {"/slow": 0.03, "/quick": 0.03}
+
+    async def write(request: Request):
+        if body_is_read == "first":
+            await request.json()
+        async with site.connect():
+            await asyncio.sleep(seconds[request.url.path])
+
+    async def timed(path):
+        began = clock()
+        await site.post(path, json={"currency": "EUR"})
+        return clock() - began
+
+    site.app.post("/slow")(write), site.app.post("/quick")(write)
+    slow, quick = [], []
+    for number in range(100):
+        seconds["/slow"] = 0.03 if number < 40 else 1.0
+        slow.append(asyncio.create_task(timed("/slow")))
+        quick.append(asyncio.create_task(timed("/quick")))
+        await asyncio.sleep(0.1)
+    assert max((await asyncio.gather(*quick))[60:]) < 0.3
+    await asyncio.gather(*slow)
