@@ -13,7 +13,7 @@ LOWEST := .venv-lowest
 find_python = "$$($(RUN) python tests/pythons.py $(1))"
 
 # The package may not have more lines than this. Lower it whenever the package shrinks.
-MOST_LINES := 25837
+MOST_LINES := 25984
 
 .PHONY: demo check test test-fastapi sweep test-all test-newest test-lowest test-drivers lint size \
 	servers bench
@@ -67,7 +67,7 @@ lint: size $(UV)
 	$(RUN) lint-imports --no-logo
 
 size:
-	@lines=$$(grep -ra --exclude-dir=__pycache__ '' dbguard | wc -l); \
+	@lines=$$(grep -ra --exclude-dir=__pycache__ '' dbguard pytest_dbguard.py | wc -l); \
 		echo "dbguard has $$lines lines, and MOST_LINES in the Makefile allows $(MOST_LINES)."; \
 		test $$lines -le $(MOST_LINES)
 

@@ -112,6 +112,7 @@ class Guard:
             registry=registry,
         )
         self._services = self._components.services
+        self._components.lifecycle.guard = self
         self.controls = Controls(self._components.controls)
         """Degrade a route, pause a job or switch the mode, while the app runs."""
         try:

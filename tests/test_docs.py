@@ -236,6 +236,7 @@ def test_testing(examples, run):
     tests = [each for name, each in vars(module).items() if name.startswith("test_")]
     assert tests
     for test in tests:
+        testing.reset(module.guard)  # As the fixture does, which has tests of its own.
         test()
 
 

@@ -35,7 +35,7 @@ def test_from_a_wheel(run, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
-    assert {name.partition("/")[0] for name in names} == {"dbguard"}
+    assert {name.partition("/")[0] for name in names} == {"dbguard", "pytest_dbguard.py"}
     assert {
         "dbguard/py.typed",
         "dbguard/_status/page.js",

@@ -7,7 +7,7 @@ of the errors in `CHANGED`, logs what is lost, and does without.
 import contextlib
 import inspect
 import sys
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -93,6 +93,14 @@ def move_outside(app: Any, middleware: Any, enter: Any, undo: contextlib.ExitSta
     vars(outer)["app"] = stack  # Lets other code follow `app` down the stack.
     undo.callback(_put_back, app, "middleware_stack", outer, stack)
     return stack
+
+
+def extend_schema(app: Any, extend: Callable[[Any], Any], undo: contextlib.ExitStack) -> None:
+    """Have a FastAPI app's `openapi()` call `extend` with the method that it had before."""
+    if isinstance(app, Starlette) and callable(openapi := getattr(app, "openapi", None)):
+        own, ours = vars(app).get("openapi"), partial(extend, openapi)
+        vars(app)["openapi"] = ours
+        undo.callback(_put_back, app, "openapi", ours, own)
 
 
 def each_route(routes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

@@ -10,9 +10,11 @@ from starlette.types import ASGIApp, Scope
 from dbguard._asgi import frameworks
 from dbguard._asgi.answers import Answer
 from dbguard._asgi.discovery import router_of
+from dbguard._asgi.openapi import with_refusals
 from dbguard._asgi.services import Services
 from dbguard._asgi.table import Table
 from dbguard._core.log import logger
+from dbguard._telemetry import sentry
 
 
 class Site:
@@ -44,6 +46,8 @@ class Site:
                     self._settle_in(scope, changes)
                     self.table = self.build()
                     if wanted:
+                        self._describe_refusals(scope, self.table, changes)
+                        sentry.install()
                         self._changes = changes.pop_all()
             if first:
                 self._started = True
@@ -94,6 +98,14 @@ class Site:
         # Nothing leads from a mounted app to the one that it is mounted in.
         if scope["type"] != "lifespan" and "router" in scope:
             self.outside = "of the app that this one is mounted in"
+
+    def _describe_refusals(self, scope: Scope, table: Table, changes: contextlib.ExitStack) -> None:
+        """Add the 503 to the OpenAPI schema of the app, and of those that are mounted in it."""
+        apps = {id(link): link for row in table.rows for link in row.route.links()}
+        if self.router is getattr(app := scope.get("app"), "router", None):
+            apps[id(app)] = app
+        for app in apps.values():
+            frameworks.extend_schema(app, with_refusals, changes)
 
     def _rebuild(self) -> None:
         with self._lock:

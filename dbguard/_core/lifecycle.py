@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 Step = Callable[[], object]
 
@@ -18,6 +19,7 @@ class Lifecycle:
     """The steps for each event in a guard's life, which run in the order they were added."""
 
     def __init__(self) -> None:
+        self.guard: Any = None
         self.on_start: list[Step] = []
         self.during_lifespan: list[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = []
         self.after_fork: list[Step] = []
@@ -48,6 +50,10 @@ class Lifecycle:
         self.closed = True
         for step in self.on_close:
             step()
+
+
+def open_guards() -> list[Any]:
+    return [each.guard for each in list(_alive) if each.guard and not each.closed]
 
 
 def _in_parent() -> None:
