@@ -1,19 +1,16 @@
 """The parts that report on a guard, wired together."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from dbguard._adapters.host_monitoring import FileArchive, FileReports
-from dbguard._adapters.redis.archive import RedisArchive
-from dbguard._adapters.redis.reports import RedisReports
-from dbguard._core.tags import digest
-from dbguard._monitoring.collector import Collector
-from dbguard._monitoring.diagnoser import Diagnoser
-from dbguard._monitoring.history import Archive, History
-from dbguard._monitoring.merging import merged
+from dbguard._monitoring import incidents, tables
+from dbguard._monitoring.fleet import Fleet
+from dbguard._monitoring.history import History
 from dbguard._monitoring.observer import Observer
-from dbguard._monitoring.serialization import dump, load
-from dbguard._monitoring.snapshot import Incident, Snapshot
+from dbguard._monitoring.reporter import Reporter
+from dbguard._monitoring.snapshot import Diagnosis, Estimate, Incident, Snapshot
 from dbguard._status.actions import Actions
 
 if TYPE_CHECKING:
@@ -26,50 +23,43 @@ LATEST_SHOWN = 5
 class Monitor:
     def __init__(self, parts: "Components") -> None:
         self._parts = parts
-        self._reports: FileReports | RedisReports
-        archive: Archive
-        if parts.redis is None:
-            self._reports = FileReports(parts.file_name, self._report)
-            archive = FileArchive(lambda: digest(f"{parts.name}\n{parts.identity.attached}"))
-        else:
-            self._reports = RedisReports(parts.redis, self._report)
-            archive = RedisArchive(parts.redis)
-        self._collector = Collector(
-            parts.name,
-            parts.time,
+        self._reporter = Reporter(
+            parts.clock,
             parts.engines.all,
             parts.cache,
             parts.job_runner,
             parts.controls,
-            parts.lanes,
             parts.metrics.outcomes,
-            parts.metrics.cached_outcomes,
         )
-        self._diagnoser = Diagnoser(
-            self._collector.gather,
-            lambda: parts.ledger(parts.file_name("diagnosis")),
-            parts.controls,
-            parts.clock,
-        )
-        self._history = History(archive, parts.time.unix)
-        self.observer = Observer(self._collector, self._diagnoser, self._history, self._reports)
+        self._fleet = Fleet(parts.store, parts.clock)
+        self._history = History(parts.store, parts.controls, parts.time.unix)
+        self.observer = Observer(self._reporter, self._fleet, self._history, parts.time, self._own)
         self.start, self.stop = self.observer.start, self.observer.stop
         self.running = self.observer.running
 
     def kind(self) -> str:
-        return self._diagnoser.last.kind
+        """The kind of the last diagnosis, for the metrics. A guard that is off raises no alert."""
+        verdict = self.observer.verdict
+        return "calm" if verdict is None or verdict.kind == "off" else verdict.kind
 
     def snapshot(self, *, fleet: bool = False) -> Snapshot:
-        if not fleet:
-            return self._collector.take(self._diagnoser.read(), self._history.all()[:LATEST_SHOWN])
-        reports, alive = self._reports.of_others()
-        others = [each for report in reports if (each := load(Snapshot, report))]
-        own = self._collector.take(self._diagnoser.read(), self.incidents()[:LATEST_SHOWN])
-        return merged([own, *others], alive)
+        others = self._fleet.snapshots() if fleet else []
+        if fleet:
+            if self._parts.redis is not None:
+                self._parts.redis.ask("PING")  # The controls come with the connection.
+            self._history.read()
+        own = self._own(self.observer.read()[0])
+        whole = tables.merged([own, *others]) if others else own
+        latest = self._history.all()[: -LATEST_SHOWN - 1 : -1]
+        return replace(whole, incidents=[record.incident(whole.at) for record in latest])
 
     def incidents(self) -> list[Incident]:
         self._history.read()
-        return self._history.all()
+        return [record.incident(self._parts.time.unix()) for record in self._history.all()[::-1]]
+
+    def estimate(self) -> Estimate:
+        self._history.read()
+        return incidents.estimate(self._history.all())
 
     def actions(self) -> Actions:
         parts = self._parts
@@ -78,12 +68,31 @@ class Monitor:
             partial(self.snapshot, fleet=True),
             parts.invalidate,
             parts.engines.end_session,
-            redis=parts.redis is not None,
+            redis=parts.store.remote,
         )
 
     def after_fork(self) -> None:
-        for part in (self._reports, self._collector, self._diagnoser, self._history, self.observer):
+        for part in (self._reporter, self._fleet, self._history, self.observer):
             part.after_fork()
 
-    def _report(self) -> bytes:
-        return dump(self._collector.take(self._diagnoser.read(), []))
+    def _own(self, diagnosis: Diagnosis) -> Snapshot:
+        parts, worker = self._parts, self._reporter.worker
+        engines, controls, now = parts.engines.all(), parts.controls.described(), parts.clock()
+        return Snapshot(
+            name=parts.name,
+            at=parts.time.unix(),
+            diagnosis=diagnosis,
+            mode=parts.flags.mode,
+            controls=list(controls),
+            workers=[worker],
+            workers_alive=1 + len(self._fleet.others),
+            engines=[tables.engine(each) for each in engines],
+            lanes=tables.lanes(engines, parts.lanes, parts.metrics.outcomes()),
+            holders=tables.holders(engines, worker, now),
+            statements=tables.statements(engines, now),
+            cache=tables.cache(parts.cache, parts.metrics.cached_outcomes()),
+            jobs=tables.jobs(parts.job_runner, now),
+            incidents=[],
+            use=self.observer.usage.by_second.copy(),
+            lifts={control: at for control, at in controls.items() if at < math.inf},
+        )

@@ -1,6 +1,7 @@
 """One engine's gate, which joins the forecast, the queue, reclaim, capacity and the breakers."""
 
 import math
+from collections import deque
 from collections.abc import Hashable
 from functools import partial
 from typing import Protocol
@@ -9,7 +10,7 @@ from dbguard._admission import reclaim, refusals
 from dbguard._admission.breaker import WINDOW, Breaker, State
 from dbguard._admission.capacity import Capacity
 from dbguard._admission.forecast import MEMORY
-from dbguard._admission.hold import LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
+from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
 from dbguard._admission.queue import Queue
 from dbguard._admission.room import Room
 from dbguard._core.errors import Reason
@@ -52,6 +53,8 @@ class Gate(Room):
         """When the next tick should run."""
         self.lanes: dict[LaneSpec, Lane] = {}
         self.breaker = Breaker(LASTING, partial(effects.breaker_changed, ""))
+        self.hindered: deque[Hold] = deque(maxlen=16 * BATCH)
+        """The holds that have lately waited for long or been refused, for monitoring to count."""
         self._effects = effects
         self._queue = Queue()
         self._capacity = Capacity(effects.budget_changed)
@@ -90,6 +93,8 @@ class Gate(Room):
             self._queue.remove(hold)
             self.demand.served.append(hold)
             hold.lane.moved_at = now
+            if now - hold.asked > LATE:
+                self.hindered.append(hold)
         hold.stage, hold.started, self.running[hold] = "running", now, None
         hold.lane.held += 1
 
@@ -357,6 +362,7 @@ class Gate(Room):
             self._count_failure(hold, str(hold.refusal), now)
         elif reason != "gone":
             lane.refused_at = now
+        self.hindered.append(hold)
         lane.would_refuse += self.observing
         lane.refused += not self.observing
         if hold.stage == "waiting" and not self.observing:

@@ -131,6 +131,9 @@ class Hold:
     line: Line | None = None
     """Where it stands in the queue."""
 
+    # What monitoring has counted of it.
+    counted = refusal_counted = False
+
     def __init__(self, lane: Lane, owner: int, asked: float) -> None:
         """`owner` is the request's number. A reference could keep a leaked session alive."""
         self.lane = lane

@@ -1,31 +1,31 @@
-"""What the guard is doing about a cause, and what the operator can do."""
+"""What the operator can do about a cause, and the sentences about locks and critical routes."""
 
 import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from dbguard._monitoring.evidence import EngineEvidence, Evidence
-from dbguard._monitoring.snapshot import Blocker, Diagnosis, Remedy
+from dbguard._monitoring.harm import WINDOW
+from dbguard._monitoring.snapshot import Blocker, Critical, Remedy
 from dbguard._monitoring.words import counted, duration, listed
 
-MOST_REMEDIES = 20
-"""The most commands that one diagnosis lists."""
 REMEDY_MINUTES = 15
 """A suggested `degrade` lifts itself after this long, so that a forgotten one does no harm."""
 
-_ADVICE = {
+ADVICE = {
     "slow-sql": "Make the statement quicker, or give it a deadline.",
     "idle": "Close the session before the slow call.",
     "leak": "Close the session that this line opens. Restart the workers to get the others back.",
     "avalanche": "It passes as the keys are loaded. A job can keep them warm.",
     "job": "Make the job quicker, or its period longer.",
-    "caller": "The other callers are served first. Ask this one to slow down, or shut it out.",
+    "caller": "Ask this caller to slow down, or shut it out.",
     "hot-spot": "Hold the row for less time, or spread the writes over several rows.",
     "busy-process": "Add workers or processors, or move the heavy code off the event loop.",
     "unreachable": "See to the database. Do not restart the app, which would lose its cache.",
     "saturated": "No control helps. Stop the other load, or see to the server.",
-    "traffic": "Enlarge the pool, or cache the route.",
+    "traffic": "Enlarge the pool, or cache the busiest routes.",
+    "degraded": "Lift that when you can.",
 }
+CONTAINED = "Nothing needs doing now, since all other requests are being served."
+OBSERVING = "It only observes, and holds nothing back. `dbguard mode enforce` lets it act."
 
 
 def remedy(action: str, target: str) -> Remedy:
@@ -37,55 +37,40 @@ def remedy(action: str, target: str) -> Remedy:
     return Remedy(action, target, 60 * REMEDY_MINUTES, shlex.join(words))
 
 
-def with_advice(diagnosis: Diagnosis, remedies: Iterable[Remedy] = ()) -> Diagnosis:
-    """Add the advice for the diagnosis's kind, and each of `remedies` once."""
-    distinct = list({each.command: each for each in remedies}.values())
-    return replace(diagnosis, advice=_ADVICE[diagnosis.kind], remedies=distinct[:MOST_REMEDIES])
-
-
-def for_lock(diagnosis: Diagnosis, blocker: Blocker, hidden: str) -> Diagnosis:
-    """Add the advice for a lock. `hidden` says what the app's role needs to see its holder."""
-    if blocker.session is None or blocker.transaction is None:
-        return replace(diagnosis, advice=f"End the transaction that holds the lock. {hidden}")
-    return replace(
-        diagnosis,
-        advice="Have its owner commit, or end the session, which rolls its transaction back.",
-        remedies=[remedy("cancel", str(blocker.session))],
-    )
-
-
 def holder(blocker: Blocker, lane: str | None) -> str:
     """Say who holds a lock. `lane` is given if the session is one of the app's own."""
     if blocker.session is None:
-        return "The app's role cannot see who holds it."
+        return "The server does not tell the app's role who holds it."
     who = [f"of {lane}"] if lane else [blocker.application, blocker.user and f"user {blocker.user}"]
     age = None if blocker.age is None else f"open for {duration(blocker.age)}"
     details = ", ".join(filter(None, [*who, blocker.state, age]))
-    verb = "is held by" if blocker.certain else "is probably held by"
-    return f"It {verb} session {blocker.session}{f' ({details})' if details else ''}."
+    return f"It is held by session {blocker.session}{f' ({details})' if details else ''}."
 
 
-def doing(diagnosis: Diagnosis, parts: Sequence[tuple[Evidence, EngineEvidence]]) -> str:
-    """Say what the guard is doing. `parts` has each worker with its view of the database."""
-    engines = [engine for _, engine in parts]
-    capacity, said = sum(engine.capacity for engine in engines), []
-    if diagnosis.kind == "unreachable":
-        other = "is refused at once" if any(e.unreachable for e in engines) else "waits"
-        return f"Protected routes give their stale copy or fallback. Other work {other}."
-    budgets = [engine.budget for engine in engines if engine.budget is not None]
-    allowed = min([sum(engine.allowed for engine in engines), *budgets])
-    if allowed < capacity and diagnosis.kind != "traffic":
-        said.append(f"It limits slow work to {allowed} of {capacity} connections.")
-    if reserve := sum(engine.reserve for engine in engines):
-        said.append(f"It keeps {reserve} for critical routes.")
-    if waiting := sum(engine.waiting for engine in engines):
-        said.append(f"It has {counted(waiting, 'request')} waiting.")
-    if rate := sum(sum(worker.turned_away.values()) for worker, _ in parts):
-        said.append(
-            f"It gives {counted(max(1, rate), 'request')} a second a stale copy, a fallback or 503."
-        )
-    if open_ := sorted({name for e in engines for name, lane in e.lanes.items() if lane.open}):
-        said.append(f"The breaker of {listed(open_)} is open, so slow requests there do not queue.")
-    if in_pool := sum(engine.in_pool for engine in engines):
-        said.append(f"The pool itself has {in_pool} waiting, let through in observe mode.")
-    return " ".join(said)
+def critical(parts: Sequence[Critical]) -> Critical:
+    """Add up the figures of several workers, and put the result into words."""
+    if all(part.state == "none" for part in parts):
+        return Critical()
+    served, refused, failed, late = (
+        sum(getattr(part, name) for part in parts)
+        for name in ("served", "refused", "failed", "late")
+    )
+    degraded = sorted({name for part in parts for name in part.degraded})
+    total = Critical("served", "", served, refused, failed, late, degraded)
+    figures = [f"{counted(served, 'request')} answered"]
+    figures += [f"{n} {how}" for n, how in ((refused, "refused"), (failed, "failed")) if n]
+    account = f"{listed(figures)} in the last {WINDOW:.0f} s"
+    account += f", with {late} waiting for over 1 s" * bool(late)
+    if degraded:
+        total.state = "down"
+        total.sentence = f"An operator has degraded {listed(degraded)}: {account}."
+    elif refused or failed or late:
+        total.state = "partly" if served else "down"
+        how = "served only in part" if served else "not being served"
+        total.sentence = f"Critical routes are {how}: {account}."
+    elif served:
+        total.sentence = f"Critical routes are being served: {account}."
+    else:
+        total.state = "idle"
+        total.sentence = f"Critical routes have had no request in the last {WINDOW:.0f} s."
+    return total

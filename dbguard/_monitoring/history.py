@@ -1,152 +1,151 @@
-"""The fleet's list of incidents."""
+"""Records this worker's part of each incident, and keeps the fleet's list of them."""
 
 import math
 import secrets
 import threading
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections import Counter
+from collections.abc import Callable
 
+from dbguard._admission.hold import LASTING
 from dbguard._core.log import logger
 from dbguard._monitoring import incidents
-from dbguard._monitoring.evidence import Evidence
-from dbguard._monitoring.incidents import ENDS_AFTER, SETTLES, Record
+from dbguard._monitoring.active_controls import ActiveControls
+from dbguard._monitoring.harm import Item
+from dbguard._monitoring.incidents import ENDS_AFTER, KEPT_FOR, SETTLES, Record
 from dbguard._monitoring.serialization import dump, load
-from dbguard._monitoring.snapshot import Diagnosis, Event, Incident
-from dbguard._monitoring.steady import answer_of
+from dbguard._monitoring.snapshot import Diagnosis, Event
 from dbguard._monitoring.words import counted, duration
+from dbguard._shared.store import Store
 
+BOARD = "incidents"
 SAVE_EVERY = 1.0
-"""Seconds between saves of the open incident, which is all that a killed worker loses."""
-
-
-class Archive(Protocol):
-    """Where the records outlast the workers. Both methods block."""
-
-    def read(self) -> dict[str, bytes] | None:
-        """Return every record by its key, or None while the archive cannot be reached."""
-
-    def write(self, changes: Mapping[str, bytes]) -> bool:
-        """Store records, or remove those with an empty text. Return whether that worked."""
+"""Seconds between saves of the open record, which is all that a killed worker loses."""
 
 
 class History:
-    """Only the worker that leads the diagnosis writes, so the fleet has one list."""
+    """`read`, `save` and `forget` may block briefly."""
 
-    def __init__(self, archive: Archive, unix: Callable[[], float]) -> None:
-        self._archive, self._unix = archive, unix
-        self._records: list[Record] = []
+    def __init__(self, store: Store, controls: ActiveControls, unix: Callable[[], float]) -> None:
+        self._store, self._controls, self._unix = store, controls, unix
+        self._records: dict[str, Record] = {}
         self.after_fork()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self.open: Record | None = None
-        self._key, self._in_force = "", set[str]()
+        self._key, self._in_force, self._saved_at = "", set[str](), -math.inf
         self._logged: tuple[str, str | None] | None = None
-        self._saved_at, self._untidy = -math.inf, False
 
-    def all(self) -> list[Incident]:
-        """Return the incidents, the latest first, without reading the archive again."""
+    def all(self) -> list[Record]:
+        """Return one record for each incident, the oldest first, without reading the store."""
         with self._lock:
-            own = [self.open] if self.open else []
-            records = self._records[:-1] + incidents.merged(self._records[-1:] + own)
-        return [record.incident(self._unix()) for record in reversed(records)]
+            return incidents.kept(incidents.joined(self._records), self._unix())
 
-    def read(self) -> dict[str, Record] | None:
-        if (texts := self._archive.read()) is None:
-            return None
-        stored = {key: record for key, text in texts.items() if (record := load(Record, text))}
-        self._take(*stored.values())
-        return stored
+    def read(self) -> dict[str, bytes]:
+        stored = {key: x.value for key, x in (self._store.read(BOARD).wait() or {}).items()}
+        found = {key: record for key, text in stored.items() if (record := load(Record, text))}
+        with self._lock:
+            # This worker's copies stand in for what the store has lost, or has yet to get.
+            self._records |= found | ({self._key: self.open} if self.open else {})
+        return {key: stored[key] for key in found}
 
     def forget(self) -> None:
-        self._archive.write(dict.fromkeys(self._archive.read() or (), b""))
-        self._records = []
+        self._store.post(BOARD, dict.fromkeys(self.read())).wait()
+        self._records = {}
         self.after_fork()
 
     def follow(
-        self, diagnosis: Diagnosis, evidence: Mapping[str, Evidence], controls: list[str]
+        self, diagnosis: Diagnosis, harm: Counter[Item], worker: str, *, trouble: bool
     ) -> None:
-        """Open, extend or close the incident. `evidence` is empty while another worker leads."""
+        """Open, extend or close this worker's record."""
         now, record = self._unix(), self.open
-        if record is not None and (not evidence or now - record.until > ENDS_AFTER):
-            self._close(record, ended=bool(evidence))
+        if record is not None and now - record.until > ENDS_AFTER:
+            self._close(record)
+        if trouble and self.open is None:
+            self._tidy()  # A worker that is killed never gets to close its record.
+            self._key, self._logged, self._in_force = secrets.token_hex(8), None, set()
+            self.open = Record(now, now, worker)
+        if (record := self.open) is None:
+            return
         with self._lock:
-            if evidence and is_incident(diagnosis):
-                self.open = self.open or self._begin(next(iter(evidence.values())).worker, now)
-                self.open.extend(diagnosis, evidence, now)
-            if (record := self.open) is not None:
-                self._note_controls(record, evidence, set(controls), now)
-        if record is not None and now - record.causes[-1].at >= SETTLES:
-            self._log(record)
-        if not 0 <= now - self._saved_at < SAVE_EVERY:
-            self.save()
+            self._records[self._key] = record
+            if trouble:
+                record.extend(diagnosis, now)
+            record.count(harm, observing=self._controls.flags.mode == "observe")
+            controls, events = set(self._controls.described()), self._controls.recent_actions()
+            events += [Event(now, f"In force: {each}") for each in controls - self._in_force]
+            events += [Event(now, f"Lifted: {each}") for each in self._in_force - controls]
+            self._in_force = controls
+            if events:
+                record.add(Record(record.at, record.until, "", controls=events))
 
-    def save(self) -> None:
-        if self._untidy:
-            self._tidy()
+    @property
+    def is_recent(self) -> bool:
+        """Whether requests that end now may still have been harmed by the incident."""
+        return self.open is not None and self._unix() - self.open.until < 2 * LASTING
+
+    @property
+    def is_due(self) -> bool:
+        return self.open is not None and not 0 <= self._unix() - self._saved_at < SAVE_EVERY
+
+    def save(self, evidence: Record | None = None) -> None:
+        """Store the open record, with the holders and statements of `evidence`."""
         if (record := self.open) is not None:
-            self._archive.write({self._key: dump(record)})
-        self._saved_at = self._unix()
+            with self._lock:
+                if evidence is not None:
+                    record.add(evidence)
+                text, self._saved_at = dump(record), self._unix()
+            self._store.post(BOARD, {self._key: text}, KEPT_FOR)
 
-    def _begin(self, worker: str, now: float) -> Record:
-        self._key, self._logged, self._in_force = secrets.token_hex(8), None, set()
-        self._untidy = True  # Tidy now too, since a worker that is killed never gets to close.
-        return Record(now, now, worker)
+    def log(self) -> None:
+        """Log the present cause once, when it has settled."""
+        if (record := self.open) is None or record.until - record.causes[-1].at < SETTLES:
+            return
+        found = record.causes[-1].diagnosis
+        if self._logged != (found.kind, found.culprit):
+            began = "Shedding began" if record.causes[-1].refused else "An incident began"
+            lines = [f"{'The cause has changed' if self._logged else began}. {found.sentence}"]
+            self._logged = found.kind, found.culprit
+            if found.statement:
+                lines.append(f"  At {found.line or 'an unknown line'}: {found.statement}")
+            lines += [f"  The guard: {found.doing}"] * bool(found.doing)
+            lines += [
+                f"  {x.lane} has held a connection for {duration(x.age)}, {x.sql_share:.0%} in "
+                f"SQL, taken at {x.taken_at or 'an unknown line'}: {x.statement or 'idle'}"
+                for x in record.holders
+            ]
+            logger.warning("%s", "\n".join(lines))
 
-    def _note_controls(
-        self, record: Record, evidence: Mapping[str, Evidence], controls: set[str], now: float
-    ) -> None:
-        events = [action for each in evidence.values() for action in each.actions]
-        events += [Event(now, f"In force: {each}") for each in controls - self._in_force]
-        events += [Event(now, f"Lifted: {each}") for each in self._in_force - controls]
-        self._in_force = controls
-        record.add(Record(record.at, record.until, "", controls=events))
-
-    def _close(self, record: Record, *, ended: bool) -> None:
-        self._take(record)
-        self.open, self._untidy, self._saved_at = None, True, -math.inf
-        if ended:
-            self._log(record)
-            whole = self._records[-1]
-            line = "Incident %s is over, after %s. %s had no real answer."
-            refused = counted(sum(whole.refused.values()), "request")
-            logger.warning(line, whole.id, duration(whole.until - whole.at), refused)
-
-    def _take(self, *records: Record) -> None:
-        with self._lock:
-            known = incidents.merged([*self._records, *records])
-            self._records = incidents.kept(known, self._unix())
+    def _close(self, record: Record) -> None:
+        self.save()
+        self.open = None
+        self._tidy()
+        if self._logged:
+            whole = next((x for x in reversed(self.all()) if x.at <= record.at), record)
+            harm = whole.incident(self._unix())
+            logger.warning(
+                "Incident %s is over, after %s. %s had no real answer, and %d were late.",
+                whole.id,
+                duration(whole.until - whole.at),
+                counted(sum(harm.refused.values()), "request"),
+                sum(harm.late.values()),
+            )
 
     def _tidy(self) -> None:
-        """Leave one record for each incident that is kept, also if the archive has lost some."""
-        if (stored := self.read()) is not None:
-            wanted = {record.id: record for record in self._records}
-            changes = {k: dump(r) for k, r in wanted.items() if stored.get(k) != r}
-            changes |= dict.fromkeys(stored.keys() - wanted.keys(), b"")
-            self._untidy = bool(changes) and not self._archive.write(changes)
-
-    def _log(self, record: Record) -> None:
-        diagnosis = record.causes[-1].diagnosis
-        if self._logged != (answer := answer_of(diagnosis)):
-            began = "Shedding began" if record.refused else "An incident began"
-            event = "The cause has changed" if self._logged else began
-            self._logged = answer
-            logger.warning("%s. %s", event, "\n".join(_lines(diagnosis, record)))
-
-
-def is_incident(diagnosis: Diagnosis) -> bool:
-    """A degraded route is no incident unless it is critical, since it may stay so for weeks."""
-    return diagnosis.kind not in ("calm", "degraded") or bool(diagnosis.critical.degraded)
-
-
-def _lines(diagnosis: Diagnosis, record: Record) -> list[str]:
-    lines = [diagnosis.sentence]
-    if diagnosis.statement:
-        lines.append(f"  At {diagnosis.line or 'an unknown line'}: {diagnosis.statement}")
-    if diagnosis.doing:
-        lines.append(f"  The guard: {diagnosis.doing}")
-    return lines + [
-        f"  {h.lane} has held a connection for {duration(h.age)}, {h.sql_share:.0%} in SQL, "
-        f"taken at {h.taken_at or 'an unknown line'}: {h.statement or 'idle'}"
-        for h in record.holders
-    ]
+        """Store one record in place of the parts of each past incident, and drop the oldest."""
+        stored, settled = self.read(), self._unix() - 2 * ENDS_AFTER
+        wanted: dict[str, Record] = {}
+        for record in self.all():
+            if record.until < settled:
+                record.parts = sorted({*record.parts, record.id})
+                wanted[record.id] = record
+            else:  # Some worker may still add to its part.
+                wanted |= {key: self._records[key] for key in record.parts if key in self._records}
+        with self._lock:
+            self._records = wanted
+        texts = {key: dump(x) for key, x in wanted.items() if key not in stored or key == x.id}
+        changed = {key: text for key, text in texts.items() if text != stored.get(key)}
+        if changed or stored.keys() - wanted.keys():
+            self._store.post(
+                BOARD, {**dict.fromkeys(stored.keys() - wanted.keys()), **changed}, KEPT_FOR
+            )

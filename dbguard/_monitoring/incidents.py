@@ -1,13 +1,22 @@
-"""The record of an overload, and which records are kept."""
+"""The record of an incident. Each worker keeps its own, and whoever reads them joins them."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from dbguard._monitoring.evidence import Evidence
-from dbguard._monitoring.snapshot import Cause, Diagnosis, Event, Holder, Incident, Statement
-from dbguard._monitoring.steady import answer_of
+from dbguard._monitoring.harm import TURNED_AWAY, Item
+from dbguard._monitoring.snapshot import (
+    Cause,
+    Change,
+    Diagnosis,
+    Estimate,
+    Event,
+    Holder,
+    Incident,
+    Statement,
+)
+from dbguard._monitoring.tables import added
 
 ENDS_AFTER = 10.0
 """An incident ends after this many seconds without trouble."""
@@ -15,107 +24,170 @@ SETTLES = 1.0
 """A cause that is replaced within this many seconds was only a first guess, and is dropped."""
 DESCRIBED = 3.0
 """Seconds for which a new cause's description is updated. Later the guard has blunted it."""
-MOST_CAUSES, MOST_CONTROLS, MOST_WORKERS, SHOWN = 20, 50, 1000, 5
+MOST_CAUSES, MOST_CONTROLS, MOST_CHANGES, SHOWN = 20, 50, 100, 5
 """These bound a record's size, however long it lasts. `SHOWN` is for holders and statements."""
 LATEST, LARGEST, KEPT_FOR = 10, 40, 90 * 86_400
 """The latest incidents are kept, and the largest of the last 90 days, so small ones evict none."""
+_COUNTS = ("held_back", "refused", "cancelled", "late")
 
 
 @dataclass(slots=True)
 class Record:
-    """What one worker has seen of an incident while it led the fleet. Times are Unix times."""
+    """Times are Unix times. Fields may be added, but those that are here must stay readable."""
 
     at: float
     until: float
     worker: str
     causes: list[Cause] = field(default_factory=list)
-    totals: dict[str, dict[str, tuple[int, int]]] = field(default_factory=dict)
-    """By worker and tier, the running count of refusals before the incident and at its end.
-
-    Unlike differences, such pairs can be merged without counting any refusal twice.
-    """
     controls: list[Event] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    """What `enforce` would have changed while the mode was `observe`."""
+    parts: list[str] = field(default_factory=list)
+    """The keys of the records that were joined into this one."""
+    totals: dict[str, dict[str, tuple[int, int]]] = field(default_factory=dict)
+    """How 0.4.0 stored refusals: by worker and tier, a running count at the start and the end."""
 
     @property
     def id(self) -> str:
         return time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.at))
 
-    @property
-    def refused(self) -> dict[str, int]:
-        counts = Counter[str]()
-        for tiers in self.totals.values():
-            counts.update({tier: after - before for tier, (before, after) in tiers.items()})
-        return dict(+counts)
-
-    def extend(self, diagnosis: Diagnosis, evidence: Mapping[str, Evidence], now: float) -> None:
+    def extend(self, diagnosis: Diagnosis, now: float) -> None:
         """Note that the incident still goes on `now`, with this cause."""
         causes, self.until = self.causes, now
-        changed = causes and answer_of(causes[-1].diagnosis) != answer_of(diagnosis)
-        began = causes.pop().at if changed and causes[-1].until - causes[-1].at < SETTLES else now
-        if not causes or answer_of(causes[-1].diagnosis) != answer_of(diagnosis):
-            causes.append(Cause(began, now, diagnosis))
-        elif now - causes[-1].at < DESCRIBED:
+        if not causes or _answer(causes[-1]) != (diagnosis.kind, diagnosis.culprit):
+            if not causes or causes[-1].until - causes[-1].at >= SETTLES:
+                causes.append(Cause(now, now, diagnosis))
+            causes[-1].diagnosis = diagnosis
+        elif now - causes[-1].at < DESCRIBED and diagnosis.advice:  # One that has passed has none.
             causes[-1].diagnosis = diagnosis
         causes[-1].until = now
-        for worker, each in evidence.items():
-            totals = {worker: each.refused} if each.refused else {}
-            self.add(Record(now, now, "", [], totals, [], each.holders, each.statements))
+        self.causes = _in_turn(causes)
+
+    def count(self, items: Counter[Item], *, observing: bool) -> None:
+        """Put this harm down to the present cause."""
+        cause = self.causes[-1]
+        for item, count in items.items():
+            if item.outcome in (*TURNED_AWAY, "failed"):
+                cause.refused = added([cause.refused, {item.tier.value: count}])
+            elif item.what in ("late", "slow", "held_back") and item.blamed is None:
+                cause.late = added([cause.late, {item.tier.value: count}])
+        if observing:
+            self.changes = _changes([*self.changes, *changes_in(items)])
 
     def add(self, other: "Record") -> None:
-        """Merge `other` into this record. Adding the same one twice changes nothing."""
         self.at, self.until = min(self.at, other.at), max(self.until, other.until)
-        self.causes = _joined([*self.causes, *other.causes])
-        for worker, tiers in other.totals.items():
-            if worker in self.totals or len(self.totals) < MOST_WORKERS:
-                own = self.totals.setdefault(worker, {})
-                for tier, span in tiers.items():
-                    both = (*span, *own.get(tier, ()))
-                    own[tier] = min(both), max(both)
-        events = {(event.at, event.text): event for event in [*self.controls, *other.controls]}
-        self.controls = [events[key] for key in sorted(events)][-MOST_CONTROLS:]
+        self.causes = _in_turn([*self.causes, *other.causes])
+        self.controls = _once([*self.controls, *other.controls])
+        self.changes = _changes([*self.changes, *other.changes])
         holders = sorted([*self.holders, *other.holders], key=lambda holder: holder.age)
         oldest = {(h.lane, h.statement, h.taken_at): h for h in holders}.values()
         self.holders = sorted(oldest, key=lambda holder: -holder.age)[:SHOWN]
         statements = sorted([*self.statements, *other.statements], key=lambda each: each.seconds)
         costliest = {each.fingerprint: each for each in statements}.values()
         self.statements = sorted(costliest, key=lambda each: -each.seconds)[:SHOWN]
+        for worker, tiers in other.totals.items():
+            own = self.totals.setdefault(worker, {})
+            for tier, span in tiers.items():
+                own[tier] = min(*span, *own.get(tier, ())), max(*span, *own.get(tier, ()))
 
     def incident(self, now: float) -> Incident:
         longest = max(self.causes, key=lambda cause: cause.until - cause.at)
         ended = self.until if now - self.until > ENDS_AFTER else None
-        details = self.causes, self.refused, self.controls, self.holders, self.statements
+        former = [
+            {x: b - a for x, (a, b) in tiers.items() if b > a} for tiers in self.totals.values()
+        ]
+        refused = added([*former, *(cause.refused for cause in self.causes)])
+        late = added([cause.late for cause in self.causes])
+        details = self.causes, refused, self.controls, self.holders, self.statements, late
         return Incident(self.id, self.at, ended, self.worker, longest.diagnosis, *details)
 
 
-def merged(records: Iterable[Record]) -> list[Record]:
-    """Join the records that successive leaders made of each incident, and sort the oldest first."""
+def joined(records: Mapping[str, Record]) -> list[Record]:
+    """Make one record of each incident, the oldest first. `records` are by key."""
+    absorbed = {part for key, each in records.items() for part in each.parts if part != key}
     found: list[Record] = []
-    for record in sorted((each for each in records if each.causes), key=lambda each: each.at):
-        if not found or record.at - found[-1].until > ENDS_AFTER:
-            found.append(Record(record.at, record.until, record.worker))
-        found[-1].add(record)
+    for key, record in sorted(records.items(), key=lambda item: item[1].at):
+        if record.causes and key not in absorbed:
+            if not found or record.at - found[-1].until > ENDS_AFTER:
+                found.append(Record(record.at, record.until, record.worker))
+            found[-1].add(record)
+            found[-1].parts = sorted({*found[-1].parts, *record.parts, key})
     return found
 
 
 def kept(records: list[Record], now: float) -> list[Record]:
-    """Choose the latest records and the largest others. Size is refusals plus seconds."""
-    earlier = [record for record in records[:-LATEST] if now - record.until < KEPT_FOR]
-    earlier.sort(key=lambda record: sum(record.refused.values()) + record.until - record.at)
+    """Choose the latest records and the largest others. Size is requests harmed plus seconds."""
+
+    def size(record: Record) -> float:
+        whole = record.incident(now)
+        return sum(whole.refused.values()) + sum(whole.late.values()) + record.until - record.at
+
+    earlier = sorted((x for x in records[:-LATEST] if now - x.until < KEPT_FOR), key=size)
     return sorted([*earlier[-LARGEST:], *records[-LATEST:]], key=lambda record: record.at)
 
 
-def _joined(causes: list[Cause]) -> list[Cause]:
-    """Join equal causes that are adjacent or overlap. If too many remain, drop the shortest."""
+def estimate(records: Sequence[Record]) -> Estimate:
+    observed = [record for record in records if record.changes]
+    changes = _changes(change for record in observed for change in record.changes)
+    seconds = sum(record.until - record.at for record in observed)
+    return Estimate(observed[0].at if observed else None, len(observed), seconds, changes)
+
+
+def changes_in(items: Counter[Item]) -> list[Change]:
+    return [
+        Change(item.lane, caller, *(count * (item.what == name) for name in _COUNTS))
+        for item, count in items.items()
+        if item.what in _COUNTS
+        for caller in [item.blamed.name if item.blamed and item.blamed.kind == "caller" else None]
+    ]
+
+
+def _changes(rows: Iterable[Change]) -> list[Change]:
+    """One row for each route and caller, the largest first. The smallest share a row."""
+    counts: dict[tuple[str, str | None], Counter[str]] = {}
+    for row in rows:
+        sums = counts.setdefault((row.route, row.caller), Counter())
+        sums.update({name: getattr(row, name) for name in _COUNTS})
+    others = counts.pop(("(others)", None), Counter())
+    largest = sorted(counts.items(), key=lambda item: -item[1].total())
+    others = sum((sums for _, sums in largest[MOST_CHANGES:]), others)
+    found = [Change(route, caller, **sums) for (route, caller), sums in largest[:MOST_CHANGES]]
+    return [*found, Change("(others)", None, **others)] if others else found
+
+
+def _answer(cause: Cause) -> tuple[str, str | None]:
+    return cause.diagnosis.kind, cause.diagnosis.culprit
+
+
+def _in_turn(causes: list[Cause]) -> list[Cause]:
+    """Join equal causes that are adjacent or overlap. If too many remain, join the shortest too."""
+
+    def join(cause: Cause, other: Cause) -> None:
+        cause.until = max(cause.until, other.until)
+        cause.refused = added([cause.refused, other.refused])
+        cause.late = added([cause.late, other.late])
+
     found: list[Cause] = []
     for cause in sorted(causes, key=lambda cause: cause.at):
-        answer = answer_of(cause.diagnosis)
-        alike = [each for each in found if answer_of(each.diagnosis) == answer]
+        alike = [each for each in found if _answer(each) == _answer(cause)]
         if alike and (alike[-1] is found[-1] or cause.at <= alike[-1].until):
-            alike[-1].until = max(alike[-1].until, cause.until)
+            join(alike[-1], cause)
         else:
             found.append(replace(cause))
     while len(found) > MOST_CAUSES:
-        found.remove(min(found[:-1], key=lambda cause: cause.until - cause.at))
+        at = min(range(1, len(found) - 1), key=lambda n: found[n].until - found[n].at)
+        join(found[at - 1], found.pop(at))
     return found
+
+
+def _once(events: list[Event]) -> list[Event]:
+    """Every worker notes that a control is set or lifted. Keep the first to do so."""
+    found, last = [], dict[object, str]()
+    for event in sorted(events, key=lambda event: event.at):
+        subject = event.text.partition(": ")[2] or event.at
+        if last.get(subject) != event.text:
+            last[subject] = event.text
+            found.append(event)
+    return found[-MOST_CONTROLS:]

@@ -5,7 +5,7 @@ import math
 from dbguard._core.log import logger
 from dbguard._core.shape import Shape
 from dbguard._monitoring.fingerprints import fingerprint
-from dbguard._monitoring.gates import GateSnapshot, GuardedEngine
+from dbguard._monitoring.holds import GuardedEngine
 from dbguard._monitoring.words import duration
 
 PERIOD = 60.0
@@ -20,14 +20,14 @@ class SlowLog:
         self._period_began = -math.inf
         self._logged: set[str] = set()
 
-    def look(self, engine: GuardedEngine, gate: GateSnapshot, now: float) -> None:
+    def look(self, engine: GuardedEngine, now: float) -> None:
         while engine.stats.slow:
             shape, lane, took = engine.stats.slow.popleft()
             self._log(shape, engine.dialect, f"{lane.spec.name} took {duration(took)}", now)
-        for hold in gate.holds:
-            if hold.running is not None and hold.running_for >= STILL_RUNNING:
-                event = f"{hold.lane.name} has run for {duration(hold.running_for)}"
-                self._log(hold.running, engine.dialect, event, now)
+        for permit in engine.admission.permits():
+            if (running := permit.running) and now - permit.began >= STILL_RUNNING:
+                event = f"{permit.lane.spec.name} has run for {duration(now - permit.began)}"
+                self._log(running, engine.dialect, event, now)
 
     def _log(self, shape: Shape, dialect: str, event: str, now: float) -> None:
         if now - self._period_began >= PERIOD:

@@ -18,6 +18,7 @@ Kind = Literal[
     "saturated",
     "traffic",
     "degraded",
+    "off",
 ]
 
 
@@ -63,7 +64,9 @@ class Diagnosis:
     advice: str = ""
     remedies: list[Remedy] = field(default_factory=list)
     workers: int = 0
-    """How many workers' evidence went into it."""
+    """How many workers' reports went into it."""
+    contained: bool = False
+    """The culprit harms hardly any other request, so nothing needs doing."""
 
 
 @dataclass(slots=True)
@@ -204,6 +207,9 @@ class Cause:
     at: float
     until: float
     diagnosis: Diagnosis
+    refused: dict[str, int] = field(default_factory=dict)
+    late: dict[str, int] = field(default_factory=dict)
+    """By tier, its harm: the requests that got no real answer, and those that were late."""
 
 
 @dataclass(slots=True)
@@ -228,6 +234,8 @@ class Incident:
     controls: list[Event]
     holders: list[Holder]
     statements: list[Statement]
+    late: dict[str, int] = field(default_factory=dict)
+    """By tier, the requests that were late, whether or not their clients waited."""
 
 
 @dataclass(slots=True)
@@ -253,3 +261,26 @@ class Snapshot:
     """For each recent second, the connections that the busiest lanes held on average."""
     lifts: dict[str, float] = field(default_factory=dict)
     """When each of `controls` lifts itself, if it does."""
+
+
+@dataclass(slots=True)
+class Change:
+    """What `enforce` would have done to the requests of one route, or of one caller on it."""
+
+    route: str
+    caller: str | None
+    held_back: int = 0
+    refused: int = 0
+    cancelled: int = 0
+    late: int = 0
+    """Innocent requests that had to wait, and that it would have let go first."""
+
+
+@dataclass(slots=True)
+class Estimate:
+    """What `enforce` would have changed in the incidents that were only observed."""
+
+    since: float | None
+    incidents: int
+    seconds: float
+    changes: list[Change]

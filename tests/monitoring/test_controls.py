@@ -122,7 +122,7 @@ class TestFleet:
     @pytest.fixture
     def new(self, new_guard, redis_server, monkeypatch):
         monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
-        monkeypatch.setattr("dbguard._adapters.redis.reports.ANSWERED_WITHIN", 20.0)
+        monkeypatch.setattr("dbguard._monitoring.fleet.ANSWERED_WITHIN", 20.0)
 
         def new(*engines):
             guard = new_guard(*engines, redis=redis_server.url())
@@ -165,7 +165,9 @@ class TestFleet:
 
     async def test_a_snapshot_covers_every_worker(self, new, sync_engine):
         engines = [sync_engine(), sync_engine()]
-        one, _ = map(new, engines)
+        one, other = map(new, engines)
+        await asyncio.to_thread(other._components.monitor.observer.look)
+        other._components.monitor.start()
         with engines[0].connect() as here, engines[1].connect() as there:
             here.execute(ONE), there.execute(ONE)
             seen = await asyncio.to_thread(one.snapshot, fleet=True)

@@ -102,9 +102,9 @@ async def test_the_fleet_has_one_list(new_worker, store):
     ] * 2
 
 
-def record(at, seconds, refused=0, culprit="a", worker="w"):
-    causes = [Cause(at, at + seconds, Diagnosis("idle", "", culprit))]
-    return incidents.Record(at, at + seconds, "", causes, {worker: {"normal": (0, refused)}})
+def record(at, seconds, refused=0, culprit="a"):
+    cause = Cause(at, at + seconds, Diagnosis("idle", "", culprit), {"normal": refused})
+    return incidents.Record(at, at + seconds, "", [cause])
 
 
 def test_blips_do_not_push_a_large_incident_out():
@@ -122,13 +122,15 @@ def test_blips_do_not_push_a_large_incident_out():
             st.integers(0, 20),
             st.integers(0, 9),
             st.sampled_from("abc"),
-            st.sampled_from("vw"),
         )
     )
 )
-def test_merging_again_changes_nothing_and_incidents_never_overlap(records):
-    before = copy.deepcopy(records)
-    once = incidents.merged(records)
-    assert incidents.merged([*once, *records]) == once
-    assert records == before
+def test_joining_counts_each_part_once_and_incidents_never_overlap(records):
+    parts = {f"part {number}": each for number, each in enumerate(records)}
+    before, once = copy.deepcopy(parts), incidents.joined(parts)
+    again = incidents.joined({**parts, **{each.id: each for each in once}})
+    assert [each.incident(0) for each in again] == [each.incident(0) for each in once]
+    refused = sum(each.incident(0).refused["normal"] for each in once)
+    assert refused == sum(each.causes[0].refused["normal"] for each in records)
+    assert parts == before
     assert all(b.at - a.until > incidents.ENDS_AFTER for a, b in pairwise(once))

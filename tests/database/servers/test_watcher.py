@@ -2,16 +2,12 @@
 
 import asyncio
 import contextlib
-from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
 
 from dbguard._database import drivers as driver_table
-from dbguard._database.hooks import hooks_of
 from dbguard._database.servers.kinds import BY_DIALECT
-from dbguard._monitoring.gates import snapshot_of
-from dbguard._monitoring.sampler import Sampler
 from tests.database.servers.test_deadlines import route
 from tests.drivers import POSTGRESQL
 from tests.support import held, until
@@ -113,23 +109,6 @@ async def test_long_statements_of_the_apps_role_are_counted_whoever_has_sent_the
     everything = asyncio.gather(shop.read(), *theirs)
     await until(lambda: (seen := inside(shop)) and (seen.own_slow, seen.others_active) == (4, 0))
     await everything
-
-
-@two_kinds
-async def test_the_apps_statements_stay_its_own_for_as_long_as_the_answer_stands(
-    open_shop, server, driver
-):
-    nap = "SELECT pg_sleep(2)" if driver in POSTGRESQL else "SELECT SLEEP(2)"
-    (shop := open_shop(server.url(driver))).page(nap)
-    reads = asyncio.gather(*(shop.read() for _ in range(3)))
-    await until(lambda: (seen := inside(shop)) and seen.own_slow == 3)
-    hooks = hooks_of(getattr(shop.engine, "sync_engine", shop.engine))
-    busy, sampler = snapshot_of(hooks, idle_lanes=False), Sampler(hooks.dialect)
-    await reads
-    gates = [busy] * 4 + [replace(busy, lanes=[])] * 4 + [replace(busy, lanes=[], inside=None)] * 24
-    looks = [sampler.look(gate, set(), {}, 0, n / 4) for n, gate in enumerate(gates)]
-    assert max(look.unclaimed - look.sent for look in looks) == 0
-    assert (looks[3].sent, looks[-1].sent) == (3, 0)
 
 
 @two_kinds

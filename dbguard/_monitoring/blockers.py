@@ -1,0 +1,23 @@
+"""Follows the root of a lock queue from one look into the server to the next."""
+
+from dbguard._monitoring.report import Load
+from dbguard._monitoring.snapshot import Inside
+
+
+class Blockers:
+    def __init__(self) -> None:
+        self._last: Inside | None = None
+        self._root: tuple[int | None, str | None] | None = None
+        self._since = self._until = 0.0
+        self._takes_turns = False
+
+    def follow(self, inside: Inside | None, load: Load, now: float) -> None:
+        """Add to `load` what the server said last. The same answer may be given many times."""
+        if inside is not self._last:
+            first = inside.blockers[0] if inside and inside.blockers else None
+            root = None if first is None else (first.session, first.transaction)
+            if root != self._root:
+                self._since, self._takes_turns = now, bool(root and self._root)
+            self._last, self._root, self._until = inside, root, now
+        load.inside, load.takes_turns = inside, self._takes_turns
+        load.blocked_for = self._until - self._since if self._root else 0.0

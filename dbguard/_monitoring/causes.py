@@ -1,0 +1,300 @@
+"""Each cause that the reports about one database bear out, in words."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dbguard._admission.hold import LASTING
+from dbguard._core.lag import TURNS_PER_HOLD
+from dbguard._jobs.job import LANE_PREFIX
+from dbguard._monitoring import advice
+from dbguard._monitoring.forecasts import SLOWED, SPAN
+from dbguard._monitoring.report import Report, Subject, Work
+from dbguard._monitoring.snapshot import Blocker, Diagnosis, Kind, Remedy
+from dbguard._monitoring.words import counted, duration, listed
+
+KEY_EXPLAINS, ROUTES_EXPLAIN = 1 / 4, 1 / 2
+"""The least share of all demand that is put down to a blamed key, and to slow routes."""
+WIDER = 1.5
+"""A statement or a line is named instead of a route if it explains this many times as much."""
+MANY_KEYS = 8
+"""A cached lane that loads this many keys at once is in an avalanche, and not just slow."""
+STUCK, STUCK_IF_OWN = 0.3, 2.0
+"""Seconds for which one transaction must block others before it is named as a lock's holder.
+
+The app's own transactions get longer, since they may only be taking turns on a hot row.
+"""
+_ACTIVITIES: dict[str, tuple[Kind, str]] = {
+    "sql": ("slow-sql", "runs slow SQL"),
+    "idle": ("idle", "holds connections idle, outside SQL"),
+    "leak": ("leak", "leaks connections"),
+}
+
+
+class Rank(enum.IntEnum):
+    """Where two causes are true, the earlier one explains the later."""
+
+    UNREACHABLE = enum.auto()
+    LOCK = enum.auto()
+    PASSED = enum.auto()
+    SERVER_FULL = enum.auto()
+    KEY = enum.auto()
+    ROW = enum.auto()
+    OTHER_PROGRAM = enum.auto()
+    STATEMENT = enum.auto()
+    ROUTE = enum.auto()
+    PROCESS = enum.auto()
+    SERVER_SLOW = enum.auto()
+    TRAFFIC = enum.auto()
+    JOB = enum.auto()
+    DEGRADED = enum.auto()
+    CALM = enum.auto()
+
+
+@dataclass(slots=True)
+class Finding:
+    rank: Rank
+    diagnosis: Diagnosis
+    share: float = 1.0
+    least: float = 0.0
+    """How much it explains, and how much it must."""
+    lanes: list[str] | None = None
+    """If the guard can contain it, the lanes whose own requests then still suffer."""
+    passing: bool = False
+    """The trouble seems to be over, so this may stand, but is no news."""
+
+    @property
+    def answer(self) -> tuple[Kind, str | None]:
+        return self.diagnosis.kind, self.diagnosis.culprit
+
+
+class Database:
+    """What all workers know about one database."""
+
+    def __init__(self, name: str, reports: Sequence[Report]) -> None:
+        self._name, self._title, self._reports = name, f'Database "{name}"', reports
+        self._loads = loads = [x for each in reports for x in each.loads if x.engine == name]
+        self._capacity = sum(load.capacity for load in loads)
+        self._demand = max(sum(load.demand for load in loads), 1e-9)
+        parts = defaultdict[Subject, list[Work]](list)
+        for work in (work for load in loads for work in load.works):
+            parts[work.subject].append(work)
+        self._works = sorted(map(_together, parts.values()), key=lambda work: -work.demand)
+        self._seen = max(loads, key=lambda load: (load.inside is not None, load.blocked_for))
+
+    def findings(self, *, busy: bool) -> Iterator[Finding]:
+        """`busy` says that a worker's event loop runs late, which its gate may not notice."""
+        loads, inside = self._loads, self._seen.inside
+        causes = [load.unreachable for load in loads]
+        causes += [] if any(load.fills_pooler for load in loads) else [x.silent for x in loads]
+        if cause := next(filter(None, causes), None):
+            found = Diagnosis("unreachable", cause, self._name)
+            found.doing = "Protected routes give their stale copy or fallback."
+            yield Finding(Rank.UNREACHABLE, found)
+        troubled = busy or any(load.recent or load.full for load in loads)
+        found_ = list(self._blockers(troubled=troubled))
+        if troubled:
+            passing = not (busy or any(load.pressed or load.full for load in loads))
+            found_ += [replace(x, passing=passing) for x in (*self._server(), *self._culprits())]
+        for finding in found_:
+            finding.diagnosis.doing = self._doing(finding)
+            if inside and inside.hidden and finding.diagnosis.kind in ("lock", "saturated"):
+                said = finding.diagnosis.advice or advice.ADVICE[finding.diagnosis.kind]
+                finding.diagnosis.advice = f"{said} {inside.hidden}"
+            yield finding
+
+    def _blockers(self, *, troubled: bool) -> Iterator[Finding]:
+        """Blame a lock's holder, or a hot row if the app's own sessions take turns holding it."""
+        seen, in_sql = self._seen, [x for x in self._works if x.doing.statement and x.longest]
+        if not (seen.inside and seen.inside.blockers and in_sql):
+            return
+        blocker = seen.inside.blockers[0]
+        share = blocker.own_waiting / max(1, seen.inside.own_active)
+        sessions = {n: whose for load in self._loads for n, whose in load.sessions.items()}
+        lane, taken_at = sessions.get(blocker.session or 0, (None, None))
+        if seen.blocked_for >= (STUCK_IF_OWN if lane else STUCK):
+            urgent = blocker.own_waiting > 1 or any(each.critical.late for each in self._reports)
+            if troubled or (urgent and blocker.longest_wait > LASTING):
+                found = _located(self._lock(blocker, lane), in_sql[0])
+                yield Finding(Rank.LOCK, replace(found, taken_at=taken_at), share, 1 / 3)
+        elif troubled and seen.takes_turns and not blocker.user:
+            finding = self._hot(in_sql[0], "one row")
+            yield replace(finding, rank=Rank.ROW, share=share, least=1 / 3)
+
+    def _lock(self, blocker: Blocker, lane: str | None) -> Diagnosis:
+        table = f" on {blocker.table}" if blocker.table else ""
+        sentence = (
+            f"A lock{table} has {counted(blocker.waiting, 'session')} waiting, for up to "
+            f"{duration(blocker.longest_wait)}. {advice.holder(blocker, lane)}"
+        )
+        session = None if blocker.session is None else f"session {blocker.session}"
+        found = Diagnosis("lock", sentence, lane or session or blocker.table or self._name)
+        if blocker.session is None or blocker.transaction is None:
+            return replace(found, advice="End the transaction that holds the lock.")
+        found.advice = (
+            "Have its owner commit, or end the session, which rolls its transaction back."
+        )
+        return replace(found, remedies=[advice.remedy("cancel", str(blocker.session))])
+
+    def _server(self) -> Iterator[Finding]:
+        """Blame the server if it is full, loaded by another program, or slow as a whole."""
+        loads, inside, title = self._loads, self._seen.inside, self._title
+        pressed = [load for load in loads if load.pressed]
+        if any(load.full for load in loads) or any(x.capacity < x.size for x in pressed):
+            sentence = (
+                f"{title} allows no more connections: the app has {self._capacity} of the "
+                f"{sum(load.size for load in loads)} that its pools may open."
+            )
+            yield Finding(Rank.SERVER_FULL, Diagnosis("saturated", sentence, self._name))
+        slowdown = max(load.slowdown for load in loads)
+        if not (slowdown >= SLOWED or any(load.delayed or load.stalled for load in loads)):
+            return
+        if inside and inside.others_active > 1:
+            named = [name for x in inside.programs if (name := x.application or x.user)]
+            sentence = (
+                f"{title} is loaded by {listed(named) or 'another program'}, which keeps "
+                f"{counted(inside.others_active, 'session')} busy."
+            )
+            found = Diagnosis("saturated", sentence, next(iter(named), self._name))
+            own = sum(work.held for work in self._works if work.slow)
+            yield Finding(Rank.OTHER_PROGRAM, found, inside.others_active / max(1, own), 1)
+        if pressed:
+            how = f"most routes take {slowdown:.1f} times as long as usual"
+            how = how if slowdown >= SLOWED else "even quick statements are late"
+            found = Diagnosis("saturated", f"{title} is slow as a whole: {how}.", self._name)
+            yield Finding(Rank.SERVER_SLOW, found)
+
+    def _culprits(self) -> Iterator[Finding]:
+        """Blame the caller, field, statement or route whose slow work asks for the most."""
+        # In a busy process, a hold is long just from waiting for its turns on the loop.
+        excused = TURNS_PER_HOLD * max(each.lag for each in self._reports)
+        slow = [x for x in self._works if x.slow and (x.doing.blocks_loop or x.longest >= excused)]
+        routes = [work for work in slow if work.subject.kind == "route"]
+        for work in slow:
+            finding = self._blame(work)
+            finding.share, finding.least = work.demand / self._demand, KEY_EXPLAINS
+            if work.subject.kind == "route":  # Several routes may have turned slow together.
+                peers = [x for x in routes if x is work or (x.raised and work.raised)]
+                together = sum(each.demand for each in peers) / self._demand
+                finding.share = together * work.demand / max(peers[0].demand, 1e-9)
+                finding.least = ROUTES_EXPLAIN
+            yield finding
+        if routes and (place := _place(routes[0])):
+            alike = [work for work in routes if _place(work) == place]
+            whole, noun = _together(alike), "statement" if routes[0].doing.statement else "line"
+            if len(alike) > 1 and whole.demand > ROUTES_EXPLAIN * self._demand:
+                finding = self._slow(whole, f"One {noun} of {listed(whole.lanes)}", place)
+                share = whole.demand / routes[0].demand
+                yield replace(finding, rank=Rank.STATEMENT, share=share, least=WIDER)
+        if any(load.pressed for load in self._loads):
+            yield Finding(Rank.TRAFFIC, self._traffic())
+
+    def _blame(self, work: Work) -> Finding:
+        kind, name = work.subject
+        if kind == "field":
+            return self._hot(work, "one URL, or one value of a field")
+        if kind == "caller":
+            sentence = f"Caller {name} {self._holds(work)}, in {listed(work.lanes)}."
+            found = _located(Diagnosis("caller", sentence, name), work)
+            found.remedies = [advice.remedy("degrade-caller", name)]
+            return Finding(Rank.KEY, found, lanes=[])
+        finding = self._slow(work, _as_subject(name), name)
+        found, keys = finding.diagnosis, sum(each.loading.get(name, 0) for each in self._reports)
+        if job := next((each.jobs[name] for each in self._reports if name in each.jobs), None):
+            found.kind = "job"
+            found.sentence = f"{_as_subject(name)} {self._holds(work)}: {_has_taken(*job)}."
+        elif keys >= MANY_KEYS and found.kind != "leak":
+            found.kind = "avalanche"
+            found.sentence = (
+                f"{name} has {keys} or more cache keys to load at once. It {self._holds(work)}."
+            )
+        return finding
+
+    def _slow(self, work: Work, subject: str, culprit: str) -> Finding:
+        kind, does = _ACTIVITIES[work.doing.activity]
+        does = "is slow" if culprit == work.doing.statement else does
+        if subject == "background":
+            workers = [
+                each.worker
+                for each in self._reports
+                if any(x.subject == work.subject for load in each.loads for x in load.works)
+            ]
+            subject = f"Background work in {listed(sorted(workers))}"
+        found = _located(
+            Diagnosis(kind, f"{subject} {does}. It {self._holds(work)}.", culprit), work
+        )
+        known = {lane: x for each in self._reports for lane, x in each.remedies.items()}
+        remedies = {known[lane].command: known[lane] for lane in work.lanes if lane in known}
+        found.remedies = list(remedies.values())
+        return Finding(Rank.ROUTE, found, lanes=None if kind == "leak" else work.lanes)
+
+    def _hot(self, work: Work, spot: str) -> Finding:
+        lane = work.lanes[0]
+        sentence = f"Requests to {lane} queue for {spot}, which {self._holds(work)}."
+        return Finding(Rank.KEY, _located(Diagnosis("hot-spot", sentence, lane), work), lanes=[])
+
+    def _traffic(self) -> Diagnosis:
+        sentence = (
+            f"{self._title} gets more work than the pool can do, and no part of it is to blame."
+        )
+        if self._demand < self._capacity / 2:
+            sentence = f"Requests are being refused, but nothing is slow in {self._title} now."
+        elif self._works:
+            top = self._works[0]
+            sentence += f" {listed(top.lanes)} asks for the most, and {self._holds(top)}."
+        return Diagnosis("traffic", sentence.replace("in Database", "in database"), self._name)
+
+    def _holds(self, work: Work) -> str:
+        holds = f"holds {work.held} of {counted(self._capacity, 'connection')}"
+        if work.held:
+            holds += f", for up to {duration(work.longest)} each"
+        return holds + f", and would take {work.demand:.0f}" * (work.demand > work.held + 2)
+
+    def _doing(self, finding: Finding) -> str:
+        said = []
+        if finding.lanes is not None and any(load.waiting for load in self._loads):
+            said.append("It makes that work take turns, and lets other requests go first.")
+        if reserve := sum(load.reserve for load in self._loads):
+            said.append(f"It keeps {counted(reserve, 'connection')} for critical routes.")
+        if waiting := sum(load.waiting for load in self._loads):
+            said.append(f"It has {counted(waiting, 'request')} waiting.")
+        if count := sum(sum(each.turned_away.values()) for each in self._reports):
+            rate = counted(max(1, count / SPAN), "request")
+            said.append(f"It gives {rate} a second a stale copy, a fallback or 503.")
+        return " ".join(said)
+
+
+def of_job(lane: str, took: float, every: float, remedies: Mapping[str, Remedy]) -> Finding:
+    sentence = f"{_as_subject(lane)} is overrunning: {_has_taken(took, every)}."
+    found = Diagnosis("job", sentence, lane, remedies=[remedies[lane]] if lane in remedies else [])
+    return Finding(Rank.JOB, found)
+
+
+def _together(works: list[Work]) -> Work:
+    return replace(
+        max(works, key=lambda work: (work.slow, work.demand)),
+        lanes=sorted({lane for work in works for lane in work.lanes}),
+        demand=sum(work.demand for work in works),
+        held=sum(work.held for work in works),
+        longest=max(work.longest for work in works),
+    )
+
+
+def _located(diagnosis: Diagnosis, work: Work) -> Diagnosis:
+    doing = work.doing
+    return replace(diagnosis, statement=doing.statement, line=doing.line, taken_at=doing.taken_at)
+
+
+def _place(work: Work) -> str | None:
+    return work.doing.statement if work.doing.activity == "sql" else work.doing.taken_at
+
+
+def _as_subject(lane: str) -> str:
+    """Write a lane's name at the start of a sentence."""
+    return lane[0].upper() + lane[1:] if lane.startswith(LANE_PREFIX) else lane
+
+
+def _has_taken(took: float, every: float | None) -> str:
+    period = "" if every is None else f", with a period of {duration(every)}"
+    return f"a run has taken {duration(took)}{period}"
