@@ -1,21 +1,13 @@
 """The parts of a guard, wired together."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
 from prometheus_client import CollectorRegistry
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.files import FileLease
-from dbguard._adapters.host import Host
 from dbguard._adapters.ledger_file import FileLedger
-from dbguard._adapters.redis.controls import RedisControls
-from dbguard._adapters.redis.filters import RedisFilter
-from dbguard._adapters.redis.invalidations import RedisInvalidations
-from dbguard._adapters.redis.jobs import RedisLease
-from dbguard._adapters.redis.ledger import RedisLedger
-from dbguard._adapters.redis.store import START_UP_WAIT, RedisStore
 from dbguard._asgi.callers import Callers
 from dbguard._asgi.services import Services
 from dbguard._cache.cache import Cache
@@ -23,8 +15,7 @@ from dbguard._cache.caching import Caching
 from dbguard._cache.filter.known_keys import KnownKeys
 from dbguard._cache.invalidation import Invalidations, Receipt
 from dbguard._core.clock import Clock
-from dbguard._core.flags import SECRET, Mode, RuntimeFlags
-from dbguard._core.ledger import SharedLedger
+from dbguard._core.flags import Mode, RuntimeFlags
 from dbguard._core.lifecycle import Lifecycle
 from dbguard._core.log import logger
 from dbguard._core.policy import Tier
@@ -36,15 +27,16 @@ from dbguard._database.columns import Column
 from dbguard._database.engines import Engines
 from dbguard._database.sessions import Sessions
 from dbguard._fleet_identity import FleetIdentity
-from dbguard._jobs.lease import Lease
+from dbguard._jobs.lease import Lease, board_of
 from dbguard._jobs.runner import JobRunner
 from dbguard._lanes.block import LaneServices
 from dbguard._lanes.names import Names
 from dbguard._monitor import Monitor
 from dbguard._monitoring.active_controls import ActiveControls
 from dbguard._monitoring.catalog import LaneCatalog
+from dbguard._shared.host import former
 from dbguard._shared.host.store import HostStore
-from dbguard._shared.redis import store as on_redis
+from dbguard._shared.redis.store import RedisStore
 from dbguard._shared.store import Store
 from dbguard._telemetry.prometheus.metrics import Metrics
 
@@ -74,38 +66,27 @@ class Components:
         self.lanes = LaneCatalog(deadline, lambda: self.engines.first_door())
         self.identity = identity = FleetIdentity(given_name, first)
         self.name = name = identity.name
+        self.store = store = self._open_store(redis, redis_bytes)
+        flags.refresh = store.catch_up
         self.engines = Engines(
             clock,
             flags,
             lambda *change: self.metrics.breaker_changed(*change),
             lambda: self.invalidations.committed(),
             lambda: self.monitor.start(),
-            self.ledger,
+            lambda database: FileLedger(digest(f"{name}\n{database}")),
         )
-        self.redis = None
-        if redis is not None:
-            report = partial(self.engines.reporter("redis"), "")
-            self.redis = RedisStore(
-                redis, name, redis_bytes, clock, report, identity.claimed, identity.reader
-            )
-        self.store: Store
-        if redis is None:
-            self.store = HostStore(redis_bytes, identity.file_names)
-        else:
-            self.store = on_redis.RedisStore(
-                redis, name, redis_bytes, lambda *_: None, identity.claimed
-            )
         self.cache = Cache(
             cache_bytes,
             clock,
-            self.redis,
+            store,
+            identity.reader if store.remote else identity.host_reader,
             self.engines.sheds,
             lambda tags: self.invalidations.announce(tags),
         )
-        self._choose_fleet()
         databases = Sessions(self.engines.held)
         self.invalidations: Invalidations = Invalidations(
-            self.cache.store, clock, self.engines.held, self._publish
+            store, self.cache.store, clock, self.engines.held, self.engines.install
         )
         self.caching = Caching(self.cache, databases, flags)
         self.job_runner = JobRunner(
@@ -143,22 +124,20 @@ class Components:
         self.rules.watchers.append(self._divide)
         self._plan_lifecycle()
 
-    def _choose_fleet(self) -> None:
-        """Pick how this worker reaches the others: through Redis, or through this host's files."""
-        self._shared_tags: Host | RedisInvalidations
-        self._shared_controls: Host | RedisControls
-        secret = {SECRET: self.flags.secret}
-        if self.redis is None:
-            self._shared_tags = self._shared_controls = Host(self.file_name, self.cache, secret)
-            self.flags.refresh = self._shared_controls.refresh
-        else:
-            self._shared_tags = RedisInvalidations(self.redis, self.cache)
-            self._shared_controls = RedisControls(self.redis, secret)
+    def _open_store(self, redis: Any, bound: int) -> Store:
+        if redis is None:
+            host = HostStore(bound, self.identity.file_names)
+            self.identity.on_change = host.renamed
+            return host
+        reporter = cache(lambda: self.engines.reporter("redis"))
+        return RedisStore(
+            redis, self.name, bound, lambda *change: reporter()("", *change), self.identity.claimed
+        )
 
     def _wire_monitoring(self) -> None:
         self.controls: ActiveControls = ActiveControls(
             self.flags,
-            self._shared_controls,
+            self.store,
             self.lanes,
             lambda: [*chain(*self.services.targets.values())],
             self.job_runner.jobs,
@@ -170,26 +149,22 @@ class Components:
         self, name: str, select: object, every: float, engine: Engine | None
     ) -> KnownKeys:
         column = Column(select, lambda: engine or self.engines.first())
-        shared = None if self.redis is None else RedisFilter(self.redis, f"filter\n{name}", every)
-        kept = self.caching.known_keys(name, column, every, shared)
-        if shared is not None:
-            shared.follow(kept.take)
-        return KnownKeys(kept)
+        return KnownKeys(self.caching.known_keys(name, column, every))
 
     async def confirm(self, receipt: Receipt, parker: Parker) -> None:
         """Wait for the workers to have an invalidation, and raise in a script if they do not."""
-        sent, shared = await receipt.wait(parker), self._shared_tags
+        sent, shared = await receipt.wait(parker), self.store
         if self.services.targets:  # An app lives on to repeat it, and must not fail with Redis.
             return
-        if self.redis is not None and not sent:
+        if isinstance(shared, RedisStore) and not sent:
             raise ConnectionError(
-                self.redis.conflict
+                shared.conflict
                 or "Redis is unavailable, so no worker has heard of this invalidation."
             )
         # A guard without an engine may still have loaded entries of its own.
         loaded = any(source.wanted for source in list(self.cache.sources))
         nameless = not (self.identity.database() or self.identity.named or loaded)
-        if isinstance(shared, Host) and (not sent or (nameless and shared.alone)):
+        if isinstance(shared, HostStore) and (not sent or (nameless and shared.file.alone)):
             raise ConnectionError(
                 "No worker has heard of this invalidation. Without Redis, workers are found in "
                 "dbguard's folder by their database, so pass the app's engine to Guard(...)."
@@ -198,73 +173,51 @@ class Components:
     def invalidate(self, tag: str) -> tuple[bool, bool]:
         """Return whether any entry was known to have `tag`, and whether the fleet has heard."""
         (hashed,) = digests([tag])
-        known = self.cache.store.has_tag(hashed) or self._shared_controls.knows_tag(hashed)
+        known = self.invalidations.knows(hashed)
         receipt = self.invalidations.invalidate((hashed,), False)
         return known, run_blocking(receipt.wait(ThreadParker()))
 
-    def _publish(self, tags: tuple[str, ...]) -> Receipt:
-        self.engines.install()  # Even a guard that is off must see the commit that may follow.
-        return self._shared_tags.publish(tags)
-
-    def file_name(self, of: str = "") -> str:
-        """Tell this app's files from those of others. In Redis, the key prefix does that."""
-        return of if self.redis else digest(f"{self.name}\n{self.identity.database()}{of}")
-
     def _plan_lifecycle(self) -> None:
-        life, redis = self.lifecycle, self.redis
+        life, store = self.lifecycle, self.store
         life.on_start += [self._check_identity, self._divide, self.monitor.start]
         life.on_close += [self.monitor.stop, self.caching.close]
         parts: list[Any] = [
             self.engines,
             self.caching,
             self.metrics,
-            redis,
-            self.store,
-            self._shared_tags,
-            self._shared_controls,
+            store,
             self.monitor,
             self.job_runner,
             self.controls,
             self.lane_services,
         ]
-        life.after_fork += [part.after_fork for part in parts if part is not None]
-        if redis is not None:
-            life.on_start.append(lambda: redis.connection.start())  # It brings the controls.
-            life.during_lifespan.append(redis.connected)
-            life.on_exit(self._shared_tags.close)  # A script's last commands may still be unsent.
-        else:
-            life.on_close.append(self._shared_tags.close)
+        life.after_fork += [part.after_fork for part in parts]
+        if isinstance(store, RedisStore):
+            life.on_start.append(lambda: store.link.start())  # It brings the controls.
+            life.during_lifespan.append(store.connected)
         life.during_lifespan += [
             self.metrics.running,
             self.monitor.running,
             self.caching.running,
             self.job_runner.running,
         ]
-        life.on_close += [
-            self.metrics.publish,
-            self.engines.close,
-            self.metrics.close,
-            self.store.close,
-        ]
-
-    def ledger(self, database: str) -> SharedLedger:
-        if self.redis is None:
-            return FileLedger(digest(f"{self.name}\n{database}"))
-        return RedisLedger(self.redis, database)
+        life.on_close += [self.metrics.publish, self.engines.close, self.metrics.close]
+        if store.remote:
+            life.on_exit(store.close)  # A script's last commands may still be unsent.
+        else:
+            life.on_close.append(store.close)
 
     def _lease(self, job: str) -> Lease:
         self.engines.install()  # Even a guard that is off keeps a run that must end from the pool.
-        if self.redis is None:
-            return FileLease(
-                lambda: digest(f"{self.name}\n{self.identity.database()}\n{job}"),
-                digest(f"{self.name}\n{self.identity.former}\n{job}"),
-                f"job {job}",
-                self.clock,
-            )
-        return RedisLease(self.redis, digest(job), self.clock)
+        if self.store.remote:
+            return Lease(self.store, job, lambda: f"{board_of(job)}:lease", dict, self.clock)
+        names = partial(self.identity.job_names, job)
+        return Lease(
+            self.store, job, lambda: names()[0], lambda: former.schedule(names()), self.clock
+        )
 
     def _check_identity(self) -> None:
-        if self.redis or self.job_runner.jobs or any(x.tagged for x in self.cache.sources):
+        if self.store.remote or self.job_runner.jobs or any(x.tagged for x in self.cache.sources):
             self.identity.check()
 
     def _job_called(self) -> None:
@@ -291,6 +244,5 @@ class Components:
                 "critical() and protect() apply to nothing here, since this process has no "
                 "GuardMiddleware. Give a lane its tier with guard.lane(name, tier=...)."
             )
-        if self.redis is not None and parker is not None:
-            # The controls arrive with the connection, and one of them may degrade this lane.
-            await self.redis.connection.tried.wait(parker, START_UP_WAIT)
+        if isinstance(self.store, RedisStore) and parker is not None:
+            await self.store.started(parker)  # One of the controls may degrade this lane.

@@ -1,11 +1,12 @@
 """Tells this app's shared state from that of other apps on the same host or the same Redis."""
 
 import secrets
+from collections.abc import Callable
 
 from sqlalchemy.engine import Engine
 
 from dbguard._core.tags import digest
-from dbguard._database.identity import identity_of, only_engine, reader_of
+from dbguard._database.identity import identity_of, key_of, only_engine, reader_of
 
 
 class FleetIdentity:
@@ -19,8 +20,9 @@ class FleetIdentity:
         self.former = identity_of(first, exact=False) if first else ""
         """The database as the first release wrote it."""
         self.adopting = self._searched = False
+        self.on_change: Callable[[], object] = bool
         self._database = ""
-        self._reader = secrets.token_hex(8)
+        self._reader = self._host_reader = secrets.token_hex(8)
         """Until a database is known, no other guard is taken to see the same rows."""
         if first is not None:
             self.attach(first)
@@ -45,6 +47,14 @@ class FleetIdentity:
         """What tells this app's files from those of others, and what did so for its incidents."""
         return [digest(f"{self.name}\n{each}") for each in (self.database(), self.attached)]
 
+    def job_names(self, job: str) -> list[str]:
+        """The name of a job's lock on a host, and another that its schedule may once have had."""
+        return [digest(f"{self.name}\n{each}\n{job}") for each in (self.database(), self.former)]
+
+    def host_reader(self) -> bytes:
+        """`reader` for a host's file. Nobody has asked to share that, so a name counts for less."""
+        return self._host_reader.encode()
+
     def reader(self) -> bytes:
         """Keeps the entries of guards apart that see different rows of one database."""
         known = self.claimed() or (self.adopting and not self.named)
@@ -62,3 +72,5 @@ class FleetIdentity:
     def _adopt(self, engine: Engine) -> None:
         if not self._database:
             self._reader, self._database = reader_of(engine)[:16], identity_of(engine)
+            self._host_reader = digest(self._reader + key_of(engine))[:16]
+            self.on_change()

@@ -45,8 +45,6 @@ class Monitor:
     def snapshot(self, *, fleet: bool = False) -> Snapshot:
         others = self._fleet.snapshots() if fleet else []
         if fleet:
-            if self._parts.redis is not None:
-                self._parts.redis.ask("PING")  # The controls come with the connection.
             self._history.read()
         own = self._own(self.observer.read()[0])
         whole = tables.merged([own, *others]) if others else own

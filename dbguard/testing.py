@@ -20,10 +20,12 @@ _SETTLES_WITHIN = 15.0
 @contextlib.contextmanager
 def degraded(guard: Guard, *patterns: str) -> Iterator[None]:
     """Have these routes answer without the app: from the cache, else the fallback, else 503."""
+    controls = guard._components.controls
     with contextlib.ExitStack() as restoring:
         for pattern in patterns:
-            guard.controls.degrade(pattern)
-            restoring.callback(guard.controls.restore, pattern)
+            name = controls.to_degrade(pattern, None, controls.lanes.named_tiers())
+            controls.impose_here(name)
+            restoring.callback(controls.lift_here, name)
         yield
 
 
@@ -59,8 +61,6 @@ def advance(guard: Guard, seconds: Duration) -> None:
     """Move the guard's time on, so that entries expire, breakers probe and jobs fall due."""
     by = settings.seconds("seconds", seconds, zero=True)
     guard._components.time.ahead += by
-    if (shared := guard._components.redis) is not None:
-        shared.age(by)
 
 
 def reset(guard: Guard) -> None:
@@ -70,8 +70,7 @@ def reset(guard: Guard) -> None:
     for job in components.job_runner.jobs.values():
         job.lease.forget()
         job.counts.clear()
-    if components.redis is not None:
-        components.redis.forget_entries()
+    components.store.clear()
     components.cache.store.clear()
     advance(guard, _SETTLES_WITHIN)
     for hooks in components.engines.all():

@@ -9,8 +9,6 @@ class Clock:
     def __init__(self, virtual_time=None):
         self.skipped = 0.0
         self.stopped_at = None
-        self.listeners = []
-        """Each is called with the seconds of every skip."""
         self._virtual_time = virtual_time
         self._read = virtual_time.read if virtual_time else time.monotonic
 
@@ -23,7 +21,5 @@ class Clock:
 
     def skip(self, seconds):
         self.skipped += seconds
-        for listener in self.listeners:
-            listener(seconds)
         if self._virtual_time:
             self._virtual_time.skip(seconds)

@@ -19,7 +19,7 @@ from tests.clock import Clock
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, TESTED, TYPICAL, DriverShop
 from tests.install_servers import advice, missing_packages
 from tests.servers import MariaDB, PgBouncer, PostgreSQL, Redis, Server
-from tests.support import Shop, Style, age_entries
+from tests.support import Shop, Style
 from tests.virtual_time import VirtualTime
 
 SERVER_FIXTURES = {"postgresql", "mariadb", "shared_redis", "redis_server"}
@@ -242,11 +242,9 @@ def store(request, monkeypatch):
     if request.param == "local":
         return {}
     # On a busy test machine a slow answer is no outage.
-    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
     server = request.getfixturevalue("shared_redis")
     server.execute("FLUSHALL")
-    clock = request.getfixturevalue("clock")
-    clock.listeners.append(lambda seconds: age_entries(server, seconds))
     return {"redis": server.url()}
 
 

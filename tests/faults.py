@@ -14,8 +14,8 @@ import sqlalchemy as sa
 from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard
-from dbguard._adapters.redis import jobs
 from dbguard._database.hooks import hooks_of
+from dbguard._jobs import lease
 from tests.support import age_entries, gate_of, until
 
 DEGRADED = ("stale", "fallback", "refused")
@@ -68,13 +68,13 @@ async def orders_locked(site):
 
 async def redis_killed(site):
     async with broken(site.redis.kill, site.redis.start):
-        await until(lambda: site.guard._components.redis.connection.away)
+        await until(lambda: site.guard._components.store.away)
         await site.sees("200", count=50)
 
 
 async def redis_frozen(site):
     async with broken(site.redis.freeze, site.redis.thaw):
-        await until(lambda: site.guard._components.redis.connection.away)
+        await until(lambda: site.guard._components.store.away)
         await site.sees("200", count=50)
 
 
@@ -172,7 +172,7 @@ ALL = (
 
 
 def hold_leases(url, name):
-    jobs.LASTS = 2.5
+    lease.LASTS = 2.5
     guard = Guard(redis=url, name=name)
 
     @guard.cached(60, per=None)

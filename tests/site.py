@@ -162,7 +162,9 @@ class Site:
             await until(
                 lambda: (gc.collect(), held(self.engine), waiting(self.engine))[1:] == (0, 0)
             )
-            await until(lambda: not (self.guard._components.redis._claims or self.leases()))
+            await until(
+                lambda: not (self.guard._components.cache.fleet.leases.held or self.leases())
+            )
             assert not self.guard.snapshot().cache.loading
         finally:
             self.guard.close()

@@ -27,5 +27,5 @@ async def test_sentinel_failover(server, driver):
     with Sentinel() as servers:
         async with Site(server, driver, servers.replica, servers.client()).open() as site:
             servers.master.kill()
-            await until(lambda: site.guard._components.redis.connection.away)
+            await until(lambda: site.guard._components.store.away)
             await site.sees("200", count=50)

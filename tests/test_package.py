@@ -39,7 +39,7 @@ def test_from_a_wheel(run, tmp_path):
     assert {
         "dbguard/py.typed",
         "dbguard/_status/page.js",
-        "dbguard/_adapters/redis/jobs.lua",
+        "dbguard/_shared/redis/store.lua",
     } <= set(names)
     run(UV, "pip", "install", wheel)
     assert not {"fastapi", "psycopg", "aiosqlite"} & set(run(UV, "pip", "list").split())

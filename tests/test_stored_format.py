@@ -23,6 +23,7 @@ from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
 from dbguard import Guard, GuardMiddleware, Overloaded, Public
+from dbguard._shared.host.folder import try_lock
 from tests.servers import Redis
 from tests.support import client, until
 
@@ -95,7 +96,7 @@ class App:
     "file", sorted(Path(__file__).parent.glob("stored/*.json")), ids=lambda f: f.stem
 )
 async def test_it_opens(file, redis_server, monkeypatch):
-    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
     for command in json.loads(file.read_text()):
         redis_server.execute(*(word.encode("latin-1") for word in command))
     # As if just made, whatever this machine's clock says.
@@ -117,7 +118,7 @@ async def test_it_opens(file, redis_server, monkeypatch):
 def test_a_jobs_state_and_the_controls_open(
     where, new_guard, redis_server, job_folder, monkeypatch
 ):
-    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
     stored = json.loads((Path(__file__).parent / "stored/jobs/format-1.json").read_text())
     for key, fields in stored["redis"].items():
         redis_server.execute("HSET", key, *itertools.chain(*fields.items()))
@@ -131,6 +132,52 @@ def test_a_jobs_state_and_the_controls_open(
     assert guard._components.job_runner.jobs["tidy"].due_in() > 0
     if where == "redis":
         assert seen.controls == ["degrade GET /feed/*", "mode observe", "pause tidy"]
+
+
+RELEASED = Path(__file__).parent / "stored/0.4.0"
+
+
+@pytest.mark.parametrize("where", ["redis", "files"])
+async def test_the_controls_schedule_and_filter_of_the_last_release_open(
+    where, new_guard, sync_engine, redis_server, job_folder
+):
+    job_folder.mkdir()
+    if where == "redis":
+        for command in json.loads((RELEASED / "redis.json").read_text()):
+            redis_server.execute(*(word.encode("latin-1") for word in command))
+        now = b"%d" % (redis_server.execute("TIME")[0] * 1000)
+        redis_server.execute("SETRANGE", *redis_server.execute("KEYS", "*:entry:*"), 0, now)
+    else:
+        for name, text in json.loads((RELEASED / "files.json").read_text()).items():
+            (job_folder / name).parent.mkdir(exist_ok=True)
+            (job_folder / name).write_text(text)
+    engine = sync_engine(url="sqlite:////srv/shop.db")
+    url = f"{redis_server.url()}?socket_timeout=2" if where == "redis" else None
+    guard = new_guard(engine, name="shop", redis=url)
+    guard.job("tidy", every=CENTURY)(lambda: None)
+    # Controls in files last while a worker does, and a worker of 0.4.0 holds this lock.
+    with try_lock(job_folder / "3ec90a89014d516288878de44b616c6c.ring", shared=True):
+        await until(
+            lambda: guard.snapshot().controls and guard.snapshot().jobs[0].success_age is not None
+        )
+    seen = guard.snapshot()
+    assert seen.controls == [
+        "degrade --caller acme",
+        "degrade GET /feed/{city}",
+        "degrade export",
+        "mode observe",
+        "pause mail",
+    ]
+    assert seen.lifts == {"degrade --caller acme": pytest.approx(4952655361, abs=1)}
+    secret = {"redis": "f030425cf40906f5", "files": "ae7e5f86791d0686"}[where]
+    assert guard._components.flags.secret.startswith(secret)
+    age = max(0, time.time() - 1_799_055_337)
+    assert seen.jobs[0].success_age == pytest.approx(age, abs=60)
+    assert guard._components.job_runner.jobs["tidy"].due_in() > 0
+    if where == "redis":
+        keys = guard.known_keys("items", sa.select(sa.column("id", sa.Integer)), every=CENTURY)
+        await until(lambda: keys.ready)
+        assert [keys._kept.doubt(n) is None for n in (1, 2, 3, 4)] == [True, True, True, False]
 
 
 def record(file):

@@ -9,8 +9,8 @@ from pathlib import Path
 import portalocker
 from pydantic import TypeAdapter, ValidationError
 
-from dbguard._adapters.files import folder
 from dbguard._core.ledger import Ask, Ledger, Reply
+from dbguard._shared.host.folder import folder
 
 LOCKED_WITHIN = 0.1
 """Seconds to wait for the lock. A process that holds it for longer has probably been suspended."""

@@ -58,7 +58,7 @@ class PublicRoute:
         self.cache = services.cache
         self.cache.sources.add(self.source)
         self._now, self._get = self.cache.clock, self.cache.store.get
-        self.shared = self.cache.remote is not None
+        self.shared = self.cache.shared.remote
         self.declared_per = public.per is not NOT_GIVEN
         """The route itself has said whom its pages are for, whatever reads its requests."""
         self.sees_method = inputs.whole_request
@@ -106,7 +106,7 @@ class PublicRoute:
             return False
         if (call := self._look_up_call(key, tags)) is None:
             return False
-        entry, scope[_SEEN] = await self.cache.look_up(call), call.claim.seen
+        entry, scope[_SEEN] = await self.cache.look_up(call), True
         if entry is None or headers is not self.keys.headers:
             return False
         await self._send_entry("hit", entry, scope, send)
@@ -158,7 +158,7 @@ class PublicRoute:
         if (call := self._call(scope, request := new_request())) is None:
             raise ValueError(f"this request to {name} is too long to be cached, or its per= failed")
         call.has_substitute, headers = False, self.keys.headers
-        page_load = PageLoad(self, request, load := await self.cache.replacement(call), None)
+        page_load = PageLoad(self, request, load := self.cache.replacement(call), None)
         try:
             await page_load.run_alone(scope, None)
         except Exception as error:
@@ -206,9 +206,7 @@ class PublicRoute:
         return page.plus(_replayed(entry, self._now())).send(scope, send)
 
     async def _find(self, call: Call, request: "HttpRequest", scope: Scope) -> Entry | Load:
-        if _SEEN in scope:
-            call.claim.seen = scope.pop(_SEEN)
-        elif (entry := await self.cache.look_up(call)) is not None:
+        if not scope.pop(_SEEN, False) and (entry := await self.cache.look_up(call)) is not None:
             return entry
         if call.priority is Tier.PROTECTED and request.route_state.is_shut():
             raise Overloaded(f"{request.lane.name} met an open breaker.", "breaker")

@@ -12,17 +12,17 @@ from dbguard._cache import threads
 from dbguard._cache.entry import Entry
 from dbguard._cache.fleet import Fleet
 from dbguard._cache.load import Load
-from dbguard._cache.remote import Remote
 from dbguard._cache.source import Call, Source
-from dbguard._cache.store import Store
+from dbguard._cache.store import Memory
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.waiting import Signal, WaitQueue, spawn
+from dbguard._shared.store import Store
 
 SHORTEST_POLL, LONGEST_POLL = 0.02, 0.25
 """Seconds between checks of whether a load is worth waiting for. They grow as it gets older."""
 LOOK_UP_WAIT = 0.25
-"""The most seconds to wait for another caller's look-up in Redis."""
+"""The most seconds to wait for another caller's look-up in the shared store."""
 
 
 class Cache:
@@ -30,15 +30,18 @@ class Cache:
         self,
         bound: int,
         clock: Callable[[], float],
-        remote: Remote | None,
+        shared: Store,
+        reader: Callable[[], bytes],
         sheds: Callable[[LaneSpec, bool], bool],
         announce: Callable[[tuple[str, ...]], object],
     ) -> None:
         """`sheds` asks the gates whether they refuse a lane. `announce` sends an invalidation."""
-        self.store = Store(bound)
+        self.store = Memory(bound)
+        self.store.behind, self.store.catch_up = shared.behind, shared.catch_up
         self.clock = clock
-        self.remote = remote
-        self.fleet = None if remote is None else Fleet(remote, self.store, clock)
+        self.shared = shared
+        """Redis gets every entry. A host's file gets only those that were warmed or refreshed."""
+        self.fleet = Fleet(shared, self.store, clock, reader)
         self.announce = announce
         self.sources = weakref.WeakSet[Source]()
         self._sheds = sheds
@@ -46,6 +49,7 @@ class Cache:
 
     def after_fork(self) -> None:
         self.store.after_fork()
+        self.fleet.leases.after_fork()
         self._lock = threading.Lock()
         self._lookups: dict[Hashable, Signal] = {}
         self._loads: dict[tuple[Hashable, Tier], Load] = {}
@@ -56,7 +60,7 @@ class Cache:
 
     def sizes(self) -> tuple[int, Mapping[str, int]]:
         """Bytes that the cache takes in this process, and in each partition in Redis."""
-        return self.store.size, {} if self.remote is None else self.remote.sizes
+        return self.store.size, self.shared.sizes
 
     def copy_of(self, key: Hashable) -> Entry | None:
         """The fresh or stale entry that may be served instead of a load, if there is one."""
@@ -67,11 +71,11 @@ class Cache:
         return entry
 
     async def look_up(self, call: Call) -> Entry | None:
-        """Copy the key's entry from Redis, and return it if it is a fresh value.
+        """Copy the key's entry from the shared store, and return it if it is a fresh value.
 
         One caller at a time asks for a key. The others wait, and will find its copy in the store.
         """
-        if self.fleet is None or (call.key, call.priority) in self._loads:
+        if (call.key, call.priority) in self._loads:
             return None
         ended = self._lookups.setdefault(call.key, own := Signal())
         if ended is not own:
@@ -111,17 +115,13 @@ class Cache:
             # After a result that could not be shared, callers need not wait for each other.
             return found if isinstance(found, Load) or found.value else Load(self, call)
 
-    async def replacement(self, call: Call) -> Load:
+    def replacement(self, call: Call) -> Load:
         """Return a load that replaces the entry however fresh it is, and leaves it if it fails.
 
         Other callers do not join this load, since it may be a job's, and jobs wait behind requests.
         """
         call.refresh = True
-        load = Load(self, call, replaces=True)
-        if self.fleet is not None:
-            with load.ending_on_error():
-                await self.fleet.take_unlisted(call)
-        return load
+        return Load(self, call, replaces=True)
 
     async def wait(self, load: Load, call: Call) -> None:
         """Wait until `load` has ended or hung. Raises `Overloaded` if the caller should not."""
@@ -160,7 +160,7 @@ class Cache:
     async def _take_turn(self, load: Load) -> Entry | Load:
         """Wait for the key's lease and for a place, unless another worker stores the entry."""
         call, fleet = load.call, self.fleet
-        if fleet is None:
+        if not self.shared.remote:
             return load
         with load.ending_on_error():
             found = await fleet.ask(call)
@@ -196,4 +196,4 @@ class Cache:
         """Keep a thread that waits for a load from starving the thread pool."""
         if not call.threaded:
             return contextlib.nullcontext()
-        return threads.replaced(call.source.lane.name, essential=call.priority is Tier.CRITICAL)
+        return threads.replaced(call.source.lane.name, essential=call.must_run)

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from dbguard._cache.cache import Cache
-from dbguard._cache.filter.known_keys import KeptFilter, KeySource, SharedFilter
+from dbguard._cache.filter.known_keys import KeptFilter, KeySource
 from dbguard._cache.filter.lookups import Existence, Filters, by_parameter
+from dbguard._cache.filter.shared import SharedFilter
 from dbguard._cache.functions.arguments import Arguments
 from dbguard._cache.functions.cached import CachedFunction
 from dbguard._cache.keys import Databases, KeyWriter, Uncacheable
@@ -96,12 +97,12 @@ class Caching:
         self._keep_apart(cached, name)
         return cached.wrapper()
 
-    def known_keys(
-        self, name: str, column: KeySource, every: float, shared: SharedFilter | None
-    ) -> KeptFilter:
+    def known_keys(self, name: str, column: KeySource, every: float) -> KeptFilter:
         if name in self._filters:
             raise ValueError(f"name {name!r} is taken by another filter")
         route_state = RouteState(LaneSpec(f"filter {name}", Tier.BACKGROUND))
+        store = self.cache.shared
+        shared = SharedFilter(store, self.cache.fleet, name, every) if store.remote else None
         kept = self._filters[name] = KeptFilter(column, every, route_state, shared, self._clock)
         return kept
 
@@ -147,7 +148,7 @@ class Caching:
         # Functions from one factory may be made in another order in each worker.
         if unwrapped(one)[-1].__code__ is unwrapped(other)[-1].__code__:
             first.identity = secrets.token_hex(16)
-        if self.cache.remote is not None:
+        if self.cache.shared.remote:
             LogOnce(name).problem(
                 "another cached function has this name, so this one shares no entry with other "
                 "workers. Give each its own key="

@@ -3,33 +3,45 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from dbguard._admission.permit import Permit
-from dbguard._cache.store import Store
+from dbguard._cache.shared import EVERY_TAG, INVALIDATE, keys_to_delete
+from dbguard._cache.store import Memory
 from dbguard._core import tasks
 from dbguard._core.context import current
 from dbguard._core.waiting import Parker
+from dbguard._shared.reply import Reply
+from dbguard._shared.store import Store
 
 MOST_REPEATED = 10_000
 """The most tags that are remembered for a caller outside a transaction, which may never commit."""
+TAGS_PER_RECORD = 100
 
 
-class Receipt(Protocol):
+class Receipt(NamedTuple):
+    store: Store
+    appended: Reply[int]
+
     async def wait(self, parker: Parker) -> bool:
         """Wait briefly until all healthy workers have the invalidation. False if it is unsent."""
+        return await self.store.heard(self.appended, parker)
 
 
 class Invalidations:
     def __init__(
         self,
         store: Store,
+        memory: Memory,
         clock: Callable[[], float],
         held: Callable[[], list[Permit]],
-        publish: Callable[[tuple[str, ...]], Receipt],
+        follow_commits: Callable[[], None],
     ) -> None:
         """`held` returns the connections of the running code."""
-        self._store, self._clock, self._held, self._publish = store, clock, held, publish
+        self._store, self._memory, self._clock = store, memory, clock
+        self._held, self._follow_commits = held, follow_commits
+        store.listeners[INVALIDATE].append(self._receive)
+        store.on_gap = self._missed
         self._repeated = weakref.WeakKeyDictionary[Any, OrderedDict[str, None]]()
         """For each request, task or thread, the tags to invalidate again at its next commit."""
 
@@ -58,10 +70,26 @@ class Invalidations:
 
     def announce(self, tags: tuple[str, ...]) -> Receipt:
         """Invalidate `tags` here and elsewhere, without having any response wait for that."""
-        # Publish first. Otherwise a load could fetch the old copy back from Redis in between.
-        receipt = self._publish(tags)
-        self._store.invalidate(tags, self._clock())
-        return receipt
+        self._follow_commits()  # Even a guard that is off must see the commit that may follow.
+        # Publish first. Otherwise a load could fetch the old copy back from the store in between.
+        for start in range(0, max(1, len(tags)), TAGS_PER_RECORD):
+            some = tags[start : start + TAGS_PER_RECORD]
+            appended = self._store.append(INVALIDATE, " ".join(some), keys_to_delete(some))
+        self._memory.invalidate(tags, self._clock())
+        return Receipt(self._store, appended)
+
+    def knows(self, tag: str) -> bool:
+        """Whether an entry in this worker or in the shared store has the tag. This blocks."""
+        return self._memory.has_tag(tag) or any(self._store.get(f"tag:{tag}").wait() or ())
+
+    def _receive(self, tags: list[str]) -> None:
+        self._memory.invalidate(tags, self._clock())
+        if EVERY_TAG in tags:
+            self._missed()
+
+    def _missed(self) -> None:
+        self._memory.deaf = self._store.deaf
+        self._memory.distrust(self._clock())
 
     def _send(self, tags: tuple[str, ...]) -> Receipt:
         receipt, request = self.announce(tags), current.get()

@@ -73,8 +73,11 @@ class Load:
         entry.began = self._began
         if (stored := cache.store.get(call.key, now)) is not None and stored.began > self._began:
             return  # A load that began later has already ended.
-        if cache.store.put(call.key, entry, self.reads_from) and cache.fleet is not None:
-            await cache.fleet.share(call, entry, took)
+        mark = cache.fleet.entries.mark()
+        if cache.store.put(call.key, entry, self.reads_from) and (
+            cache.shared.remote or self.replaces
+        ):
+            await cache.fleet.share(call, entry, took, mark)
 
     def fail(self) -> None:
         """The app's own error ends the old entry too, as the row may be gone or a right revoked."""
@@ -92,8 +95,7 @@ class Load:
         if self.ended.is_set:
             return
         cache, source = self._cache, self.call.source
-        if cache.remote is not None:
-            cache.remote.release(self.call.claim)
+        cache.fleet.leases.release(self.call)
         cache.forget(self)
         source.loads.discard(self)
         source.line.wake_first()
@@ -108,6 +110,6 @@ class Load:
         """
         cache, call = self._cache, self.call
         old = cache.store.get(call.key, cache.clock())
-        unseen = unseen_too and cache.remote is None and call.source.stale > 0
+        unseen = unseen_too and not cache.shared.remote and call.source.stale > 0
         if unseen if old is None else not old.miss:
-            cache.announce((call.claim.key,))
+            cache.announce((call.place.id,))

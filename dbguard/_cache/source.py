@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Protocol
 
-from dbguard._cache.backlog import Backlog
 from dbguard._cache.entry import Entry, Loaded
-from dbguard._cache.remote import Claim
+from dbguard._cache.shared import Place
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.tags import digest
@@ -23,7 +22,7 @@ FIRST_SOFT_TIMEOUT = 30.0
 
 
 class Codec(Protocol):
-    """Turns values into what Redis keeps, and back."""
+    """Turns values into what the shared store keeps, and back."""
 
     def encode(self, value: Any) -> bytes: ...
 
@@ -48,7 +47,8 @@ class Source:
     """The loads that are running the app's code."""
     line: WaitQueue = field(default_factory=WaitQueue)
     """The loads that wait for a place under the fleet's `limit`."""
-    backlog: Backlog = field(default_factory=Backlog)
+    moved_at: float = -math.inf
+    """When that line last moved."""
     refused_at: float = -math.inf
     wanted: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=32))
     """When its latest loads were asked for, and their keys' hashes. The diagnosis counts them."""
@@ -68,7 +68,7 @@ class Source:
         return max(len(self.loads), len({key for at, key in self.wanted.copy() if at > since}))
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Call:
     """Its first fields are enough for a look-up. Those from `unchanged` on are for a load."""
 
@@ -80,13 +80,14 @@ class Call:
     tags: tuple[str, ...]
     codec: Codec
     threaded: bool = False
-    claim: Claim = field(init=False)
+    place: Place = field(init=False)
     unchanged: Callable[[], bool] = field(init=False)
     """Whether the caller would still get this key. Its arguments or its tenant may change."""
     priority: Tier = Tier.PROTECTED
     """Callers share a load only with their equals, so none waits or is refused for another.
 
-    `PROTECTED` callers can be refused. `CRITICAL` ones are critical, or must finish their work.
+    `PROTECTED` callers can be refused, and `NORMAL` ones can only be made to wait. `CRITICAL` ones
+    are critical, or must finish a write.
     """
     has_substitute: bool = False
     """The caller can be given a stale copy or a fallback."""
@@ -100,12 +101,16 @@ class Call:
     """When the transaction that the load will use began. Infinite if none is open yet."""
 
     def __post_init__(self, name: str) -> None:
-        self.claim = Claim(digest(name), self.source.lane.name, self.tags, self.source.version)
+        self.place = Place(digest(name), self.tags, self.source.version)
+
+    @property
+    def must_run(self) -> bool:
+        return self.priority in (Tier.CRITICAL, Tier.NORMAL)
 
     def entry(self, loaded: Loaded, created: float, life: float) -> Entry:
         tags = tuple(dict.fromkeys(self.tags + loaded.tags)) if loaded.tags else self.tags
         life = min(life, loaded.ttl)
-        entry = Entry(loaded, created, life, self.source.stale, tags, self.claim.key)
+        entry = Entry(loaded, created, life, self.source.stale, tags, self.place.id)
         entry.size += self.key_size
         return entry
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 
 from dbguard._cache.entry import Entry, TagMark
+from dbguard._shared.store import MISS_SHARE
 
-MISS_SHARE = 8
-""""Not found" entries get one part in this many of the memory, so they cannot evict values."""
 REMEMBERED_INVALIDATIONS = 10_000
 """How many tags' invalidation times are kept. Older ones are folded into `_forgotten_at`."""
 
@@ -24,7 +23,7 @@ class _Partition:
         self.size = 0
 
 
-class Store:
+class Memory:
     """Entries within a bound in bytes. The least recently used go first.
 
     An invalidated entry is never served again. Its memory is freed when its key is next asked

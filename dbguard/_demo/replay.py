@@ -14,12 +14,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from dbguard._adapters.redis.address import Address, command
-from dbguard._adapters.redis.store import key_prefix
 from dbguard._demo import database
 from dbguard._demo.outages import AVALANCHE, HOME, ORDERS, OUTAGES, Outage
 from dbguard._demo.server import DemoError, serve
 from dbguard._demo.traffic import IN_TIME, Result, Stream, Traffic
+from dbguard._shared.redis.address import Address, command
+from dbguard._shared.redis.store import key_prefix
 
 __all__ = ["DemoError", "keep_serving", "run"]
 

@@ -30,8 +30,6 @@ RETRY_AFTER = 1.0
 """The most seconds between attempts to start a run that is due."""
 PUNCTUAL = 1.0
 """A run at most this many seconds late counts as on time, so that the schedule does not drift."""
-RELEASED_WITHIN = 1.0
-"""Seconds for which a call waits for its lease to be released, since the process may exit next."""
 _INTERRUPTED = ("is shutting down", "was cancelled")
 _NOT_RUN = {
     "busy": "a run is alive that may not do this call's work",
@@ -147,7 +145,7 @@ class Job:
             finally:
                 released = self.lease.release()
                 if released is not None and not _cancelling():
-                    await released.wait(parker, RELEASED_WITHIN)
+                    await released.result(parker)  # The process may exit next.
         finally:
             self._alone.release()
 

@@ -9,7 +9,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Protocol
 
 from dbguard._core import settings
 from dbguard._core.flags import CALLER, DEGRADE, LANE, MODE, SECRET, RuntimeFlags
@@ -19,9 +18,12 @@ from dbguard._core.rules import Rule, Target, check
 from dbguard._core.settings import Duration
 from dbguard._core.tasks import running_loop
 from dbguard._jobs.job import LANE_PREFIX
+from dbguard._jobs.lease import board_of
 from dbguard._monitoring import advice
 from dbguard._monitoring.catalog import LaneCatalog
+from dbguard._monitoring.shared_controls import CONTROLS, SharedControls
 from dbguard._monitoring.snapshot import Event, Remedy
+from dbguard._shared.store import Store
 
 MOST_CONTROLS = 200
 """Every worker reads all of them at each heartbeat, so a script must not add them without end."""
@@ -30,30 +32,11 @@ ACTION_REPORTED_FOR = 3.0
 _UNTIL = " until "
 
 
-class SharedControls(Protocol):
-    """The fleet's copy of the controls, in Redis or in a file."""
-
-    on_change: Callable[[dict[str, str]], None]
-    """Called with all stored controls whenever they may have changed."""
-
-    def change(self, name: str, value: str, *, wait: bool) -> bool:
-        """Store a control, or remove it if `value` is empty. Return whether the fleet has it."""
-
-    def knows_job(self, name: str) -> bool:
-        """Whether another process has a job of this name."""
-
-    def knows_tag(self, hashed: str) -> bool:
-        """Whether the fleet's shared cache has an entry with this tag."""
-
-    def forget(self) -> None:
-        """Remove every control."""
-
-
 class ActiveControls:
     def __init__(
         self,
         flags: RuntimeFlags,
-        shared: SharedControls,
+        store: Store,
         lanes: LaneCatalog,
         routes: Callable[[], list[Target]],
         jobs: Collection[str],
@@ -65,12 +48,14 @@ class ActiveControls:
         self._jobs, self._unix = jobs, unix
         self._stored: dict[str, str] = {}
         self._actions: deque[Event] = deque(maxlen=20)
-        self._shared = shared
-        shared.on_change = self._apply
+        self._only_here: dict[str, str] = {}
+        self._store = store
+        self._shared = SharedControls(store, {SECRET: flags.secret}, self._apply)
         self.after_fork()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+        self._shared.after_fork()
 
     def impose(self, name: str, duration: Duration | None, value: str = "on") -> bool:
         """Put a control in force, and return whether the whole fleet has it."""
@@ -78,22 +63,35 @@ class ActiveControls:
         self.refresh()
         if value and name not in self.in_force and len(self.in_force) >= MOST_CONTROLS:
             raise ValueError(f"{MOST_CONTROLS} controls are in force already")
-        for lapsed in self._stored.keys() - self.in_force.keys() - {SECRET}:
-            self._shared.change(lapsed, "", wait=False)
+        lapsed = dict.fromkeys(self._stored.keys() - self.in_force.keys() - {SECRET}, "")
         if value and seconds is not None:
             value += f"{_UNTIL}{self._unix() + seconds:.3f}"
-        return self._shared.change(name, value, wait=running_loop() is None)
+        return self._shared.change({**lapsed, name: value}, wait=running_loop() is None)
 
     def lift(self, name: str) -> bool:
         return self.impose(name, None, value="")
 
+    def impose_here(self, name: str, value: str = "on") -> None:
+        """Put a control in force in this guard alone, over those of the fleet."""
+        with self._lock:
+            self._only_here = {key: x for key, x in {**self._only_here, name: value}.items() if x}
+            self._apply(self._stored)
+
+    def lift_here(self, name: str) -> None:
+        self.impose_here(name, "")
+
     def forget(self) -> None:
-        self._shared.forget()
+        self._only_here = {}
+        self._shared.exchange()
+        self._store.read(CONTROLS).wait()  # Replies come in order, so the exchange is then over.
+        self._shared.change(dict.fromkeys(self._stored.keys() - {SECRET}, ""), wait=True)
         self._actions.clear()
 
     def refresh(self) -> None:
         """Take in other workers' changes, and lift what has lapsed, even while Redis is away."""
         self.flags.refresh()
+        if self._shared.unsent and not self._store.remote:  # A host has no heartbeat to do this.
+            self._shared.exchange()
         if any(until <= self._unix() for _, until in self.in_force.values()):
             with self._lock:
                 self._apply(self._stored)
@@ -137,7 +135,7 @@ class ActiveControls:
         """Return the job that the operator means. The name of its lane will do as well."""
         name, known = settings.label("job", name), {*self._jobs, *self.flags.paused}
         for each in (name, name.removeprefix(LANE_PREFIX)):
-            if each in known or self._shared.knows_job(each):
+            if each in known or self._store.read(board_of(each)).wait():
                 return each
         here = ", ".join(sorted(known)) or "none"
         raise ValueError(f"no job is called {name!r}; in this process there is {here}")
@@ -184,7 +182,8 @@ class ActiveControls:
     def _apply(self, stored: dict[str, str]) -> None:
         with self._lock:
             self._stored, self.flags.secret = stored, stored.get(SECRET, self.flags.secret)
-            read = {name: _parse(value) for name, value in stored.items() if name != SECRET}
+            every = stored | self._only_here
+            read = {name: _parse(value) for name, value in every.items() if name != SECRET}
             controls = {name: each for name, each in read.items() if each[1] > self._unix()}
             before, self.in_force = self.in_force, controls
             self.flags.set({name: value for name, (value, _) in controls.items()})

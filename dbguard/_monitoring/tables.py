@@ -94,8 +94,8 @@ def statements(
 
 
 def cache(of: Store, outcomes: dict[str, dict[str, int]]) -> Cache:
-    (size, in_redis), sources, remote = of.sizes(), list(of.sources), of.remote
-    state: Any = "none" if remote is None else "away" if remote.away else "up"
+    (size, in_redis), sources, shared = of.sizes(), list(of.sources), of.shared
+    state: Any = "none" if not shared.remote else "away" if shared.away else "up"
     loading = sum(len(source.loads) for source in sources)
     uncached = {source.lane.name: source.uncached for source in sources if source.uncached}
     return Cache(size, loading, state, sum(in_redis.values()), outcomes, uncached)

@@ -3,7 +3,7 @@
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -67,8 +67,12 @@ class Store(ABC):
         """How far this worker has followed the log."""
         self.listeners: defaultdict[str, list[Callable[[list[str]], object]]] = defaultdict(list)
         """For each kind, what is called with the words of the records that other workers append."""
-        self.on_gap: Callable[[bool], None] = lambda deaf: None
-        """Called when records may have been missed, with whether that goes on."""
+        self.received = Counter[str]()
+        """How many records of each kind other workers have appended."""
+        self.deaf = False
+        """This worker cannot follow the log now."""
+        self.on_gap: Callable[[], object] = bool
+        """Called when records may have been missed, and when `deaf` has changed."""
         self.upkeep: list[Callable[[], object]] = []
         """Called when the store has been opened, and each second if it is remote."""
 
@@ -109,6 +113,11 @@ class Store(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Remove all entries and tags. This blocks, and is for users' tests."""
+
+    def former_list(self, key: str) -> Reply[list[bytes]]:
+        """Read a list that 0.4.0 has left in Redis."""
+        (reply := Reply[list[bytes]]()).end([])
+        return reply
 
     # Leases
 
@@ -173,8 +182,9 @@ class Store(ABC):
     def _receive(self, records: Sequence[Record]) -> None:
         for record in records:
             if record.after != self.position:
-                self.on_gap(False)
+                self.on_gap()
             if record.worker != self.worker:
+                self.received[record.kind] += 1
                 for listener in self.listeners.get(record.kind, ()):
                     listener(record.body.split())
             self.position = record.position

@@ -379,7 +379,7 @@ def test_apps_of_one_host_share_nothing(worker, new_guard, sync_engine, tmp_path
 async def test_a_worker_that_cannot_hear_serves_nothing_old(
     worker, redis_server, caplog, monkeypatch, fault, cure, named
 ):
-    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
     caplog.set_level("INFO")
     writer, reader = worker(redis=redis_server.url()), worker(redis=redis_server.url())
     assert writer() == reader() == 10

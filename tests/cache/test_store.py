@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dbguard import Public
 from dbguard._cache.entry import OVERHEAD, Entry, Loaded, lifetime
-from dbguard._cache.store import Store
+from dbguard._cache.store import Memory
 from tests.support import Shop
 
 
@@ -27,7 +27,7 @@ def test_jitter_only_shortens(luck):
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 1200), st.booleans())))
 def test_the_store_keeps_to_its_bound_and_its_books(puts):
-    store = Store(1000)
+    store = Memory(1000)
     for key, size, miss in puts:
         store.put(key, made := entry(size, miss), 0)
         assert store.get(key, 1) in (made, None)
@@ -36,7 +36,7 @@ def test_the_store_keeps_to_its_bound_and_its_books(puts):
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.sets(st.sampled_from("abc")), st.booleans())))
 def test_an_entry_is_served_until_one_of_its_own_tags_is_invalidated(steps):
-    store, expected = Store(1 << 20), {}
+    store, expected = Memory(1 << 20), {}
     for now, (key, tags, invalidates) in enumerate(steps):
         if invalidates:
             store.invalidate(tags, now)
@@ -49,7 +49,7 @@ def test_an_entry_is_served_until_one_of_its_own_tags_is_invalidated(steps):
 
 
 def test_misses_cannot_evict_real_entries_and_used_ones_stay():
-    store = Store(1000)
+    store = Memory(1000)
     store.put("used", entry(), 0)
     store.put("unused", entry(), 0)
     for key in range(1000):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import json
 import threading
 import time
 
@@ -249,17 +248,23 @@ async def test_a_stepped_wall_clock_moves_no_run(worker, runs, monkeypatch, step
 
 
 @local
-async def test_after_a_reboot_the_wall_clock_decides_and_damage_means_due(worker, runs, job_folder):
-    async with lifespan(worker(every=3600).app):
+async def test_after_a_reboot_the_wall_clock_decides_and_damage_means_due(
+    worker, runs, job_folder, monkeypatch
+):
+    async with lifespan((one := worker(every=3600)).app):
         await until(lambda: runs)
-    (file,) = job_folder.glob("*.json")
-    state = json.loads(file.read_text())
-    file.write_text(json.dumps({**state, "boot": "another", "time": state["time"] - 600}))
+    one.guard.close()
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + 600)
+    monkeypatch.setattr("dbguard._shared.host.file.boot", lambda: "another")
     for low, high in ((2900, 3000), (0, 0)):
         other = worker(every=3600)
         other.job.lease.poll()
         assert low <= other.job.due_in() <= high
-        file.write_text("[")
+        other.guard.close()
+        (file,) = job_folder.glob("*.sqlite")
+        file.write_text("[" * 5000)
+    assert await worker().call() == "done"
 
 
 @local
@@ -275,8 +280,8 @@ async def test_a_folder_that_cannot_be_used_skips_the_run(worker, job_folder, ca
 class TestRedisFaults:
     @pytest.fixture
     def worker(self, worker, redis_server, monkeypatch):
-        monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 1.0)
-        monkeypatch.setattr("dbguard._adapters.redis.connection.HEARTBEAT_EVERY", 0.05)
+        monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 1.0)
+        monkeypatch.setattr("dbguard._shared.redis.link.HEARTBEAT_EVERY", 0.05)
         return lambda *e, **options: worker(*e, guard={"redis": redis_server.url()}, **options)
 
     async def test_while_it_is_away_runs_are_skipped(self, worker, redis_server, runs, registry):
@@ -361,7 +366,7 @@ class TestRedisFaults:
         self, new_guard, store, redis_server, sync_engine, monkeypatch
     ):
         # The first worker sends no heartbeat in time to restore its lease.
-        monkeypatch.setattr("dbguard._adapters.redis.connection.HEARTBEAT_EVERY", 60)
+        monkeypatch.setattr("dbguard._shared.redis.link.HEARTBEAT_EVERY", 60)
         with sync_engine().begin() as db:
             db.exec_driver_sql("CREATE TABLE sent (worker)")
 

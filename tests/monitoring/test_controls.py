@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from fastapi import FastAPI, HTTPException
 
 from dbguard import Guard, GuardMiddleware, Overloaded, Public
+from dbguard._core.waiting import ThreadParker, run_blocking
 from tests.support import ONE, client, held, lifespan, until, waiting
 
 
@@ -121,18 +122,18 @@ async def test_a_pause_cancels_a_scheduled_task(new_guard):
 class TestFleet:
     @pytest.fixture
     def new(self, new_guard, redis_server, monkeypatch):
-        monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+        monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
         monkeypatch.setattr("dbguard._monitoring.fleet.ANSWERED_WITHIN", 20.0)
 
         def new(*engines):
             guard = new_guard(*engines, redis=redis_server.url())
-            guard._components.redis.ask("PING")
+            run_blocking(guard._components.store.started(ThreadParker()))
             return guard
 
         return new
 
     async def test_they_reach_everyone_without_waiting_for_a_beat(self, new, monkeypatch):
-        monkeypatch.setattr("dbguard._adapters.redis.connection.HEARTBEAT_EVERY", 3600)
+        monkeypatch.setattr("dbguard._shared.redis.link.HEARTBEAT_EVERY", 3600)
         one, other = new(), new()
         one.controls.set_mode("observe")
         await until(lambda: other.snapshot().mode == "observe")
@@ -142,7 +143,7 @@ class TestFleet:
     async def test_they_outlast_restarts(self, new, new_guard, redis_server, clock):
         old = new()
         await answer(worker(old), "/feed/oslo")
-        clock.skip(61), old._components.redis.age(61)
+        clock.skip(61)
         new().job("cron")(lambda: "ran")()
         old.controls.degrade("/feed/*"), old.controls.pause("cron")
         await asyncio.to_thread(old.close)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from dbguard._cache.filter.bloom import Bloom, hash_of
-from dbguard._cache.remote import Claim, Copy, Verdict
+from dbguard._cache.filter.shared import SharedFilter
+from dbguard._cache.shared import Copy
 from dbguard._core.context import RequestContext, current
 from dbguard._core.log import LogOnce
 from dbguard._core.route_state import RouteState
@@ -42,26 +43,6 @@ class KeySource(Protocol):
     async def read(
         self, counted: Callable[[int], None], add: Callable[[Sequence[Any]], None]
     ) -> None: ...
-
-
-class SharedFilter(Protocol):
-    """The copy of a filter that all workers share."""
-
-    def claim(self) -> Claim: ...
-
-    async def read(self, claim: Claim, parker: Parker) -> Copy | None: ...
-
-    async def begin(self, claim: Claim, parker: Parker) -> Verdict | None: ...
-
-    def release(self, claim: Claim) -> None: ...
-
-    async def download(self, pointer: bytes, parker: Parker) -> Bloom | None: ...
-
-    async def upload(self, claim: Claim, bloom: Bloom, old: bytes, parker: Parker) -> bytes: ...
-
-    def add(self, hashes: list[int]) -> None: ...
-
-    async def added(self, parker: Parker) -> list[int]: ...
 
 
 class KnownKeys:
@@ -109,6 +90,8 @@ class KeptFilter:
         self.task: asyncio.Task[None] | None = None
         self._closed = False
         self._stop_watching = column.watch(self.add, self._log)
+        if shared is not None:
+            shared.follow(self._take)
 
     def add(self, keys: Iterable[Any]) -> None:
         self._add([hashed for key in keys if (hashed := self._hash(key)) is not None])
@@ -131,11 +114,11 @@ class KeptFilter:
             return None
 
     def _add(self, hashes: list[int]) -> None:
-        self.take(hashes)
+        self._take(hashes)
         if self.shared is not None:
             self.shared.add(hashes)
 
-    def take(self, hashes: list[int]) -> None:
+    def _take(self, hashes: list[int]) -> None:
         self._recent += hashes
         if self.bloom is not None:
             self.bloom.add(hashes)
@@ -189,25 +172,21 @@ class KeptFilter:
         if shared is None:
             await self._build([])
             return True
-        claim = shared.claim()
         try:
-            copy = await shared.read(claim, parker)
+            # Take the turn first, or another worker could finish a build in between.
+            turn, copy = await shared.take_turn(parker), await shared.read(parker)
             copied = copy is not None and await self._copy(shared, copy, parker)
             if copy is not None and copied and copy.age < min(copy.life, self._every):
                 return True
-            verdict = await shared.begin(claim, parker)  # The copy is absent, old, lost or full.
-            if verdict not in (None, "go"):
-                return False
-            bloom = await self._build(await shared.added(parker))
-            if verdict is not None:
-                old = b"" if copy is None else copy.payload
-                self._pointer = await shared.upload(claim, bloom, old, parker)
-            return True
+            if turn:  # The copy is absent, old, lost or full.
+                bloom = await self._build(await shared.added(parker))
+                self._pointer = await shared.upload(bloom, copy.payload if copy else b"", parker)
+            return turn
         finally:
-            shared.release(claim)
+            shared.end_turn()
 
     async def _copy(self, shared: SharedFilter, copy: Copy, parker: Parker) -> bool:
-        """Adopt the filter in Redis. False if it is the one in use, or cannot be read."""
+        """Adopt the shared filter. False if it is the one in use, or cannot be read."""
         if copy.payload == self._pointer or not (
             bloom := await shared.download(copy.payload, parker)
         ):

@@ -167,7 +167,7 @@ class CachedFunction:
                 "back. Commit first."
             )
         context = self._prepare(call := self._call(asked)[0], asked, refresh=True)
-        load = await self.cache.replacement(call) if len(asked.text) <= LONGEST_KEY else None
+        load = self.cache.replacement(call) if len(asked.text) <= LONGEST_KEY else None
         try:
             return await self._run(asked, context, load)
         except (Overloaded, _Outage) as failure:
@@ -195,7 +195,7 @@ class CachedFunction:
         call.capped, call.alone = not within, within or (call.threaded and bool(running_loop()))
         named = self.arguments.named(asked.values)
         doubts = self.existence.doubts(named) if self.existence and not kept else []
-        if doubts and call.priority is Tier.PROTECTED:
+        if doubts and call.priority in (Tier.PROTECTED, Tier.NORMAL):
             state, call.capped = state.unknown_keys, False
         context = FunctionContext(self, state, caller, call.priority)
         context.markable, context.has_substitute = markable, call.has_substitute

@@ -19,8 +19,9 @@ def priority_of(caller: RequestContext | None, has_substitute: bool) -> Tier:
         return Tier.BACKGROUND
     # With nothing to return instead, a refusal would end a task that nobody may be awaiting.
     own = caller.can_refuse(0 if (task := current_task()) is None else id(task))
-    refusable = not caller.urgent and (has_substitute or own)
-    return Tier.PROTECTED if refusable else Tier.CRITICAL
+    if not caller.urgent and (has_substitute or own):
+        return Tier.PROTECTED
+    return Tier.CRITICAL if caller.urgent or caller.patient else Tier.NORMAL
 
 
 class FunctionContext(RequestContext):

@@ -47,7 +47,7 @@ class HostStore(Store):
         """The words when the log was last followed to its end."""
         self._untidy = math.inf
         self._slots: dict[tuple[str, str], IO[bytes]] = {}
-        self._deaf = self._closed = False
+        self._closed = False
         self._log = LogOnce("A lock")
         self.after_fork()
 
@@ -183,9 +183,9 @@ class HostStore(Store):
             if self._closed or bell == self._bell:
                 return
             deaf = not self._follow(alarm)
-            if deaf != self._deaf:
-                self._deaf = deaf
-                self.on_gap(deaf)
+            if deaf != self.deaf:
+                self.deaf = deaf
+                self.on_gap()
             self._bell = -1 if deaf else bell
 
     def _follow(self, alarm: int) -> bool:
@@ -195,7 +195,7 @@ class HostStore(Store):
                 return False
             first, self.position, self._alarm = self._alarm < 0, newest, alarm
             if not first:
-                self.on_gap(False)
+                self.on_gap()
             for step in list(self.upkeep):
                 step()
         while (page := self._attempt(partial(statements.records, self.position))[1]) is not None:

@@ -52,7 +52,7 @@ class Follower:
         self._address, self._stream, self._closed = address, stream, closed
         self._position, self._on_records, self._on_deaf = position, on_records, on_deaf
         self.started = False
-        self.causes: set[str] = set()
+        self._causes: set[str] = set()
         """Why it cannot hear. This is empty while it can."""
 
     def start(self) -> None:
@@ -60,9 +60,9 @@ class Follower:
         threading.Thread(target=self._run, name="dbguard-events", daemon=True).start()
 
     def fail(self, cause: str) -> None:
-        was_deaf = bool(self.causes)
-        if cause not in self.causes and len(self.causes) < MOST_CAUSES:
-            self.causes.add(cause)
+        was_deaf = bool(self._causes)
+        if cause not in self._causes and len(self._causes) < MOST_CAUSES:
+            self._causes.add(cause)
             if not was_deaf:
                 self._on_deaf(True)
             logger.warning(
@@ -96,7 +96,7 @@ class Follower:
         reply = command(connection, "XREAD", *options, id_of(self._position()))
         if records := records_of(reply[0][1] if reply else ()):
             self._on_records(records)
-        if self.causes and len(records) < PAGE:
-            self.causes.clear()
+        if self._causes and len(records) < PAGE:
+            self._causes.clear()
             self._on_deaf(False)
             logger.info("This worker hears invalidations again")

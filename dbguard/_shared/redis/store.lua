@@ -46,8 +46,10 @@ if operation == 'acquire' then
   if slots == 1 then
     local lease = of_type('string', name)
     local left, other = redis.call('PTTL', lease), redis.call('GET', lease)
-    if left > 0 and other ~= holder then
-      redis.call('PEXPIRE', lease, math.min(left, lasts)) -- The clock may have been stepped back.
+    if other and other ~= holder then
+      if left < 0 or left > lasts then -- The key was damaged, or the clock was stepped back.
+        redis.call('PEXPIRE', lease, lasts)
+      end
       return { other }
     end
     redis.call('SET', lease, holder, 'PX', lasts)

@@ -68,10 +68,9 @@ class RedisStore(Store):
         self.after_fork()
 
     def after_fork(self) -> None:
-        if self.position:
-            self.on_gap(
-                False
-            )  # The child has the parent's entries, but no records until it starts.
+        if self.position or self.deaf:
+            self.deaf = False
+            self.on_gap()  # The child has the parent's entries, but no records until it starts.
         self.worker, self.position = secrets.token_hex(8), 0
         self.link = link.Link(self._connect, self._beat, self._changed, _SCRIPT)
         self._follower = Follower(
@@ -141,7 +140,6 @@ class RedisStore(Store):
                 return
 
     def former_list(self, key: str) -> Reply[list[bytes]]:
-        """Read a list, which only 0.4.0 writes."""
         return self.link.send(list, "LRANGE", self.prefix + key, 0, -1)
 
     def acquire(self, lease: str, holder: str, lasts: float, slots: int = 1) -> Reply[list[str]]:
@@ -185,8 +183,8 @@ class RedisStore(Store):
         # A worker that has missed a heartbeat is not waited for.
         began, healthy = monotonic(), ALIVE_FOR - 1.5 * link.HEARTBEAT_EVERY
         while (waited := monotonic() - began) < within and any(
-            worker != self.worker and left > healthy and value.isdigit() and int(value) < position
-            for worker, (value, left) in (await self.read(FOLLOWERS).result(parker) or {}).items()
+            left > healthy and value.isdigit() and int(value) < position
+            for value, left in (await self.read(FOLLOWERS).result(parker) or {}).values()
         ):
             await parker.park(max(0.001, waited / 4))
         return True
@@ -264,23 +262,26 @@ class RedisStore(Store):
             step()
 
     def _set_clock(self, sent: float, time: list[bytes]) -> None:
-        self.offset = int(time[0]) + int(time[1]) / 1e6 - sent
+        """The server read its clock between `sent` and now. An offset that fits that stays."""
+        read = int(time[0]) + int(time[1]) / 1e6
+        self.offset = min(max(self.offset, read - monotonic()), read - sent)
 
     def _note_newest(self, followed: int, newest: bytes) -> None:
         if followed > position_of(newest):  # The server has gone back in time.
             self.position = position_of(newest)
-            self.on_gap(bool(self._follower.causes))
+            self.on_gap()
 
     def _take_in(self, records: list[Record]) -> None:
         self._receive(records)
         self._acknowledge()
 
     def _note_deaf(self, deaf: bool) -> None:
-        self.on_gap(deaf)
+        self.deaf = deaf
+        self.on_gap()
         self._acknowledge()
 
     def _acknowledge(self) -> None:
-        position = b"deaf" if self._follower.causes else b"%d" % self.position
+        position = b"deaf" if self.deaf else b"%d" % self.position
         self.post(FOLLOWERS, {self.worker: position}, ALIVE_FOR)
 
     def _changed(self, state: State, cause: str) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from prometheus_client.multiprocess import mark_process_dead
 
-from dbguard._adapters.files import try_lock
 from dbguard._core.lifecycle import no_fork
+from dbguard._shared.host.folder import try_lock
 
 PUBLISH_EVERY = 0.25
 """Seconds between copies of this worker's counts to the files that a scrape reads."""

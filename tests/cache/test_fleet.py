@@ -14,9 +14,9 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from dbguard import Guard, Overloaded, Public
-from dbguard._adapters.redis import store as shared
-from dbguard._adapters.redis.connection import RedisConnection
 from dbguard._core.tags import digest
+from dbguard._shared.redis import store as shared
+from dbguard._shared.redis.link import Link
 from tests.support import Shop, in_request, loading, settled, until, waiters
 
 pytestmark = [pytest.mark.server, pytest.mark.parametrize("store", ["redis"], indirect=True)]
@@ -38,9 +38,9 @@ def keys(server, kind="*"):
 
 
 async def test_a_crowd_on_four_workers_makes_one_load_and_few_calls(fleet, style, monkeypatch):
-    calls, begin = [], shared.RedisStore.begin
+    calls, begin = [], shared.RedisStore.acquire
     monkeypatch.setattr(
-        shared.RedisStore, "begin", lambda *a, **k: calls.append(1) or begin(*a, **k)
+        shared.RedisStore, "acquire", lambda *a, **k: calls.append(1) or begin(*a, **k)
     )
     guards, workers = fleet(4, lambda: os.urandom(8))
     style.go.clear()
@@ -57,12 +57,10 @@ async def test_a_hit_is_one_plain_command_for_a_whole_crowd(new_guard, store, mo
 
     here, there = (new_guard(**store).cached(60, tags="n:{n}")(load) for _ in range(2))
     await there(0)
-    value, sent, enqueue = await here(1), [], RedisConnection.enqueue
-    monkeypatch.setattr(
-        RedisConnection, "enqueue", lambda *a: sent.append(a[1].arguments) or enqueue(*a)
-    )
+    value, sent, enqueue = await here(1), [], Link.enqueue
+    monkeypatch.setattr(Link, "enqueue", lambda *a: sent.append(a[2:]) or enqueue(*a))
     assert set(await asyncio.gather(*(there(1) for _ in range(100)))) == {value}
-    assert [each[0] for each in sent if "MGET" in each or "begin" in each] == ["MGET"]
+    assert [each[0] for each in sent if "MGET" in each or "acquire" in each] == ["MGET"]
 
 
 async def test_an_argument_that_changes_during_the_look_up_spoils_no_entry(new_guard, store):
@@ -89,6 +87,7 @@ async def test_pages_from_redis_obey_their_tags_ahead_of_the_router(async_engine
         shop.guard.protect("/items/{item}", cache=Public(60, tags="item:{item}"))
         await shop.get("/items/0")
     first = (await here.get("/items/007")).json()
+    assert (await there.get("/items/007")).json() == first  # It learns where this path leads.
     routed = there.app.router.middleware_stack
     there.app.router.middleware_stack = None
     assert (await there.get("/items/007")).json() == first

@@ -17,8 +17,8 @@ import redis.asyncio
 from pybreaker import CircuitBreakerListener
 
 from dbguard import Guard, Overloaded
-from dbguard._adapters.redis.connection import Command
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
+from dbguard._shared.redis.address import Address
 from tests.ports import free_port, reserved_port
 from tests.servers import Redis, Sentinel
 from tests.support import in_request, settled, until
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.real_time
 
 
 def away(guard):
-    return guard._components.redis.connection.away
+    return guard._components.store.away
 
 
 def random_value(guard, **options):
@@ -45,7 +45,7 @@ async def shares_and_invalidates(guards, functions, n=1):
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr("dbguard._adapters.redis.address.ANSWERS_WITHIN", 2.0)
+    monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
 
 
 @pytest.fixture
@@ -80,6 +80,28 @@ def test_a_bad_target_is_named_without_its_password(target):
     with pytest.raises((TypeError, ValueError), match="redis must be a URL") as raised:
         Guard(redis=target)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("target", "seconds"),
+    [
+        ("redis://host", 0.15),
+        ("redis://host?socket_timeout=0.8", 0.8),
+        (redis.Redis(), 0.15),
+        (redis.asyncio.Redis(socket_timeout=0.05), 0.05),
+        (redis.Redis(socket_timeout=60), 0.15),
+    ],
+)
+def test_a_users_short_timeout_is_kept(target, seconds):
+    assert Address(target).timeout == seconds
+
+
+async def test_a_slow_redis_is_used_if_the_users_timeout_allows(pair, redis_server):
+    guards, (here, there) = pair(f"{redis_server.url()}?socket_timeout=1.9")
+    value = here(1)
+    there(2)
+    redis_server.execute("CLIENT", "PAUSE", 400)
+    assert (there(1), away(guards[1])) == (value, False)
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +160,7 @@ async def test_a_dead_redis_costs_one_wait_and_misses_no_invalidation(
     untagged = guards[0].cached(60)(lambda: os.urandom(8))
     assert untagged() == untagged()
     assert away(guards[0])
-    assert guards[0]._components.redis.send("PING").lost  # At once, without waiting.
+    assert guards[0]._components.store.get("key").ended  # At once, without waiting.
     with pytest.raises(ConnectionError, match="no worker has heard"):
         await guards[0].ainvalidate("item:1")
     assert here(1) != old
@@ -163,7 +185,7 @@ async def test_without_redis_each_worker_keeps_to_its_share(new_guard, redis_ser
     workers = [in_request(g, style.cached(g, lambda n: n, limit=6, fallback=-1)) for g in guards]
     for worker in workers:
         await worker(-2)
-    await until(lambda: guards[0]._components.redis.workers == 3)
+    await until(lambda: guards[0]._components.store.workers == 3)
     redis_server.kill()
     style.go.clear()
     calls = [asyncio.create_task(workers[0](n)) for n in range(20)]
@@ -180,8 +202,8 @@ async def test_too_many_unsent_invalidations_become_one_of_everything(pair, redi
     redis_server.freeze()
     here(2)
     with pytest.raises(ConnectionError):
-        guards[0].invalidate("item:1", *map(str, range(20_000)))
-    assert len(guards[0]._components.invalidations._publish.__self__._unsent) == 1
+        guards[0].invalidate("item:1", *map(str, range(110_000)))
+    assert len(guards[0]._components.store._unsent) == 1000
     redis_server.thaw()
     await shares_and_invalidates(guards, (here, there), n=3)
     assert there(1) != old
@@ -263,12 +285,12 @@ async def test_close_leaves_no_thread(new_guard, redis_server):
     random_value(guard := new_guard(redis=redis_server.url()))(1)
     guard.close()
     await until(lambda: not any(t.name.startswith("dbguard") for t in threading.enumerate()))
-    assert not redis_server.execute("KEYS", "*:workers")
+    assert not redis_server.execute("KEYS", "*:followers")
 
 
 @pytest.mark.usefixtures("patient")
 async def test_commands_keep_their_order_whoever_sends_them(new_guard, shared_redis):
-    link, lock = new_guard(redis=shared_redis.url())._components.redis.connection, threading.Lock()
+    link, lock = new_guard(redis=shared_redis.url())._components.store.link, threading.Lock()
     shared_redis.execute("DEL", "count")
     places = itertools.count(1)
 
@@ -276,8 +298,8 @@ async def test_commands_keep_their_order_whoever_sends_them(new_guard, shared_re
         for _ in range(200):
             with lock:
                 place = next(places)
-                link.enqueue(command := Command("INCR", "count"))
-            assert await link.result(command, parker) == place
+                command = link.enqueue(int, "INCR", "count")
+            assert await command.result(parker) == place
 
     threads = [asyncio.to_thread(run_blocking, count(ThreadParker())) for _ in range(3)]
     await asyncio.gather(*threads, count(TaskParker()))
@@ -326,15 +348,15 @@ async def test_a_cluster_carries_on_when_the_node_that_was_given_fails(pair):
 
 
 def documented_user(server, *more):
-    manual = (Path(__file__).parents[3] / "docs/redis.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/redis.md").read_text()
     rule = re.search(r"^ACL SETUSER .*?(?=```)", manual, re.MULTILINE | re.DOTALL)[0]
     server.execute(*rule.split(), *more)
     return f"redis://dbguard:PASSWORD@127.0.0.1:{server.port}"
 
 
 def test_the_manual_lists_every_command_of_the_scripts():
-    root = Path(__file__).parents[3]
-    scripts = "".join(path.read_text() for path in root.glob("dbguard/_adapters/redis/*.lua"))
+    root = Path(__file__).parents[2]
+    scripts = "".join(path.read_text() for path in root.glob("dbguard/_shared/redis/*.lua"))
     listed = re.findall(r"\+(\w+)", (root / "docs/redis.md").read_text())
     assert set(re.findall(r"call\('(\w+)'", scripts)) <= set(map(str.upper, listed))
 
@@ -343,8 +365,9 @@ def test_the_manual_lists_every_command_of_the_scripts():
 async def test_a_user_with_the_documented_rights(pair, redis_server):
     guards, functions = pair(documented_user(redis_server))
     await shares_and_invalidates(guards, functions)
-    guards[0].job("tidy")(lambda: None)()
-    assert len(guards[0].snapshot(fleet=True).workers) == 2
+    for guard in guards:
+        guard.job("tidy")(lambda: None)()
+    await until(lambda: len(guards[0].snapshot(fleet=True).workers) == 2)
     assert redis_server.execute("ACL", "LOG") == []
 
 
@@ -353,7 +376,7 @@ async def test_a_user_with_the_documented_rights(pair, redis_server):
     [
         ("-time", "run TIME"),
         ("-evalsha", "run EVALSHA"),
-        ("-zadd", "run ZADD"),
+        ("-hset", "run HSET"),
         ("-mget", "run MGET"),
         ("resetkeys", "use"),
     ],
