@@ -24,7 +24,7 @@ from dbguard._cache.source import Source
 from dbguard._components import Components
 from dbguard._core import settings
 from dbguard._core.context import current
-from dbguard._core.flags import Mode, mode_of
+from dbguard._core.flags import LONGEST_NAME, Mode, mode_of
 from dbguard._core.policy import Policy, Public, Tier
 from dbguard._core.route_state import RouteState
 from dbguard._core.rules import Rule
@@ -34,10 +34,9 @@ from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
 from dbguard._database import commits
 from dbguard._jobs.job import LANE_PREFIX
-from dbguard._lanes.block import LaneBlock
+from dbguard._lanes.block import LaneBlock, text_of
 from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.snapshot import Snapshot
-from dbguard._status.app import StatusApp
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -401,12 +400,27 @@ class Guard:
         """
         return self._components.monitor.snapshot(fleet=fleet)
 
-    def status_app(self, *, token: str) -> ASGIApp:
-        """An app to mount: the status page, and the snapshot and controls that need `token`."""
-        monitor = self._components.monitor
-        return StatusApp(
-            token, partial(self.snapshot, fleet=True), monitor.incidents, monitor.actions()
-        )
+    def status_app(self, *, token: str, view_token: str | None = None) -> ASGIApp:
+        """An app to mount: the status page, and the snapshot and controls that need `token`.
+
+        Whoever has `view_token` can look, but cannot use the controls.
+        """
+        return self._components.monitor.status_app(token, view_token)
+
+    def set_caller(self, name: object) -> None:
+        """Say whom the present request or lane is for, such as a tenant, once the app knows.
+
+        Later requests with the same credential are known by that name before they start. With
+        None, or outside any request, it does nothing.
+        """
+        text, work = "" if name is None else text_of(name).strip(), current.get()
+        if not text or work is None or work.job is not None:
+            return
+        if len(text) > LONGEST_NAME:
+            text = self._components.flags.name_of(text)
+        if work.name_caller(text):
+            for engine in self._components.engines.all():
+                engine.admission.identify_again(work.owner)
 
     def add_listener(self, listener: CircuitBreakerListener) -> None:
         """Have a pybreaker listener's ``state_change`` called for every breaker."""

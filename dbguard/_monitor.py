@@ -1,6 +1,7 @@
 """The parts that report on a guard, wired together."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from dbguard._monitoring.observer import Observer
 from dbguard._monitoring.reporter import Reporter
 from dbguard._monitoring.snapshot import Diagnosis, Estimate, Incident, Snapshot
 from dbguard._status.actions import Actions
+from dbguard._status.app import StatusApp
 
 if TYPE_CHECKING:
     from dbguard._components import Components
@@ -51,27 +53,29 @@ class Monitor:
         latest = self._history.all()[: -LATEST_SHOWN - 1 : -1]
         return replace(whole, incidents=[record.incident(whole.at) for record in latest])
 
-    def incidents(self) -> list[Incident]:
-        self._history.read()
-        return [record.incident(self._parts.time.unix()) for record in self._history.all()[::-1]]
-
-    def estimate(self) -> Estimate:
-        self._history.read()
-        return incidents.estimate(self._history.all())
-
-    def actions(self) -> Actions:
-        parts = self._parts
-        return Actions(
-            parts.controls,
-            partial(self.snapshot, fleet=True),
-            parts.invalidate,
-            parts.engines.end_session,
-            redis=parts.store.remote,
-        )
+    def status_app(self, token: str, view_token: str | None) -> StatusApp:
+        parts, snapshot = self._parts, partial(self.snapshot, fleet=True)
+        readings: dict[str, Callable[[], object]] = {
+            "snapshot": snapshot,
+            "incidents": self._incidents,
+            "report": self._estimate,
+        }
+        end_session, redis = parts.engines.end_session, parts.store.remote
+        actions = Actions(parts.controls, snapshot, parts.invalidate, end_session, redis)
+        return StatusApp(token, view_token, readings, actions)
 
     def after_fork(self) -> None:
         for part in (self._reporter, self._fleet, self._history, self.observer):
             part.after_fork()
+
+    def _incidents(self) -> dict[str, list[Incident]]:
+        self._history.read()
+        now = self._parts.time.unix()
+        return {"incidents": [record.incident(now) for record in reversed(self._history.all())]}
+
+    def _estimate(self) -> Estimate:
+        self._history.read()
+        return incidents.estimate(self._history.all())
 
     def _own(self, diagnosis: Diagnosis) -> Snapshot:
         parts, worker = self._parts, self._reporter.worker

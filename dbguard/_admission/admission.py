@@ -227,6 +227,12 @@ class Admission:
         if (request := slot.request()) is not None:
             slot.caller, slot.keys = request.identity()
 
+    def identify_again(self, owner: int) -> None:
+        """The owner's caller has been named, which the next tick is to take into account."""
+        for slot in (*self.slots(), self.kept.get(owner)):
+            if slot is not None and slot.owner == owner:
+                slot.identified = False
+
     def wake(self, slot: Any) -> None:
         if (parker := slot.parker) is not None and not parker.wake():
             self._jobs.append(partial(self._end, slot))  # Its event loop has been closed.

@@ -98,6 +98,17 @@ class Door:
                 admission.release(slot)
         request.idle_since = admission.clock()
 
+    def observe(self, request: RequestContext, state: RouteState) -> None:
+        # Requests that the pool keeps waiting take every thread, so later ones never get to ask.
+        admission, gate = self._admission, self._admission.gate
+        full = gate.waiting and len(gate.running) >= gate.capacity
+        if full and self.blocking and not (state.optional or state.in_doubt or request.door):
+            slot = admission.take(state.lane, request.owner, request)
+            slot.idle, slot.refusable = True, state.lane.tier is Tier.PROTECTED
+            if slot.stage != "running":
+                admission.ask(slot, request)
+            admission.kept[request.owner], request.door = slot, self
+
     def is_shut(self, lane: LaneSpec) -> bool:
         # One request in each tick goes on to the gate, and its refusal stands for the others.
         gate = self._admission.gate
@@ -131,6 +142,8 @@ class Door:
         if slot.lane.spec is not state.lane or len(gate.running) > gate.capacity:
             admission.release(slot)
             return None
+        if slot.stage != "running":
+            slot.identified = False  # It was only observed at the door, before its body was read.
         slot.idle, request.door = False, None
         return slot
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl
@@ -19,6 +20,8 @@ MOST_KEYS = 8
 """How many parts of a request the gate is told of. Each costs a little on every tick."""
 SHORTEST_SECRET = 8
 """The fewest characters for which a partial match with a credential counts in `is_secret`."""
+MOST_KNOWN = 20_000
+"""For how many credentials a worker remembers the name, which takes a few megabytes."""
 _KEY_HEADER = re.compile(rb"api.?key|(?:auth|access).?token")
 _CREDENTIAL = re.compile(
     r"auth|token|api.?key|(^|[-_.])(key|sid|cookie)$|secret|sess|jwt|passw|credential|signature|login",
@@ -46,6 +49,24 @@ class Callers:
         except Exception as error:
             self._log.problem("it failed, so the default is used", error)
             return None
+
+
+class KnownCallers:
+    """The names that `guard.set_caller` has given to credentials, which are kept only as hashes."""
+
+    def __init__(self) -> None:
+        self._names: OrderedDict[int, str | None] = OrderedDict()
+        """None for a credential that several callers share. The least recently named go first."""
+
+    def of(self, scope: Scope) -> str | None:
+        return self._names.get(hash(default_caller(scope))) if self._names else None
+
+    def learn(self, scope: Scope, name: str) -> None:
+        if (caller := default_caller(scope))[1]:  # An address may be that of a proxy.
+            key = hash(caller)
+            self._names[key] = name if self._names.pop(key, name) == name else None
+            if len(self._names) > MOST_KNOWN:
+                self._names.popitem(last=False)
 
 
 def default_caller(scope: Scope) -> tuple[str, bool]:

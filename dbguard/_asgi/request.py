@@ -58,7 +58,7 @@ class HttpRequest(RequestContext):
     status = 0
     """The status that has been sent to the server, if any."""
     given: str | None = None
-    """The caller's name according to `Guard(caller=)`, if that gave one."""
+    """The caller's name according to `Guard(caller=)` or `set_caller`, if they gave one."""
     body = b""
     """A small body, once the app or the door has read it."""
     refusal: Answer | None = None
@@ -114,7 +114,7 @@ class HttpRequest(RequestContext):
             return hook.app(scope, receive, send)
         self.follow(route, scope)
         if table.services.callers is not None:
-            self.given, self._caller = table.services.callers.of(scope), None
+            self.given, self._caller = table.services.callers.of(scope) or self.given, None
         if not route.simple or flags.overridden or flags.exhausted:
             return responder.stand_in(self, hook.app, scope, receive, send)
         careful = self.unsafe or route.state.writes
@@ -246,15 +246,23 @@ class HttpRequest(RequestContext):
         if (scope := self.scope) is None:
             return self._caller, ()
         if self._caller is None:
-            self._caller = number_of(default_caller(scope)[0] if self.given is None else self.given)
+            given = self.given or self.table.services.known_callers.of(scope)
+            self._caller = number_of(default_caller(scope)[0] if given is None else given)
         return self._caller, keys_of(scope, self.body)
 
     def caller_name(self) -> str | None:
         if (scope := self.scope) is None:
             return None
-        given = self.given
+        given = self.given or self.table.services.known_callers.of(scope)
         who, secret = default_caller(scope) if given is None else (given, is_secret(given, scope))
         return self.table.flags.name_of(who, secret=secret) if who else None
+
+    def name_caller(self, name: str) -> bool:
+        if (scope := self.scope) is None:
+            return False
+        self.table.services.known_callers.learn(scope, name)
+        before, self.given, self._caller = self._caller, name, number_of(name)
+        return before not in (None, self._caller)
 
     def _review(self) -> None:
         """Settle the outcome, and note if the endpoint has succeeded without the database."""

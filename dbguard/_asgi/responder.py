@@ -28,6 +28,8 @@ async def stand_in(
     if table.traced:
         send = opentelemetry.annotating(send, request)
     if not table.flags.enforcing:
+        if (state := request.stage) is not None and state.door is not None:
+            state.door.observe(request, state)
         return await Responder(request, send).run(app, scope, receive)
     if table.flags.overridden and _is_degraded(request):
         if public is None or not await public.without_load(scope, send):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dbguard._asgi.callers import Callers
+from dbguard._asgi.callers import Callers, KnownCallers
 from dbguard._cache.cache import Cache
 from dbguard._cache.invalidation import Invalidations
 from dbguard._cache.keys import Databases
@@ -31,6 +31,7 @@ class Services:
     counter: Callable[[str], Callable[[str], None]]
     without_lifespan: Callable[[], None]
     callers: Callers | None
+    known_callers: KnownCallers = field(default_factory=KnownCallers)
     has_middleware: bool = False
     state: dict[str, Any] = field(default_factory=dict)
     """The state that the app's lifespan made."""

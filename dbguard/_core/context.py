@@ -114,6 +114,10 @@ class RequestContext:
         """Return the caller's display name, which is the same in all workers. Thread-safe."""
         return None if self.parent is None else self.parent.caller_name()
 
+    def name_caller(self, name: str) -> bool:
+        """Say whom the work is for. Returns whether a gate may have taken it for another's."""
+        return self.parent is not None and self.parent.name_caller(name)
+
     def watch_client(self) -> None:
         """Arrange for `gone` to be set if the client disconnects. Thread-safe; never blocks."""
 

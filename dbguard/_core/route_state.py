@@ -26,6 +26,9 @@ class Entrance(Protocol):
     ) -> None:
         """Wait until the work may start, or raise `Overloaded`."""
 
+    def observe(self, request: "RequestContext", state: "RouteState") -> None:
+        """In observe mode, count the work as waiting if it would be, but let it go on."""
+
     def is_shut(self, lane: LaneSpec) -> bool:
         """Whether an open breaker has just refused a request of the lane. This takes no lock."""
 

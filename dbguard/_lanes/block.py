@@ -47,7 +47,7 @@ class LaneBlock:
 
     def __init__(self, services: LaneServices, named: NamedLane, caller: object) -> None:
         if caller is not None and type(caller) is not str:
-            caller = _text_of(caller)
+            caller = text_of(caller)
         self._services, self._named = services, named
         self._caller = (caller.strip() or None) if caller else None
         self._open: dict[LaneContext, None] = {}
@@ -228,7 +228,7 @@ class LaneBlock:
                 permit.request = weakref.ref(outer)
 
 
-def _text_of(caller: object) -> str:
+def text_of(caller: object) -> str:
     """Return `caller` as text. Reject objects that print as an address, which never repeats."""
     kind: Any = type(caller)
     if callable(caller) or (kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):

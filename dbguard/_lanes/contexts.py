@@ -40,6 +40,12 @@ class LaneContext(RequestContext):
     def caller_name(self) -> str | None:
         return super().caller_name() if self.caller is None else self.flags.name_of(self.caller)
 
+    def name_caller(self, name: str) -> bool:
+        if self.parent is not None and self.caller is None:
+            return super().name_caller(name)
+        self.caller = name
+        return True
+
     def note_write(self, *, stored: bool) -> None:
         super().note_write(stored=stored)
         self.route_state.writes = True

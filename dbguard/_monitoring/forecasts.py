@@ -189,9 +189,11 @@ class Forecasts:
             return False
         # Clients that wait for their answers make no queue grow, however slow their requests are.
         unusual = [h for h in arrivals if h.unusual and (demand.overloaded or not _is_greedy(h))]
+        # A caller who is named only once it has started is not seen among the arrivals.
+        taken = [h for h in running if h.is_for_good(now) or h.culprit not in (None, h.lane)]
         return (
             _sure(gate, unusual, span, now) > gate.capacity / 4
-            or sum(hold.is_for_good(now) for hold in running) > gate.capacity / 2
+            or len(taken) > gate.capacity / 2
             or (min(gate.budget, gate.share) < math.inf and len(waiting) >= QUEUE)
         )
 

@@ -5,20 +5,18 @@ import base64
 import hashlib
 import hmac
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from dbguard._core.rules import Exempt
 from dbguard._monitoring.serialization import dump
-from dbguard._monitoring.snapshot import Incident, Snapshot
 from dbguard._status.actions import Action, Actions, Unconfirmed, Unknown
 
 LARGEST_BODY = 4096
@@ -34,20 +32,20 @@ class StatusApp(Exempt):
     def __init__(
         self,
         token: object,
-        snapshot: Callable[[], Snapshot],
-        incidents: Callable[[], list[Incident]],
+        view_token: object,
+        readings: Mapping[str, Callable[[], object]],
         actions: Actions,
     ) -> None:
-        if not isinstance(token, str):
-            raise TypeError(f"token must be a string, not {type(token).__name__}")
-        if not re.fullmatch(r"[!-~]+", token.strip()):
-            raise ValueError("token must be printable ASCII without spaces, and not empty")
-        self._read, self._incidents, self._actions = snapshot, incidents, actions
-        self._token = token.strip().encode()
+        """`readings` gives the answer for each path that can only be read."""
+        self._token = _checked("token", token)
+        self._view_token = self._token if view_token is None else _checked("view_token", view_token)
+        if view_token is not None and self._view_token == self._token:
+            raise ValueError("view_token must differ from token, or it could use the controls too")
+        self._readings, self._actions = readings, actions
         self._page, self._policy = _page()
         # It has threads of its own, since an overload may have taken all of the app's.
         self._threads = ThreadPoolExecutor(4, "status")
-        self._reading: asyncio.Future[bytes] | None = None
+        self._under_way: dict[str, asyncio.Future[bytes]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -59,33 +57,32 @@ class StatusApp(Exempt):
 
     async def _respond(self, request: Request) -> Response:
         path = _below_root(request.scope).strip("/")
-        method = {"": "GET", "snapshot": "GET", "incidents": "GET", "controls": "POST"}.get(path)
+        method = {**dict.fromkeys(("", *self._readings), "GET"), "controls": "POST"}.get(path)
         if method is None:
-            return _error(404, "There is only /, /snapshot, /incidents and /controls.")
+            return _error(404, "There is only /, /snapshot, /incidents, /report and /controls.")
         if request.method.replace("HEAD", "GET") != method:
             return _error(405, f"Use {method}.", allow=method)
         if not path:
             return HTMLResponse(self._page, headers={"content-security-policy": self._policy})
         scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
         given = token.strip().encode("latin-1")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given, self._token):
+        may_act = hmac.compare_digest(given, self._token)
+        if scheme.lower() != "bearer" or not (
+            may_act or hmac.compare_digest(given, self._view_token)
+        ):
             return _error(401, "The token is missing or wrong.", **{"www-authenticate": "Bearer"})
-        if path == "snapshot":
-            return Response(await self._snapshot(), media_type="application/json")
-        if path == "incidents":
-            listed = await self._in_thread(lambda: to_json({"incidents": self._incidents()}))
-            return Response(listed, media_type="application/json")
+        if path in self._readings:
+            access = {"x-dbguard-access": "control" if may_act else "view"}
+            return Response(await self._read(path), media_type="application/json", headers=access)
+        if not may_act:
+            return _error(403, "This token can only look. Nothing was done.")
         return await self._control(request)
 
-    async def _snapshot(self) -> bytes:
-        """Take the fleet's snapshot. Requests that arrive meanwhile share it."""
-        reading = self._reading
-        if (
-            reading is None
-            or reading.done()
-            or reading.get_loop() is not asyncio.get_running_loop()
-        ):
-            reading = self._reading = self._in_thread(lambda: dump(self._read()))
+    async def _read(self, path: str) -> bytes:
+        """Requests that arrive while a reading is under way share it."""
+        reading, loop = self._under_way.get(path), asyncio.get_running_loop()
+        if reading is None or reading.done() or reading.get_loop() is not loop:
+            reading = self._under_way[path] = self._in_thread(lambda: dump(self._readings[path]()))
         return await asyncio.shield(reading)
 
     async def _control(self, request: Request) -> Response:
@@ -109,6 +106,14 @@ class StatusApp(Exempt):
 
     def _in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function)
+
+
+def _checked(name: str, token: object) -> bytes:
+    if not isinstance(token, str):
+        raise TypeError(f"{name} must be a string, not {type(token).__name__}")
+    if not re.fullmatch(r"[!-~]+", token.strip()):
+        raise ValueError(f"{name} must be printable ASCII without spaces, and not empty")
+    return token.strip().encode()
 
 
 def _error(status: int, detail: str, **headers: str) -> Response:
