@@ -18,7 +18,7 @@ Statement = tuple[Shape, RequestContext | None, Any, float]
 
 
 class Slot(Hold):
-    """A request's place at the gate. It serves checkouts that follow each other promptly."""
+    """A request's place at the gate, which serves one checkout."""
 
     request: Callable[[], RequestContext | None] = staticmethod(lambda: None)
     """A weak reference, since a strong one could keep a leaked session from being collected."""
