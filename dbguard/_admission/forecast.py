@@ -66,15 +66,17 @@ class Route:
     usual: float = TICK
     """Its mean hold in calm times, over `count` holds."""
     count: int = 0
+    sampled: float = -math.inf
+    """When a hold was last taken as a sample of calm times."""
     overdue_after: float = far_above(TICK)
     cost: float = TICK
     """Its mean hold now, without those that a key is blamed for."""
     at_worst: float = 0.0
     """How long its holds may turn out to be, if it has just turned slow."""
     quick: deque[tuple[Hashable, ...]] = field(default_factory=lambda: deque(maxlen=LONG_MEMORY))
-    """The marks of its latest holds that ended before they were overdue."""
+    """The marks of a sample of its holds that ended before they were overdue."""
     quick_start: float = -math.inf
-    """When the last of them began."""
+    """When its last such hold began."""
     past: deque[Sample] = field(default_factory=lambda: deque(maxlen=MEMORY))
     ended: float = -math.inf
 
@@ -140,15 +142,20 @@ class Forecast:
             return
         route.past.append(sample)
         self._changed[lane] = None
+        # On a busy route the first holds of a fault are many, so the usual takes time to change.
+        typical = calm and hold.ended - route.sampled > RECENT / LONG_MEMORY
+        if typical:
+            route.sampled = hold.ended
         if not overdue:
             route.quick_start = hold.started
-            if hold.identified:
+            if hold.identified and (typical or len(route.quick) < MEMORY):
                 route.quick.append(hold.marks)
         if finished and (calm or route.count < SEVERAL):
             outlier = route.count > 0 and seconds > 2 * far_above(route.usual)
             self._outliers.append(seconds * outlier)
-            route.count = min(route.count + 1, LONG_MEMORY)
-            route.usual += (seconds - route.usual) / route.count
+            if typical or route.count < LONG_MEMORY:
+                route.count = min(route.count + 1, LONG_MEMORY)
+                route.usual += (seconds - route.usual) / route.count
 
     def refit(self, holds: Iterable[Hold], held_back: Set[Hashable], now: float) -> None:
         """Estimate again each route and key of which there is news, given the running `holds`."""

@@ -1,9 +1,12 @@
 """What the gate promises, whatever the load."""
 
+import itertools
+
 import pytest
 
 from dbguard._admission.forecast import MOST_KEYS
 from dbguard._admission.hold import BATCH, Hold
+from dbguard._core.context import Field
 from dbguard._core.policy import LONGEST_QUEUE, Tier
 from tests.admission.bench import Bench, stages
 
@@ -194,3 +197,17 @@ def test_a_caller_who_is_blamed_elsewhere_still_goes_first_with_an_order(bench):
     bench.run(0.1, lambda: bench.ask(page, caller="light", lasts=0.01))
     assert "heavy" in bench.gate.forecast.blamed
     assert bench.ask(order, caller="heavy").stage == "running"
+
+
+def test_a_hot_row_is_blamed_though_some_of_its_holds_are_quick():
+    """A database does not hand a row on in order, so its newest waiters may be served at once."""
+    bench, items = Bench(), itertools.count(2)
+    orders, seconds = bench.lane("orders"), itertools.cycle([0.03] * 9 + [0.6] * 9)
+
+    def order(item, lasts):
+        return bench.ask(orders, lasts=lasts, keys=(Field(-item),))
+
+    bench.run(4, lambda: order(next(items), 0.03))
+    bench.run(0.4, lambda: order(1, 0.03))
+    bench.run(2, lambda: order(1, next(seconds)))
+    assert list(bench.gate.forecast.blamed) == [-1]
