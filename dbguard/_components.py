@@ -38,7 +38,7 @@ from dbguard._shared.host import former
 from dbguard._shared.host.store import HostStore
 from dbguard._shared.redis.store import RedisStore
 from dbguard._shared.store import Store
-from dbguard._telemetry.prometheus.metrics import Metrics
+from dbguard._telemetry.metrics import Metrics
 
 
 class Components:
@@ -71,7 +71,6 @@ class Components:
         self.engines = Engines(
             clock,
             flags,
-            lambda *change: self.metrics.breaker_changed(*change),
             lambda: self.invalidations.committed(),
             lambda: self.monitor.start(),
             lambda database: FileLedger(digest(f"{name}\n{database}")),
@@ -96,7 +95,7 @@ class Components:
             registry,
             name,
             self.lifecycle,
-            self.engines.gates,
+            self.engines,
             self.cache.sizes,
             self.job_runner.figures,
             lambda: self.monitor.kind(),

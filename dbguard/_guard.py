@@ -65,6 +65,7 @@ class Guard:
         per: A function without arguments that returns whom a cache entry is for, such as a tenant.
             None says that entries are the same for everyone. `cached` and `Public` may override it.
         deadline: When the server stops a statement of an undeclared route. By default, never.
+        max_lag: How far a replica may fall behind before background work that writes must wait.
         cache_bytes: The most memory that entries take in this process.
         redis_bytes: The most that they take in Redis.
         registry: Where the Prometheus metrics go.
@@ -81,6 +82,7 @@ class Guard:
         caller: Callable[[Request], object] | None = None,
         per: Per | None = NOT_GIVEN,
         deadline: Duration | None = None,
+        max_lag: Duration = 5,
         cache_bytes: int = 64 << 20,
         redis_bytes: int = 256 << 20,
         registry: CollectorRegistry = REGISTRY,
@@ -95,6 +97,7 @@ class Guard:
             raise TypeError(f"registry must be a CollectorRegistry, not {type(registry).__name__}")
         name = None if name is None else settings.label("name", name)
         self._capacity, self._reserve = _checked(capacity, reserve)
+        self._max_lag = settings.seconds("max_lag", max_lag)
         from_environment = os.environ.get("DBGUARD_MODE", "").strip() or "enforce"
         self._components = Components(
             name,
@@ -128,13 +131,17 @@ class Guard:
         name: str | None = None,
         capacity: int | None = None,
         reserve: int | None = None,
+        replica_of: Engine | AsyncEngine | None = None,
     ) -> None:
         """Guard one more engine.
 
         `name` stands for it in metrics and logs, and defaults to its database's. `capacity` and
-        `reserve` override the guard's.
+        `reserve` override the guard's. `replica_of` names its primary, which is guarded too.
         """
         capacity, reserve = _checked(capacity, reserve)
+        if replica_of is not None:
+            self._components.engines.check_pair(_sync(engine), _sync(replica_of))
+            self.attach(replica_of)
         self._components.engines.attach(
             _sync(engine),
             self._capacity if capacity is None else capacity,
@@ -142,6 +149,12 @@ class Guard:
             None if name is None else settings.label("name", name),
         )
         self._components.identity.attach(_sync(engine))
+        if replica_of is not None:
+            self._components.engines.follow(_sync(engine), _sync(replica_of), self._max_lag)
+
+    def detach(self, engine: Engine | AsyncEngine) -> None:
+        """Stop guarding an engine, and forget its metrics. It goes on working, as a bare one."""
+        self._components.engines.detach(_sync(engine))
 
     def attach_all(self) -> None:
         """Guard every engine of this process, present and future, from its next checkout on."""

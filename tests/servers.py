@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -164,6 +165,11 @@ class Replica(PostgreSQL):
     def promote(self):
         self.execute("SELECT pg_promote()")
 
+    def replay(self, on):
+        self.execute(f"SELECT pg_wal_replay_{'resume' if on else 'pause'}()")
+        while not on and self.execute("SELECT pg_get_wal_replay_pause_state()") != [("paused",)]:
+            time.sleep(0.01)
+
 
 class PgBouncer(Server):
     """In transaction mode, with `size` connections to `database`."""
@@ -210,6 +216,9 @@ class MariaDB(Server):
     package = "mariadb-server"
     programs = ("mariadb-install-db", "mariadbd")
 
+    def __init__(self, *settings):
+        self.settings = settings
+
     def options(self):
         # As it starts, it deletes the temporary tables that it finds, another server's too.
         folders = [f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
@@ -220,10 +229,70 @@ class MariaDB(Server):
 
     def command(self):
         network = [f"--port={self.port}", "--bind-address=127.0.0.1", f"--socket={self.folder}/s"]
-        return [find("mariadbd"), *self.options(), *network, "--skip-name-resolve"]
+        return [*self.server(), *self.options(), *network, "--skip-name-resolve", *self.settings]
+
+    def server(self):
+        return [find("mariadbd")]
+
+    def follow(self, port):
+        source = f"MASTER_HOST = '127.0.0.1', MASTER_PORT = {port}, MASTER_USER = 'root'"
+        self.execute(f"CHANGE MASTER TO {source}")
+        self.execute("START REPLICA")
+
+    def replay(self, on):
+        self.execute(f"{'START' if on else 'STOP'} REPLICA SQL_THREAD")
 
     def url(self, driver="pymysql"):
         return f"mysql+{driver}://root@127.0.0.1:{self.port}/test"
+
+
+class MySQL(MariaDB):
+    """conda-forge's build, which `make test-mysql` installs. It is for x86, so Arm emulates it."""
+
+    home = Path(os.environ.get("MYSQL_PREFIX", "missing"))
+
+    @classmethod
+    def missing(cls):
+        return not (cls.home / "bin/mysqld").exists()
+
+    def server(self):
+        emulator = ["qemu-x86_64", "-L", f"{self.home}/x86_64-conda-linux-gnu/sysroot"]
+        return [*emulator * (platform.machine() != "x86_64"), f"{self.home}/bin/mysqld"]
+
+    def options(self):
+        return [*super().options()[:-1], f"--basedir={self.home}", "--loose-mysqlx=OFF"]
+
+    def create(self):
+        (start := self.folder / "start.sql").write_text("CREATE DATABASE test;")
+        self.run(*self.server(), *self.options(), "--initialize-insecure", f"--init-file={start}")
+        start.write_text(
+            "SET sql_log_bin = 0;\nCREATE USER IF NOT EXISTS root@'127.0.0.1';\n"
+            "GRANT ALL ON *.* TO root@'127.0.0.1' WITH GRANT OPTION;"
+        )
+        self.settings += (f"--init-file={start}",)
+
+    def follow(self, port):
+        source = f"SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port}, SOURCE_USER = 'root'"
+        self.execute(f"CHANGE REPLICATION SOURCE TO {source}, SOURCE_AUTO_POSITION = 1")
+        self.execute("START REPLICA")
+
+
+@contextlib.contextmanager
+def replicated(kind, between=contextlib.nullcontext):
+    """A primary, and a replica that reaches it by way of `between(primary)`."""
+    if kind is PostgreSQL:
+        with kind() as primary, between(primary) as source, Replica(source) as replica:
+            yield primary, replica
+        return
+    both = ["--log-bin", "--sync-binlog=0", "--innodb-flush-log-at-trx-commit=0"]
+    both += ["--gtid-mode=ON", "--enforce-gtid-consistency"] * (kind is MySQL)
+    with (
+        kind("--server-id=1", *both) as primary,
+        between(primary) as source,
+        kind("--server-id=2", *both) as replica,
+    ):
+        replica.follow(source.port)
+        yield primary, replica
 
 
 class Redis(Server):

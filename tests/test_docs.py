@@ -128,6 +128,12 @@ async def test_the_probe_passes_in_an_overload_and_fails_once_leaks_fill_the_poo
         connection.close()
 
 
+@checks("docs/replicas.md")
+def test_a_replica_is_attached(examples, run):
+    with contextlib.closing(run(*examples, name="replicas").guard) as guard:
+        assert [engine.name for engine in guard.snapshot().engines] == ["shop", "replica"]
+
+
 @checks("docs/getting-started.md")
 async def test_getting_started(examples, run):
     async with serving(run(*examples).app) as http:

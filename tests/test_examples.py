@@ -9,6 +9,7 @@ import pytest
 
 from dbguard._demo.server import listening
 from tests.ports import free_port
+from tests.servers import PostgreSQL, replicated
 from tests.support import until
 from tests.test_integrations import ROOT, process
 
@@ -46,6 +47,30 @@ async def test_an_app(example, server, tmp_path, redis_server):
                 assert [page.json() for page in pages] == [{"orders": orders}] * 2
                 assert example not in PUBLIC or "hit" in pages[1].headers["cache-status"]
                 assert (await http.post("/orders/oslo")).status_code == 201
+
+
+async def test_a_backfill_waits_for_its_replica(tmp_path):
+    port, folder = free_port(), ROOT / "integrations/replica_backfill"
+    with (
+        replicated(PostgreSQL) as (primary, replica),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+    ):
+        get, post = client.get, client.post
+        settings = {"DATABASE_URL": primary.url(), "REPLICA_URL": replica.url()}
+        command = *UVICORN.format(port).split(), "--app-dir", folder
+        with process(*command, cwd=tmp_path, env=os.environ | settings):
+            await until(lambda: listening(port))
+            primary.execute("INSERT INTO orders (city) SELECT 'rome' FROM generate_series(1, 5000)")
+            await until(lambda: replica.execute("SELECT to_regclass('orders')") != [(None,)])
+            replica.replay(False)
+            assert post("/orders/oslo").status_code == 201
+            assert get("/sales/oslo").json() == {"orders": 0}
+            await until(lambda: (get("/lag").json()["seconds"] or 0) > 1)
+            post("/backfill")
+            await until(lambda: get("/lag").json()["waiting"] == ["job backfill"])
+            replica.replay(True)
+            await until(lambda: replica.execute("SELECT count(region) FROM orders") == [(5001,)])
+            assert get("/sales/oslo").json() == {"orders": 1}
 
 
 CALLER = """

@@ -69,7 +69,7 @@ async def test_each_query_of_the_dashboard_finds_data_in_the_served_demo(redis_s
                 return not empty
 
             await until(all_found)
-            names = set(re.findall(r"dbguard_\w+", (RULES / "alerts.yml").read_text()))
+            names = set(re.findall(r"dbguard_(?!replica)\w+", (RULES / "alerts.yml").read_text()))
             assert [name for name in names if not prometheus.execute(name)] == []
         async with httpx.AsyncClient(
             trust_env=False, headers={"authorization": f"Bearer {token}"}

@@ -40,6 +40,12 @@ class Door:
         self.blocking = blocking
         self.alone = True
         """This is the guard's only engine, so no request can be meant for another."""
+        self._states: set[RouteState] = set()
+
+    def close(self) -> None:
+        """The engine is no longer guarded, so no route may come here any more."""
+        for state in self._states.copy():
+            state.door = None if state.door is self else state.door
 
     def try_enter(self, request: RequestContext, state: RouteState, last_chance: bool) -> bool:
         admission, owner = self._admission, request.owner
@@ -154,6 +160,7 @@ class Door:
             state.optional |= state.several_gates
             state.in_doubt = TRUSTED_AFTER * (not self.alone)
             state.door = self
+            self._states.add(state)
         state.blocks_loop |= self.blocking and on_loop
 
     def leave(self, request: RequestContext, state: RouteState) -> None:

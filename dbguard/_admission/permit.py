@@ -78,6 +78,8 @@ class Permit:
     """A weak reference to the session that uses the connection."""
     site: Site | None = None
     """The app's line that checked the connection out, if that was looked up."""
+    sees_until = math.inf
+    """On a replica: what was committed after this time may be missing."""
     returned = False
     lost = False
     """The connection has failed."""
@@ -92,7 +94,7 @@ class Permit:
     traced: tuple[Shape, Site] | None = None
     """The last statement whose line in the app was looked up, and that line."""
     wary = False
-    """The next statement must check for `aborted`, `savepoint` and a refusal of the slot."""
+    """The next statement must check `aborted`, `savepoint`, `committed` and the slot's refusal."""
     chosen: tuple[float, Overloaded] | None = None
     """When the statement that the gate wants cancelled began, and the error to raise for it."""
     cancel: Cancel | None = None
@@ -102,6 +104,8 @@ class Permit:
     """Seconds that the finished statements took."""
     wrote = False
     """There are uncommitted changes."""
+    committed = False
+    """Background work has committed, so its next statement may have to wait for a replica."""
     called = False
     """A statement has used a database function that may have written."""
     unseen = 0

@@ -203,6 +203,7 @@ class PageLoad:
                     load.fail()
             elif page or not load.replaces:
                 tags = {*(self._request.tags or ()), *public.url_tags(self._scope["path"])}
+                load.sees_until = self._request.sees_until
                 await load.keep(loaded(page, tuple(tags)))
         except Uncacheable as reason:
             self.objection = str(reason)

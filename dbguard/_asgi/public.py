@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dbguard._asgi.answers import Headers, marked
+from dbguard._asgi.frameworks import REQUEST
 from dbguard._asgi.inputs import Inputs
 from dbguard._asgi.keys import BODY, Key, Keys
 from dbguard._asgi.loading import BYPASS, PageLoad
@@ -19,7 +20,7 @@ from dbguard._cache.entry import LONGEST_KEY, Entry, Loaded
 from dbguard._cache.functions.codec import shape_of
 from dbguard._cache.load import Load
 from dbguard._cache.source import Call, Source
-from dbguard._core.errors import Overloaded
+from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import Public, Tier
 from dbguard._core.settings import NOT_GIVEN
 from dbguard._core.tags import digest
@@ -175,6 +176,8 @@ class PublicRoute:
         self, call: Call, scope: Scope, receive: Receive, send: Send, refusal: Overloaded
     ) -> None:
         """Answer for a load that was refused: with a copy, else the fallback, else a 503."""
+        if (request := scope.get(REQUEST)) is not None:
+            request.why = copy_of(refusal)
         if (copy := self.cache.copy_of(self.keys.of(scope))) is not None:
             return await self.send_copy(copy, scope, send)
         headers = [(b"cache-status", self.forward_status(call))]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dbguard._asgi.answers import Held
 from dbguard._asgi.inbox import Inbox
 from dbguard._cache.filter.lookups import Doubts, learn
-from dbguard._core.errors import Overloaded, caused_by_overload
+from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.waiting import TaskParker
 from dbguard._telemetry import opentelemetry
 
@@ -20,20 +20,30 @@ if TYPE_CHECKING:
 Refuse = Callable[[Scope, Receive, Send, Overloaded], Awaitable[None]]
 
 
-async def stand_in(
+def stand_in(request: "HttpRequest", *call: Any) -> Awaitable[None]:
+    return (_traced if request.table.traced else _stand_in)(request, *call)
+
+
+async def _traced(
+    request: "HttpRequest", app: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    with opentelemetry.annotating(send, request) as annotated:
+        await _stand_in(request, app, scope, receive, annotated)
+
+
+async def _stand_in(
     request: "HttpRequest", app: ASGIApp, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Apply the operator's controls, and whatever was declared about the request's route."""
     route, table, public = request.route, request.table, request.route.public
-    if table.traced:
-        send = opentelemetry.annotating(send, request)
     if not table.flags.enforcing:
         if (state := request.stage) is not None and state.door is not None:
             state.door.observe(request, state)
         return await Responder(request, send).run(app, scope, receive)
     if table.flags.overridden and _is_degraded(request):
+        request.why = Overloaded("An operator has degraded its route or its caller.", "skipped")
         if public is None or not await public.without_load(scope, send):
-            await route.degrade(scope, receive, send, Overloaded())
+            await route.degrade(scope, receive, send, request.why)
         return None
     if public is not None and (replay := public.replay(scope, send, request)) is not None:
         return await replay
@@ -77,6 +87,7 @@ class Responder:
         finally:
             request.task = outer_task
         if refusal is not None:
+            request.why = copy_of(refusal)
             replay = receive.replay if isinstance(receive, Inbox) else receive
             await self._refuse(scope, replay, send, refusal)
 

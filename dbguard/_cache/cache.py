@@ -14,6 +14,7 @@ from dbguard._cache.fleet import Fleet
 from dbguard._cache.load import Load
 from dbguard._cache.source import Call, Source
 from dbguard._cache.store import Memory
+from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.waiting import Signal, WaitQueue, spawn
@@ -109,6 +110,8 @@ class Cache:
                 # A load's inherited tags are known only at its end, so that is when to check them.
                 if load.reads_from < came and self._is_outdated(load):
                     continue
+                if (caller := current.get()) is not None:
+                    caller.note_read(load.sees_until)  # The caller may itself be a load.
                 found = load.entry
             elif isinstance(found, Load):
                 found = await self._take_turn(found)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -29,6 +30,8 @@ class Load:
         """The app's code has run to its end. With no `entry`, each waiter then runs it too."""
         self.replaces = replaces
         """It was asked for ahead of any caller, so the old entry stays if it fails."""
+        self.sees_until = math.inf
+        """It has read from a replica, which may have lacked what was committed after this time."""
         self._cache = cache
         self._keyed = True
         call.source.wanted.append((self.started, hash(call.key)))
@@ -73,10 +76,8 @@ class Load:
         entry.began = self._began
         if (stored := cache.store.get(call.key, now)) is not None and stored.began > self._began:
             return  # A load that began later has already ended.
-        mark = cache.fleet.entries.mark()
-        if cache.store.put(call.key, entry, self.reads_from) and (
-            cache.shared.remote or self.replaces
-        ):
+        mark, as_of = cache.fleet.entries.mark(), min(self.reads_from, self.sees_until)
+        if cache.store.put(call.key, entry, as_of) and (cache.shared.remote or self.replaces):
             await cache.fleet.share(call, entry, took, mark)
 
     def fail(self) -> None:

@@ -45,6 +45,8 @@ class RequestContext:
     """How a cached function was answered for this request, if not with a fresh value."""
     tags: set[str] | None = None
     """For a load: the tags of the cache entries that it has used."""
+    sees_until = math.inf
+    """It has read from a replica, which may have lacked what was committed after this time."""
     receipt: Any = None
     """The receipt of the last invalidation. The response waits until that is in force."""
     markable = False
@@ -80,6 +82,8 @@ class RequestContext:
     checkouts = 0
     """How many connections the request has taken so far."""
     failure: Overloaded | None = None
+    why: Overloaded | None = None
+    """The refusal for which dbguard has given another answer. Only the trace shows it."""
 
     def __init__(self, route_state: RouteState) -> None:
         self.route_state = route_state
@@ -164,6 +168,11 @@ class RequestContext:
         self.wrote, self.stored, self.refusable = True, self.stored or stored, False
         if self.parent is not None:
             self.parent.note_write(stored=stored)
+
+    def note_read(self, sees_until: float) -> None:
+        self.sees_until = min(self.sees_until, sees_until)
+        if self.parent is not None:
+            self.parent.note_read(sees_until)
 
     def enters_at_once(self, last_chance: bool) -> bool:
         """Pass the door if there is nothing to wait for. Otherwise the work must `queue_up`."""

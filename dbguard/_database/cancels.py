@@ -69,7 +69,7 @@ class Cancels:
         from_side, ungated = [], (each() for each in self.ungated.valuerefs())
         for permit in (*self._admission.permits(), *filter(None, ungated)):
             began, statement, cancel = permit.began, permit.statement, permit.cancel
-            if statement is None or began != permit.began or self._supervisor.closed:
+            if statement is None or began != permit.began:
                 continue
             deadline = statement[3]
             if cancel is None or (cancel.aim != began and cancel.over.is_set):
@@ -113,9 +113,8 @@ class Cancels:
         return permit.cancel not in self._sending or self._links.pooled is False
 
     def _give_up(self, permit: Permit, cancel: Cancel) -> None:
-        socket = permit.link.socket
         # The answer may be there already, for an event loop that is too busy to read it.
-        if socket is not None and socket.unanswered_for() != 0 and self.may_sever(permit):
+        if permit.link.unanswered_for() != 0 and self.may_sever(permit):
             permit.link.sever(cancel.refusal)
 
     def _kill(self, chosen: list[tuple[Permit, Cancel, str]], side: SideConnection) -> None:

@@ -123,6 +123,8 @@ class Commits:
             wrote = ended is None or ended.wrote
             if ended is not None:
                 sessions.note_commit(ended)
+                if ended.lane.background:
+                    ended.committed = ended.wary = True
             if wrote:
                 self._on_commit()
         except Exception as error:  # The app must not take a commit that stands for a failed one.

@@ -6,17 +6,16 @@ import re
 import threading
 import weakref
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 
 import sqlalchemy as sa
 from sqlalchemy.engine import Engine
 
 from dbguard._admission.admission import Admission, OnChange
-from dbguard._admission.breaker import State
 from dbguard._admission.door import Door
-from dbguard._admission.gate import Gate
 from dbguard._admission.permit import Permit
 from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
@@ -29,7 +28,9 @@ from dbguard._database import pools, private, sessions
 from dbguard._database.everywhere import adopt_all
 from dbguard._database.hooks import Hooks, hooks_of
 from dbguard._database.identity import identity_of, port_of
+from dbguard._database.replicas import Replica
 from dbguard._database.server import Services
+from dbguard._database.servers.kinds import BY_DIALECT
 from dbguard._database.supervisor import Supervisor
 from dbguard._monitoring.snapshot import Blocker
 from dbguard._telemetry.pybreaker import Listeners, Mirror
@@ -42,7 +43,6 @@ class Engines:
         self,
         clock: Callable[[], float],
         flags: RuntimeFlags,
-        on_change: Callable[[str, str, State], None],
         on_commit: Callable[[], None],
         on_use: Callable[[], None],
         ledger: Callable[[str], SharedLedger],
@@ -57,16 +57,12 @@ class Engines:
         """The guard has been given an engine, or will adopt the engines that the app uses."""
         self._clock = clock
         self._flags = flags
-        self._on_change = on_change
-        self._supervisors = [Supervisor(f"dbguard-{x}", clock) for x in ("supervisor", "cancels")]
-        self._services = Services(self._supervisors[0], self._supervisors[1], on_use, on_commit)
+        self._services = Services(Supervisor(clock), {}, self.all, on_use, on_commit)
         self._needed = flags.mode != "off"
         """Whether the hooks are in place. A guard that starts as `off` leaves the engines alone."""
         self._caches = False
         flags.on_change.append(lambda: None if flags.mode == "off" else self.install())
-        self._reserves: weakref.WeakKeyDictionary[Hooks, int | None] = weakref.WeakKeyDictionary()
-        self._all: tuple[weakref.ref[Hooks], ...] = ()
-        """The keys of `_reserves`, as a tuple that can be read without the lock."""
+        self._by_name = weakref.WeakValueDictionary[str, Hooks]()
         self._passed_over: weakref.WeakSet[object] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._any_critical = False
@@ -78,14 +74,14 @@ class Engines:
     ) -> None:
         with self._lock:
             if (hooks := hooks_of(engine)) is not None:
-                if hooks in self._reserves:
+                if self._by_name.get(hooks.name) is hooks:
                     return
                 raise ValueError(
                     f'engine "{hooks.name}" already has another Guard; close() that one first'
                 )
             if not self._can_guard(engine):
                 return
-            name = unique(name or self._free_name(engine), ["redis", *(h.name for h in self.all())])
+            name = unique(name or self._free_name(engine), ["redis", *self._by_name])
             capacity = _capacity(engine, name, capacity)
             if reserve is not None and reserve >= capacity and pools.can_run_out(engine.pool):
                 raise ValueError(
@@ -97,13 +93,44 @@ class Engines:
             admission = Admission(name, capacity, timeout, self._clock, self._flags, report)
             ledger = partial(self._ledger, digest(identity_of(engine)))
             hooks = Hooks(engine, admission, ledger, self._services)
-            self._reserves[hooks], self.expected = reserve, True
-            self._all = tuple(map(weakref.ref, self._reserves))
+            self._by_name[name], hooks.reserve, self.expected = hooks, reserve, True
             self._divide(hooks)
-            for each in self._reserves:
-                each.door.alone = len(self._reserves) == 1 and self._adopt is None
+            for each in islice(self._by_name.values(), 1):  # Only the first can be alone.
+                each.door.alone = each is hooks and self._adopt is None
+            hooks.door.alone &= len(self._by_name) == 1
             if self._needed:
                 hooks.install()
+
+    def follow(self, engine: Engine, primary: Engine, max_lag: float) -> None:
+        """Make one attached engine the replica of another."""
+        with self._lock:
+            own, first = hooks_of(engine), hooks_of(primary)
+            if own and first and own.server.watched and first.server.watched:
+                if not own.server.replicas:
+                    replica = Replica(own, first, max_lag, self._services.supervisor)
+                    own.server.replicas.append(replica)
+                    first.server.replicas.append(replica)
+                    own.server.asleep = first.server.asleep = True
+            elif own and own.dialect != "sqlite":
+                logger.warning(
+                    'The lag of "%s" cannot be measured on its database or pool.', own.name
+                )
+
+    def check_pair(self, engine: Engine, primary: Engine) -> None:
+        """Raise `ValueError` unless `engine` can be a replica of `primary`."""
+        own, first = (x.server.replicas if x else [] for x in map(hooks_of, (engine, primary)))
+        kinds = {BY_DIALECT.get(each.dialect.name) for each in (engine, primary)}
+        if engine.dialect is primary.dialect or len(kinds) > 1:
+            raise ValueError("replica_of must be another engine, for the same kind of database")
+        if any(each.primary is not hooks_of(primary) for each in (*own, *first)):
+            raise ValueError("replica_of must be no replica itself, and a replica has one primary")
+
+    def detach(self, engine: Engine) -> None:
+        with self._lock:
+            self._passed_over.add(engine.dialect)
+            if (hooks := hooks_of(engine)) is not None and self._by_name.get(hooks.name) is hooks:
+                del self._by_name[hooks.name]
+                hooks.remove()
 
     def install(self) -> None:
         """Put the hooks in place, for another mode, a job or an invalidation. They then stay."""
@@ -163,42 +190,40 @@ class Engines:
 
     def held(self, owner: int | None = None) -> list[Permit]:
         found: list[Permit] = []
-        for each in self._all:
+        for each in self._services.in_use.copy():
             if (hooks := each()) is not None and hooks.admission.gate.running:
                 owner = owner or own_owner()
                 found += [permit for permit in hooks.admission.permits() if permit.owner == owner]
         return found
 
     def end_session(self, name: str, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
-        for hooks in self.all():
-            if hooks.name == name:
-                return hooks.server.end_session(blocker, loop)
+        if (hooks := self._by_name.get(name)) is not None:
+            return hooks.server.end_session(blocker, loop)
         raise ValueError(f'The worker that answered has no engine "{name}", so nothing was done.')
-
-    def gates(self) -> Iterator[Gate]:
-        return (hooks.admission.keep_up() for hooks in self.all())
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        for supervisor in self._supervisors:
-            supervisor.after_fork()
+        self._services.supervisor.after_fork()
         for hooks in self.all():
             hooks.after_fork()
 
     def close(self) -> None:
-        for supervisor in self._supervisors:
-            supervisor.close()
+        self._services.supervisor.close()
         with self._lock:
             self._needed = True  # So that nothing is put in place any more.
             self._undo.close()
             sessions.stop_following(self)
             for hooks in self.all():
                 hooks.remove()
-            self._reserves.clear()
-            self._all = ()
+            self._by_name.clear()
 
     def all(self) -> list[Hooks]:
-        return [hooks for each in self._all if (hooks := each()) is not None]
+        return [hooks for each in self._by_name.valuerefs() if (hooks := each()) is not None]
+
+    def in_use(self) -> list[Hooks]:
+        """Those with a recent checkout, and their replicas. Others must cost no periodic work."""
+        used = [hooks for each in self._services.in_use.copy() if (hooks := each()) is not None]
+        return [*dict.fromkeys([*used, *(x.own for each in used for x in each.server.replicas)])]
 
     def _can_guard(self, engine: Engine) -> bool:
         """Check for the private names that dbguard needs, and log what is lost without one."""
@@ -215,28 +240,22 @@ class Engines:
     def _free_name(self, engine: Engine) -> str:
         """The database's name, plus the host or the driver if another engine has that name."""
         name = _name_of(engine)
-        other = next((hooks.engine() for hooks in self.all() if hooks.name == name), None)
-        if other is None:
+        if (hooks := self._by_name.get(name)) is None or (other := hooks.engine()) is None:
             return name
         if (place := _place_of(engine)) != _place_of(other):
             return f"{name}@{place}"
         return name if engine.driver == other.driver else f"{name}+{engine.driver}"
 
     def _divide(self, hooks: Hooks) -> None:
-        gate, given = hooks.admission.gate, self._reserves[hooks]
+        gate, given = hooks.admission.gate, hooks.reserve
         # Only critical work needs a reserve, and the reserve never takes the whole pool.
         gate.reserve = min(1 if given is None else given, gate.size - 1) * self._any_critical
         gate.reserve_is_fixed = given is not None
 
     def reporter(self, name: str) -> OnChange:
         """A callback that passes breaker changes of an engine, or of Redis, to all listeners."""
-        mirror = Mirror(name, self.listeners)
-
-        def report(lane: str, state: State, cause: str) -> None:
-            self._on_change(name, lane, state)
-            mirror.change(lane, state, cause)
-
-        return report
+        self.listeners.mirrors[name] = mirror = Mirror(name, self.listeners)
+        return mirror.change
 
 
 def _name_of(engine: Engine) -> str:

@@ -14,7 +14,7 @@ from dbguard._core.errors import Overloaded, Reason, copy_of, mark
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW
 from dbguard._database.servers.base import Kind
-from dbguard._database.servers.kinds import classify
+from dbguard._database.servers.kinds import classify, refuses_writes
 from dbguard._database.sessions import permit_of
 from dbguard._monitoring.health import Health
 
@@ -59,6 +59,8 @@ class Failures:
         if permit is not None and permit.link.severed:
             self._note_cut(permit, permit.link.severed, context)
             return
+        if permit is not None and refuses_writes(error):
+            permit.link.refused_write = permit.link.needs_care = True
         verdict = classify(error, statement=context.statement or "")
         if verdict is None and not context.is_disconnect:
             return

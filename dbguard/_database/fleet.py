@@ -55,7 +55,8 @@ class Fleet:
         """How many connections costly work may hold in the whole fleet."""
         return limit_of(self._notes, pooled=self.pooled)
 
-    def step(self, ledger: SharedLedger, worker: str, now: float) -> None:
+    def is_due(self, ledger: SharedLedger, now: float) -> bool:
+        """Whether there is anything to exchange. Unlike `step`, this never waits for the ledger."""
         admission, gate, census = self._admission, self._admission.gate, self._census
         running, waiting = admission.inspect(lambda gate, _: gate.costly)
         if not admission.flags.enforcing:
@@ -67,8 +68,11 @@ class Fleet:
         involved = running or self._listed or gate.delayed or self._notes or gate.budget < math.inf
         news, self._news = self._news, ledger.news()
         urgent = wanted or slow or census.is_counting or news != self._news
-        if not (urgent or (involved and now - self._asked_at > PERIOD)):
-            return
+        self._demand = running, wanted, slow
+        return bool(urgent or (involved and now - self._asked_at > PERIOD))
+
+    def step(self, ledger: SharedLedger, worker: str, now: float) -> None:
+        gate, census, (running, wanted, slow) = self._admission.gate, self._census, self._demand
         self._asked_at, self._listed = now, bool(running or wanted)
         writes = [self._own_budget(), *slow]
         if self._links.pooled:

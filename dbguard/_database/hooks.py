@@ -16,6 +16,7 @@ from sqlalchemy.util import greenlet_spawn
 from dbguard._admission import checkout
 from dbguard._admission.admission import Admission
 from dbguard._admission.door import Door
+from dbguard._admission.hold import LASTING
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import OUTSIDE, RequestContext, current
 from dbguard._core.errors import ConnectionOverloaded, DatabaseOverloaded, caused_by_overload
@@ -23,22 +24,25 @@ from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
-from dbguard._core.waiting import Parker
+from dbguard._core.waiting import Parker, Signal
 from dbguard._database import pools, private, sites
 from dbguard._database.commits import Commits
 from dbguard._database.failures import Failures
 from dbguard._database.identity import is_in_memory
 from dbguard._database.links import KEY, Link
 from dbguard._database.overrides import listen, override
+from dbguard._database.replicas import FIRST_WITHIN, is_paced
 from dbguard._database.server import Server, Services
 from dbguard._database.servers.base import autocommits
-from dbguard._database.servers.kinds import classify
+from dbguard._database.servers.kinds import classify, limit_shared_by
 from dbguard._database.statements import Statements
-from dbguard._monitoring.snapshot import Inside
+from dbguard._monitoring.snapshot import Inside, Lag
 
 _HOOKS = "_dbguard_hooks"
 TRACED_FOR = 600.0
 """Seconds after a lane's last slow hold for which the line of each checkout is looked up."""
+SESSION_ENDS = 0.005
+"""Seconds that a server gets to end the session of a connection that has been closed."""
 
 Connect = Callable[[], PoolProxiedConnection]
 
@@ -55,6 +59,9 @@ class Hooks:
     The engine keeps its hooks alive, not the other way round.
     """
 
+    reserve: int | None = None
+    """The reserve that the user has set."""
+
     def __init__(
         self,
         engine: Engine,
@@ -69,15 +76,18 @@ class Hooks:
             )
         self.engine = weakref.ref(engine)
         self.dialect, self.blocking = engine.dialect.name, not engine.dialect.is_async
-        self.gated = pools.can_run_out(engine.pool)
-        self.server = server = Server(engine, admission, ledger, services, gated=self.gated)
-        self.health = server.health
+        self._services, self._url, self._freed_at = services, engine.url, -math.inf
+        # The callback takes an engine that has been dropped off the list of those in use.
+        listing = weakref.ref(self, lambda gone: services.in_use.pop(gone, None))
+        self.server = server = Server(engine, admission, ledger, services, listing)
+        self.health, self.gated = server.health, server.gated
         # A route keeps its door for good, so the door must not keep the engine alive.
         try_to_connect = partial(_try_to_connect, self.engine)
         self.door = Door(admission, try_to_connect, blocking=self.blocking)
+        weakref.finalize(self, self.door.close).atexit = False
         self._commits = Commits(engine.dialect, services.on_commit)
         self._failures = Failures(admission, server.health)
-        self._statements = Statements(admission, server, self._commits, self._failures)
+        self._statements = Statements(admission, server, self._commits, self._failures, self._pace)
         self.stats = self._statements.stats
         self._in_memory, self._driver = is_in_memory(engine), f"{self.dialect}+{engine.driver}"
         self._log = LogOnce(f'Database "{self.name}"')
@@ -94,7 +104,7 @@ class Hooks:
         self.server.hook(engine, self._undo)
         self._commits.hook(self._undo)
         self._statements.hook(engine.dialect, self._undo)
-        listen(engine.dialect, "handle_error", self._failures.of_connection, self._undo)
+        listen(lambda: engine.dialect, "handle_error", self._failures.of_connection, self._undo)
         self._wrap(engine.pool)
 
     def forget(self) -> None:
@@ -105,8 +115,15 @@ class Hooks:
             self.server.fleet.after_fork()
 
     def remove(self) -> None:
+        """Leave the engine as it was found. Those who wait at the gate go on to the pool."""
         self._unwrap.close()
         self._undo.close()
+        self.server.remove()
+        self.door.close()
+        with self.admission.locked() as now:
+            for slot in self.admission.waiters():
+                self.admission.gate.force(slot, now)
+                self.admission.wake(slot)
 
     def after_fork(self) -> None:
         self.admission.after_fork()
@@ -124,6 +141,10 @@ class Hooks:
     @property
     def fleet_budget(self) -> float:
         return math.inf if (fleet := self.server.fleet) is None else fleet.budget
+
+    @property
+    def lag(self) -> Lag | None:
+        return next((each.lag for each in self.server.replicas if each.own is self), None)
 
     @property
     def inside(self) -> Inside | None:
@@ -167,14 +188,14 @@ class Hooks:
             if flags.overridden and flags.mode == "off":
                 return connect()
             errands.loop = loop
-            if server.asleep:
-                server.wake()
             if request is None or (state := request.stage) is None:
                 request, state, owner, slot = OUTSIDE, OUTSIDE.route_state, own_number(), None
             else:
                 if state.door is not door or (blocking and task_id):
                     door.note_use(request, state, on_loop=bool(task_id))
                 owner = request.owner
+                if server.replicas:
+                    self._pace(request)
                 other_task = task_id and request.task is not None and task_id != id(request.task)
                 if other_task and state.lane.tier is Tier.CRITICAL and not blocking:
                     errands.wait(checkout.spare_the_reserve(admission, errands.parker()))
@@ -184,9 +205,13 @@ class Hooks:
                 slot = admission.take(state.lane, owner, request)
                 if slot.stage != "running":
                     slot = self._wait(slot, request, task_id)
+            if server.asleep:  # After the slot is taken, so that a round cannot miss it.
+                server.wake()
             try:
                 if run is not None:
                     run.check_connection()
+                if server.replicas and request.tags is not None:
+                    self._await_readings()
                 connection: Any = connect()
             except BaseException as error:
                 slot, connection = self._retry(connect, request, slot, task_id, error)
@@ -202,6 +227,8 @@ class Hooks:
                 admission.soon(partial(gate.connected, slot))
             if now - admission.slow_at.get(slot.lane, now) < TRACED_FOR:
                 permit.site = sites.nearest()
+            if server.replicas:
+                self._note_age(permit, request)
             if request is not OUTSIDE:
                 permit.request = ref(request.holder or request)
                 request.checkouts += 1
@@ -209,6 +236,26 @@ class Hooks:
             return connection  # type: ignore[no-any-return]
 
         return connect_gated
+
+    def _pace(self, request: RequestContext) -> None:
+        """Hold background work back for the replicas, unless that would keep rows locked."""
+        if is_paced(request) and (parker := self._parker()) is not None:
+            locks = any(x.wrote and x.owner == request.owner for x in self.admission.permits())
+            for replica in () if locks else self.server.replicas.copy():
+                if replica.primary is self:
+                    self.server.errands.wait(replica.pace(request, parker))
+
+    def _await_readings(self) -> None:
+        """What a load reads from a replica can be stored only once its position has been read."""
+        for replica in self.server.replicas.copy():
+            if replica.own is self and not replica.known.is_set and (parker := self._parker()):
+                self.server.errands.wait(replica.known.wait(parker, FIRST_WITHIN))
+
+    def _note_age(self, permit: Permit, request: RequestContext) -> None:
+        for replica in self.server.replicas.copy():
+            if replica.own is self:
+                permit.sees_until = replica.progress.replayed_until
+                request.note_read(permit.sees_until)
 
     def _returning(self, put_back: Callable[[Any], None], unpooled: bool) -> Callable[[Any], None]:
         admission, returned, pings = self.admission, self.admission.release, self.server.pings
@@ -222,9 +269,8 @@ class Hooks:
                     if permit.link.needs_care or pings.wanted or permit.unseen > 0:
                         self._look_after(record, permit, reused=not unpooled)
                 finally:
-                    put_back(
-                        record
-                    )  # Before the slot, or the next waiter would find no connection.
+                    # Before the slot, or the next waiter would find no connection.
+                    put_back(record)
                 if permit.site or slot.lane.critical or not admission.gate.breaker.closed:
                     self._learn(permit)
             finally:
@@ -248,7 +294,7 @@ class Hooks:
                 self._say_what_is_missing(link)
             if not server.watched:
                 link.fresh = False
-            elif not (link.spent or permit.lane.critical):
+            elif not link.spent and (link.refused_write or not permit.lane.critical):
                 server.pings.send(connection, link, reused=reused)
                 link.fresh = server.links.pooled is None
             link.needs_care = link.fresh
@@ -291,25 +337,39 @@ class Hooks:
         task_id: int,
         error: BaseException,
     ) -> tuple[Slot, PoolProxiedConnection]:
-        """If the server has no room for another connection, queue for one that is open."""
+        """If the server has no room, free another engine's connection, or wait for an open one."""
         admission, gate, spec = self.admission, self.admission.gate, slot.lane.spec
         protected = spec.tier is Tier.PROTECTED and request.can_refuse(task_id)
-        until = slot.asked + (spec.max_wait if protected else gate.pool_timeout)
+        errands, began, until = (
+            self.server.errands,
+            admission.clock(),
+            slot.asked + gate.pool_timeout,
+        )
+        prompt_until = slot.asked + spec.max_wait if protected else until
         while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
             self.health.full_at = now = admission.clock()
-            open_ = sum(not each.idle for each in admission.slots()) - 1
-            open_ += 0 if (engine := self.engine()) is None else pools.idle(engine.pool)
-            parker = self._parker()
-            if not admission.flags.enforcing or now > until or (parker is None and not open_):
+            if not admission.flags.enforcing or now > until:
                 break
-            # Other work has nothing to fall back on, and the server may be full only for a moment.
-            if not open_ and spec.tier is not Tier.BACKGROUND:
+            rivals, parker = self._rivals(error), self._parker()
+            if idle := [x for x in rivals if not all(y.in_use for y in x.server.links.entries())]:
+                closed = min(idle, key=lambda x: max(x.health.answered_at, x._freed_at))._free(now)
+                errands.wait(closed.wait(errands.parker(), SLOW))
+                errands.wait(errands.parker().park(SESSION_ENDS))
+            elif now > prompt_until:
                 break
-            admission.soon(partial(gate.server_full, max(1, open_)))
-            admission.release(slot)
-            if not open_ and parker is not None:
-                self.server.errands.wait(parker.park(SLOW))
-            slot = self._wait(admission.take(spec, slot.owner, request), request, task_id)
+            else:
+                open_ = len(self.server.links.entries())
+                # Another engine's connections will fall idle, and may be opening or closing now.
+                soon = any(now - began < LASTING or x.server.links.entries() for x in rivals)
+                # A job has nothing to fall back on, and the server may be full only for a moment.
+                if not (open_ or (parker and (soon or spec.tier is Tier.BACKGROUND))):
+                    break
+                admission.soon(partial(gate.server_full, max(1, open_)))
+                admission.release(slot)
+                if not open_ and parker is not None:
+                    errands.wait(parker.park(SLOW / 2))
+                slot = self._wait(admission.take(spec, slot.owner, request), request, task_id)
+                self.server.wake()
             try:
                 return slot, connect()
             except BaseException as again:
@@ -317,6 +377,18 @@ class Hooks:
         self._failures.of_checkout(error, slot)
         admission.release(slot)
         raise error
+
+    def _rivals(self, error: BaseException) -> "list[Hooks]":
+        """The other engines whose connections count towards the limit that `error` is about."""
+        limit, others = limit_shared_by(error, self._url), self._services.all()
+        return [x for x in others if x is not self and limit_shared_by(error, x._url) == limit]
+
+    def _free(self, now: float) -> Signal:
+        """Start to close the pool's idle connections, from any thread or loop."""
+        self._freed_at, closed = now, Signal()
+        if (engine := self.engine()) is not None:
+            self.server.errands.start("close", partial(pools.close_idle, engine.pool), closed.set)
+        return closed
 
     def _wait(self, slot: Slot, request: RequestContext, task_id: int) -> Slot:
         flow = checkout.wait(self.admission, slot, request, task_id, self._parker())

@@ -55,6 +55,8 @@ class Link:
     """There may be something to do when it returns to the pool."""
     fresh = True
     """It has yet to return to the pool."""
+    refused_write = False
+    """It was told that it may only read. A ping will ask if that holds for the whole server."""
 
     def __init__(self, record: ConnectionPoolEntry, driver: str, now: float) -> None:
         connection, self.opened = record.driver_connection, now
@@ -71,6 +73,10 @@ class Link:
         """The pool's entry for the connection, unless that has been closed or detached."""
         record = self.record()
         return record if record and id(record.dbapi_connection) == self.connection_id else None
+
+    def unanswered_for(self) -> float | None:
+        """Seconds since data was last sent, or 0 if some has arrived since. None if unknown."""
+        return None if self.socket is None else self.socket.unanswered_for()
 
     def sever(self, why: Overloaded) -> None:
         """Free whoever waits on the connection, with the driver's error for a lost one."""
@@ -112,8 +118,8 @@ class Links:
             if (link := record.info.get(KEY)) is not None:
                 link.asker = None
 
-        listen(engine.pool, "connect", set_up_begins, undo, insert=True)
-        listen(engine.pool, "connect", set_up_ends, undo)
+        listen(lambda: engine.pool, "connect", set_up_begins, undo, insert=True)
+        listen(lambda: engine.pool, "connect", set_up_ends, undo)
         override(engine.dialect, {"do_ping": partial(self._ping, engine.dialect.do_ping)}, undo)
 
     def _ping(self, ping: Callable[[Any], bool], connection: Any) -> bool:
@@ -140,13 +146,26 @@ class Links:
         links = (ref() for ref in self._all.valuerefs())
         return [link for link in links if link is not None and not link.severed]
 
+    def entries(self) -> list[ConnectionPoolEntry]:
+        """The pool's entries that have an open connection."""
+        return [entry for link in self.all() if (entry := link.entry) is not None]
+
+    def cut_own_calls(self, before: float) -> None:
+        """End the statements of dbguard's own that have had no answer since `before`."""
+        for link in self.all():
+            if (asker := link.asker) is not None and asker.own and asker.since < before:
+                link.sever(Overloaded())
+                link.replace()  # Its ping may have ended just now, and put it back in the pool.
+
     def note(self, link: Link, session: int | None, identity: Identity | None) -> None:
         """Take in what the server has said on `link`: its `session`, and its `identity`."""
         self.pooled = bool(self.pooled) or (bool(session) and link.session not in (None, session))
         if identity is not None:
             self.max_connections = identity.max_connections
             moved = not self._servers or self._servers[-1] != identity.server
-            self.several |= identity.replica or (moved and identity.server in self._servers.copy())
+            self.several |= identity.read_only or (
+                moved and identity.server in self._servers.copy()
+            )
             self._servers.extend([identity.server] * moved)
             link.identity = None if self.pooled else identity
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from sqlalchemy import event
 
+from dbguard._database import private
+
 
 def override(target: object, attributes: Mapping[str, object], undo: contextlib.ExitStack) -> None:
     # Not through `vars`, which would slow down every later access to the target's attributes.
@@ -15,10 +17,18 @@ def override(target: object, attributes: Mapping[str, object], undo: contextlib.
 
 
 def listen(
-    target: object, name: str, listener: Callable[..., Any], undo: contextlib.ExitStack, **how: bool
+    target: Callable[[], object],
+    name: str,
+    listener: Callable[..., Any],
+    undo: contextlib.ExitStack,
+    **how: bool,
 ) -> None:
-    event.listen(target, name, listener, **how)
-    undo.callback(event.remove, target, name, listener)
+    """`target` gives the present one, since a pool passes its listeners on to its successor."""
+    private.unshare_listeners(first := target(), name)
+    event.listen(first, name, listener, **how)
+    undo.callback(event.remove, first, name, listener)
+    undo.callback(private.unshare_listeners, first, name)
+    undo.callback(lambda: private.unshare_listeners(target(), name))
 
 
 def _restore(target: object, name: str, earlier: object) -> None:

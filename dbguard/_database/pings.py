@@ -24,6 +24,8 @@ from dbguard._monitoring.health import Health
 
 CALM_EVERY = 0.5
 """Seconds between pings while the gate has no use for more. They show what is normal."""
+REPLACES_EVERY = 1.0
+"""The fewest seconds between replacements of a pool whose address leads to a read-only server."""
 OVERLAP = 0.025
 """Seconds that each statement of a count sleeps, so that they all run at the same time."""
 OPENS_WITHIN = 0.15
@@ -46,7 +48,7 @@ class Pings:
         """The next connection that returns is to carry a ping."""
         self._database, self._admission, self._errands = database, admission, errands
         self._links, self._health = links, health
-        self._sent_at = -math.inf
+        self._sent_at = self._replaced_at = -math.inf
 
     def plan(self, now: float) -> None:
         every = 1.5 * TICK if self._admission.gate.wants_sample else CALM_EVERY
@@ -55,28 +57,35 @@ class Pings:
     def send(self, connection: Any, link: Link, *, reused: bool) -> None:
         """Ping if that is due, or if it would tell which server a new connection leads to."""
         admission, health, links = self._admission, self._health, self._links
-        unknown = link.fresh and reused and links.pooled is False
-        if not (self.wanted or unknown):
+        asks = links.pooled is None or (link.fresh and reused) or link.refused_write
+        if not (self.wanted or link.refused_write or (asks and links.pooled is False)):
             return
         self.wanted = False
         self._sent_at = began = admission.clock()
         link.asker, link.spent = Asker(began, own=True), True  # It is kept only if all goes well.
         try:
             session = self._database.session(partial(ask, connection))
-            health.answered_at = health.pinged_at = admission.clock()
-            health.ping = health.pinged_at - began
+            health.answered_at = answered = admission.clock()
             health.answered_began = max(health.answered_began, began)
-            admission.sample("ping", health.ping)
-            asks = links.pooled is None or (link.fresh and reused)
-            links.note(
-                link, session, self._database.identity(partial(ask, connection)) if asks else None
-            )
+            admission.sample("ping", answered - began)
+            identity = self._database.identity(partial(ask, connection)) if asks else None
+            links.note(link, session, identity)
+            if link.refused_write and identity is not None and identity.read_only:
+                self._leave_read_only_server(began)
             link.spent = link.severed is not None
         except Exception:
             if link.severed:  # It was cut for taking too long, which is a reading too.
                 admission.sample("ping", admission.clock() - began)
         finally:
-            link.asker = None
+            link.asker, link.refused_write = None, False
+
+    def _leave_read_only_server(self, now: float) -> None:
+        """After a failover, new connections may lead to the new primary. No open one is cut."""
+        self._health.read_only_at = now
+        if self._admission.flags.enforcing and now - self._replaced_at > REPLACES_EVERY:
+            self._replaced_at = now
+            for entry in self._links.entries():
+                entry.invalidate(soft=True)
 
     def count_sessions(self, most: int, sessions: set[object]) -> list[Slot]:
         """Start overlapping sleeps, each of which adds its server session to `sessions`."""

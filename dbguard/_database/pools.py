@@ -1,5 +1,6 @@
-"""Reads a pool's size, idle connections and timeout."""
+"""Reads a pool's size and timeout, and closes its idle connections."""
 
+import contextlib
 import math
 
 from sqlalchemy.pool import AssertionPool, Pool, QueuePool, SingletonThreadPool, StaticPool
@@ -22,8 +23,13 @@ def bound(pool: Pool) -> int | None:
     return None
 
 
-def idle(pool: Pool) -> int:
-    return pool.checkedin() if isinstance(pool, QueuePool) else 0
+def close_idle(pool: Pool) -> None:
+    """Unlike `dispose`, this leaves the pool's count of the connections in use as it is."""
+    with contextlib.ExitStack() as taken, contextlib.suppress(Exception):  # Until it is empty.
+        while True:
+            entry = private.take_idle(pool)
+            taken.callback(getattr(pool, private.RETURN), entry)
+            entry.close()
 
 
 def timeout(pool: Pool) -> float:

@@ -1,5 +1,7 @@
 """Every private name of SQLAlchemy's that dbguard uses, each with the reason for it."""
 
+import contextlib
+import copy
 import inspect
 from operator import attrgetter
 from typing import Any
@@ -34,6 +36,18 @@ def permit_at(connection: Any) -> Any:
 def max_overflow(pool: QueuePool) -> int:
     """The pool's `max_overflow`, which no method returns."""
     return getattr(pool, "_max_overflow", -1)
+
+
+def take_idle(pool: Any) -> Any:
+    """An entry from a `QueuePool`'s queue, or an error. `connect` would open one, or wait."""
+    return pool._pool.get(False)
+
+
+def unshare_listeners(target: Any, name: str) -> None:
+    """Let an event that is firing keep its list of listeners. A change of that would fail it."""
+    with contextlib.suppress(AttributeError):
+        collection = getattr(target.dispatch, name)
+        collection.listeners = copy.copy(collection.listeners)
 
 
 def isolation_level(dialect: Any) -> str | None:

@@ -3,12 +3,13 @@
 import contextlib
 import math
 import secrets
+import threading
 import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy.engine import Engine
 
@@ -16,8 +17,9 @@ from dbguard._admission.admission import Admission
 from dbguard._admission.hold import LASTING
 from dbguard._core.lag import LoopProbe
 from dbguard._core.ledger import SharedLedger
+from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW
-from dbguard._core.tags import digest
+from dbguard._database import pools
 from dbguard._database.cancels import Cancels
 from dbguard._database.connects import Connects
 from dbguard._database.fleet import Fleet
@@ -26,7 +28,7 @@ from dbguard._database.links import Links
 from dbguard._database.pings import Pings
 from dbguard._database.servers.base import Database
 from dbguard._database.servers.kinds import BY_DIALECT
-from dbguard._database.side import Errands, SideConnection
+from dbguard._database.side import Errands, SideConnection, start_thread
 from dbguard._database.supervisor import Supervisor
 from dbguard._database.watcher import Watcher
 from dbguard._monitoring.health import Health
@@ -35,9 +37,9 @@ from dbguard._monitoring.snapshot import Blocker
 POLL = 0.02
 """Seconds between rounds while something is slow or waiting."""
 CALM_POLL = 0.05
-"""Seconds between rounds while nothing is slow or waiting."""
+"""Seconds between rounds while connections are held, but nothing is slow or waiting."""
 IDLE_FOR = 10.0
-"""Seconds without a checkout after which the rounds stop."""
+"""Seconds without a checkout after which an engine is no longer in use."""
 LEAST_PATIENCE = 0.4
 """The fewest seconds that the server gets to answer before it may count as silent."""
 
@@ -45,9 +47,11 @@ LEAST_PATIENCE = 0.4
 class Services(NamedTuple):
     """What all engines of a guard share."""
 
-    watching: Supervisor
-    cancelling: Supervisor
-    """Cancels have a thread to themselves, since the other rounds may wait for Redis."""
+    supervisor: Supervisor
+    in_use: dict[Any, None]
+    """A weak reference to the hooks of each engine that is in use."""
+    all: Callable[[], list[Any]]
+    """Returns the hooks of all engines."""
     on_use: Callable[[], None]
     """Called when an engine for a database server comes into use."""
     on_commit: Callable[[], None]
@@ -60,86 +64,126 @@ class Server:
         admission: Admission,
         ledger: Callable[[], SharedLedger],
         services: Services,
-        *,
-        gated: bool,
+        listing: object,
     ) -> None:
+        """`listing` stands for the engine in `Services.in_use`."""
         dialect, clock, flags = engine.dialect, admission.clock, admission.flags
         self._admission, self._new_ledger, self._services = admission, ledger, services
         self.database = database = BY_DIALECT.get(dialect.name, Database)()
-        self.gated = gated
-        self.watched = gated and database.has_sessions
-        """Whether there are rounds. SQLite and unknown databases have no sessions to look at."""
+        self._listing, self.gated = listing, pools.can_run_out(engine.pool)
+        self.watched = self.gated and database.has_sessions
+        """SQLite and unknown databases have no sessions to look at."""
         self.health = health = Health()
+        self._log = LogOnce(f'Database "{admission.name}"')
         self.links = links = Links(dialect.driver, clock, flags)
         self.errands = errands = Errands(dialect, links)
         self.pings = Pings(database, admission, errands, links, health)
-        self.cancels = Cancels(database, admission, links, errands, services.cancelling)
+        self.cancels = Cancels(database, admission, links, errands, services.supervisor)
         self._connects = Connects(links, clock, flags)
-        self._hangs = Hangs(admission, links, self._connects, self.cancels, health)
-        role = digest(engine.url.username or "")[:8]
-        self.watcher = Watcher(database, role, admission, links, errands, health)
         # A route keeps its gate for good. So nothing that the gate holds may keep the engine alive.
         cancels, pings = weakref.proxy(self.cancels), weakref.proxy(self.pings)
         admission.start_cancel = lambda permit: cancels.start(permit)
         self.fleet = Fleet(admission, links, pings, health) if self.watched else None
+        self.replicas: list[Any] = []
+        """A `Replica` for each replica of this engine, or the one for this engine itself."""
         self._reset()
 
     def _reset(self) -> None:
-        self.asleep = self.watched
-        """The rounds have stopped, so the next checkout must call `wake`."""
-        self._worker, admission = secrets.token_hex(8), self._admission
+        admission, links, health = self._admission, self.links, self.health
+        self.asleep = True
+        """No round is about to come, so the next checkout must call `wake`."""
+        self.watcher = Watcher(self.database, admission, links, self.errands, health)
+        self._hangs = Hangs(admission, links, self._connects, self.cancels, health)
         self._probe = LoopProbe(admission.clock, lambda *woke: admission.lag.woke(*woke))
-        self._used_at = -math.inf
+        self._worker, self._sharing = secrets.token_hex(8), threading.Lock()
+        self._used_at, self._removed, self._has_shared = -math.inf, False, False
+        if not self.gated:  # Its checkouts are not seen.
+            self._services.in_use[self._listing] = None
 
     def after_fork(self) -> None:
+        self._services.in_use.pop(self._listing, None)
         self._reset()
         self.links.forget()
         vars(self).pop("_ledger", None)
-        for part in (
-            self.errands,
-            self.cancels,
-            self._connects,
-            self._hangs,
-            self.watcher,
-            self.fleet,
-        ):
-            if part is not None:
-                part.after_fork()
+        parts: list[Any] = [self.errands, self.cancels, self._connects, self.fleet, *self.replicas]
+        for part in filter(None, parts):
+            part.after_fork()
 
     def hook(self, engine: Engine, undo: contextlib.ExitStack) -> None:
-        undo.callback(self.links.forget)
-        undo.callback(self.errands.drop_spare)
         if self.watched:
             self.links.hook(engine, undo)
             self._connects.hook(engine.dialect, undo)
 
+    def remove(self) -> None:
+        self._removed = True
+        self._services.in_use.pop(self._listing, None)
+        for replica in self.replicas.copy():
+            replica.own.server.replicas.remove(replica)
+            replica.primary.server.replicas.remove(replica)
+        self.links.forget()
+        self.errands.drop_spare()
+        self._leave_fleet()
+
+    @property
+    def in_use(self) -> bool:
+        return self._listing in self._services.in_use
+
     def wake(self) -> None:
-        self.asleep = False
-        self._used_at = self._admission.clock()
-        self._services.watching.plan(self)
-        self._services.on_use()
+        if not self._removed:
+            self.asleep, self._used_at = False, self._admission.clock()
+            self._services.in_use[self._listing] = None
+            self._services.supervisor.plan(self, self._used_at + POLL * self.watched)
+            for replica in self.replicas:
+                self._services.supervisor.plan(replica)
+            if self.watched:
+                self._services.on_use()
 
     def round(self, now: float) -> float:
+        if self._removed:
+            return math.inf
         admission, gate, fleet = self._admission, self._admission.gate, self.fleet
-        assert fleet is not None
-        if not gate.idle or gate.silent:
-            self._used_at = now
-        idle = now - max(self._used_at, self.health.answered_began) > IDLE_FOR
-        if idle or self._services.watching.closed:
-            fleet.leave(self._ledger, self._worker)
-            self.asleep = True  # Set first, so that a checkout either wakes it or is seen here.
-            if not gate.running or self._services.watching.closed:
-                return math.inf
-            self.asleep = False
+        with admission.locked():  # So that a checkout is either seen here, or finds it asleep.
+            if gate.running or gate.waiting or gate.silent:
+                self._used_at = now
+            self.asleep = now - self._used_at > (4 * CALM_POLL if fleet else 0)
+            if idle := now - self._used_at >= IDLE_FOR:
+                self._services.in_use.pop(self._listing, None)
+        if idle:
+            self._leave_fleet()
+            return math.inf
+        if fleet is None:
+            return now + IDLE_FOR
         lagging = self._lagging(now)
         for permit in admission.permits():
             self.health.has_overtaken(permit, now)
         self.pings.plan(now)
-        fleet.step(self._ledger, self._worker, now)
-        every = self._watch(admission.clock(), lagging=lagging)
-        shared = fleet.budget < math.inf and now - self.health.answered_began < LASTING
-        busy = gate.waiting or shared or gate.wants_sample or every < math.inf
-        return now + (POLL if busy else CALM_POLL)
+        if not self._sharing.locked() and fleet.is_due(self._ledger, now):
+            self._has_shared = True
+            self._share(partial(fleet.step, self._ledger, self._worker, now))
+        every = self._watch(now, lagging=lagging)
+        shared = fleet.budget < math.inf and now - self._used_at < LASTING
+        if gate.waiting or shared or gate.wants_sample or every < math.inf:
+            return now + POLL
+        if not self.asleep:
+            return now + CALM_POLL
+        return now + (LASTING if self._has_shared or not gate.idle else IDLE_FOR)
+
+    def _share(self, exchange: Callable[[], None]) -> None:
+        """Talk to the fleet from a short-lived thread, since its store may be slow to answer."""
+
+        def run() -> None:
+            try:
+                exchange()
+            except Exception as error:
+                self._log.problem("the fleet's budget could not be shared", error)
+
+        if self._sharing.acquire(blocking=False):
+            start_thread("fleet", run, self._sharing.release)
+
+    def _leave_fleet(self) -> None:
+        if self._has_shared and self.fleet is not None:
+            self._has_shared = False
+            self._share(partial(self.fleet.leave, self._ledger, self._worker))
 
     def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
         """End a blocking session. The future says whether it was still in the same transaction.
@@ -173,12 +217,8 @@ class Server:
         admission = self._admission
         patience = max(LEAST_PATIENCE, 4 * self._connects.usual) + admission.slow_after(now)
         every = self._hangs.review(patience, now)
-        if lagging:
-            return every
-        exchange = partial(self._ledger.exchange, self._worker)
-        look = self.watcher.step(exchange, self._worker, every, patience)
-        if admission.flags.enforcing:
-            self._hangs.act(look, patience, admission.clock())
+        if not lagging:
+            self._hangs.act(self.watcher.step(every, patience, now), patience, now)
         return every
 
     def _lagging(self, now: float) -> bool:
@@ -188,6 +228,6 @@ class Server:
         refusing = admission.refused_ago(now) < LASTING
         in_doubt = refusing or any(now - permit.since > SLOW for permit in admission.permits())
         waited = self._probe.check(errands.loop if errands.is_async else None, send=in_doubt)
-        if (late := self._services.watching.overslept) > SLOW:
+        if (late := self._services.supervisor.overslept) > SLOW:
             admission.lag.woke(late, now)
         return max(late, waited) > SLOW

@@ -102,7 +102,7 @@ def _has_changes(user: Permit | Session) -> bool:
 
 def _reads_from(user: Permit | Session) -> float:
     if isinstance(user, Permit):
-        return user.since
+        return min(user.since, user.sees_until)
     # A session keeps its rows from one transaction to the next.
     return vars(user).get(_SINCE, math.inf) if user.identity_map else math.inf
 
@@ -160,7 +160,7 @@ def stop_following(follower: object) -> None:
 def _began(session: Session, _: object, connection: Connection) -> None:
     if (permit := permit_of(connection)) is not None:
         permit.session = weakref.ref(session)
-        vars(session).setdefault(_SINCE, permit.since)
+        vars(session)[_SINCE] = min(vars(session).get(_SINCE, math.inf), _reads_from(permit))
     # `session.connection(execution_options=...)` may have given this one a map of its own.
     own, usual = (schema_map(x.get_execution_options()) for x in (connection, connection.engine))
     vars(session)[_SCHEMAS] = None if own == usual else own

@@ -18,6 +18,7 @@ from dbguard._core.waiting import Parker, TaskParker, ThreadParker, run_blocking
 from dbguard._database import private
 from dbguard._database.links import KEY, Link, Links
 from dbguard._database.servers.base import ask
+from dbguard._database.servers.kinds import BY_DIALECT, classify
 
 KEPT_OPEN = 2.0
 """Seconds for which a side connection waits for more work. Some drivers are slow to connect."""
@@ -35,6 +36,8 @@ class SideConnection:
     link: Link
     sound = False
     """Its last statement has succeeded."""
+    stays = False
+    """It is needed several times a second, so it stays open even behind a pooler."""
 
     def __init__(self, pool: Pool, dialect: Dialect, links: Links) -> None:
         self._pool, self.dialect, self._links = pool, dialect, links
@@ -64,6 +67,14 @@ class SideConnection:
             self.link.asker = None
         self.sound = True
         return rows
+
+    def is_lost(self, error: Exception) -> bool:
+        """Whether `error`, from opening or asking, means that the server cannot be reached."""
+        if verdict := classify(error, connecting=True):
+            return verdict[0] == "unreachable"
+        # Some drivers give no code for a lost connection.
+        coded = any(each.code_of(error) for each in BY_DIALECT.values())
+        return self.is_open and isinstance(error, self.dialect.loaded_dbapi.Error) and not coded
 
     def close(self) -> None:
         if self._connection is not None:
@@ -114,7 +125,8 @@ class Errands:
                 jobs[0][0](side)
                 jobs.pop()[1]()
                 # Behind a pooler, a connection that stays may be taking up one of its places.
-                if not side.sound or side.link.severed or self._links.pooled is not False:
+                stays = side.stays or self._links.pooled is False
+                if not (side.sound and stays) or side.link.severed:
                     return
                 self.drop_spare()
                 given, parker = Future[Job](), self.parker()

@@ -33,8 +33,15 @@ class Statements:
     """Wraps the dialect's execute methods. Events cost more, and do not bracket a failure."""
 
     def __init__(
-        self, admission: Admission, server: Server, commits: Commits, failures: Failures
+        self,
+        admission: Admission,
+        server: Server,
+        commits: Commits,
+        failures: Failures,
+        pace: Callable[[RequestContext], None],
     ) -> None:
+        """`pace` is called between the transactions of background work on one connection."""
+        self._pace = pace
         self.stats = StatementStats[Lane](admission.clock())
         self._admission, self._server = admission, server
         self._commits, self._failures = commits, failures
@@ -123,6 +130,9 @@ class Statements:
         if request is not None and request.job is not None and shape.query:
             request.job.check_statement()
         if permit is not None:
+            if permit.committed and request is not None and self._server.replicas:
+                permit.committed = False
+                self._pace(request)
             if permit.wary:
                 self._refuse_if_stopped(permit, shape, context, request)
             if shape.traced or permit.lane.spec not in shape.sites:

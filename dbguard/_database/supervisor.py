@@ -1,9 +1,11 @@
-"""A thread that runs the rounds of all of a guard's engines, and ends when none is due.
+"""The one thread that runs the rounds of all of a guard's engines. It ends when none is due.
 
 It is a thread and not a task, since a sync engine can block the event loop.
 """
 
 import contextlib
+import heapq
+import itertools
 import math
 import threading
 import weakref
@@ -22,15 +24,14 @@ CLOSES_WITHIN = 1.0
 
 class Supervised(Protocol):
     def round(self, now: float) -> float:
-        """Do what is due, without waiting for the database. Returns when to be called again."""
+        """Do what is due, and return when to be called again. Waiting would delay deadlines."""
 
 
 class Supervisor:
-    def __init__(self, name: str, clock: Callable[[], float]) -> None:
-        self._name, self._clock = name, clock
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._order = clock, itertools.count()
         self._log = LogOnce("Watching the databases")
         self.closed = False
-        """Each part gets one last round, in which to leave."""
         self.overslept = 0.0
         """Seconds by which the thread last woke late, since the process was busy."""
         self.after_fork()
@@ -39,6 +40,8 @@ class Supervisor:
         self._asked: deque[tuple[Supervised, float]] = deque()
         self._due = weakref.WeakKeyDictionary[Supervised, float]()
         """Weak, so that an engine which the app has dropped takes its connections with it."""
+        self._heap: list[tuple[float, int, weakref.ref[Supervised]]] = []
+        """An entry counts only if `_due` agrees with it."""
         self._alarm, self._running = ThreadParker(), threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -49,7 +52,7 @@ class Supervisor:
         self._asked.append((part, at))
         self._alarm.wake()
         if self._running.acquire(blocking=False):
-            self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            self._thread = threading.Thread(target=self._run, name="dbguard", daemon=True)
             try:
                 self._thread.start()
             except RuntimeError as error:
@@ -64,28 +67,35 @@ class Supervisor:
                 self._thread.join(CLOSES_WITHIN)
 
     def _run(self) -> None:
-        while True:
-            while (due := self._rounds()) < math.inf:
-                seconds = min(max(0.001, due - (now := self._clock())), LONGEST_SLEEP)
-                run_blocking(self._alarm.park(seconds))
+        while not self.closed:
+            if (due := self._next_round()) == math.inf:
+                # Release first, so that `plan` either starts a new thread or is seen here.
+                self._running.release()
+                if not (self._asked and self._running.acquire(blocking=False)):
+                    return
+            elif (seconds := min(due - (now := self._clock()), LONGEST_SLEEP)) > 0:
+                run_blocking(self._alarm.park(seconds := max(seconds, 0.001)))
                 self.overslept = self._clock() - now - seconds
-            # Release first, so that `plan` either starts a new thread or is seen here.
-            self._running.release()
-            if not (self._asked and self._running.acquire(blocking=False)):
-                return
 
-    def _rounds(self) -> float:
+    def _next_round(self) -> float:
+        """Run the earliest round if it is due. Returns when to look again."""
         while self._asked:
-            part, at = self._asked.popleft()
-            self._due[part] = min(at, self._due.get(part, math.inf))
-        last = self.closed
-        for part, due in list(self._due.items()):
-            if due <= (now := self._clock()) or last:
-                try:
-                    self._due[part] = part.round(now)
-                except Exception as error:
-                    self._log.problem("a round failed; requests are not affected", error)
-                    self._due[part] = now + LONGEST_SLEEP
-                if self._due[part] == math.inf or last:
-                    del self._due[part]
-        return min(self._due.values(), default=math.inf)
+            self._schedule(*self._asked.popleft())
+        if not self._due:
+            self._heap.clear()
+            return math.inf
+        if (due := self._heap[0][0]) > (now := self._clock()):
+            return due
+        if (part := heapq.heappop(self._heap)[2]()) is not None and self._due.get(part) == due:
+            del self._due[part]
+            try:
+                self._schedule(part, part.round(now))
+            except Exception as error:
+                self._log.problem("a round failed; requests are not affected", error)
+                self._schedule(part, now + LONGEST_SLEEP)
+        return now
+
+    def _schedule(self, part: Supervised, at: float) -> None:
+        if at < self._due.get(part, math.inf):
+            self._due[part] = at
+            heapq.heappush(self._heap, (at, next(self._order), weakref.ref(part)))

@@ -15,13 +15,12 @@ class Health:
     """When a connection last failed, or could not be opened."""
     full_at: float = -math.inf
     """When the server last allowed no more connections."""
+    read_only_at: float = -math.inf
+    """When a write last failed because the whole server is read-only."""
     answered_at: float = -math.inf
     """When a statement, the app's or dbguard's own, last succeeded."""
     answered_began: float = -math.inf
     """The latest start of any hold or ping that has had an answer."""
-    ping: float = 0.0
-    """The seconds that the last ping took."""
-    pinged_at: float = -math.inf
 
     def has_overtaken(self, permit: Permit, now: float) -> bool:
         """Whether later work has been answered, so that this hold is no victim of a stall.

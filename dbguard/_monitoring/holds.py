@@ -9,7 +9,7 @@ from dbguard._core.policy import PING
 from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.health import Health
 from dbguard._monitoring.report import Doing
-from dbguard._monitoring.snapshot import Holder, Inside
+from dbguard._monitoring.snapshot import Holder, Inside, Lag
 from dbguard._monitoring.statements import StatementStats
 from dbguard._monitoring.words import place
 
@@ -28,6 +28,9 @@ class GuardedEngine(Protocol):
 
     @property
     def max_connections(self) -> int | None: ...
+
+    @property
+    def lag(self) -> Lag | None: ...
 
     @property
     def fleet_budget(self) -> float: ...

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dbguard._core.log import printable
 from dbguard._core.shape import Shape
 from dbguard._monitoring.fingerprints import fingerprint
-from dbguard._monitoring.snapshot import Blocker, Inside, Program
+from dbguard._monitoring.snapshot import Blocker, Inside, Migration, Program
 
 MOST = 5
 """How many blockers and programs are reported. The operator acts on the worst."""
@@ -32,10 +32,11 @@ class Session:
     busy: bool = False
     busy_for: float = 0.0
     blocked_by: Sequence[int | None] = ()
-    guessed: bool = False
-    """The server says only that it waits, not for whom."""
+    """None stands for a holder that the server does not name."""
     table: str | None = None
     """The table on which it waits for a lock."""
+    wants_table: bool = False
+    """It waits to lock that table as a whole, so all who come later wait for it."""
     transaction: str | None = None
     wrote: bool = False
 
@@ -47,6 +48,8 @@ class Sessions:
     others: list[Session]
     hidden: str = ""
     """What the role lacks, if that hides anything."""
+    standby: bool = False
+    """The server replays another's locks, in a process that is not among the sessions."""
 
 
 def inside(sessions: Sessions, dialect: str) -> Inside:
@@ -55,7 +58,7 @@ def inside(sessions: Sessions, dialect: str) -> Inside:
     alike = [each for each in busy if each.own_role and each.application == name]
     programs = Counter(_program(x) for x in busy if not (x.own_role and x.application == name))
     return Inside(
-        _blockers(sessions.others, dialect),
+        _blockers(sessions, dialect),
         len(alike),
         programs.total(),
         [Program(*program, count) for program, count in programs.most_common(MOST)],
@@ -64,19 +67,19 @@ def inside(sessions: Sessions, dialect: str) -> Inside:
     )
 
 
-@functools.lru_cache(2 * MOST)
-def _fingerprint(text: str, dialect: str) -> str:
-    return fingerprint(Shape("", text), dialect)
+@functools.lru_cache(4 * MOST)
+def _fingerprint(text: str | None, dialect: str) -> str | None:
+    return fingerprint(Shape("", text), dialect) if text else None
 
 
 def _program(session: Session) -> tuple[str, str]:
     return printable(session.application), "" if session.own_role else printable(session.user)
 
 
-def _blockers(sessions: list[Session], dialect: str) -> list[Blocker]:
+def _blockers(sessions: Sessions, dialect: str) -> list[Blocker]:
     """Find the sessions that block others and wait for nobody, with all who queue behind each."""
-    by_id, behind = {each.id: each for each in sessions}, defaultdict(list)
-    for session in sessions:
+    by_id, behind = {each.id: each for each in sessions.others}, defaultdict(list)
+    for session in sessions.others:
         for other in session.blocked_by:
             behind[other].append(session)
     found = []
@@ -90,20 +93,28 @@ def _blockers(sessions: list[Session], dialect: str) -> list[Blocker]:
             seen.update(each.id for each in later)
             queue += later
         table = next((each.table for each in queue if each.table), None)
+        recovery = sessions.standby and number not in by_id
+        migrations = (
+            Migration(each.id, *_program(each), _fingerprint(each.text, dialect))
+            for each in queue
+            if each.wants_table
+        )
         found.append(
             Blocker(
-                number,
+                None if recovery else number,
                 *_program(root),
                 root.state,
                 root.age,
                 table and printable(table),
-                _fingerprint(root.text, dialect) if root.text else None,
+                _fingerprint(root.text, dialect),
                 len(queue),
                 max(each.busy_for for each in queue),
-                not any(each.guessed for each in next_in_line),
+                number is not None,
                 sum(each.own_role for each in queue),
                 root.transaction,
                 root.wrote,
+                next(migrations, None),
+                recovery,
             )
         )
     return sorted(found, key=lambda blocker: -blocker.waiting)[:MOST]

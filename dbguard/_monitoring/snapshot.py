@@ -70,6 +70,16 @@ class Diagnosis:
 
 
 @dataclass(slots=True)
+class Migration:
+    """A session that waits to lock a whole table, and so holds up all who come after it."""
+
+    session: int | None
+    application: str
+    user: str
+    statement: str | None
+
+
+@dataclass(slots=True)
 class Blocker:
     """The root of a lock queue. What the app's role may not see is None."""
 
@@ -87,12 +97,15 @@ class Blocker:
     waiting: int
     longest_wait: float
     certain: bool
-    """False if the server does not say who holds the lock, so this is the oldest transaction."""
+    """False if the server does not say who holds the lock. `session` is then None."""
     own_waiting: int = 0
     """How many of the waiting sessions have the app's role."""
     transaction: str | None = None
     """Identifies its transaction, so that `cancel` can spare a session that has begun another."""
     wrote: bool = False
+    migration: Migration | None = None
+    recovery: bool = False
+    """The lock was taken on the primary, and this standby replays it. It cannot be ended here."""
 
 
 @dataclass(slots=True)
@@ -119,6 +132,23 @@ class Inside:
 
 
 @dataclass(slots=True)
+class Lag:
+    """How far a replica is behind its primary."""
+
+    primary: str
+    seconds: float | None
+    """None if that cannot be measured. `problem` then says why."""
+    max_lag: float
+    problem: str
+    stuck: bool
+    """It has replayed nothing for so long that nobody waits for it any more."""
+    waiting: list[str]
+    """The background lanes that wait for it, or in `observe` mode would."""
+    writers: list[str]
+    """The lanes that have lately spent the most time writing to the primary."""
+
+
+@dataclass(slots=True)
 class Engine:
     name: str
     pool_size: int
@@ -134,6 +164,8 @@ class Engine:
     """The connections that slow work may hold in the whole fleet, while that is limited."""
     inside: Inside | None = None
     """The server is asked only while something is slow. Otherwise this is None."""
+    lag: Lag | None = None
+    """None unless it is a replica, and it or its primary is in use."""
 
 
 @dataclass(slots=True)

@@ -39,6 +39,7 @@ def engine(of: GuardedEngine) -> Engine:
         max_connections=of.max_connections,
         budget=int(budget) if budget < math.inf else None,
         inside=of.inside,
+        lag=of.lag,
     )
 
 

@@ -1,10 +1,13 @@
-"""Adds the outcome and the wait to OpenTelemetry's current span."""
+"""Tells OpenTelemetry's current span how a request was answered, how long it waited, and why."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 
 from starlette.types import Message, Send
 
-from dbguard._core.context import RequestContext
+from dbguard._core.context import RequestContext, current
+from dbguard._core.errors import Overloaded
 
 
 def active() -> bool:
@@ -14,26 +17,31 @@ def active() -> bool:
     return bool(installed or "opentelemetry.sdk.trace" in sys.modules)
 
 
-def annotating(send: Send, request: RequestContext) -> Send:
-    """Wrap `send` to annotate the span when the response starts, as its end may end the span."""
+@contextlib.contextmanager
+def annotating(send: Send, request: RequestContext) -> Iterator[Send]:
+    """Annotate the span when the response starts or an error comes out, as either may end it."""
     span = sys.modules["opentelemetry.trace"].get_current_span()
-    if not span.is_recording():
-        return send
+
+    def annotate(outcome: str) -> None:
+        sender = current.get() or request  # A page's load has a context of its own.
+        found = {"lane": request.route_state.lane.name, "outcome": outcome}
+        if why := sender.why or sender.failure or request.why or request.failure:
+            found |= {"reason": why.reason, "detail": str(why)}
+        span.set_attributes({f"dbguard.{name}": value for name, value in found.items()})
+        span.set_attribute("dbguard.wait", max(request.queued, sender.queued))
 
     async def send_annotated(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = dict(map(tuple, message.get("headers", ())))
-            status = headers.get(b"cache-status", b"")
-            outcome = "served"
+            status, outcome = headers.get(b"cache-status", b""), "served"
             if status.startswith(b"dbguard") and b"bypass" not in status:
                 outcome = "hit" if b"hit" in status else "loaded"
-            span.set_attributes(
-                {
-                    "dbguard.lane": request.route_state.lane.name,
-                    "dbguard.outcome": headers.get(b"x-dbguard", b"").decode("latin-1") or outcome,
-                    "dbguard.wait": request.queued,
-                }
-            )
+            annotate(headers.get(b"x-dbguard", b"").decode("latin-1") or outcome)
         await send(message)
 
-    return send_annotated
+    try:
+        yield send_annotated if span.is_recording() else send
+    except Exception as error:
+        if span.is_recording():
+            annotate("refused" if isinstance(error, Overloaded) else "failed")
+        raise

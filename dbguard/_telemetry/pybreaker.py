@@ -1,6 +1,8 @@
 """Mirrors each breaker in pybreaker, which keeps its state and tells the listeners."""
 
 import logging
+import weakref
+from collections import Counter
 
 from pybreaker import CircuitBreaker, CircuitBreakerListener, CircuitBreakerState
 
@@ -13,6 +15,7 @@ class Listeners(CircuitBreakerListener):
 
     def __init__(self) -> None:
         self.all: list[CircuitBreakerListener] = []
+        self.mirrors = weakref.WeakValueDictionary[str, "Mirror"]()
 
     def state_change(
         self,
@@ -34,9 +37,15 @@ class Mirror:
         self._engine = engine
         self._listeners = listeners
         self._breakers: dict[str, CircuitBreaker] = {}
+        self.state: State = "closed"
+        """That of the engine's own breaker."""
+        self.changes = Counter[tuple[str, str]]()
+        """How often each lane's breaker has changed to each state."""
 
     def change(self, lane: str, state: State, cause: str) -> None:
         """Record a change of state. An empty `lane` stands for the engine's own breaker."""
+        self.state = self.state if lane else state
+        self.changes[lane, state] += 1
         if lane not in self._breakers:
             name = f"{self._engine}: {lane}" if lane else self._engine
             self._breakers[lane] = CircuitBreaker(name=name, listeners=[self._listeners])

@@ -27,7 +27,7 @@ groups:
           summary: "{{ $labels.route }} is critical, and is being refused"
 
       - alert: DbguardOverload
-        expr: max by (guard, kind) (avg_over_time(dbguard_diagnosis{kind!~"degraded|unreachable"}[2m])) > 0.5
+        expr: max by (guard, kind) (avg_over_time(dbguard_diagnosis{kind!~"degraded|unreachable|lag"}[2m])) > 0.5
         for: 1m
         labels: {severity: warning}
         annotations:
@@ -65,6 +65,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.lane }} holds a third of the pool, and returns nothing"
+
+      - alert: DbguardReplicaLagging
+        expr: |
+          max by (guard, engine) (dbguard_replica_lag_seconds)
+            > 2 * max by (guard, engine) (dbguard_replica_max_lag_seconds)
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.engine }} is over twice max_lag behind"
 
       - alert: DbguardRedisAway
         expr: max by (guard) (dbguard_breaker_state{engine="redis"}) > 0

@@ -123,3 +123,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, guard: g, kind: lock}
             exp_annotations: {summary: "The database is overloaded, and the cause is of the kind lock"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'dbguard_replica_lag_seconds{guard="g",engine="far"}', values: 0x10 15+30x9}
+      - {series: 'dbguard_replica_max_lag_seconds{guard="g",engine="far"}', values: 5x20}
+      - {series: 'dbguard_replica_lag_seconds{guard="g",engine="paced"}', values: 6x20}
+      - {series: 'dbguard_replica_max_lag_seconds{guard="g",engine="paced"}', values: 5x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: DbguardReplicaLagging}
+      - eval_time: 9m
+        alertname: DbguardReplicaLagging
+        exp_alerts:
+          - exp_labels: {severity: warning, guard: g, engine: far}
+            exp_annotations: {summary: Replica far is over twice max_lag behind}

@@ -241,7 +241,7 @@ def test_a_dropped_engine_is_forgotten(tmp_path, new_guard):
     for _ in range(3):
         guard.attach(sa.create_engine(f"sqlite:///{tmp_path}/db"))
     gc.collect()
-    assert list(guard._components.engines.gates()) == []
+    assert guard._components.engines.all() == []
 
 
 def test_an_engine_passes_to_another_guard_only_after_close(sync_engine, new_guard):

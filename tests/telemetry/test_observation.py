@@ -5,16 +5,14 @@ import logging
 import os
 import subprocess
 import sys
-from itertools import count
-from types import SimpleNamespace
 
 import pytest
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from pybreaker import CircuitBreakerListener
 
-from dbguard._telemetry.prometheus import pauses
-from tests.support import until, waiting
+from dbguard._admission.gate import Gate
+from tests.support import gate_of, until, waiting
 
 LANE = {"guard": "default", "engine": "shop.db", "lane": "GET /page"}
 
@@ -90,6 +88,10 @@ async def test_quick_lanes_of_a_large_app_share_their_series(shop, clock):
     assert holds == dict.fromkeys(own, 2) | {"other normal lanes": 50}
     assert {s.labels["lane"] for s in samples if s.name == "dbguard_connections_held"} == set(holds)
     assert shop.requests("GET /quick/39", "served") == 2
+    for lane in gate_of(shop.engine).lanes.values():
+        lane.refused = 1
+    shared = "dbguard_hold_seconds_count", LANE | {"lane": "other normal lanes"}
+    assert shop.registry.get_sample_value(*shared) == 50
 
 
 @pytest.mark.usefixtures("page")
@@ -117,9 +119,9 @@ async def test_broken_listeners_and_metrics_harm_nobody(shop, clock, monkeypatch
     broken.seen = None
     shop.guard.add_listener(broken)
     shop.guard.add_listener(recorder)
-    for kind in (Counter, Gauge):
-        monkeypatch.setattr(kind, "labels", lambda *_: 1 / 0)
+    monkeypatch.setattr(Gate, "limit", lambda *_: 1 / 0)
     await trip(shop)
+    assert b"dbguard_capacity{" not in generate_latest(shop.registry)
     await recover(shop, clock)
     assert recorder.seen[-1][2] == "closed"
 
@@ -139,18 +141,6 @@ def test_credentials_stay_out_of_metrics(sync_engine, new_guard, registry):
     new_guard(engine := sync_engine(url="postgresql+psycopg://ann:hunter2@127.0.0.1/shop"))
     assert b'engine="shop"' in generate_latest(registry)
     assert engine.url.password.encode() not in generate_latest(registry)
-
-
-async def test_a_scrape_pauses_in_a_thread_but_not_on_the_loop(shop, page, registry, monkeypatch):
-    slept = []
-    monkeypatch.setattr(
-        pauses, "time", SimpleNamespace(perf_counter=count().__next__, sleep=slept.append)
-    )
-    await shop.get("/page")
-    on_loop = generate_latest(registry)
-    assert not slept
-    assert await asyncio.to_thread(generate_latest, registry) == on_loop
-    assert len(slept) > sum(not line.startswith(b"#") for line in on_loop.splitlines())
 
 
 WORKER = """

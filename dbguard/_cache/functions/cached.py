@@ -239,7 +239,7 @@ class CachedFunction:
             payload = self._results.dump_miss(error) if error else self._results.dump(result)
         except Uncacheable as reason:
             self.source.report(reason)
-        miss = result is None or payload == PASS
+        miss, load.sees_until = result is None or payload == PASS, context.sees_until
         try:
             await load.keep(Loaded(payload, len(payload), miss, tuple(context.tags or ())))
         except Uncacheable as reason:
@@ -251,6 +251,7 @@ class CachedFunction:
     async def _instead(self, asked: Asked, call: Call, failure: Exception) -> Any:
         """Give the stale copy or the fallback, if the caller's response can still be marked."""
         if (caller := current.get()) is not None and caller.markable:
+            caller.why = copy_of(failure) if isinstance(failure, Overloaded) else None
             if (kept := self.cache.copy_of(call.key)) is not None:
                 _pass_on(kept.tags)
                 if self.cache.clock() < kept.fresh_until:

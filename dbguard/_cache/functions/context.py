@@ -66,4 +66,6 @@ class FunctionContext(RequestContext):
         finally:
             current.reset(token)
             self.move(None)
+            if self.parent is not None:
+                self.parent.queued += self.queued
             self.task = self.parent = None

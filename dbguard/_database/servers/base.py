@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
-from dbguard._core.tags import digest
+from dbguard._database.lag import Mark, Position
 from dbguard._monitoring.inside import Sessions
 from dbguard._monitoring.snapshot import Blocker
 
@@ -21,7 +21,7 @@ class Identity(NamedTuple):
 
     server: str
     role: str
-    replica: bool
+    read_only: bool
     max_connections: int
 
 
@@ -64,10 +64,14 @@ class Database:
     """Whether the database is a server whose sessions dbguard can list."""
     errors: ClassVar[dict[Any, Kind]] = {}
     """Kinds by error code, since exception classes vary with the driver and with SQLAlchemy."""
+    read_only_errors: tuple[object, ...] = ()
+    """The codes with which a read-only server refuses a write."""
     nap = ""
     """A statement that sleeps for `{}` seconds, and returns its session's id in column one."""
     may_not_end = ""
     """What to tell an operator when the server forbids `end_session`."""
+    position_needs = ""
+    """What to tell an operator when `mark` or `replayed` fails."""
     stops_from_side = False
     """Whether `kill` stops statements. A stopped one may then return as if it had finished."""
     works_in_fetches = False
@@ -82,19 +86,26 @@ class Database:
         """The error's code, or None unless it comes from a driver for this database."""
 
     def session(self, ask: Ask) -> int | None:
-        return None if (row := self._if_allowed(ask, self.own_session)) is None else int(row[0])
+        return int(rows[0][0]) if (rows := self.if_allowed(ask, self.own_session)) else None
 
     def identity(self, ask: Ask) -> Identity | None:
-        if (row := self._if_allowed(ask, self.own_identity)) is None:
-            return None
-        replica = row[2] not in (False, "OFF", b"OFF")
-        return Identity(text_of(row[0]), digest(text_of(row[1])), replica, int(row[3]))
+        for server, role, read_only, most in self.if_allowed(ask, self.own_identity) or ():
+            return Identity(text_of(server), text_of(role), bool(read_only), int(most))
+        return None
 
     def said_no(self, error: BaseException) -> bool:
         """Whether `error` is the server's own answer, such as that a right is missing."""
         return (code := self.code_of(error)) is not None and code not in self.errors
 
     def sessions(self, side: Side) -> Sessions:
+        raise NotImplementedError
+
+    def mark(self, side: Side, now: float) -> Mark:
+        """Read how much a primary has written."""
+        raise NotImplementedError
+
+    def replayed(self, side: Side) -> Position:
+        """Read how much of that a replica has replayed. A primary has replayed all of its own."""
         raise NotImplementedError
 
     def kill(self, session: int, text: str, side: Side) -> bool:
@@ -112,9 +123,9 @@ class Database:
         """Undo a stopped statement alone. False if the rest of its transaction is lost too."""
         return True
 
-    def _if_allowed(self, ask: Ask, statement: str) -> list[Any] | None:
+    def if_allowed(self, ask: Ask, statement: str) -> list[list[Any]] | None:
         try:
-            return ask(statement)[0]
+            return ask(statement)
         except Exception as error:
             if not self.said_no(error):
                 raise

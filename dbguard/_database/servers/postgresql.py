@@ -9,28 +9,48 @@ from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.shape import Shape
 from dbguard._database.drivers import package_of
+from dbguard._database.lag import Mark, Position
 from dbguard._database.servers.base import Database, Kind, Side, autocommits
 from dbguard._monitoring.inside import Session, Sessions
 from dbguard._monitoring.snapshot import Blocker
 
 _SAVEPOINT = "SAVEPOINT dbguard_deadline"
 # Only `pg_locks` shows other roles' waits. A wait for a row gets its table from the tuple lock.
+# Its `waitstart` is read by way of JSON, since that column is missing before PostgreSQL 14.
 # A session that has prepared a statement is still "active" while it waits for the client to run it.
 _SESSIONS = """
 SELECT pid, usesysid, usename::text, application_name,
   CASE WHEN (state, wait_event) = ('active', 'ClientRead') THEN 'idle in transaction'
     ELSE state END,
   extract(epoch FROM now() - xact_start)::float8, left(query, 4000),
-  backend_xmin IS NOT NULL, extract(epoch FROM now() - query_start)::float8,
+  backend_xmin IS NOT NULL, extract(epoch FROM now() - least(query_start, since))::float8,
   CASE WHEN waits THEN array_to_string(pg_blocking_pids(pid), ' ') END,
   CASE WHEN waits AND datname = current_database() THEN relation::regclass::text END,
-  transaction, backend_xid IS NOT NULL, pid = pg_backend_pid()
+  transaction, backend_xid IS NOT NULL, whole, wait_event, pg_is_in_recovery(),
+  pid = pg_backend_pid()
 FROM pg_stat_activity LEFT JOIN (
   SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation,
-    max(virtualtransaction) AS transaction
-  FROM pg_locks WHERE NOT granted OR locktype IN ('tuple', 'virtualxid', 'advisory') GROUP BY pid
+    max(virtualtransaction) AS transaction,
+    min(CASE WHEN NOT granted THEN to_json(l) ->> 'waitstart' END)::timestamptz AS since,
+    bool_or(locktype = 'relation' AND mode !~ '^(Row|AccessShare)') AS whole
+  FROM pg_locks AS l WHERE NOT granted OR locktype IN ('tuple', 'virtualxid', 'advisory')
+  GROUP BY pid
 ) AS locks USING (pid)
-WHERE datid IS NOT NULL"""
+WHERE datid IS NOT NULL AND backend_type IS DISTINCT FROM 'parallel worker'"""
+# A commit that does not wait for the disk is flushed, and so sent, within three of those delays.
+_WRITTEN = """
+SELECT system_identifier::text, pg_current_wal_insert_lsn() - '0/0',
+  pg_current_wal_flush_lsn() - '0/0',
+  3 * extract(epoch FROM current_setting('wal_writer_delay')::interval)::float8
+FROM pg_control_system()"""
+_REPLAYED = """
+SELECT system_identifier::text, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+  ELSE pg_current_wal_insert_lsn() END - '0/0'
+FROM pg_control_system()"""
+_PAGE = 8192
+"""Bytes in a page of the log. A flush that ends with a page may end in the middle of a record."""
+_GRANT = "Grant pg_read_all_stats to see what other roles are running."
+_TRACK = "Set track_activities = on to see what sessions are running, and for how long."
 
 
 class PostgreSQL(Database):
@@ -47,15 +67,21 @@ class PostgreSQL(Database):
         "pooler": "unreachable",  # the pooler cannot reach the server
         **dict.fromkeys(("08000", "08001", "08003", "08004", "08006"), "unreachable"),
     }
+    read_only_errors = ("25006",)
     own_session = "SELECT pg_backend_pid()"
     own_identity = (
         "SELECT extract(epoch FROM pg_postmaster_start_time())::text, session_user::text, "
-        "pg_is_in_recovery(), current_setting('max_connections')"
+        "pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool, "
+        "current_setting('max_connections')"
     )
     nap = "SELECT pg_backend_pid(), pg_sleep({})::text"
     may_not_end = (
         "The app's role may not end that session. Grant it pg_signal_backend, or call "
         "pg_terminate_backend as a superuser."
+    )
+    position_needs = (
+        "The primary must be no standby, and the app's role needs EXECUTE on pg_control_system, "
+        "pg_current_wal_insert_lsn, pg_current_wal_flush_lsn and pg_last_wal_replay_lsn."
     )
 
     @staticmethod
@@ -72,11 +98,20 @@ class PostgreSQL(Database):
 
     def sessions(self, side: Side) -> Sessions:
         rows = side.ask(_SESSIONS)
-        (own,) = (row for row in rows if row[13])
-        others = [_session(own[1], *row[:13]) for row in rows if row is not own]
-        hidden = any(session.state is None and session.user for session in others)
-        advice = "Grant pg_read_all_stats to see what other roles are running."
-        return Sessions(_session(own[1], *own[:13]), others, advice * hidden)
+        (own,) = (row for row in rows if row[-1])
+        others = [_session(own[1], *row) for row in rows if row is not own]
+        states = {session.state for session in others if session.user}
+        hidden = [_GRANT] * (None in states) + [_TRACK] * ("disabled" in states)
+        return Sessions(_session(own[1], *own), others, " ".join(hidden), standby=own[-2])
+
+    def mark(self, side: Side, now: float) -> Mark:
+        ((system, written, sent, delay),) = side.ask(_WRITTEN)
+        whole = sent if sent % _PAGE else sent - 8 * _PAGE
+        at = ({system: int(each)} for each in (written, sent, whole))
+        return Mark(now, next(at), next(at), next(at), now - delay)
+
+    def replayed(self, side: Side) -> Position:
+        return {system: int(position) for system, position in side.ask(_REPLAYED)}
 
     def end_session(self, blocker: Blocker, side: Side) -> bool:
         if not re.fullmatch(r"\d+/\d+", blocker.transaction or ""):
@@ -134,9 +169,12 @@ def _send(permit: Permit, context: Any, statement: str) -> None:
 
 def _session(own_role: int, *row: Any) -> Session:
     pid, role, user, application, state, age, text, has_snapshot, ran, blockers, table = row[:11]
+    transaction, wrote, wants_table, wait_event = row[11:15]
     own = role == own_role
-    # After `SET ROLE`, the state of even the role's own sessions is hidden.
-    busy = (own or has_snapshot) if state in (None, "disabled") else not state.startswith("idle")
+    if state is None:  # After `SET ROLE`, the state of even the role's own sessions is hidden.
+        busy = own or has_snapshot
+    else:
+        busy = wait_event != "ClientRead" if state == "disabled" else not state.startswith("idle")
     return Session(
         pid,
         bool(own),
@@ -149,6 +187,7 @@ def _session(own_role: int, *row: Any) -> Session:
         (ran or 0.0) * bool(busy),
         [int(each) or None for each in (blockers or "").split()],
         table=table,
-        transaction=row[11],
-        wrote=bool(row[12]),
+        wants_table=bool(wants_table),
+        transaction=transaction,
+        wrote=bool(wrote),
     )

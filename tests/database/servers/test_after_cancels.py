@@ -240,6 +240,7 @@ async def test_neither_a_frozen_database_nor_a_stuck_ledger_delays_anothers_canc
 ):
     shop, frozen, go = open_shop(server.url(driver)), started(PostgreSQL()), threading.Event()
     shop.guard.attach(second := sync_engine(url=frozen.url()))
+    monkeypatch.setattr(hooks(second).server.fleet, "is_due", lambda *_: True)
     monkeypatch.setattr(hooks(second).server.fleet, "step", lambda *_: go.wait(60))
 
     @shop.app.get("/stuck")

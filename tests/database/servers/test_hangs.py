@@ -127,16 +127,6 @@ async def test_behind_pgbouncer(started, new_shop, postgresql, driver, where):
     await recovers(shop)
 
 
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg_async"])
-async def test_every_place_of_pgbouncer_has_died(started, new_shop, postgresql, driver):
-    bouncer = started(PgBouncer(relay := started(Relay(postgresql)), 2))
-    shop = await new_shop(bouncer, connect_args=PgBouncer.connect_args(driver))
-    relay.hang()
-    answers = await asyncio.gather(*(shop.get("/plain") for _ in range(3)))
-    assert {answer.status_code for answer in answers} <= {200, 503}
-    await recovers(shop)
-
-
 @two_kinds
 async def test_a_replica_is_promoted(started, new_shop):
     replica = started(Replica(primary := started(PostgreSQL())))

@@ -7,13 +7,16 @@ import pytest
 import sqlalchemy as sa
 
 from dbguard._database import drivers as driver_table
+from dbguard._database import hangs
 from dbguard._database.servers.kinds import BY_DIALECT
 from tests.database.servers.test_deadlines import route
 from tests.drivers import POSTGRESQL
+from tests.servers import PostgreSQL, Replica
 from tests.support import held, until
 
 pytestmark = pytest.mark.server
 two_kinds = pytest.mark.parametrize("driver", ["asyncpg", "pymysql"])
+on_psycopg = pytest.mark.parametrize("driver", ["psycopg"])
 
 
 @pytest.fixture
@@ -63,9 +66,13 @@ async def test_the_root_of_a_queue_for_a_table(open_shop, server, driver, table,
         await until(lambda: inside(shop).blockers[0].waiting >= 2)
         root = inside(shop).blockers[0]
         found = root.session, root.state, root.table, root.certain
-        assert found == (other.info["session"], "idle in transaction", table, driver in POSTGRESQL)
-        assert (root.waiting >= 2, root.age is not None) == (True, True)
-        if driver in POSTGRESQL:
+        assert (root.migration.statement, root.recovery) == (change, False)
+        if driver not in POSTGRESQL:  # By default, MariaDB does not say who has a table open.
+            assert found == (None, None, table, False)
+            assert "performance_schema" in inside(shop).hidden
+        else:
+            assert found == (other.info["session"], "idle in transaction", table, True)
+            assert root.age is not None
             assert root.application == "psql <b>"
             assert root.statement == f"SELECT n FROM {table} WHERE ? <> ?"
         assert "hunter2" not in repr(shop.guard.snapshot())
@@ -78,6 +85,7 @@ async def test_the_root_of_a_queue_for_a_row(open_shop, server, driver, table, o
         await until(lambda: any(each.certain for each in inside(shop).blockers))
         (root,) = inside(shop).blockers
         assert (root.session, root.table, root.certain) == (other.info["session"], table, True)
+        assert root.migration is None
 
 
 @two_kinds
@@ -112,21 +120,59 @@ async def test_long_statements_of_the_apps_role_are_counted_whoever_has_sent_the
 
 
 @two_kinds
-async def test_one_worker_looks_for_all_and_none_in_calm_traffic(
-    open_shop, server, driver, table, other, store, looks, clock
+async def test_none_looks_in_calm_traffic_and_each_more_rarely_in_a_crowd(
+    open_shop, server, driver, table, other, looks, monkeypatch
 ):
-    shops = [open_shop(server.url(driver), guard=store) for _ in range(4)]
-    for _ in range(50):
-        assert await asyncio.gather(*(shop.query() for shop in shops)) == [1] * 4
-    looks.clear()  # Opening four engines at once may be slow.
-    for _ in range(50):
-        await asyncio.gather(*(shop.query() for shop in shops))
+    monkeypatch.setattr(hangs, "CROWD", 2)
+    shop = open_shop(server.url(driver))
+    for _ in range(2):
+        looks.clear()  # Opening the connections may be slow.
+        for _ in range(50):
+            assert await shop.query() == 1
     assert looks == []
     other.exec_driver_sql(change := f"UPDATE {table} SET n = 1")
-    async with stuck(shops, other, change, count=1):
-        await until(lambda: len(looks) >= 5)
-    assert looks[4] - looks[0] >= 1.8
-    await until(lambda: not any(held(shop.engine) or inside(shop) for shop in shops))
+    async with stuck([shop], other, change):
+        await until(lambda: len(looks) >= 3)
+    assert looks[2] - looks[1] >= 0.9
+    await until(lambda: not (held(shop.engine) or inside(shop)))
+
+
+@on_psycopg
+async def test_a_parallel_query_counts_once(open_shop, server, driver, table):
+    server.execute(f"INSERT INTO {table} SELECT generate_series(2, 3000)")
+    costs = "parallel_setup_cost", "parallel_tuple_cost", "min_parallel_table_scan_size"
+    naps = f"SELECT count(pg_sleep(0.001)::text) FROM {table}"
+    (shop := open_shop(server.url(driver))).page(*(f"SET LOCAL {x} = 0" for x in costs), naps)
+    page = asyncio.create_task(shop.read())
+    await until(lambda: (seen := inside(shop)) and seen.own_slow)
+    assert server.execute("SELECT 1 FROM pg_stat_activity WHERE backend_type = 'parallel worker'")
+    assert (inside(shop).own_active, inside(shop).others_active) == (1, 0)
+    await page
+
+
+@on_psycopg
+async def test_without_track_activities(open_shop, server, driver, table, other):
+    shop = open_shop(server.url(driver), connect_args={"options": "-c track_activities=off"})
+    await asyncio.gather(*(shop.query() for _ in range(5)))
+    other.exec_driver_sql(f"LOCK TABLE {table}")
+    async with stuck([shop], other, f"SELECT n FROM {table}", count=2):
+        await until(lambda: inside(shop).blockers[0].longest_wait > 0.5)
+        seen = inside(shop)
+    assert (seen.blockers[0].session, seen.own_active) == (other.info["session"], 2)
+    assert "track_activities" in seen.hidden
+
+
+@on_psycopg
+async def test_a_lock_that_a_standby_replays(started, open_shop, sync_engine, driver):
+    (primary := started(PostgreSQL())).execute("CREATE TABLE listed (n int)")
+    shop = open_shop((replica := started(Replica(primary))).url(driver))
+    with sync_engine(url=primary.url()).connect() as other:
+        other.exec_driver_sql("LOCK TABLE listed")
+        primary.execute("CREATE TABLE flushes_the_log (n int)")
+        await until(lambda: replica.execute("SELECT 1 FROM pg_locks WHERE mode ~ 'AccessExcl'"))
+        async with stuck([shop], other, "SELECT n FROM listed") as root:
+            found = root.recovery, root.session, root.transaction, root.table
+    assert found == (True, None, None, "listed")
 
 
 @two_kinds

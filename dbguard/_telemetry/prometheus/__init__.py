@@ -1,1 +1,0 @@
-"""The Prometheus adapter, which exports a guard's metrics."""
