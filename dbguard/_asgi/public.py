@@ -159,7 +159,7 @@ class PublicRoute:
         if (call := self._call(scope, request := new_request())) is None:
             raise ValueError(f"this request to {name} is too long to be cached, or its per= failed")
         call.has_substitute, headers = False, self.keys.headers
-        page_load = PageLoad(self, request, load := self.cache.replacement(call), None)
+        page_load = PageLoad(self, request, load := await self.cache.replacement(call), None)
         try:
             await page_load.run_alone(scope, None)
         except Exception as error:

@@ -118,12 +118,15 @@ class Cache:
             # After a result that could not be shared, callers need not wait for each other.
             return found if isinstance(found, Load) or found.value else Load(self, call)
 
-    def replacement(self, call: Call) -> Load:
+    async def replacement(self, call: Call) -> Load:
         """Return a load that replaces the entry however fresh it is, and leaves it if it fails.
 
         Other callers do not join this load, since it may be a job's, and jobs wait behind requests.
         """
         call.refresh = True
+        # A script has yet to follow the log, and must do so from before the load.
+        await self.fleet.entries.read(call.place, call.parker())
+        self.store.catch_up()
         return Load(self, call, replaces=True)
 
     async def wait(self, load: Load, call: Call) -> None:

@@ -84,7 +84,8 @@ class SharedEntries:
         if outdated and (version[8:] != wanted[8:] or not place.version):
             return None
         age = self._clock() + store.offset - int(created) / 1000
-        fresh_for = 0.0 if outdated or age < -CLOCK_SLACK else int(life) / 1000
+        doubtful = age < -CLOCK_SLACK or (tokens and store.settling)
+        fresh_for = 0.0 if outdated or doubtful else int(life) / 1000
         return Copy(value[end:], miss == b"1", max(0.0, age), fresh_for, tuple(inherited))
 
     async def stamp(self, place: Place, lasts: float, parker: Parker) -> str:

@@ -72,7 +72,7 @@ class Store(ABC):
         self.deaf = False
         """This worker cannot follow the log now."""
         self.on_gap: Callable[[], object] = bool
-        """Called when records may have been missed, and when `deaf` has changed."""
+        """Called when following starts or may have missed records, and when `deaf` has changed."""
         self.upkeep: list[Callable[[], object]] = []
         """Called when the store has been opened, and each second if it is remote."""
 
@@ -80,6 +80,11 @@ class Store(ABC):
     @abstractmethod
     def away(self) -> bool:
         """Whether it has stopped answering. No operation waits for it meanwhile."""
+
+    @property
+    def settling(self) -> bool:
+        """It has only just come back, so other workers may still owe it deletions."""
+        return False
 
     # Values
 

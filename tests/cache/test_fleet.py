@@ -266,3 +266,11 @@ def test_a_forked_child_has_its_own_link(new_guard, store):
     child.start()
     child.join(30)
     assert pid(2) == child.pid
+
+
+async def test_a_new_script_shares_what_it_refreshes(new_guard, store):
+    def worker():
+        return (guard := new_guard(**store)), guard.cached(60, tags="a")(lambda: os.urandom(8))
+
+    await worker()[0].ainvalidate("a")
+    assert worker()[1].refresh() == worker()[1]()

@@ -30,12 +30,17 @@ def away(guard):
     return guard._components.store.away
 
 
+def is_unsure(guard):
+    store = guard._components.store
+    return store.away or store.deaf or store.settling
+
+
 def random_value(guard, **options):
     return guard.cached(60, tags="item:{n}", **options)(lambda n: os.urandom(8))
 
 
 async def shares_and_invalidates(guards, functions, n=1):
-    await until(lambda: not any(away(x) or x._components.cache.store.deaf for x in guards))
+    await until(lambda: not any(map(is_unsure, guards)))
     value = functions[0](n)
     assert functions[1](n) == value
     await guards[0].ainvalidate(f"item:{n}")

@@ -167,7 +167,7 @@ class CachedFunction:
                 "back. Commit first."
             )
         context = self._prepare(call := self._call(asked)[0], asked, refresh=True)
-        load = self.cache.replacement(call) if len(asked.text) <= LONGEST_KEY else None
+        load = await self.cache.replacement(call) if len(asked.text) <= LONGEST_KEY else None
         try:
             return await self._run(asked, context, load)
         except (Overloaded, _Outage) as failure:

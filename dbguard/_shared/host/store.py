@@ -193,9 +193,8 @@ class HostStore(Store):
         if alarm != self._alarm:
             if (newest := self._attempt(statements.newest)[1]) is None:
                 return False
-            first, self.position, self._alarm = self._alarm < 0, newest, alarm
-            if not first:
-                self.on_gap()
+            self.position, self._alarm = newest, alarm
+            self.on_gap()
             for step in list(self.upkeep):
                 step()
         while (page := self._attempt(partial(statements.records, self.position))[1]) is not None:

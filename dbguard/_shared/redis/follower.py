@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from redis.exceptions import ResponseError
 
-from dbguard._admission.breaker import FIRST_PAUSE
 from dbguard._core.log import logger
 from dbguard._shared.redis.address import Address, command
+from dbguard._shared.redis.link import ALL_BACK_WITHIN, RETRY_AFTER
 from dbguard._shared.store import PAGE, Record
 
 BLOCK = 0.1
@@ -73,14 +74,10 @@ class Follower:
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            reads = 0
             try:
                 connection = self._address.connect(self._stream, blocks_for=NOTICED_WITHIN)
                 try:
-                    while not self._closed.is_set():
-                        # The first read does not block, so that recovery is reported at once.
-                        self._read(connection, int(BLOCK * 1000) if reads else 1)
-                        reads += 1
+                    self._follow(connection)
                 finally:
                     connection.disconnect()
             except Exception as error:
@@ -89,14 +86,16 @@ class Follower:
                 # Redis's own errors name a command or a limit. Other texts may quote an address.
                 refused = isinstance(error, ResponseError) or "max number of clients" in str(error)
                 self.fail(str(error) if refused else type(error).__name__)
-            self._closed.wait(FIRST_PAUSE / 10 if reads else FIRST_PAUSE)
+            self._closed.wait(RETRY_AFTER)
 
-    def _read(self, connection: object, block: int) -> None:
-        options = ("COUNT", PAGE, "BLOCK", block, "STREAMS", self._stream)
-        reply = command(connection, "XREAD", *options, id_of(self._position()))
-        if records := records_of(reply[0][1] if reply else ()):
-            self._on_records(records)
-        if self._causes and len(records) < PAGE:
-            self._causes.clear()
-            self._on_deaf(False)
-            logger.info("This worker hears invalidations again")
+    def _follow(self, connection: object) -> None:
+        options = ("COUNT", PAGE, "BLOCK", int(BLOCK * 1000), "STREAMS", self._stream)
+        settled_at = monotonic() + ALL_BACK_WITHIN
+        while not self._closed.is_set():
+            reply = command(connection, "XREAD", *options, id_of(self._position()))
+            if records := records_of(reply[0][1] if reply else ()):
+                self._on_records(records)
+            if self._causes and len(records) < PAGE and monotonic() >= settled_at:
+                self._causes.clear()
+                self._on_deaf(False)
+                logger.info("This worker hears invalidations again")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from redis import exceptions
 
-from dbguard._admission.breaker import FIRST_PAUSE, LONGEST_PAUSE, State
+from dbguard._admission.breaker import State
 from dbguard._core.waiting import Parker, Signal, ThreadParker, run_blocking
 from dbguard._shared.reply import LONGEST_WAIT, Reply
 
@@ -19,6 +19,10 @@ T = TypeVar("T")
 
 HEARTBEAT_EVERY = 1.0
 """Seconds between runs of `upkeep`."""
+RETRY_AFTER = 0.25
+"""Seconds between attempts to connect."""
+ALL_BACK_WITHIN = 2 * RETRY_AFTER
+"""Seconds after Redis's return by which every worker has sent the invalidations that it owes."""
 LARGEST_BATCH = 200
 """The most commands that are sent in one round trip."""
 LONGEST_QUEUE = 50_000
@@ -62,8 +66,8 @@ class Link:
         self._script = script
         self.closed = threading.Event()
         self.away = False
-        self.failed_at = -math.inf
-        """When a working connection last failed, on the `monotonic` clock."""
+        self.failed_at = self.back_at = -math.inf
+        """When a working connection last failed, and was replaced, on the `monotonic` clock."""
         self.tried = Signal()
         """Set when the first attempt to connect, and its `upkeep`, have ended."""
         self._queue: deque[Command[Any]] = deque()
@@ -118,26 +122,25 @@ class Link:
             self._thread.join(LONGEST_WAIT)
 
     def _run(self) -> None:
-        pause = FIRST_PAUSE / 2
         while True:
-            connection, began = None, monotonic()
+            connection = None
             try:
                 connection = self._connect()
                 self._serve(connection)
                 return
             except Exception as error:
-                pause = FIRST_PAUSE if monotonic() - began > 5 else min(2 * pause, LONGEST_PAUSE)
                 self._fail(error)
             finally:
                 with self._sending:
                     self._connection = None
                 if connection is not None:
                     connection.disconnect()
-            if self.closed.wait(pause):
+            if self.closed.wait(RETRY_AFTER):
                 return
             self._on_change("half-open", "")
 
     def _serve(self, connection: Any) -> None:
+        self.back_at = monotonic() if self.away else self.back_at
         was_away, self.away, self._failure = self.away, False, None
         with self._sending:
             self._upkeep()

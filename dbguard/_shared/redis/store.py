@@ -87,6 +87,10 @@ class RedisStore(Store):
     def away(self) -> bool:
         return self.link.away
 
+    @property
+    def settling(self) -> bool:
+        return monotonic() < self.link.back_at + link.ALL_BACK_WITHIN
+
     async def started(self, parker: Parker) -> None:
         """Wait briefly for the first connection, which brings the controls."""
         self.link.start()
@@ -218,6 +222,7 @@ class RedisStore(Store):
         self._set_clock(monotonic(), command(connection, "TIME"))
         if not self._follower.started:
             self.position = position_of(run("newest", self.worker, "start", ""))
+            self.on_gap()
             self._follower.start()
 
     def _process_of(self, connection: Any) -> bytes:
