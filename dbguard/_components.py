@@ -7,7 +7,6 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from sqlalchemy.engine import Engine
 
-from dbguard._adapters.ledger_file import FileLedger
 from dbguard._asgi.callers import Callers
 from dbguard._asgi.services import Services
 from dbguard._cache.cache import Cache
@@ -21,7 +20,7 @@ from dbguard._core.log import logger
 from dbguard._core.policy import Tier
 from dbguard._core.rules import Rules
 from dbguard._core.settings import NOT_GIVEN, Per
-from dbguard._core.tags import digest, digests
+from dbguard._core.tags import digests
 from dbguard._core.waiting import Parker, ThreadParker, run_blocking
 from dbguard._database.columns import Column
 from dbguard._database.engines import Engines
@@ -73,7 +72,7 @@ class Components:
             flags,
             lambda: self.invalidations.committed(),
             lambda: self.monitor.start(),
-            lambda database: FileLedger(digest(f"{name}\n{database}")),
+            store,
         )
         self.cache = Cache(
             cache_bytes,

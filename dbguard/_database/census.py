@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from dbguard._admission.admission import Admission
 from dbguard._admission.hold import LASTING
 from dbguard._admission.permit import Slot
-from dbguard._core.ledger import BUDGET, ROOM, Note, Write, number
 from dbguard._database.pings import OVERLAP, Pings
+from dbguard._shared.store import Field, Store
 
+ROOM = "room"
+"""The field that says how much costly work the pooler can carry."""
 COUNTING = "counting"
-"""The note that lets one worker count, and keeps all from doing so after a full pooler."""
+"""The field that lets one worker count, and keeps all from doing so after a full pooler."""
 ENDS_WITHIN = 0.5
 """Seconds within which a count must end. A longer one has queued, and shows nothing."""
 WIDEST = 8
@@ -38,8 +40,8 @@ class _Count:
 
 
 class Census:
-    def __init__(self, admission: Admission, pings: Pings) -> None:
-        self._admission, self._pings = admission, pings
+    def __init__(self, admission: Admission, pings: Pings, store: Store, board: str) -> None:
+        self._admission, self._pings, self._store, self._board = admission, pings, store, board
         self._count: _Count | None = None
         self._asked = False
         self._pause, self._due = 0.0, -math.inf
@@ -48,29 +50,33 @@ class Census:
     def is_counting(self) -> bool:
         return self._count is not None
 
-    def writes(self, notes: dict[str, Note], used: int, wanted: int, now: float) -> list[Write]:
+    def post(
+        self, notes: dict[str, Field], budget: float, used: int, wanted: int, now: float
+    ) -> None:
         """Publish a finished count, or ask for the turn to count if the room is all in demand."""
-        room = number(notes, ROOM, 1)
+        room = room_in(notes)
         if (count := self._count) is not None:
-            if any(slot.stage == "running" for slot in count.slots):
-                return []
-            self._count = None
-            # A hold that has ended meanwhile would be counted twice.
-            return self._conclude(count, min(count.used, used), room, now)
-        short = wanted and room <= used + wanted and room < number(notes, BUDGET, math.inf)
+            if not any(slot.stage == "running" for slot in count.slots):
+                self._count = None
+                # A hold that has ended meanwhile would be counted twice.
+                self._conclude(count, min(count.used, used), room, now)
+            return
+        short = wanted and room <= used + wanted and room < budget
         self._asked = bool(short) and COUNTING not in notes and now >= self._due
-        return [Write(COUNTING, "", ENDS_WITHIN)] * self._asked
+        if self._asked:
+            turn = {COUNTING: self._store.worker.encode()}
+            self._store.post(self._board, turn, ENDS_WITHIN, replace=False)
 
-    def begin(self, notes: dict[str, Note], worker: str, used: int, now: float) -> None:
-        """Start to count, if the ledger has given this worker the turn."""
+    def begin(self, notes: dict[str, Field], used: int, now: float) -> None:
+        """Start to count, if this worker has got the turn."""
         asked, self._asked = self._asked, False
-        if asked and COUNTING in notes and notes[COUNTING].owner == worker:
+        if asked and COUNTING in notes and notes[COUNTING].value == self._store.worker.encode():
             count, waiting = _Count(now, used), len(self._admission.gate.waiting)
             width = _left(used + 3) + max(2, used // 2, waiting * (not self._pause))
             count.slots = self._pings.count_sessions(min(width, WIDEST), count.sessions)
             self._count = count if count.slots else None
 
-    def _conclude(self, count: _Count, used: int, room: float, now: float) -> list[Write]:
+    def _conclude(self, count: _Count, used: int, room: float, now: float) -> None:
         found, full = room, len(count.sessions) < len(count.slots)
         places = used + len(count.sessions)
         if now - count.began < ENDS_WITHIN and full:
@@ -82,10 +88,14 @@ class Census:
         least = LASTING if full else 4 * OVERLAP
         self._pause = 0.0 if found > room else min(max(least, 2 * self._pause), LONGEST_PAUSE)
         self._due = now + self._pause
-        return [
-            Write(ROOM, f"{found:.0f}", LASTS, force=True),
-            Write(COUNTING, "", self._pause * full, force=True),
-        ]
+        self._store.post(self._board, {ROOM: b"%d" % found}, LASTS)
+        self._store.post(
+            self._board, {COUNTING: b"" if full and self._pause else None}, self._pause
+        )
+
+
+def room_in(notes: dict[str, Field]) -> float:
+    return int(notes[ROOM].value) if ROOM in notes else 1
 
 
 def _left(places: int) -> int:

@@ -19,13 +19,13 @@ from dbguard._admission.door import Door
 from dbguard._admission.permit import Permit
 from dbguard._core.context import own_owner
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import logger, printable
 from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
 from dbguard._core.tags import digest
 from dbguard._database import pools, private, sessions
 from dbguard._database.everywhere import adopt_all
+from dbguard._database.fleet import Board
 from dbguard._database.hooks import Hooks, hooks_of
 from dbguard._database.identity import identity_of, port_of
 from dbguard._database.replicas import Replica
@@ -33,6 +33,7 @@ from dbguard._database.server import Services
 from dbguard._database.servers.kinds import BY_DIALECT
 from dbguard._database.supervisor import Supervisor
 from dbguard._monitoring.snapshot import Blocker
+from dbguard._shared.store import Store
 from dbguard._telemetry.pybreaker import Listeners, Mirror
 
 
@@ -45,13 +46,10 @@ class Engines:
         flags: RuntimeFlags,
         on_commit: Callable[[], None],
         on_use: Callable[[], None],
-        ledger: Callable[[str], SharedLedger],
+        store: Store,
     ) -> None:
-        """`on_use` is called when an engine for a database server comes into use.
-
-        `ledger` returns the fleet's ledger for a database.
-        """
-        self._ledger = ledger
+        """`on_use` is called when an engine for a database server comes into use."""
+        self._store = store
         self.listeners = Listeners()
         self.expected = False
         """The guard has been given an engine, or will adopt the engines that the app uses."""
@@ -91,8 +89,8 @@ class Engines:
             report = self.reporter(name)
             timeout = pools.timeout(engine.pool)
             admission = Admission(name, capacity, timeout, self._clock, self._flags, report)
-            ledger = partial(self._ledger, digest(identity_of(engine)))
-            hooks = Hooks(engine, admission, ledger, self._services)
+            board = Board(self._store, f"demand:{digest(identity_of(engine))}")
+            hooks = Hooks(engine, admission, board, self._services)
             self._by_name[name], hooks.reserve, self.expected = hooks, reserve, True
             self._divide(hooks)
             for each in islice(self._by_name.values(), 1):  # Only the first can be alone.

@@ -1,46 +1,62 @@
 """Shares the budget for costly work among the workers that use one database."""
 
-import contextlib
 import math
 from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.forecast import far_above
 from dbguard._admission.hold import Lane
-from dbguard._core.ledger import BUDGET, Ask, Note, SharedLedger, Shares, Write, limit_of, number
 from dbguard._core.policy import SLOW
-from dbguard._database.census import Census
+from dbguard._database.census import Census, room_in
 from dbguard._database.links import Links
 from dbguard._database.pings import Pings
+from dbguard._database.quota import Demand, quota
 from dbguard._monitoring.health import Health
+from dbguard._shared.store import Field, Store
 
 LASTS = 3.0
-"""Seconds after which a silent worker's shares and notes are void."""
+"""Seconds after which what a silent worker has posted is void."""
 PERIOD = 0.2
-"""Seconds between reports to the ledger, unless this worker is waiting for a share."""
-SLOW_LANE = "slow "
-"""The prefix of a note that says a lane has turned slow."""
+"""Seconds between looks at the board, unless this worker is waiting for a place."""
+NEWS = "demand"
+"""The kind of the record that makes calm workers look at their boards."""
+WORKER, SLOW_LANE = "worker ", "slow "
+"""The prefixes of the fields that hold a worker's demand, and that say a lane has turned slow."""
+
+
+class Board(NamedTuple):
+    """Where the workers of one database post."""
+
+    store: Store
+    name: str
 
 
 class Fleet:
     """Posts the gate's demand and its own budget, and gives it its part of the lowest budget.
 
-    The supervisor's thread does this, so no request waits for the ledger.
+    Nothing here waits for the store. Its answer is used when it comes.
     """
 
-    def __init__(self, admission: Admission, links: Links, pings: Pings, health: Health) -> None:
+    def __init__(
+        self, admission: Admission, links: Links, pings: Pings, health: Health, board: Board
+    ) -> None:
         self._admission, self._links, self._pings, self._health = admission, links, pings, health
+        self._store, self._board = board
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._notes: dict[str, Note] = {}
+        self._notes: dict[str, Field] = {}
+        """The board's fields, but for the demands."""
+        self._lowest = self._since = math.inf
         self._quick_holds: dict[str, int] = {}
         """For each lane that is noted as slow, how many quick holds it had before that."""
-        self._news: object = None
-        self._asked_at = -math.inf
-        self._listed = False
-        """The ledger has a row for this worker."""
-        self._census = Census(self._admission, self._pings)
+        self._news = -1  # So that its first step looks at the board.
+        self._asked_at = self._posted_at = -math.inf
+        self._unanswered = False
+        self._posted: Demand | None = None
+        self._census = Census(self._admission, self._pings, self._store, self._board)
         gate = self._admission.gate
         gate.share, gate.others = self.budget, 0
         gate.demand.presumes = self._is_presumed_costly if self.pooled else None
@@ -53,58 +69,81 @@ class Fleet:
     @property
     def budget(self) -> float:
         """How many connections costly work may hold in the whole fleet."""
-        return limit_of(self._notes, pooled=self.pooled)
+        return min(self._lowest, room_in(self._notes) if self.pooled else math.inf)
 
-    def is_due(self, ledger: SharedLedger, now: float) -> bool:
-        """Whether there is anything to exchange. Unlike `step`, this never waits for the ledger."""
-        admission, gate, census = self._admission, self._admission.gate, self._census
+    @property
+    def has_joined(self) -> bool:
+        return self._asked_at > -math.inf
+
+    def step(self, now: float) -> None:
+        admission, gate, store = self._admission, self._admission.gate, self._store
+        if self._unanswered:
+            if now - self._asked_at > LASTS:
+                self._go_alone()
+            return
         running, waiting = admission.inspect(lambda gate, _: gate.costly)
+        own = gate.budget
         if not admission.flags.enforcing:
-            running = waiting = 0
+            running, waiting, own = 0, 0, math.inf
         gate.demand.presumes = self._is_presumed_costly if self.pooled else None
         if self.budget == math.inf:
             gate.share, waiting = math.inf, 0
         wanted, slow = min(waiting, gate.size), list(self._slow_lanes(now))
-        involved = running or self._listed or gate.delayed or self._notes or gate.budget < math.inf
-        news, self._news = self._news, ledger.news()
-        urgent = wanted or slow or census.is_counting or news != self._news
-        self._demand = running, wanted, slow
-        return bool(urgent or (involved and now - self._asked_at > PERIOD))
-
-    def step(self, ledger: SharedLedger, worker: str, now: float) -> None:
-        gate, census, (running, wanted, slow) = self._admission.gate, self._census, self._demand
-        self._asked_at, self._listed = now, bool(running or wanted)
-        writes = [self._own_budget(), *slow]
-        if self._links.pooled:
-            writes += census.writes(self._notes, running + gate.others, wanted, now)
-        shares = Shares(running, running, wanted, self.pooled, LASTS)
-        if (reply := ledger.exchange(worker, Ask(shares, tuple(writes)))) is None:
-            # Without the ledger, each worker goes by its own judgement.
-            self._notes, gate.share, gate.others = {}, math.inf, 0
+        store.catch_up()
+        news, self._news = self._news, store.received[NEWS]
+        involved = running or self._posted or gate.delayed or self._notes
+        involved = involved or min(own, self._lowest) < math.inf
+        urgent = wanted or slow or self._census.is_counting or news != self._news
+        if not (urgent or (involved and now - self._asked_at > PERIOD)):
             return
-        self._notes, gate.others = reply.notes, reply.others
-        self._quick_holds = {k: n for k, n in self._quick_holds.copy().items() if k in reply.notes}
-        census.begin(reply.notes, worker, running + reply.others, now)
-        if self.budget == math.inf:
-            gate.share = math.inf
-        elif reply.grant:
-            gate.share = running + reply.grant
-        else:  # Beyond its fair part, a worker must get in line again for each hold.
-            gate.share = min(running, self.budget // max(1, reply.members))
+        self._since = min(self._since, now + store.offset) if wanted else math.inf
+        self._post(Demand(running, wanted, self._since, own), now)
+        if slow:
+            store.post(self._board, dict.fromkeys(slow, b""), LASTS)
+        if own < self._lowest or not self._notes.keys() >= set(slow):
+            store.append(NEWS, "")
+        if self._links.pooled:
+            self._census.post(self._notes, self._lowest, running + gate.others, wanted, now)
+        self._asked_at, self._unanswered = now, True
+        store.read(self._board).then(partial(self._take_part, running))
 
-    def leave(self, ledger: SharedLedger, worker: str) -> None:
-        if self._listed:
-            with contextlib.suppress(Exception):
-                ledger.exchange(worker, Ask(Shares(0, 0, 0, False, 0)))
-        self.after_fork()
+    def leave(self) -> None:
+        if self.has_joined:
+            self._post(Demand(0, 0, math.inf, math.inf), 0)
+            self.after_fork()
 
-    def _own_budget(self) -> Write:
-        """Set, renew or remove this worker's budget. Only a lower one replaces another worker's."""
-        own = self._admission.gate.budget if self._admission.flags.enforcing else math.inf
-        lasts, lower = LASTS * (own < math.inf), own < number(self._notes, BUDGET, math.inf)
-        return Write(BUDGET, f"{own:.0f}", lasts, force=lower, announce=True)
+    def _post(self, demand: Demand, now: float) -> None:
+        posted = demand if demand.running or demand.wanted or demand.budget < math.inf else None
+        if posted != self._posted or (posted and now - self._posted_at > PERIOD):
+            self._posted, self._posted_at = posted, now
+            field = {WORKER + self._store.worker: posted.encode() if posted else None}
+            self._store.post(self._board, field, LASTS)
 
-    def _slow_lanes(self, now: float) -> Iterator[Write]:
+    def _take_part(self, running: int, fields: dict[str, Field] | None) -> None:
+        gate, worker = self._admission.gate, WORKER + self._store.worker
+        try:
+            if not self._unanswered:  # This worker has left meanwhile.
+                return None
+            if fields is None or self._store.away:
+                return self._go_alone()
+            demands = {k: Demand.decode(x.value) for k, x in fields.items() if k.startswith(WORKER)}
+            self._notes = {name: each for name, each in fields.items() if name not in demands}
+            self._lowest = min((each.budget for each in demands.values()), default=math.inf)
+            self._quick_holds = {k: n for k, n in self._quick_holds.copy().items() if k in fields}
+            gate.others = sum(each.running for name, each in demands.items() if name != worker)
+            gate.share = quota(self.budget, demands, worker)
+            if gate.share > running:
+                self._since = math.inf
+            self._census.begin(self._notes, running + gate.others, self._admission.clock())
+        finally:
+            self._unanswered = False
+
+    def _go_alone(self) -> None:
+        """Without the store, each worker goes by its own judgement."""
+        gate = self._admission.gate
+        self._notes, self._lowest, gate.share, gate.others = {}, math.inf, math.inf, 0
+
+    def _slow_lanes(self, now: float) -> Iterator[str]:
         """Tell the others of slow lanes. If each had to try them, that would fill a pooler."""
         for permit in self._admission.permits() if self._links.pooled else ():
             lane, usual = permit.lane, self._admission.gate.forecast.routes[permit.lane].usual
@@ -116,7 +155,7 @@ class Fleet:
                 and permit.slot.culprit is None
                 and not lane.critical
             ):
-                yield Write(name, "", LASTS, force=True, announce=True)
+                yield name
 
     def _is_presumed_costly(self, lane: Lane) -> bool | None:
         """What the fleet says of a lane behind a pooler, or None to leave it to the forecast."""

@@ -20,7 +20,6 @@ from dbguard._admission.hold import LASTING
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import OUTSIDE, RequestContext, current
 from dbguard._core.errors import ConnectionOverloaded, DatabaseOverloaded, caused_by_overload
-from dbguard._core.ledger import SharedLedger
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
@@ -28,6 +27,7 @@ from dbguard._core.waiting import Parker, Signal
 from dbguard._database import pools, private, sites
 from dbguard._database.commits import Commits
 from dbguard._database.failures import Failures
+from dbguard._database.fleet import Board
 from dbguard._database.identity import is_in_memory
 from dbguard._database.links import KEY, Link
 from dbguard._database.overrides import listen, override
@@ -66,7 +66,7 @@ class Hooks:
         self,
         engine: Engine,
         admission: Admission,
-        ledger: Callable[[], SharedLedger],
+        board: Board,
         services: Services,
     ) -> None:
         self.name, self.admission = admission.name, admission
@@ -79,7 +79,7 @@ class Hooks:
         self._services, self._url, self._freed_at = services, engine.url, -math.inf
         # The callback takes an engine that has been dropped off the list of those in use.
         listing = weakref.ref(self, lambda gone: services.in_use.pop(gone, None))
-        self.server = server = Server(engine, admission, ledger, services, listing)
+        self.server = server = Server(engine, admission, board, services, listing)
         self.health, self.gated = server.health, server.gated
         # A route keeps its door for good, so the door must not keep the engine alive.
         try_to_connect = partial(_try_to_connect, self.engine)

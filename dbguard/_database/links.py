@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from sqlalchemy.engine import Engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from dbguard._adapters.sockets import ForeignSocket
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded
 from dbguard._core.flags import RuntimeFlags
@@ -19,6 +18,7 @@ from dbguard._core.tasks import current_task
 from dbguard._database import drivers
 from dbguard._database.overrides import listen, override
 from dbguard._database.servers.base import Identity
+from dbguard._database.sockets import ForeignSocket
 
 KEY = "dbguard.link"
 """Where a pool entry's `info` has its link. SQLAlchemy empties that for each new connection."""

@@ -2,13 +2,10 @@
 
 import contextlib
 import math
-import secrets
-import threading
 import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from sqlalchemy.engine import Engine
@@ -16,19 +13,17 @@ from sqlalchemy.engine import Engine
 from dbguard._admission.admission import Admission
 from dbguard._admission.hold import LASTING
 from dbguard._core.lag import LoopProbe
-from dbguard._core.ledger import SharedLedger
-from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW
 from dbguard._database import pools
 from dbguard._database.cancels import Cancels
 from dbguard._database.connects import Connects
-from dbguard._database.fleet import Fleet
+from dbguard._database.fleet import Board, Fleet
 from dbguard._database.hangs import Hangs
 from dbguard._database.links import Links
 from dbguard._database.pings import Pings
 from dbguard._database.servers.base import Database
 from dbguard._database.servers.kinds import BY_DIALECT
-from dbguard._database.side import Errands, SideConnection, start_thread
+from dbguard._database.side import Errands, SideConnection
 from dbguard._database.supervisor import Supervisor
 from dbguard._database.watcher import Watcher
 from dbguard._monitoring.health import Health
@@ -62,19 +57,18 @@ class Server:
         self,
         engine: Engine,
         admission: Admission,
-        ledger: Callable[[], SharedLedger],
+        board: Board,
         services: Services,
         listing: object,
     ) -> None:
         """`listing` stands for the engine in `Services.in_use`."""
         dialect, clock, flags = engine.dialect, admission.clock, admission.flags
-        self._admission, self._new_ledger, self._services = admission, ledger, services
+        self._admission, self._services = admission, services
         self.database = database = BY_DIALECT.get(dialect.name, Database)()
         self._listing, self.gated = listing, pools.can_run_out(engine.pool)
         self.watched = self.gated and database.has_sessions
         """SQLite and unknown databases have no sessions to look at."""
         self.health = health = Health()
-        self._log = LogOnce(f'Database "{admission.name}"')
         self.links = links = Links(dialect.driver, clock, flags)
         self.errands = errands = Errands(dialect, links)
         self.pings = Pings(database, admission, errands, links, health)
@@ -83,7 +77,7 @@ class Server:
         # A route keeps its gate for good. So nothing that the gate holds may keep the engine alive.
         cancels, pings = weakref.proxy(self.cancels), weakref.proxy(self.pings)
         admission.start_cancel = lambda permit: cancels.start(permit)
-        self.fleet = Fleet(admission, links, pings, health) if self.watched else None
+        self.fleet = Fleet(admission, links, pings, health, board) if self.watched else None
         self.replicas: list[Any] = []
         """A `Replica` for each replica of this engine, or the one for this engine itself."""
         self._reset()
@@ -95,8 +89,7 @@ class Server:
         self.watcher = Watcher(self.database, admission, links, self.errands, health)
         self._hangs = Hangs(admission, links, self._connects, self.cancels, health)
         self._probe = LoopProbe(admission.clock, lambda *woke: admission.lag.woke(*woke))
-        self._worker, self._sharing = secrets.token_hex(8), threading.Lock()
-        self._used_at, self._removed, self._has_shared = -math.inf, False, False
+        self._used_at, self._removed = -math.inf, False
         if not self.gated:  # Its checkouts are not seen.
             self._services.in_use[self._listing] = None
 
@@ -104,7 +97,6 @@ class Server:
         self._services.in_use.pop(self._listing, None)
         self._reset()
         self.links.forget()
-        vars(self).pop("_ledger", None)
         parts: list[Any] = [self.errands, self.cancels, self._connects, self.fleet, *self.replicas]
         for part in filter(None, parts):
             part.after_fork()
@@ -157,33 +149,18 @@ class Server:
         for permit in admission.permits():
             self.health.has_overtaken(permit, now)
         self.pings.plan(now)
-        if not self._sharing.locked() and fleet.is_due(self._ledger, now):
-            self._has_shared = True
-            self._share(partial(fleet.step, self._ledger, self._worker, now))
+        fleet.step(now)
         every = self._watch(now, lagging=lagging)
         shared = fleet.budget < math.inf and now - self._used_at < LASTING
         if gate.waiting or shared or gate.wants_sample or every < math.inf:
             return now + POLL
         if not self.asleep:
             return now + CALM_POLL
-        return now + (LASTING if self._has_shared or not gate.idle else IDLE_FOR)
-
-    def _share(self, exchange: Callable[[], None]) -> None:
-        """Talk to the fleet from a short-lived thread, since its store may be slow to answer."""
-
-        def run() -> None:
-            try:
-                exchange()
-            except Exception as error:
-                self._log.problem("the fleet's budget could not be shared", error)
-
-        if self._sharing.acquire(blocking=False):
-            start_thread("fleet", run, self._sharing.release)
+        return now + (LASTING if fleet.has_joined or not gate.idle else IDLE_FOR)
 
     def _leave_fleet(self) -> None:
-        if self._has_shared and self.fleet is not None:
-            self._has_shared = False
-            self._share(partial(self.fleet.leave, self._ledger, self._worker))
+        if self.fleet is not None:
+            self.fleet.leave()
 
     def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
         """End a blocking session. The future says whether it was still in the same transaction.
@@ -207,10 +184,6 @@ class Server:
         self.errands.loop = self.errands.loop or loop
         self.errands.aside((end, outcome.cancel))
         return outcome
-
-    @cached_property
-    def _ledger(self) -> SharedLedger:
-        return self._new_ledger()
 
     def _watch(self, now: float, *, lagging: bool) -> float:
         """Look into the server if anything is overdue. Returns the seconds between looks."""

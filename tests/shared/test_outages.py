@@ -52,7 +52,10 @@ async def workers(request, redis_server, sync_engine):
     with (engine := sync_engine()).begin() as db:
         db.exec_driver_sql("PRAGMA journal_mode = WAL")
         db.exec_driver_sql("CREATE TABLE stock AS SELECT 100000 AS n")
-    settings = {"DATABASE": str(engine.url), "REDIS": redis_server.url() * (request.param == "redis")}
+    settings = {
+        "DATABASE": str(engine.url),
+        "REDIS": redis_server.url() * (request.param == "redis"),
+    }
     async with contextlib.AsyncExitStack() as started:
         addresses = [
             started.enter_context(serve(f"{__name__}:create_app", settings))[0] for _ in range(2)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 
 import psycopg
 import pytest
@@ -10,6 +9,7 @@ import sqlalchemy as sa
 from fastapi import Response
 
 from dbguard import Overloaded, testing
+from dbguard._shared.reply import Reply
 from tests.database.servers.test_cancels import cancelled, running
 from tests.database.servers.test_deadlines import endless, route
 from tests.drivers import MARIADB, POSTGRESQL
@@ -235,13 +235,13 @@ async def test_white_space_around_a_statement_does_not_save_it(open_shop, server
 
 
 @pytest.mark.parametrize("driver", ["psycopg"])
-async def test_neither_a_frozen_database_nor_a_stuck_ledger_delays_anothers_cancel(
+async def test_neither_a_frozen_database_nor_a_silent_store_delays_anothers_cancel(
     started, open_shop, server, driver, sync_engine, monkeypatch
 ):
-    shop, frozen, go = open_shop(server.url(driver)), started(PostgreSQL()), threading.Event()
+    shop, frozen = open_shop(server.url(driver)), started(PostgreSQL())
     shop.guard.attach(second := sync_engine(url=frozen.url()))
-    monkeypatch.setattr(hooks(second).server.fleet, "is_due", lambda *_: True)
-    monkeypatch.setattr(hooks(second).server.fleet, "step", lambda *_: go.wait(60))
+    monkeypatch.setattr(shop.guard._components.store, "read", lambda _: Reply())
+    hooks(second).server.fleet._lowest = 1  # So that it asks.
 
     @shop.app.get("/stuck")
     @shop.guard.protect(deadline=0.3)
@@ -257,6 +257,5 @@ async def test_neither_a_frozen_database_nor_a_stuck_ledger_delays_anothers_canc
         await until(lambda: any(each.cancel for each in hooks(second).admission.permits()))
         assert await shop.read() == "fallback"
     finally:
-        go.set()
         frozen.thaw()
     await request

@@ -1,1 +1,0 @@
-"""Everything that knows another library, a server or the file system."""
