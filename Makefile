@@ -77,8 +77,8 @@ servers: $(UV)
 # A missed target fails the run, but only at its end.
 bench: $(UV)
 	$(RUN) python -m tests.install_servers wrk
-	@status=0; for name in ordinary simulated outages culprits pooler failover healthy throughput \
-		functions overhead scaling replay diagnosis fleet deadlines lanes soak; \
+	@status=0; for name in outages 'outages --simulated' 'diagnosis simulated' replicas throughput \
+		scaling soak; \
 		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Some systems ship Python without pip, others without venv.

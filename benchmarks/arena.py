@@ -2,13 +2,20 @@
 
 import contextlib
 import json
+import os
 import resource
 
 import psutil
 
-from benchmarks.rig import DATABASE_CORE, OTHER_CORES, Pinned
 from dbguard._demo.server import serve
-from tests.servers import MariaDB, Redis
+from tests.servers import MariaDB, PostgreSQL, Redis
+
+*OTHER_CORES, DATABASE_CORE = sorted(os.sched_getaffinity(0))
+
+
+class Pinned(PostgreSQL):
+    def command(self):
+        return ["taskset", "--cpu-list", str(DATABASE_CORE), *super().command()]
 
 
 class PinnedMariaDB(MariaDB):
@@ -30,20 +37,19 @@ class Arena(contextlib.ExitStack):
         self.database.execute("CREATE TABLE orders (id serial PRIMARY KEY, product int)")
 
     @contextlib.contextmanager
-    def rival(self, name, module="rivals", **settings):
-        """Yields its address. Afterwards nothing of its is left running or cached."""
-        usual = {"style": "async", "pool": 10, "ttl": 2, "scale": 1, "redis": self.redis.url()}
+    def worker(self, name, module="rivals", **settings):
+        """Yields the address of a process that runs the rival of that name."""
+        usual = {"style": "async", "pool": 10, "ttl": 2, "redis": self.redis.url()}
         settings = {**usual, "name": name, "url": self.database.url(), **settings}
         factory = "create_bare" if name == "bare" else "create_app"
-        with serve(f"benchmarks.{module}:{factory}", {"RIVAL": json.dumps(settings)}) as (
-            address,
-            _,
-        ):
+        environment = {"RIVAL": json.dumps(settings), "DBGUARD_JOB_DIR": str(self.redis.folder)}
+        with serve(f"benchmarks.{module}:{factory}", environment) as (address, _):
             yield address
-        self.clear()
 
     def clear(self):
-        self.redis.execute("FLUSHALL")
+        """Leaves nothing of the last rival's running or cached."""
+        self.redis.kill()
+        self.redis.start()
         if isinstance(self.database, Pinned):
             others = (
                 "usename = 'shop' AND backend_type = 'client backend' AND pid <> pg_backend_pid()"

@@ -14,7 +14,6 @@ from time import perf_counter
 
 import aiocache
 import cashews
-import uvloop
 from aiocache.serializers import PickleSerializer
 from dogpile.cache import make_region
 from prometheus_client import CollectorRegistry
@@ -141,7 +140,3 @@ async def main():
                 )
     peers = ("Fastest peer that copies, µs (dbguard's lead)", "Fastest that shares the object")
     publish("functions", ("From", "Caller", "Result", "dbguard, µs", *peers), rows)
-
-
-if __name__ == "__main__":
-    uvloop.run(main())

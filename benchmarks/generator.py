@@ -1,6 +1,6 @@
 """Draws an app, its traffic, a pool and up to two faults from a seed.
 
-The simulation in `tests/admission` and the benchmark in `ordinary` both play these cases.
+The simulation in `tests/admission` and the benchmark in `outages` both play these cases.
 """
 
 import itertools
@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 ROUTES, CALLERS, ITEMS = 24, 300, 1000
 ORDERS = ROUTES
 """The number of the critical route."""
+PAGES = ORDERS + 1
+"""The number of the cached route, which only some cases have."""
 POOLS = ((5, 10), (10, 0), (10, 10))
 FAULT_AT, FAULT_LASTS = 5.0, 10.0
 IN_TIME = 0.25
@@ -37,6 +39,8 @@ class Request:
     """Seconds for which it holds its connection after its statements."""
     row: int = 0
     """The row that it locks, if any. Its body names that row."""
+    connections: int = 1
+    """How many it holds at once. The simulation knows only one."""
     innocent: bool = True
     patience: float = math.inf
     """Seconds after which its client hangs up."""
@@ -69,6 +73,12 @@ class Case:
     counted_from: float = 0.0
     ends: float = math.inf
     """When the clients stop waiting for answers."""
+    workers: int = 1
+    """Each has such a pool, and several share a Redis. Only `server_cases` sets what follows."""
+    pooler: int = 0
+    """How many connections to the database the workers' PgBouncer has, if they have one."""
+    events: list = field(default_factory=list)
+    """When something happens to the servers, and its name."""
 
 
 def zipf(count):

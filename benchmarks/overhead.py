@@ -11,7 +11,6 @@ from statistics import median
 from time import perf_counter
 
 import sqlalchemy as sa
-import uvloop
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -213,7 +212,3 @@ async def main():
     found = [(name, *await measure()) for name, measure in measures.items()]
     rows = [(name, f"{base:.1f}", f"{added:+.1f}") for name, base, added in found]
     publish("overhead", ("Operation", "Without, µs", "Added, µs"), rows)
-
-
-if __name__ == "__main__":
-    uvloop.run(main())

@@ -1,4 +1,4 @@
-"""One shop, defended in seven ways. Each has ten connections in all."""
+"""One small shop, bare or with a cache or a guard, whose throughput is measured."""
 
 import asyncio
 import contextlib
@@ -6,43 +6,31 @@ import functools
 import json
 import logging
 import os
-import time
 
 import sqlalchemy as sa
-from anyio import CapacityLimiter, to_thread
+from anyio import to_thread
 from cashews import Cache
 from fastapi import FastAPI, Response
 from fastapi_cache import FastAPICache
 from fastapi_cache.backends.inmemory import InMemoryBackend
 from fastapi_cache.backends.redis import RedisBackend
 from fastapi_cache.decorator import cache as fastapi_cache
-from purgatory import AsyncCircuitBreakerFactory
 from redis.asyncio import Redis
 from sqlalchemy.ext.asyncio import create_async_engine
 from starlette.middleware.cors import CORSMiddleware
 
 from benchmarks import least
 from dbguard import Guard, GuardMiddleware, Public
-from tests.servers import PgBouncer
 
-NAMES = ("none", "pool_timeout", "fastapi-cache2", "purgatory", "cashews", "expert", "dbguard")
 EMPTY = b'{"items":[]}'
 ORDER = sa.text("INSERT INTO orders (product) VALUES (1)")
 ONE = sa.text("SELECT 1")
+NAP = sa.text("SELECT pg_sleep(0.02)")
 OF_A_HIT = [
     (b"etag", b'W/"%b"' % (b"0" * 32)),
     (b"cache-status", b"dbguard; hit; ttl=3000"),
     (b"age", b"10"),
 ]
-ASYNC_DRIVERS = {"psycopg": "asyncpg", "pymysql": "asyncmy"}
-
-
-def costs(dialect, scale):
-    if dialect == "postgresql":
-        heavy = f"SELECT count(*) FROM (SELECT generate_series(1, {int(4e6 * scale)})) AS n"
-        return {"cheap": ONE, "heavy": sa.text(heavy), "nap": sa.text("SELECT pg_sleep(0.02)")}
-    heavy = f"SELECT count(seq + 1) FROM seq_1_to_{int(5e6 * scale)}"
-    return {"cheap": ONE, "heavy": sa.text(heavy), "nap": sa.text("SELECT SLEEP(0.02)")}
 
 
 def page_of(city):
@@ -53,42 +41,24 @@ def as_json(body):
     return Response(body, media_type="application/json")
 
 
-def new_engine(settings, size, **options):
-    url, options = sa.make_url(settings["url"]), {"pool_size": size, "max_overflow": 0, **options}
-    if settings.get("pooler"):
-        name = "asyncpg" if settings["style"] == "async" else "psycopg"
-        options["connect_args"] = PgBouncer.connect_args(name)
+def connect(settings, size):
+    """An engine, and an async function that runs a statement on it."""
+    url, options = sa.make_url(settings["url"]), {"pool_size": size, "max_overflow": 0}
     if settings["style"] == "async":
-        driver = f"{url.get_backend_name()}+{ASYNC_DRIVERS[url.get_driver_name()]}"
-        return create_async_engine(url.set(drivername=driver), **options)
-    if url.get_driver_name() == "pymysql" and not settings.get("certificates"):
-        # Otherwise it reads the system's certificates for each connection, TLS or not.
-        options["connect_args"] = {"ssl_disabled": True}
-    return sa.create_engine(url, **options)
+        engine = create_async_engine(url.set(drivername="postgresql+asyncpg"), **options)
 
-
-def connect(settings, size, threads=None, **options):
-    """An engine, and an async function that runs a statement on it and then idles."""
-    engine = new_engine(settings, size, **options)
-    if settings["style"] == "async":
-
-        async def run(statement, idle=0):
+        async def run(statement):
             async with engine.begin() as connection:
                 await connection.execute(statement)
-                if idle:
-                    await asyncio.sleep(idle)
 
         return engine, run
+    engine = sa.create_engine(url, **options)
 
-    def blocking(statement, idle=0):
+    def blocking(statement):
         with engine.begin() as connection:
             connection.execute(statement)
-            if idle:
-                time.sleep(idle)
 
-    return engine, lambda statement, idle=0: to_thread.run_sync(
-        blocking, statement, idle, limiter=threads
-    )
+    return engine, functools.partial(to_thread.run_sync, blocking)
 
 
 def create_app():
@@ -96,13 +66,11 @@ def create_app():
     name, pool, ttl, redis = (settings[key] for key in ("name", "pool", "ttl", "redis"))
     logging.disable()  # No rival pays for writing tracebacks.
     reserve = round(pool / 5) if name == "expert" else 0
-    short = {"pool_timeout": 0.2} if name in ("pool_timeout", "purgatory") else {}
-    engine, run = connect(settings, pool - reserve, **short)
-    run_order = connect(settings, reserve, CapacityLimiter(reserve))[1] if reserve else run
-    statements, feed = costs(engine.dialect.name, settings["scale"]), {"cost": "cheap"}
+    engine, run = connect(settings, pool - reserve)
+    run_order = connect(settings, reserve)[1] if reserve else run
 
     async def load(city: int):
-        await run(statements[feed["cost"]])
+        await run(ONE)
         return page_of(city)
 
     @contextlib.asynccontextmanager
@@ -123,21 +91,9 @@ def create_app():
     async def product():
         await run(ONE)
 
-    @app.get("/report")
-    async def report():
-        await run(statements["heavy"])
-
     @app.get("/nap")
     async def nap():
-        await run(statements["nap"])
-
-    @app.get("/chat")
-    async def chat():
-        await run(ONE, idle=2)
-
-    @app.post("/feed-cost/{cost}")
-    async def set_feed_cost(cost: str):
-        feed["cost"] = cost
+        await run(NAP)
 
     if settings.get("cors"):
         app.add_middleware(CORSMiddleware, allow_origins=["*"])
@@ -155,18 +111,6 @@ def create_app():
             return GuardMiddleware(app, guard)
         app.add_middleware(GuardMiddleware, guard=guard)
     return app
-
-
-def with_purgatory(load, settings):
-    guarded = AsyncCircuitBreakerFactory(default_threshold=3, default_ttl=2)("feed")(load)
-
-    async def page(city: int):
-        try:
-            return await guarded(city)
-        except Exception:
-            return Response(EMPTY, headers={"x-dbguard": "fallback"})
-
-    return page
 
 
 def with_cashews(load, settings, *, expert=False):
@@ -200,7 +144,6 @@ def with_cashews(load, settings, *, expert=False):
 
 DEFENCES = {
     "fastapi-cache2": lambda load, settings: fastapi_cache(expire=int(settings["ttl"]))(load),
-    "purgatory": with_purgatory,
     "cashews": with_cashews,
     "expert": functools.partial(with_cashews, expert=True),
 }

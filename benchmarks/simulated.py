@@ -1,9 +1,5 @@
-"""The generated cases in simulation, over many seeds.
+"""The generated cases in simulation, over many seeds."""
 
-python -m benchmarks.simulated [--seed FIRST] [--outages N] [--healthy N]
-"""
-
-import argparse
 from statistics import mean
 
 from benchmarks.generator import FAULTS, LOADS, healthy, outage
@@ -31,19 +27,8 @@ def loads(first, count):
         yield name, len(pairs), refused, slower
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=1000)
-    parser.add_argument("--outages", type=int, default=20, help="seeds for each outage")
-    parser.add_argument("--healthy", type=int, default=1000, help="seeds of uneven healthy loads")
-    options = parser.parse_args()
-    if seeds := range(options.seed, options.seed + options.outages):
-        columns = ("Outage", "Ordinary %", "Worst seed", "Orders %")
-        publish("simulated-outages", columns, outages(seeds))
-    if options.healthy:
-        columns = ("Load", "Seeds", "With a refusal or cancel", "With a later 99th percentile")
-        publish("simulated-healthy", columns, loads(options.seed, options.healthy))
-
-
-if __name__ == "__main__":
-    main()
+def main(first):
+    columns = ("Outage", "In time, %", "Worst seed", "Orders, %")
+    publish("simulated-outages", columns, outages(range(first, first + 20)))
+    columns = ("Load", "Seeds", "With a refusal or cancel", "With a later 99th percentile")
+    publish("simulated-healthy", columns, loads(first, 1000))

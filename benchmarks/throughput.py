@@ -4,19 +4,18 @@ Capacity can only be found by a closed loop, so wrk is the client here, on the d
 """
 
 import argparse
-import asyncio
 import contextlib
 import re
 import shutil
 import subprocess
 import sys
 from collections import defaultdict
-from statistics import median
 
-from benchmarks.arena import Arena
+import uvloop
+
+from benchmarks import functions, overhead
+from benchmarks.arena import DATABASE_CORE, Arena
 from benchmarks.report import publish, spread
-from benchmarks.rig import DATABASE_CORE
-from dbguard._demo.traffic import Stream, Traffic
 
 HITS = {"ttl": 3600}
 CACHES = ("cashews", "fastapi-cache2", "dbguard")
@@ -53,6 +52,7 @@ CONTESTS = {
     "pool": ("20 ms queries, async", "/nap", 32, {}, ("expert", "dbguard")),
     "pool-sync": ("20 ms queries, sync", "/nap", 32, {"style": "sync"}, ("expert", "dbguard")),
 }
+IN_PROCESS = {"functions": functions.main, "overhead": overhead.main}
 # Each client asks for its own key, or dbguard would answer them all with one look-up.
 KEYS = "n = 0; request = function() n = (n + 1) % 200; return wrk.format(nil, '/feed/' .. n) end"
 
@@ -73,19 +73,12 @@ def wrk(url, clients, script):
     )
 
 
-async def in_time(address, path, rate):
-    """The share served in time of an open-loop load."""
-    traffic = Traffic([address], 5)
-    async with traffic.session:
-        await traffic.run([Stream("load", rate, lambda _: path)], 4, seed=1)
-    return sum(result.in_time for result in traffic.results) / len(traffic.results)
-
-
 def contest(arena, repeats, title, path, clients, settings, names):
     (script := arena.redis.folder / "keys.lua").write_text(KEYS)
     rates, refused, slowest = defaultdict(list), defaultdict(int), defaultdict(list)
     with contextlib.ExitStack() as started:
-        addresses = {n: started.enter_context(arena.rival(n, **settings)) for n in names}
+        started.callback(arena.clear)
+        addresses = {n: started.enter_context(arena.worker(n, **settings)) for n in names}
         for repeat in range(repeats + 1):
             for name, address in addresses.items():
                 rate, errors, worst = wrk(address + path, clients, script)
@@ -97,61 +90,26 @@ def contest(arena, repeats, title, path, clients, settings, names):
             ratios = [
                 ours / theirs for ours, theirs in zip(rates["dbguard"], rates[name], strict=True)
             ]
-            served = ""
-            if "expert" in names:
-                share = asyncio.run(in_time(addresses[name], path, 0.9 * median(rates["expert"])))
-                served = f"{share:.1%}"
             figures = spread(rates[name]), spread(ratios, ".2f"), spread(slowest[name])
-            yield title, name, *figures, refused[name], served
-
-
-def refusals(arena, repeats):
-    """With the database gone, one server refuses a route and has hits on another."""
-    (script := arena.redis.folder / "keys.lua").write_text(KEYS)
-    with arena.rival("dbguard", **HITS, redis=None) as address:
-        wrk(f"{address}/feed/1", 4, script)
-        arena.database.kill()
-        paths = ("/feed/1", "/product")
-        rounds = [[wrk(address + path, 32, script) for path in paths] for _ in range(repeats + 1)]
-        arena.database.start()
-    ratios = [refused[0] / hit[0] for hit, refused in rounds[1:]]
-    for name, own in zip(("its hits", "dbguard"), zip(*rounds[1:], strict=True), strict=True):
-        rates, errors, slowest = zip(*own, strict=True)
-        ratio = spread(ratios if name == "its hits" else [1], ".2f")
-        yield (
-            "Refusals by an open breaker",
-            name,
-            spread(rates),
-            ratio,
-            spread(slowest),
-            sum(errors),
-            "",
-        )
+            yield title, name, *figures, refused[name]
 
 
 def main():
-    names = [*CONTESTS, "refusals"]
+    names = [*CONTESTS, *IN_PROCESS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if shutil.which("wrk") is None:
         sys.exit("This needs wrk. On Debian or Ubuntu: sudo apt-get install wrk")
-    with Arena() as arena:
-        rows = []
-        for key in options.only:
-            if key in CONTESTS:
-                rows += contest(arena, options.repeats, *CONTESTS[key])
-            else:
-                rows += refusals(arena, options.repeats)
-    columns = (
-        "Requests a second",
-        "dbguard's ratio",
-        "Slowest, ms",
-        "Refused",
-        "In time at 90% of the expert's rate",
-    )
-    publish("throughput", ("Load", "Defence", *columns), rows)
+    if contests := [CONTESTS[key] for key in options.only if key in CONTESTS]:
+        with Arena() as arena:
+            rows = [row for each in contests for row in contest(arena, options.repeats, *each)]
+        columns = ("Requests a second", "dbguard's ratio", "Slowest, ms", "Refused")
+        publish("throughput", ("Load", "Defence", *columns), rows)
+    for key in options.only:
+        if key in IN_PROCESS:
+            uvloop.run(IN_PROCESS[key]())
 
 
 if __name__ == "__main__":
