@@ -16,7 +16,7 @@ find_python = "$$($(RUN) python tests/pythons.py $(1))"
 MOST_LINES := 24181
 
 .PHONY: demo check test test-fastapi sweep test-all test-newest test-lowest test-drivers lint size \
-	servers bench
+	test-mysql servers bench
 
 demo: $(UV)
 	$(RUN) --no-dev --extra demo dbguard demo $(ARGS)
@@ -35,7 +35,7 @@ test-fastapi: $(UV)
 	$(RUN) python -m tests.fastapi_releases $(ARGS)
 
 # Every seed, driver and version. Run this before a release.
-sweep: lint test-fastapi test-all test-newest test-lowest test-drivers
+sweep: lint test-fastapi test-all test-newest test-lowest test-drivers test-mysql
 
 # The suite on every seed and every usual driver, with the locked versions.
 test-all: servers
@@ -59,6 +59,18 @@ test-drivers: $(UV)
 	$(RUN) python -m tests.install_servers gcc pkg-config mariadb_config pg_config
 	DRIVERS=others $(RUN) --isolated --group drivers $(SUITE) tests/database/servers \
 		-W 'ignore:Exception ignored in:pytest.PytestUnraisableExceptionWarning'
+
+# Locks, cancels and replication on MySQL itself. It needs micromamba. conda-forge's build is for
+# x86, so on Arm it runs under QEMU. To try another release, pass MYSQL=8.4.
+MYSQL ?= 9
+MYSQL_PREFIX ?= $(or $(TMPDIR),/tmp)/dbguard-mysql-$(MYSQL)
+test-mysql: servers
+	test "$$(uname -m)" = x86_64 || $(RUN) python -m tests.install_servers qemu-x86_64
+	test -e $(MYSQL_PREFIX)/bin/mysqld || CONDA_OVERRIDE_GLIBC=2.34 micromamba create --yes --quiet \
+		--prefix $(MYSQL_PREFIX) --platform linux-64 --channel conda-forge \
+		'mysql-server=$(MYSQL)' 'sysroot_linux-64>=2.28'
+	MYSQL_PREFIX=$(MYSQL_PREFIX) $(RUN) $(PYTEST) -m sweep $(ARGS) \
+		tests/database/servers/test_mysql.py tests/database/servers/test_replicas.py
 
 lint: size $(UV)
 	$(RUN) ruff check .

@@ -10,7 +10,11 @@ import sys
 
 from tests.servers import ROOT, SERVERS
 
-PACKAGES = {"mariadb_config": "libmariadb-dev", "pg_config": "libpq-dev"}
+PACKAGES = {
+    "mariadb_config": "libmariadb-dev",
+    "pg_config": "libpq-dev",
+    "qemu-x86_64": "qemu-user",
+}
 INSTALL = ("install", "-y", "--no-install-recommends")
 
 

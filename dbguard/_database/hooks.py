@@ -23,26 +23,23 @@ from dbguard._core.errors import ConnectionOverloaded, DatabaseOverloaded, cause
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
-from dbguard._core.waiting import Parker, Signal
-from dbguard._database import pools, private, sites
+from dbguard._core.waiting import Parker
+from dbguard._database import full_server, private, replicas, sites
 from dbguard._database.commits import Commits
 from dbguard._database.failures import Failures
 from dbguard._database.fleet import Board
 from dbguard._database.identity import is_in_memory
 from dbguard._database.links import KEY, Link
 from dbguard._database.overrides import listen, override
-from dbguard._database.replicas import FIRST_WITHIN, is_paced
 from dbguard._database.server import Server, Services
 from dbguard._database.servers.base import autocommits
-from dbguard._database.servers.kinds import classify, limit_shared_by
+from dbguard._database.servers.kinds import classify
 from dbguard._database.statements import Statements
 from dbguard._monitoring.snapshot import Inside, Lag
 
 _HOOKS = "_dbguard_hooks"
 TRACED_FOR = 600.0
 """Seconds after a lane's last slow hold for which the line of each checkout is looked up."""
-SESSION_ENDS = 0.005
-"""Seconds that a server gets to end the session of a connection that has been closed."""
 
 Connect = Callable[[], PoolProxiedConnection]
 
@@ -61,6 +58,8 @@ class Hooks:
 
     reserve: int | None = None
     """The reserve that the user has set."""
+    freed_at = -math.inf
+    """When its idle connections were last closed for the sake of another engine."""
 
     def __init__(
         self,
@@ -76,7 +75,7 @@ class Hooks:
             )
         self.engine = weakref.ref(engine)
         self.dialect, self.blocking = engine.dialect.name, not engine.dialect.is_async
-        self._services, self._url, self._freed_at = services, engine.url, -math.inf
+        self._services, self.url = services, engine.url
         # The callback takes an engine that has been dropped off the list of those in use.
         listing = weakref.ref(self, lambda gone: services.in_use.pop(gone, None))
         self.server = server = Server(engine, admission, board, services, listing)
@@ -87,7 +86,9 @@ class Hooks:
         weakref.finalize(self, self.door.close).atexit = False
         self._commits = Commits(engine.dialect, services.on_commit)
         self._failures = Failures(admission, server.health)
-        self._statements = Statements(admission, server, self._commits, self._failures, self._pace)
+        self._statements = Statements(
+            admission, server, self._commits, self._failures, partial(replicas.pace, self)
+        )
         self.stats = self._statements.stats
         self._in_memory, self._driver = is_in_memory(engine), f"{self.dialect}+{engine.driver}"
         self._log = LogOnce(f'Database "{self.name}"')
@@ -195,7 +196,7 @@ class Hooks:
                     door.note_use(request, state, on_loop=bool(task_id))
                 owner = request.owner
                 if server.replicas:
-                    self._pace(request)
+                    replicas.pace(self, request)
                 other_task = task_id and request.task is not None and task_id != id(request.task)
                 if other_task and state.lane.tier is Tier.CRITICAL and not blocking:
                     errands.wait(checkout.spare_the_reserve(admission, errands.parker()))
@@ -210,8 +211,8 @@ class Hooks:
             try:
                 if run is not None:
                     run.check_connection()
-                if server.replicas and request.tags is not None:
-                    self._await_readings()
+                if server.replicas:
+                    replicas.await_readings(self, request)
                 connection: Any = connect()
             except BaseException as error:
                 slot, connection = self._retry(connect, request, slot, task_id, error)
@@ -228,7 +229,7 @@ class Hooks:
             if now - admission.slow_at.get(slot.lane, now) < TRACED_FOR:
                 permit.site = sites.nearest()
             if server.replicas:
-                self._note_age(permit, request)
+                replicas.note_read(self, permit, request)
             if request is not OUTSIDE:
                 permit.request = ref(request.holder or request)
                 request.checkouts += 1
@@ -236,26 +237,6 @@ class Hooks:
             return connection  # type: ignore[no-any-return]
 
         return connect_gated
-
-    def _pace(self, request: RequestContext) -> None:
-        """Hold background work back for the replicas, unless that would keep rows locked."""
-        if is_paced(request) and (parker := self._parker()) is not None:
-            locks = any(x.wrote and x.owner == request.owner for x in self.admission.permits())
-            for replica in () if locks else self.server.replicas.copy():
-                if replica.primary is self:
-                    self.server.errands.wait(replica.pace(request, parker))
-
-    def _await_readings(self) -> None:
-        """What a load reads from a replica can be stored only once its position has been read."""
-        for replica in self.server.replicas.copy():
-            if replica.own is self and not replica.known.is_set and (parker := self._parker()):
-                self.server.errands.wait(replica.known.wait(parker, FIRST_WITHIN))
-
-    def _note_age(self, permit: Permit, request: RequestContext) -> None:
-        for replica in self.server.replicas.copy():
-            if replica.own is self:
-                permit.sees_until = replica.progress.replayed_until
-                request.note_read(permit.sees_until)
 
     def _returning(self, put_back: Callable[[Any], None], unpooled: bool) -> Callable[[Any], None]:
         admission, returned, pings = self.admission, self.admission.release, self.server.pings
@@ -340,58 +321,41 @@ class Hooks:
         """If the server has no room, free another engine's connection, or wait for an open one."""
         admission, gate, spec = self.admission, self.admission.gate, slot.lane.spec
         protected = spec.tier is Tier.PROTECTED and request.can_refuse(task_id)
-        errands, began, until = (
-            self.server.errands,
-            admission.clock(),
-            slot.asked + gate.pool_timeout,
-        )
-        prompt_until = slot.asked + spec.max_wait if protected else until
-        while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
-            self.health.full_at = now = admission.clock()
-            if not admission.flags.enforcing or now > until:
-                break
-            rivals, parker = self._rivals(error), self._parker()
-            if idle := [x for x in rivals if not all(y.in_use for y in x.server.links.entries())]:
-                closed = min(idle, key=lambda x: max(x.health.answered_at, x._freed_at))._free(now)
-                errands.wait(closed.wait(errands.parker(), SLOW))
-                errands.wait(errands.parker().park(SESSION_ENDS))
-            elif now > prompt_until:
-                break
-            else:
-                open_ = len(self.server.links.entries())
-                # Another engine's connections will fall idle, and may be opening or closing now.
-                soon = any(now - began < LASTING or x.server.links.entries() for x in rivals)
-                # A job has nothing to fall back on, and the server may be full only for a moment.
-                if not (open_ or (parker and (soon or spec.tier is Tier.BACKGROUND))):
+        began, asked = admission.clock(), slot.asked
+        try:
+            while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
+                self.health.full_at = now = admission.clock()
+                if not admission.flags.enforcing or now > asked + gate.pool_timeout:
                     break
-                admission.soon(partial(gate.server_full, max(1, open_)))
-                admission.release(slot)
-                if not open_ and parker is not None:
-                    errands.wait(parker.park(SLOW / 2))
-                slot = self._wait(admission.take(spec, slot.owner, request), request, task_id)
-                self.server.wake()
-            try:
-                return slot, connect()
-            except BaseException as again:
-                error = again
-        self._failures.of_checkout(error, slot)
-        admission.release(slot)
-        raise error
-
-    def _rivals(self, error: BaseException) -> "list[Hooks]":
-        """The other engines whose connections count towards the limit that `error` is about."""
-        limit, others = limit_shared_by(error, self._url), self._services.all()
-        return [x for x in others if x is not self and limit_shared_by(error, x._url) == limit]
-
-    def _free(self, now: float) -> Signal:
-        """Start to close the pool's idle connections, from any thread or loop."""
-        self._freed_at, closed = now, Signal()
-        if (engine := self.engine()) is not None:
-            self.server.errands.start("close", partial(pools.close_idle, engine.pool), closed.set)
-        return closed
+                others = full_server.rivals(self, self._services.all(), error)
+                if not full_server.give_up_idle(self, others, now):
+                    open_ = (
+                        sum(not x.idle for x in admission.slots()) - 1 + self.server.links.idle()
+                    )
+                    # Another engine's connections will fall idle, and may be opening or closing.
+                    soon = any(now - began < LASTING or x.server.links.entries() for x in others)
+                    # A job has nothing to fall back on, and the server may be full only briefly.
+                    parker = self.parker() if soon or spec.tier is Tier.BACKGROUND else None
+                    if not (open_ or parker) or (protected and now > asked + spec.max_wait):
+                        break
+                    admission.soon(partial(gate.server_full, max(1, open_)))
+                    admission.release(slot)
+                    if not open_ and parker is not None:
+                        self.server.errands.wait(parker.park(SLOW / 2))
+                    slot = self._wait(admission.take(spec, slot.owner, request), request, task_id)
+                    self.server.wake()
+                try:
+                    return slot, connect()
+                except BaseException as again:
+                    error = again
+            self._failures.of_checkout(error, slot)
+            raise error
+        except BaseException:
+            admission.release(slot)
+            raise
 
     def _wait(self, slot: Slot, request: RequestContext, task_id: int) -> Slot:
-        flow = checkout.wait(self.admission, slot, request, task_id, self._parker())
+        flow = checkout.wait(self.admission, slot, request, task_id, self.parker())
         try:
             return self.server.errands.wait(flow)
         except DatabaseOverloaded as refusal:
@@ -399,7 +363,7 @@ class Hooks:
                 raise ConnectionOverloaded(str(refusal), refusal.reason) from None
             raise
 
-    def _parker(self) -> Parker | None:
+    def parker(self) -> Parker | None:
         """None for sync code on the event loop, which must not wait."""
         if self.blocking and running_loop() is not None:
             return None

@@ -150,6 +150,9 @@ class Links:
         """The pool's entries that have an open connection."""
         return [entry for link in self.all() if (entry := link.entry) is not None]
 
+    def idle(self) -> int:
+        return sum(not entry.in_use for entry in self.entries())
+
     def cut_own_calls(self, before: float) -> None:
         """End the statements of dbguard's own that have had no answer since `before`."""
         for link in self.all():

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from dbguard._core.context import OUTSIDE, RequestContext
+from dbguard._admission.permit import Permit
+from dbguard._core.context import RequestContext
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import Tier
 from dbguard._core.waiting import Parker, Signal
@@ -66,8 +67,7 @@ class Replica:
             [name for name, _ in (+writing).most_common(3)],
         )
 
-    async def pace(self, request: RequestContext, parker: Parker) -> None:
-        """Wait before a transaction of background work that writes, while the replica is behind."""
+    async def wait(self, request: RequestContext, parker: Parker) -> None:
         began = now = self._written_at = self._clock()
         while self.progress.is_behind(now) and now - began < GIVES_UP_AFTER:
             self._waited_at[request.lane.name] = self._written_at = now
@@ -129,12 +129,31 @@ class Replica:
         self._log.problem(f"{problem} For now, {lost}", error)
 
 
-def is_paced(request: RequestContext) -> bool:
-    """Whether this is a job or a background lane that writes, and that no client is waiting for."""
+def pace(hooks: "Hooks", request: RequestContext) -> None:
+    """Hold a job or a background lane back before a transaction, if it is one that writes."""
     state = request.route_state
-    if request is OUTSIDE or request.stage is not state or state.lane.tier is not Tier.BACKGROUND:
-        return False
+    if state.lane.tier is not Tier.BACKGROUND or request.stage is not state or not state.writes:
+        return
     outer: RequestContext | None = request
     while outer is not None and not outer.markable:
         outer = outer.parent
-    return state.writes and outer is None
+    # Waiting must keep no client from its answer, and no row locked.
+    locks = any(x.wrote and x.owner == request.owner for x in hooks.admission.permits())
+    if outer is None and not locks and (parker := hooks.parker()):
+        for replica in hooks.server.replicas.copy():
+            if replica.primary is hooks:
+                hooks.server.errands.wait(replica.wait(request, parker))
+
+
+def await_readings(hooks: "Hooks", request: RequestContext) -> None:
+    """What a load reads from a replica can be stored only once its position has been read."""
+    for replica in hooks.server.replicas[:1] if request.tags is not None else ():
+        if replica.own is hooks and not replica.known.is_set and (parker := hooks.parker()):
+            hooks.server.errands.wait(replica.known.wait(parker, FIRST_WITHIN))
+
+
+def note_read(hooks: "Hooks", permit: Permit, request: RequestContext) -> None:
+    for replica in hooks.server.replicas[:1]:
+        if replica.own is hooks:
+            permit.sees_until = replica.progress.replayed_until
+            request.note_read(permit.sees_until)

@@ -114,7 +114,8 @@ class Server:
             replica.primary.server.replicas.remove(replica)
         self.links.forget()
         self.errands.drop_spare()
-        self._leave_fleet()
+        if self.fleet is not None:
+            self.fleet.leave()
 
     @property
     def in_use(self) -> bool:
@@ -124,7 +125,9 @@ class Server:
         if not self._removed:
             self.asleep, self._used_at = False, self._admission.clock()
             self._services.in_use[self._listing] = None
-            self._services.supervisor.plan(self, self._used_at + POLL * self.watched)
+            self._services.supervisor.plan(
+                self, self._used_at + (POLL if self.watched else LASTING)
+            )
             for replica in self.replicas:
                 self._services.supervisor.plan(replica)
             if self.watched:
@@ -135,16 +138,17 @@ class Server:
             return math.inf
         admission, gate, fleet = self._admission, self._admission.gate, self.fleet
         with admission.locked():  # So that a checkout is either seen here, or finds it asleep.
-            if gate.running or gate.waiting or gate.silent:
+            busy = gate.running or gate.waiting or gate.silent
+            if busy or not (self.watched or self.asleep):  # Rare rounds cannot see each hold.
                 self._used_at = now
-            self.asleep = now - self._used_at > (4 * CALM_POLL if fleet else 0)
+            self.asleep = not (busy or (self.watched and now - self._used_at < 4 * CALM_POLL))
             if idle := now - self._used_at >= IDLE_FOR:
                 self._services.in_use.pop(self._listing, None)
-        if idle:
-            self._leave_fleet()
-            return math.inf
         if fleet is None:
-            return now + IDLE_FOR
+            return math.inf if idle else now + IDLE_FOR
+        if idle:
+            fleet.leave()
+            return math.inf
         lagging = self._lagging(now)
         for permit in admission.permits():
             self.health.has_overtaken(permit, now)
@@ -157,10 +161,6 @@ class Server:
         if not self.asleep:
             return now + CALM_POLL
         return now + (LASTING if fleet.has_joined or not gate.idle else IDLE_FOR)
-
-    def _leave_fleet(self) -> None:
-        if self.fleet is not None:
-            self.fleet.leave()
 
     def end_session(self, blocker: Blocker, loop: AbstractEventLoop) -> Future[bool]:
         """End a blocking session. The future says whether it was still in the same transaction.

@@ -2,7 +2,7 @@
 
 import re
 
-from sqlalchemy import URL, exc
+from sqlalchemy import exc
 
 from dbguard._core.errors import Overloaded
 from dbguard._database.servers.base import Database, Kind
@@ -59,13 +59,6 @@ def classify(
 
 def refuses_writes(error: BaseException) -> bool:
     return any(each.code_of(error) in each.read_only_errors for each in BY_DIALECT.values())
-
-
-def limit_shared_by(error: BaseException, url: URL) -> tuple[object, ...]:
-    """A value that is equal for all URLs which count towards the limit that `error` names."""
-    text, server = str(error), (url.host, url.query.get("host"), url.port)
-    by_user = "for role" in text or "max_user_connections" in text
-    return *server, by_user and url.username, "for database" in text and url.database
 
 
 def _no_answer(error: BaseException) -> bool:

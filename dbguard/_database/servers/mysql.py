@@ -86,7 +86,7 @@ class MySQL(Database):
     own_session = "SELECT CONNECTION_ID()"
     own_identity = (
         "SELECT CONCAT_WS(':', @@hostname, @@port, @@server_id), CURRENT_USER(), "
-        "CONCAT(@@read_only, @@innodb_read_only) NOT IN ('00', 'OFF0'), @@max_connections"
+        "CONCAT(@@read_only, @@innodb_read_only) NOT REGEXP '^(0|OFF)+$', @@max_connections"
     )
     nap = "SELECT CONNECTION_ID(), SLEEP({})"
     may_not_end = (

@@ -32,7 +32,7 @@ FROM pg_stat_activity LEFT JOIN (
   SELECT pid, bool_or(NOT granted) AS waits, max(relation) AS relation,
     max(virtualtransaction) AS transaction,
     min(CASE WHEN NOT granted THEN to_json(l) ->> 'waitstart' END)::timestamptz AS since,
-    bool_or(locktype = 'relation' AND mode !~ '^(Row|AccessShare)') AS whole
+    bool_or(locktype = 'relation' AND mode !~ '^(Row|AccessShare|ShareUpdate)') AS whole
   FROM pg_locks AS l WHERE NOT granted OR locktype IN ('tuple', 'virtualxid', 'advisory')
   GROUP BY pid
 ) AS locks USING (pid)

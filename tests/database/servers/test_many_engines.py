@@ -54,6 +54,18 @@ async def test_across_threads_and_tasks_but_not_for_another_roles_limit(tenants,
     assert await bystander.run(lambda connection: connection.info.get("kept"))
 
 
+@pytest.mark.parametrize("driver", ["asyncpg"])
+async def test_a_task_that_is_cancelled_as_it_makes_room_leaks_nothing(tenants, monkeypatch):
+    shops, late = [tenants() for _ in range(4)], tenants()
+    assert [await shop.read() for shop in shops] == [1] * 4
+    monkeypatch.setattr("dbguard._database.full_server.SESSION_ENDS", 60)
+    query = asyncio.create_task(late.query())
+    await until(lambda: hooks(shops[0].engine).freed_at > 0)
+    await asyncio.wait([query], timeout=0.2)
+    query.cancel()
+    await until(lambda: held(late.engine) == 0)
+
+
 @on_psycopg
 async def test_one_thread_serves_all_and_idle_engines_cost_no_round(
     new_guard, sync_engine, server, clock, monkeypatch

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from tests.database.servers.test_deadlines import route
 from tests.database.servers.test_watcher import inside, stuck
 from tests.servers import MariaDB, MySQL
-from tests.support import until
+from tests.support import hooks, until
 from tests.troubled_app import TOKEN
 from tests.troubles import SIGNED
 
@@ -129,6 +129,9 @@ async def test_a_read_only_server_is_noticed(open_shop, server, driver, table):
         return connection.exec_driver_sql("SELECT CONNECTION_ID()").scalar()
 
     first = await shop.run(session)
+    assert [link.identity.read_only for link in hooks(shop.engine).server.links.all()][:1] == [
+        False
+    ]
     server.execute("SET GLOBAL read_only = 1")
     try:
         with pytest.raises(sa.exc.DBAPIError, match="read-only"):

@@ -170,9 +170,13 @@ async def test_a_row_from_before_an_invalidation_is_never_stored(shop, pair, wha
 
     if what == "page":
         guard.protect("/page", cache=Public(600, tags="prices"))
-    await shop.query()
-    await until(lambda: (seen := shop.lag()) and seen.seconds == 0)
-    assert ([await shop.read(), await shop.read()], len(loads)) == ([0, 0], 1)
+
+    async def until_stored(price):
+        async with asyncio.timeout(10):
+            while (loads.clear(), await shop.read(), loads) != (None, price, []):
+                await asyncio.sleep(0.02)
+
+    await until_stored(0)
     pair[1].replay(False)
     await shop.run(write)
     await guard.ainvalidate("prices")
@@ -180,14 +184,11 @@ async def test_a_row_from_before_an_invalidation_is_never_stored(shop, pair, wha
     pair[1].replay(True)
     await until(lambda: has_replayed(pair[1], 1))
     assert await shop.read() == 1
-    async with asyncio.timeout(10):  # And soon it is stored again.
-        while loads:
-            loads.clear()
-            assert await shop.read() == 1
+    await until_stored(1)
 
 
 @only_postgresql
-async def test_the_first_load_of_a_worker_is_stored_unless_the_replica_is_behind(shop, pair):
+async def test_nor_by_a_worker_that_has_started_since(shop, pair):
     @shop.app.get("/page")
     @shop.guard.protect(cache=Public(600, tags="prices"))
     async def page():
