@@ -172,9 +172,12 @@ async def test_a_row_from_before_an_invalidation_is_never_stored(shop, pair, wha
         guard.protect("/page", cache=Public(600, tags="prices"))
 
     async def until_stored(price):
-        async with asyncio.timeout(10):
-            while (loads.clear(), await shop.read(), loads) != (None, price, []):
-                await asyncio.sleep(0.02)
+        for _ in range(500):
+            loads.clear()
+            if (await shop.read(), loads) == (price, []):
+                return
+            await asyncio.sleep(0.02)
+        pytest.fail("it was never stored")
 
     await until_stored(0)
     pair[1].replay(False)
