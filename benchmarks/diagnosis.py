@@ -1,68 +1,180 @@
-"""What the diagnosis says in each kind of outage, as a confusion table.
+"""How often the diagnosis is true, and how far off `dbguard report` is, over generated cases.
 
-python -m benchmarks.diagnosis [--only NAME ...] [--setting NAME ...] [--show]
+python -m benchmarks.diagnosis simulated|estimate|real [--seeds FIRST COUNT] [--only NAME ...]
+
+Each seed draws one case, and the seeds take the faults and the healthy loads in turn.
 """
 
 import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import re
 import sys
+import tempfile
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
+import aiohttp
 import uvloop
+from starlette.middleware import Middleware
 
+from benchmarks import ordinary, ordinary_app
 from benchmarks.arena import Arena
+from benchmarks.generator import FAULT_AT, FAULTS, LOADS, ORDERS, Request, healthy, outage
 from benchmarks.report import publish
-from tests.troubled_app import create_tables
-from tests.troubles import FAULT_AT, TROUBLES, Fleet, readings
+from dbguard._demo.server import serve
+from tests.monitoring.simulation import NAMED_WITHIN, Enforced, Observed, judge
 
-NAMED_WITHIN, LASTS = 2.0, 6.0
-SETTINGS = {
-    "postgresql-1": ("postgresql", "asyncpg", 1, False),
-    "postgresql-3": ("postgresql", "psycopg", 3, True),
-    "mariadb-1": ("mariadb", "pymysql", 1, True),
-    "mariadb-3": ("mariadb", "aiomysql", 3, False),
-}
-"""The database, the driver, the workers, and whether they have Redis."""
+UNTIL = 14.0
+"""Seconds from the start of a case until its last reading. Its fault lasts a second longer."""
+MODES = {"enforce": Enforced, "observe": Observed}
+COUNTS = ("held_back", "refused", "cancelled")
+SIGNED = {"authorization": "Bearer letmein"}
 
 
-async def play(fleet, seed):
-    async with fleet.in_trouble(FAULT_AT + LASTS + 2, seed=seed) as traffic:
-        return [(at - FAULT_AT, found) async for at, found in readings(traffic, FAULT_AT + LASTS)]
+def draw(name, seed, pool=None):
+    return outage(seed, [name], pool) if name in FAULTS else healthy(seed, name)
+
+
+def marks(case, readings):
+    """Count readings, each a time, a kind and a culprit, as `right`, `missed` or `victim`."""
+    counts = Counter()
+    for at, kind, culprit in readings:
+        if case.name in LOADS:
+            mark = "right" if kind == "calm" else "missed"
+        elif at >= FAULT_AT + NAMED_WITHIN:
+            route = re.search(r"/(\d+)", culprit or "")
+            mark = judge(case, kind, int(route[1]) if route else (culprit or "").lstrip("@"))
+        else:
+            continue
+        counts.update([mark] + [f"{kind} {culprit}"] * (mark != "right"))
+    return counts
+
+
+def publish_marks(title, found):
+    for mode, (group, names) in itertools.product(MODES, (("faults", FAULTS), ("loads", LOADS))):
+        found[f"All {group}", mode] = sum((found[name, mode] for name in names), Counter())
+    rows = [
+        (*key, total, f"{100 * counts['right'] / total:.1f}", counts["victim"])
+        for key, counts in found.items()
+        if (total := counts["right"] + counts["missed"] + counts["victim"])
+    ]
+    publish(title, ("Case", "Mode", "Readings", "Right %", "Blame a victim"), rows)
+
+
+def simulated(turns, _):
+    found = defaultdict(Counter)
+    for (name, seed), mode in itertools.product(turns, MODES):
+        played = MODES[mode](case := draw(name, seed), UNTIL).play()
+        found[name, mode] += marks(case, ((at, x.kind, x.culprit) for at, x in played.readings))
+    publish_marks("diagnosis-simulated", found)
+
+
+def estimate(turns, _):
+    """What `observe` counts, beside what `enforce` does with the same requests."""
+    sums = defaultdict(Counter)
+    for (name, seed), mode in itertools.product((x for x in turns if x[0] in FAULTS), MODES):
+        for item, count in MODES[mode](draw(name, seed), UNTIL).play().counts.items():
+            for row in (name, "All"):
+                sums[row][item.what, mode] += count
+    rows = [
+        (name, *(f"{n[x, 'observe']} / {n[x, 'enforce']}" for x in (*COUNTS, "late")))
+        for name, n in sorted(sums.items(), key=lambda item: item[0] == "All")
+    ]
+    columns = ("Held back", "Refused", "Cancelled", "Innocent and late")
+    publish("diagnosis-estimate", ("Observe / enforce", *columns), rows)
+
+
+def create_app():
+    """The generator's app, with a status app and with names for its callers."""
+    app = ordinary_app.create_app()
+    guard = app.user_middleware[0].kwargs["guard"]
+
+    def naming(app):
+        def named(scope, receive, send):
+            credential = dict(scope.get("headers", ())).get(b"authorization", b"").decode()
+            guard.set_caller(f"@{credential.removeprefix('Bearer ')}")
+            return app(scope, receive, send)
+
+        return named
+
+    app.user_middleware.append(Middleware(naming))
+    app.mount("/status", guard.status_app(token="letmein"))
+    return app
+
+
+async def play(addresses, case, database, speed):
+    """Requests and readings go to each worker in turn, as from a load balancer."""
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        turns, readings = itertools.cycle(addresses), []
+
+        def request(method, path, **options):
+            return session.request(method, next(turns) + path, **options)
+
+        balancer = SimpleNamespace(request=request)
+        for route, _ in itertools.product(range(ORDERS + 1), addresses):
+            await ordinary.Clients(balancer, speed).attempt(Request(0, route, "first", 1))
+        clients = ordinary.Clients(balancer, speed)
+
+        async def read(at):
+            await clients.until(at)
+            async with request("GET", "/status/snapshot", headers=SIGNED) as answer:
+                found = (await answer.json())["diagnosis"]
+            readings.append((at, found["kind"], found["culprit"]))
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(UNTIL + 0.5), asyncio.TaskGroup() as tasks:
+                for number in range(2, int(2 * UNTIL)):
+                    tasks.create_task(read(number / 2))
+                for lock in case.locks:
+                    tasks.create_task(clients.lock(lock, database))
+                for each in case.requests:
+                    await clients.until(each.due)
+                    tasks.create_task(clients.send(each))
+    return sorted(readings)
+
+
+def real(turns, options):
+    found = defaultdict(Counter)
+    with Arena(options.database) as arena:
+        ordinary_app.create_tables(arena.database)
+        speed = ordinary.turns_per_second(arena.database)
+        for (name, seed), mode in itertools.product(turns, options.mode):
+            case, style = draw(name, seed, (10, 10)), options.style or ("async", "sync")[seed % 2]
+            pool = [each // options.workers for each in case.pool]
+            settings = {"name": "dbguard", "url": arena.database.url(), "style": style}
+            settings |= {"pool": pool, "timeout": case.pool_timeout, "critical": True}
+            with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as workers:
+                given = {"RIVAL": json.dumps(settings), "DBGUARD_MODE": mode}
+                given["DBGUARD_JOB_DIR"] = folder
+                addresses = [
+                    workers.enter_context(serve("benchmarks.diagnosis:create_app", given))[0]
+                    for _ in range(options.workers)
+                ]
+                readings = uvloop.run(play(addresses, case, arena.database, speed))
+            arena.clear()
+            found[name, mode] += (counts := marks(case, readings))
+            print(name, seed, style, mode, dict(counts), file=sys.stderr)
+    publish_marks(f"diagnosis-{options.database}", found)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=TROUBLES, default=list(TROUBLES))
-    parser.add_argument("--setting", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--show", action="store_true", help="print every change of the diagnosis")
-    options, said = parser.parse_args(), defaultdict(Counter)
-    for setting in options.setting:
-        database, driver, workers, redis = SETTINGS[setting]
-        with Arena(database) as arena:
-            create_tables(arena.database)
-            for name in options.only:
-                if (trouble := TROUBLES[name]).pooler and database != "postgresql":
-                    continue
-                redis_url = arena.redis.url() if redis else None
-                with Fleet(arena.database, driver, workers, redis_url, trouble) as fleet:
-                    seen = uvloop.run(play(fleet, options.seed))
-                arena.clear()
-                counts = Counter(
-                    "right" if trouble.is_named_by(found) else f"{found['kind']} {found['culprit']}"
-                    for at, found in seen
-                    if at >= NAMED_WITHIN
-                )
-                said[name] += counts
-                print(setting, name, dict(counts), file=sys.stderr)
-                for (_, before), (at, found) in zip([(0, {}), *seen], seen, strict=False):
-                    if options.show and before.get("culprit") != found["culprit"]:
-                        print(f"  {at:.1f} {found['kind']}: {found['sentence']}", file=sys.stderr)
-    rows = [
-        (name, TROUBLES[name].kind, counts.pop("right", 0), dict(counts) or "")
-        for name, counts in said.items()
-    ]
-    publish("diagnosis", ("Outage", "True kind", "Right", "Said instead"), rows)
-    sys.exit(any(said.values()))
+    parser.add_argument("what", choices=["simulated", "estimate", "real"])
+    parser.add_argument(
+        "--seeds", nargs=2, type=int, default=[1000, 29], metavar=("FIRST", "COUNT")
+    )
+    parser.add_argument("--only", nargs="+", choices=[*FAULTS, *LOADS], default=[*FAULTS, *LOADS])
+    parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--style", choices=["async", "sync"], help="by default, each in turn")
+    parser.add_argument("--mode", nargs="+", choices=MODES, default=list(MODES))
+    options = parser.parse_args()
+    first, count = options.seeds
+    turns = list(zip(itertools.cycle(options.only), range(first, first + count)))
+    {"simulated": simulated, "estimate": estimate, "real": real}[options.what](turns, options)
 
 
 if __name__ == "__main__":

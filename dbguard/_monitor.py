@@ -27,7 +27,7 @@ class Monitor:
         self._parts = parts
         self._reporter = Reporter(
             parts.clock,
-            parts.engines.all,
+            parts.engines.in_use,
             parts.cache,
             parts.job_runner,
             parts.controls,

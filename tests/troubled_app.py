@@ -16,7 +16,7 @@ from dbguard import Guard, GuardMiddleware, Public
 from tests.drivers import ASYNC
 from tests.servers import PgBouncer
 
-TOKEN = "letmein"
+TOKEN, VIEW_TOKEN = "letmein", "letmesee"
 ITEMS, LISTS, POOL = 2000, 12, 10
 TAKE_ONE = sa.text("UPDATE stock SET n = n - 1 WHERE id = :item")
 HEAVY = {
@@ -125,7 +125,7 @@ def create_app():
 
     guard = Guard(engine, redis=settings["redis"], caller=lambda r: r.headers.get("x-tenant"))
     app.add_middleware(GuardMiddleware, guard=guard)
-    app.mount("/status", guard.status_app(token=TOKEN))
+    app.mount("/status", guard.status_app(token=TOKEN, view_token=VIEW_TOKEN))
     guard.critical("POST /orders", "POST /items/{item}/buy")
     guard.protect("GET /feed/{city}", cache=Public(1), fallback=[])
 

@@ -95,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
     incidents = command("incidents", "remote:incidents", "list the incidents, or print one")
     incidents.add_argument("id", nargs="?", help="print this one, or `latest`, as Markdown")
     incidents.add_argument("--json", action="store_true", help="print JSON instead")
+    report = command("report", "remote:report", "estimate what enforce would have changed")
+    report.add_argument("--json", action="store_true", help="print JSON instead")
     routes = command("routes", "routes:routes", "print each route's tier and policy")
     routes.add_argument("app", metavar="MODULE:APP", help="as given to uvicorn, such as main:app")
     routes.add_argument("--factory", action="store_true", help="APP is a function that makes it")
@@ -103,8 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument(
         "--serve",
-        action="store_true",
-        help="instead keep the guarded shop overloaded for an hour, to show its status page",
+        nargs="?",
+        const="avalanche",
+        metavar="NAME",
+        help="instead keep one outage going for an hour, to show the status page: "
+        "avalanche (the default), tenant or lock",
     )
     demo.add_argument(
         "--database-url",

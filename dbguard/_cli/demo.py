@@ -14,9 +14,10 @@ def demo(options: Namespace) -> int:
             'pip install ".[demo]" in a clone, or pip install "dbguard[demo] @ git+URL"'
         ) from None
     try:
-        (replay.keep_serving if options.serve else replay.run)(
-            options.database_url, options.redis_url
-        )
+        if options.serve is None:
+            replay.run(options.database_url, options.redis_url)
+        else:
+            replay.keep_serving(options.serve, options.database_url, options.redis_url)
     except replay.DemoError as error:
         raise Failure(error) from None
     return 0

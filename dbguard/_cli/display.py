@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dbguard._core.log import printable
-from dbguard._monitoring.snapshot import Incident, Snapshot
+from dbguard._monitoring.snapshot import Diagnosis, Estimate, Incident, Snapshot
 from dbguard._monitoring.words import counted, duration, moment
 
 ROWS = 10
@@ -36,29 +36,55 @@ def incidents(found: Sequence[Incident]) -> RenderableType:
         {
             "ID": x.id,
             "Began": moment(x.at),
-            "Lasted": "still going" if x.ended is None else duration(x.ended - x.at),
+            "Lasted": "not over yet" if x.ended is None else duration(x.ended - x.at),
             "Causes": ", then ".join(
                 f"{cause.diagnosis.kind} ({cause.diagnosis.culprit})" for cause in x.causes
             ),
-            "Refused": ", ".join(f"{count} {tier}" for tier, count in x.refused.items()) or 0,
+            "Refused": by_tier(x.refused),
+            "Late": by_tier(x.late),
         }
         for x in found
     )
     return table("Incidents", rows) if found else Text("There has been no incident.")
 
 
+def report(found: Estimate) -> RenderableType:
+    rows = (
+        {
+            "Route or work": change.route,
+            "Caller": change.caller,
+            "Held back": change.held_back,
+            "Refused": change.refused,
+            "Cancelled": change.cancelled,
+            "Innocent and late": change.late,
+        }
+        for change in found.changes
+    )
+    return Group(Text(printable(found.sentence)), table("", rows))
+
+
+def by_tier(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {tier}" for tier, count in counts.items()) or "none"
+
+
+def whereabouts(found: Diagnosis) -> dict[str, str | None]:
+    statement = "Waiting statement" if found.kind == "lock" else "Statement"
+    return {
+        statement: found.statement,
+        "Sent at": found.line,
+        "Connection taken at": found.taken_at,
+    }
+
+
 def _heading(seen: Snapshot) -> Iterator[Text]:
     found = seen.diagnosis
     style = {"served": "bold green", "partly": "bold yellow", "down": "bold red"}
     yield Text(printable(found.critical.sentence), style.get(found.critical.state, ""))
-    yield Text(printable(found.sentence), "bold green" if found.kind == "calm" else "bold red")
-    for title, text in (
-        ("Statement", found.statement),
-        ("Sent at", found.line),
-        ("Connection taken at", found.taken_at),
-        ("The guard", found.doing),
-        ("What to do", found.advice),
-    ):
+    tones = {"calm": "bold green", "off": "bold", "degraded": "bold yellow"}
+    tone = "bold yellow" if found.contained else tones.get(found.kind, "bold red")
+    yield Text(printable(found.sentence), tone)
+    details = {**whereabouts(found), "The guard": found.doing, "What to do": found.advice}
+    for title, text in details.items():
         if text:
             yield Text.assemble((f"{title}: ", "bold"), printable(text))
     yield from (Text(f"  {printable(remedy.command)}", "cyan") for remedy in found.remedies)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from dbguard._cli.display import by_tier, whereabouts
 from dbguard._core.log import printable
 from dbguard._monitoring.snapshot import Incident
 from dbguard._monitoring.words import duration, moment
@@ -25,19 +26,17 @@ def _lines(incident: Incident) -> Iterator[str]:
         lasted = duration(cause.until - cause.at)
         yield f"\n### {found.kind}, from {moment(cause.at)}, for {lasted}\n"
         yield _text(found.sentence) + "\n"
-        for title, code in (
-            ("Statement", found.statement),
-            ("Sent at", found.line),
-            ("Connection taken at", found.taken_at),
-        ):
-            if code:
-                yield f"- {title}: {_code(code)}"
+        yield from (
+            f"- {title}: {_code(code)}" for title, code in whereabouts(found).items() if code
+        )
         if found.doing:
             yield f"- The guard: {_text(found.doing)}"
-    yield "\n## Requests that got a 503, a fallback or a stale copy\n"
-    yield "| Tier | Requests |\n|---|---|"
-    for tier, count in ({"critical": 0, "normal": 0, "protected": 0} | incident.refused).items():
-        yield f"| {_text(tier)} | {count} |"
+        if len(incident.causes) > 1:
+            yield f"- Refused: {_text(by_tier(cause.refused))}. Late: {_text(by_tier(cause.late))}."
+    yield "\n## Requests that were harmed\n"
+    yield "| Tier | Got an error, a fallback or a stale copy | Were late |\n|---|---|---|"
+    for tier in ("critical", "normal", "protected", "background"):
+        yield f"| {tier} | {incident.refused.get(tier, 0)} | {incident.late.get(tier, 0)} |"
     yield "\n## Controls\n"
     yield from [f"- {moment(e.at)}: {_text(e.text)}" for e in incident.controls] or ["None."]
     yield "\n## Costliest statements\n"

@@ -22,7 +22,7 @@ from dbguard._cli.failure import Failure
 from dbguard._cli.postmortem import markdown
 from dbguard._core.log import printable
 from dbguard._monitoring.serialization import dump, load
-from dbguard._monitoring.snapshot import Incident, Snapshot
+from dbguard._monitoring.snapshot import Estimate, Incident, Snapshot
 
 OVERLOADED, ONE_WORKER = 3, 4
 """Exit statuses, which `dbguard --help` explains."""
@@ -51,7 +51,7 @@ def status(options: Namespace) -> int:
     if not options.watch:
         seen = _snapshot(options)
         (print if options.json else console.print)(shown(seen))
-        return 0 if seen.diagnosis.kind == "calm" else OVERLOADED
+        return 0 if seen.diagnosis.kind in ("calm", "off") else OVERLOADED
     in_place = console.is_terminal and not options.json
     with Live(console=console, screen=True) if in_place else contextlib.nullcontext() as live:
         while True:
@@ -102,6 +102,14 @@ def incidents(options: Namespace) -> int:
     return 0
 
 
+def report(options: Namespace) -> int:
+    if (found := load(Estimate, json.dumps(_ask(options, "report")))) is None:
+        raise Failure("the answer is no report. Is --url that of the status app?")
+    shown = dump(found).decode() if options.json else display.report(found)
+    (print if options.json else Console(highlight=False).print)(shown)
+    return 0
+
+
 def _snapshot(options: Namespace) -> Snapshot:
     if (seen := load(Snapshot, json.dumps(_ask(options, "snapshot")))) is None:
         raise Failure("the answer is no snapshot. Is --url that of the status app?")
@@ -138,7 +146,7 @@ def _ask(options: Namespace, path: str, body: str | None = None) -> dict[str, An
         reply: dict[str, Any] = dict(json.loads(text))
         if response.status == 200 or "confirm" in reply:
             return reply
-        if response.status in (400, 401):
+        if response.status in (400, 401, 403):
             raise Failure(printable(reply["detail"]))
         if response.status == 504 and sent:
             raise Unknown(printable(reply["detail"]))

@@ -36,15 +36,14 @@ class Outage:
     culprits: tuple[Stream, ...] = ()
 
 
-AVALANCHE = Outage(
-    "avalanche",
-    "Cache avalanche",
-    "The job that keeps the home pages cached overruns. They expire together, and every view "
-    "runs a slow query.",
-    (ORDERS, PRODUCTS, HOME),
-)
 OUTAGES = (
-    AVALANCHE,
+    Outage(
+        "avalanche",
+        "Cache avalanche",
+        "The job that keeps the home pages cached overruns. They expire together, and every view "
+        "runs a slow query.",
+        (ORDERS, PRODUCTS, HOME),
+    ),
     Outage(
         "tenant",
         "Heavy tenant",

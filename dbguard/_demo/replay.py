@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from dbguard._demo import database
-from dbguard._demo.outages import AVALANCHE, HOME, ORDERS, OUTAGES, Outage
+from dbguard._demo.outages import HOME, ORDERS, OUTAGES, Outage
 from dbguard._demo.server import DemoError, serve
 from dbguard._demo.traffic import IN_TIME, Result, Stream, Traffic
 from dbguard._shared.redis.address import Address, command
@@ -53,31 +53,35 @@ def run(database_url: str | None, redis_url: str | None) -> None:
     console.print(table)
 
 
-def keep_serving(database_url: str | None, redis_url: str | None) -> None:
+def keep_serving(name: str, database_url: str | None, redis_url: str | None) -> None:
+    by_name = {outage.name: outage for outage in OUTAGES}
+    if (outage := by_name.get(name.strip().lower())) is None:
+        raise DemoError(f"no outage is called {name!r}. There are: {', '.join(by_name)}.")
     with (
         database.prepared(database_url) as (url, prefix),
         _redis(redis_url, prefix),
         _shop(url, prefix, redis_url, guarded=True) as (address, token),
     ):
         print(
-            f"The shop's outage begins in {OUTAGE_AT} s. Ctrl-C stops it.\n\n"
+            f"{outage.title}. {outage.story}\nIt begins in {OUTAGE_AT} s. Ctrl-C stops it.\n\n"
             f"  Status page: {address}/status/#token={token}\n"
             f"  Metrics:     {address}/metrics/\n\n"
             f"  export DBGUARD_URL={address}/status DBGUARD_TOKEN={token}\n"
             "  dbguard status",
             flush=True,
         )
-        asyncio.run(_overload(address))
+        asyncio.run(_overload(address, outage))
 
 
-async def _overload(address: str) -> None:
+async def _overload(address: str, outage: Outage) -> None:
     traffic, ends = Traffic([address], GIVE_UP_AFTER), monotonic() + SERVES_FOR
     async with traffic.session:
         await _warm_up(traffic)
-        await traffic.run(AVALANCHE.innocent, OUTAGE_AT, seed=0)
-        await traffic.send_to_all("POST", f"/outage/{AVALANCHE.name}")
+        await traffic.run(outage.innocent, OUTAGE_AT, seed=0)
+        await traffic.send_to_all("POST", f"/outage/{outage.name}")
         while (left := ends - monotonic()) > 0:
-            await traffic.run(AVALANCHE.innocent, min(left, 60), seed=int(left))
+            streams = [*outage.innocent, *outage.culprits]
+            await traffic.run_and_leave(streams, min(left, 600), seed=int(left))
             traffic.results.clear()
 
 

@@ -80,6 +80,8 @@ def create_app() -> FastAPI:
 
     @app.get("/search")
     async def search(city: int, authorization: Annotated[str, Header()]) -> list[str]:
+        if guarded and authorization == LARGE_TENANT:
+            guard.set_caller("acme")
         async with engine.connect() as connection:
             if authorization == LARGE_TENANT:
                 await connection.execute(database.sleep(engine, HEAVY_SEARCH))

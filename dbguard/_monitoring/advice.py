@@ -22,6 +22,8 @@ ADVICE = {
     "unreachable": "See to the database. Do not restart the app, which would lose its cache.",
     "saturated": "No control helps. Stop the other load, or see to the server.",
     "traffic": "Enlarge the pool, or cache the busiest routes.",
+    "lag": "Make the writer a job or a background lane, which dbguard holds back, or slow it down.",
+    "read-only": "Point the app's address at the new primary, or make this server writable.",
     "degraded": "Lift that when you can.",
 }
 CONTAINED = "Nothing needs doing now, since all other requests are being served."
@@ -39,6 +41,8 @@ def remedy(action: str, target: str) -> Remedy:
 
 def holder(blocker: Blocker, lane: str | None) -> str:
     """Say who holds a lock. `lane` is given if the session is one of the app's own."""
+    if blocker.recovery:
+        return "It was taken on the primary, and this replica only replays it."
     if blocker.session is None:
         return "The server does not tell the app's role who holds it."
     who = [f"of {lane}"] if lane else [blocker.application, blocker.user and f"user {blocker.user}"]

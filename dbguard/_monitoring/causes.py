@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dbguard._admission.hold import LASTING
+from dbguard._admission.hold import LASTING, LATE
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._monitoring import advice
@@ -36,6 +36,7 @@ class Rank(enum.IntEnum):
     """Where two causes are true, the earlier one explains the later."""
 
     UNREACHABLE = enum.auto()
+    READ_ONLY = enum.auto()
     LOCK = enum.auto()
     PASSED = enum.auto()
     SERVER_FULL = enum.auto()
@@ -44,9 +45,11 @@ class Rank(enum.IntEnum):
     OTHER_PROGRAM = enum.auto()
     STATEMENT = enum.auto()
     ROUTE = enum.auto()
+    STUCK = enum.auto()
     PROCESS = enum.auto()
     SERVER_SLOW = enum.auto()
     TRAFFIC = enum.auto()
+    LAG = enum.auto()
     JOB = enum.auto()
     DEGRADED = enum.auto()
     CALM = enum.auto()
@@ -92,6 +95,13 @@ class Database:
             found = Diagnosis("unreachable", cause, self._name)
             found.doing = "Protected routes give their stale copy or fallback."
             yield Finding(Rank.UNREACHABLE, found)
+        if any(load.read_only for load in loads):
+            found = Diagnosis(
+                "read-only", f"{self._title} is read-only, so writes fail.", self._name
+            )
+            found.doing = "It replaces the connections, in case the address leads elsewhere by now."
+            yield Finding(Rank.READ_ONLY, found)
+        yield from self._lags()
         troubled = busy or any(load.recent or load.full for load in loads)
         found_ = list(self._blockers(troubled=troubled))
         if troubled:
@@ -104,6 +114,37 @@ class Database:
                 finding.diagnosis.advice = f"{said} {inside.hidden}"
             yield finding
 
+    def _lags(self) -> Iterator[Finding]:
+        """Blame each worker's main writer. One that is being held back comes first."""
+        lags = [load.lag for load in self._loads if load.lag]
+        for lag in lags:
+            writer = None if lag.stuck else next(iter([*lag.waiting, *lag.writers]), None)
+            behind = (
+                f'Replica "{self._name}" is {duration(lag.seconds or 0)} behind "{lag.primary}".'
+            )
+            who = (
+                f"{_as_subject(writer)} writes the most."
+                if writer
+                else "Another program is writing."
+            )
+            found = Diagnosis("lag", f"{behind} {who}", writer or self._name)
+            if lag.stuck:
+                found.sentence, found.advice = (
+                    f"{behind} It replays nothing.",
+                    "Repair the replica.",
+                )
+            elif lag.waiting:
+                found.doing = f"It holds back {listed(lag.waiting)} until the replica catches up."
+                found.advice = "Write less at a time, or give the replica more capacity."
+            found.remedies = self._remedies([writer] if writer else [])
+            held = bool(lag.waiting) and (lag.seconds or 0) < 2 * lag.max_lag
+            if writer or not any(each.writers or each.waiting for each in lags) or lag.stuck:
+                yield Finding(Rank.LAG, found, 1 + held, lanes=lag.waiting if held else None)
+
+    def _remedies(self, lanes: list[str]) -> list[Remedy]:
+        known = {lane: x for each in self._reports for lane, x in each.remedies.items()}
+        return list({known[lane].command: known[lane] for lane in lanes if lane in known}.values())
+
     def _blockers(self, *, troubled: bool) -> Iterator[Finding]:
         """Blame a lock's holder, or a hot row if the app's own sessions take turns holding it."""
         seen, in_sql = self._seen, [x for x in self._works if x.doing.statement and x.longest]
@@ -115,7 +156,9 @@ class Database:
         lane, taken_at = sessions.get(blocker.session or 0, (None, None))
         if seen.blocked_for >= (STUCK_IF_OWN if lane else STUCK):
             urgent = blocker.own_waiting > 1 or any(each.critical.late for each in self._reports)
-            if troubled or (urgent and blocker.longest_wait > LASTING):
+            # The server's answer may be seconds old, so some statement must still be waiting.
+            in_sql = [work for work in in_sql if work.held and work.longest > LATE]
+            if in_sql and (troubled or (urgent and blocker.longest_wait > LASTING)):
                 found = _located(self._lock(blocker, lane), in_sql[0])
                 yield Finding(Rank.LOCK, replace(found, taken_at=taken_at), share, 1 / 3)
         elif troubled and seen.takes_turns and not blocker.user:
@@ -128,10 +171,16 @@ class Database:
             f"A lock{table} has {counted(blocker.waiting, 'session')} waiting, for up to "
             f"{duration(blocker.longest_wait)}. {advice.holder(blocker, lane)}"
         )
+        if migration := blocker.migration:
+            sentence += (
+                f" Session {migration.session} waits for it with "
+                f"{migration.statement or 'a change to the table'}, and the rest wait behind that."
+            )
         session = None if blocker.session is None else f"session {blocker.session}"
         found = Diagnosis("lock", sentence, lane or session or blocker.table or self._name)
         if blocker.session is None or blocker.transaction is None:
-            return replace(found, advice="End the transaction that holds the lock.")
+            where = " on the primary" * blocker.recovery
+            return replace(found, advice=f"End the transaction that holds the lock{where}.")
         found.advice = (
             "Have its owner commit, or end the session, which rolls its transaction back."
         )
@@ -224,9 +273,7 @@ class Database:
         found = _located(
             Diagnosis(kind, f"{subject} {does}. It {self._holds(work)}.", culprit), work
         )
-        known = {lane: x for each in self._reports for lane, x in each.remedies.items()}
-        remedies = {known[lane].command: known[lane] for lane in work.lanes if lane in known}
-        found.remedies = list(remedies.values())
+        found.remedies = self._remedies(work.lanes)
         return Finding(Rank.ROUTE, found, lanes=None if kind == "leak" else work.lanes)
 
     def _hot(self, work: Work, spot: str) -> Finding:

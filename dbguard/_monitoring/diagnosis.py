@@ -8,13 +8,16 @@ from dbguard._admission.hold import LATE, RECENT
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._monitoring import advice
 from dbguard._monitoring.causes import Database, Finding, Rank, of_job
-from dbguard._monitoring.forecasts import QUEUE
+from dbguard._monitoring.forecasts import QUEUE, SPAN
 from dbguard._monitoring.report import Report, Verdict
 from dbguard._monitoring.snapshot import Diagnosis, Remedy
 from dbguard._monitoring.words import duration, listed
 
 CONTAINED, NO_LONGER_CONTAINED = 0.01, 0.05
 """The shares of other requests that a culprit may harm to count as contained, and to stay so."""
+PASSES = RECENT + SPAN
+"""Seconds after which the forecast, and then the reports, have forgotten a lock or an outage."""
+_FILLS = ("caller", "hot-spot", "slow-sql", "idle", "avalanche")
 _PASSED = {
     "lock": "The lock has ended.",
     "unreachable": "The database answers again.",
@@ -52,6 +55,12 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
         if (each.answer in standing and each.share >= each.least / 2)
         or (each.share >= each.least and not each.passing)
     ]
+    own = reports[0].verdict
+    if own and own.kind in _FILLS and any(load.stuck for each in reports for load in each.loads):
+        # While nothing gets through, all routes look slow, and nothing new is learned about them.
+        findings = [x for x in findings if x.rank < Rank.STATEMENT or x.answer in standing]
+        sentence = f"{own.culprit} filled the pool, and hardly any request has got through since."
+        findings.append(Finding(Rank.STUCK, Diagnosis(own.kind, sentence, own.culprit)))
     best = min(findings, key=order)
     found = replace(best.diagnosis, workers=len(reports))
     found.critical = advice.critical([each.critical for each in reports])
@@ -64,7 +73,6 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
         found.contained = True
         later = "" if found.kind == "caller" else f" To mend the cause: {found.advice}"
         found.advice = advice.CONTAINED + later
-    own = reports[0].verdict
     seen_at = own.seen_at if own and best.rank is Rank.PASSED else now
     return found, replace(verdict, contained=found.contained, seen_at=seen_at)
 
@@ -83,7 +91,7 @@ def _findings(reports: Sequence[Report], setting: Setting, now: float) -> Iterat
         yield from Database(name, reports).findings(busy=busy)
     # The queue that a lock or an outage leaves behind is not the fault of the routes in it.
     own = reports[0].verdict
-    if own and own.kind in _PASSED and now - own.seen_at < RECENT and any(x.recent for x in loads):
+    if own and own.kind in _PASSED and now - own.seen_at < PASSES and any(x.recent for x in loads):
         sentence = f"{_PASSED[own.kind]} The requests that had to wait are being served."
         yield Finding(Rank.PASSED, Diagnosis(own.kind, sentence, own.culprit))
     for each in reports:
@@ -121,4 +129,5 @@ def _is_contained(reports: Sequence[Report], own: list[str], verdict: Verdict) -
     harmed = sum(n for each in reports for lane, n in each.harmed.items() if lane not in own)
     most = NO_LONGER_CONTAINED if verdict.contained else CONTAINED
     delayed = any(load.delayed for each in reports for load in each.loads)
-    return not delayed and harmed < most * sum(each.answered for each in reports)
+    delayed |= any(each.critical.late for each in reports)
+    return not delayed and harmed <= most * sum(each.answered for each in reports)

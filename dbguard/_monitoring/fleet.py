@@ -47,7 +47,7 @@ class Fleet:
             self._answered = requests
             store.post(SNAPSHOTS, {store.worker: dump(snapshot())}, 2 * ANSWERED_WITHIN)
         # A calm worker's slow work may explain another's trouble.
-        loads = [x for x in own.loads if x.recent or x.unreachable or any(w.slow for w in x.works)]
+        loads = [x for x in own.loads if x.recent or any(w.slow for w in x.works)]
         news = bool(loads) or (own.verdict is not None and own.verdict.is_trouble)
         every = max(len(self._heard) / READS, 0 if news else CALM_EVERY)
         if asked or now - self._posted_at >= every or (self._was_news and not news):

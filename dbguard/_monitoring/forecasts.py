@@ -18,7 +18,7 @@ SPAN = 2.0
 """Seconds of arrivals from which demand is read, and for which trouble is remembered."""
 FADES = 0.5
 """Seconds over which a subject's demand is averaged, since one tick may miss a culprit."""
-SLOWED = 1.5
+SLOWED = 1.3
 """At this multiple of their usual time, most routes together count as slowed."""
 BASELINE = 60.0
 """Seconds over which a route's usual time is averaged. The gate's own follows within a second."""
@@ -60,22 +60,23 @@ class Forecasts:
         slow, victims = self._sort_lanes(gate, ratios, doings, slowdown, now, stalled=stalled)
 
         works: dict[Subject, Work] = {}
-        for hold in (*running, *arrivals):
-            subject = self.subject(hold)
+        # A tick on another thread may change a hold's subject, so each is read once.
+        subjects = {hold: self.subject(hold) for hold in (*running, *arrivals)}
+        for hold, subject in subjects.items():
             work = works.get(subject) or works.setdefault(subject, Work(subject, []))
             if hold.lane.spec.name not in work.lanes:
                 work.lanes.append(hold.lane.spec.name)
             work.slow |= subject.kind != "route" or hold.lane in slow or hold.culprit is not None
             work.raised |= ratios[hold.lane] > FAR * slowdown or hold.culprit is not None
         for hold in arrivals:
-            subject, route = self.subject(hold), forecast.routes[hold.lane]
+            subject, route = subjects[hold], forecast.routes[hold.lane]
             only_stuck = hold.lane in victims and subject.kind == "route"
             works[subject].demand += (route.usual if only_stuck else _cost(gate, hold)) / span
         for hold in running:
-            work = works[self.subject(hold)]
+            work = works[subjects[hold]]
             work.held, work.longest = work.held + 1, max(work.longest, now - hold.started)
             work.demand = max(work.demand, work.held * work.slow)
-        self._average(works, doings, now)
+        self._average(works, [(subjects[h], x, now - h.started) for h, x in doings.items()], now)
 
         leaked = sum(doing.activity == "leak" for doing in doings.values())
         pressed = refusing or leaked > (gate.capacity - gate.reserve) / 2
@@ -94,6 +95,7 @@ class Forecasts:
             recent=now - self._pressed_at < SPAN,
             slowdown=slowdown,
             stalled=stalled and len(victims) > 1,
+            stuck=bool(gate.waiting) and now - forecast.answered > LASTING,
             delayed=gate.delayed,
         )
 
@@ -148,12 +150,14 @@ class Forecasts:
             idle = {hold.lane for hold, doing in doings.items() if doing.activity != "sql"}
             guilty = self._overtaken or slow & idle
         elif slowdown >= SLOWED:
-            guilty = {lane for lane in slow if not 1 / FAR < ratios[lane] / slowdown < FAR}
+            guilty = {lane for lane in slow if not SLOWED <= ratios[lane] < 2 * FAR * slowdown}
         else:
             guilty = slow
         return set(guilty), slow - guilty if stalled else set()
 
-    def _average(self, works: dict[Subject, Work], doings: dict[Hold, Doing], now: float) -> None:
+    def _average(
+        self, works: dict[Subject, Work], doings: list[tuple[Subject, Doing, float]], now: float
+    ) -> None:
         """Blend this reading into the earlier ones."""
         kept, self._read_at = math.exp((self._read_at - now) / FADES), now
         seen = defaultdict[Subject, dict[Doing, float]](lambda: defaultdict(float))
@@ -163,8 +167,8 @@ class Forecasts:
             work.demand += kept * max(0, old.demand - work.demand)
             work.longest = work.longest or old.longest
             seen[subject] |= {x: kept * weight for x, weight in self._doings[subject].items()}
-        for hold, doing in doings.items():
-            seen[self.subject(hold)][doing] += (1 - kept) * min(now - hold.started, SPAN)
+        for subject, doing, age in doings:
+            seen[subject][doing] += (1 - kept) * min(age, SPAN)
         self._works = {x: work for x, work in works.items() if max(work.demand, work.held) > 0.01}
         self._doings = {
             x: dict(nlargest(QUEUE, seen[x].items(), itemgetter(1))) for x in self._works

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from dbguard._admission.hold import LATE
 from dbguard._monitoring.harm import TURNED_AWAY, Item
 from dbguard._monitoring.snapshot import (
     Cause,
@@ -17,6 +18,7 @@ from dbguard._monitoring.snapshot import (
     Statement,
 )
 from dbguard._monitoring.tables import added
+from dbguard._monitoring.words import counted, duration, moment
 
 ENDS_AFTER = 10.0
 """An incident ends after this many seconds without trouble."""
@@ -131,8 +133,19 @@ def kept(records: list[Record], now: float) -> list[Record]:
 def estimate(records: Sequence[Record]) -> Estimate:
     observed = [record for record in records if record.changes]
     changes = _changes(change for record in observed for change in record.changes)
-    seconds = sum(record.until - record.at for record in observed)
-    return Estimate(observed[0].at if observed else None, len(observed), seconds, changes)
+    if not observed:
+        return Estimate("No incident has been recorded in observe mode.", [])
+    held_back, refused, cancelled, late = (sum(getattr(x, n) for x in changes) for n in _COUNTS)
+    lasted = duration(sum(record.until - record.at for record in observed))
+    return Estimate(
+        f"Since {moment(observed[0].at)}, dbguard has only observed "
+        f"{counted(len(observed), 'incident')}, for {lasted} in all. Meanwhile "
+        f"{counted(late, 'innocent request')} waited over {duration(LATE)} for a connection. In "
+        f"enforce mode it would have held back about {counted(held_back, 'request')}, refused "
+        f"{refused} and cancelled {cancelled}. These three are estimates, since acting would have "
+        "changed what came next. Refusals and cancels are the least sure.",
+        changes,
+    )
 
 
 def changes_in(items: Counter[Item]) -> list[Change]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dbguard._monitoring.snapshot import Critical, Inside, Kind, Remedy
+from dbguard._monitoring.snapshot import Critical, Inside, Kind, Lag, Remedy
 
 
 class Subject(NamedTuple):
@@ -62,6 +62,8 @@ class Load:
     """How many times as long as usual most routes take."""
     stalled: bool = False
     """Hardly any hold has lately ended in its usual time."""
+    stuck: bool = False
+    """None has for a second, although requests are waiting."""
     delayed: bool = False
     """Even cheap statements are late."""
 
@@ -74,6 +76,9 @@ class Load:
     """Slow work may have filled a pooler, which then seems unreachable."""
     full: bool = False
     """It allows no more connections."""
+    read_only: bool = False
+    lag: Lag | None = None
+    """How far it is behind its primary, if that has lately been too far."""
     inside: Inside | None = None
     blocked_for: float = 0.0
     """Seconds for which the first of its blockers has been seen in one transaction."""

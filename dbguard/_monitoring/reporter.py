@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median_low
 
@@ -50,6 +50,8 @@ class Reporter:
         self._lags = deque([0.0] * PROBES, PROBES)
         self._probe = LoopProbe(self.clock, lambda took, _: self._lags.append(took))
         self._readers = weakref.WeakKeyDictionary[GuardedEngine, tuple[Forecasts, Blockers]]()
+        self._lagged = weakref.WeakKeyDictionary[GuardedEngine, tuple[float, list[str]]]()
+        """When each replica was last too far behind, and the lanes that were held back for it."""
         self._overran: dict[str, tuple[float, float]] = {}
         """For each job's lane, how long its last run that overran took, and when that was seen."""
 
@@ -79,9 +81,18 @@ class Reporter:
             own.loads.append(load := forecasts.read(gate, now, refusing=refusing))
             blockers.follow(engine.inside, load, now)
             _add_health(engine, load, now)
+            # Lag rises and falls while its writer is held back, so it counts for a while.
+            if (lag := engine.lag) and (lag.waiting or (lag.seconds or 0) > lag.max_lag):
+                self._lagged[engine] = now, lag.waiting or self._lagged.get(engine, (0, []))[1]
+            seen_at, waiting = self._lagged.get(engine, (-math.inf, []))
+            if lag and now - seen_at < RECENT:
+                load.lag = replace(lag, waiting=waiting)
+            else:
+                self._lagged.pop(engine, None)
         self.harm.count_outcomes(self.outcomes(), lanes.tiers, now)
         self._add_counts(own, now)
         slow = [lane for load in own.loads for x in load.works if x.slow for lane in x.lanes]
+        slow += [lane for x in own.loads if x.lag for lane in (*x.lag.waiting, *x.lag.writers)]
         own.remedies = self.controls.remedies_for([*slow, *own.jobs]) if slow or own.jobs else {}
         return own
 
@@ -119,6 +130,7 @@ def _add_health(engine: GuardedEngine, load: Load, now: float) -> None:
     engine.stats.catch_up()
     unanswered = now - max(engine.stats.answered_at, health.answered_at) > LASTING
     load.full = now - health.full_at < SPAN
+    load.read_only = now - health.read_only_at < WINDOW
     load.unreachable = "" if gate.breaker.closed else gate.breaker.cause
     if gate.silent or (engine.answers is False and unanswered):
         load.silent = silence(gate.name)

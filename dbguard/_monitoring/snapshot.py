@@ -17,6 +17,8 @@ Kind = Literal[
     "unreachable",
     "saturated",
     "traffic",
+    "lag",
+    "read-only",
     "degraded",
     "off",
 ]
@@ -312,7 +314,5 @@ class Change:
 class Estimate:
     """What `enforce` would have changed in the incidents that were only observed."""
 
-    since: float | None
-    incidents: int
-    seconds: float
+    sentence: str
     changes: list[Change]

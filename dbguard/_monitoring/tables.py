@@ -49,6 +49,9 @@ def lanes(engines: Iterable[GuardedEngine], catalog: LaneCatalog, outcomes: Coun
     found = []
     for each in engines:
         gate, held = each.admission.gate, Counter(x.lane for x in each.admission.permits())
+        own = lanes_of(each)
+        with each.admission.locked():
+            limits = [gate.limit(lane) for lane in own]
         found += [
             Lane(
                 engine=gate.name,
@@ -56,13 +59,13 @@ def lanes(engines: Iterable[GuardedEngine], catalog: LaneCatalog, outcomes: Coun
                 tier=lane.spec.tier.value,
                 held=held[lane],
                 waiting=lane.waiting,
-                limit=gate.limit(lane),
+                limit=limit,
                 breaker=lane.breaker.state,
                 refused=max(lane.refused, turned_away.pop(lane.spec.name, 0)),
                 would_refuse=lane.would_refuse,
                 by_name=lane.spec.name in catalog.named,
             )
-            for lane in lanes_of(each)
+            for lane, limit in zip(own, limits, strict=True)
         ]
     return found
 

@@ -146,7 +146,11 @@ class Actions:
             name = self.controls.to_restore(action.target, None)
         known = name in self.controls.in_force
         what = "is no longer degraded" if known else "was not degraded, so nothing has changed"
-        return self.controls.lift(name), f"{action.target} {what}."
+        fleet, routes = self.controls.lift(name), self.controls.routes()
+        freed = covered(name, routes, self.controls.lanes.named_tiers())
+        if still := sorted(freed.keys() & self.controls.degraded().keys()):
+            return fleet, f"That control is lifted, but another still degrades {listed(still)}."
+        return fleet, f"{action.target} {what}."
 
     def _pause(self, action: Action) -> tuple[bool, str]:
         job = self.controls.find_job(action.target)

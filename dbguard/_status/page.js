@@ -1,12 +1,13 @@
 "use strict";
 // Everything from the server goes in as a text node, never as markup.
 
-const SECONDS = 120, COLOURS = 8, MOST_ROWS = 30, LATE_AFTER = 3;
+const SECONDS = 120, COLOURS = 8, MOST_ROWS = 30, LATE_AFTER = 3, RESULT_FOR = 20;
 const KINDS = {
   calm: "Calm", "slow-sql": "Slow SQL", idle: "Idle holding", leak: "Leak",
   avalanche: "Cache avalanche", job: "Overrunning job", caller: "One heavy caller", "hot-spot": "Hot spot",
   lock: "Lock queue", "busy-process": "Busy process", unreachable: "Database unreachable",
   saturated: "Database saturated", traffic: "Too much traffic", degraded: "Degraded",
+  lag: "Replica lag", "read-only": "Read-only database", off: "Off",
 };
 const VERBS = {
   degrade: "Degrade", "degrade-caller": "Degrade caller", pause: "Pause", cancel: "End session",
@@ -20,7 +21,7 @@ const base = location.pathname.replace(/\/?$/, "/");
 const byId = (id) => document.getElementById(id);
 const colours = new Map();
 let token = sessionStorage.getItem(base), latest, timer;
-let answeredAt = performance.now(), failure = "", archive = [], archiveKey;
+let answeredAt = performance.now(), failure = "", archive = [], archiveKey, result, pointer, disarmed;
 
 function make(tag, attributes = {}, ...children) {
   const drawing = ["path", "line", "text"].includes(tag);
@@ -59,6 +60,24 @@ function update(old, wanted) {
 const button = (label, actions, style = "") =>
   make("button", { type: "button", class: style, "data-key": JSON.stringify(actions) }, label);
 
+const underPointer = () => pointer && [...document.querySelectorAll("main button")].find((each) => {
+  const { left, right, top, bottom } = each.getBoundingClientRect();
+  return left <= pointer.x && pointer.x <= right && top <= pointer.y && pointer.y <= bottom;
+});
+
+function disarm(button) {
+  disarmed?.removeAttribute("aria-disabled");
+  (disarmed = button)?.setAttribute("aria-disabled", "true");
+}
+
+// A button that a change brings under the pointer takes no click until the pointer has left it.
+function steadily(change) {
+  const before = underPointer();
+  change();
+  const after = underPointer();
+  disarm(after !== before || after === disarmed ? after : undefined);
+}
+
 function duration(seconds) {
   if (seconds === null) return "–";
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
@@ -70,6 +89,8 @@ const size = (bytes) => (bytes < 1e6 ? `${Math.round(bytes / 1e3)} kB` : `${(byt
 const marked = (text, bad) => (bad ? make("span", { class: "bad" }, text) : text);
 const breaker = (state) => marked(BREAKER[state], state !== "closed");
 const moment = (at) => new Date(at * 1000).toLocaleString();
+
+const number = (title, field) => [title, (row) => `${row[field]}`, "number"];
 
 // A column is [title, what to show of a row, its class].
 function table(id, rows, columns) {
@@ -85,15 +106,18 @@ function table(id, rows, columns) {
 const terms = (...entries) => entries.filter(([, text]) => text).flatMap(([title, text, style = ""]) =>
   [make("dt", { "data-key": title }, title), make("dd", { class: style, "data-key": title }, text)]);
 
-const whereabouts = ({ line, statement, taken_at }) => [
-  ["Sent at", line], ["Statement", statement, "sql"], ["Connection taken at", taken_at !== line && taken_at],
+const whereabouts = ({ kind, line, statement, taken_at }) => [
+  ["Sent at", line], [kind === "lock" ? "Waiting statement" : "Statement", statement, "sql"],
+  ["Connection taken at", taken_at !== line && taken_at],
 ];
 
+const title = ({ kind, contained }) => (KINDS[kind] ?? kind) + (contained ? ", contained" : "");
+
 function showDiagnosis({ diagnosis }) {
-  byId("diagnosis").className = diagnosis.kind;
+  byId("diagnosis").className = diagnosis.contained ? "contained" : diagnosis.kind;
   byId("critical").className = diagnosis.critical.state;
   fill("critical", diagnosis.critical.sentence);
-  fill("kind", KINDS[diagnosis.kind] ?? diagnosis.kind);
+  fill("kind", title(diagnosis));
   fill("sentence", diagnosis.sentence);
   fill("details", ...terms(...whereabouts(diagnosis), ["The guard", diagnosis.doing], ["What to do", diagnosis.advice]));
   const { remedies } = diagnosis, [first] = remedies;
@@ -101,12 +125,15 @@ function showDiagnosis({ diagnosis }) {
   const label = `${VERBS[first.action]} ${remedies.length > 1 ? `these ${remedies.length}` : first.target}`;
   const actions = remedies.map(({ action, target, seconds }) => ({ action, target, seconds }));
   fill(
-    "remedy", button(first.seconds ? `${label} for ${duration(first.seconds)}` : label, actions, "danger"),
+    "remedy", button(first.seconds ? `${label} for ${duration(first.seconds)}` : label, actions, diagnosis.contained ? "" : "danger"),
     make("code", {}, remedies.map((remedy) => remedy.command).join("\n")),
   );
 }
 
 function showControls({ controls, lifts, at, lanes, jobs, engines, diagnosis }) {
+  // What came of a control is true only until the controls change again.
+  if (result && at > result.after) result.controls ??= controls.join();
+  if (result?.controls !== undefined && (result.controls !== controls.join() || at > result.after + RESULT_FOR)) say();
   fill("controls", ...controls.map((control) => {
     const [, kind, name] = /^(degrade --caller|\S+) (.*)$/s.exec(control) ?? [];
     const left = control in lifts ? `, for ${duration(Math.max(1, Math.round(lifts[control] - at)))} more` : "";
@@ -127,22 +154,31 @@ function showControls({ controls, lifts, at, lanes, jobs, engines, diagnosis }) 
 const blockers = (engines) => engines.flatMap((engine) => engine.inside?.blockers ?? []);
 
 function showIncidents(incidents) {
-  const cause = ({ kind, culprit }) => `${KINDS[kind] ?? kind} (${culprit})`;
-  fill("incidents", ...incidents.map(({ id, at, ended, diagnosis, causes, refused, controls }) => {
-    const counts = Object.entries(refused).map(([tier, count]) => `${count} ${tier}`).join(", ") || "none";
-    const lasted = ended === null ? marked("still going", true) : `for ${duration(ended - at)}`;
-    return make(
-      "details", { "data-key": id },
-      make("summary", {}, `${moment(at)}, `, lasted, ` · ${cause(diagnosis)} · refused: ${counts}`),
-      ...causes.map((each) => make("dl", {}, ...terms(
-        [`From ${new Date(each.at * 1000).toLocaleTimeString()}`, each.diagnosis.sentence], ...whereabouts(each.diagnosis),
-      ))),
-      make("dl", {}, ...terms(
-        ["Controls", controls.map((each) => `${new Date(each.at * 1000).toLocaleTimeString()} ${each.text}`).join(" · ")],
-        ["As Markdown", `dbguard incidents ${id}`, "sql"],
-      )),
-    );
-  }), incidents.length ? "" : make("p", { class: "note" }, "None."));
+  const time = (at) => new Date(at * 1000).toLocaleTimeString();
+  const harm = (counts) => Object.entries(counts).map(([tier, count]) => `${count} ${tier}`).join(", ") || "none";
+  const causes = (list) => list.map(({ diagnosis: { kind, culprit } }) => `${title({ kind })} (${culprit})`);
+  fill("incidents", ...incidents.map((each) => make(
+    "details", { "data-key": each.id },
+    make("summary", {}, `${moment(each.at)}, `, each.ended === null ? marked("not over yet", true) : `until ${time(each.ended)}`,
+      ` · ${causes(each.causes).join(", then ")} · refused: ${harm(each.refused)} · late: ${harm(each.late)}`),
+    ...each.causes.map(({ at, until, diagnosis, refused, late }) => make("dl", {}, ...terms(
+      [`${time(at)} to ${time(until)}`, diagnosis.sentence], ...whereabouts(diagnosis),
+      ["Its harm", each.causes.length > 1 && `refused: ${harm(refused)} · late: ${harm(late)}`],
+    ))),
+    make("dl", {}, ...terms(
+      ["Controls", each.controls.map(({ at, text }) => `${time(at)} ${text}`).join(" · ")],
+      ["As Markdown", `dbguard incidents ${each.id}`, "sql"],
+    )),
+  )), incidents.length ? "" : make("p", { class: "note" }, "None."));
+}
+
+function showEstimate({ sentence, changes }) {
+  byId("estimate").hidden = !changes.length && latest.mode !== "observe";
+  fill("would", sentence);
+  table("changes", changes, [
+    ["Route or work", (c) => c.route], ["Caller", (c) => c.caller ?? "–"], number("Held back", "held_back"),
+    number("Refused", "refused"), number("Cancelled", "cancelled"), number("Innocent and late", "late"),
+  ]);
 }
 
 function showChart({ use, at, engines }) {
@@ -186,11 +222,10 @@ function showChart({ use, at, engines }) {
 function showTables(seen) {
   const { culprit } = seen.diagnosis, several = seen.engines.length > 1;
   const engine = several && ["Database", (row) => row.engine];
-  const number = (title, field) => [title, (row) => `${row[field]}`, "number"];
   const time = (title, field) => [title, (row) => duration(row[field]), "number"];
   byId("locks").hidden = !blockers(seen.engines).length;
   table("blockers", blockers(seen.engines), [
-    ["Session", (b) => `${b.session ?? "not visible"}${b.certain ? "" : " (a guess)"}`],
+    ["Session", (b) => `${b.session ?? "not visible"}`],
     ["Program", (b) => [b.application, b.user].filter(Boolean).join(", ") || "–"], ["State", (b) => b.state ?? "–"],
     time("Open for", "age"), ["Table", (b) => b.table ?? "–"], number("Waiting", "waiting"),
     ["Last statement", (b) => b.statement ?? "–", "sql"],
@@ -262,8 +297,8 @@ function showAge() {
   byId("problem").textContent = problem;
   byId("problem").hidden = !problem;
   document.querySelector("main").classList.toggle("old", old);
-  const { kind, critical } = (token && latest?.diagnosis) || {};
-  const state = old ? "No answer" : critical?.state === "down" ? "Critical routes are down" : KINDS[kind];
+  const found = token && latest?.diagnosis;
+  const state = old ? "No answer" : found?.critical?.state === "down" ? "Critical routes are down" : found && title(found);
   document.title = state ? `${state} · dbguard` : "dbguard";
 }
 
@@ -271,6 +306,8 @@ async function ask(path, options, seconds = 5) {
   const used = token, headers = { authorization: `Bearer ${used}` };
   const response = await fetch(base + path, { headers, signal: AbortSignal.timeout(seconds * 1000), ...options });
   const body = await response.json().catch(() => ({}));
+  const access = response.headers.get("x-dbguard-access");
+  if (access) document.body.className = access;
   if (response.ok && Object.keys(body).length) return body;
   const error = Object.assign(new Error(body.detail ?? `The answer was ${response.status}.`), body);
   if (response.status === 401 && used === token) setToken(null, error.message);
@@ -297,20 +334,33 @@ async function carryOut(action) {
   }
 }
 
+function say(...parts) {
+  result = undefined;
+  byId("result").replaceChildren(...parts);
+}
+
 async function act(actions) {
   const results = [];
-  byId("result").replaceChildren("Waiting for the answer…");
+  steadily(() => say("Waiting for the answer…"));
   for (const action of actions) results.push(await carryOut(action), " ");
-  byId("result").replaceChildren(...results);
-  byId("result").scrollIntoView({ block: "nearest" });
+  steadily(() => {
+    say(...results);
+    byId("result").scrollIntoView({ block: "nearest" });
+  });
+  // A snapshot that was already on its way may not show the change yet.
+  result = { after: latest.at + (performance.now() - answeredAt) / 1000 + 1 };
   refresh();
 }
 
-// The snapshot has only the latest incidents. Older ones change only when a new one begins.
-async function withOlder(incidents) {
-  const key = incidents.map(({ id }) => id).join();
-  if (key && key !== archiveKey) [archive, archiveKey] = [(await ask("incidents")).incidents, key];
-  return [...incidents, ...archive.filter(({ at }) => at < incidents.at(-1)?.at)];
+// The snapshot has only the latest incidents. The older ones and the estimate change along with them.
+async function showPast({ incidents, mode }) {
+  const key = JSON.stringify([mode, incidents.map(({ id, ended, late }) => [id, ended, mode === "observe" && late])]);
+  if (key !== archiveKey) {
+    const [all, estimate] = await Promise.all([ask("incidents"), ask("report")]);
+    [archive, archiveKey] = [all.incidents, key];
+    steadily(() => showEstimate(estimate));
+  }
+  steadily(() => showIncidents([...incidents, ...archive.filter(({ at }) => at < incidents.at(-1)?.at)]));
 }
 
 async function refresh() {
@@ -319,13 +369,13 @@ async function refresh() {
     if (token) {
       const seen = await ask("snapshot");
       [answeredAt, failure] = [performance.now(), ""];
-      show(seen);
-      showIncidents(await withOlder(seen.incidents));
+      steadily(() => show(seen));
+      await showPast(seen);
     }
   } catch (error) {
     if (used === token) failure = error.name === "TimeoutError" ? " " : error.message;
   }
-  showAge();
+  steadily(showAge);
   clearTimeout(timer);
   if (token) timer = setTimeout(refresh, 1000);
 }
@@ -357,10 +407,21 @@ byId("control").onsubmit = (event) => {
   act([{ action: byId("action").value, target: byId("target").value, seconds }]);
 };
 byId("action").onchange = () => latest && showControls(latest);
-document.querySelector("main").addEventListener("click", ({ target }) => {
-  if (target.matches("button[data-key]")) act(JSON.parse(target.dataset.key));
+document.querySelector("main").addEventListener("click", (event) => {
+  if (event.target === disarmed && event.detail) {
+    event.preventDefault();
+    disarm();
+    steadily(() => say("That button had only just come under the pointer, so nothing was done."));
+    result = { after: latest.at };
+  } else if (event.target.matches("button[data-key]")) act(JSON.parse(event.target.dataset.key));
 });
+for (const type of ["pointermove", "pointerdown"]) {
+  addEventListener(type, ({ x, y }) => {
+    pointer = { x, y };
+    if (underPointer() !== disarmed) disarm();
+  });
+}
 addEventListener("hashchange", start);
 document.addEventListener("visibilitychange", refresh);
-setInterval(showAge, 500);
+setInterval(() => steadily(showAge), 500);
 start();

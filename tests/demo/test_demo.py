@@ -65,6 +65,11 @@ def test_a_bad_url_gets_a_plain_error(capsys, url, message):
     assert "hunter2" not in error
 
 
+def test_serve_names_its_outages(capsys):
+    assert main(["demo", "--serve", "flood"]) == 1
+    assert "There are: avalanche, tenant, lock." in capsys.readouterr().err
+
+
 def test_a_missing_extra_names_its_install_command(capsys, monkeypatch):
     monkeypatch.delattr("dbguard._demo.replay")
     monkeypatch.delitem(sys.modules, "dbguard._demo.replay")

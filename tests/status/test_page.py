@@ -11,8 +11,8 @@ from playwright.async_api import async_playwright, expect
 
 from tests.conftest import need
 from tests.servers import Chromium, PostgreSQL, find
-from tests.troubled_app import TOKEN, create_tables
-from tests.troubles import INNOCENT, TENANT, TROUBLES, Fleet
+from tests.troubled_app import TOKEN, VIEW_TOKEN, create_tables
+from tests.troubles import INNOCENT, SIGNED, TENANT, TROUBLES, Fleet
 
 pytestmark = pytest.mark.server
 LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 667}
@@ -74,13 +74,16 @@ async def test_the_first_screen_answers_and_a_caller_is_shut_out(database, redis
             await refreshed(page)
             assert await page.evaluate("`${getSelection()}`") == selected != ""
 
+            await expect(page.locator("#details")).to_contain_text("Nothing needs doing")
+            await expect(page).to_have_title("One heavy caller, contained · dbguard")
             await page.click("#remedy button")
             await expect(page.locator("#result")).to_contain_text("on every route for 15 min")
             await expect(page.locator("#incidents")).to_contain_text("In force: degrade --caller")
             asked = []
             page.on("request", lambda request: asked.append(request.url.rpartition("/")[2]))
             await refreshed(page)
-            assert set(asked) == {"snapshot"}
+            assert asked.count("snapshot") > asked.count("incidents")
+            await page.mouse.move(0, 0)
             await page.click("#controls button")
             await expect(page.locator("#controls li")).to_have_count(0)
 
@@ -102,8 +105,41 @@ async def test_a_lock_is_ended_and_a_critical_route_is_not_degraded_at_one_click
             await page.click("#yes")
             await expect(page.locator("#result")).to_contain_text("was ended")
             await expect(page.locator("#incidents")).to_contain_text("was ended")
+            await expect(page.locator("main button:has-text('End')")).to_have_count(0)
             background = await page.evaluate("getComputedStyle(document.body).backgroundColor")
             assert int(background[4:].partition(",")[0]) < 128
+
+
+async def test_a_button_that_comes_under_the_pointer_takes_no_click(database):
+    with Fleet(database, "asyncpg", 1) as fleet:
+        async with browser_page(viewport=LAPTOP) as page:
+            address = f"{fleet.addresses[0]}/status"
+
+            async def control(action, target, seconds=None):
+                body = {"action": action, "target": target, "seconds": seconds}
+                await page.request.post(f"{address}/controls", data=body, headers=SIGNED)
+
+            await control("degrade", "GET /lists/1")
+            await page.goto(f"{address}/#token={TOKEN}")
+            await page.hover("#remedy button")
+            await control("degrade", "GET /lists/0"), await control("restore", "GET /lists/1")
+            await expect(page.locator("#remedy button")).to_have_text("Restore GET /lists/0")
+            await page.mouse.down(), await page.mouse.up()
+            await expect(page.locator("#result")).to_contain_text("nothing was done")
+            await expect(page.locator("#controls li")).to_have_count(1)
+            await page.click("#remedy button")
+            await expect(page.locator("#result")).to_contain_text("no longer degraded")
+
+            await refreshed(page)
+            await control("mode", "observe", 3)  # The message above is about other controls.
+            await expect(page.locator("#result")).to_be_empty(timeout=10_000)
+            await expect(page.locator("#would")).to_contain_text("No incident has been recorded")
+            await control("mode", "off")
+            await expect(page.locator("#sentence")).to_contain_text("measures nothing")
+
+            await page.goto(f"{address}/#token={VIEW_TOKEN}")
+            await expect(page.locator("#only-view")).to_be_visible()
+            await expect(page.locator("main button:visible")).to_have_count(0)
 
 
 async def test_tokens_and_an_app_that_stops_answering(database):

@@ -92,6 +92,20 @@ async def test_data_and_actions_need_the_token(shop, header):
     )
 
 
+async def test_the_view_token_can_only_look(shop):
+    for view_token in (f" {TOKEN}", "two words"):
+        with pytest.raises(ValueError, match="view_token must"):
+            shop.guard.status_app(token=TOKEN, view_token=view_token)
+    headers, action = {"authorization": "Bearer look"}, {"action": "mode", "target": "off"}
+    async with client(shop.guard.status_app(token=TOKEN, view_token="look")) as http:
+        answers = [
+            await http.get(x, headers=headers) for x in ("/snapshot", "/incidents", "/report")
+        ]
+        answers.append(await http.post("/controls", json=action, headers=headers))
+    assert [answer.status_code for answer in answers] == [200, 200, 200, 403]
+    assert shop.guard.snapshot().mode == "enforce"
+
+
 async def test_the_page_holds_no_data_and_loads_nothing(shop):
     page = await shop.get("/status/")
     assert "default-src 'none'" in page.headers["content-security-policy"]
@@ -267,6 +281,16 @@ class TestCommands:
         prose = re.sub(r"(`+).*?\1(?!`)", "", output)
         assert (prose.count("<") == prose.count("\\<") > 0, "\x1b" in output) == (True, False)
         assert (await run("incidents", "1999"))[0] == 1
+
+    async def test_report(self, run, overloaded, shop):
+        assert "No incident has been recorded in observe" in (await run("report"))[1]
+        async with overloaded():
+            shop.get = client(shop.app, raise_app_exceptions=False).get
+            shop.guard.controls.set_mode("observe")
+            while not json.loads((await run("report", "--json"))[1])["changes"]:
+                await asyncio.sleep(0.1)
+        status, output = await run("report")
+        assert (status, f"GET /{MARKUP}" in output, "are estimates" in output) == (0, True, True)
 
     async def test_failures(self, run, address):
         for arguments, message in [
