@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dbguard._admission.hold import LATE, RECENT
+from dbguard._admission.hold import LATE, NOTICEABLE, RECENT
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._monitoring import advice
 from dbguard._monitoring.causes import Database, Finding, Rank, of_job
@@ -80,15 +80,17 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
 def _findings(reports: Sequence[Report], setting: Setting, now: float) -> Iterator[Finding]:
     """Yield every cause that may be true. The last one always is."""
     lag, worker = max((each.lag, each.worker) for each in reports)
-    if busy := TURNS_PER_HOLD * lag > LATE:
-        sentence = (
-            f"The app's own process is the bottleneck, not the database: in {worker}, each step "
-            f"of a request waits {duration(lag)} for its turn."
-        )
-        yield Finding(Rank.PROCESS, Diagnosis("busy-process", sentence, worker.partition("@")[0]))
     loads = [load for each in reports for load in each.loads]
+    sentence = (
+        f"The app's own process is the bottleneck, not the database: in {worker}, each step of a "
+        f"request waits {duration(lag)} for its turn."
+    )
+    # A delay that is no trouble in itself can still explain why connections are held for long.
+    least = NOTICEABLE if any(load.recent for load in loads) else LATE
+    found = Diagnosis("busy-process", sentence, worker.partition("@")[0])
+    yield Finding(Rank.PROCESS, found, TURNS_PER_HOLD * lag, least)
     for name in dict.fromkeys(load.engine for load in loads):
-        yield from Database(name, reports).findings(busy=busy)
+        yield from Database(name, reports).findings(busy=TURNS_PER_HOLD * lag > LATE)
     # The queue that a lock or an outage leaves behind is not the fault of the routes in it.
     own = reports[0].verdict
     if own and own.kind in _PASSED and now - own.seen_at < PASSES and any(x.recent for x in loads):

@@ -288,7 +288,7 @@ class TestCommands:
             shop.get = client(shop.app, raise_app_exceptions=False).get
             shop.guard.controls.set_mode("observe")
             while not json.loads((await run("report", "--json"))[1])["changes"]:
-                await asyncio.sleep(0.1)
+                await shop.get("/feed"), await asyncio.sleep(0.1)
         status, output = await run("report")
         assert (status, f"GET /{MARKUP}" in output, "are estimates" in output) == (0, True, True)
 
