@@ -58,14 +58,19 @@ class Census:
         if (count := self._count) is not None:
             if not any(slot.stage == "running" for slot in count.slots):
                 self._count = None
-                # A hold that has ended meanwhile would be counted twice.
-                self._conclude(count, min(count.used, used), room, now)
+                # A hold that has ended meanwhile would be counted twice, and one beyond the room
+                # may only have been queueing in the pooler.
+                self._conclude(count, min(count.used, used, room), room, now)
             return
         short = wanted and room <= used + wanted and room < budget
         self._asked = bool(short) and COUNTING not in notes and now >= self._due
         if self._asked:
             turn = {COUNTING: self._store.worker.encode()}
             self._store.post(self._board, turn, ENDS_WITHIN, replace=False)
+
+    def hold_off(self, now: float) -> None:
+        """A lane has just turned slow. Others may be about to, and to take the free places."""
+        self._due = max(self._due, now + ENDS_WITHIN)
 
     def begin(self, notes: dict[str, Field], used: int, now: float) -> None:
         """Start to count, if this worker has got the turn."""
@@ -76,12 +81,12 @@ class Census:
             count.slots = self._pings.count_sessions(min(width, WIDEST), count.sessions)
             self._count = count if count.slots else None
 
-    def _conclude(self, count: _Count, used: int, room: float, now: float) -> None:
+    def _conclude(self, count: _Count, used: int, room: int, now: float) -> None:
         found, full = room, len(count.sessions) < len(count.slots)
         places = used + len(count.sessions)
         if now - count.began < ENDS_WITHIN and full:
             # The room may shrink, and it grows by two places at most.
-            found = min(max(1, places - _left(places)), max(room, used) + 2)
+            found = min(max(1, places - _left(places)), room + 2)
         elif now - count.began < ENDS_WITHIN:
             # A worker with few free connections cannot prove that many places are free.
             found = max(room, places - min(_left(places), max(2, len(count.slots) - 1)))
@@ -94,7 +99,7 @@ class Census:
         )
 
 
-def room_in(notes: dict[str, Field]) -> float:
+def room_in(notes: dict[str, Field]) -> int:
     return int(notes[ROOM].value) if ROOM in notes else 1
 
 

@@ -24,6 +24,7 @@ NEWS = "demand"
 """The kind of the record that makes calm workers look at their boards."""
 WORKER, SLOW_LANE = "worker ", "slow "
 """The prefixes of the fields that hold a worker's demand, and that say a lane has turned slow."""
+IDLE = Demand(0, 0, math.inf, math.inf)
 
 
 class Board(NamedTuple):
@@ -93,7 +94,9 @@ class Fleet:
         news, self._news = self._news, store.received[NEWS]
         involved = running or self._posted or gate.delayed or self._notes
         involved = involved or min(own, self._lowest) < math.inf
-        urgent = wanted or slow or self._census.is_counting or news != self._news
+        # The others deal out whatever this worker has not said that it is using.
+        outdated = self.budget < math.inf and running != (self._posted or IDLE).running
+        urgent = wanted or slow or outdated or self._census.is_counting or news != self._news
         if not (urgent or (involved and now - self._asked_at > PERIOD)):
             return
         self._since = min(self._since, now + store.offset) if wanted else math.inf
@@ -109,11 +112,11 @@ class Fleet:
 
     def leave(self) -> None:
         if self.has_joined:
-            self._post(Demand(0, 0, math.inf, math.inf), 0)
+            self._post(IDLE, 0)
             self.after_fork()
 
     def _post(self, demand: Demand, now: float) -> None:
-        posted = demand if demand.running or demand.wanted or demand.budget < math.inf else None
+        posted = None if demand == IDLE else demand
         if posted != self._posted or (posted and now - self._posted_at > PERIOD):
             self._posted, self._posted_at = posted, now
             field = {WORKER + self._store.worker: posted.encode() if posted else None}
@@ -127,6 +130,8 @@ class Fleet:
             if fields is None or self._store.away:
                 return self._go_alone()
             demands = {k: Demand.decode(x.value) for k, x in fields.items() if k.startswith(WORKER)}
+            if any(name.startswith(SLOW_LANE) for name in fields.keys() - self._notes.keys()):
+                self._census.hold_off(self._admission.clock())
             self._notes = {name: each for name, each in fields.items() if name not in demands}
             self._lowest = min((each.budget for each in demands.values()), default=math.inf)
             self._quick_holds = {k: n for k, n in self._quick_holds.copy().items() if k in fields}
