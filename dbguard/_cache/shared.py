@@ -62,7 +62,7 @@ class SharedEntries:
     async def read(self, place: Place, parker: Parker) -> Copy | None:
         """The entry, fresh or stale, unless it has been invalidated."""
         store = self._store
-        reply = store.get(f"entry:{place.id}", *_keys_of(place.tags))
+        reply = store.get(f"entry:{place.id}", *(place.tags and _keys_of(place.tags)))
         value, *tokens = await reply.result(parker) or [None]
         place.seen = value[:COMPARED] if value else b""
         if not value or (header := _HEADER.match(value)) is None:
@@ -74,7 +74,7 @@ class SharedEntries:
             # No token is ever used again, so one that matches now has matched all along.
             inherited = re.findall(f".{{{_TAG_LENGTH}}}", value[start:end].decode("latin-1"))
             tokens = await store.get(*_keys_of((*place.tags, *inherited))).result(parker) or [None]
-        if stamp != _stamp_of(tokens, store.generation):
+        if stamp != (_stamp_of(tokens, store.generation) if tokens else b"0"):
             return None
         # An entry by another version of the code is stale. One for another type or for another
         # reader of the database is ignored. Older entries name no reader, or no version at all.

@@ -29,7 +29,8 @@ class Reply(Generic[T]):
 
     def end(self, value: T | None = None) -> None:
         self.value, self.ended = value, True
-        self._follow_up()
+        if self._steps:
+            self._follow_up()
         self._done.set()
 
     def then(self, step: Callable[[T | None], object]) -> Self:
@@ -44,17 +45,22 @@ class Reply(Generic[T]):
         return run_blocking(self.result(ThreadParker()))
 
     async def result(self, parker: Parker) -> T | None:
+        if not self.ended:
+            self.hurry(parker)
+        if self._done.is_set:
+            return self.value
         # A parker may also be woken on other business, so a wake-up is no time-out.
         deadline = monotonic() + LONGEST_WAIT
         while not self._done.is_set and (left := deadline - monotonic()) > 0:
             await self._done.wait(parker, left)
         return self.value
 
+    def hurry(self, parker: Parker) -> None:
+        """Somebody is about to wait for this."""
+
     def _follow_up(self) -> None:
-        if not self._steps:
-            return
         try:
-            step = self._steps.popleft()
+            step = (self._steps or deque()).popleft()
         except IndexError:  # `then` and `end` came at once, and the other has taken it.
             return
         try:

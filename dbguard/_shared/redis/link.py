@@ -37,13 +37,11 @@ class Command(Reply[T]):
     __slots__ = ("_link", "arguments", "parse")
 
     def __init__(self, link: "Link", parse: Callable[[Any], T], arguments: tuple[Any, ...]) -> None:
-        super().__init__()
+        Reply.__init__(self)
         self._link, self.parse, self.arguments = link, parse, arguments
 
-    async def result(self, parker: Parker) -> T | None:
-        if not self.ended:
-            self._link.hurry(self, parker)
-        return await super().result(parker)
+    def hurry(self, parker: Parker) -> None:
+        self._link.hurry(self, parker)
 
 
 class Link:
@@ -107,7 +105,7 @@ class Link:
             try:
                 if self._connection and len(self._queue) == 1 and self._queue[0] is command:
                     with contextlib.suppress(Exception):  # The connection's thread reports it.
-                        self._send_batch(self._connection)
+                        self._send_batch(self._connection, [self._queue.popleft()])
                     return
             finally:
                 self._sending.release()
@@ -144,7 +142,7 @@ class Link:
         was_away, self.away, self._failure = self.away, False, None
         with self._sending:
             self._upkeep()
-            self._send_batch(connection)
+            self._send_queued(connection)
             self._connection = connection
         if was_away:
             self._on_change("closed", "")
@@ -158,14 +156,17 @@ class Link:
                 if monotonic() >= due and not closing:
                     self._upkeep()
                     due = monotonic() + HEARTBEAT_EVERY
-                self._send_batch(connection)
+                self._send_queued(connection)
             if not self._queue:
                 if closing:
                     return
                 run_blocking(self._wakeup.park(max(0.0, due - monotonic())))
 
-    def _send_batch(self, connection: Any) -> None:
-        batch = [self._queue.popleft() for _ in range(min(len(self._queue), LARGEST_BATCH))]
+    def _send_queued(self, connection: Any) -> None:
+        size = min(len(self._queue), LARGEST_BATCH)
+        self._send_batch(connection, [self._queue.popleft() for _ in range(size)])
+
+    def _send_batch(self, connection: Any, batch: list[Command[Any]]) -> None:
         if not batch:
             return
         try:
