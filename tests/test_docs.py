@@ -102,7 +102,7 @@ async def test_the_five_lines(examples, run, sync_engine):
 
 @checks("docs/deploying.md")
 async def test_the_probe_passes_in_an_overload_and_fails_once_leaks_fill_the_pool(examples, run):
-    main, done, leaked = run(*examples), asyncio.Event(), []
+    main, done, leaked = run(*examples[1:]), asyncio.Event(), []
 
     async def slow():
         with main.engine.connect():
@@ -246,10 +246,9 @@ def test_testing(examples, run):
         test()
 
 
-@checks("docs/redis.md")
+@checks("docs/deploying.md")
 async def test_the_shop_serves_while_its_redis_is_down(examples, run):
-    [line] = examples
-    line = line.replace(":6379", f":{free_port()}")  # Not a Redis that may be running here.
+    line = examples[0].replace(":6379", f":{free_port()}")  # Not a Redis that may be running here.
     main = run(SHOP.replace("guard = Guard(engine)\n", line))
     async with serving(main.app) as http:
         assert degraded(await http.get("/sales")) == (None, {"orders": 0})

@@ -353,7 +353,7 @@ async def test_a_cluster_carries_on_when_the_node_that_was_given_fails(pair):
 
 
 def documented_user(server, *more):
-    manual = (Path(__file__).parents[2] / "docs/redis.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
     rule = re.search(r"^ACL SETUSER .*?(?=```)", manual, re.MULTILINE | re.DOTALL)[0]
     server.execute(*rule.split(), *more)
     return f"redis://dbguard:PASSWORD@127.0.0.1:{server.port}"
@@ -362,7 +362,7 @@ def documented_user(server, *more):
 def test_the_manual_lists_every_command_of_the_scripts():
     root = Path(__file__).parents[2]
     scripts = "".join(path.read_text() for path in root.glob("dbguard/_shared/redis/*.lua"))
-    listed = re.findall(r"\+(\w+)", (root / "docs/redis.md").read_text())
+    listed = re.findall(r"\+(\w+)", (root / "docs/deploying.md").read_text())
     assert set(re.findall(r"call\('(\w+)'", scripts)) <= set(map(str.upper, listed))
 
 
