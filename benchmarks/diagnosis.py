@@ -6,7 +6,6 @@ Each seed draws one case, and the seeds take the faults and the healthy loads in
 """
 
 import argparse
-import asyncio
 import contextlib
 import itertools
 import json
@@ -14,15 +13,15 @@ import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from types import SimpleNamespace
+from dataclasses import replace
 
-import aiohttp
+import httpx
 import uvloop
 from starlette.middleware import Middleware
 
-from benchmarks import ordinary, ordinary_app
+from benchmarks import clients, ordinary_app
 from benchmarks.arena import Arena
-from benchmarks.generator import FAULT_AT, FAULTS, LOADS, ORDERS, Request, healthy, outage
+from benchmarks.generator import FAULT_AT, FAULTS, LOADS, healthy, outage
 from benchmarks.report import publish
 from dbguard._demo.server import serve
 from tests.monitoring.simulation import NAMED_WITHIN, Enforced, Observed, judge
@@ -105,42 +104,26 @@ def create_app():
     return app
 
 
-async def play(addresses, case, database, speed):
-    """Requests and readings go to each worker in turn, as from a load balancer."""
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        turns, readings = itertools.cycle(addresses), []
+def play(addresses, case, database, speed):
+    """Readings go to each worker in turn, as from a load balancer."""
+    times, readings = [number / 2 for number in range(2, int(2 * UNTIL))], []
 
-        def request(method, path, **options):
-            return session.request(method, next(turns) + path, **options)
+    def read():
+        address = addresses[len(readings) % len(addresses)]
+        found = http.get(f"{address}/status/snapshot").json()["diagnosis"]
+        readings.append((times[len(readings)], found["kind"], found["culprit"]))
 
-        balancer = SimpleNamespace(request=request)
-        for route, _ in itertools.product(range(ORDERS + 1), addresses):
-            await ordinary.Clients(balancer, speed).attempt(Request(0, route, "first", 1))
-        clients = ordinary.Clients(balancer, speed)
-
-        async def read(at):
-            await clients.until(at)
-            async with request("GET", "/status/snapshot", headers=SIGNED) as answer:
-                found = (await answer.json())["diagnosis"]
-            readings.append((at, found["kind"], found["culprit"]))
-
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(UNTIL + 0.5), asyncio.TaskGroup() as tasks:
-                for number in range(2, int(2 * UNTIL)):
-                    tasks.create_task(read(number / 2))
-                for lock in case.locks:
-                    tasks.create_task(clients.lock(lock, database))
-                for each in case.requests:
-                    await clients.until(each.due)
-                    tasks.create_task(clients.send(each))
-    return sorted(readings)
+    case = replace(case, events=[(at, "read") for at in times], ends=UNTIL)
+    with httpx.Client(headers=SIGNED, trust_env=False) as http:
+        uvloop.run(clients.play(addresses, case, database, speed, {"read": read}))
+    return readings
 
 
 def real(turns, options):
     found = defaultdict(Counter)
     with Arena(options.database) as arena:
         ordinary_app.create_tables(arena.database)
-        speed = ordinary.turns_per_second(arena.database)
+        speed = clients.turns_per_second(arena.database)
         for (name, seed), mode in itertools.product(turns, options.mode):
             case, style = draw(name, seed, (10, 10)), options.style or ("async", "sync")[seed % 2]
             pool = [each // options.workers for each in case.pool]
@@ -153,7 +136,7 @@ def real(turns, options):
                     workers.enter_context(serve("benchmarks.diagnosis:create_app", given))[0]
                     for _ in range(options.workers)
                 ]
-                readings = uvloop.run(play(addresses, case, arena.database, speed))
+                readings = play(addresses, case, arena.database, speed)
             arena.clear()
             found[name, mode] += (counts := marks(case, readings))
             print(name, seed, style, mode, dict(counts), file=sys.stderr)
