@@ -27,7 +27,7 @@ ADVICE = {
     "degraded": "Lift that when you can.",
 }
 CONTAINED = "Nothing needs doing now, since all other requests are being served."
-OBSERVING = "It only observes, and holds nothing back. `dbguard mode enforce` lets it act."
+OBSERVING = "It only observes, and holds nothing back. In enforce mode it would act."
 
 
 def remedy(action: str, target: str) -> Remedy:

@@ -244,7 +244,7 @@ class Database:
         if kind == "field":
             return self._hot(work, "one URL, or one value of a field")
         if kind == "caller":
-            sentence = f"Caller {name} {self._holds(work)}, in {listed(work.lanes)}."
+            sentence = f"Caller {name} {self._holds(work)}. It uses {listed(work.lanes)}."
             found = _located(Diagnosis("caller", sentence, name), work)
             found.remedies = [advice.remedy("degrade-caller", name)]
             return Finding(Rank.KEY, found, lanes=[])
@@ -296,7 +296,7 @@ class Database:
         holds = f"holds {work.held} of {counted(self._capacity, 'connection')}"
         if work.held:
             holds += f", for up to {duration(work.longest)} each"
-        return holds + f", and would take {work.demand:.0f}" * (work.demand > work.held + 2)
+        return holds + ", and asks for more" * (work.demand > work.held + 2)
 
     def _doing(self, finding: Finding) -> str:
         said = []

@@ -69,6 +69,8 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
         found.advice = found.advice or advice.ADVICE.get(found.kind, "")
     if best.rank < Rank.DEGRADED and setting.mode == "observe":
         found.doing = advice.OBSERVING
+        if any(each.action.startswith("degrade") for each in found.remedies):  # It would not apply.
+            found.remedies = [advice.remedy("mode", "enforce")]
     elif best.lanes is not None and _is_contained(reports, best.lanes, verdict):
         found.contained = True
         later = "" if found.kind == "caller" else f" To mend the cause: {found.advice}"

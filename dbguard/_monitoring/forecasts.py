@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from heapq import nlargest
 from operator import itemgetter
@@ -46,8 +46,11 @@ class Forecasts:
         """Each route's usual time, and the seconds for which it has been watched."""
         self._read_at = self._pressed_at = self._prompt_at = -math.inf
 
-    def read(self, gate: Gate, now: float, *, refusing: bool) -> Load:
-        """`refusing` says that the gate or a cache has just turned work away."""
+    def read(self, gate: Gate, now: float, loading: Mapping[str, int], *, refusing: bool) -> Load:
+        """`refusing` says that the gate or a cache has just turned work away.
+
+        `loading` has the keys that each cached lane wants, since few of those come to the gate.
+        """
         every = list(gate.demand.arrivals)
         span = min(SPAN, max(now - every[0].asked, NOTICEABLE)) if len(every) == BATCH else SPAN
         arrivals = [h for h in every if h.asked >= now - span and h.lane.spec is not PING]
@@ -75,7 +78,8 @@ class Forecasts:
         for hold in running:
             work = works[subjects[hold]]
             work.held, work.longest = work.held + 1, max(work.longest, now - hold.started)
-            work.demand = max(work.demand, work.held * work.slow)
+            wanted = loading.get(hold.lane.spec.name, 0) * _cost(gate, hold) / SPAN
+            work.demand = max(work.demand, work.held, wanted) if work.slow else work.demand
         self._average(works, [(subjects[h], x, now - h.started) for h, x in doings.items()], now)
 
         leaked = sum(doing.activity == "leak" for doing in doings.values())

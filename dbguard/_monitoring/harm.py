@@ -46,9 +46,9 @@ class Harm:
         counts, stuck = Counter[Item](), 0
         hindered = [gate.hindered.popleft() for _ in range(len(gate.hindered))]
         for hold in dict.fromkeys((*hindered, *list(gate.running), *list(gate.waiting))):
-            lane, waited = hold.lane, min(hold.started, hold.ended, now) - hold.asked
-            if hold.counted and not (lane.critical or hold.refusal):
+            if hold.counted and not (hold.lane.critical or hold.refusal):
                 continue
+            lane, waited = hold.lane, min(hold.started, hold.ended, now) - hold.asked
             slow = hold.stage == "running" and hold.overdue and hold.executing
             slow = slow and now - hold.started > gate.forecast.routes[lane].usual + LASTING
             found: list[What] = []

@@ -136,10 +136,9 @@ def estimate(records: Sequence[Record]) -> Estimate:
     if not observed:
         return Estimate("No incident has been recorded in observe mode.", [])
     held_back, refused, cancelled, late = (sum(getattr(x, n) for x in changes) for n in _COUNTS)
-    lasted = duration(sum(record.until - record.at for record in observed))
     return Estimate(
         f"Since {moment(observed[0].at)}, dbguard has only observed "
-        f"{counted(len(observed), 'incident')}, for {lasted} in all. Meanwhile "
+        f"{counted(len(observed), 'incident')}. Meanwhile "
         f"{counted(late, 'innocent request')} waited over {duration(LATE)} for a connection. In "
         f"enforce mode it would have held back about {counted(held_back, 'request')}, refused "
         f"{refused} and cancelled {cancelled}. These three are estimates, since acting would have "

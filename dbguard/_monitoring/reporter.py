@@ -78,7 +78,7 @@ class Reporter:
             forecasts, blockers = self._readers[engine]
             own.critical.late += self.harm.count_holds(gate, forecasts.subject, now)
             refusing = self.harm.is_refusing(gate, now) or not shedding.isdisjoint(gate.lanes)
-            own.loads.append(load := forecasts.read(gate, now, refusing=refusing))
+            own.loads.append(load := forecasts.read(gate, now, own.loading, refusing=refusing))
             blockers.follow(engine.inside, load, now)
             _add_health(engine, load, now)
             # Lag rises and falls while its writer is held back, so it counts for a while.

@@ -11,7 +11,7 @@ const KINDS = {
 };
 const VERBS = {
   degrade: "Degrade", "degrade-caller": "Degrade caller", pause: "Pause", cancel: "End session",
-  restore: "Restore", "restore-caller": "Restore caller",
+  restore: "Restore", "restore-caller": "Restore caller", mode: "Switch to",
 };
 const UNDO = { degrade: "restore", "degrade --caller": "restore-caller", pause: "resume", mode: "mode" };
 const LASTING = ["degrade", "degrade-caller", "pause", "mode"];

@@ -41,7 +41,7 @@ class Enforced(Guarded):
         self.at(self.now + READ_EVERY, self._read)
         self._harm.count_holds(self.gate, self._forecasts.subject, self.now)
         refusing = self._harm.is_refusing(self.gate, self.now)
-        load = self._forecasts.read(self.gate, self.now, refusing=refusing)
+        load = self._forecasts.read(self.gate, self.now, {}, refusing=refusing)
         self._blockers.follow(self._inside, load, self.now)
         self.counts += self._harm.take()
         report = Report("worker", [load], self._verdict)

@@ -44,6 +44,7 @@ async def test_observe_names_the_caller_and_reports_what_enforce_would_change(si
     site.get = client(site.app, raise_app_exceptions=False).get
     found = (await play(site, 6, INNOCENT, (12, "/search", HEAVY)))[-1].diagnosis
     assert (found.kind, found.contained, "only observes" in found.doing) == ("caller", False, True)
+    assert [each.command for each in found.remedies] == ["dbguard mode enforce"]
     report = await ask(site.guard, "/report")
     rows = {row["caller"]: row for row in report["changes"]}
     assert rows[found.culprit]["held_back"] > 20 > rows[found.culprit]["late"]
