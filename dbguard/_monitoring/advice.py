@@ -23,7 +23,7 @@ ADVICE = {
     "saturated": "No control helps. Stop the other load, or see to the server.",
     "traffic": "Enlarge the pool, or cache the busiest routes.",
     "lag": "Make the writer a job or a background lane, which dbguard holds back, or slow it down.",
-    "read-only": "Point the app's address at the new primary, or make this server writable.",
+    "read-only": "If this lasts, point the app's address at the new primary.",
     "degraded": "Lift that when you can.",
 }
 CONTAINED = "Nothing needs doing now, since all other requests are being served."

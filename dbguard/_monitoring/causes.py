@@ -9,7 +9,7 @@ from dbguard._admission.hold import LASTING, LATE
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._monitoring import advice
-from dbguard._monitoring.forecasts import SLOWED, SPAN
+from dbguard._monitoring.forecasts import QUEUE, SLOWED, SPAN
 from dbguard._monitoring.report import Report, Subject, Work
 from dbguard._monitoring.snapshot import Blocker, Diagnosis, Kind, Remedy
 from dbguard._monitoring.words import counted, duration, listed
@@ -96,18 +96,17 @@ class Database:
             found.doing = "Protected routes give their stale copy or fallback."
             yield Finding(Rank.UNREACHABLE, found)
         if any(load.read_only for load in loads):
-            found = Diagnosis(
-                "read-only", f"{self._title} is read-only, so writes fail.", self._name
-            )
+            sentence = f"{self._title} has just refused a write, since it was read-only."
+            found = Diagnosis("read-only", sentence, self._name)
             found.doing = "It replaces the connections, in case the address leads elsewhere by now."
             yield Finding(Rank.READ_ONLY, found)
         yield from self._lags()
         troubled = busy or any(load.recent or load.full for load in loads)
-        found_ = list(self._blockers(troubled=troubled))
+        findings = [*self._blockers(troubled=troubled), *self._other_program()]
         if troubled:
             passing = not (busy or any(load.pressed or load.full for load in loads))
-            found_ += [replace(x, passing=passing) for x in (*self._server(), *self._culprits())]
-        for finding in found_:
+            findings += [replace(x, passing=passing) for x in (*self._server(), *self._culprits())]
+        for finding in findings:
             finding.diagnosis.doing = self._doing(finding)
             if inside and inside.hidden and finding.diagnosis.kind in ("lock", "saturated"):
                 said = finding.diagnosis.advice or advice.ADVICE[finding.diagnosis.kind]
@@ -187,8 +186,8 @@ class Database:
         return replace(found, remedies=[advice.remedy("cancel", str(blocker.session))])
 
     def _server(self) -> Iterator[Finding]:
-        """Blame the server if it is full, loaded by another program, or slow as a whole."""
-        loads, inside, title = self._loads, self._seen.inside, self._title
+        """Blame the server if it is full, or slow as a whole."""
+        loads, title = self._loads, self._title
         pressed = [load for load in loads if load.pressed]
         if any(load.full for load in loads) or any(x.capacity < x.size for x in pressed):
             sentence = (
@@ -197,22 +196,28 @@ class Database:
             )
             yield Finding(Rank.SERVER_FULL, Diagnosis("saturated", sentence, self._name))
         slowdown = max(load.slowdown for load in loads)
-        if not (slowdown >= SLOWED or any(load.delayed or load.stalled for load in loads)):
-            return
-        if inside and inside.others_active > 1:
-            named = [name for x in inside.programs if (name := x.application or x.user)]
-            sentence = (
-                f"{title} is loaded by {listed(named) or 'another program'}, which keeps "
-                f"{counted(inside.others_active, 'session')} busy."
-            )
-            found = Diagnosis("saturated", sentence, next(iter(named), self._name))
-            own = sum(work.held for work in self._works if work.slow)
-            yield Finding(Rank.OTHER_PROGRAM, found, inside.others_active / max(1, own), 1)
-        if pressed:
+        if pressed and (slowdown >= SLOWED or any(x.delayed or x.stalled for x in loads)):
             how = f"most routes take {slowdown:.1f} times as long as usual"
             how = how if slowdown >= SLOWED else "even quick statements are late"
             found = Diagnosis("saturated", f"{title} is slow as a whole: {how}.", self._name)
             yield Finding(Rank.SERVER_SLOW, found)
+
+    def _other_program(self) -> Iterator[Finding]:
+        """Blame another program if it outweighs the app, whose statements have become slow."""
+        slow = [work for work in self._works if work.slow and work.doing.activity == "sql"]
+        suffers = any(work.raised for work in slow) or any(load.delayed for load in self._loads)
+        if (inside := self._seen.inside) is None or not suffers:
+            return
+        # Long statements under the app's role that no worker can have sent are another program's.
+        sent = sum(min(load.capacity, load.demand) for load in self._loads)
+        others = inside.others_active + max(0, inside.own_slow - sent)
+        named = [name for each in inside.programs if (name := each.application or each.user)]
+        sentence = (
+            f"{self._title} is loaded by {listed(named) or 'another program'}, which keeps "
+            f"{counted(others, 'session')} busy."
+        )
+        found = Diagnosis("saturated", sentence, next(iter(named), self._name))
+        yield Finding(Rank.OTHER_PROGRAM, found, others, max(QUEUE, sum(x.held for x in slow)))
 
     def _culprits(self) -> Iterator[Finding]:
         """Blame the caller, field, statement or route whose slow work asks for the most."""

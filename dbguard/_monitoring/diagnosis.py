@@ -59,7 +59,7 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
     if own and own.kind in _FILLS and any(load.stuck for each in reports for load in each.loads):
         # While nothing gets through, all routes look slow, and nothing new is learned about them.
         findings = [x for x in findings if x.rank < Rank.STATEMENT or x.answer in standing]
-        sentence = f"{own.culprit} filled the pool, and hardly any request has got through since."
+        sentence = f"{own.culprit} filled a pool, and no quick request has got through it since."
         findings.append(Finding(Rank.STUCK, Diagnosis(own.kind, sentence, own.culprit)))
     best = min(findings, key=order)
     found = replace(best.diagnosis, workers=len(reports))
