@@ -1,5 +1,6 @@
 """Follows the root of a lock queue from one look into the server to the next."""
 
+from dbguard._admission.hold import RECENT
 from dbguard._monitoring.report import Load
 from dbguard._monitoring.snapshot import Inside
 
@@ -10,9 +11,16 @@ class Blockers:
         self._root: tuple[int | None, str | None] | None = None
         self._since = self._until = 0.0
         self._takes_turns = False
+        self._running: dict[int, float] = {}
 
-    def follow(self, inside: Inside | None, load: Load, now: float) -> None:
-        """Add to `load` what the server said last. The same answer may be given many times."""
+    def follow(self, inside: Inside | None, load: Load, running: int, now: float) -> None:
+        """Add to `load` what the server said last. The same answer may be given many times.
+
+        `running` is how many of this worker's statements have run for long by now.
+        """
+        self._running = {n: at for n, at in self._running.items() if now - at < RECENT}
+        self._running[running] = now
+        load.long_statements = max(self._running)
         if inside is not self._last:
             first = inside.blockers[0] if inside and inside.blockers else None
             root = None if first is None else (first.session, first.transaction)

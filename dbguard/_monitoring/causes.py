@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dbguard._admission.hold import LASTING, LATE
+from dbguard._admission.hold import FAR, LASTING, LATE
 from dbguard._core.lag import TURNS_PER_HOLD
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._monitoring import advice
@@ -205,11 +205,13 @@ class Database:
     def _other_program(self) -> Iterator[Finding]:
         """Blame another program if it outweighs the app, whose statements have become slow."""
         slow = [work for work in self._works if work.slow and work.doing.activity == "sql"]
-        suffers = any(work.raised for work in slow) or any(load.delayed for load in self._loads)
+        suffers = any(work.raised and work.held > 1 for work in slow) or any(
+            x.delayed or x.slowdown > (SLOWED if x.recent else FAR) for x in self._loads
+        )
         if (inside := self._seen.inside) is None or not suffers:
             return
         # Long statements under the app's role that no worker can have sent are another program's.
-        sent = sum(min(load.capacity, load.demand) for load in self._loads)
+        sent = sum(load.long_statements for load in self._loads)
         others = inside.others_active + max(0, inside.own_slow - sent)
         named = [name for each in inside.programs if (name := each.application or each.user)]
         sentence = (

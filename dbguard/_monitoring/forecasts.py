@@ -99,7 +99,7 @@ class Forecasts:
             recent=now - self._pressed_at < SPAN,
             slowdown=slowdown,
             stalled=stalled and len(victims) > 1,
-            stuck=bool(gate.waiting) and now - forecast.answered > LASTING,
+            stuck=pressed and bool(gate.waiting) and now - forecast.answered > LASTING,
             delayed=gate.delayed,
         )
 

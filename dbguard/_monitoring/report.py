@@ -84,6 +84,8 @@ class Load:
     """Seconds for which the first of its blockers has been seen in one transaction."""
     takes_turns: bool = False
     """Another transaction was in that blocker's place just before."""
+    long_statements: int = 0
+    """The most that this worker has had running while the server's answer may have been made."""
     sessions: dict[int, tuple[str, str | None]] = field(default_factory=dict)
     """The server's sessions that this worker has held for long, each with its lane and line."""
 

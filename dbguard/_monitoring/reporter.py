@@ -79,7 +79,8 @@ class Reporter:
             own.critical.late += self.harm.count_holds(gate, forecasts.subject, now)
             refusing = self.harm.is_refusing(gate, now) or not shedding.isdisjoint(gate.lanes)
             own.loads.append(load := forecasts.read(gate, now, own.loading, refusing=refusing))
-            blockers.follow(engine.inside, load, now)
+            long = sum(bool(x.running) and now - x.began > SLOW for x in engine.admission.permits())
+            blockers.follow(engine.inside, load, long, now)
             _add_health(engine, load, now)
             # Lag rises and falls while its writer is held back, so it counts for a while.
             if (lag := engine.lag) and (lag.waiting or (lag.seconds or 0) > lag.max_lag):

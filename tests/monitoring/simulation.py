@@ -42,7 +42,7 @@ class Enforced(Guarded):
         self._harm.count_holds(self.gate, self._forecasts.subject, self.now)
         refusing = self._harm.is_refusing(self.gate, self.now)
         load = self._forecasts.read(self.gate, self.now, {}, refusing=refusing)
-        self._blockers.follow(self._inside, load, self.now)
+        self._blockers.follow(self._inside, load, 0, self.now)
         self.counts += self._harm.take()
         report = Report("worker", [load], self._verdict)
         found, self._verdict = diagnose([report], Setting(self.mode), self.now)

@@ -35,6 +35,13 @@ def test_workers_agree_on_one_of_two_equal_culprits_and_keep_to_it(rounds):
     assert len(named) == 1
 
 
+def test_long_statements_that_no_worker_has_sent_are_another_programs():
+    seen = replace(load(page=12), inside=Inside([], 20, 0, [], "", own_slow=20), delayed=True)
+    for sent, kind in ((2, "saturated"), (18, "slow-sql")):
+        reports = [Report("one", [replace(seen, long_statements=sent)])]
+        assert diagnose(reports, Setting(), 0)[0].kind == kind
+
+
 def test_a_lock_says_what_the_role_cannot_see_and_its_queue_is_no_culprit():
     blocker = Blocker(None, "", "", None, None, "stock", None, 9, 2.0, False, 9)
     inside = Inside([blocker], 9, 0, [], "Switch track_activities on.")
