@@ -22,8 +22,8 @@ def restart(_, case):
 
 
 def full_pooler(app, case):
-    """Six workers share a PgBouncer that is as large as one of their pools."""
-    case.workers, case.pooler = 6, sum(case.pool)
+    """Six workers share a PgBouncer that is a little larger than one of their pools."""
+    case.workers, case.pooler = 6, sum(case.pool) + 2
     routes = app.pick(3, writing=False)
     generator.slow_routes(app, case, routes, 30, lambda: {"sql": app.about(2.0)})
     generator.allow_two_seconds(case)
@@ -74,8 +74,14 @@ def large_burst(chance):
     return Case("", (80, 0), [app.request(1, 0, sql=0.2) for _ in range(2000)])
 
 
-LOADS = by_name(nested, longer_trips, large_burst)
+def pooled(chance):
+    """Six workers use 60% of their PgBouncer's connections."""
+    return Case("", (10, 0), App(chance, 7.2).traffic(12), workers=6, pooler=12)
+
+
+LOADS = by_name(pooled, nested, longer_trips, large_burst)
 
 
 def healthy(seed, name):
-    return replace(LOADS[name](random.Random(seed)), name=name)
+    case = LOADS[name](random.Random(seed))
+    return replace(case, name=name, requests=sorted(case.requests, key=lambda each: each.due))
