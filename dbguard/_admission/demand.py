@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import accumulate
 
 from dbguard._admission.forecast import Forecast
@@ -34,8 +34,8 @@ class Demand:
         """How many connections all arriving work would keep busy."""
         self.critical = 0.0
         """How many critical holds arrive in a second."""
-        self.presumes: Callable[[Lane], bool | None] | None = None
-        """Says whether a lane is costly, whatever this worker has seen. None means no opinion."""
+        self.wary = False
+        """Slow work could fill a pooler, so an untried lane that can yield counts as costly."""
         self._forecast = forecast
         self._growth = self._excess = 0.0
         self._greedy: set[Hashable] = set()
@@ -51,8 +51,8 @@ class Demand:
         price = max(hold.seconds, route.at_worst)
         if culprit is None and lane in self.cancelled and forecast.is_mixed(lane):
             price = route.usual  # It is cheap as long as its slow requests get cancelled.
-        if culprit is None and self.presumes and (presumed := self.presumes(lane)) is not None:
-            price = max(price, LASTING) if presumed else min(price, LATE)
+        if self.wary and lane.yields and lane.held and not route.count:
+            price = max(price, LASTING)
         greedy = culprit in self._greedy or (hold.caller in self._greedy and not lane.critical)
         hold.price = price = max(price / FAIR**2, 2 * LATE) if greedy else price
         hold.costly = costly = price > LATE

@@ -41,6 +41,8 @@ class Gate(Room):
         self.observing = False
         self.share = math.inf
         """How many connections the fleet lets this worker's costly work hold."""
+        self.pooler_share = math.inf
+        """The same behind a pooler, for work that can yield."""
         self.others = 0
         """How many connections costly work holds in other workers."""
         self.lag = 0.0
@@ -79,6 +81,7 @@ class Gate(Room):
             and self.breaker.closed
             and not (self.waiting or self.silent or lane.overruns)
             and self.share == math.inf
+            and not (lane.yields and self.pooler_share < math.inf)
         ):
             # This is `force` inlined for speed, because it runs on every calm request.
             hold.stage, hold.started, running[hold] = "running", hold.asked, None
@@ -338,7 +341,8 @@ class Gate(Room):
             self._identify(hold)
             self.demand.appraise(hold)
         if hold.costly and not (hold.nested or hold.lane.critical):
-            budget = min(self.budget, self.share)
+            in_pooler = self.pooler_share if hold.lane.yields else math.inf
+            budget = min(self.budget, self.share, in_pooler)
             if budget < math.inf and self.costly[0] >= budget:
                 return False
         return self.admits(hold, now)

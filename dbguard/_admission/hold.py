@@ -40,6 +40,8 @@ class Lane:
     """The most connections that the user lets the lane hold."""
     critical: bool = field(init=False)
     background: bool = field(init=False)
+    yields: bool = field(init=False)
+    """It is protected or in the background, so its work may be held back as a precaution."""
     nests: bool = False
     """One of its requests has needed two connections at once."""
     held: int = 0
@@ -58,6 +60,7 @@ class Lane:
         self.limit = self.spec.limit or math.inf
         self.critical = self.spec.tier is Tier.CRITICAL
         self.background = self.spec.tier is Tier.BACKGROUND
+        self.yields = self.background or self.spec.tier is Tier.PROTECTED
 
 
 class Line(NamedTuple):

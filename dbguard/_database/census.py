@@ -68,10 +68,6 @@ class Census:
             turn = {COUNTING: self._store.worker.encode()}
             self._store.post(self._board, turn, ENDS_WITHIN, replace=False)
 
-    def hold_off(self, now: float) -> None:
-        """A lane has just turned slow. Others may be about to, and to take the free places."""
-        self._due = max(self._due, now + ENDS_WITHIN)
-
     def begin(self, notes: dict[str, Field], used: int, now: float) -> None:
         """Start to count, if this worker has got the turn."""
         asked, self._asked = self._asked, False

@@ -1,19 +1,14 @@
 """Shares the budget for costly work among the workers that use one database."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.forecast import far_above
-from dbguard._admission.hold import Lane
-from dbguard._core.policy import SLOW
 from dbguard._database.census import Census, room_in
 from dbguard._database.links import Links
 from dbguard._database.pings import Pings
 from dbguard._database.quota import Demand, quota
-from dbguard._monitoring.health import Health
 from dbguard._shared.store import Field, Store
 
 LASTS = 3.0
@@ -22,8 +17,8 @@ PERIOD = 0.2
 """Seconds between looks at the board, unless this worker is waiting for a place."""
 NEWS = "demand"
 """The kind of the record that makes calm workers look at their boards."""
-WORKER, SLOW_LANE = "worker ", "slow "
-"""The prefixes of the fields that hold a worker's demand, and that say a lane has turned slow."""
+WORKER = "worker "
+"""The prefix of the fields that hold the workers' demands."""
 IDLE = Demand(0, 0, math.inf, math.inf)
 
 
@@ -37,13 +32,15 @@ class Board(NamedTuple):
 class Fleet:
     """Posts the gate's demand and its own budget, and gives it its part of the lowest budget.
 
+    Behind a pooler, work that was declared able to wait also gets a part of the pooler's room.
+    Other work does not: while a pooler queues, all work looks costly, and holding all of it back
+    would turn a short delay into an outage.
+
     Nothing here waits for the store. Its answer is used when it comes.
     """
 
-    def __init__(
-        self, admission: Admission, links: Links, pings: Pings, health: Health, board: Board
-    ) -> None:
-        self._admission, self._links, self._pings, self._health = admission, links, pings, health
+    def __init__(self, admission: Admission, links: Links, pings: Pings, board: Board) -> None:
+        self._admission, self._links, self._pings = admission, links, pings
         self._store, self._board = board
         self.after_fork()
 
@@ -51,16 +48,12 @@ class Fleet:
         self._notes: dict[str, Field] = {}
         """The board's fields, but for the demands."""
         self._lowest = self._since = math.inf
-        self._quick_holds: dict[str, int] = {}
-        """For each lane that is noted as slow, how many quick holds it had before that."""
         self._news = -1  # So that its first step looks at the board.
         self._asked_at = self._posted_at = -math.inf
         self._unanswered = False
         self._posted: Demand | None = None
         self._census = Census(self._admission, self._pings, self._store, self._board)
-        gate = self._admission.gate
-        gate.share, gate.others = self.budget, 0
-        gate.demand.presumes = self._is_presumed_costly if self.pooled else None
+        self._go_alone()
 
     @property
     def pooled(self) -> bool:
@@ -70,7 +63,11 @@ class Fleet:
     @property
     def budget(self) -> float:
         """How many connections costly work may hold in the whole fleet."""
-        return min(self._lowest, room_in(self._notes) if self.pooled else math.inf)
+        return min(self._lowest, self._room)
+
+    @property
+    def _room(self) -> float:
+        return room_in(self._notes) if self.pooled else math.inf
 
     @property
     def has_joined(self) -> bool:
@@ -86,24 +83,22 @@ class Fleet:
         own = gate.budget
         if not admission.flags.enforcing:
             running, waiting, own = 0, 0, math.inf
-        gate.demand.presumes = self._is_presumed_costly if self.pooled else None
-        if self.budget == math.inf:
-            gate.share, waiting = math.inf, 0
-        wanted, slow = min(waiting, gate.size), list(self._slow_lanes(now))
+        gate.demand.wary = self.pooled
+        if not self.pooled:
+            gate.pooler_share = math.inf
+        wanted = min(waiting, gate.size) if self.budget < math.inf else 0
         store.catch_up()
         news, self._news = self._news, store.received[NEWS]
         involved = running or self._posted or gate.delayed or self._notes
         involved = involved or min(own, self._lowest) < math.inf
         # The others deal out whatever this worker has not said that it is using.
         outdated = self.budget < math.inf and running != (self._posted or IDLE).running
-        urgent = wanted or slow or outdated or self._census.is_counting or news != self._news
+        urgent = wanted or outdated or self._census.is_counting or news != self._news
         if not (urgent or (involved and now - self._asked_at > PERIOD)):
             return
         self._since = min(self._since, now + store.offset) if wanted else math.inf
         self._post(Demand(running, wanted, self._since, own), now)
-        if slow:
-            store.post(self._board, dict.fromkeys(slow, b""), LASTS)
-        if own < self._lowest or not self._notes.keys() >= set(slow):
+        if own < self._lowest:
             store.append(NEWS, "")
         if self._links.pooled:
             self._census.post(self._notes, self._lowest, running + gate.others, wanted, now)
@@ -130,14 +125,12 @@ class Fleet:
             if fields is None or self._store.away:
                 return self._go_alone()
             demands = {k: Demand.decode(x.value) for k, x in fields.items() if k.startswith(WORKER)}
-            if any(name.startswith(SLOW_LANE) for name in fields.keys() - self._notes.keys()):
-                self._census.hold_off(self._admission.clock())
             self._notes = {name: each for name, each in fields.items() if name not in demands}
             self._lowest = min((each.budget for each in demands.values()), default=math.inf)
-            self._quick_holds = {k: n for k, n in self._quick_holds.copy().items() if k in fields}
             gate.others = sum(each.running for name, each in demands.items() if name != worker)
-            gate.share = quota(self.budget, demands, worker)
-            if gate.share > running:
+            gate.share = quota(self._lowest, demands, worker)
+            gate.pooler_share = quota(self._room, demands, worker)
+            if min(gate.share, gate.pooler_share) > running:
                 self._since = math.inf
             self._census.begin(self._notes, running + gate.others, self._admission.clock())
         finally:
@@ -147,31 +140,4 @@ class Fleet:
         """Without the store, each worker goes by its own judgement."""
         gate = self._admission.gate
         self._notes, self._lowest, gate.share, gate.others = {}, math.inf, math.inf, 0
-
-    def _slow_lanes(self, now: float) -> Iterator[str]:
-        """Tell the others of slow lanes. If each had to try them, that would fill a pooler."""
-        for permit in self._admission.permits() if self._links.pooled else ():
-            lane, usual = permit.lane, self._admission.gate.forecast.routes[permit.lane].usual
-            note = self._notes.get(name := SLOW_LANE + lane.spec.name)
-            if (
-                (note is None or note.left < LASTS / 2)
-                and self._health.has_overtaken(permit, now)
-                and now - permit.since > min(far_above(usual), self._admission.slow_after(now))
-                and permit.slot.culprit is None
-                and not lane.critical
-            ):
-                yield name
-
-    def _is_presumed_costly(self, lane: Lane) -> bool | None:
-        """What the fleet says of a lane behind a pooler, or None to leave it to the forecast."""
-        quick, ended = lane.holds.within(SLOW), sum(lane.holds.counts)
-        if lane.critical:
-            return None
-        if (name := SLOW_LANE + lane.spec.name) in self._notes:
-            # A quick hold since the note came shows that only some of its requests are slow.
-            return self._quick_holds.setdefault(name, quick) == quick or None
-        if not ended:
-            return lane.held > 0 or None
-        # When other lanes have filled the pooler, a quick lane looks slow just from waiting there.
-        others_slow = any(name.startswith(SLOW_LANE) for name in self._notes)
-        return False if others_slow and lane.spec.sheddable and quick > ended / 2 else None
+        gate.pooler_share, gate.demand.wary = self._room, self.pooled

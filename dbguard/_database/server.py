@@ -77,7 +77,7 @@ class Server:
         # A route keeps its gate for good. So nothing that the gate holds may keep the engine alive.
         cancels, pings = weakref.proxy(self.cancels), weakref.proxy(self.pings)
         admission.start_cancel = lambda permit: cancels.start(permit)
-        self.fleet = Fleet(admission, links, pings, health, board) if self.watched else None
+        self.fleet = Fleet(admission, links, pings, board) if self.watched else None
         self.replicas: list[Any] = []
         """A `Replica` for each replica of this engine, or the one for this engine itself."""
         self._reset()
