@@ -202,7 +202,9 @@ class Forecasts:
         return (
             _sure(gate, unusual, span, now) > gate.capacity / 4
             or len(taken) > gate.capacity / 2
-            or (min(gate.budget, gate.share) < math.inf and len(waiting) >= QUEUE)
+            or (
+                min(gate.budget, gate.share, gate.pooler_share) < math.inf and len(waiting) >= QUEUE
+            )
         )
 
 
