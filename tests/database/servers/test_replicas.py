@@ -191,6 +191,36 @@ async def test_a_row_from_before_an_invalidation_is_never_stored(shop, pair, wha
 
 
 @only_postgresql
+async def test_nor_is_it_shared_by_another_worker(pair, store, new_guard, sync_engine):
+    def worker():
+        primary, replica = (sync_engine(url=each.url()) for each in pair)
+        (guard := new_guard(name="shop", **store)).attach(replica, replica_of=primary)
+
+        @guard.cached(600, tags="prices")
+        def price() -> int:
+            loads.append(1)
+            with replica.connect() as connection:
+                return read(connection)
+
+        return guard, price
+
+    loads, ((writer, own_price), (_, price)) = [], (worker(), worker())
+    pair[0].execute("UPDATE prices SET n = 0")
+    await until(lambda: has_replayed(pair[1], 0))
+    await until(lambda: (loads.clear(), price(), loads) == (None, 0, []))
+    pair[1].replay(False)
+    try:
+        pair[0].execute("UPDATE prices SET n = 1")
+        await writer.ainvalidate("prices")
+        loads.clear()
+        await until(lambda: price() == 0 and len(loads) >= 3)
+    finally:
+        pair[1].replay(True)
+    await until(lambda: has_replayed(pair[1], 1))
+    assert (price(), own_price()) == (1, 1)
+
+
+@only_postgresql
 async def test_nor_by_a_worker_that_has_started_since(shop, pair):
     @shop.app.get("/page")
     @shop.guard.protect(cache=Public(600, tags="prices"))
