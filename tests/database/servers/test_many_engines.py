@@ -10,11 +10,13 @@ import sqlalchemy as sa
 from prometheus_client import generate_latest
 
 from dbguard._database.server import Server
+from tests.database.servers.test_deadlines import route
 from tests.drivers import ASYNC, POSTGRESQL, DriverShop
 from tests.support import ONE, gate_of, held, hooks, until, waiting
 
 pytestmark = pytest.mark.server
 on_psycopg = pytest.mark.parametrize("driver", ["psycopg"])
+NAP = "SELECT 'real' FROM pg_sleep(0.4)"
 
 
 @pytest.fixture
@@ -88,7 +90,7 @@ async def test_an_engine_that_has_gone_leaves_nothing(new_guard, registry, serve
     guard.attach_all()
     engine = sa.create_engine(server.url(), connect_args={"application_name": table})
     shop = DriverShop(engine, guard, registry)
-    shop.page("SELECT pg_sleep(0.4)")
+    route(shop, "/page", lambda connection: connection.scalar(sa.text(NAP)))
     assert await shop.read() == "real"
     assert b'engine="postgres"' in generate_latest(registry)
     gate = weakref.ref(gate_of(engine))
