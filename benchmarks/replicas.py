@@ -118,7 +118,9 @@ def engines():
         for turn in range(2):
             while made:
                 made.pop().dispose()
-            gc.collect()
+            for _ in range(3):  # dbguard's threads may be looking at some of them just now.
+                time.sleep(1)
+                gc.collect()
             kept, made = tracemalloc.get_traced_memory()[0], [] if turn else use(guard)
         samples = [x for family in registry.collect() for x in family.samples]
         yield "Series left", sum("engine" in each.labels for each in samples)

@@ -324,11 +324,15 @@ class Hooks:
         began, asked = admission.clock(), slot.asked
         try:
             while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
-                self.health.full_at = now = admission.clock()
+                now, others = (
+                    admission.clock(),
+                    full_server.rivals(self, self._services.all(), error),
+                )
                 if not admission.flags.enforcing or now > asked + gate.pool_timeout:
+                    self.health.full_at = now
                     break
-                others = full_server.rivals(self, self._services.all(), error)
                 if not full_server.give_up_idle(self, others, now):
+                    self.health.full_at = now  # Until now, it has been no trouble to anyone.
                     open_ = (
                         sum(not x.idle for x in admission.slots()) - 1 + self.server.links.idle()
                     )

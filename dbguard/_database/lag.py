@@ -11,7 +11,7 @@ from typing import NamedTuple
 Position = dict[str, int]
 """For each stream of changes, how many bytes or transactions of it there have been."""
 
-MOST_MARKS = 500
+MOST_MARKS = 100
 """Beyond this many readings that are yet to be replayed, every other one is dropped."""
 GIVES_UP_AFTER = 30.0
 """Seconds without progress after which waiting is taken to be of no use. Also the longest wait."""
@@ -31,6 +31,8 @@ class Mark(NamedTuple):
     """The same, less any record at its end that is incomplete, and so cannot be replayed yet."""
     sent_by: float
     """All that was committed before this time lies within `sent`."""
+    begun: int = 0
+    """`Progress.begun` at that time."""
 
 
 class Progress:
@@ -43,9 +45,12 @@ class Progress:
         self.unrelated = False
         """The two have no stream in common, so the one does not replicate from the other."""
         self._marks: list[Mark] = []
-        self._replayed: deque[tuple[float, Position]] = deque()
-        """The replica's readings of the last `max_lag` seconds."""
-        self._seconds, self._backed_up = 0.0, False
+        self.begun = 0
+        """How many transactions this worker's background writers have begun."""
+        self._replayed: Position | None = None
+        self._done = deque([(-math.inf, 0)])
+        """How many of those had been replayed, at each reading of the last `max_lag` seconds."""
+        self._seconds = 0.0
         self._marked_at = self._read_at = self._moved_at = -math.inf
 
     def of_primary(self, mark: Mark) -> None:
@@ -56,12 +61,9 @@ class Progress:
         self._review()
 
     def of_replica(self, at: float, position: Position) -> None:
-        readings, self._read_at = self._replayed, at
-        if not readings or position != readings[-1][1]:
+        if position != self._replayed:
             self._moved_at = at
-        readings.append((at, position))
-        while len(readings) > 1 and readings[1][0] <= at - self.max_lag:
-            readings.popleft()
+        self._replayed, self._read_at = position, at
         self._review()
 
     def seconds(self, now: float) -> float | None:
@@ -76,16 +78,19 @@ class Progress:
         """Whether lag is above `max_lag`, or what has been written already will take it there.
 
         A writer that is five times as fast as the replica has five times `max_lag` of work waiting
-        by the time that lag shows `max_lag`. So lag alone would stop it too late.
+        by the time that lag shows `max_lag`. So lag alone would stop it too late. Work is
+        counted in the writers' own transactions, since those of requests are far smaller.
         """
         if (seconds := self.seconds(now)) is None or self.is_stuck():
             return False
-        return seconds > self.max_lag or (self._backed_up and seconds > self.max_lag / 10)
+        earlier, done = self._done[0][1], self._done[-1][1]
+        backed_up = self.begun - done > done - earlier
+        return seconds > self.max_lag or (backed_up and seconds > self.max_lag / 10)
 
     def _review(self) -> None:
-        if not (self._replayed and self._marks):
+        if (replayed := self._replayed) is None or not self._marks:
             return
-        at, replayed = self._replayed[-1]
+        at, done, now = self._read_at, self._done, max(self._read_at, self._marked_at)
         sent, ahead = self._marks[-1].sent, []
         self.unrelated = bool(sent and replayed) and sent.keys().isdisjoint(replayed)
         for mark in self._marks:
@@ -95,12 +100,12 @@ class Progress:
                 self.replayed_until = max(self.replayed_until, mark.sent_by)
             else:
                 ahead.append(mark)
-        oldest = next((mark.at for mark in ahead if _beyond(mark.whole, replayed)), at)
-        backlog = _beyond(ahead[-1].whole, replayed) if ahead else 0
-        self._marks = ahead or self._marks[-1:]
-        self._seconds = max(0.0, at - oldest)
-        self._backed_up = backlog > _beyond(replayed, self._replayed[0][1])
+        oldest = next((mark.at for mark in ahead if _beyond(mark.whole, replayed)), math.inf)
+        done.append((now, max([done[-1][1], *(x.begun for x in self._marks if x.at < oldest)])))
+        while len(done) > 2 and done[1][0] <= now - self.max_lag:
+            done.popleft()
+        self._marks, self._seconds = ahead or self._marks[-1:], max(0.0, at - oldest)
 
 
-def _beyond(position: Position, other: Position) -> int:
-    return sum(max(0, count - other.get(stream, 0)) for stream, count in position.items())
+def _beyond(position: Position, other: Position) -> bool:
+    return any(count > other.get(stream, 0) for stream, count in position.items())

@@ -24,7 +24,7 @@ EVERY = 0.25
 SOONEST = 0.02
 """The fewest seconds between readings. While it writes, there are 20 for each `max_lag`."""
 FIRST_WITHIN = 0.5
-"""Seconds for which a load waits for the first readings, without which it could not be stored."""
+"""Seconds for which a load or a writer waits for the first readings."""
 
 
 class Replica:
@@ -68,9 +68,17 @@ class Replica:
         )
 
     async def wait(self, request: RequestContext, parker: Parker) -> None:
-        began = now = self._written_at = self._clock()
-        while self.progress.is_behind(now) and now - began < GIVES_UP_AFTER:
-            self._waited_at[request.lane.name] = self._written_at = now
+        progress, began = self.progress, (now := self._clock())
+        # A fast writer would get far ahead before the next of the usual readings, or the first.
+        if begins := now - self._written_at > FORGETS_AFTER:
+            self._due = now
+            self._supervisor.plan(self)
+        while now - began < GIVES_UP_AFTER:
+            self._written_at, unread = now, progress.seconds(now) is None and not self._problems
+            if progress.is_behind(now):
+                self._waited_at[request.lane.name] = now
+            elif not (begins and unread and now - began < FIRST_WITHIN):
+                return
             if not self._flags.enforcing or self not in self.primary.server.replicas:
                 return
             self.primary.server.wake()  # The waiter may be all that uses either engine.
@@ -108,9 +116,10 @@ class Replica:
     def _read(self, hooks: "Hooks", side: SideConnection) -> None:
         database, side.stays = hooks.server.database, True
         try:
-            side.open()
+            side.open(hooks.engine())
             if hooks is self.primary:
-                note = partial(self.progress.of_primary, database.mark(side, self._clock()))
+                begun, mark = self.progress.begun, database.mark(side, self._clock())
+                note = partial(self.progress.of_primary, mark._replace(begun=begun))
             else:
                 note = partial(self.progress.of_replica, self._clock(), database.replayed(side))
             self._readings.append(note)
@@ -143,6 +152,7 @@ def pace(hooks: "Hooks", request: RequestContext) -> None:
         for replica in hooks.server.replicas.copy():
             if replica.primary is hooks:
                 hooks.server.errands.wait(replica.wait(request, parker))
+                replica.progress.begun += 1
 
 
 def await_readings(hooks: "Hooks", request: RequestContext) -> None:

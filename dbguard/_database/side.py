@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from sqlalchemy.engine import Dialect
+from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.pool import Pool
 from sqlalchemy.util import greenlet_spawn
 
@@ -51,8 +51,13 @@ class SideConnection:
     def is_open(self) -> bool:
         return self._connection is not None
 
-    def open(self) -> None:
+    def open(self, beside: Engine | None = None) -> None:
+        """Give `beside` if this may be the engine's first connection, which sets its dialect up.
+
+        With the same listeners, the two pools wait for each other until that is done.
+        """
         if self._connection is None:
+            self._pool.dispatch = self._pool.dispatch if beside is None else beside.pool.dispatch
             pooled = self._pool.connect()
             self.link = pooled.info.get(KEY) or self._links.add(private.record_of(pooled))
             self._connection, self.sound = pooled.dbapi_connection, True

@@ -11,7 +11,7 @@ from dbguard._database.servers.mysql import _position
 def read(progress, at, written, replayed, sent=None, whole=None):
     sent = written if sent is None else sent
     positions = ({"log": each} for each in (written, sent, sent if whole is None else whole))
-    progress.of_primary(Mark(at, *positions, at - 0.6))
+    progress.of_primary(Mark(at, *positions, at - 0.6, progress.begun))
     progress.of_replica(at, {"log": replayed})
 
 
@@ -38,13 +38,21 @@ def test_what_is_never_sent_or_is_sent_in_part_is_no_lag():
 
 @pytest.mark.parametrize("faster", [1.5, 4, 10])
 def test_a_paced_writer_keeps_lag_low_and_the_replica_busy(faster):
-    progress, history, replayed, worst = Progress(1), [0], 0, 0
-    for step in range(1, 1200):
-        history.append(history[-1] + 100 * faster * (not progress.is_behind(step / 20)))
-        read(progress, step / 20, history[-1], replayed := min(history[-1], replayed + 100))
+    """Each of its transactions takes 5 ms to replay. Those of requests take no time at all."""
+    progress, log, replayed, worst = Progress(1), [], 0, 0
+    for step in range(1, 600):
+        for _ in range(int(10 * faster)):
+            if not progress.is_behind(step / 20):
+                progress.begun += 1
+                log.append(1)
+        log += [0] * 50
+        budget = 10
+        while replayed < len(log) and budget >= log[replayed]:
+            budget, replayed = budget - log[replayed], replayed + 1
+        read(progress, step / 20, len(log), replayed)
         worst = max(worst, progress.seconds(step / 20))
     assert worst < 2
-    assert replayed > 0.9 * 100 * step
+    assert sum(log[:replayed]) > 0.9 * 10 * step
 
 
 def test_nobody_waits_for_a_replica_that_is_stuck_or_silent():

@@ -255,6 +255,22 @@ async def test_nor_through_a_session_that_has_begun_to_read_from_the_replica(sho
     assert await in_request(shop.guard, asyncio.to_thread)(caller) == 1
 
 
+async def test_no_checkout_overtakes_the_set_up_of_a_dialect_by_a_reading(shop, monkeypatch):
+    dialect, steps = hooks(shop.reader.engine).engine().dialect, []
+
+    def initialize(connection, real=dialect.initialize):
+        steps.append("begun")
+        nap = "pg_sleep" if dialect.name == "postgresql" else "SLEEP"
+        connection.exec_driver_sql(f"SELECT {nap}(0.2)")
+        real(connection)
+        steps.append("done")
+
+    monkeypatch.setattr(dialect, "initialize", initialize)
+    await shop.query()
+    await until(lambda: steps)
+    assert await shop.reader.run(lambda _: steps.copy()) == ["begun", "done"]
+
+
 @only_postgresql
 @only_threads
 async def test_a_missing_right_is_named(shop, pair, caplog):
