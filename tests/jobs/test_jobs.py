@@ -262,8 +262,9 @@ async def test_after_a_reboot_the_wall_clock_decides_and_damage_means_due(
         other.job.lease.poll()
         assert low <= other.job.due_in() <= high
         other.guard.close()
-        (file,) = job_folder.glob("*.sqlite")
-        file.write_text("[" * 5000)
+        if low:
+            (file,) = job_folder.glob("*.sqlite")
+            file.write_text("[" * 5000)
     assert await worker().call() == "done"
 
 

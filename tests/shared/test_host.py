@@ -99,14 +99,14 @@ async def test_no_loop_waits_for_a_suspended_worker_and_nothing_old_is_served(wo
         one.guard.controls.restore("/write")
         invalidating = asyncio.create_task(one.guard.ainvalidate("n"))
         await asyncio.sleep(0.1)
-        assert not invalidating.done()
+        assert (one.number(), invalidating.done()) == (2, False)
         await invalidating
-        assert [await feed(other), await feed(other), await feed(worker())] == [2, 2, 3]
+        assert [await feed(other), await feed(other), await feed(worker())] == [3, 3, 4]
         async with client(one) as http:
             assert (await http.post("/write")).status_code == 200
-        assert await feed(other) == 4
+        assert await feed(other) == 5
         one.guard.controls.set_mode("observe")
-    assert await feed(worker()) == 5
+    assert await feed(worker()) == 6
     await until(lambda: one.guard.snapshot() and other.guard.snapshot().mode == "observe")
 
 

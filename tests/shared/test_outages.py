@@ -69,7 +69,8 @@ async def shop(writer, reader):
     for n in range(8):
         left = (await writer.post("/sell")).raise_for_status().json()
         asking = [each.get(f"/function/{n % 2}") for each in (writer, reader) * 3]
-        assert {each.status_code for each in await asyncio.gather(*asking)} == {200}
+        for answer in await asyncio.gather(*asking):
+            assert answer.status_code == 200, (answer.url, answer.headers, answer.text)
         for each in (reader, writer):
             page = (await each.get("/page")).raise_for_status()
             assert (page.json(), page.headers.get("x-dbguard")) == (left, None)

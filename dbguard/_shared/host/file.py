@@ -19,9 +19,9 @@ from dbguard._shared.host import former
 from dbguard._shared.host.folder import boot, folder, try_lock, unlock
 from dbguard._shared.store import RECORDS_KEPT
 
-BELL, ALARM, _BOOT, _OFFSET = range(4)
+BELL, ALARM, _BOOT, _OFFSET, _RUN = range(5)
 """The mapped words. The bell changes with each record, and the alarm when a record is lost."""
-_WORDS = 32
+_WORDS = 40
 """Bytes."""
 
 # Each write is a single statement, so no worker holds the file's lock while it runs Python.
@@ -48,7 +48,7 @@ class File:
 
     def __init__(self, name: str, former_names: Callable[[], list[str]]) -> None:
         self.name, self._former_names = name, former_names
-        self.words: list[int] | memoryview = [0] * 4
+        self.words: list[int] | memoryview = [0] * 5
         self.alone = False
         """No other process was using the file when this one opened it."""
         self.path: Path | None = None
@@ -78,8 +78,8 @@ class File:
             )
             try:
                 new.executescript(_SCHEMA)
-                if self.path is not None and self._alive is None:
-                    self._join(self.path, new)
+                if self.path is not None:
+                    self._begin_run(self.path, new)
             except BaseException:
                 new.close()
                 raise
@@ -130,24 +130,34 @@ class File:
             self.words[_OFFSET], self.words[_BOOT] = round(offset * 1e6), this_boot
         return self.words[_OFFSET] / 1e6
 
-    def _join(self, path: Path, connection: sqlite3.Connection) -> None:
+    def _join(self, path: Path) -> None:
         """Each process holds a shared lock for as long as it lives.
 
-        Whoever can take that lock exclusively is therefore alone, and ends the last run's controls.
+        Whoever can take that lock exclusively is therefore alone, and gives the run a new number.
         """
-        if (first := try_lock(path.with_suffix(".alive"))) is not None:
-            try:
-                connection.execute("DELETE FROM fields WHERE board = 'controls'")
-                if not connection.execute("PRAGMA user_version").fetchone()[0]:
-                    found = former.fields(path.parent, self._former_names())
-                    rows = [(board, name, math.inf, value) for board, name, value in found]
-                    connection.executemany("REPLACE INTO fields VALUES (?, ?, ?, ?)", rows)
-                    connection.execute("PRAGMA user_version = 1")
-            finally:
-                unlock(first)
-        self.alone, self._alive = bool(first), try_lock(path.with_suffix(".alive"), shared=True)
+        if (first := try_lock(path)) is not None:
+            self.words[_RUN], self.alone = _random.randrange(1, 1 << 31), True
+            unlock(first)
+        self._alive = try_lock(path, shared=True)
         if self._alive is None:
             raise BlockingIOError
+
+    def _begin_run(self, path: Path, connection: sqlite3.Connection) -> None:
+        """End the last run's controls, or fill a new file. Several workers may do so at once."""
+        if self._alive is None:
+            self._join(path.with_suffix(".alive"))
+        run, last = self.words[_RUN], connection.execute("PRAGMA user_version").fetchall()[0][0]
+        if last == run:
+            return
+        connection.execute(
+            "DELETE FROM fields WHERE board = 'controls' "
+            "AND (SELECT user_version FROM pragma_user_version) NOT IN (0, ?)",
+            (run,),
+        )
+        for board, name, value in () if last else former.fields(path.parent, self._former_names()):
+            row = (board, name, math.inf, value)
+            connection.execute("INSERT OR IGNORE INTO fields VALUES (?, ?, ?, ?)", row)
+        connection.execute(f"PRAGMA user_version = {run}")
 
 
 def _before_fork() -> None:

@@ -98,6 +98,9 @@ class HostStore(Store):
         return self.file.path is not None
 
     def get(self, *keys: str) -> Reply[list[bytes | None]]:
+        if self._waiting:  # A load is better than a wait, and a waiting write may delete the value.
+            (reply := Reply[list[bytes | None]]()).end()
+            return reply
         return self._run(partial(statements.get, keys, self._now()))
 
     def add(self, keys: Sequence[str], value: bytes, lasts: float) -> Reply[list[bytes]]:
