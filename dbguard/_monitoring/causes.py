@@ -116,29 +116,21 @@ class Database:
     def _lags(self) -> Iterator[Finding]:
         """Blame each worker's main writer. One that is being held back comes first."""
         lags = [load.lag for load in self._loads if load.lag]
-        for lag in lags:
-            writer = None if lag.stuck else next(iter([*lag.waiting, *lag.writers]), None)
-            behind = (
-                f'Replica "{self._name}" is {duration(lag.seconds or 0)} behind "{lag.primary}".'
-            )
-            who = (
-                f"{_as_subject(writer)} writes the most."
-                if writer
-                else "Another program is writing."
-            )
-            found = Diagnosis("lag", f"{behind} {who}", writer or self._name)
+        for lag in [each for each in lags if each.waiting or each.writers] or lags:
+            seconds = lag.seconds or 0
+            behind = f'Replica "{self._name}" is {duration(seconds)} behind "{lag.primary}".'
+            found = Diagnosis("lag", f"{behind} Another program is writing.", self._name)
             if lag.stuck:
-                found.sentence, found.advice = (
-                    f"{behind} It replays nothing.",
-                    "Repair the replica.",
-                )
-            elif lag.waiting:
+                found.sentence = f"{behind} It replays nothing."
+                found.advice = "Repair the replica."
+            elif writers := lag.waiting or lag.writers:
+                found.sentence = f"{behind} {_as_subject(writers[0])} writes the most."
+                found.culprit, found.remedies = writers[0], self._remedies(writers[:1])
+            if held := bool(lag.waiting) and not lag.stuck:
                 found.doing = f"It holds back {listed(lag.waiting)} until the replica catches up."
                 found.advice = "Write less at a time, or give the replica more capacity."
-            found.remedies = self._remedies([writer] if writer else [])
-            held = bool(lag.waiting) and (lag.seconds or 0) < 2 * lag.max_lag
-            if writer or not any(each.writers or each.waiting for each in lags) or lag.stuck:
-                yield Finding(Rank.LAG, found, 1 + held, lanes=lag.waiting if held else None)
+            contained = held and seconds < 2 * lag.max_lag
+            yield Finding(Rank.LAG, found, 1 + held, lanes=lag.waiting if contained else None)
 
     def _remedies(self, lanes: list[str]) -> list[Remedy]:
         known = {lane: x for each in self._reports for lane, x in each.remedies.items()}
@@ -289,15 +281,14 @@ class Database:
         return Finding(Rank.KEY, _located(Diagnosis("hot-spot", sentence, lane), work), lanes=[])
 
     def _traffic(self) -> Diagnosis:
-        sentence = (
-            f"{self._title} gets more work than the pool can do, and no part of it is to blame."
-        )
-        if self._demand < self._capacity / 2:
-            sentence = f"Requests are being refused, but nothing is slow in {self._title} now."
-        elif self._works:
+        sentence = f'Requests are being refused, but nothing is slow in "{self._name}" now.'
+        if self._works and self._demand > self._capacity / 2:
             top = self._works[0]
-            sentence += f" {listed(top.lanes)} asks for the most, and {self._holds(top)}."
-        return Diagnosis("traffic", sentence.replace("in Database", "in database"), self._name)
+            sentence = (
+                f"{self._title} gets more work than the pool can do, and no part of it is to "
+                f"blame. The largest is {listed(top.lanes)}, which {self._holds(top)}."
+            )
+        return Diagnosis("traffic", sentence, self._name)
 
     def _holds(self, work: Work) -> str:
         holds = f"holds {work.held} of {counted(self._capacity, 'connection')}"

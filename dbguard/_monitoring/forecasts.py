@@ -21,7 +21,7 @@ FADES = 0.5
 SLOWED = 1.3
 """At this multiple of their usual time, most routes together count as slowed."""
 BASELINE = 60.0
-"""Seconds over which a route's usual time is averaged. The gate's own follows within a second."""
+"""Seconds over which a route's usual time is averaged. The gate's own follows within a few."""
 MOST_WORKS = 12
 """How many subjects a worker reports for one engine, which keeps its report small."""
 QUEUE = 5

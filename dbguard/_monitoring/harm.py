@@ -70,15 +70,14 @@ class Harm:
         # A statement that passes its deadline is refused too, but not by the gate.
         lanes = [] if gate.observing else list(gate.lanes.values())
         latest = (lane.refused_at for lane in lanes)
-        return now - max(self._refused_at.get(gate, -math.inf), -math.inf, *latest) < LASTING
+        return now - max([self._refused_at.get(gate, -math.inf), *latest]) < LASTING
 
     def _refusal(self, gate: Gate, hold: Hold, reason: str, now: float) -> list[What]:
         lane, cancelled = hold.lane, hold.overdue and reason in ("cancelled", "gone")
-        # In observe mode, a hold that has started was only guessed to be held back for too long.
-        guessed = hold.started < math.inf and not cancelled and lane.held <= lane.limit
-        if (gate.observing and guessed and reason == "timeout" and hold.held_back) or (
-            reason == "gone" and not hold.costly
-        ):
+        if reason == "gone" and not hold.costly:
+            return []
+        # That a hold which has started would have been held back for too long is only a guess.
+        if reason == "timeout" and hold.held_back and lane.held <= lane.limit:
             return []
         self._refused_at[gate] = now
         # Cheap work times out in observe mode only because nothing was held back.

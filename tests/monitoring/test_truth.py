@@ -8,6 +8,7 @@ from typing import Annotated
 
 import pytest
 import sqlalchemy as sa
+from anyio import to_thread
 from fastapi import Depends, Request
 
 from tests.monitoring.test_diagnosis import HEAVY, INNOCENT, play, site
@@ -58,7 +59,7 @@ async def test_observe_sees_an_outage_in_which_requests_wait_for_threads(
 ):
     engine = sync_engine(4, pool_timeout=3, connect_args={"check_same_thread": False})
     shop = Shop(engine, new_guard(engine, mode="observe"), registry)
-    shop.get = client(shop.app, raise_app_exceptions=False).get
+    shop.get, over = client(shop.app, raise_app_exceptions=False).get, False
 
     def connected():
         with engine.connect() as connection:
@@ -66,19 +67,19 @@ async def test_observe_sees_an_outage_in_which_requests_wait_for_threads(
 
     def work(request: Request, connection: Annotated[sa.Connection, Depends(connected)]):
         connection.execute(ONE)
-        time.sleep(float(request.headers.get("x-cost", 0)))
+        time.sleep(0 if over else float(request.headers.get("x-cost", 0)))
 
     shop.app.get("/search")(work), shop.app.get("/orders")(shop.guard.critical()(work))
     await play(shop, 0.5, INNOCENT)
     streams = (20, "/search", {}), (10, "/orders", {}), (20, "/search", HEAVY)
     playing = asyncio.create_task(play(shop, 2.8, *streams))
     await asyncio.sleep(2.7)
-    seen = shop.guard.snapshot()
+    seen, over = shop.guard.snapshot(), True
+    to_thread.current_default_thread_limiter().total_tokens = 500  # That ends the outage.
+    await playing
     assert (seen.diagnosis.kind, seen.engines[0].held) == ("caller", 4)
     assert seen.diagnosis.critical.late > 0
     assert seen.engines[0].waiting > 40  # Starlette has only 40 threads in which to wait.
-    playing.cancel()
-    await asyncio.wait([playing])
 
 
 async def test_a_caller_who_is_shut_out_is_not_said_to_be_the_route(site):
