@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from anyio import to_thread
 from fastapi import Depends, Request
 
+from dbguard import testing
 from tests.monitoring.test_diagnosis import HEAVY, INNOCENT, play, site
 from tests.support import ONE, Shop, client, lifespan, until
 
@@ -181,3 +182,14 @@ async def test_an_incident_that_0_4_0_stored_opens_whole(
         assert found["causes"][0]["diagnosis"]["statement"] == "SELECT nap(?)"
         guard._components.time.ahead += 100 * 86_400
         await asyncio.to_thread(guard._components.monitor.observer.history._tidy)
+
+
+async def test_degrading_in_a_test_affects_only_its_own_guard(site, new_guard, async_engine):
+    other = new_guard(async_engine())
+    await site.get("/search")
+    with testing.degraded(site.guard, "GET /search"):
+        await asyncio.sleep(2)
+        assert (await site.get("/search")).status_code == 503
+        assert (await asyncio.to_thread(other.snapshot, fleet=True)).controls == []
+    site.guard.controls.degrade("GET /search")  # A real control does reach the other.
+    await until(lambda: other.snapshot().controls)
