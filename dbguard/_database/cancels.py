@@ -8,7 +8,6 @@ cancel is acknowledged, and it is closed when it returns to the pool.
 """
 
 import math
-import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -47,8 +46,6 @@ class Cancels:
     def after_fork(self) -> None:
         self.due = math.inf
         """When the next round is. A statement with an earlier deadline must call `expect`."""
-        self.ungated = weakref.WeakValueDictionary[int, Permit]()
-        """Stands in for the gate's list of connections, for a pool that has no gate."""
         self._sending: set[object] = set()
 
     def expect(self, due: float) -> None:
@@ -66,8 +63,8 @@ class Cancels:
 
     def round(self, now: float) -> float:
         self.due = due = math.inf  # Set first, so that a new statement is either seen or asks.
-        from_side, ungated = [], (each() for each in self.ungated.valuerefs())
-        for permit in (*self._admission.permits(), *filter(None, ungated)):
+        from_side = []
+        for permit in self._admission.permits():
             began, statement, cancel = permit.began, permit.statement, permit.cancel
             if statement is None or began != permit.began:
                 continue

@@ -211,8 +211,6 @@ class Hooks:
             try:
                 if run is not None:
                     run.check_connection()
-                if server.replicas:
-                    replicas.await_readings(self, request)
                 connection: Any = connect()
             except BaseException as error:
                 slot, connection = self._retry(connect, request, slot, task_id, error)

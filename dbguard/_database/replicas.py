@@ -10,7 +10,7 @@ from dbguard._admission.permit import Permit
 from dbguard._core.context import RequestContext
 from dbguard._core.log import LogOnce
 from dbguard._core.policy import Tier
-from dbguard._core.waiting import Parker, Signal
+from dbguard._core.waiting import Parker
 from dbguard._database.lag import FORGETS_AFTER, GIVES_UP_AFTER, Progress
 from dbguard._database.side import SideConnection
 from dbguard._database.supervisor import Supervisor
@@ -24,7 +24,7 @@ EVERY = 0.25
 SOONEST = 0.02
 """The fewest seconds between readings. While it writes, there are 20 for each `max_lag`."""
 FIRST_WITHIN = 0.5
-"""Seconds for which a load or a writer waits for the first readings."""
+"""Seconds for which a writer waits for the first readings."""
 
 
 class Replica:
@@ -41,14 +41,13 @@ class Replica:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.progress, self.known = Progress(self._max_lag), Signal()
-        """`known` is set once the first readings are in, or have failed to come."""
+        self.progress = Progress(self._max_lag)
         self._readings: deque[Callable[[], None]] = deque()
         """Each passes a reading to `progress`, which only the rounds may do."""
         self._asking: set[Hooks] = set()
         self._problems: dict[object, str] = {}
         self._waited_at: dict[str, float] = {}
-        self._due = self._written_at = self._began_at = -math.inf
+        self._due = self._written_at = -math.inf
 
     @property
     def lag(self) -> Lag | None:
@@ -93,15 +92,12 @@ class Replica:
             self._readings.popleft()()
         if self not in self.own.server.replicas or not any(x.server.in_use for x in pair):
             return math.inf
-        self._began_at = now if self._began_at < 0 else self._began_at
-        if progress.replayed_until > -math.inf or now - self._began_at > FIRST_WITHIN:
-            self.known.set()
         if progress.unrelated:
             self._fail(self, f'It does not replay the log of "{self.primary.name}".')
         else:
             self._problems.pop(self, None)
         if now >= self._due:
-            hurry = now - self._written_at < FORGETS_AFTER or not self.known.is_set
+            hurry = now - self._written_at < FORGETS_AFTER
             self._due = now + (self._hurried if hurry else EVERY)
             for hooks in self._asking.copy():
                 hooks.server.links.cut_own_calls(now - FORGETS_AFTER)
@@ -153,13 +149,6 @@ def pace(hooks: "Hooks", request: RequestContext) -> None:
             if replica.primary is hooks:
                 hooks.server.errands.wait(replica.wait(request, parker))
                 replica.progress.begun += 1
-
-
-def await_readings(hooks: "Hooks", request: RequestContext) -> None:
-    """What a load reads from a replica can be stored only once its position has been read."""
-    for replica in hooks.server.replicas[:1] if request.tags is not None else ():
-        if replica.own is hooks and not replica.known.is_set and (parker := hooks.parker()):
-            hooks.server.errands.wait(replica.known.wait(parker, FIRST_WITHIN))
 
 
 def note_read(hooks: "Hooks", permit: Permit, request: RequestContext) -> None:

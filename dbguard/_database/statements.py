@@ -11,7 +11,7 @@ from sqlalchemy.engine import Dialect
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.hold import Lane
-from dbguard._admission.permit import Permit, Slot, Statement
+from dbguard._admission.permit import Permit, Statement
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.shape import Shape
@@ -19,7 +19,6 @@ from dbguard._database import drivers, private, sites
 from dbguard._database.cancels import overdue
 from dbguard._database.commits import Commits, abort, aborted
 from dbguard._database.failures import Failures
-from dbguard._database.links import KEY
 from dbguard._database.overrides import override
 from dbguard._database.server import Server
 from dbguard._database.servers.kinds import classify
@@ -179,25 +178,25 @@ class Statements:
     ) -> None:
         """Run a statement under its deadline, if it has one."""
         database, admission = self._database, self._admission
-        if not (request and request.deadline and shape.query and admission.flags.enforcing):
+        if not (
+            permit and request and request.deadline and shape.query and admission.flags.enforcing
+        ):
             if permit is not None and permit.savepoint is not None:
                 database.shield(permit, context, None)
             run((permit, (shape, request, context, math.inf)))
             return
         seconds = request.deadline
-        borrowed = permit is not None and bool(request.holder or permit.owner != request.owner)
-        if permit is None and not database.has_sessions:
-            permit = self._stand_in(context, request)
-        elif permit is not None and (borrowed or permit.savepoint is not None):
+        borrowed = bool(request.holder or permit.owner != request.owner)
+        if borrowed or permit.savepoint is not None:
             database.shield(permit, context, request if borrowed else None)
         statement = shape, request, context, (due := admission.clock() + seconds)
-        if permit is not None and borrowed:
+        if borrowed:
             self._shielded(run, permit, statement)
         else:
             run((permit, statement))
         streams = context.execution_options.get("stream_results")
         lazy = database.works_in_fetches and not context.dialect.is_async
-        if permit is not None and (streams or lazy):
+        if streams or lazy:
             # A stream has one deadline. Any other result may wait for as long as the app likes.
             until = (lambda: due) if streams else (lambda: admission.clock() + seconds)
             fetch = partial(self._fetch, permit, shape, weakref.ref(context), until)
@@ -218,16 +217,6 @@ class Statements:
             raise
         if not shape.plain:  # What it has written must survive a later statement's failure.
             self._database.shield(permit, context, None)
-
-    def _stand_in(self, context: Any, request: RequestContext) -> Permit:
-        """A permit for one statement on a pool with no gate, such as an in-memory database's."""
-        permit, pooled = Permit(), context.root_connection.connection
-        with self._admission.locked() as now:
-            permit.lane, permit.since = self._admission.gate.lane(request.lane), now
-        permit.slot, permit.task_id = Slot(permit.lane, request.owner, now), 0
-        permit.link = pooled.info.get(KEY) or self._server.links.add(private.record_of(pooled))
-        self._cancels.ungated[id(permit)] = permit
-        return permit
 
     def _fetch(
         self,

@@ -168,10 +168,9 @@ async def test_the_apps_progress_handler_stays_under_a_deadline(open_shop, drive
 
 @pytest.mark.real_time
 @pytest.mark.parametrize("driver", ["pysqlite"])
-@pytest.mark.parametrize("pool", [sa.QueuePool, sa.StaticPool])
-async def test_sqlite_is_stopped_as_it_fetches_and_keeps_what_is_in_memory(open_shop, driver, pool):
-    options = {"poolclass": pool, "connect_args": {"check_same_thread": False}}
-    shop = open_shop("sqlite://", size=1 if pool is sa.QueuePool else None, **options)
+async def test_sqlite_is_stopped_as_it_fetches_and_keeps_what_is_in_memory(open_shop, driver):
+    options = {"poolclass": sa.QueuePool, "connect_args": {"check_same_thread": False}}
+    shop = open_shop("sqlite://", size=1, **options)
     await shop.run(lambda c: (c.exec_driver_sql("CREATE TABLE kept (n int)"), c.commit()))
     rows = f"SELECT 1 UNION ALL SELECT 2 UNION ALL SELECT * FROM ({endless(driver)})"
     declare = shop.guard.protect(deadline=0.05, fallback="fallback")

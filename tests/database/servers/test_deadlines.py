@@ -438,12 +438,3 @@ async def test_a_route_recovers_after_its_breaker_has_refused_many(open_shop, ur
         clock.skip(0.6)
         answer = await shop.read()
     assert answer == 1
-
-
-@pytest.mark.parametrize("driver", ["pysqlite"])
-async def test_an_in_memory_database(open_shop, driver):
-    options = {"poolclass": sa.StaticPool, "connect_args": {"check_same_thread": False}}
-    shop = open_shop("sqlite://", size=None, **options)
-    shop.page(endless(driver), deadline=0.02)
-    assert await shop.read() == "fallback"
-    await shop.run(lambda connection: connection.exec_driver_sql(lengthy(driver)).all())
