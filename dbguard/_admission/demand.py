@@ -54,7 +54,11 @@ class Demand:
         if self.wary and lane.yields and lane.held and not route.count:
             price = max(price, LASTING)
         greedy = culprit in self._greedy or (hold.caller in self._greedy and not lane.critical)
-        hold.price = price = max(price / FAIR**2, 2 * LATE) if greedy else price
+        price = max(price / FAIR**2, 2 * LATE) if greedy else price
+        # At the door, a hold stands for its whole request.
+        if not hold.idle and (weight := route.weight(hold)) < 1:
+            price = hold.seconds = weight * hold.seconds
+        hold.price = price
         hold.costly = costly = price > LATE
         hold.singled_out = costly and (greedy or culprit is not None)
         hold.unusual = hold.singled_out or (
@@ -93,7 +97,9 @@ class Demand:
 
     def _follow_queue(self, capacity: float, passed: float, *, queueing: bool) -> None:
         """Clients that wait for their answers fill the pool too, but their queue does not grow."""
-        gained = sum(h.seconds for h in self.joined) - sum(h.seconds for h in self.served)
+        for hold in self.joined:
+            hold.queued = hold.seconds
+        gained = sum(h.queued for h in self.joined) - sum(h.queued for h in self.served)
         short = queueing or len(self.joined) > len(self.served)  # Some may have been refused.
         self.joined, self.served = [], []
         # Growth that comes all at once is a burst, and counts only a little.
@@ -108,7 +114,7 @@ class Demand:
             # That a route is slow is not its callers' fault, and its price holds it back anyway.
             slow = route.cost > min(route.overdue_after, 2 * LATE)
             key = hold.caller if hold.culprit is None else hold.culprit
-            asked[key].append(hold.seconds - route.cost * slow)
+            asked[key].append(max(0, hold.seconds - route.cost * slow))
         total, greedy = sum(map(sum, asked.values())), set()
         for key in sorted(asked, key=lambda key: -sum(asked[key]))[:-1]:
             if total < supply or sum(asked[key]) - math.hypot(*asked[key]) < FAIR * total:

@@ -79,6 +79,13 @@ class Route:
     """When its last such hold began."""
     past: deque[Sample] = field(default_factory=lambda: deque(maxlen=MEMORY))
     ended: float = -math.inf
+    parts: list[float] = field(default_factory=lambda: [0.0] * (SEVERAL + 1))
+    """The recent seconds of its requests' first holds, of their second, third, and later ones."""
+
+    def weight(self, hold: Hold) -> float:
+        """1, or far less for a minor hold, such as a sign-in beside a request's real work."""
+        own, most = self.parts[min(hold.number, SEVERAL)], max(self.parts)
+        return own / most if 0 < own < most / FAR else 1
 
     def is_common(self, key: Hashable) -> bool:
         """Whether most of its quick holds have the key, which therefore explains no slow one."""
@@ -134,6 +141,10 @@ class Forecast:
             if hold.ended - self.answered > LASTING:
                 self.resumed = hold.ended
             self.answered = hold.ended
+        route.parts = [each * (1 - 1 / LONG_MEMORY) for each in route.parts]
+        route.parts[min(hold.number, SEVERAL)] += seconds
+        if route.weight(hold) < 1 and not overdue:
+            return  # It would be as quick if its request were slow.
         for key in hold.marks:
             self._keys[key] = (*self._keys.pop(key, ())[1 - MEMORY :], sample)
         while len(self._keys) > MOST_KEYS:
@@ -163,7 +174,9 @@ class Forecast:
         for hold in holds:
             if not (hold.lane.background and hold.is_for_good(now)):
                 running.append(sample := Sample.of(hold, now, finished=False))
-                if sample.seconds > self.routes[hold.lane].overdue_after:
+                if sample.seconds > (route := self.routes[hold.lane]).overdue_after:
+                    part = min(hold.number, SEVERAL)
+                    route.parts[part] = max(route.parts[part], min(sample.seconds, FOR_GOOD))
                     self.overdue.setdefault(hold.lane, []).append(sample)
                     self._suspect(hold)
         self._refit_keys(running, held_back, now)

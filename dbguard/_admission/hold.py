@@ -77,7 +77,7 @@ class Line(NamedTuple):
 class Hold:
     """One checkout, from the moment that it is asked for until its connection returns.
 
-    The defaults are on the class, so that a calm request sets only three fields. An adapter may
+    The defaults are on the class, so that a calm request sets only a few fields. An adapter may
     subclass this to add its own.
     """
 
@@ -85,6 +85,10 @@ class Hold:
     caller: Hashable = None
     keys: tuple[Hashable, ...] = ()
     """What else may explain its cost: its URL, and the fields of its query and body."""
+    number = 0
+    """How many connections its request has had before."""
+    idle = False
+    """It is at the door, or is kept for a checkout that its request has yet to begin."""
     refusable = False
     """It may be refused before the pool's timeout, as at the door."""
     can_wait = True
@@ -118,6 +122,8 @@ class Hold:
     """The gate only observes, and would otherwise have kept it waiting."""
     seconds = 0.0
     """The forecast of its connection time."""
+    queued = 0.0
+    """The seconds by which it was found to lengthen the queue."""
     price = 0.0
     """What starting it may cost. That is more than the forecast while its route is in doubt."""
     culprit: Hashable = None

@@ -25,8 +25,6 @@ class Slot(Hold):
     parker: Parker | None = None
     permit: "Permit | None" = None
     """The connection that is checked out under it."""
-    idle = False
-    """It is meant for a checkout that its request has yet to begin."""
     used = False
     """It has served a checkout, so the gate can learn from it."""
 

@@ -167,3 +167,36 @@ async def test_a_field_that_all_writes_share_is_not_blamed_for_one_slow_route(
         await asyncio.sleep(0.1)
     assert max((await asyncio.gather(*quick))[60:]) < 0.3
     await asyncio.gather(*slow)
+
+
+@pytest.mark.parametrize("sign_in", ["middleware", "endpoint"])
+async def test_a_quick_checkout_does_not_hide_that_its_request_is_slow(site, clock, sign_in):
+    seconds = {"/slow": 0.03, "/quick": 0.03}
+
+    async def page(request: Request):
+        if sign_in == "endpoint":
+            await site.query()
+        async with site.connect():
+            await asyncio.sleep(seconds[request.url.path])
+        await site.query()
+
+    async def signed_in(request, call_next):
+        await site.query()
+        return await call_next(request)
+
+    async def timed(path):
+        began = clock()
+        await site.post(path)
+        return clock() - began
+
+    site.app.post("/slow")(page), site.app.post("/quick")(page)
+    if sign_in == "middleware":
+        site.app.middleware("http")(signed_in)
+    slow, quick = [], []
+    for number in range(100):
+        seconds["/slow"] = 0.03 if number < 30 else 1.0
+        slow.append(asyncio.create_task(timed("/slow")))
+        quick.append(asyncio.create_task(timed("/quick")))
+        await asyncio.sleep(0.1)
+    assert max((await asyncio.gather(*quick))[60:]) < 0.3
+    await asyncio.gather(*slow)
