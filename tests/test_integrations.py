@@ -60,7 +60,7 @@ async def test_each_query_of_the_dashboard_finds_data_in_the_served_demo(redis_s
         (tmp_path / "errors").open("w") as errors,
         process(*serve, stdout=subprocess.PIPE, stderr=errors) as demo,
     ):
-        lines = "".join(demo.stdout.readline() for _ in range(3))
+        lines = "".join(demo.stdout.readline() for _ in range(4))
         address, token = re.search(r"http://(\S+)/status/#token=(\w+)", lines).groups()
         with Prometheus(address) as prometheus:
 

@@ -81,7 +81,7 @@ class Supervisor:
         """Run the earliest round if it is due. Returns when to look again."""
         while self._asked:
             self._schedule(*self._asked.popleft())
-        if not self._due:
+        if not (self._due and self._heap):  # `_due` may still count a part that is being collected.
             self._heap.clear()
             return math.inf
         if (due := self._heap[0][0]) > (now := self._clock()):

@@ -3,6 +3,7 @@ configure logging and start threads."""
 
 # ruff: noqa: PLC0415
 
+import contextlib
 import logging
 import sys
 import time
@@ -171,11 +172,17 @@ def celery():
 
     from tests.lanes.celery_tasks import flaky
 
+    @contextlib.contextmanager
+    def degraded_in_fleet(name):
+        guard.lane(name, "background")
+        guard.controls.degrade(name)
+        yield
+        guard.controls.restore(name)
+
     assert export.delay("oslo").get(60) == "exported oslo"
     while ("task tasks.export", "background") not in lanes(guard, fleet=True):
         time.sleep(0.05)
-    guard.lane("task tasks.export", "background")
-    with testing.degraded(guard, "task tasks.export"):
+    with degraded_in_fleet("task tasks.export"):
         state = "SUCCESS"
         while state == "SUCCESS":  # Until the control has reached the worker.
             task = export.delay("rome")
@@ -184,8 +191,7 @@ def celery():
         assert state == "RETRY"
     assert task.get(60) == "exported rome"
 
-    guard.lane("task tests.lanes.celery_tasks.flaky", "background")
-    with testing.degraded(guard, "task tests.lanes.celery_tasks.flaky"):
+    with degraded_in_fleet("task tests.lanes.celery_tasks.flaky"):
         state = "FAILURE"
         while state != "RETRY" or "degraded" not in str(task.result):
             task = flaky.delay()
