@@ -89,8 +89,8 @@ servers: $(UV)
 # A missed target fails the run, but only at its end.
 bench: $(UV)
 	$(RUN) python -m tests.install_servers wrk
-	@status=0; for name in outages 'outages --simulated' 'diagnosis simulated' replicas throughput \
-		scaling soak; \
+	@status=0; for name in outages 'outages --simulated' 'diagnosis simulated --seeds 5000 203' \
+		'diagnosis estimate --seeds 5000 58' replicas throughput scaling soak; \
 		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Some systems ship Python without pip, others without venv.
