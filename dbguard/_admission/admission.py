@@ -85,7 +85,7 @@ class Admission:
         self._lock.acquire()  # Explicit calls cost half as much as `with`.
         try:
             slot = Slot(gate.lanes.get(spec) or gate.lane(spec), owner, self.clock())
-            slot.request, slot.number = weakref.ref(request), request.checkouts
+            slot.request, slot.earlier = weakref.ref(request), request.checkouts
             gate.take(slot)
         finally:
             self._lock.release()

@@ -34,7 +34,7 @@ class Demand:
         """How many connections all arriving work would keep busy."""
         self.critical = 0.0
         """How many critical holds arrive in a second."""
-        self.wary = False
+        self.behind_pooler = False
         """Slow work could fill a pooler, so an untried lane that can yield counts as costly."""
         self._forecast = forecast
         self._growth = self._excess = 0.0
@@ -51,7 +51,7 @@ class Demand:
         price = max(hold.seconds, route.at_worst)
         if culprit is None and lane in self.cancelled and forecast.is_mixed(lane):
             price = route.usual  # It is cheap as long as its slow requests get cancelled.
-        if self.wary and lane.yields and lane.held and not route.count:
+        if self.behind_pooler and lane.yields and lane.held and not route.count:
             price = max(price, LASTING)
         greedy = culprit in self._greedy or (hold.caller in self._greedy and not lane.critical)
         price = max(price / FAIR**2, 2 * LATE) if greedy else price
@@ -98,8 +98,8 @@ class Demand:
     def _follow_queue(self, capacity: float, passed: float, *, queueing: bool) -> None:
         """Clients that wait for their answers fill the pool too, but their queue does not grow."""
         for hold in self.joined:
-            hold.queued = hold.seconds
-        gained = sum(h.queued for h in self.joined) - sum(h.queued for h in self.served)
+            hold.backlog = hold.seconds
+        gained = sum(h.backlog for h in self.joined) - sum(h.backlog for h in self.served)
         short = queueing or len(self.joined) > len(self.served)  # Some may have been refused.
         self.joined, self.served = [], []
         # Growth that comes all at once is a burst, and counts only a little.

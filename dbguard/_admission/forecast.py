@@ -19,7 +19,7 @@ from dbguard._admission.hold import (
     Hold,
     Lane,
 )
-from dbguard._core.context import Field
+from dbguard._core.context import BodyField
 
 MEMORY = 8
 """Ended holds that are remembered for each route and key. More would be slower to show a change."""
@@ -57,6 +57,10 @@ class Blame(NamedTuple):
     """The routes on which it has been slow."""
 
 
+def _part(hold: Hold) -> int:
+    return min(hold.earlier, SEVERAL)
+
+
 def far_above(seconds: float) -> float:
     return max(FAR * seconds, seconds + NOTICEABLE)
 
@@ -84,14 +88,14 @@ class Route:
 
     def weight(self, hold: Hold) -> float:
         """1, or far less for a minor hold, such as a sign-in beside a request's real work."""
-        own, most = self.parts[min(hold.number, SEVERAL)], max(self.parts)
+        own, most = self.parts[_part(hold)], max(self.parts)
         return own / most if 0 < own < most / FAR else 1
 
     def is_common(self, key: Hashable) -> bool:
         """Whether most of its quick holds have the key, which therefore explains no slow one."""
         quick = list(self.quick)
-        if isinstance(key, Field):  # A hold whose body was not seen may have had it too.
-            quick = [marks for marks in quick if Field in map(type, marks)]
+        if isinstance(key, BodyField):  # A hold whose body was not seen may have had it too.
+            quick = [marks for marks in quick if BodyField in map(type, marks)]
         return 2 * sum(key in marks for marks in quick) >= len(quick)
 
 
@@ -120,7 +124,7 @@ class Forecast:
     def culprit(self, hold: Hold | Sample) -> Hashable:
         """The blamed key that explains the hold, if any."""
         for key, blame in self.blamed.items():
-            # Blame holds on the routes where it was earned. A caller's also reaches ordinary ones.
+            # Blame applies where the key was slow. A caller's also applies to non-critical routes.
             reaches = hold.lane in blame.lanes or (key == hold.caller and not hold.lane.critical)
             if reaches and key in hold.marks:
                 return key
@@ -142,9 +146,9 @@ class Forecast:
                 self.resumed = hold.ended
             self.answered = hold.ended
         route.parts = [each * (1 - 1 / LONG_MEMORY) for each in route.parts]
-        route.parts[min(hold.number, SEVERAL)] += seconds
+        route.parts[_part(hold)] += seconds
         if route.weight(hold) < 1 and not overdue:
-            return  # It would be as quick if its request were slow.
+            return  # A slow request's sign-in is quick too, so this says nothing of its cost.
         for key in hold.marks:
             self._keys[key] = (*self._keys.pop(key, ())[1 - MEMORY :], sample)
         while len(self._keys) > MOST_KEYS:
@@ -175,7 +179,7 @@ class Forecast:
             if not (hold.lane.background and hold.is_for_good(now)):
                 running.append(sample := Sample.of(hold, now, finished=False))
                 if sample.seconds > (route := self.routes[hold.lane]).overdue_after:
-                    part = min(hold.number, SEVERAL)
+                    part = _part(hold)
                     route.parts[part] = max(route.parts[part], min(sample.seconds, FOR_GOOD))
                     self.overdue.setdefault(hold.lane, []).append(sample)
                     self._suspect(hold)

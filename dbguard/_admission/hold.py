@@ -85,7 +85,7 @@ class Hold:
     caller: Hashable = None
     keys: tuple[Hashable, ...] = ()
     """What else may explain its cost: its URL, and the fields of its query and body."""
-    number = 0
+    earlier = 0
     """How many connections its request has had before."""
     idle = False
     """It is at the door, or is kept for a checkout that its request has yet to begin."""
@@ -122,8 +122,8 @@ class Hold:
     """The gate only observes, and would otherwise have kept it waiting."""
     seconds = 0.0
     """The forecast of its connection time."""
-    queued = 0.0
-    """The seconds by which it was found to lengthen the queue."""
+    backlog = 0.0
+    """The seconds of work that it added to the queue, which it takes off again when it starts."""
     price = 0.0
     """What starting it may cost. That is more than the forecast while its route is in doubt."""
     culprit: Hashable = None

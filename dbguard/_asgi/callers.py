@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 from starlette.requests import HTTPConnection, Request, cookie_parser
 from starlette.types import Scope
 
-from dbguard._core.context import Field
+from dbguard._core.context import BodyField
 from dbguard._core.log import LogOnce
 
 MOST_KEYS = 8
@@ -118,7 +118,7 @@ def keys_of(scope: Scope, body: bytes) -> tuple[int, ...]:
     if body:
         with contextlib.suppress(ValueError, RecursionError):  # The app will say what is wrong.
             if isinstance(fields := json.loads(body), dict):
-                numbers += [Field(-abs(hash((k, repr(v)))) - 1) for k, v in fields.items()]
+                numbers += [BodyField(-abs(hash((k, repr(v)))) - 1) for k, v in fields.items()]
     return tuple(numbers[:MOST_KEYS])
 
 

@@ -35,7 +35,7 @@ MOST_APART = 2000
 MOST_SHORTCUTS, LONGEST_SHORTCUT = 20_000, 200
 """How many paths are remembered before that starts afresh, and the most characters of one."""
 _SEEN = "dbguard.seen"
-"""The key in a scope for what a look-up in Redis has found ahead of the router."""
+"""The key in a scope that says that Redis has been asked already, ahead of the router."""
 
 Shortcuts = dict[tuple[str, str | None], tuple["PublicRoute", tuple[str, ...]]]
 """For a path and a method that have led to a page, its route and its tags."""

@@ -14,8 +14,8 @@ from dbguard._core.waiting import Parker
 BACKGROUND = LaneSpec("background", Tier.BACKGROUND)
 
 
-class Field(int):
-    """The key for a field of a request's body. A hold may begin before the body has come."""
+class BodyField(int):
+    """A key that comes from a request's body. A hold that began before that was read has none."""
 
 
 class Run(Protocol):

@@ -83,7 +83,7 @@ class Fleet:
         own = gate.budget
         if not admission.flags.enforcing:
             running, waiting, own = 0, 0, math.inf
-        gate.demand.wary = self.pooled
+        gate.demand.behind_pooler = self.pooled
         if not self.pooled:
             gate.pooler_share = math.inf
         wanted = min(waiting, gate.size) if self.budget < math.inf else 0
@@ -140,4 +140,4 @@ class Fleet:
         """Without the store, each worker goes by its own judgement."""
         gate = self._admission.gate
         self._notes, self._lowest, gate.share, gate.others = {}, math.inf, math.inf, 0
-        gate.pooler_share, gate.demand.wary = self._room, self.pooled
+        gate.pooler_share, gate.demand.behind_pooler = self._room, self.pooled

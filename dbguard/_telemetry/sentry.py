@@ -14,9 +14,8 @@ from dbguard._core.errors import caused_by_overload
 def install() -> None:
     """Sentry cannot remove a processor, but this one acts only inside a guarded request."""
     scope = sys.modules.get("sentry_sdk.scope")
-    if scope and _unless_refusal not in getattr(
-        scope, "global_event_processors", [_unless_refusal]
-    ):
+    processors = getattr(scope, "global_event_processors", None)
+    if scope and processors is not None and _unless_refusal not in processors:
         scope.add_global_event_processor(_unless_refusal)
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from benchmarks.generator import ORDERS, Answer, score, writes
 from dbguard._admission.gate import Gate
 from dbguard._admission.hold import Hold
-from dbguard._core.context import Field
+from dbguard._core.context import BodyField
 from dbguard._core.policy import LaneSpec, Tier
 
 ROUND_TRIP = 0.001
@@ -191,7 +191,7 @@ class Guarded(Simulation):
         request = hold.request
         hold.caller, hold.keys = request.caller, (("url", request.route, request.item),)
         if writes(request.route):
-            hold.keys += (Field(-1 - request.row),)
+            hold.keys += (BodyField(-1 - request.row),)
 
     def wake(self, hold):
         if hold.stage == "running":

@@ -6,7 +6,7 @@ import pytest
 
 from dbguard._admission.forecast import MOST_KEYS
 from dbguard._admission.hold import BATCH, Hold
-from dbguard._core.context import Field
+from dbguard._core.context import BodyField
 from dbguard._core.policy import LONGEST_QUEUE, Tier
 from tests.admission.bench import Bench, stages
 
@@ -205,7 +205,7 @@ def test_a_hot_row_is_blamed_though_some_of_its_holds_are_quick():
     orders, seconds = bench.lane("orders"), itertools.cycle([0.03] * 9 + [0.6] * 9)
 
     def order(item, lasts):
-        return bench.ask(orders, lasts=lasts, keys=(Field(-item),))
+        return bench.ask(orders, lasts=lasts, keys=(BodyField(-item),))
 
     bench.run(4, lambda: order(next(items), 0.03))
     bench.run(0.4, lambda: order(1, 0.03))
