@@ -7,6 +7,7 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -114,12 +115,13 @@ def keys_of(scope: Scope, body: bytes) -> tuple[int, ...]:
     keys: list[object] = [scope["path"]] if scope.get("path_params") else []
     if query:
         keys += query.split(b"&", MOST_KEYS)
-    numbers = [-abs(hash(key)) - 1 for key in keys]
-    if body:
+    numbers = [-abs(hash(key)) - 1 for key in keys[:MOST_KEYS]]
+    if body and (room := MOST_KEYS - len(numbers)):
         with contextlib.suppress(ValueError, RecursionError):  # The app will say what is wrong.
             if isinstance(fields := json.loads(body), dict):
-                numbers += [BodyField(-abs(hash((k, repr(v)))) - 1) for k, v in fields.items()]
-    return tuple(numbers[:MOST_KEYS])
+                first = islice(fields.items(), room)
+                numbers += [BodyField(-abs(hash((k, repr(v)))) - 1) for k, v in first]
+    return tuple(numbers)
 
 
 @functools.lru_cache(256)

@@ -101,7 +101,8 @@ class Site:
 
     def _describe_refusals(self, scope: Scope, table: Table, changes: contextlib.ExitStack) -> None:
         """Add the 503 to the OpenAPI schema of the app, and of those that are mounted in it."""
-        apps = {id(link): link for row in table.rows for link in row.route.links()}
+        stacks = {id(each): each for row in table.rows for each in row.route.endpoint.apps}
+        apps = {id(link): link for each in stacks.values() for link in frameworks.chain(each)}
         if self.router is getattr(app := scope.get("app"), "router", None):
             apps[id(app)] = app
         for app in apps.values():

@@ -9,7 +9,6 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice
 
 import sqlalchemy as sa
 from sqlalchemy.engine import Engine
@@ -93,9 +92,8 @@ class Engines:
             hooks = Hooks(engine, admission, board, self._services)
             self._by_name[name], hooks.reserve, self.expected = hooks, reserve, True
             self._divide(hooks)
-            for each in islice(self._by_name.values(), 1):  # Only the first can be alone.
-                each.door.alone = each is hooks and self._adopt is None
-            hooks.door.alone &= len(self._by_name) == 1
+            first = next(iter(self._by_name.values()))  # Only that one can have been alone.
+            first.door.alone = hooks.door.alone = first is hooks and self._adopt is None
             if self._needed:
                 hooks.install()
 

@@ -322,10 +322,8 @@ class Hooks:
         began, asked = admission.clock(), slot.asked
         try:
             while (verdict := classify(error, connecting=True)) and verdict[0] == "no room":
-                now, others = (
-                    admission.clock(),
-                    full_server.rivals(self, self._services.all(), error),
-                )
+                now = admission.clock()
+                others = full_server.rivals(self, self._services.all(), error)
                 if not admission.flags.enforcing or now > asked + gate.pool_timeout:
                     self.health.full_at = now
                     break

@@ -141,6 +141,24 @@ async def test_a_calm_request_makes_few_calls_at_the_gate(shop, clock):
     assert 0 < len(calls) <= 14, calls
 
 
+async def beside_a_slow_route(site, clock, seconds, *, slow_from, **options):
+    """Posts 100 times to two routes, of which one turns slow. Returns the other one's times."""
+
+    async def timed(path):
+        began = clock()
+        await site.post(path, **options)
+        return clock() - began
+
+    slow, quick = [], []
+    for number in range(100):
+        seconds["/slow"] = 0.03 if number < slow_from else 1.0
+        slow.append(asyncio.create_task(timed("/slow")))
+        quick.append(asyncio.create_task(timed("/quick")))
+        await asyncio.sleep(0.1)
+    await asyncio.gather(*slow)
+    return await asyncio.gather(*quick)
+
+
 @pytest.mark.parametrize("body_is_read", ["first", "never"])
 async def test_a_field_that_all_writes_share_is_not_blamed_for_one_slow_route(
     site, clock, body_is_read
@@ -153,20 +171,9 @@ async def test_a_field_that_all_writes_share_is_not_blamed_for_one_slow_route(
         async with site.connect():
             await asyncio.sleep(seconds[request.url.path])
 
-    async def timed(path):
-        began = clock()
-        await site.post(path, json={"currency": "EUR"})
-        return clock() - began
-
     site.app.post("/slow")(write), site.app.post("/quick")(write)
-    slow, quick = [], []
-    for number in range(100):
-        seconds["/slow"] = 0.03 if number < 40 else 1.0
-        slow.append(asyncio.create_task(timed("/slow")))
-        quick.append(asyncio.create_task(timed("/quick")))
-        await asyncio.sleep(0.1)
-    assert max((await asyncio.gather(*quick))[60:]) < 0.3
-    await asyncio.gather(*slow)
+    quick = await beside_a_slow_route(site, clock, seconds, slow_from=40, json={"currency": "EUR"})
+    assert max(quick[60:]) < 0.3
 
 
 @pytest.mark.parametrize("sign_in", ["middleware", "endpoint"])
@@ -184,19 +191,8 @@ async def test_a_quick_checkout_does_not_hide_that_its_request_is_slow(site, clo
         await site.query()
         return await call_next(request)
 
-    async def timed(path):
-        began = clock()
-        await site.post(path)
-        return clock() - began
-
     site.app.post("/slow")(page), site.app.post("/quick")(page)
     if sign_in == "middleware":
         site.app.middleware("http")(signed_in)
-    slow, quick = [], []
-    for number in range(100):
-        seconds["/slow"] = 0.03 if number < 30 else 1.0
-        slow.append(asyncio.create_task(timed("/slow")))
-        quick.append(asyncio.create_task(timed("/quick")))
-        await asyncio.sleep(0.1)
-    assert max((await asyncio.gather(*quick))[60:]) < 0.3
-    await asyncio.gather(*slow)
+    quick = await beside_a_slow_route(site, clock, seconds, slow_from=30)
+    assert max(quick[60:]) < 0.3

@@ -162,10 +162,8 @@ class HostStore(Store):
         return self._run(partial(statements.read, board, self._now()))
 
     def append(self, kind: str, body: str, deleting: Sequence[str] = ()) -> Reply[int]:
-        reply, file = (
-            self._run(partial(statements.append, self.worker, kind, body, deleting)),
-            self.file,
-        )
+        reply = self._run(partial(statements.append, self.worker, kind, body, deleting))
+        file = self.file
         return reply.then(lambda position: file.ring(BELL) if position else file.ring(ALARM, BELL))
 
     def records(self, after: int) -> Reply[list[Record]]:

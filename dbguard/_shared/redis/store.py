@@ -251,8 +251,7 @@ class RedisStore(Store):
     def _beat(self) -> None:
         sent, position = monotonic(), self.position
         if own := self._database():  # A flush drops the claim, and an engine may be attached late.
-            claim = ("EVALSHA", _SHA, 1, self.prefix, "add", own, -1, "database")
-            self.link.send(lambda first: self._check_claim(own, *_texts(first)), *claim)
+            self._run(lambda x: self._check_claim(own, *_texts(x)), "add", own, -1, "database")
         self.link.send(partial(self._set_clock, sent), "TIME")
         self._run(partial(self._note_newest, position), "newest", self.worker, "start", "")
         self._run(lambda sizes: self.sizes.update(zip(PARTS, sizes, strict=True)), "sizes")
