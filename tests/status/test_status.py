@@ -53,9 +53,11 @@ async def overloaded(shop):
             await stop.wait()
 
     async def crowd():
-        async with asyncio.TaskGroup() as requests:
+        # Unless dbguard enforces, the pool's own error ends a request that has waited too long.
+        http = client(shop.app, raise_app_exceptions=False)
+        async with http, asyncio.TaskGroup() as requests:
             while not stop.is_set():
-                requests.create_task(shop.get(f"/{MARKUP}"))
+                requests.create_task(http.get(f"/{MARKUP}"))
                 await asyncio.sleep(0.05)
 
     @contextlib.asynccontextmanager
