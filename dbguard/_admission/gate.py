@@ -10,7 +10,7 @@ from dbguard._admission import reclaim, refusals
 from dbguard._admission.breaker import WINDOW, Breaker, State
 from dbguard._admission.capacity import Capacity
 from dbguard._admission.forecast import MEMORY
-from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, TICK, Hold, Lane
+from dbguard._admission.hold import BATCH, LASTING, LATE, NOTICEABLE, RECENT, TICK, Hold, Lane
 from dbguard._admission.queue import Queue
 from dbguard._admission.room import Room
 from dbguard._core.errors import Reason
@@ -64,6 +64,8 @@ class Gate(Room):
         self._ended: list[Hold] = []
         self._tripped: set[Lane] = set()
         self._ticked_at = self._grows_at = -math.inf
+        self._deserted_at = -math.inf
+        """When a client last gave up in an overload. Its retry must not join the same backlog."""
 
     def lane(self, spec: LaneSpec) -> Lane:
         if (lane := self.lanes.get(spec)) is None:
@@ -324,7 +326,8 @@ class Gate(Room):
             plain = now - self._ticked_at > LASTING  # The forecasts are stale.
             if only_reserve and not (plain or self._queue.has_claim_to_reserve(now)):
                 return
-            for hold in self._queue.heads(now, overloaded=self.demand.overloaded):
+            overloaded = self.demand.overloaded or now - self._deserted_at < RECENT
+            for hold in self._queue.heads(now, overloaded=overloaded):
                 if plain or self._may_start(hold, now):
                     break
             else:
@@ -366,6 +369,8 @@ class Gate(Room):
             self._count_failure(hold, str(hold.refusal), now)
         elif reason != "gone":
             lane.refused_at = now
+        elif self.demand.overloaded:
+            self._deserted_at = now
         self.hindered.append(hold)
         lane.would_refuse += self.observing
         lane.refused += not self.observing

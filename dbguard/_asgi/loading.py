@@ -164,7 +164,7 @@ class PageLoad:
             self.objection = "it was made without an answer from the database"
         elif status >= 500:
             load.fail()
-        elif status == 304 or (self._scope["method"] == "HEAD" and public.sees_method):
+        elif status in (304, 405) or (self._scope["method"] == "HEAD" and public.sees_method):
             pass  # This answers only this request, and says nothing about the page.
         elif self._by_handler and not public.declared_per:
             await self._keep(PASS, "an exception handler makes it. Give its Public a per=")

@@ -211,3 +211,16 @@ def test_a_hot_row_is_blamed_though_some_of_its_holds_are_quick():
     bench.run(0.4, lambda: order(1, 0.03))
     bench.run(2, lambda: order(1, next(seconds)))
     assert list(bench.gate.forecast.blamed) == [-1]
+
+
+def test_new_requests_are_in_time_while_a_backlog_drains_whose_clients_give_up():
+    bench = Bench(4)
+    page = bench.lane("page", usual=0.05)
+    bench.run(1, lambda: bench.fill(page, 2, lasts=0.05))
+    assert bench.gate.demand.overloaded
+    next(iter(bench.gate.waiting)).gone = True
+    bench.run(0.8)
+    assert (bool(bench.gate.waiting), bench.gate.demand.overloaded) == (True, False)
+    retry = bench.ask(page, lasts=0.05)
+    bench.run(0.1)
+    assert retry.stage != "waiting"

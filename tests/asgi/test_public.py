@@ -39,7 +39,7 @@ def feed(shop):
     feed = Feed()
     feed.go.set()
 
-    @shop.app.get("/feed/{city}")
+    @shop.app.api_route("/feed/{city}", methods=["GET", "HEAD"])
     async def endpoint(city: str):
         feed.loads += 1
         version = feed.loads
@@ -65,6 +65,14 @@ async def test_a_hit_replays_the_load(feed, clock, shop):
     assert "age" not in first.headers
     assert "x-dbguard" not in second.headers
     assert [shop.requests("GET /feed/{city}", outcome) for outcome in ("loaded", "hit")] == [1, 1]
+
+
+async def test_a_head_that_the_route_does_not_take_leaves_its_page_alone(shop):
+    """An older FastAPI answers it with 405."""
+    shop.app.get("/page")(shop.guard.protect(cache=Public(60))(lambda: 1))
+    await shop.client.head("/page")
+    await shop.get("/page")
+    assert (await shop.get("/page")).headers["cache-status"].startswith("dbguard; hit")
 
 
 async def test_etag_304_and_head(feed, shop):

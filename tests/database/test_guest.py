@@ -12,6 +12,7 @@ from functools import partial
 
 import pytest
 import sqlalchemy as sa
+from anyio import to_thread
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
@@ -34,6 +35,7 @@ def calls_during(work):
         if event == "call" and package == "dbguard":
             calls.append((folder, frame.f_code.co_name))
 
+    gc.collect()  # Or the end of an earlier test's guard could fall within `work`.
     sys.setprofile(note)
     try:
         work()
@@ -134,6 +136,7 @@ async def test_dropped_engines_take_their_sessions_with_them(open_shop, server, 
     with warnings.catch_warnings(action="ignore"):
         assert [await shop.read() for _ in range(40)] == [1] * 40
         assert len(threads()) - earlier <= 4
+        await to_thread.run_sync(int)  # An idle thread of an older anyio keeps its last call.
         await until(lambda: gc.collect() < 0 or server.execute(sessions) == [(0,)])
 
 
