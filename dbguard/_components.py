@@ -84,7 +84,7 @@ class Components:
         )
         databases = Sessions(self.engines.held)
         self.invalidations: Invalidations = Invalidations(
-            store, self.cache.store, clock, self.engines.held, self.engines.install
+            store, self.cache.memory, clock, self.engines.held, self.engines.install
         )
         self.caching = Caching(self.cache, databases, flags)
         self.job_runner = JobRunner(

@@ -58,8 +58,7 @@ class Guard:
             which only the guards of one database may use on one Redis.
         mode: ``enforce``, ``observe`` or ``off``. By default, ``DBGUARD_MODE``, else ``enforce``.
         capacity: Connections per engine. By default, as many as its pool allows.
-        reserve: Connections kept for critical routes. By default one, and more while they
-            use more.
+        reserve: Connections kept for critical routes. By default one, which may be lent.
         caller: A function of the request that says who it is from, such as a tenant. By default,
             or if it returns None, that is told by its credentials, else by its address.
         per: A function without arguments that returns whom a cache entry is for, such as a tenant.

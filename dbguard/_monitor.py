@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from dbguard._monitoring import incidents, tables
-from dbguard._monitoring.fleet import Fleet
 from dbguard._monitoring.history import History
 from dbguard._monitoring.observer import Observer
+from dbguard._monitoring.peers import Peers
 from dbguard._monitoring.reporter import Reporter
 from dbguard._monitoring.snapshot import Diagnosis, Estimate, Incident, Snapshot
 from dbguard._status.actions import Actions
@@ -33,9 +33,9 @@ class Monitor:
             parts.controls,
             parts.metrics.outcomes,
         )
-        self._fleet = Fleet(parts.store, parts.clock)
+        self._peers = Peers(parts.store, parts.clock)
         self._history = History(parts.store, parts.controls, parts.time.unix)
-        self.observer = Observer(self._reporter, self._fleet, self._history, parts.time, self._own)
+        self.observer = Observer(self._reporter, self._peers, self._history, parts.time, self._own)
         self.start, self.stop = self.observer.start, self.observer.stop
         self.running = self.observer.running
 
@@ -45,7 +45,7 @@ class Monitor:
         return "calm" if verdict is None or verdict.kind == "off" else verdict.kind
 
     def snapshot(self, *, fleet: bool = False) -> Snapshot:
-        others = self._fleet.snapshots() if fleet else []
+        others = self._peers.snapshots() if fleet else []
         if fleet:
             self._history.read()
         own = self._own(self.observer.read()[0])
@@ -65,7 +65,7 @@ class Monitor:
         return StatusApp(token, view_token, readings, actions)
 
     def after_fork(self) -> None:
-        for part in (self._reporter, self._fleet, self._history, self.observer):
+        for part in (self._reporter, self._peers, self._history, self.observer):
             part.after_fork()
 
     def _incidents(self) -> dict[str, list[Incident]]:
@@ -87,7 +87,7 @@ class Monitor:
             mode=parts.flags.mode,
             controls=list(controls),
             workers=[worker],
-            workers_alive=1 + len(self._fleet.others),
+            workers_alive=1 + len(self._peers.others),
             engines=[tables.engine(each) for each in engines],
             lanes=tables.lanes(engines, parts.lanes, parts.metrics.outcomes()),
             holders=tables.holders(engines, worker, now),

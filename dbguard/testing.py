@@ -71,7 +71,7 @@ def reset(guard: Guard) -> None:
         job.lease.forget()
         job.counts.clear()
     components.store.clear()
-    components.cache.store.clear()
+    components.cache.memory.clear()
     advance(guard, _SETTLES_WITHIN)
     for hooks in components.engines.all():
         hooks.forget()

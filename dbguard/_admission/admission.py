@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from dbguard._admission.breaker import State
 from dbguard._admission.gate import Gate
-from dbguard._admission.hold import BATCH, LASTING, TICK, Lane
+from dbguard._admission.hold import BATCH, LASTING, TICK, TRACED
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.context import RequestContext
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
-from dbguard._core.lag import Lag
+from dbguard._core.lateness import Lateness
 from dbguard._core.log import LogOnce, logger
 from dbguard._core.policy import SLOW, LaneSpec
 from dbguard._core.waiting import Parker
@@ -67,11 +67,9 @@ class Admission:
         self._effects: deque[Callable[[], object]] = deque()
         self._ticker: Slot | None = None
         self.gate = self._new_gate(weakref.proxy(self))
-        self.lag = Lag()
+        self.lag = Lateness()
         self.kept: dict[int, Slot] = {}
         """By owner, the slots that wait for a checkout. Whoever pops one has it."""
-        self.slow_at: dict[Lane, float] = {}
-        """When each lane was last seen to hold a connection for long."""
 
     def after_fork(self) -> None:
         """Forget the parent's slots and waiters. Their threads do not exist in the child."""
@@ -278,7 +276,8 @@ class Admission:
             if slot.started < lapsed and (kept := self.kept.pop(owner, None)) is not None:
                 self._jobs.append(partial(self._end, kept))
         slots = [permit.slot for permit in self.permits() if permit.since < slow]
-        self.slow_at.update((slot.lane, now) for slot in slots)
+        for slot in slots:
+            slot.lane.to_trace = TRACED
         # Listening for a client costs a task, so it begins only once something is slow.
         waiters: Any = islice(reversed(self.gate.waiting), BATCH if slots else 0)
         for slot in (*slots, *waiters):

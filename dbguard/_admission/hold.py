@@ -26,6 +26,11 @@ FOR_GOOD = 10.0
 """Seconds after which a connection, such as a listener's, is no longer expected back."""
 BATCH = 256
 """The most arrivals, or waiters, that one tick looks at. That takes about a millisecond."""
+TRACED = 100
+"""For how many turns the app's line is looked up, at first and after something has been slow.
+
+A count lasts long on a route that is rarely used, and costs a busy one little after a hiccup.
+"""
 
 Stage = Literal["new", "waiting", "running", "ended", "refused"]
 
@@ -53,6 +58,8 @@ class Lane:
     """Its statements keep passing their deadline, so while its breaker is open they run singly."""
     moved_at: float = -math.inf
     """When one of the lane's waiters last got a connection."""
+    to_trace: int = TRACED
+    """For how many more checkouts the app's line is looked up."""
     waits: BucketCounts = field(default_factory=BucketCounts)
     holds: BucketCounts = field(default_factory=BucketCounts)
 

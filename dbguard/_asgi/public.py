@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dbguard._asgi.answers import Headers, marked
 from dbguard._asgi.frameworks import REQUEST
 from dbguard._asgi.inputs import Inputs
-from dbguard._asgi.keys import BODY, Key, Keys
 from dbguard._asgi.loading import BYPASS, PageLoad
 from dbguard._asgi.page import PASS, Page, loaded, size_of, url_tag
+from dbguard._asgi.page_keys import BODY, Key, Keys
 from dbguard._asgi.responder import Responder
 from dbguard._asgi.route import Route
 from dbguard._cache.entry import LONGEST_KEY, Entry, Loaded
@@ -58,7 +58,7 @@ class PublicRoute:
         self.keys = Keys(route, inputs, public.vary, per, self.source, services.databases)
         self.cache = services.cache
         self.cache.sources.add(self.source)
-        self._now, self._get = self.cache.clock, self.cache.store.get
+        self._now, self._get = self.cache.clock, self.cache.memory.get
         self.shared = self.cache.shared.remote
         self.declared_per = public.per is not NOT_GIVEN
         """The route itself has said whom its pages are for, whatever reads its requests."""

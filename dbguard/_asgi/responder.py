@@ -119,7 +119,7 @@ class Responder:
         request = self._request
         request.start()
         try:
-            await app(scope, receive, self._pass_on)
+            await app(scope, receive, self._send if request.route.simple else self._pass_on)
         except Exception as error:
             # The response to an `HTTPException` may be made further out.
             answers = isinstance(error, HTTPException) and self._follows_refusal(error.status_code)

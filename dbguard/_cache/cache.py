@@ -12,8 +12,8 @@ from dbguard._cache import threads
 from dbguard._cache.entry import Entry
 from dbguard._cache.fleet import Fleet
 from dbguard._cache.load import Load
+from dbguard._cache.memory import Memory
 from dbguard._cache.source import Call, Source
-from dbguard._cache.store import Memory
 from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.policy import LaneSpec, Tier
@@ -37,19 +37,19 @@ class Cache:
         announce: Callable[[tuple[str, ...]], object],
     ) -> None:
         """`sheds` asks the gates whether they refuse a lane. `announce` sends an invalidation."""
-        self.store = Memory(bound)
-        self.store.behind, self.store.catch_up = shared.behind, shared.catch_up
+        self.memory = Memory(bound)
+        self.memory.behind, self.memory.catch_up = shared.behind, shared.catch_up
         self.clock = clock
         self.shared = shared
         """Redis gets every entry. A host's file gets only those that were warmed or refreshed."""
-        self.fleet = Fleet(shared, self.store, clock, reader)
+        self.fleet = Fleet(shared, self.memory, clock, reader)
         self.announce = announce
         self.sources = weakref.WeakSet[Source]()
         self._sheds = sheds
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.store.after_fork()
+        self.memory.after_fork()
         self.fleet.leases.after_fork()
         self._lock = threading.Lock()
         self._lookups: dict[Hashable, Signal] = {}
@@ -61,12 +61,12 @@ class Cache:
 
     def sizes(self) -> tuple[int, Mapping[str, int]]:
         """Bytes that the cache takes in this process, and in each partition in Redis."""
-        return self.store.size, self.shared.sizes
+        return self.memory.size, self.shared.sizes
 
     def copy_of(self, key: Hashable) -> Entry | None:
         """The fresh or stale entry that may be served instead of a load, if there is one."""
-        self.store.catch_up()
-        entry = self.store.get(key, now := self.clock())
+        self.memory.catch_up()
+        entry = self.memory.get(key, now := self.clock())
         if entry is None or not entry.value or (entry.miss and now >= entry.fresh_until):
             return None
         return entry
@@ -126,7 +126,7 @@ class Cache:
         call.refresh = True
         # A script has yet to follow the log, and must do so from before the load.
         await self.fleet.entries.read(call.place, call.parker())
-        self.store.catch_up()
+        self.memory.catch_up()
         return Load(self, call, replaces=True)
 
     async def wait(self, load: Load, call: Call) -> None:
@@ -152,10 +152,10 @@ class Cache:
                 del self._loads[flight]
 
     def _join(self, call: Call) -> Entry | Load:
-        self.store.catch_up()
+        self.memory.catch_up()
         now, flight = self.clock(), (call.key, call.priority)
         with self._lock:
-            entry = self.store.get(call.key, now)
+            entry = self.memory.get(call.key, now)
             if entry is not None and now < entry.fresh_until and not call.refresh:
                 return entry
             load = self._loads.get(flight)
@@ -196,7 +196,7 @@ class Cache:
         return self.clock() - load.started >= load.call.source.soft_timeout
 
     def _is_outdated(self, load: Load) -> bool:
-        return self.store.invalidated_since((load.entry or load.call).tags, load.reads_from)
+        return self.memory.invalidated_since((load.entry or load.call).tags, load.reads_from)
 
     def _waiting(self, call: Call) -> contextlib.AbstractContextManager[None]:
         """Keep a thread that waits for a load from starving the thread pool."""

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dbguard._admission.hold import LASTING
 from dbguard._cache.entry import REFRESH_AFTER, Entry
 from dbguard._cache.leases import Leases
-from dbguard._cache.shared import Copy, SharedEntries
+from dbguard._cache.memory import Memory
+from dbguard._cache.shared_entries import Copy, SharedEntries
 from dbguard._cache.source import Call
-from dbguard._cache.store import Memory
 from dbguard._core.errors import Overloaded
 from dbguard._core.policy import SLOW, Tier
 from dbguard._core.waiting import Parker

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dbguard._admission.permit import Permit
-from dbguard._cache.shared import EVERY_TAG, INVALIDATE, keys_to_delete
-from dbguard._cache.store import Memory
+from dbguard._cache.memory import Memory
+from dbguard._cache.shared_entries import keys_to_delete
 from dbguard._core import tasks
 from dbguard._core.context import current
 from dbguard._core.waiting import Parker
 from dbguard._shared.reply import Reply
-from dbguard._shared.store import Store
+from dbguard._shared.store import EVERY_TAG, INVALIDATE, Store
 
 MOST_REPEATED = 10_000
 """The most tags that are remembered for a caller outside a transaction, which may never commit."""

@@ -74,10 +74,10 @@ class Load:
         life = lifetime(call.source.ttl, loaded.miss, random.random())
         self.entry = entry = call.entry(loaded, now, life)
         entry.began = self._began
-        if (stored := cache.store.get(call.key, now)) is not None and stored.began > self._began:
+        if (stored := cache.memory.get(call.key, now)) is not None and stored.began > self._began:
             return  # A load that began later has already ended.
         mark, as_of = cache.fleet.entries.mark(), min(self.reads_from, self.sees_until)
-        if cache.store.put(call.key, entry, as_of) and (cache.shared.remote or self.replaces):
+        if cache.memory.put(call.key, entry, as_of) and (cache.shared.remote or self.replaces):
             await cache.fleet.share(call, entry, took, mark)
 
     def fail(self) -> None:
@@ -110,7 +110,7 @@ class Load:
         each id that does not exist would be too costly.
         """
         cache, call = self._cache, self.call
-        old = cache.store.get(call.key, cache.clock())
+        old = cache.memory.get(call.key, cache.clock())
         unseen = unseen_too and not cache.shared.remote and call.source.stale > 0
         if unseen if old is None else not old.miss:
             cache.announce((call.place.id,))

@@ -7,7 +7,7 @@ from dataclasses import InitVar, dataclass, field
 from typing import Any, Protocol
 
 from dbguard._cache.entry import Entry, Loaded
-from dbguard._cache.shared import Place
+from dbguard._cache.shared_entries import Place
 from dbguard._core.log import logger
 from dbguard._core.policy import LaneSpec, Tier
 from dbguard._core.tags import digest

@@ -62,7 +62,7 @@ class Shape:
         "query",
         "sites",
         "text",
-        "traced",
+        "to_trace",
         "verb",
         "whole",
         "writes",
@@ -89,5 +89,5 @@ class Shape:
         self.fingerprint: str | None = None
         self.sites: dict[object, tuple[str, int]] = {}
         """For each lane, the app's file and line that were last seen to send the statement."""
-        self.traced = False
-        """The statement has been slow, so its line is now looked up on every run."""
+        self.to_trace = 0
+        """For how many more runs its line is looked up, since it has been slow."""

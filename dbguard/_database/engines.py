@@ -23,8 +23,8 @@ from dbguard._core.policy import LaneSpec
 from dbguard._core.settings import unique
 from dbguard._core.tags import digest
 from dbguard._database import pools, private, sessions
+from dbguard._database.budget import Board
 from dbguard._database.everywhere import adopt_all
-from dbguard._database.fleet import Board
 from dbguard._database.hooks import Hooks, hooks_of
 from dbguard._database.identity import identity_of, port_of
 from dbguard._database.replicas import Replica

@@ -25,9 +25,9 @@ from dbguard._core.policy import SLOW, Tier
 from dbguard._core.tasks import own_number, running_loop
 from dbguard._core.waiting import Parker
 from dbguard._database import full_server, private, replicas, sites
+from dbguard._database.budget import Board
 from dbguard._database.commits import Commits
 from dbguard._database.failures import Failures
-from dbguard._database.fleet import Board
 from dbguard._database.identity import is_in_memory
 from dbguard._database.links import KEY, Link
 from dbguard._database.overrides import listen, override
@@ -38,8 +38,6 @@ from dbguard._database.statements import Statements
 from dbguard._monitoring.snapshot import Inside, Lag
 
 _HOOKS = "_dbguard_hooks"
-TRACED_FOR = 600.0
-"""Seconds after a lane's last slow hold for which the line of each checkout is looked up."""
 
 Connect = Callable[[], PoolProxiedConnection]
 
@@ -214,8 +212,8 @@ class Hooks:
                 connection: Any = connect()
             except BaseException as error:
                 slot, connection = self._retry(connect, request, slot, task_id, error)
-            record, gate, now, permit = record_of(connection), admission.gate, clock(), Permit()
-            permit.slot, permit.lane, permit.task_id, permit.since = slot, slot.lane, task_id, now
+            record, gate, lane, permit = record_of(connection), admission.gate, slot.lane, Permit()
+            permit.slot, permit.lane, permit.task_id, permit.since = slot, lane, task_id, clock()
             permit.link = record.info.get(KEY) or server.links.add(record)
             record.dbguard_permit = connection.dbguard_permit = slot.permit = permit
             if type(connection) is plain_kind:
@@ -224,7 +222,8 @@ class Hooks:
             # A pooler accepts connections even if its server is down, so wait for an answer there.
             if slot.stage != "running" or not (gate.breaker.closed or self.pooled):
                 admission.soon(partial(gate.connected, slot))
-            if now - admission.slow_at.get(slot.lane, now) < TRACED_FOR:
+            if lane.to_trace > 0:
+                lane.to_trace -= 1
                 permit.site = sites.nearest()
             if server.replicas:
                 replicas.note_read(self, permit, request)
@@ -250,8 +249,10 @@ class Hooks:
                 finally:
                     # Before the slot, or the next waiter would find no connection.
                     put_back(record)
-                if permit.site or slot.lane.critical or not admission.gate.breaker.closed:
-                    self._learn(permit)
+                if slot.lane.critical and permit.sql and not permit.lost:
+                    admission.sample(slot.lane, permit.sql)
+                if not admission.gate.breaker.closed and permit.sql and not permit.lost:
+                    admission.soon(partial(admission.gate.connected, slot))
             finally:
                 slot.permit = None
                 returned(slot)
@@ -295,18 +296,6 @@ class Hooks:
         if missing:
             cannot = " or ".join(missing)
             self._log.problem(f"with {self._driver}, dbguard queues requests but cannot {cannot}")
-
-    def _learn(self, permit: Permit) -> None:
-        """Take note of a hold that has ended, beyond what the gate learns from its length."""
-        admission, lane = self.admission, permit.lane
-        if (now := admission.clock()) - permit.since > admission.slow_after(now):
-            admission.slow_at[lane] = now
-        admission.slow_at.setdefault(lane, -math.inf)
-        if permit.sql and not permit.lost:
-            if lane.critical:
-                admission.sample(lane, permit.sql)
-            if not admission.gate.breaker.closed:
-                admission.soon(partial(admission.gate.connected, permit.slot))
 
     def _retry(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Demand(NamedTuple):
+class Claim(NamedTuple):
     running: int
     wanted: int
     since: float
@@ -17,25 +17,23 @@ class Demand(NamedTuple):
         return b"%d %d %.3f %.0f" % self
 
     @classmethod
-    def decode(cls, posted: bytes) -> "Demand":
+    def decode(cls, posted: bytes) -> "Claim":
         running, wanted, since, budget = posted.split()
         return cls(int(running), int(wanted), float(since), float(budget))
 
 
-def quota(budget: float, demands: Mapping[str, Demand], worker: str) -> float:
+def quota(budget: float, claims: Mapping[str, Claim], worker: str) -> float:
     """How many costly holds `worker` may have. All workers deal the free places out alike."""
     if budget == math.inf:
         return math.inf
-    free, dealt = budget - sum(each.running for each in demands.values()), 0
-    line = sorted((each.since, name, each.wanted) for name, each in demands.items() if each.wanted)
+    free, dealt = budget - sum(each.running for each in claims.values()), 0
+    line = sorted((each.since, name, each.wanted) for name, each in claims.items() if each.wanted)
     while line and free > 0:
         dealt += any(name == worker for _, name, _ in line[: int(free)])
         free -= len(line)
         line = [(since, name, wanted - 1) for since, name, wanted in line if wanted > 1]
-    running = demands[worker].running if worker in demands else 0
+    running = claims[worker].running if worker in claims else 0
     if dealt:
         return running + dealt
     # Beyond its fair part, a worker must get in line again for each hold.
-    return min(
-        running, budget // max(1, sum(bool(x.running or x.wanted) for x in demands.values()))
-    )
+    return min(running, budget // max(1, sum(bool(x.running or x.wanted) for x in claims.values())))

@@ -12,12 +12,12 @@ from sqlalchemy.engine import Engine
 
 from dbguard._admission.admission import Admission
 from dbguard._admission.hold import LASTING
-from dbguard._core.lag import LoopProbe
+from dbguard._core.lateness import LoopProbe
 from dbguard._core.policy import SLOW
 from dbguard._database import pools
+from dbguard._database.budget import Board, FleetBudget
 from dbguard._database.cancels import Cancels
 from dbguard._database.connects import Connects
-from dbguard._database.fleet import Board, Fleet
 from dbguard._database.hangs import Hangs
 from dbguard._database.links import Links
 from dbguard._database.pings import Pings
@@ -77,7 +77,7 @@ class Server:
         # A route keeps its gate for good. So nothing that the gate holds may keep the engine alive.
         cancels, pings = weakref.proxy(self.cancels), weakref.proxy(self.pings)
         admission.start_cancel = lambda permit: cancels.start(permit)
-        self.fleet = Fleet(admission, links, pings, board) if self.watched else None
+        self.fleet = FleetBudget(admission, links, pings, board) if self.watched else None
         self.replicas: list[Any] = []
         """A `Replica` for each replica of this engine, or the one for this engine itself."""
         self._reset()

@@ -22,7 +22,7 @@ from dbguard._database.failures import Failures
 from dbguard._database.overrides import override
 from dbguard._database.server import Server
 from dbguard._database.servers.kinds import classify
-from dbguard._monitoring.statements import BATCH, StatementStats
+from dbguard._monitoring.costs import BATCH, StatementStats
 
 Run = Callable[[tuple[Permit | None, Statement]], Any]
 """Runs a statement that needs no more checks. Without a permit, it is not timed either."""
@@ -83,7 +83,7 @@ class Statements:
                     permit is None
                     or permit.wary
                     or shape is None
-                    or shape.traced
+                    or shape.to_trace
                     or permit.lane not in shape.plain_for
                     or (request is not None and request.supervised)
                 ):
@@ -134,7 +134,8 @@ class Statements:
                 self._pace(request)
             if permit.wary:
                 self._refuse_if_stopped(permit, shape, context, request)
-            if shape.traced or permit.lane.spec not in shape.sites:
+            if shape.to_trace or permit.lane.spec not in shape.sites:
+                shape.to_trace = max(0, shape.to_trace - 1)
                 shape.sites[permit.lane.spec] = line = sites.nearest()
                 permit.traced = shape, line
             if shape.plain:

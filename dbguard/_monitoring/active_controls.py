@@ -28,7 +28,7 @@ from dbguard._shared.store import Store
 MOST_CONTROLS = 200
 """Every worker reads all of them at each heartbeat, so a script must not add them without end."""
 ACTION_REPORTED_FOR = 3.0
-"""Seconds for which a worker repeats a one-off action, so that the leader is sure to hear it."""
+"""Seconds for which a worker repeats a one-off action, so that the incident is sure to get it."""
 _UNTIL = " until "
 
 

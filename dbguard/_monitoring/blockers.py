@@ -1,7 +1,7 @@
 """Follows the root of a lock queue from one look into the server to the next."""
 
 from dbguard._admission.hold import RECENT
-from dbguard._monitoring.report import Load
+from dbguard._monitoring.report import EngineView
 from dbguard._monitoring.snapshot import Inside
 
 
@@ -13,19 +13,19 @@ class Blockers:
         self._takes_turns = False
         self._running: dict[int, float] = {}
 
-    def follow(self, inside: Inside | None, load: Load, running: int, now: float) -> None:
-        """Add to `load` what the server said last. The same answer may be given many times.
+    def follow(self, inside: Inside | None, view: EngineView, running: int, now: float) -> None:
+        """Add to `view` what the server said last. The same answer may be given many times.
 
         `running` is how many of this worker's statements have run for long by now.
         """
         self._running = {n: at for n, at in self._running.items() if now - at < RECENT}
         self._running[running] = now
-        load.long_statements = max(self._running)
+        view.long_statements = max(self._running)
         if inside is not self._last:
             first = inside.blockers[0] if inside and inside.blockers else None
             root = None if first is None else (first.session, first.transaction)
             if root != self._root:
                 self._since, self._takes_turns = now, bool(root and self._root)
             self._last, self._root, self._until = inside, root, now
-        load.inside, load.takes_turns = inside, self._takes_turns
-        load.blocked_for = self._until - self._since if self._root else 0.0
+        view.inside, view.takes_turns = inside, self._takes_turns
+        view.blocked_for = self._until - self._since if self._root else 0.0

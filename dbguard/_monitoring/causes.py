@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dbguard._admission.hold import FAR, LASTING, LATE
-from dbguard._core.lag import TURNS_PER_HOLD
+from dbguard._core.lateness import TURNS_PER_HOLD
 from dbguard._jobs.job import LANE_PREFIX
 from dbguard._monitoring import advice
 from dbguard._monitoring.forecasts import QUEUE, SLOWED, SPAN
@@ -77,34 +77,34 @@ class Database:
 
     def __init__(self, name: str, reports: Sequence[Report]) -> None:
         self._name, self._title, self._reports = name, f'Database "{name}"', reports
-        self._loads = loads = [x for each in reports for x in each.loads if x.engine == name]
-        self._capacity = sum(load.capacity for load in loads)
-        self._demand = max(sum(load.demand for load in loads), 1e-9)
+        self._views = views = [x for each in reports for x in each.views if x.engine == name]
+        self._capacity = sum(view.capacity for view in views)
+        self._demand = max(sum(view.demand for view in views), 1e-9)
         parts = defaultdict[Subject, list[Work]](list)
-        for work in (work for load in loads for work in load.works):
+        for work in (work for view in views for work in view.works):
             parts[work.subject].append(work)
         self._works = sorted(map(_together, parts.values()), key=lambda work: -work.demand)
-        self._seen = max(loads, key=lambda load: (load.inside is not None, load.blocked_for))
+        self._seen = max(views, key=lambda view: (view.inside is not None, view.blocked_for))
 
     def findings(self, *, busy: bool) -> Iterator[Finding]:
         """`busy` says that a worker's event loop runs late, which its gate may not notice."""
-        loads, inside = self._loads, self._seen.inside
-        causes = [load.unreachable for load in loads]
-        causes += [] if any(load.fills_pooler for load in loads) else [x.silent for x in loads]
+        views, inside = self._views, self._seen.inside
+        causes = [view.unreachable for view in views]
+        causes += [] if any(view.fills_pooler for view in views) else [x.silent for x in views]
         if cause := next(filter(None, causes), None):
             found = Diagnosis("unreachable", cause, self._name)
             found.doing = "Protected routes give their stale copy or fallback."
             yield Finding(Rank.UNREACHABLE, found)
-        if any(load.read_only for load in loads):
+        if any(view.read_only for view in views):
             sentence = f"{self._title} has just refused a write, since it was read-only."
             found = Diagnosis("read-only", sentence, self._name)
             found.doing = "It replaces the connections, in case the address leads elsewhere by now."
             yield Finding(Rank.READ_ONLY, found)
         yield from self._lags()
-        troubled = busy or any(load.recent or load.full for load in loads)
+        troubled = busy or any(view.recent or view.full for view in views)
         findings = [*self._blockers(troubled=troubled), *self._other_program()]
         if troubled:
-            passing = not (busy or any(load.pressed or load.full for load in loads))
+            passing = not (busy or any(view.pressed or view.full for view in views))
             findings += [replace(x, passing=passing) for x in (*self._server(), *self._culprits())]
         for finding in findings:
             finding.diagnosis.doing = self._doing(finding)
@@ -115,7 +115,7 @@ class Database:
 
     def _lags(self) -> Iterator[Finding]:
         """Blame each worker's main writer. One that is being held back comes first."""
-        lags = [load.lag for load in self._loads if load.lag]
+        lags = [view.lag for view in self._views if view.lag]
         for lag in [each for each in lags if each.waiting or each.writers] or lags:
             seconds = lag.seconds or 0
             behind = f'Replica "{self._name}" is {duration(seconds)} behind "{lag.primary}".'
@@ -143,7 +143,7 @@ class Database:
             return
         blocker = seen.inside.blockers[0]
         share = blocker.own_waiting / max(1, seen.inside.own_active)
-        sessions = {n: whose for load in self._loads for n, whose in load.sessions.items()}
+        sessions = {n: whose for view in self._views for n, whose in view.sessions.items()}
         lane, taken_at = sessions.get(blocker.session or 0, (None, None))
         if seen.blocked_for >= (STUCK_IF_OWN if lane else STUCK):
             urgent = blocker.own_waiting > 1 or any(each.critical.late for each in self._reports)
@@ -179,16 +179,16 @@ class Database:
 
     def _server(self) -> Iterator[Finding]:
         """Blame the server if it is full, or slow as a whole."""
-        loads, title = self._loads, self._title
-        pressed = [load for load in loads if load.pressed]
-        if any(load.full for load in loads) or any(x.capacity < x.size for x in pressed):
+        views, title = self._views, self._title
+        pressed = [view for view in views if view.pressed]
+        if any(view.full for view in views) or any(x.capacity < x.size for x in pressed):
             sentence = (
                 f"{title} allows no more connections: the app has {self._capacity} of the "
-                f"{sum(load.size for load in loads)} that its pools may open."
+                f"{sum(view.size for view in views)} that its pools may open."
             )
             yield Finding(Rank.SERVER_FULL, Diagnosis("saturated", sentence, self._name))
-        slowdown = max(load.slowdown for load in loads)
-        if pressed and (slowdown >= SLOWED or any(x.delayed or x.stalled for x in loads)):
+        slowdown = max(view.slowdown for view in views)
+        if pressed and (slowdown >= SLOWED or any(x.delayed or x.stalled for x in views)):
             how = f"most routes take {slowdown:.1f} times as long as usual"
             how = how if slowdown >= SLOWED else "even quick statements are late"
             found = Diagnosis("saturated", f"{title} is slow as a whole: {how}.", self._name)
@@ -198,12 +198,12 @@ class Database:
         """Blame another program if it outweighs the app, whose statements have become slow."""
         slow = [work for work in self._works if work.slow and work.doing.activity == "sql"]
         suffers = any(work.raised and work.held > 1 for work in slow) or any(
-            x.delayed or x.slowdown > (SLOWED if x.recent else FAR) for x in self._loads
+            x.delayed or x.slowdown > (SLOWED if x.recent else FAR) for x in self._views
         )
         if (inside := self._seen.inside) is None or not suffers:
             return
         # Long statements under the app's role that no worker can have sent are another program's.
-        sent = sum(load.long_statements for load in self._loads)
+        sent = sum(view.long_statements for view in self._views)
         others = inside.others_active + max(0, inside.own_slow - sent)
         named = [name for each in inside.programs if (name := each.application or each.user)]
         sentence = (
@@ -235,7 +235,7 @@ class Database:
                 finding = self._slow(whole, f"One {noun} of {listed(whole.lanes)}", place)
                 share = whole.demand / routes[0].demand
                 yield replace(finding, rank=Rank.STATEMENT, share=share, least=WIDER)
-        if any(load.pressed for load in self._loads):
+        if any(view.pressed for view in self._views):
             yield Finding(Rank.TRAFFIC, self._traffic())
 
     def _blame(self, work: Work) -> Finding:
@@ -266,7 +266,7 @@ class Database:
             workers = [
                 each.worker
                 for each in self._reports
-                if any(x.subject == work.subject for load in each.loads for x in load.works)
+                if any(x.subject == work.subject for view in each.views for x in view.works)
             ]
             subject = f"Background work in {listed(sorted(workers))}"
         found = _located(
@@ -298,11 +298,11 @@ class Database:
 
     def _doing(self, finding: Finding) -> str:
         said = []
-        if finding.lanes is not None and any(load.waiting for load in self._loads):
+        if finding.lanes is not None and any(view.waiting for view in self._views):
             said.append("It makes that work take turns, and lets other requests go first.")
-        if reserve := sum(load.reserve for load in self._loads):
+        if reserve := sum(view.reserve for view in self._views):
             said.append(f"It keeps {counted(reserve, 'connection')} for critical routes.")
-        if waiting := sum(load.waiting for load in self._loads):
+        if waiting := sum(view.waiting for view in self._views):
             said.append(f"It has {counted(waiting, 'request')} waiting.")
         if count := sum(sum(each.turned_away.values()) for each in self._reports):
             rate = counted(max(1, count / SPAN), "request")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dbguard._admission.hold import LATE, NOTICEABLE, RECENT
-from dbguard._core.lag import TURNS_PER_HOLD
+from dbguard._core.lateness import TURNS_PER_HOLD
 from dbguard._monitoring import advice
 from dbguard._monitoring.causes import Database, Finding, Rank, of_job
 from dbguard._monitoring.forecasts import QUEUE, SPAN
@@ -56,7 +56,7 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
         or (each.share >= each.least and not each.passing)
     ]
     own = reports[0].verdict
-    if own and own.kind in _FILLS and any(load.stuck for each in reports for load in each.loads):
+    if own and own.kind in _FILLS and any(view.stuck for each in reports for view in each.views):
         # While nothing gets through, all routes look slow, and nothing new is learned about them.
         findings = [x for x in findings if x.rank < Rank.STATEMENT or x.answer in standing]
         sentence = f"{own.culprit} filled a pool, and no quick request has got through it since."
@@ -82,20 +82,20 @@ def diagnose(reports: Sequence[Report], setting: Setting, now: float) -> tuple[D
 def _findings(reports: Sequence[Report], setting: Setting, now: float) -> Iterator[Finding]:
     """Yield every cause that may be true. The last one always is."""
     lag, worker = max((each.lag, each.worker) for each in reports)
-    loads = [load for each in reports for load in each.loads]
+    views = [view for each in reports for view in each.views]
     sentence = (
         f"The app's own process is the bottleneck, not the database: in {worker}, each step of a "
         f"request waits {duration(lag)} for its turn."
     )
     # A delay that is no trouble in itself can still explain why connections are held for long.
-    least = NOTICEABLE if any(load.recent for load in loads) else LATE
+    least = NOTICEABLE if any(view.recent for view in views) else LATE
     found = Diagnosis("busy-process", sentence, worker.partition("@")[0])
     yield Finding(Rank.PROCESS, found, TURNS_PER_HOLD * lag, least)
-    for name in dict.fromkeys(load.engine for load in loads):
+    for name in dict.fromkeys(view.engine for view in views):
         yield from Database(name, reports).findings(busy=TURNS_PER_HOLD * lag > LATE)
     # The queue that a lock or an outage leaves behind is not the fault of the routes in it.
     own = reports[0].verdict
-    if own and own.kind in _PASSED and now - own.seen_at < PASSES and any(x.recent for x in loads):
+    if own and own.kind in _PASSED and now - own.seen_at < PASSES and any(x.recent for x in views):
         sentence = f"{_PASSED[own.kind]} The requests that had to wait are being served."
         yield Finding(Rank.PASSED, Diagnosis(own.kind, sentence, own.culprit))
     for each in reports:
@@ -112,7 +112,7 @@ def _findings(reports: Sequence[Report], setting: Setting, now: float) -> Iterat
         hint = "The app itself answers 502, 503 or 504, or its cache loads take too long."
         yield Finding(Rank.DEGRADED, Diagnosis("degraded", sentence, turned_away[0], advice=hint))
     calm = Diagnosis()
-    if (waiting := sum(load.waiting for load in loads)) >= QUEUE:
+    if (waiting := sum(view.waiting for view in views)) >= QUEUE:
         calm.sentence += f" {waiting} requests wait for a connection, as in a burst."
     yield Finding(Rank.CALM, calm)
 
@@ -132,6 +132,6 @@ def _is_contained(reports: Sequence[Report], own: list[str], verdict: Verdict) -
     """Whether hardly any request is late or refused, apart from those of the lanes in `own`."""
     harmed = sum(n for each in reports for lane, n in each.harmed.items() if lane not in own)
     most = NO_LONGER_CONTAINED if verdict.contained else CONTAINED
-    delayed = any(load.delayed for each in reports for load in each.loads)
+    delayed = any(view.delayed for each in reports for view in each.views)
     delayed |= any(each.critical.late for each in reports)
     return not delayed and harmed <= most * sum(each.answered for each in reports)

@@ -12,7 +12,7 @@ from typing import Any
 from dbguard._admission.gate import Gate
 from dbguard._admission.hold import BATCH, FAR, LASTING, LATE, NOTICEABLE, RECENT, Hold, Lane
 from dbguard._core.policy import PING
-from dbguard._monitoring.report import Doing, Load, Subject, Work
+from dbguard._monitoring.report import Doing, EngineView, Subject, Work
 
 SPAN = 2.0
 """Seconds of arrivals from which demand is read, and for which trouble is remembered."""
@@ -46,7 +46,9 @@ class Forecasts:
         """Each route's usual time, and the seconds for which it has been watched."""
         self._read_at = self._pressed_at = self._prompt_at = -math.inf
 
-    def read(self, gate: Gate, now: float, loading: Mapping[str, int], *, refusing: bool) -> Load:
+    def read(
+        self, gate: Gate, now: float, loading: Mapping[str, int], *, refusing: bool
+    ) -> EngineView:
         """`refusing` says that the gate or a cache has just turned work away.
 
         `loading` has the keys that each cached lane wants, since few of those come to the gate.
@@ -87,7 +89,7 @@ class Forecasts:
         if pressed := self._is_pressed(gate, arrivals, running, span, now) or pressed:
             self._pressed_at = now
         largest = sorted(self._works.values(), key=lambda work: -work.demand)
-        return Load(
+        return EngineView(
             engine=gate.name,
             size=gate.size,
             capacity=gate.capacity,

@@ -11,7 +11,7 @@ from dbguard._core.log import logger
 from dbguard._monitoring import incidents
 from dbguard._monitoring.active_controls import ActiveControls
 from dbguard._monitoring.harm import Item
-from dbguard._monitoring.incidents import ENDS_AFTER, KEPT_FOR, SETTLES, Record
+from dbguard._monitoring.incidents import ENDS_AFTER, KEPT_FOR, SETTLES, IncidentRecord
 from dbguard._monitoring.serialization import dump, load
 from dbguard._monitoring.snapshot import Diagnosis, Event
 from dbguard._monitoring.words import counted, duration
@@ -27,23 +27,25 @@ class History:
 
     def __init__(self, store: Store, controls: ActiveControls, unix: Callable[[], float]) -> None:
         self._store, self._controls, self._unix = store, controls, unix
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, IncidentRecord] = {}
         self.after_fork()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self.open: Record | None = None
+        self.open: IncidentRecord | None = None
         self._key, self._in_force, self._saved_at = "", set[str](), -math.inf
         self._logged: tuple[str, str | None] | None = None
 
-    def all(self) -> list[Record]:
+    def all(self) -> list[IncidentRecord]:
         """Return one record for each incident, the oldest first, without reading the store."""
         with self._lock:
             return incidents.kept(incidents.joined(self._records), self._unix())
 
     def read(self) -> dict[str, bytes]:
         stored = {key: x.value for key, x in (self._store.read(BOARD).wait() or {}).items()}
-        found = {key: record for key, text in stored.items() if (record := load(Record, text))}
+        found = {
+            key: record for key, text in stored.items() if (record := load(IncidentRecord, text))
+        }
         with self._lock:
             # This worker's copies stand in for what the store has lost, or has yet to get.
             self._records |= found | ({self._key: self.open} if self.open else {})
@@ -64,7 +66,7 @@ class History:
         if trouble and self.open is None:
             self._tidy()  # A worker that is killed never gets to close its record.
             self._key, self._logged, self._in_force = secrets.token_hex(8), None, set()
-            self.open = Record(now, now, worker)
+            self.open = IncidentRecord(now, now, worker)
         if (record := self.open) is None:
             return
         with self._lock:
@@ -77,7 +79,7 @@ class History:
             events += [Event(now, f"Lifted: {each}") for each in self._in_force - controls]
             self._in_force = controls
             if events:
-                record.add(Record(record.at, record.until, "", controls=events))
+                record.add(IncidentRecord(record.at, record.until, "", controls=events))
 
     @property
     def is_recent(self) -> bool:
@@ -88,7 +90,7 @@ class History:
     def is_due(self) -> bool:
         return self.open is not None and not 0 <= self._unix() - self._saved_at < SAVE_EVERY
 
-    def save(self, evidence: Record | None = None) -> None:
+    def save(self, evidence: IncidentRecord | None = None) -> None:
         """Store the open record, with the holders and statements of `evidence`."""
         if (record := self.open) is not None:
             with self._lock:
@@ -116,7 +118,7 @@ class History:
             ]
             logger.warning("%s", "\n".join(lines))
 
-    def _close(self, record: Record) -> None:
+    def _close(self, record: IncidentRecord) -> None:
         self.save()
         self.open = None
         self._tidy()
@@ -134,7 +136,7 @@ class History:
     def _tidy(self) -> None:
         """Store one record in place of the parts of each past incident, and drop the oldest."""
         stored, settled = self.read(), self._unix() - 2 * ENDS_AFTER
-        wanted: dict[str, Record] = {}
+        wanted: dict[str, IncidentRecord] = {}
         for record in self.all():
             if record.until < settled:
                 record.parts = sorted({*record.parts, record.id})

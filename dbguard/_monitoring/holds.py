@@ -3,14 +3,14 @@
 from typing import Protocol
 
 from dbguard._admission.admission import Admission
-from dbguard._admission.hold import LASTING, NOTICEABLE, Lane
+from dbguard._admission.hold import LASTING, NOTICEABLE, TRACED, Lane
 from dbguard._admission.permit import Permit, Slot
 from dbguard._core.policy import PING
+from dbguard._monitoring.costs import StatementStats
 from dbguard._monitoring.fingerprints import fingerprint
 from dbguard._monitoring.health import Health
 from dbguard._monitoring.report import Doing
 from dbguard._monitoring.snapshot import Holder, Inside, Lag
-from dbguard._monitoring.statements import StatementStats
 from dbguard._monitoring.words import place
 
 LEAKED_AFTER = 0.5
@@ -77,7 +77,7 @@ def doing(engine: GuardedEngine, slot: Slot, now: float) -> Doing | None:
     if held.leaked or (held.sql_share < 1 / 2 and not (running and now - permit.began > LASTING)):
         return Doing("leak" if held.leaked else "idle", None, None, held.taken_at, blocks_loop)
     if running and held.age > engine.admission.slow_after(now):
-        running.traced = True  # From now on its line is looked up each time it is sent.
+        running.to_trace = TRACED
     return Doing("sql", held.statement, held.line, held.taken_at, blocks_loop)
 
 

@@ -34,7 +34,7 @@ _COUNTS = ("held_back", "refused", "cancelled", "late")
 
 
 @dataclass(slots=True)
-class Record:
+class IncidentRecord:
     """Times are Unix times. Fields may be added, but those that are here must stay readable."""
 
     at: float
@@ -78,7 +78,7 @@ class Record:
         if observing:
             self.changes = _changes([*self.changes, *changes_in(items)])
 
-    def add(self, other: "Record") -> None:
+    def add(self, other: "IncidentRecord") -> None:
         self.at, self.until = min(self.at, other.at), max(self.until, other.until)
         self.causes = _in_turn([*self.causes, *other.causes])
         self.controls = _once([*self.controls, *other.controls])
@@ -106,23 +106,23 @@ class Record:
         return Incident(self.id, self.at, ended, self.worker, longest.diagnosis, *details)
 
 
-def joined(records: Mapping[str, Record]) -> list[Record]:
+def joined(records: Mapping[str, IncidentRecord]) -> list[IncidentRecord]:
     """Make one record of each incident, the oldest first. `records` are by key."""
     absorbed = {part for key, each in records.items() for part in each.parts if part != key}
-    found: list[Record] = []
+    found: list[IncidentRecord] = []
     for key, record in sorted(records.items(), key=lambda item: item[1].at):
         if record.causes and key not in absorbed:
             if not found or record.at - found[-1].until > ENDS_AFTER:
-                found.append(Record(record.at, record.until, record.worker))
+                found.append(IncidentRecord(record.at, record.until, record.worker))
             found[-1].add(record)
             found[-1].parts = sorted({*found[-1].parts, *record.parts, key})
     return found
 
 
-def kept(records: list[Record], now: float) -> list[Record]:
+def kept(records: list[IncidentRecord], now: float) -> list[IncidentRecord]:
     """Choose the latest records and the largest others. Size is requests harmed plus seconds."""
 
-    def size(record: Record) -> float:
+    def size(record: IncidentRecord) -> float:
         whole = record.incident(now)
         return sum(whole.refused.values()) + sum(whole.late.values()) + record.until - record.at
 
@@ -130,7 +130,7 @@ def kept(records: list[Record], now: float) -> list[Record]:
     return sorted([*earlier[-LARGEST:], *records[-LATEST:]], key=lambda record: record.at)
 
 
-def estimate(records: Sequence[Record]) -> Estimate:
+def estimate(records: Sequence[IncidentRecord]) -> Estimate:
     observed = [record for record in records if record.changes]
     changes = _changes(change for record in observed for change in record.changes)
     if not observed:

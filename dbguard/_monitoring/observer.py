@@ -18,10 +18,10 @@ from dbguard._core.tasks import running_loop
 from dbguard._monitoring import advice, tables
 from dbguard._monitoring.diagnosis import Setting, diagnose
 from dbguard._monitoring.fingerprints import tokenize
-from dbguard._monitoring.fleet import Fleet
 from dbguard._monitoring.harm import Item
 from dbguard._monitoring.history import History
-from dbguard._monitoring.incidents import Record
+from dbguard._monitoring.incidents import IncidentRecord
+from dbguard._monitoring.peers import Peers
 from dbguard._monitoring.report import Report, Verdict
 from dbguard._monitoring.reporter import Reporter
 from dbguard._monitoring.slow_log import SlowLog
@@ -39,7 +39,7 @@ AS_EVIDENCE = 3
 @dataclass(eq=False)
 class Observer:
     reporter: Reporter
-    fleet: Fleet
+    peers: Peers
     history: History
     clock: Clock
     snapshot: Callable[[Diagnosis], Snapshot]
@@ -60,7 +60,7 @@ class Observer:
     def forget(self) -> None:
         """Start afresh, and remove the stored incidents too."""
         with self._looking, self._reading:
-            self.fleet.leave()
+            self.peers.leave()
             self.history.forget()
             self.reporter.after_fork()
             self._start_afresh()
@@ -84,7 +84,7 @@ class Observer:
             self._stop.set()
             self._stop = None
             self.history.save()
-            self.fleet.leave()
+            self.peers.leave()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -103,7 +103,7 @@ class Observer:
         lifts += [advice.remedy("restore-caller", x) for x in sorted(flags.degraded_callers)]
         with self._reading:
             own = replace(self.reporter.report(), verdict=self.verdict)
-            reports = [own, *self.fleet.others]
+            reports = [own, *self.peers.others]
             found, own.verdict = diagnose(reports, Setting(flags.mode, lifts), self.clock.unix())
             self.verdict = own.verdict
         critical = controls.lanes.critical  # Another worker may not know that a route is critical.
@@ -127,7 +127,7 @@ class Observer:
                     for engine in reporter.engines():
                         self._slow_log.look(engine, now)
                 if not (stop and stop.is_set()):
-                    self.fleet.exchange(own, lambda: self.snapshot(found))
+                    self.peers.exchange(own, lambda: self.snapshot(found))
         except Exception as error:
             self._log.problem("it failed; requests are not affected", error)
 
@@ -140,7 +140,7 @@ class Observer:
             harm = reporter.harm.take() if trouble or history.is_recent else Counter[Item]()
         history.follow(found, harm, own.worker, trouble=trouble)
         if history.is_due and (record := history.open):
-            evidence, now = Record(record.at, record.until, ""), self.clock.now()
+            evidence, now = IncidentRecord(record.at, record.until, ""), self.clock.now()
             if trouble:
                 engines = list(reporter.engines())
                 evidence.holders = tables.holders(engines, own.worker, now)[:AS_EVIDENCE]

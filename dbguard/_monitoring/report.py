@@ -42,7 +42,7 @@ class Work:
 
 
 @dataclass(slots=True)
-class Load:
+class EngineView:
     """One worker's view of one database."""
 
     engine: str
@@ -112,7 +112,7 @@ class Verdict:
 @dataclass(slots=True)
 class Report:
     worker: str
-    loads: list[Load] = field(default_factory=list)
+    views: list[EngineView] = field(default_factory=list)
     verdict: Verdict | None = None
     lag: float = 0.0
     """Seconds by which its event loop runs late."""

@@ -11,7 +11,7 @@ from statistics import median_low
 
 from dbguard._admission.hold import LASTING, RECENT
 from dbguard._cache.cache import Cache
-from dbguard._core.lag import LoopProbe
+from dbguard._core.lateness import LoopProbe
 from dbguard._core.policy import SLOW, Tier
 from dbguard._jobs.runner import JobRunner
 from dbguard._monitoring import holds
@@ -20,7 +20,7 @@ from dbguard._monitoring.blockers import Blockers
 from dbguard._monitoring.forecasts import SPAN, Forecasts
 from dbguard._monitoring.harm import TURNED_AWAY, WINDOW, Harm
 from dbguard._monitoring.holds import GuardedEngine
-from dbguard._monitoring.report import Load, Report
+from dbguard._monitoring.report import EngineView, Report
 from dbguard._monitoring.snapshot import Critical
 from dbguard._monitoring.words import place, silence, worker_name
 
@@ -78,22 +78,22 @@ class Reporter:
             forecasts, blockers = self._readers[engine]
             own.critical.late += self.harm.count_holds(gate, forecasts.subject, now)
             refusing = self.harm.is_refusing(gate, now) or not shedding.isdisjoint(gate.lanes)
-            own.loads.append(load := forecasts.read(gate, now, own.loading, refusing=refusing))
+            own.views.append(view := forecasts.read(gate, now, own.loading, refusing=refusing))
             long = sum(bool(x.running) and now - x.began > SLOW for x in engine.admission.permits())
-            blockers.follow(engine.inside, load, long, now)
-            _add_health(engine, load, now)
+            blockers.follow(engine.inside, view, long, now)
+            _add_health(engine, view, now)
             # Lag rises and falls while its writer is held back, so it counts for a while.
             if (lag := engine.lag) and (lag.waiting or (lag.seconds or 0) > lag.max_lag):
                 self._lagged[engine] = now, lag.waiting or self._lagged.get(engine, (0, []))[1]
             seen_at, waiting = self._lagged.get(engine, (-math.inf, []))
             if lag and now - seen_at < RECENT:
-                load.lag = replace(lag, waiting=waiting)
+                view.lag = replace(lag, waiting=waiting)
             else:
                 self._lagged.pop(engine, None)
         self.harm.count_outcomes(self.outcomes(), lanes.tiers, now)
         self._add_counts(own, now)
-        slow = [lane for load in own.loads for x in load.works if x.slow for lane in x.lanes]
-        slow += [lane for x in own.loads if x.lag for lane in (*x.lag.waiting, *x.lag.writers)]
+        slow = [lane for view in own.views for x in view.works if x.slow for lane in x.lanes]
+        slow += [lane for x in own.views if x.lag for lane in (*x.lag.waiting, *x.lag.writers)]
         own.remedies = self.controls.remedies_for([*slow, *own.jobs]) if slow or own.jobs else {}
         return own
 
@@ -126,19 +126,19 @@ class Reporter:
         return found
 
 
-def _add_health(engine: GuardedEngine, load: Load, now: float) -> None:
+def _add_health(engine: GuardedEngine, view: EngineView, now: float) -> None:
     health, gate, permits = engine.health, engine.admission.gate, engine.admission.permits()
     engine.stats.catch_up()
     unanswered = now - max(engine.stats.answered_at, health.answered_at) > LASTING
-    load.full = now - health.full_at < SPAN
-    load.read_only = now - health.read_only_at < WINDOW
-    load.unreachable = "" if gate.breaker.closed else gate.breaker.cause
+    view.full = now - health.full_at < SPAN
+    view.read_only = now - health.read_only_at < WINDOW
+    view.unreachable = "" if gate.breaker.closed else gate.breaker.cause
     if gate.silent or (engine.answers is False and unanswered):
-        load.silent = silence(gate.name)
-    elif now - health.lost_at < SPAN and not load.full:
-        load.silent = f'Database "{gate.name}" is dropping connections, or refusing new ones.'
-    load.fills_pooler = engine.pooled and any(health.has_overtaken(x, now) for x in permits)
-    load.sessions = {
+        view.silent = silence(gate.name)
+    elif now - health.lost_at < SPAN and not view.full:
+        view.silent = f'Database "{gate.name}" is dropping connections, or refusing new ones.'
+    view.fills_pooler = engine.pooled and any(health.has_overtaken(x, now) for x in permits)
+    view.sessions = {
         session: (permit.lane.spec.name, place(permit.site))
         for permit in permits
         if now - permit.since > LASTING and (session := permit.link.session) and not engine.pooled

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from dbguard._cache.cache import Cache as Store
+from dbguard._cache.cache import Cache as LiveCache
 from dbguard._core.shape import Shape
 from dbguard._jobs.runner import JobRunner
 from dbguard._monitoring.catalog import LaneCatalog
@@ -97,7 +97,7 @@ def statements(
     return _costliest(found)
 
 
-def cache(of: Store, outcomes: dict[str, dict[str, int]]) -> Cache:
+def cache(of: LiveCache, outcomes: dict[str, dict[str, int]]) -> Cache:
     (size, in_redis), sources, shared = of.sizes(), list(of.sources), of.shared
     state: Any = "none" if not shared.remote else "away" if shared.away else "up"
     loading = sum(len(source.loads) for source in sources)

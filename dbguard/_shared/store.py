@@ -25,6 +25,10 @@ RECORDS_KEPT = 10_000
 """About how many of the latest records the log keeps."""
 PAGE = 1000
 """The most records that one read of the log returns."""
+INVALIDATE = "invalidate"
+"""The kind of the records that list invalidated tags."""
+EVERY_TAG = "all"
+"""Every tagged entry has this tag too, so invalidating it invalidates them all."""
 
 
 class Field(NamedTuple):

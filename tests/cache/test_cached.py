@@ -359,11 +359,11 @@ async def test_an_error_from_a_borrowed_argument_reaches_only_its_owner(guard):
 
 
 def test_threads_that_arrive_as_a_load_ends_make_no_second_load(guard, monkeypatch):
-    loads, get = [], guard._components.cache.store.get
+    loads, get = [], guard._components.cache.memory.get
     version = guard.cached(60)(lambda: loads.append(1) or len(loads))
     version()
     misses = iter([None])
-    monkeypatch.setattr(guard._components.cache.store, "get", lambda *key: next(misses, get(*key)))
+    monkeypatch.setattr(guard._components.cache.memory, "get", lambda *key: next(misses, get(*key)))
     assert version() == 1
 
 

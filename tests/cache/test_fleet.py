@@ -170,7 +170,7 @@ async def test_invalidation_reaches_other_workers_and_beats_their_loads(fleet, s
     (fine := threading.Event()).set()
     style.go = fine
     await guards[0].ainvalidate("item:1", "item:2")
-    await until(lambda: not guards[1]._components.cache.store.has_tag(digest("item:1")))
+    await until(lambda: not guards[1]._components.cache.memory.has_tag(digest("item:1")))
     held.set()
     assert await loading == 2
     assert [await there(1), await here(2), await here(1), await there(2)] == [3, 4, 3, 4]

@@ -17,7 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from dbguard._admission.gate import Gate
-from dbguard._monitoring.statements import BATCH, StatementStats
+from dbguard._monitoring.costs import BATCH, StatementStats
 from tests.database.servers.test_deadlines import endless, lengthy, route
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
 from tests.relay import Relay

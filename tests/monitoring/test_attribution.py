@@ -17,8 +17,8 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from dbguard import Public
+from dbguard._monitoring.costs import MOST_ROWS, REMEMBERED_BYTES, StatementStats
 from dbguard._monitoring.fingerprints import fingerprint
-from dbguard._monitoring.statements import MOST_ROWS, REMEMBERED_BYTES, StatementStats
 from tests.support import ONE, held, until, waiting
 
 SECRET = "s3cr3t"

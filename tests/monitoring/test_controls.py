@@ -123,7 +123,7 @@ class TestFleet:
     @pytest.fixture
     def new(self, new_guard, redis_server, monkeypatch):
         monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
-        monkeypatch.setattr("dbguard._monitoring.fleet.ANSWERED_WITHIN", 20.0)
+        monkeypatch.setattr("dbguard._monitoring.peers.ANSWERED_WITHIN", 20.0)
 
         def new(*engines):
             guard = new_guard(*engines, redis=redis_server.url())

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dbguard._monitoring.diagnosis import Setting, diagnose
-from dbguard._monitoring.report import Doing, Load, Report, Subject, Work
+from dbguard._monitoring.report import Doing, EngineView, Report, Subject, Work
 from dbguard._monitoring.snapshot import Blocker, Inside
 
 
@@ -15,7 +15,7 @@ def load(*, pressed=True, **demands):
         Work(Subject("route", name), [name], demand, True, True, 1, 1.0, Doing("sql", name))
         for name, demand in demands.items()
     ]
-    return Load("shop", 10, 10, 0, 20, works, sum(demands.values()), pressed, pressed)
+    return EngineView("shop", 10, 10, 0, 20, works, sum(demands.values()), pressed, pressed)
 
 
 def test_a_calm_workers_slow_work_explains_anothers_queue():
@@ -27,7 +27,7 @@ def test_a_calm_workers_slow_work_explains_anothers_queue():
 def test_workers_agree_on_one_of_two_equal_culprits_and_keep_to_it(rounds):
     reports, named = [Report("one"), Report("two")], set()
     for now, (a, b, c, d) in enumerate(rounds):
-        reports[0].loads, reports[1].loads = [load(x=a, y=b)], [load(x=c, y=d)]
+        reports[0].views, reports[1].views = [load(x=a, y=b)], [load(x=c, y=d)]
         for _ in reports:
             found, reports[0].verdict = diagnose(reports, Setting(), now)
             named.add(found.culprit)

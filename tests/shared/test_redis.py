@@ -262,7 +262,7 @@ async def test_a_restored_snapshot_does_not_bring_invalidated_entries_back(pair,
     there(2)
     redis_server.execute("SAVE")
     await guards[0].ainvalidate("item:1")
-    await until(lambda: guards[1]._components.cache.store._invalidated)
+    await until(lambda: guards[1]._components.cache.memory._invalidated)
     redis_server.kill()
     await until(lambda: all(map(away, guards)))
     redis_server.start()

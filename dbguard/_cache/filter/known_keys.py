@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from dbguard._cache.filter.bloom import Bloom, hash_of
 from dbguard._cache.filter.shared import SharedFilter
-from dbguard._cache.shared import Copy
+from dbguard._cache.shared_entries import Copy
 from dbguard._core.context import RequestContext, current
 from dbguard._core.log import LogOnce
 from dbguard._core.route_state import RouteState

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from dbguard._cache.filter.bloom import Bloom
 from dbguard._cache.fleet import Fleet
-from dbguard._cache.shared import Copy, Place
+from dbguard._cache.shared_entries import Copy, Place
 from dbguard._core.tags import digest
 from dbguard._core.waiting import Parker
 from dbguard._shared.store import Store

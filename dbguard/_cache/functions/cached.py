@@ -120,7 +120,7 @@ class CachedFunction:
         text, objects = self._key(values := self.arguments.bind(args, kwargs))
         if self.databases.has_changes(objects) or (objects and self._is_unwatched(objects)):
             text = None  # The caller must see its uncommitted writes, and nobody else may.
-        entry = self.cache.store.get((self, text), now := self.cache.clock())
+        entry = self.cache.memory.get((self, text), now := self.cache.clock())
         if entry is None or now >= entry.fresh_until or not entry.value:
             return Asked(args, kwargs, values, text, objects)
         try:

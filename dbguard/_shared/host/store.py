@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar
 from dbguard._core.clock import Clock
 from dbguard._core.log import LogOnce
 from dbguard._core.waiting import Parker, ThreadParker, run_blocking
-from dbguard._shared.host import statements
+from dbguard._shared.host import sql
 from dbguard._shared.host.file import ALARM, BELL, File, using
 from dbguard._shared.host.folder import folder, try_lock, unlock
 from dbguard._shared.reply import Reply
@@ -101,10 +101,10 @@ class HostStore(Store):
         if self._waiting:  # A load is better than a wait, and a waiting write may delete the value.
             (reply := Reply[list[bytes | None]]()).end()
             return reply
-        return self._run(partial(statements.get, keys, self._now()))
+        return self._run(partial(sql.get, keys, self._now()))
 
     def add(self, keys: Sequence[str], value: bytes, lasts: float) -> Reply[list[bytes]]:
-        return self._run(partial(statements.add, keys, value, lasts, self._now()))
+        return self._run(partial(sql.add, keys, value, lasts, self._now()))
 
     def put(
         self,
@@ -116,15 +116,15 @@ class HostStore(Store):
         part: Part | None = None,
     ) -> Reply[bool]:
         now = self._now()
-        reply = self._run(partial(statements.put, key, value, lasts, expect or {}, part, now))
+        reply = self._run(partial(sql.put, key, value, lasts, expect or {}, part, now))
         self._untidy += len(value) + KEY_COST * (1 + len(expect or ()))
         if self._untidy > self.bounds["misses"] / TIDY_EVERY:
             self._untidy = 0
-            self._run(partial(statements.tidy, self.bounds, now))
+            self._run(partial(sql.tidy, self.bounds, now))
         return reply
 
     def delete(self, *keys: str) -> Reply[bool]:
-        return self._run(partial(statements.delete, keys))
+        return self._run(partial(sql.delete, keys))
 
     def clear(self) -> None:
         self._run(lambda connection: connection.execute("DELETE FROM items")).wait()
@@ -156,18 +156,18 @@ class HostStore(Store):
         *,
         replace: bool = True,
     ) -> Reply[bool]:
-        return self._run(partial(statements.post, board, fields, lasts, replace, self._now()))
+        return self._run(partial(sql.post, board, fields, lasts, replace, self._now()))
 
     def read(self, board: str) -> Reply[dict[str, Field]]:
-        return self._run(partial(statements.read, board, self._now()))
+        return self._run(partial(sql.read, board, self._now()))
 
     def append(self, kind: str, body: str, deleting: Sequence[str] = ()) -> Reply[int]:
-        reply = self._run(partial(statements.append, self.worker, kind, body, deleting))
+        reply = self._run(partial(sql.append, self.worker, kind, body, deleting))
         file = self.file
         return reply.then(lambda position: file.ring(BELL) if position else file.ring(ALARM, BELL))
 
     def records(self, after: int) -> Reply[list[Record]]:
-        return self._run(partial(statements.records, after))
+        return self._run(partial(sql.records, after))
 
     async def heard(self, appended: Reply[int], parker: Parker) -> bool:
         return await appended.result(parker) is not None and self.reaches_others
@@ -192,13 +192,13 @@ class HostStore(Store):
     def _follow(self, alarm: int) -> bool:
         """Take in the new records. Reading needs no lock, so this does not wait behind writes."""
         if alarm != self._alarm:
-            if (newest := self._attempt(statements.newest)[1]) is None:
+            if (newest := self._attempt(sql.newest)[1]) is None:
                 return False
             self.position, self._alarm = newest, alarm
             self.on_gap()
             for step in list(self.upkeep):
                 step()
-        while (page := self._attempt(partial(statements.records, self.position))[1]) is not None:
+        while (page := self._attempt(partial(sql.records, self.position))[1]) is not None:
             self._receive(page)
             if len(page) < PAGE:
                 return True

@@ -23,7 +23,7 @@ from dbguard._shared.redis import link
 from dbguard._shared.redis.address import Address, command
 from dbguard._shared.redis.follower import NOTICED_WITHIN, Follower, id_of, position_of, records_of
 from dbguard._shared.reply import Reply
-from dbguard._shared.store import PARTS, Field, Part, Record, Store
+from dbguard._shared.store import EVERY_TAG, INVALIDATE, PARTS, Field, Part, Record, Store
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class RedisStore(Store):
         if self.position:
             self.post(FOLLOWERS, {self.worker: None})
         self.link.close()
-        if lost := sum(kind == "invalidate" for kind, _, _ in self._unsent.copy()):
+        if lost := sum(kind == INVALIDATE for kind, _, _ in self._unsent.copy()):
             logger.error("Redis is unavailable, so %d invalidations never reached it", lost)
         self._unsent.clear()
 
@@ -217,7 +217,7 @@ class RedisStore(Store):
         # worker met may have forgotten one. Deleting the tag `all` removes every tagged entry.
         process = self._process_of(connection)
         if self.away or not process or run("add", process, -1, "server") != [process]:
-            command(connection, "DEL", self.prefix + "tag:all", self.prefix + "server")
+            command(connection, "DEL", f"{self.prefix}tag:{EVERY_TAG}", self.prefix + "server")
             run("add", process, -1, "server")
         self._set_clock(monotonic(), command(connection, "TIME"))
         if not self._follower.started:
@@ -259,7 +259,7 @@ class RedisStore(Store):
         self._run(lambda alive: setattr(self, "workers", max(1, len(alive))), "read", FOLLOWERS)
         if len(self._unsent) == MOST_UNSENT:
             self._unsent.clear()
-            self.append("invalidate", "all", ["tag:all"])
+            self.append(INVALIDATE, EVERY_TAG, [f"tag:{EVERY_TAG}"])
         for _ in range(len(self._unsent)):
             self.append(*self._unsent.popleft())
         for step in list(self.upkeep):

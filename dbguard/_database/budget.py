@@ -8,7 +8,7 @@ from dbguard._admission.admission import Admission
 from dbguard._database.census import Census, room_in
 from dbguard._database.links import Links
 from dbguard._database.pings import Pings
-from dbguard._database.quota import Demand, quota
+from dbguard._database.quota import Claim, quota
 from dbguard._shared.store import Field, Store
 
 LASTS = 3.0
@@ -18,8 +18,8 @@ PERIOD = 0.2
 NEWS = "demand"
 """The kind of the record that makes calm workers look at their boards."""
 WORKER = "worker "
-"""The prefix of the fields that hold the workers' demands."""
-IDLE = Demand(0, 0, math.inf, math.inf)
+"""The prefix of the fields that hold the workers' claims."""
+IDLE = Claim(0, 0, math.inf, math.inf)
 
 
 class Board(NamedTuple):
@@ -29,7 +29,7 @@ class Board(NamedTuple):
     name: str
 
 
-class Fleet:
+class FleetBudget:
     """Posts the gate's demand and its own budget, and gives it its part of the lowest budget.
 
     Behind a pooler, work that was declared able to wait also gets a part of the pooler's room.
@@ -46,12 +46,12 @@ class Fleet:
 
     def after_fork(self) -> None:
         self._notes: dict[str, Field] = {}
-        """The board's fields, but for the demands."""
+        """The board's fields, but for the claims."""
         self._lowest = self._since = math.inf
         self._news = -1  # So that its first step looks at the board.
         self._asked_at = self._posted_at = -math.inf
         self._unanswered = False
-        self._posted: Demand | None = None
+        self._posted: Claim | None = None
         self._census = Census(self._admission, self._pings, self._store, self._board)
         self._go_alone()
 
@@ -97,7 +97,7 @@ class Fleet:
         if not (urgent or (involved and now - self._asked_at > PERIOD)):
             return
         self._since = min(self._since, now + store.offset) if wanted else math.inf
-        self._post(Demand(running, wanted, self._since, own), now)
+        self._post(Claim(running, wanted, self._since, own), now)
         if own < self._lowest:
             store.append(NEWS, "")
         if self._links.pooled:
@@ -110,7 +110,7 @@ class Fleet:
             self._post(IDLE, 0)
             self.after_fork()
 
-    def _post(self, demand: Demand, now: float) -> None:
+    def _post(self, demand: Claim, now: float) -> None:
         posted = None if demand == IDLE else demand
         if posted != self._posted or (posted and now - self._posted_at > PERIOD):
             self._posted, self._posted_at = posted, now
@@ -124,12 +124,12 @@ class Fleet:
                 return None
             if fields is None or self._store.away:
                 return self._go_alone()
-            demands = {k: Demand.decode(x.value) for k, x in fields.items() if k.startswith(WORKER)}
-            self._notes = {name: each for name, each in fields.items() if name not in demands}
-            self._lowest = min((each.budget for each in demands.values()), default=math.inf)
-            gate.others = sum(each.running for name, each in demands.items() if name != worker)
-            gate.share = quota(self._lowest, demands, worker)
-            gate.pooler_share = quota(self._room, demands, worker)
+            claims = {k: Claim.decode(x.value) for k, x in fields.items() if k.startswith(WORKER)}
+            self._notes = {name: each for name, each in fields.items() if name not in claims}
+            self._lowest = min((each.budget for each in claims.values()), default=math.inf)
+            gate.others = sum(each.running for name, each in claims.items() if name != worker)
+            gate.share = quota(self._lowest, claims, worker)
+            gate.pooler_share = quota(self._room, claims, worker)
             if min(gate.share, gate.pooler_share) > running:
                 self._since = math.inf
             self._census.begin(self._notes, running + gate.others, self._admission.clock())

@@ -21,7 +21,7 @@ ANSWERED_WITHIN, POLL = 1.0, 0.025
 """Seconds after which a snapshot leaves a stuck worker out, and between checks for the answers."""
 
 
-class Fleet:
+class Peers:
     def __init__(self, store: Store, clock: Callable[[], float]) -> None:
         self._store, self._clock = store, clock
         store.listeners[ASK].append(lambda words: self._asked.extend(words))
@@ -47,12 +47,12 @@ class Fleet:
             self._answered = requests
             store.post(SNAPSHOTS, {store.worker: dump(snapshot())}, 2 * ANSWERED_WITHIN)
         # A calm worker's slow work may explain another's trouble.
-        loads = [x for x in own.loads if x.recent or any(w.slow for w in x.works)]
-        news = bool(loads) or (own.verdict is not None and own.verdict.is_trouble)
+        views = [x for x in own.views if x.recent or any(w.slow for w in x.works)]
+        news = bool(views) or (own.verdict is not None and own.verdict.is_trouble)
         every = max(len(self._heard) / READS, 0 if news else CALM_EVERY)
         if asked or now - self._posted_at >= every or (self._was_news and not news):
             self._posted_at, self._was_news = now, news
-            posted = replace(own, loads=own.loads if news else [], answers=self._answered)
+            posted = replace(own, views=own.views if news else [], answers=self._answered)
             store.post(REPORTS, {store.worker: dump(posted)}, CALM_EVERY + 2 * every)
             self._read()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dbguard import Public
 from dbguard._cache.entry import OVERHEAD, Entry, Loaded, lifetime
-from dbguard._cache.store import Memory
+from dbguard._cache.memory import Memory
 from tests.support import Shop
 
 
@@ -76,7 +76,7 @@ async def test_real_memory_follows_the_bound(async_engine, new_guard, registry):
         await shop.get(f"/{n}")
     gc.collect()
     before = tracemalloc.get_traced_memory()[0]
-    shop.guard._components.cache.store.__init__(0)
+    shop.guard._components.cache.memory.__init__(0)
     gc.collect()
     stored = before - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()

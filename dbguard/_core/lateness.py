@@ -14,7 +14,7 @@ MOST_SLACK = 2.0
 """The most seconds of a hold that are put down to lag."""
 
 
-class Lag:
+class Lateness:
     def __init__(self) -> None:
         self._worst = 0.0
         self._seen_at = -math.inf

@@ -13,12 +13,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dbguard._core.waiting import Parker
-from dbguard._shared.store import COMPARED, PAGE, Part, Store
+from dbguard._shared.store import COMPARED, EVERY_TAG, INVALIDATE, PAGE, Part, Store
 
-INVALIDATE = "invalidate"
-"""The kind of the records that list invalidated tags."""
-EVERY_TAG = "all"
-"""Every tagged entry has this tag too, so invalidating it invalidates them all."""
 CLOCK_SLACK = 0.05
 """Seconds by which an entry may seem to come from the future, and still count as fresh."""
 STORED_WITHIN = 3.0
