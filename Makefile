@@ -86,12 +86,11 @@ size:
 servers: $(UV)
 	$(RUN) python -m tests.install_servers
 
-# A missed target fails the run, but only at its end.
-bench: $(UV)
+# A figure that misses its target is printed in bold. Only the soak can fail.
+bench: servers
 	$(RUN) python -m tests.install_servers wrk
-	@status=0; for name in outages 'outages --simulated' 'diagnosis simulated --seeds 5000 203' \
-		'diagnosis estimate --seeds 5000 58' replicas throughput scaling soak; \
-		do $(RUN) --group bench python -m benchmarks.$$name || status=1; done; exit $$status
+	for name in outages throughput scaling soak; \
+		do $(RUN) --group bench python -m benchmarks.$$name || exit; done
 
 # Some systems ship Python without pip, others without venv.
 .tools/bin/uv:

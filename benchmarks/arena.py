@@ -30,6 +30,7 @@ class Arena(contextlib.ExitStack):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
         psutil.Process().cpu_affinity(OTHER_CORES or [DATABASE_CORE])
+        self.callback(psutil.Process().cpu_affinity, [*OTHER_CORES, DATABASE_CORE])
         self.database = self.enter_context(
             Pinned() if database == "postgresql" else PinnedMariaDB()
         )

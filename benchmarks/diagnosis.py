@@ -1,13 +1,9 @@
 """How often the diagnosis is true, and how far off `dbguard report` is, over generated cases.
 
-python -m benchmarks.diagnosis simulated|estimate|real [--seeds FIRST COUNT] [--only NAME ...]
-
 Each seed draws one case, and the seeds take the faults and the healthy loads in turn.
 """
 
-import argparse
 import contextlib
-import itertools
 import json
 import re
 import sys
@@ -22,7 +18,8 @@ from starlette.middleware import Middleware
 from benchmarks import clients, ordinary_app
 from benchmarks.arena import Arena
 from benchmarks.generator import FAULT_AT, FAULTS, LOADS, healthy, outage
-from benchmarks.report import publish
+from benchmarks.report import marked, publish
+from benchmarks.simulated import on_all_cores
 from dbguard._demo.server import serve
 from tests.monitoring.simulation import NAMED_WITHIN, Enforced, Observed, judge
 
@@ -30,6 +27,8 @@ UNTIL = 14.0
 """Seconds from the start of a case until its last reading. Its fault lasts a second longer."""
 MODES = {"enforce": Enforced, "observe": Observed}
 COUNTS = ("held_back", "refused", "cancelled")
+ON_SERVERS = ("heavy-tenant", "slow-calls", "hot-row", "lock-queue", "slow-route", "uneven")
+WORKERS = 2
 SIGNED = {"authorization": "Bearer letmein"}
 
 
@@ -52,38 +51,53 @@ def marks(case, readings):
     return counts
 
 
-def publish_marks(title, found):
-    for mode, (group, names) in itertools.product(MODES, (("faults", FAULTS), ("loads", LOADS))):
-        found[f"All {group}", mode] = sum((found[name, mode] for name in names), Counter())
-    rows = [
-        (*key, total, f"{100 * counts['right'] / total:.1f}", counts["victim"])
-        for key, counts in found.items()
-        if (total := counts["right"] + counts["missed"] + counts["victim"])
-    ]
-    publish(title, ("Case", "Mode", "Readings", "Right %", "Blame a victim"), rows)
+def turns_of(options, names, rounds):
+    names = (options.only or names) * rounds
+    return [(name, seed, mode) for seed, name in enumerate(names, options.seed) for mode in MODES]
 
 
-def simulated(turns, _):
+def publish_marks(title, turns, marks):
     found = defaultdict(Counter)
-    for (name, seed), mode in itertools.product(turns, MODES):
-        played = MODES[mode](case := draw(name, seed), UNTIL).play()
-        found[name, mode] += marks(case, ((at, x.kind, x.culprit) for at, x in played.readings))
-    publish_marks("diagnosis-simulated", found)
+    for (name, _, mode), counts in zip(turns, marks, strict=True):
+        found[name in FAULTS, mode] += counts
 
+    def right(counts, target):
+        total = counts["right"] + counts["missed"] + counts["victim"]
+        share = 100 * counts["right"] / max(1, total)
+        return f"{marked(f'{share:.1f}%', share >= target)} of {total:,}"
 
-def estimate(turns, _):
-    """What `observe` counts, beside what `enforce` does with the same requests."""
-    sums = defaultdict(Counter)
-    for (name, seed), mode in itertools.product((x for x in turns if x[0] in FAULTS), MODES):
-        for item, count in MODES[mode](draw(name, seed), UNTIL).play().counts.items():
-            for row in (name, "All"):
-                sums[row][item.what, mode] += count
+    victims = [found[True, mode]["victim"] for mode in MODES]
     rows = [
-        (name, *(f"{n[x, 'observe']} / {n[x, 'enforce']}" for x in (*COUNTS, "late")))
-        for name, n in sorted(sums.items(), key=lambda item: item[0] == "All")
+        ("Name the true cause", *(right(found[True, mode], 98) for mode in MODES), "98%"),
+        ("Blame a victim", *(marked(each, not each) for each in victims), 0),
+        ("Call a healthy load calm", *(right(found[False, mode], 100) for mode in MODES), "100%"),
     ]
-    columns = ("Held back", "Refused", "Cancelled", "Innocent and late")
-    publish("diagnosis-estimate", ("Observe / enforce", *columns), rows)
+    publish(title, ("Readings that", *(f"`{mode}`" for mode in MODES), "Target"), rows)
+
+
+def read_in_simulation(name, seed, mode):
+    played = MODES[mode](case := draw(name, seed), UNTIL).play()
+    return marks(case, ((at, each.kind, each.culprit) for at, each in played.readings))
+
+
+def count_in_simulation(name, seed, mode):
+    counts = MODES[mode](draw(name, seed), UNTIL).play().counts
+    return sum((Counter({(item.what, mode): n}) for item, n in counts.items()), Counter())
+
+
+def simulated(options):
+    turns = turns_of(options, [*FAULTS, *LOADS], 7)
+    publish_marks("diagnosis-simulated", turns, on_all_cores(read_in_simulation, turns))
+
+
+def estimate(options):
+    """What `observe` counts, beside what `enforce` does with the same requests."""
+    sums = sum(on_all_cores(count_in_simulation, turns_of(options, [*FAULTS], 2)), Counter())
+    rows = [
+        (what.replace("_", " ").capitalize(), *(f"{sums[what, x]:,}" for x in reversed(MODES)))
+        for what in COUNTS
+    ]
+    publish("diagnosis-estimate", ("Requests", "Estimated in `observe`", "Done in `enforce`"), rows)
 
 
 def create_app():
@@ -119,14 +133,14 @@ def play(addresses, case, database, speed):
     return readings
 
 
-def real(turns, options):
-    found = defaultdict(Counter)
+def real(options):
+    turns, found = turns_of(options, ON_SERVERS, 1), []
     with Arena(options.database) as arena:
         ordinary_app.create_tables(arena.database)
         speed = clients.turns_per_second(arena.database)
-        for (name, seed), mode in itertools.product(turns, options.mode):
-            case, style = draw(name, seed, (10, 10)), options.style or ("async", "sync")[seed % 2]
-            pool = [each // options.workers for each in case.pool]
+        for name, seed, mode in turns:
+            case, style = draw(name, seed, (10, 10)), options.style[seed % len(options.style)]
+            pool = [each // WORKERS for each in case.pool]
             settings = {"name": "dbguard", "url": arena.database.url(), "style": style}
             settings |= {"pool": pool, "timeout": case.pool_timeout, "critical": True}
             with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as workers:
@@ -134,31 +148,10 @@ def real(turns, options):
                 given["DBGUARD_JOB_DIR"] = folder
                 addresses = [
                     workers.enter_context(serve("benchmarks.diagnosis:create_app", given))[0]
-                    for _ in range(options.workers)
+                    for _ in range(WORKERS)
                 ]
                 readings = play(addresses, case, arena.database, speed)
             arena.clear()
-            found[name, mode] += (counts := marks(case, readings))
-            print(name, seed, style, mode, dict(counts), file=sys.stderr)
-    publish_marks(f"diagnosis-{options.database}", found)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["simulated", "estimate", "real"])
-    parser.add_argument(
-        "--seeds", nargs=2, type=int, default=[1000, 29], metavar=("FIRST", "COUNT")
-    )
-    parser.add_argument("--only", nargs="+", choices=[*FAULTS, *LOADS], default=[*FAULTS, *LOADS])
-    parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--style", choices=["async", "sync"], help="by default, each in turn")
-    parser.add_argument("--mode", nargs="+", choices=MODES, default=list(MODES))
-    options = parser.parse_args()
-    first, count = options.seeds
-    turns = list(zip(itertools.cycle(options.only), range(first, first + count)))
-    {"simulated": simulated, "estimate": estimate, "real": real}[options.what](turns, options)
-
-
-if __name__ == "__main__":
-    main()
+            found.append(marks(case, readings))
+            print(name, seed, style, mode, dict(found[-1]), file=sys.stderr)
+    publish_marks(f"diagnosis-{options.database}", turns, found)

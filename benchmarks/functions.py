@@ -1,7 +1,7 @@
 """Hits of a cached function, beside cashews, aiocache and dogpile.cache.
 
-A peer's plain memory store hands every caller the same object, which dbguard never does with one
-that could be changed. So each peer is timed that way, and also with a copy for each caller.
+Each figure is dbguard's lead over the fastest peer that gives every caller its own copy, as dbguard
+does. Their plain memory stores hand all callers the same object, so those are left out.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from dogpile.cache import make_region
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
-from benchmarks.report import publish
+from benchmarks.report import marked, publish
 from dbguard import Guard
 from tests.servers import Redis
 
@@ -58,8 +58,6 @@ def async_peers(server):
             ),
         )
         return
-    yield "cashews, shared", of_cashews("mem://")
-    yield "aiocache, shared", aiocache.cached(3600, timeout=None)
     yield "aiocache", aiocache.cached(3600, serializer=PickleSerializer(), timeout=None)
 
 
@@ -71,7 +69,6 @@ def sync_peers(server):
     if server is not None:
         yield "dogpile.cache", of_dogpile("redis", url=server.url())
         return
-    yield "dogpile.cache, shared", of_dogpile("memory")
     yield "dogpile.cache", of_dogpile("memory_pickle")
 
 
@@ -111,32 +108,18 @@ async def contest(server, style, kind, result):
         times[name].append(await timed(function, sync, 20 if "20" in style else 1))
     guard.close()
     micros = {name: median(own) for name, own in times.items()}
-    ours, cells = micros.pop("dbguard"), []
-    for shared in (False, True):
-        peers = [name for name in micros if name.endswith("shared") == shared]
-        best = min(peers, key=micros.get, default=None)
-        cells.append(
-            best and f"{best.split(',')[0]} {micros[best]:.1f} ({micros[best] / ours:.1f}x)"
-        )
-    return f"{ours:.1f}", *(cell or "" for cell in cells)
+    ours = micros.pop("dbguard")
+    return min(micros.values()) / ours
 
 
 async def main():
-    rows = []
+    rows, styles = [], ("async", "sync", "async, 20 at once")
     with Redis() as server:
-        for where, styles in (
-            (None, ("async", "sync")),
-            (server, ("async", "async, 20 at once", "sync")),
-        ):
-            for style, (title, made) in itertools.product(styles, RESULTS.items()):
+        for where, style in [*((None, x) for x in styles[:2]), *((server, x) for x in styles)]:
+            cells = []
+            for made in RESULTS.values():
                 server.execute("FLUSHALL")
-                rows.append(
-                    (
-                        "Redis" if where else "Memory",
-                        style,
-                        title,
-                        *await contest(where, style, *made),
-                    )
-                )
-    peers = ("Fastest peer that copies, µs (dbguard's lead)", "Fastest that shares the object")
-    publish("functions", ("From", "Caller", "Result", "dbguard, µs", *peers), rows)
+                lead = await contest(where, style, *made)
+                cells.append(marked(f"{lead:.1f}", lead >= (1 if where else 3)))
+            rows.append((f"{'Redis' if where else 'Memory'}, {style}", *cells))
+    publish("functions", ("Hits from", *RESULTS), rows)

@@ -1,30 +1,29 @@
-"""Generated outages and healthy loads, on real servers or in simulation.
+"""Generated outages and healthy loads: what is served, and what the diagnosis says of them.
 
-python -m benchmarks.outages [--only NAME[+NAME] ...] [--seed N ...] [--rival NAME ...]
-python -m benchmarks.outages --simulated [--seed FIRST]
+python -m benchmarks.outages [PART ...] [--only NAME[+NAME] ...] [--seed FIRST] [--rival NAME ...]
+
+Each case takes the next seed, so no two rows share an app.
 """
 
 import argparse
 import contextlib
 import gc
-import itertools
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from statistics import mean
 
 import uvloop
 
-from benchmarks import generator, server_cases, simulated
+from benchmarks import diagnosis, generator, replicas, server_cases, simulated, titles
 from benchmarks.arena import Arena
 from benchmarks.clients import play, turns_per_second
 from benchmarks.generator import ORDERS, PAGES
 from benchmarks.ordinary_app import create_tables
-from benchmarks.report import publish
+from benchmarks.report import marked, publish
 from tests.relay import Relay
 from tests.servers import PgBouncer
 
-RIVALS = ("none", "expert", "dbguard")
+RIVALS = {"none": "No guard", "expert": "Expert", "dbguard": "dbguard"}
 POOLS = {"async": (5, 10), "sync": (10, 0)}
 FAULTS = ["none", *generator.FAULTS, *server_cases.FAULTS]
 LOADS = [*generator.LOADS, *server_cases.LOADS]
@@ -78,56 +77,97 @@ def run(arena, speed, case, style, rival):
         return uvloop.run(play(addresses, case, arena.database, speed, events(arena, relay)))
 
 
-def tables(scores, options):
-    def cell(name, rival, figure, form=".1f", total=mean):
-        runs = (scores[name, rival, style] for style in options.style)
-        return " / ".join(format(total(map(figure, each)), form) for each in runs if each)
+def outage_row(name, scores, options):
+    title, targets = titles.OUTAGES.get(name, (name, (0, 0)))
+    targets, cells = dict(zip(POOLS, targets, strict=True)), []
+    for rival, by_style in scores.items():
+        figures = (
+            marked(f"{x.ordinary:.1f}", rival != "dbguard" or x.ordinary >= targets[style])
+            for style, x in by_style.items()
+        )
+        cells.append(" / ".join(figures))
+    last = scores[options.rival[-1]].values()
+    target = " / ".join(dict.fromkeys(str(targets[style]) for style in options.style))
+    orders = " / ".join(marked(f"{x.orders:.1f}", x.orders >= 99.5) for x in last)
+    return title, *cells, target, orders
 
-    outages, loads, last = [], [], options.rival[-1]
-    for name in options.only:
-        if name in LOADS:
-            slowest = [cell(name, rival, lambda s: s.p99, ".2f") for rival in options.rival]
-            loads.append((name, *slowest, cell(name, last, lambda s: s.unanswered, "d", sum)))
-        else:
-            in_time = [cell(name, rival, lambda s: s.ordinary) for rival in options.rival]
-            done = [cell(name, rival, lambda s: s.culprit_done, ".0f") for rival in options.rival]
-            outages.append((name, *in_time, cell(name, last, lambda s: s.orders), *done))
-    if outages:
-        in_time, done = ([f"{x}: {y}" for y in options.rival] for x in ("In time, %", "Culprit"))
-        columns = ("Outage", *in_time, f"Orders, %: {last}", *done)
-        publish(f"outages-{options.database}", columns, outages)
-    if loads:
-        columns = ("Load", *(f"99th percentile, s: {rival}" for rival in options.rival))
-        publish(f"healthy-{options.database}", (*columns, f"Unanswered: {last}"), loads)
+
+def load_row(name, scores):
+    runs = [score for by_style in scores.values() for score in by_style.values()]
+    first, last = runs[0], runs[-1]
+    guarded = marked(f"{last.p99:.2f}", last.p99 <= 1.2 * first.p99 + 0.05)
+    return titles.LOADS.get(name, name), f"{first.p99:.2f}", guarded, last.unanswered
+
+
+def turns(name, options):
+    """Only dbguard runs in every style, and only in an outage. A healthy load has no expert."""
+    for rival in options.rival:
+        if name not in LOADS:
+            yield from ((rival, x) for x in options.style[: None if rival == "dbguard" else 1])
+        elif rival != "expert":
+            yield rival, options.style[0]
+
+
+def real(options):
+    outages, culprits, loads = [], [], []
+    with Arena(options.database) as arena:
+        create_tables(arena.database)
+        speed = turns_per_second(arena.database)
+        for seed, name in enumerate(options.only or [*titles.OUTAGES, *titles.LOADS], options.seed):
+            scores = defaultdict(dict)
+            for rival, style in turns(name, options):
+                case = draw(name, seed, tuple(options.pool or POOLS[style]))
+                answers = run(arena, speed, case, style, rival)
+                scores[rival][style] = score = generator.score(case, answers)
+                print(case.name, seed, style, rival, score, file=sys.stderr)
+                if options.late:
+                    print(*filter(is_late, answers), sep="\n", file=sys.stderr)
+            if name in LOADS:
+                loads.append(load_row(name, scores))
+                continue
+            outages.append(outage_row(name, scores, options))
+            if name in ("heavy-tenant", "flood", "heavy-sql"):
+                done = (each[options.style[0]].culprit_done for each in scores.values())
+                culprits.append((titles.OUTAGES[name][0], *done))
+    rivals, database = [RIVALS[each] for each in options.rival], options.database
+    for title, columns, rows in [
+        ("outages", ("Outage", *rivals, "Target", "Orders"), outages),
+        ("culprits", ("The culprit's requests that were done", *rivals), culprits),
+        ("healthy", ("Load", f"{rivals[0]}, s", f"{rivals[-1]}, s", "Unanswered"), loads),
+    ]:
+        if rows:
+            publish(f"{title}-{database}", columns, rows)
+
+
+def is_late(answer):
+    return answer.request.innocent and answer.seconds > answer.request.work + generator.IN_TIME
+
+
+PARTS = {
+    "real": real,
+    "simulated": simulated.main,
+    "diagnosis": diagnosis.simulated,
+    "estimate": diagnosis.estimate,
+    "real-diagnosis": diagnosis.real,
+    "replicas": replicas.main,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    names = [*FAULTS, *LOADS]
-    parser.add_argument("--only", nargs="+", default=names, help=f"any, {', '.join(names)}")
-    parser.add_argument("--rival", nargs="+", choices=RIVALS, default=RIVALS)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--only", nargs="+", help=f"any, {', '.join([*FAULTS, *LOADS])}")
+    parser.add_argument("--rival", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--style", nargs="+", choices=POOLS, default=list(POOLS))
     parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
     parser.add_argument("--pool", nargs=2, type=int, metavar=("SIZE", "OVERFLOW"))
-    parser.add_argument("--seed", nargs="+", type=int, default=[3001])
+    parser.add_argument("--seed", type=int, default=9001)
     parser.add_argument("--late", action="store_true", help="list the late innocent requests")
-    parser.add_argument("--simulated", action="store_true", help="many seeds, without servers")
-    options, scores = parser.parse_args(), defaultdict(list)
-    if options.simulated:
-        return simulated.main(options.seed[0])
-    with Arena(options.database) as arena:
-        create_tables(arena.database)
-        speed = turns_per_second(arena.database)
-        turns = itertools.product(options.only, options.seed, options.style, options.rival)
-        for name, seed, style, rival in turns:
-            case = draw(name, seed, tuple(options.pool or POOLS[style]))
-            answers = run(arena, speed, case, style, rival)
-            scores[name, rival, style].append(score := generator.score(case, answers))
-            print(case.name, seed, style, rival, score, file=sys.stderr)
-            for each in answers if options.late else ():
-                if each.request.innocent and each.seconds > each.request.work + generator.IN_TIME:
-                    print(each, file=sys.stderr)
-    return tables(scores, options)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()!r}")
+    for part in options.parts or PARTS:
+        PARTS[part](options)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Guarded and unguarded rounds alternate, and each figure is the median of their d
 import asyncio
 import itertools
 import logging
+import math
 import time
 from statistics import median
 from time import perf_counter
@@ -18,12 +19,14 @@ from sqlalchemy.orm import Session
 from starlette.responses import Response
 
 from benchmarks import least
-from benchmarks.report import publish
+from benchmarks.report import marked, publish
 from dbguard import Guard, GuardMiddleware, Public
 from tests.support import gate_of
 
 ROUNDS = 101
 CALLS = 200
+TARGET = 5
+"""Microseconds that a request or a checkout may cost more."""
 POOL = {"pool_size": 10, "max_overflow": 0}
 HEADERS = [(b"host", b"shop"), (b"accept", b"*/*"), (b"user-agent", b"bench")]
 
@@ -93,13 +96,6 @@ async def requests(routes, items=None):
     return await compare(
         *(timed(lambda app=app: request(app, f"/area0/items/{next(items)}")) for app in apps)
     )
-
-
-async def hits(size):
-    guard = new_guard()
-    guard.protect("/*", cache=Public(ttl=3600, per=None))
-    apps = shop(10, None, b"x" * size), shop(10, guard, b"x" * size)
-    return await compare(*(timed(lambda app=app: request(app, "/area0/items/7")) for app in apps))
 
 
 async def in_request(make_engine, make_call):
@@ -195,20 +191,21 @@ async def least_gate(make_engine, make_call):
 
 async def main():
     logging.disable()
-    measures = {
-        "Request, 10 routes": lambda: requests(10),
-        "Request, 1,000 routes": lambda: requests(1000),
-        "Request, for a path that is new each time": lambda: requests(10, itertools.count()),
-        "Checkout and checkin, Engine": lambda: in_request(sync_engine, sync_checkout),
-        "  with a bare counter in dbguard's place": lambda: least_gate(sync_engine, sync_checkout),
-        "Checkout and checkin, Session": lambda: in_request(sync_engine, session_checkout),
-        "  with a bare counter, again": lambda: least_gate(sync_engine, session_checkout),
-        "Checkout and checkin, AsyncEngine": lambda: in_request(async_engine, async_checkout),
-        "  with a bare counter, too": lambda: least_gate(async_engine, async_checkout),
-        "Statement": lambda: in_request(sync_engine, statement),
-        "Cache hit of 2 kB, against a ready response": lambda: hits(2000),
-        "Refusal by an open breaker, against a cache hit": refusals,
-    }
-    found = [(name, *await measure()) for name, measure in measures.items()]
-    rows = [(name, f"{base:.1f}", f"{added:+.1f}") for name, base, added in found]
-    publish("overhead", ("Operation", "Without, µs", "Added, µs"), rows)
+    rows = []
+
+    def add(title, figures, floor=None, target=math.inf):
+        base, added = figures
+        least = "" if floor is None else f"{floor[1]:.1f}"
+        rows.append((title, f"{base:.0f}", marked(f"{added:.1f}", added <= target), least))
+
+    add("A request, with 10 routes", await requests(10), target=TARGET)
+    add("The same with 1,000, and new paths", await requests(1000, itertools.count()), None, TARGET)
+    for title, *how in [
+        ("A checkout from an `Engine`", sync_engine, sync_checkout),
+        ("The same through a `Session`", sync_engine, session_checkout),
+        ("The same from an `AsyncEngine`", async_engine, async_checkout),
+    ]:
+        add(title, await in_request(*how), await least_gate(*how), TARGET)
+    add("A statement", await in_request(sync_engine, statement))
+    add("A refusal by a breaker, beside a hit", await refusals())
+    publish("overhead", ("Operation", "Without, µs", "Added, µs", "By `least`"), rows)

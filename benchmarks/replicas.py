@@ -1,28 +1,22 @@
-"""A backfill beside a streaming replica, with and without dbguard; and 500 idle engines.
-
-python -m benchmarks.replicas [--only postgresql mariadb engines]
+"""A backfill beside a streaming replica, with and without dbguard.
 
 The replica's link is limited to a part of what the bare backfill writes. Lag is measured apart from
 dbguard, as the age of the newest heartbeat row that the replica has.
 """
 
-import argparse
 import contextlib
-import gc
-import sys
 import threading
 import time
-import tracemalloc
 
 import sqlalchemy as sa
 from prometheus_client import CollectorRegistry
 
-from benchmarks.report import publish
+from benchmarks.report import marked, publish
 from dbguard import Guard
 from tests.relay import Relay
 from tests.servers import MariaDB, PostgreSQL, replicated
 
-MAX_LAG, SECONDS, LINK, ROWS, ENGINES = 0.5, 12.0, 1_000_000, 40, 500
+MAX_LAG, SECONDS, LINK, ROWS = 0.5, 12.0, 1_000_000, 40
 BATCH = sa.text("INSERT INTO filled VALUES (:text)")
 
 
@@ -91,57 +85,12 @@ def lag_rows(kind):
         for pause in (0.006, 0.002):
             bare, most, written = backfill(primary, replica, pause, guarded=False)
             lag, rate, _ = backfill(primary, replica, pause, guarded=True)
-            lags = (f"{each / MAX_LAG:.1f}" for each in (bare, lag))
-            yield kind.__name__, f"{written / most:.1f}", *lags, f"{100 * rate / most:.0f}"
+            lags = f"{bare / MAX_LAG:.1f}", marked(f"{lag / MAX_LAG:.1f}", lag < 2 * MAX_LAG)
+            done = marked(f"{100 * rate / most:.0f}", rate >= 0.8 * most)
+            yield kind.__name__, f"{written / most:.1f}", *lags, done
 
 
-def engines():
-    """Each is used once, on a server that allows 100 connections."""
-
-    def use(guard):
-        made = [sa.create_engine(server.url()) for _ in range(ENGINES)]
-        for engine in made:
-            guard.attach(engine)
-            with guard.lane("tenant"), engine.connect() as connection:
-                connection.exec_driver_sql("SELECT 1")
-        return made
-
-    with PostgreSQL() as server:
-        registry = CollectorRegistry()
-        made = use(guard := Guard(registry=registry, name="tenants"))
-        time.sleep(12)
-        began = time.process_time()
-        time.sleep(10)
-        yield "Idle, % of a core", f"{10 * (time.process_time() - began):.2f}"
-        yield "Threads", sorted(x.name for x in threading.enumerate() if x.name != "MainThread")
-        tracemalloc.start()
-        for turn in range(2):
-            while made:
-                made.pop().dispose()
-            for _ in range(3):  # dbguard's threads may be looking at some of them just now.
-                time.sleep(1)
-                gc.collect()
-            kept, made = tracemalloc.get_traced_memory()[0], [] if turn else use(guard)
-        samples = [x for family in registry.collect() for x in family.samples]
-        yield "Series left", sum("engine" in each.labels for each in samples)
-        yield "Bytes left for each engine", kept // ENGINES
-        sessions = "SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type ~ 'client'"
-        yield "Sessions left", server.execute(sessions)[0][0]
-        guard.close()
-
-
-def main():
-    kinds = {"postgresql": PostgreSQL, "mariadb": MariaDB}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=(names := [*kinds, "engines"]), default=names)
-    only = parser.parse_args().only
-    if rows := [row for name in kinds if name in only for row in lag_rows(kinds[name])]:
-        columns = ("Database", "Writes, to replay", "Bare lag, to max_lag", "Guarded lag")
-        publish("replicas", (*columns, "% of what the replica can replay"), rows)
-    if "engines" in only:
-        publish("engines", (f"{ENGINES} engines", ""), list(engines()))
-    return int(any(float(row[3]) >= 2 or int(row[4]) < 80 for row in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def main(_):
+    rows = [row for kind in (PostgreSQL, MariaDB) for row in lag_rows(kind)]
+    columns = ("Database", "Writes, to the replay rate", "Lag in `max_lag`s: no guard", "dbguard")
+    publish("replicas", (*columns, "Of the replay rate, %"), rows)

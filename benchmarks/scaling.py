@@ -16,6 +16,7 @@ import uvloop
 from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
+from benchmarks import engines
 from benchmarks.overhead import request, shop
 from benchmarks.report import publish
 from dbguard import Guard, GuardMiddleware, Public
@@ -223,4 +224,5 @@ async def main():
 
 
 if __name__ == "__main__":
+    engines.main()
     uvloop.run(main())

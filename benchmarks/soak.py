@@ -15,6 +15,7 @@ from statistics import mean
 
 import psutil
 
+from benchmarks.report import publish
 from tests import faults
 from tests.drivers import MARIADB, POSTGRESQL
 from tests.servers import MariaDB, PostgreSQL, Redis
@@ -52,11 +53,15 @@ def main():
     quarter = len(memory) // 4
     quarters = [memory[n * quarter : (n + 1) * quarter] for n in range(4)]
     sizes = [mean(size for size, _ in part) for part in quarters]
-    print(f"{happened.total()} faults: {dict(happened)}")
-    print(f"{site.statuses.count(2)} acknowledged orders, each stored once; no refused one stored")
-    print(f"{site.runs} runs of the job, {site.most_alive} at a time")
-    print("MB by quarter:", *(f"{size:.1f}" for size in sizes))
-    print("Objects by quarter:", *(round(mean(n for _, n in part)) for part in quarters))
+    objects = [mean(count for _, count in part) for part in quarters]
+    row = {
+        "Faults": happened.total(),
+        "Orders": f"{site.statuses.count(2):,}",
+        "Runs of the job": f"{site.runs:,}",
+        "MB, by quarter": ", ".join(f"{size:.0f}" for size in sizes),
+        "Objects, in thousands": ", ".join(f"{count / 1000:.0f}" for count in objects),
+    }
+    publish("soak", row, [row.values()])
     return int(sizes[3] > sizes[1] * (1 + FLAT))
 
 

@@ -63,10 +63,17 @@ class Relay:
         try:
             answers, requests = await asyncio.open_connection("127.0.0.1", self.target)
         except OSError:
-            writer.close()
+            self._close(writer)
             return
         self._writers.add(requests)
         await asyncio.gather(self._pass(reader, requests), self._pass(answers, writer))
+        for each in (writer, requests):  # Both ends have closed, so nobody can tell any more.
+            self._close(each)
+
+    def _close(self, writer):
+        self._writers.discard(writer)
+        self._hung.discard(writer)
+        writer.close()
 
     async def _pass(self, reader, writer):
         with contextlib.suppress(OSError, RuntimeError):
@@ -78,5 +85,4 @@ class Relay:
                 if writer not in self._hung:
                     writer.write(data)
         if writer not in self._hung:
-            self._writers.discard(writer)
-            writer.close()
+            self._close(writer)

@@ -79,7 +79,7 @@ def is_hit(response):
     return response.headers["cache-status"].startswith("dbguard; hit")
 
 
-[SHOP] = blocks("docs/getting-started.md")
+SHOP, SHOP_TESTS = blocks("docs/getting-started.md")
 
 
 def test_every_page_with_an_example_has_a_test():
@@ -136,7 +136,7 @@ def test_a_replica_is_attached(examples, run):
 
 @checks("docs/getting-started.md")
 async def test_getting_started(examples, run):
-    async with serving(run(*examples).app) as http:
+    async with serving(run(examples[0]).app) as http:
         assert (await http.post("/orders")).json() == "ordered"
         assert (await http.get("/sales")).json() == {"orders": 1}
         assert is_hit(await http.get("/sales"))
@@ -198,9 +198,9 @@ async def test_caching(examples, run):
     assert main.guard.snapshot().cache.uncached == {}
 
 
-@checks("docs/jobs.md")
+@checks("docs/jobs-and-lanes.md")
 async def test_a_job_warms_the_cache(examples, run):
-    main = run(*examples)
+    main = run(*examples[:2])
     async with serving(main.app) as http:
         await until(lambda: any(job.counts.get("succeeded") for job in main.guard.snapshot().jobs))
         first = await http.get("/feed/oslo")
@@ -208,9 +208,9 @@ async def test_a_job_warms_the_cache(examples, run):
         assert first.json() == "News from oslo"
 
 
-@checks("docs/jobs.md")
+@checks("docs/jobs-and-lanes.md")
 def test_calls_of_a_job_that_is_running(examples, run):
-    main, overlapping = run(*examples), []
+    main, overlapping = run(*examples[:2]), []
 
     def call(city):
         return contextvars.Context().run(main.rebuild_index, city)
@@ -226,19 +226,18 @@ def test_calls_of_a_job_that_is_running(examples, run):
     assert overlapping == [None, "skipped"]
 
 
-@checks("docs/lanes.md")
+@checks("docs/jobs-and-lanes.md")
 def test_lanes(examples, run, capsys):
-    main = run(*examples)
-    assert examples[0].endswith(f"# {capsys.readouterr().out}")
+    main = run(*examples[2:])
+    assert examples[2].endswith(f"# {capsys.readouterr().out}")
     assert {lane.name: lane.limit for lane in main.guard.snapshot().lanes}["export"] == 2
     with testing.exhausted(main.guard):
         assert (main.export(), main.search("acme")) == ("exported", [])
 
 
-@checks("docs/testing.md")
-def test_testing(examples, run):
+def test_testing(run):
     run(SHOP)
-    module = run(*examples, name="test_main")
+    module = run(SHOP_TESTS, name="test_main")
     tests = [each for name, each in vars(module).items() if name.startswith("test_")]
     assert tests
     for test in tests:
@@ -301,8 +300,8 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"({page})" not in PAGES["README.md"]] == ["README.md"]
 
 
-def section(title):
-    return re.search(rf"^#+ {title}\n(.*?)(?=^#|\Z)", REFERENCE, re.DOTALL | re.MULTILINE)[1]
+def section(title, page=REFERENCE):
+    return re.search(rf"^#+ {title}\n(.*?)(?=^#|\Z)", page, re.DOTALL | re.MULTILINE)[1]
 
 
 def first_column(text):
@@ -323,7 +322,8 @@ def dataclasses_in(annotation):
 )
 def test_the_reference_lists_the_fields_of_the_snapshot(record):
     fields = {field.name for field in dataclasses.fields(record)}
-    assert first_column(section(f"`{record.__name__}`")) == fields
+    [row] = re.findall(rf"^\| `{record.__name__}` \|(.*)", section("The snapshot"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", row)) == fields
 
 
 def parameters(function):
@@ -354,7 +354,7 @@ def test_every_reason_and_kind_of_outage_is_explained():
     assert set(reasons) <= first_column(section("Other names"))
     diagnosis = typing.get_type_hints(Snapshot)["diagnosis"]
     kinds = typing.get_args(typing.get_type_hints(diagnosis)["kind"])
-    assert first_column(PAGES["docs/outages.md"]) == set(kinds)
+    assert first_column(section("Reading the diagnosis", PAGES["docs/operating.md"])) == set(kinds)
 
 
 def test_the_reference_lists_every_command_and_its_options():

@@ -1,4 +1,4 @@
-"""Entries as values in the shared store. docs/stored-format.md describes them.
+"""Entries as values in the shared store. docs/architecture.md describes them.
 
 Each tag has a random token. An entry is valid while its tags have the tokens that they had when it
 was stored, so deleting a token invalidates the tag, and so does its eviction.
