@@ -161,7 +161,7 @@ def main():
     parser.add_argument("--style", nargs="+", choices=POOLS, default=list(POOLS))
     parser.add_argument("--database", choices=["postgresql", "mariadb"], default="postgresql")
     parser.add_argument("--pool", nargs=2, type=int, metavar=("SIZE", "OVERFLOW"))
-    parser.add_argument("--seed", type=int, default=9001)
+    parser.add_argument("--seed", type=int, default=9101)
     parser.add_argument("--late", action="store_true", help="list the late innocent requests")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():

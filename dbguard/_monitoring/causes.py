@@ -17,7 +17,7 @@ from dbguard._monitoring.words import counted, duration, listed
 KEY_EXPLAINS, ROUTES_EXPLAIN = 1 / 4, 1 / 2
 """The least share of all demand that is put down to a blamed key, and to slow routes."""
 WIDER = 1.5
-"""A statement or a line is named instead of a route if it explains this many times as much."""
+"""A statement is named instead of a route if it explains this many times as much."""
 MANY_KEYS = 8
 """A cached lane that loads this many keys at once is in an avalanche, and not just slow."""
 STUCK, STUCK_IF_OWN = 0.3, 2.0
@@ -228,11 +228,10 @@ class Database:
                 finding.share = together * work.demand / max(peers[0].demand, 1e-9)
                 finding.least = ROUTES_EXPLAIN
             yield finding
-        if routes and (place := _place(routes[0])):
-            alike = [work for work in routes if _place(work) == place]
-            whole, noun = _together(alike), "statement" if routes[0].doing.statement else "line"
+        if routes and (statement := routes[0].doing.statement):
+            whole = _together(alike := [x for x in routes if x.doing.statement == statement])
             if len(alike) > 1 and whole.demand > ROUTES_EXPLAIN * self._demand:
-                finding = self._slow(whole, f"One {noun} of {listed(whole.lanes)}", place)
+                finding = self._slow(whole, f"One statement of {listed(whole.lanes)}", statement)
                 share = whole.demand / routes[0].demand
                 yield replace(finding, rank=Rank.STATEMENT, share=share, least=WIDER)
         if any(view.pressed for view in self._views):
@@ -329,10 +328,6 @@ def _together(works: list[Work]) -> Work:
 def _located(diagnosis: Diagnosis, work: Work) -> Diagnosis:
     doing = work.doing
     return replace(diagnosis, statement=doing.statement, line=doing.line, taken_at=doing.taken_at)
-
-
-def _place(work: Work) -> str | None:
-    return work.doing.statement if work.doing.activity == "sql" else work.doing.taken_at
 
 
 def _as_subject(lane: str) -> str:

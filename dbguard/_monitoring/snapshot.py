@@ -54,7 +54,7 @@ class Diagnosis:
     kind: Kind = "calm"
     sentence: str = "No overload."
     culprit: str | None = None
-    """A lane, a caller, a session, a statement, a line, a program or an engine."""
+    """A lane, a caller, a session, a statement, a program or an engine."""
     critical: Critical = field(default_factory=Critical)
     statement: str | None = None
     line: str | None = None

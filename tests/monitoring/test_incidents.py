@@ -104,7 +104,7 @@ async def test_the_fleet_has_one_list(new_worker, store):
 
 def record(at, seconds, refused=0, culprit="a"):
     cause = Cause(at, at + seconds, Diagnosis("idle", "", culprit), {"normal": refused})
-    return incidents.Record(at, at + seconds, "", [cause])
+    return incidents.IncidentRecord(at, at + seconds, "", [cause])
 
 
 def test_blips_do_not_push_a_large_incident_out():

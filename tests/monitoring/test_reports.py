@@ -23,6 +23,14 @@ def test_a_calm_workers_slow_work_explains_anothers_queue():
     assert diagnose(reports, Setting(), 0)[0].culprit == "export"
 
 
+def test_a_sign_in_that_slow_routes_share_is_not_their_culprit():
+    seen = load(pay=20, ship=18)
+    for work in seen.works:
+        work.doing = Doing("idle", taken_at="auth.py:7")
+    found = diagnose([Report("web", [seen])], Setting(), 0)[0]
+    assert (found.kind, found.culprit, found.taken_at) == ("idle", "pay", "auth.py:7")
+
+
 @given(st.lists(st.tuples(*[st.floats(20, 30)] * 4), min_size=2, max_size=20))
 def test_workers_agree_on_one_of_two_equal_culprits_and_keep_to_it(rounds):
     reports, named = [Report("one"), Report("two")], set()

@@ -30,11 +30,11 @@ async def test_lag_names_the_writer(shop, pair):
     await fall_behind(shop, pair[1])
     assert (diagnosis(shop).kind, diagnosis(shop).culprit) == ("lag", "background")
     run = asyncio.create_task(backfill())
-    await until(lambda: diagnosis(shop).culprit == "job backfill")
+    await until(lambda: "It holds back job backfill" in diagnosis(shop).doing)
     found = diagnosis(shop)
     pair[1].replay(True)
     await run
-    assert "It holds back job backfill" in found.doing
+    assert (found.kind, found.culprit) == ("lag", "job backfill")
     assert [remedy.command for remedy in found.remedies] == ["dbguard pause backfill"]
     await until(lambda: diagnosis(shop).kind == "calm")
 
