@@ -6,10 +6,8 @@ from benchmarks.generator import FAULTS, LOADS, healthy, outage
 from tests.admission.simulation import Bare, Guarded
 
 LEAST_IN_TIME = {"brownout": 55, "retry-storm": 85, "poison-query": 80, "lock-queue": 80}
-LEAST_IN_TIME |= {
-    "slow-route": 85,
-    "idle-route": 85,
-}  # Their first holds may fill the pool for 2 s.
+# The first holds of these may fill the pool for seconds, and cannot be taken back.
+LEAST_IN_TIME |= dict.fromkeys(("slow-route", "idle-route", "slow-calls"), 85)
 """Floors for a single seed, in percent. Other outages have 90."""
 
 

@@ -17,6 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from dbguard._admission.gate import Gate
+from dbguard._admission.hold import TRACED
 from dbguard._monitoring.costs import BATCH, StatementStats
 from tests.database.servers.test_deadlines import endless, lengthy, route
 from tests.drivers import ASYNC, MARIADB, POSTGRESQL, DriverShop
@@ -110,7 +111,8 @@ async def test_a_calm_read_makes_one_call_for_each_step(sync_engine, new_guard, 
         with engine.connect() as connection:
             connection.scalar(ONE)
 
-    read()
+    for _ in range(TRACED):  # The first checkouts look for the app's line.
+        read()
     await until(lambda: gate_of(engine).share == math.inf)  # No pooler is assumed any more.
     runs = (
         [name for folder, name in calls_during(read) if folder == "_database"] for _ in range(9)

@@ -74,7 +74,7 @@ class File:
             if self.path is not None and not self.path.exists():
                 self.path.touch(0o660)  # It may hold the app's data, so not everybody may read it.
             new = sqlite3.connect(
-                self.path or ":memory:", 0, isolation_level=None, check_same_thread=False
+                self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False
             )
             try:
                 new.executescript(_SCHEMA)

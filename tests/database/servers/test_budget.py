@@ -7,7 +7,7 @@ import pytest
 
 from dbguard._core.tags import digest
 from dbguard._database.identity import identity_of
-from dbguard._database.quota import Demand
+from dbguard._database.quota import Claim
 from tests.database.servers.test_deadlines import route
 from tests.servers import PgBouncer
 from tests.support import ONE, gate_of, until
@@ -56,7 +56,7 @@ async def test_a_low_budget_ends_with_redis(open_shop, postgresql, redis_server,
     await until_budget_is(None)
     other = type(store)(url, "default", 1, lambda *_: None, str)
     board = f"demand:{digest(identity_of(getattr(shop.engine, 'sync_engine', shop.engine)))}"
-    other.post(board, {"worker other": Demand(1, 0, math.inf, 2).encode()}, 600)
+    other.post(board, {"worker other": Claim(1, 0, math.inf, 2).encode()}, 600)
     other.append("demand", "").wait()
     other.close()
     await until_budget_is(2)
