@@ -35,7 +35,7 @@ test-fastapi: $(UV)
 	$(RUN) python -m tests.fastapi_releases $(ARGS)
 
 # Every seed, driver and version. Run this before a release.
-sweep: lint test-fastapi test-all test-newest test-lowest test-drivers test-mysql
+sweep: lint test-fastapi test-drivers test-mysql test-lowest test-newest test-all
 
 # The suite on every seed and every usual driver, with the locked versions.
 test-all: servers
