@@ -105,6 +105,8 @@ class Server:
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)  # First, so that it starts no more children.
         self.send(signal.SIGSTOP)
+        # Until the last of its threads has stopped, a server may still answer.
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self):
         self.send(signal.SIGCONT)
