@@ -92,7 +92,7 @@ class Connects:
                 except Exception as error:
                     now, verdict = self._clock(), classify(error, connecting=True)
                     # An old libpq counts whole seconds, and so may stop up to one too soon.
-                    hung = verdict and verdict[0] == "unreachable" and now - began >= limit - 1
+                    hung = verdict and verdict[0] != "no room" and now - began >= limit - 1
                     if not hung or asker.has_other_answer or now - asker.since > GIVE_UP_AFTER:
                         raise
                     if not patient and (patient := self._patient.acquire(blocking=False)):
