@@ -76,16 +76,24 @@ class App:
         async def feed(city: str):
             return made(Response(b"page\n\xff", headers={"vary": "X-Size", "x-total": "3"}))
 
+        # A function gives a stale copy only in a request, whose response can say so.
+        self.results = []
+
+        @self.app.get("/functions")
+        @guard.protect(fallback=None)
+        def functions():
+            self.results = [self.cart(7, dt.date(2027, 1, 1)), self.plain()]
+
         rows = sa.select(sa.column("id", sa.Integer)).select_from(
             sa.text("(SELECT 1 AS id UNION SELECT 2)" if recording else "missing")
         )
         self.keys = guard.known_keys("items", rows, every=CENTURY)
 
     async def check(self, marks=(None,)):
-        assert self.cart(7, dt.date(2027, 1, 1)) == Cart(total=Decimal("9.90"), items=["tea"])
-        assert self.plain() == PLAIN
         async with client(self.app) as http:
+            await http.get("/functions")
             page = await http.get("/feed/oslo?a=1")
+        assert self.results == [Cart(total=Decimal("9.90"), items=["tea"]), PLAIN]
         assert (page.content, page.headers["x-total"]) == (b"page\n\xff", "3")
         assert page.headers.get("x-dbguard") in marks
         await until(lambda: self.keys.ready and self.keys._kept._pointer)
@@ -95,7 +103,11 @@ class App:
 @pytest.mark.parametrize(
     "file", sorted(Path(__file__).parent.glob("stored/*.json")), ids=lambda f: f.stem
 )
-async def test_it_opens(file, redis_server, monkeypatch):
+@pytest.mark.parametrize("other_code", [False, True])
+async def test_it_opens(file, other_code, redis_server, monkeypatch):
+    if other_code:
+        for module in ("_asgi.public", "_cache.caching"):
+            monkeypatch.setattr(f"dbguard.{module}.code_version", lambda _: "0" * 8)
     monkeypatch.setattr("dbguard._shared.redis.address.ANSWERS_WITHIN", 2.0)
     for command in json.loads(file.read_text()):
         redis_server.execute(*(word.encode("latin-1") for word in command))

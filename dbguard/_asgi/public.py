@@ -211,6 +211,8 @@ class PublicRoute:
     async def _find(self, call: Call, request: "HttpRequest", scope: Scope) -> Entry | Load:
         if not scope.pop(_SEEN, False) and (entry := await self.cache.look_up(call)) is not None:
             return entry
+        # The look-up may have brought a stale copy.
+        call.has_substitute |= self.cache.copy_of(call.key) is not None
         if call.priority is Tier.PROTECTED and request.route_state.is_shut():
             raise Overloaded(f"{request.lane.name} met an open breaker.", "breaker")
         return await self.cache.find(call)
