@@ -110,8 +110,8 @@ class FleetBudget:
             self._post(IDLE, 0)
             self.after_fork()
 
-    def _post(self, demand: Claim, now: float) -> None:
-        posted = None if demand == IDLE else demand
+    def _post(self, claim: Claim, now: float) -> None:
+        posted = None if claim == IDLE else claim
         if posted != self._posted or (posted and now - self._posted_at > PERIOD):
             self._posted, self._posted_at = posted, now
             field = {WORKER + self._store.worker: posted.encode() if posted else None}
