@@ -16,6 +16,8 @@ class Capacity:
         self.budget = math.inf
         self.delay = 0.0
         """The seconds by which cheap statements have been late in both of the last two readings."""
+        self.may_cut = True
+        """False behind a pooler, whose brief queue makes all work look costly."""
         self._record = record
         self._usual: dict[Hashable, float] = {}
         self._samples: defaultdict[Hashable, deque[float]] = defaultdict(
@@ -44,7 +46,7 @@ class Capacity:
         if trial is not None and self.delay > max(NOTICEABLE, trial[0] * 3 / 4):
             self._set(trial[1], "the cut did not shorten the delay", now + FOR_GOOD)
         elif self.delay >= NOTICEABLE:
-            if 1 < used <= self.budget:
+            if self.may_cut and 1 < used <= self.budget:
                 self._trial = self.delay, self.budget
                 reason = f"cheap statements are {self.delay * 1000:.0f} ms late"
                 self._set(used // 2, reason, now + 2 * LATE)

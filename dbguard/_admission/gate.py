@@ -186,6 +186,7 @@ class Gate(Room):
         used, queued = self.costly
         most = math.inf if self.others else self.capacity
         wanted = bool(queued or self.others)
+        self._capacity.may_cut = not self.demand.behind_pooler
         self._capacity.review(used + self.others, most, now, wanted=wanted, lag=self.lag)
         if self.capacity < self.size and now >= self._grows_at:
             self.capacity, self._grows_at = self.capacity + 1, now + LASTING
@@ -239,8 +240,9 @@ class Gate(Room):
 
     @property
     def wants_sample(self) -> bool:
-        """Whether costly work is running, so that a ping on each tick or two would be of use."""
-        return self.costly[0] + self.others > 1 or self.budget < math.inf
+        """Whether costly work could be cut, so that a ping on each tick or two would be of use."""
+        running = self._capacity.may_cut and self.costly[0] + self.others > 1
+        return running or self.budget < math.inf
 
     @property
     def budget(self) -> float:

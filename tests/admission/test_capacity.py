@@ -6,9 +6,10 @@ import math
 from tests.admission.bench import Bench
 
 
-def strain(delay, seconds=8):
+def strain(delay, seconds=8, *, pooled=False):
     """Keep slow requests coming, while pings take `delay` of the number that are running."""
     bench, steps = Bench(40), itertools.count()
+    bench.gate.demand.behind_pooler = pooled
     lane = bench.lane("report")
 
     def step():
@@ -39,6 +40,12 @@ def test_a_cut_that_does_not_help_is_undone():
 def test_a_delay_that_is_small_or_brief_cuts_nothing():
     assert not strain(lambda _, now: 0.04 * (now > 3)).budgets
     assert not strain(lambda _, now: 1.0 * (now % 2 < 0.2)).budgets
+
+
+def test_a_poolers_queue_is_reported_but_cuts_nothing():
+    bench = strain(lambda held, now: 0.02 * held * (now > 3), pooled=True)
+    assert bench.gate.delayed
+    assert not (bench.budgets or bench.gate.wants_sample or bench.gate.waiting)
 
 
 def test_the_fleets_share_limits_only_costly_work():
