@@ -13,7 +13,7 @@ LOWEST := .venv-lowest
 find_python = "$$($(RUN) python tests/pythons.py $(1))"
 
 # The package may not have more lines than this. Lower it whenever the package shrinks.
-MOST_LINES := 24448
+MOST_LINES := 24447
 
 .PHONY: demo check test test-fastapi sweep test-all test-newest test-lowest test-drivers lint size \
 	test-mysql servers bench

@@ -118,7 +118,15 @@ class Components:
             self.lanes.named_state, self.metrics.counter, deadline, self._keep_reserve
         )
         self.lane_services = LaneServices(flags, self._start_lanes, self.engines.held)
-        self._wire_monitoring()
+        self.controls: ActiveControls = ActiveControls(
+            flags,
+            store,
+            self.lanes,
+            lambda: [*chain(*self.services.targets.values())],
+            self.job_runner.jobs,
+            self.time.unix,
+        )
+        self.monitor: Monitor = Monitor(self)
         self.rules.watchers.append(self._divide)
         self._plan_lifecycle()
 
@@ -131,17 +139,6 @@ class Components:
         return RedisStore(
             redis, self.name, bound, lambda *change: reporter()("", *change), self.identity.claimed
         )
-
-    def _wire_monitoring(self) -> None:
-        self.controls: ActiveControls = ActiveControls(
-            self.flags,
-            self.store,
-            self.lanes,
-            lambda: [*chain(*self.services.targets.values())],
-            self.job_runner.jobs,
-            self.time.unix,
-        )
-        self.monitor: Monitor = Monitor(self)
 
     def known_keys(
         self, name: str, select: object, every: float, engine: Engine | None

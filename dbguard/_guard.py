@@ -34,7 +34,7 @@ from dbguard._core.tasks import running_loop
 from dbguard._core.waiting import TaskParker, ThreadParker, run_blocking
 from dbguard._database import commits
 from dbguard._jobs.job import LANE_PREFIX
-from dbguard._lanes.block import LaneBlock, text_of
+from dbguard._lanes.block import LaneBlock, caller_text
 from dbguard._monitoring.controls import Controls
 from dbguard._monitoring.snapshot import Snapshot
 
@@ -425,7 +425,7 @@ class Guard:
         Later requests with the same credential are known by that name before they start. With
         None, or outside any request, it does nothing.
         """
-        text, work = "" if name is None else text_of(name).strip(), current.get()
+        text, work = "" if name is None else caller_text(name).strip(), current.get()
         if not text or work is None or work.job is not None:
             return
         if len(text) > LONGEST_NAME:

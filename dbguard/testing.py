@@ -25,7 +25,7 @@ def degraded(guard: Guard, *patterns: str) -> Iterator[None]:
         for pattern in patterns:
             name = controls.to_degrade(pattern, None, controls.lanes.named_tiers())
             controls.impose_here(name)
-            restoring.callback(controls.lift_here, name)
+            restoring.callback(controls.impose_here, name, "")
         yield
 
 

@@ -67,7 +67,7 @@ class Admission:
         self._effects: deque[Callable[[], object]] = deque()
         self._ticker: Slot | None = None
         self.gate = self._new_gate(weakref.proxy(self))
-        self.lag = Lateness()
+        self.lateness = Lateness()
         self.kept: dict[int, Slot] = {}
         """By owner, the slots that wait for a checkout. Whoever pops one has it."""
 
@@ -153,7 +153,7 @@ class Admission:
             await parker.park(seconds)
             # No lock is needed: at worst, a race loses one sample of lag.
             now = self.clock()
-            self.lag.woke(now - min(due, slot.started), now)
+            self.lateness.woke(now - min(due, slot.started), now)
             if slot.stage != "waiting":
                 return
             if slot.refusable and now - slot.asked >= POLL:
@@ -189,11 +189,11 @@ class Admission:
 
     def patience(self, now: float) -> float:
         """The seconds within which a checkout counts as prompt, and for which a slot is kept."""
-        return TICK + self.lag.slack(now)
+        return TICK + self.lateness.slack(now)
 
     def slow_after(self, now: float) -> float:
         """The seconds after which a hold is worth looking into."""
-        return SLOW + self.lag.slack(now)
+        return SLOW + self.lateness.slack(now)
 
     def refused_ago(self, now: float) -> float:
         lanes = list(self.gate.lanes.values())
@@ -264,7 +264,7 @@ class Admission:
         if now < gate.due:
             return
         try:
-            gate.lag = self.lag.slack(now)
+            gate.lag = self.lateness.slack(now)
             gate.tick(now)
             self._look_after_slots(now)
         except Exception as error:

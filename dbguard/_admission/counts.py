@@ -8,7 +8,7 @@ BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.
 class BucketCounts:
     """Durations counted by bucket, at a fraction of the cost of a Prometheus histogram."""
 
-    __slots__ = ("__weakref__", "counts", "sums")
+    __slots__ = ("counts", "sums")
 
     def __init__(self) -> None:
         self.counts = [0] * (len(BUCKETS) + 1)

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Scope, Send
 
 from dbguard._asgi.frameworks import copy_of_response
+from dbguard._core import functions
 from dbguard._core.errors import Overloaded
 
 Headers = list[tuple[bytes, bytes]]
@@ -55,14 +56,10 @@ class Answer:
             )
         if isinstance(value, Response) or not callable(value):
             self._fixed = self._response(value)
-            return
-        self._function = value
-        try:
-            inspect.signature(value).bind(None)
-        except TypeError:
-            raise TypeError(f"{setting} must take one argument, the request") from None
-        except ValueError:  # A builtin with no signature.
-            pass
+        elif functions.takes(value, None):
+            self._function = value
+        else:
+            raise TypeError(f"{setting} must take one argument, the request")
 
     @property
     def reads_request(self) -> bool:

@@ -34,7 +34,6 @@ class Caching:
     def __init__(self, cache: Cache, databases: Databases, flags: RuntimeFlags) -> None:
         self.cache = cache
         self._databases = databases
-        self._clock = cache.clock
         self._flags = flags
         self._filters: dict[str, KeptFilter] = {}
         self._first_of_name: dict[str, CachedFunction] = {}
@@ -103,8 +102,8 @@ class Caching:
         route_state = RouteState(LaneSpec(f"filter {name}", Tier.BACKGROUND))
         store = self.cache.shared
         shared = SharedFilter(store, self.cache.fleet, name, every) if store.remote else None
-        kept = self._filters[name] = KeptFilter(column, every, route_state, shared, self._clock)
-        return kept
+        self._filters[name] = KeptFilter(column, every, route_state, shared, self.cache.clock)
+        return self._filters[name]
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

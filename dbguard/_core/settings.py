@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
+from dbguard._core import functions
+
 Duration = float | timedelta
 Per = Callable[[], object]
 
@@ -35,18 +37,11 @@ def deadline(value: object) -> float | None:
 def per(value: Any) -> Per | None:
     if value is None or value is NOT_GIVEN:
         return value
-    problem = TypeError(
-        "per must be None, or a plain `def` function without arguments that returns whom an entry "
-        f"is for, such as current_tenant.get. It is this {type(value).__name__}"
-    )
-    if not callable(value) or inspect.iscoroutinefunction(value):
-        raise problem
-    try:
-        inspect.signature(value).bind()
-    except TypeError:
-        raise problem from None
-    except ValueError:  # A builtin with no signature.
-        pass
+    if not callable(value) or inspect.iscoroutinefunction(value) or not functions.takes(value):
+        raise TypeError(
+            "per must be None, or a plain `def` function without arguments that returns whom an "
+            f"entry is for, such as current_tenant.get. It is this {type(value).__name__}"
+        )
     return value  # type: ignore[no-any-return]
 
 

@@ -88,7 +88,7 @@ class Server:
         """No round is about to come, so the next checkout must call `wake`."""
         self.watcher = Watcher(self.database, admission, links, self.errands, health)
         self._hangs = Hangs(admission, links, self._connects, self.cancels, health)
-        self._probe = LoopProbe(admission.clock, lambda *woke: admission.lag.woke(*woke))
+        self._probe = LoopProbe(admission.clock, lambda *woke: admission.lateness.woke(*woke))
         self._used_at, self._removed = -math.inf, False
         if not self.gated:  # Its checkouts are not seen.
             self._services.in_use[self._listing] = None
@@ -202,5 +202,5 @@ class Server:
         in_doubt = refusing or any(now - permit.since > SLOW for permit in admission.permits())
         waited = self._probe.check(errands.loop if errands.is_async else None, send=in_doubt)
         if (late := self._services.supervisor.overslept) > SLOW:
-            admission.lag.woke(late, now)
+            admission.lateness.woke(late, now)
         return max(late, waited) > SLOW

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from dbguard._core import functions
 from dbguard._core.flags import RuntimeFlags
 from dbguard._core.log import LogOnce
 from dbguard._core.route_state import RouteState
@@ -117,8 +118,5 @@ def _check(function: Callable[..., Any], every: float | None) -> None:
     name = getattr(function, "__name__", type(function).__name__)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{name}() is a generator, which cannot be a job")
-    if every is not None:
-        try:
-            inspect.signature(function).bind()
-        except TypeError:
-            raise TypeError(f"{name}() needs arguments, which every= cannot give it") from None
+    if every is not None and not functions.takes(function):
+        raise TypeError(f"{name}() needs arguments, which every= cannot give it")

@@ -1,13 +1,12 @@
 """What `guard.lane` returns: entering a lane, and leaving it."""
 
-import contextlib
-import functools
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from dbguard._admission.permit import Permit
+from dbguard._core import functions
 from dbguard._core.context import RequestContext, current
 from dbguard._core.errors import Overloaded, caused_by_overload, copy_of
 from dbguard._core.flags import RuntimeFlags
@@ -47,7 +46,7 @@ class LaneBlock:
 
     def __init__(self, services: LaneServices, named: NamedLane, caller: object) -> None:
         if caller is not None and type(caller) is not str:
-            caller = text_of(caller)
+            caller = caller_text(caller)
         self._services, self._named = services, named
         self._caller = (caller.strip() or None) if caller else None
         self._open: dict[LaneContext, None] = {}
@@ -96,11 +95,7 @@ class LaneBlock:
                 return await function(*args, **kwargs)
 
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        wrapper: Any = functools.wraps(function)(acall if is_async else call)
-        # Older FastAPI looks postponed annotations up in the wrapper's module.
-        with contextlib.suppress(NameError, ValueError):
-            wrapper.__signature__ = inspect.signature(function, eval_str=True)
-        return cast(F, wrapper)
+        return cast(F, functions.wrapped(function, acall if is_async else call))
 
     def _context(self) -> LaneContext:
         named, outer, task = self._named, current.get(), current_task()
@@ -228,7 +223,7 @@ class LaneBlock:
                 permit.request = weakref.ref(outer)
 
 
-def text_of(caller: object) -> str:
+def caller_text(caller: object) -> str:
     """Return `caller` as text. Reject objects that print as an address, which never repeats."""
     kind: Any = type(caller)
     if callable(caller) or (kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):

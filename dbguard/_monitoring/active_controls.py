@@ -14,6 +14,7 @@ from dbguard._core import settings
 from dbguard._core.flags import CALLER, DEGRADE, LANE, MODE, SECRET, RuntimeFlags
 from dbguard._core.log import logger
 from dbguard._core.policy import UNDECLARED, Tier
+from dbguard._core.route_state import AFTER_RESPONSE
 from dbguard._core.rules import Rule, Target, check
 from dbguard._core.settings import Duration
 from dbguard._core.tasks import running_loop
@@ -72,13 +73,10 @@ class ActiveControls:
         return self.impose(name, None, value="")
 
     def impose_here(self, name: str, value: str = "on") -> None:
-        """Put a control in force in this guard alone, over those of the fleet."""
+        """Put a control in force in this guard alone, over those of the fleet. "" lifts it."""
         with self._lock:
             self._only_here = {key: x for key, x in {**self._only_here, name: value}.items() if x}
             self._apply(self._stored)
-
-    def lift_here(self, name: str) -> None:
-        self.impose_here(name, "")
 
     def forget(self) -> None:
         self._only_here = {}
@@ -158,7 +156,7 @@ class ActiveControls:
         jobs = {LANE_PREFIX + job: job for job in list(self._jobs)}
         found = {}
         for lane in lanes:
-            origin = self.lanes.origin(lane)
+            origin = lane.removesuffix(AFTER_RESPONSE)
             if origin in self.lanes.critical:
                 continue
             if origin in patterns or origin in self.lanes.named:

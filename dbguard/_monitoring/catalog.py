@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dbguard._core.policy import UNDECLARED, LaneSpec, Policy, Tier
-from dbguard._core.route_state import AFTER_RESPONSE, Entrance, RouteState
+from dbguard._core.route_state import Entrance, RouteState
 
 
 class LaneCatalog:
@@ -43,10 +43,6 @@ class LaneCatalog:
 
     def named_tiers(self) -> dict[str, Tier]:
         return {name: self.tiers[name] for name in sorted(self.named)}
-
-    def origin(self, lane: str) -> str:
-        """Return the route of a lane for work after the response, and any other lane as it is."""
-        return lane.removesuffix(AFTER_RESPONSE)
 
     def _set_tier(self, name: str, tier: Tier) -> None:
         self.tiers[name] = tier

@@ -45,7 +45,8 @@ def test_a_delay_that_is_small_or_brief_cuts_nothing():
 def test_a_poolers_queue_is_reported_but_cuts_nothing():
     bench = strain(lambda held, now: 0.02 * held * (now > 3), pooled=True)
     assert bench.gate.delayed
-    assert not (bench.budgets or bench.gate.wants_sample or bench.gate.waiting)
+    assert not bench.budgets
+    assert not bench.gate.wants_sample
 
 
 def test_the_fleets_share_limits_only_costly_work():

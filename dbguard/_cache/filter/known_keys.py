@@ -102,10 +102,7 @@ class KeptFilter:
     def doubt(self, key: Any) -> int | None:
         self.keep_up()
         hashed = self._hash(key)
-        return None if hashed is None or self._may_have(hashed) else hashed
-
-    def _may_have(self, hashed: int) -> bool:
-        return self.bloom is None or hashed in self.bloom
+        return None if hashed is None or self.bloom is None or hashed in self.bloom else hashed
 
     def _hash(self, key: Any) -> int | None:
         try:

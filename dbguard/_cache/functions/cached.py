@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from dbguard._cache.functions.context import FunctionContext, priority_of
 from dbguard._cache.keys import Databases, KeyWriter, Uncacheable
 from dbguard._cache.load import Load
 from dbguard._cache.source import Call, Source
+from dbguard._core import functions
 from dbguard._core.context import current
 from dbguard._core.errors import Overloaded, copy_of
 from dbguard._core.flags import RuntimeFlags
@@ -93,11 +93,8 @@ class CachedFunction:
         async def arefresh(*args: Any, **kwargs: Any) -> Any:
             return await self._refresh(args, kwargs)
 
-        wrapper: Any = functools.wraps(self.function)(acall if self._async else call)
+        wrapper = functions.wrapped(function, acall if self._async else call)
         wrapper.refresh = arefresh if self._async else refresh
-        # Older FastAPI looks postponed annotations up in the wrapper's module.
-        with contextlib.suppress(NameError):
-            wrapper.__signature__ = inspect.signature(self.function, eval_str=True)
         return wrapper  # type: ignore[no-any-return]
 
     def _key(self, values: tuple[Any, ...]) -> tuple[str | None, list[Any]]:

@@ -87,7 +87,9 @@ async def test_frozen_with_one_hot_key_and_no_other_traffic(shop, server, clock,
     clock.skip(61)
     server.freeze()
     try:
-        assert (await shop.get("/page")).headers["x-dbguard"] == "stale"
+        answer = await shop.get("/page")
+        assert server.processes()[0].status() == "stopped", "something has thawed the server"
+        assert answer.headers["x-dbguard"] == "stale"
     finally:
         server.thaw()
     await until(lambda: held(shop.engine) == 0 and not shop.guard._components.cache._loads)
