@@ -22,7 +22,7 @@ def table(title: str, rows: Iterable[Mapping[str, object]]) -> RenderableType:
     for row in rows:
         if not made.columns:
             for column in row:
-                made.add_column(column, overflow="fold", min_width=15 if column == "ID" else None)
+                made.add_column(column, overflow="fold", no_wrap=column == "ID")
         made.add_row(*(Text("-" if cell is None else printable(cell)) for cell in row.values()))
     return made if made.row_count else Group()
 

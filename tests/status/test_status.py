@@ -272,12 +272,13 @@ class TestCommands:
             )
         assert (status, "unknown whether that was done" in output) == (4, True)
 
-    async def test_incidents(self, run, overloaded, shop):
+    async def test_incidents(self, run, overloaded, shop, monkeypatch):
         assert await run("incidents") == (0, "There has been no incident.\n")
         async with overloaded():
             await until(lambda: [each for each in shop.guard.snapshot().incidents if each.holders])
         (incident,) = json.loads((await run("incidents", "--json"))[1])
-        assert incident["id"] in (await run("incidents"))[1]
+        monkeypatch.setenv("COLUMNS", "60")  # Cells are folded, and no column is cut off.
+        assert {incident["id"], "Late"} <= set((await run("incidents"))[1].split())
         status, output = await run("incidents", incident["id"])
         assert (status, output.startswith(f"# Incident {incident['id']}\n")) == (0, True)
         prose = re.sub(r"(`+).*?\1(?!`)", "", output)
