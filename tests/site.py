@@ -37,8 +37,13 @@ class Site:
         self.relay = Relay(database).__enter__()
         self.engine = new(self.relay.url(driver), pool_size=10, max_overflow=0)
         # Some faults hang every load, so a reserve that was lent to the job would not come back.
-        options = {"reserve": 1, "name": self.name, "registry": CollectorRegistry()}
-        self.guard = Guard(self.engine, redis=target or redis.url(), **options)
+        self.guard = Guard(
+            self.engine,
+            redis=target or redis.url(),
+            name=self.name,
+            registry=CollectorRegistry(),
+            reserve=1,
+        )
         self.statuses = bytearray()
         """For each order, by its number, the first digit of its status. 9 is a refusal."""
         self.answers = Counter()
